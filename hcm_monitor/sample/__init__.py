@@ -1,0 +1,1 @@
+"""A simulated polishing line, for the demo, the tests and the benchmarks."""

@@ -1,0 +1,46 @@
+# A simulated 300 mm double-side polishing line. No real wafer is behind these data.
+name: Simulated polishing line
+columns:
+  lot: lot_id
+  wafer: wafer_id
+  time: processed_at
+  context: [tool, product]
+inputs: ["dsp_*", "incoming_*"]
+missing: {"*": [-999]}
+measurements:
+  thickness:
+    columns: ["thk_*"]
+    unit: µm
+    spec: {lower: 772, upper: 778}
+    sites:
+      thk_01: [0, 0]
+      thk_02: [70, 0]
+      thk_03: [0, 70]
+      thk_04: [-70, 0]
+      thk_05: [0, -70]
+      thk_06: [140, 0]
+      thk_07: [0, 140]
+      thk_08: [-140, 0]
+      thk_09: [0, -140]
+      thk_10: [99, -99]
+      thk_11: [99, 99]
+      thk_12: [-99, 99]
+      thk_13: [-99, -99]
+    tolerance: 0.45
+  ttv:
+    range_of: thickness
+    unit: µm
+    spec: {upper: 2.0}
+  bow:
+    columns: [bow]
+    unit: µm
+    spec:
+      by: product
+      values:
+        P1: {lower: -12, upper: 12}
+      default: {lower: -15, upper: 15}
+  warp:
+    columns: [warp]
+    unit: µm
+    spec: {upper: 30}
+calibration: {percentile: 95, per: lot, coverage: 0.9}
