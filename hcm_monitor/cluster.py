@@ -1,0 +1,124 @@
+"""Where work runs: in this process, or on a Dask cluster whose workers see the same files."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from hcm_monitor.errors import HcmError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+CONNECT_SECONDS = 10
+WORKER_SECONDS = 60
+RETRIES = 2
+
+
+class Runner(Protocol):
+    """Calls `function` on each item and yields the results in order. A call may be repeated."""
+
+    def __call__(self, function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]: ...
+
+
+def serial(function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
+    return map(function, items)
+
+
+def slots(runner: Runner) -> int:
+    """How many calls the runner can make at once."""
+    return getattr(runner, "threads", 1)
+
+
+@contextmanager
+def connect(scheduler: str | None) -> Iterator[Runner]:
+    """The runner for a scheduler's address, or the serial one for None."""
+    if scheduler is None:
+        yield serial
+        return
+    try:
+        import dask.distributed
+    except ImportError:
+        raise HcmError("--scheduler needs Dask.", "Run `pip install 'hcm-monitor[dask]'`.") from None
+    distributed: Any = dask.distributed
+    try:
+        client = distributed.Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        remedy = "Check the address, as in tcp://host:8786, and that `dask scheduler` is running."
+        raise HcmError(f"No Dask scheduler answers ({error}).", remedy, scheduler) from None
+    with client:
+        _await_worker(client, scheduler)
+        yield _Cluster(client, scheduler, max(1, sum(client.nthreads().values())))
+
+
+def _await_worker(client: Any, address: str) -> None:
+    try:
+        client.wait_for_workers(1, timeout=WORKER_SECONDS)
+    except TimeoutError:
+        raise HcmError("The cluster has no workers.", f"Run `dask worker {address}`.", address) from None
+
+
+def _attempt(function: Callable[[Item], Result], item: Item) -> Result | HcmError:
+    """Return bad input as a value: it is not worth a retry, nor a traceback in the worker's log."""
+    try:
+        return function(item)
+    except HcmError as error:
+        return error
+
+
+@dataclass(frozen=True)
+class _Cluster:
+    client: Any
+    address: str
+    threads: int
+
+    def __call__(self, function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
+        # A short queue keeps the workers busy without piling results up in their memory.
+        pending: deque[Any] = deque()
+        try:
+            for item in items:
+                call = _Call(function, item)
+                pending.append(self.client.submit(call, retries=RETRIES, pure=False))
+                if len(pending) > 3 * self.threads:
+                    yield self._result(pending.popleft())
+            while pending:
+                yield self._result(pending.popleft())
+        finally:
+            for future in pending:
+                future.release()
+
+    def _result(self, future: Any) -> Any:
+        from concurrent.futures import CancelledError
+
+        from distributed.comm import CommClosedError
+        from distributed.scheduler import KilledWorker
+
+        try:
+            while not _finishes(future):
+                _await_worker(self.client, self.address)
+            result = future.result()
+        except (KilledWorker, CancelledError, CommClosedError, ImportError) as error:
+            remedy = "Check that the workers run, have enough memory, and have this version of hcm-monitor."
+            raise HcmError(f"The cluster lost a task ({error}).", remedy, self.address) from None
+        if isinstance(result, HcmError):
+            raise result
+        return result
+
+
+def _finishes(future: Any) -> bool:
+    try:
+        future.exception(timeout=5)
+    except TimeoutError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Hides the arguments from Dask, which would look for its own keys and tasks inside them."""
+
+    function: Callable[[Any], Any]
+    item: Any
+
+    def __call__(self) -> Any:
+        return _attempt(self.function, self.item)
