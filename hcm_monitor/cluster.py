@@ -90,7 +90,7 @@ class _Cluster:
     def _result(self, future: Any) -> Any:
         from concurrent.futures import CancelledError
 
-        from distributed.comm import CommClosedError
+        from distributed.comm.core import CommClosedError
         from distributed.scheduler import KilledWorker
 
         try:

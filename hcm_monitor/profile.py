@@ -133,7 +133,7 @@ class FileSettings(Section):
     """What a file cannot be trusted to say about itself."""
 
     encoding: str | None = None
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     decimal: Literal[".", ","] | None = None
     date_order: Literal["day_first", "month_first"] | None = None
     time_format: str | None = None
@@ -210,27 +210,27 @@ class LongTables(Section):
 
 
 class CalibrationSettings(Section):
-    percentile: float | None = Field(None, gt=0, lt=100)
+    percentile: float | None = Field(default=None, gt=0, lt=100)
     per: Literal["lot", "wafer"] = "lot"
-    coverage: float = Field(0.9, gt=0, lt=1)
+    coverage: float = Field(default=0.9, gt=0, lt=1)
 
 
 class TrainingSettings(Section):
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     loss: Literal["auto", "power", "huber", "smooth_l1"] = "auto"
-    power: float = Field(2.0, ge=1, le=8)
-    lambda_norm: float = Field(0.0, ge=0)
-    mixup: float = Field(0.0, ge=0)
-    width: int = Field(128, ge=4, le=4096)
-    depth: int = Field(2, ge=1, le=8)
-    steps: int | None = Field(None, ge=10)
+    power: float = Field(default=2.0, ge=1, le=8)
+    lambda_norm: float = Field(default=0.0, ge=0)
+    mixup: float = Field(default=0.0, ge=0)
+    width: int = Field(default=128, ge=4, le=4096)
+    depth: int = Field(default=2, ge=1, le=8)
+    steps: int | None = Field(default=None, ge=10)
 
 
 class EarlierMetrology(Section):
     """How late and how sparse measurements are in production. A share of 0 turns the input off."""
 
     delay: Duration = timedelta(days=1)
-    share: float = Field(0.2, ge=0, le=1)
+    share: float = Field(default=0.2, ge=0, le=1)
 
 
 class Profile(Section):

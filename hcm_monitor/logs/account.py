@@ -63,7 +63,8 @@ def _notes(
         yield f"Measured wafers with no log row: {count:,}, such as {some(tally.unmatched)}."
     worst = sorted(found.unreadable, key=lambda name: (-found.unreadable[name], name))
     for name in worst[:5]:
-        yield f"Unreadable cells in {name}, taken as missing: {found.unreadable[name]:,}, such as {found.examples[name]}."
+        count, example = found.unreadable[name], found.examples[name]
+        yield f"Unreadable cells in {name}, taken as missing: {count:,}, such as {example}."
     if worst[5:]:
         yield f"There are unreadable cells in {some(worst[5:])} too."
     if len(found.zoned) == 2 and profile.files.time_zone is None:

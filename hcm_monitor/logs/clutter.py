@@ -9,8 +9,8 @@ from hcm_monitor.logs.labels import as_text
 from hcm_monitor.logs.numbers import NO_READING
 
 _TOTAL = (
-    r"(?i)^(((grand|sub) ?)?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|std\.? ?(dev)?|stdev|count"
-    r"|합계|총계|평균|合計|合计|平均):?$|^\S+ total$"
+    r"(?i)^(((grand|sub) ?)?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|std\.? ?(dev)?"
+    r"|stdev|count|합계|총계|평균|合計|合计|平均):?$|^\S+ total$"
 )
 
 

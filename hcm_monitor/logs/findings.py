@@ -44,7 +44,7 @@ class Findings:
         if len(self.categories[column]) > MAX_CATEGORIES:
             raise HcmError(
                 f"Column {column!r} has more than {MAX_CATEGORIES:,} different values.",
-                "A context, step or class is a category: leave ids and readings out, or group them under derived.",
+                "A context, step or class takes few values: leave it out, or group it under derived.",
             )
 
     def locate(self, name: str, place: tuple[float, float]) -> None:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.layout import Wanted
 from hcm_monitor.logs.listing import PARQUET, WORKBOOKS
-from hcm_monitor.logs.raw import incomplete
+from hcm_monitor.logs.raw import Format, RawTable, incomplete
+from hcm_monitor.profile import FileSettings
 
 
-def format_of(path: Path) -> Literal["parquet", "workbook", "text"]:
+def format_of(path: Path) -> Format:
     """Go by the first bytes, since exports are often given the wrong extension."""
     if not path.is_file() and path.exists():
         raise HcmError("This is not a regular file.", "Save the data to a file first.")
@@ -25,6 +26,17 @@ def format_of(path: Path) -> Literal["parquet", "workbook", "text"]:
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or (len(start) < 4 and path.suffix.lower() in WORKBOOKS):
         return "workbook"
     return "text"
+
+
+def open_sheet(path: Path, settings: FileSettings, wanted: Wanted | None, growing: bool = False) -> RawTable:
+    """A text file or a workbook. Their readers are imported here, as a night of Parquet needs neither."""
+    if format_of(path) == "workbook":
+        from hcm_monitor.logs.workbook import workbook_table
+
+        return workbook_table(path, settings, wanted)
+    from hcm_monitor.logs.delimited import text_table
+
+    return text_table(path, settings, wanted, growing)
 
 
 @contextmanager

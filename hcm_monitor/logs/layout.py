@@ -28,10 +28,32 @@ class Wanted:
         self.text = Selection(classes if metrology else [*classes, *profile.columns.context])
         self.labels = {fold(name) for name in profile.labels()}
         self.ranges = {fold(name) for name, m in profile.measurements.items() if m.range_of}
+        copied = {fold(name): rule.column for name, rule in profile.derived.items()}
+        self.ids = {fold(copied.get(fold(name), name)) for name in profile.columns.wafer}
+        sites, parameters, traces = profile.long.sites, profile.long.parameters, profile.traces
+        self.sources = Selection(  # columns that wanted ones are made from
+            [
+                *(sites.values if sites else ()),
+                *((parameters.value,) if parameters else ()),
+                *(traces.signals if traces and not metrology else ()),
+            ]
+        )
 
     def is_number(self, name: str) -> bool:
         taken = fold(name) in self.labels or fold(name) in self.ranges
         return not taken and name in self.numbers and name not in self.text
+
+    def has_id(self, header: Sequence[str]) -> bool:
+        return any(fold(name.lstrip("#\ufeff")) in self.ids for name in header)
+
+    def has_value(self, header: Sequence[str]) -> bool:
+        return any(self.is_number(name) or name in self.sources for name in header)
+
+    def count_names(self, header: Sequence[str]) -> int:
+        known = (name for name in header if name.strip())
+        return 1 + sum(
+            fold(n) in self.labels or n in self.numbers or n in self.text or n in self.sources for n in known
+        )
 
     def sentinels(self, *names: str) -> list[float]:
         rules = self.profile.missing.items()
@@ -97,12 +119,6 @@ def suggest(name: str, among: Sequence[str]) -> str:
     if close:
         return f"The nearest: {some(spelled[key] for key in close)}."
     return f"The columns are: {some(among, 8)}." if among else "No column fits the profile."
-
-
-def id_names(profile: Profile) -> list[str]:
-    """The columns that any file's header has, by which a header row is known."""
-    sources = {fold(name): rule.column for name, rule in profile.derived.items()}
-    return [sources.get(fold(name), name) for name in profile.columns.wafer]
 
 
 def find_layout(header: Header, wanted: Wanted) -> Layout:

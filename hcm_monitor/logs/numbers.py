@@ -7,6 +7,7 @@ import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.labels import as_text
+from hcm_monitor.logs.raw import Format
 
 OVERLOAD = 1e30  # instruments report "out of range" as 9.9e37
 NO_READING = (
@@ -23,8 +24,8 @@ _WRITTEN = {
 class NumberReader:
     """Reads the batches of one file, and remembers the decimal marks that it has seen."""
 
-    def __init__(self, stated: str | None) -> None:
-        self.stated = stated
+    def __init__(self, stated: str | None, kind: Format) -> None:
+        self.stated, self.kind = stated, kind
         self.marks: dict[str, str] = {}
 
     def read(self, columns: Mapping[str, pl.Series]) -> dict[str, tuple[pl.Series, pl.Series]]:
@@ -57,6 +58,8 @@ class NumberReader:
             self.marks[name] = marks[0]
 
     def _mark(self, name: str, cells: pl.Series) -> str:
+        if self.kind != "text" and not cells.str.contains(",", literal=True).any():
+            return "."  # a workbook's own numbers, whatever its language
         if mark := self.marks.get(name, self.stated):
             return mark
         unsure = cells.filter(cells.str.contains(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}" + _EXPONENT + "$"))

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import polars as pl
 
 from hcm_monitor.errors import HcmError
 
+Format = Literal["parquet", "workbook", "text"]
 MAX_COLUMNS = 20_000
 BATCH_CELLS = 2_000_000
 OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cells than the header
@@ -26,7 +28,7 @@ class RawTable:
 
     header: list[str]
     batches: Callable[[Sequence[int]], Iterator[pl.DataFrame]]
-    typed: bool = True  # false for text and spreadsheets, which may hold rows that are not data
+    kind: Format = "parquet"  # text and workbooks may hold rows that are not data
     encodings: tuple[str, ...] = ()  # more than one if the bytes fit several and nothing tells which
     notes: list[str] = field(default_factory=list)
 

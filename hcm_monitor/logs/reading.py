@@ -163,6 +163,6 @@ def _check_one_row_per_wafer(profile: Profile, tally: Tally) -> None:
     replaced = tally.set_aside[REWORK]
     if replaced > max(20, 1.5 * tally.counts["rows_used"]):
         raise HcmError(
-            f"{replaced:,} rows repeat the id of another ({' and '.join(profile.columns.wafer)}) with other values.",
+            f"{replaced:,} rows repeat another's id ({some(profile.columns.wafer)}) with other values.",
             "Complete columns.lot and columns.wafer, or describe the table under traces or long.",
         )

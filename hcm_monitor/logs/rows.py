@@ -45,7 +45,7 @@ class RowReader:
     def __init__(self, table: RawTable, place: Place, wanted: Wanted, scoring: bool, found: Findings) -> None:
         self.table, self.place, self.wanted, self.scoring, self.found = table, place, wanted, scoring, found
         self.profile = profile = wanted.profile
-        self.numbers, self.times = NumberReader(profile.files.decimal), TimeReader(profile.files)
+        self.numbers, self.times = NumberReader(profile.files.decimal, table.kind), TimeReader(profile.files)
         self.folders = self._folder_columns()
         stored = Header([*table.header, *self.folders])
         sources = {name: stored.find(rule.column) for name, rule in profile.derived.items()}
@@ -61,13 +61,15 @@ class RowReader:
         needed = {self._source(name) for name in self.layout.columns()}
         header = self.table.header
         positions = [
-            at for at, name in enumerate(header) if name in needed or (at == 0 and not self.table.typed)
+            at
+            for at, name in enumerate(header)
+            if name in needed or (at == 0 and self.table.kind != "parquet")
         ]
         start = self.place.first_row
         for batch in self.table.batches(positions):
             self.found.rows_read += batch.height
             numbered = batch.with_columns(number=pl.int_range(start, start + batch.height))
-            if batch.height and not self.table.typed:
+            if batch.height and self.table.kind != "parquet":
                 numbered = self._without_clutter(numbered, positions, top=start == 0)
             if numbered.height:
                 yield self._convert(numbered, self._cells(numbered, positions))
@@ -82,8 +84,8 @@ class RowReader:
         if self.place.path is None:
             return {}
         profile, traces = self.profile, self.profile.traces
-        others = [rule.column for rule in profile.derived.values()] + [traces and traces.step]
-        others += [profile.long.parameters and profile.long.parameters.name]
+        others = [rule.column for rule in profile.derived.values()] + [traces.step if traces else None]
+        others += [profile.long.parameters.name if profile.long.parameters else None]
         named = self.wanted.labels | self.wanted.numbers.exact | {fold(name) for name in others if name}
         named -= {fold(name) for name in self.table.header}
         return {key: value for key, value in partition_values(self.place.path).items() if fold(key) in named}
@@ -92,7 +94,6 @@ class RowReader:
         layout, found = self.layout, self.found
         found.offer([*layout.text, *layout.numbers])
         found.others.update(self.table.header)
-        found.notes += [f"{self.place.name}: {note}" for note in self.table.notes]
         if layout.kind == "trace":
             found.signals.update(name.strip() for name in layout.varying)
         if layout.time and not self.wanted.metrology:
@@ -152,15 +153,18 @@ class RowReader:
         wafer = pl.coalesce(
             "wafer", pl.concat_str(pl.lit(f"({short} row "), pl.col("number") + 1, pl.lit(")"))
         )
-        problem = pl.when("overflow").then(pl.lit("more cells than the header"))
-        problem = problem.when(pl.col("wafer").is_null()).then(pl.lit("no wafer id"))
+        problem = pl.coalesce(
+            pl.when("overflow").then(pl.lit("more cells than the header")),
+            pl.when(pl.col("wafer").is_null()).then(pl.lit("no wafer id")),
+            pl.when(pl.col("lot").is_null()).then(pl.lit("no lot id")),
+        )
         return ids.select(
             row=pl.col("number") + (place.number << ROW_BITS),
             rank=pl.col("number") + (place.rank << ROW_BITS),
             lot=pl.coalesce("lot", pl.lit(NO_LOT)) if layout.lot else wafer,
             wafer=wafer,
             time="time",
-            problem=problem.when(pl.col("lot").is_null()).then(pl.lit("no lot id")),
+            problem=problem,
         ).to_dict()
 
     def _trace(self, cells: Cells, numbers: Cells, time: pl.Series) -> dict[str, pl.Series]:
@@ -253,6 +257,7 @@ class RowReader:
 
     def _conclude(self) -> None:
         """A few odd cells are counted as missing; a column of them is a misreading."""
+        self.found.notes += [f"{self.place.name}: {note}" for note in self.table.notes]
         if not self.wanted.metrology:
             self.found.zoned = dict.fromkeys(self.times.zoned, self.place.name) | self.found.zoned
         for name, example in self.examples.items():
@@ -266,7 +271,7 @@ class RowReader:
                 )
             raise HcmError(
                 f"Column {name!r} should hold numbers, but mostly has text like {example!r}.",
-                "Remove units and signs from its cells; if it is a category, list it under columns.context.",
+                "Remove units and signs from its cells, or list it under columns.context.",
             )
 
     def _check_encoding(self, text: pl.Series) -> None:

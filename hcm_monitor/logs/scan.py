@@ -10,7 +10,7 @@ import polars as pl
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import parquet
 from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.formats import format_of, naming
+from hcm_monitor.logs.formats import format_of, naming, open_sheet
 from hcm_monitor.logs.layout import Wanted
 from hcm_monitor.logs.names import natural
 from hcm_monitor.logs.raw import IncompleteFileError, RawTable, frame_table
@@ -65,8 +65,6 @@ class Scan:
             if format_of(piece.source) == "parquet":
                 table = parquet.parquet_table(piece.source, piece.groups, piece.place.first_row)
                 return table if table.header else None
-            from hcm_monitor.logs.sheets import open_sheet  # a night of Parquet never needs it
-
             return open_sheet(piece.source, self.profile.files, wanted, self.skip_incomplete)
         except IncompleteFileError:
             if not self.skip_incomplete:

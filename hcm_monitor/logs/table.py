@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 ID_SCHEMA = pl.Schema(
     {
-        "row": pl.Int64,  # unique, and rises with input order; need not be dense
-        "lot": pl.String,
-        "wafer": pl.String,
+        "row": pl.Int64(),  # unique, and rises with input order; need not be dense
+        "lot": pl.String(),
+        "wafer": pl.String(),
         "time": pl.Datetime("us"),
-        "problem": pl.String,  # why the wafer cannot be used, in words; null if it can
-        "logged": pl.Boolean,  # false for a wafer known only from the metrology table
+        "problem": pl.String(),  # why the wafer cannot be used, in words; null if it can
+        "logged": pl.Boolean(),  # false for a wafer known only from the metrology table
     }
 )
 

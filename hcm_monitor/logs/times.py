@@ -13,7 +13,8 @@ from hcm_monitor.profile import FileSettings
 TIME = pl.Datetime("us")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _PARTS = (
-    r"^(?<day>.*?)(?:(?:[ ,_]+|t)(?:at )?(?<before>오전 |오후 )?(?<h>\d{1,2}):(?<m>\d{2})(?::(?<s>\d{2}(?:[.,]\d+)?))?"
+    r"^(?<day>.*?)(?:(?:[ ,_]+|t)(?:at )?(?<before>오전 |오후 )?"
+    r"(?<h>\d{1,2}):(?<m>\d{2})(?::(?<s>\d{2}(?:[.,]\d+)?))?"
     r" ?(?<half>[ap])?(?:\.?m\.?)? ?(?<utc>z|utc|gmt)? ?(?:(?<sign>[+-])(?<zh>\d{1,2}):?(?<zm>\d{2})?)?)?$"
 )
 _UNITS = {"seconds": 1e6, "milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3, "excel": 86400e6}
@@ -104,7 +105,7 @@ class TimeReader:
                 self.order = "day_first"  # no country writes month.day.year
             elif unsure:
                 raise HcmError(
-                    f"Column {name!r} has dates like {unsure[0]!r}, and does not show if the day or month is first.",
+                    f"Column {name!r} has dates like {unsure[0]!r}: is the day or the month first?",
                     "State it in the profile: `files: {date_order: day_first}` or `month_first`.",
                 )
         return {text: pair[self.order == "month_first"] for text, pair in readings.items()}

@@ -91,7 +91,7 @@ class _Runs:
         return pl.Series(name, np.where(np.isfinite(result), result, np.nan), nan_to_null=True)
 
     def _average(self, values: Floats) -> Floats:
-        return np.add.reduceat(values, self.starts) / self.counts
+        return np.asarray(np.add.reduceat(values, self.starts) / self.counts)
 
     def _from_first(self, values: Floats) -> Floats:
         """Working from the first reading keeps a constant's spread at exactly zero."""
