@@ -281,7 +281,9 @@ class Profile(Section):
             if measurement.range_of is not None and not (
                 source and source.columns and source.kind == "number"
             ):
-                raise ValueError(f"measurements.{name}.range_of must name a numeric measurement with columns")
+                raise ValueError(
+                    f"measurements.{name}.range_of: no numeric measurement is {measurement.range_of!r}"
+                )
             for setting in (measurement.spec, measurement.tolerance):
                 if isinstance(setting, ByContext) and fold(setting.by) not in context:
                     raise ValueError(f"measurements.{name} goes by {setting.by!r}; add it to columns.context")

@@ -30,7 +30,7 @@ def data_rows(
     for name in ids:
         total |= text[name].str.contains(_TOTAL) & (no_id | (len(set(ids)) == 1))
     sentence = text[first].str.contains(r"\s") & (alone | no_id & ~_has_number(cells, numbers, no_id))
-    rule = text[first].str.contains(r"^[-=_:+ ]{3,}$")
+    rule = text[first].str.contains(r"^([-=_:+ ]{3,}|```\w*)$")
     reasons = {
         "blank row": alone & text[first].is_null(),
         "repeated header": text[ids[-1]].str.to_lowercase() == ids[-1].strip().lower(),
@@ -57,6 +57,8 @@ def _has_number(cells: Mapping[str, pl.Series], numbers: Sequence[str], where: p
 def _is_units(cells: Mapping[str, pl.Series], ids: Sequence[str], numbers: Sequence[str]) -> bool:
     """Words but no number under the numeric headers, and nothing like an id."""
     row = pl.Series([str(cells[name][0] or "").strip() for name in numbers], dtype=pl.String)
-    named = any(character.isdigit() for name in ids for character in str(cells[name][0] or ""))
+    id_text = "".join(str(cells[name][0] or "") for name in ids).strip(" -")
     numeric = row.str.contains(r"^[-+<>]?[\d.,]+([eE][-+]?\d+)?$").any()
-    return not named and not numeric and not row.str.contains(NO_READING).all()
+    if numeric or any(character.isdigit() for character in id_text):
+        return False
+    return (row != "").any() if not id_text else not row.str.contains(NO_READING).all()

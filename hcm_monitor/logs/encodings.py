@@ -26,7 +26,7 @@ def possible_encodings(path: Path, stated: str | None) -> list[str]:
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > max(len(start) // 8, 4 * min(even, odd)):
         return ["utf-16-le" if odd > even else "utf-16-be"]
-    if even + odd:
+    if even + odd > 4:
         raise HcmError(
             "This is not a Parquet, xlsx or text file.", "Export the table in one of those formats."
         )

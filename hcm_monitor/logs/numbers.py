@@ -105,7 +105,7 @@ def _widen(cells: pl.Series) -> pl.Series:
 def _tidy(text: pl.Series) -> pl.Series:
     """Undo what spreadsheets and typists do to a number without changing its meaning."""
     text = text.str.normalize("NFKC").str.replace(r'^="(.*)"$', "$1").str.replace(r"^'", "")
-    text = text.str.replace_all("[−–]", "-").str.replace(r"^([\d.,]+)-$", "-$1")
+    text = text.str.replace_all("[−–]", "-").str.replace(r"^([\d.,]+)-$|^\(([\d.,]+)\)$", "-$1$2")
     grouped = text.str.contains(r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$").fill_null(False)
     text = text.str.replace_all("[ '’]", "").zip_with(grouped, text)
     return text.str.replace(r"(?i)^true$", "1").str.replace(r"(?i)^false$", "0")

@@ -31,6 +31,7 @@ class RawTable:
     kind: Format = "parquet"  # text and workbooks may hold rows that are not data
     encodings: tuple[str, ...] = ()  # more than one if the bytes fit several and nothing tells which
     notes: list[str] = field(default_factory=list)
+    sheet: str | None = None  # if the workbook has several
 
     def __post_init__(self) -> None:
         check_width(len(self.header))

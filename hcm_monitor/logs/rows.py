@@ -26,6 +26,7 @@ from hcm_monitor.logs.times import TIME, TimeReader, looks_like_times
 from hcm_monitor.profile import Derived, Limits, fold
 
 NO_LOT = "(no lot)"
+FILE_NAME, ROW_NUMBER = "(file)", "(row)"  # ids for tables that have no id column
 ROW_BITS = 36  # `row` is the file's number, then the row's
 Cells = Mapping[str, pl.Series]
 
@@ -47,7 +48,9 @@ class RowReader:
         self.profile = profile = wanted.profile
         self.numbers, self.times = NumberReader(profile.files.decimal, table.kind), TimeReader(profile.files)
         self.folders = self._folder_columns()
-        stored = Header([*table.header, *self.folders])
+        stored = Header(
+            [*table.header, *self.folders, *([ROW_NUMBER] if ROW_NUMBER in wanted.labels else [])]
+        )
         sources = {name: stored.find(rule.column) for name, rule in profile.derived.items()}
         self.derived = {name: (source, profile.derived[name]) for name, source in sources.items() if source}
         replaced = {fold(name) for name in self.derived}
@@ -65,7 +68,7 @@ class RowReader:
             for at, name in enumerate(header)
             if name in needed or (at == 0 and self.table.kind != "parquet")
         ]
-        start = self.place.first_row
+        start, positions = self.place.first_row, positions or [0]
         for batch in self.table.batches(positions):
             self.found.rows_read += batch.height
             numbered = batch.with_columns(number=pl.int_range(start, start + batch.height))
@@ -88,7 +91,8 @@ class RowReader:
         others += [profile.long.parameters.name if profile.long.parameters else None]
         named = self.wanted.labels | self.wanted.numbers.exact | {fold(name) for name in others if name}
         named -= {fold(name) for name in self.table.header}
-        return {key: value for key, value in partition_values(self.place.path).items() if fold(key) in named}
+        offered = partition_values(self.place.path) | {FILE_NAME: self.place.path.stem}
+        return {key: value for key, value in offered.items() if fold(key) in named}
 
     def _announce(self) -> None:
         layout, found = self.layout, self.found
@@ -104,6 +108,9 @@ class RowReader:
 
     def _cells(self, batch: pl.DataFrame, positions: list[int]) -> dict[str, pl.Series]:
         cells = {self.table.header[at]: batch.get_column(str(at)) for at in positions}
+        if ROW_NUMBER in self.wanted.labels:
+            stem = self.place.path.stem if self.place.path else self.place.name
+            cells[ROW_NUMBER] = f"{stem}:" + (batch["number"] + 1).cast(pl.String)
         return cells | {
             k: pl.repeat(v, batch.height, dtype=pl.String, eager=True) for k, v in self.folders.items()
         }
@@ -279,5 +286,5 @@ class RowReader:
         if len(encodings) > 1 and len(foreign := text.filter(text.str.contains(r"[^\x00-\x7f]"))):
             raise HcmError(
                 f"The file is not UTF-8, and {foreign[0]!r} reads differently in {' and '.join(encodings)}.",
-                f"Save it as UTF-8, or state it in the profile, as in `files: {{encoding: {encodings[-1]}}}`.",
+                f"Save it as UTF-8, or put it in the profile, as in `files: {{encoding: {encodings[-1]}}}`.",
             )

@@ -128,7 +128,8 @@ class _Runs:
 
     def median(self) -> Floats:
         ordered = self.values[np.lexsort((self.values, self.index))]
-        return (ordered[self.starts + (self.counts - 1) // 2] + ordered[self.starts + self.counts // 2]) / 2
+        below, above = self.starts + (self.counts - 1) // 2, self.starts + self.counts // 2
+        return np.asarray((ordered[below] + ordered[above]) / 2)
 
     def slope(self) -> Floats:
         seconds = self._centred(self.clock)

@@ -38,7 +38,9 @@ def workbook_table(path: Path, settings: FileSettings, wanted: Wanted | None) ->
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
         return frame_table(body).batches(positions)
 
-    return RawTable(header_names(_sample(text)[header]), batches, "workbook")
+    return RawTable(
+        header_names(_sample(text)[header]), batches, "workbook", sheet=name if len(sheets) > 1 else None
+    )
 
 
 def _check_size(path: Path) -> None:
@@ -88,7 +90,7 @@ def _sample(text: pl.DataFrame) -> list[list[str]]:
 
 
 def _choose(sheets: dict[str, pl.DataFrame], wanted: Wanted | None) -> tuple[str, int]:
-    """The sheet that has the profile's columns, or the only one with a table; and its header row."""
+    """The sheet that has the profile's columns, or else the largest; and its header row."""
     samples = {name: _sample(text) for name, text in sheets.items() if text.height}
     if not samples:
         raise incomplete("The workbook is empty.")
@@ -99,7 +101,7 @@ def _choose(sheets: dict[str, pl.DataFrame], wanted: Wanted | None) -> tuple[str
         if count and wanted and wanted.has_value(samples[name][at])
     ]
     fitting = fitting or [name for name, (_, count) in headers.items() if count]
-    fitting = fitting or [name for name in samples if min(sheets[name].shape) > 2] or list(samples)[:1]
+    fitting = fitting or [max(samples, key=lambda name: sheets[name].height * sheets[name].width)]
     if len(fitting) > 1:
         cause = f"The sheets {some(fitting)} could each be the table."
         raise HcmError(cause, f"Name one in the profile, as in `files: {{sheet: {fitting[0]}}}`.")

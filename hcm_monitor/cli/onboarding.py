@@ -1,0 +1,76 @@
+"""The results of `init` and `validate` as lines of plain text."""
+
+import shlex
+from collections.abc import Iterator
+
+from hcm_monitor.api.onboarding import InitResult, ValidateResult
+from hcm_monitor.drafting.rendering import NO_INPUTS, by_reason
+from hcm_monitor.logs.names import some
+
+
+def show_init(result: InitResult) -> Iterator[str]:
+    layouts = "; ".join(result.layouts)
+    yield f"Read {_count(result.wafers, 'wafer')} from {_count(result.rows, 'row')}: {layouts}."
+    roles = {role: some(name) if isinstance(name, list) else name for role, name in result.columns.items()}
+    yield "Columns: " + "; ".join(f"{role} = {name}" for role, name in roles.items())
+    for name, columns in result.targets.items():
+        yield f"Measurement {name}: {some(columns, 3)}"
+    if result.inputs:
+        yield f"Inputs: {some(result.inputs)}"
+    if result.commented_out:
+        yield f"Commented out, as other measurements of the finished wafer: {some(result.commented_out)}"
+    for why, names in by_reason(result.left_out).items():
+        yield f"Left out, {why.rstrip('.')}: {some(names, 3)}"
+    yield from result.notes
+    if result.path:
+        yield f"Wrote {result.path}."
+    if result.profile is None:
+        yield NO_INPUTS[0]
+        yield from (f"  - {option}" for option in NO_INPUTS[1:])
+        return
+    metrology = " --metrology PATH" if any(text.startswith("metrology") for text in result.layouts) else ""
+    profile = shlex.quote(str(result.path or "FILE"))
+    yield f"Next: add specs, then `hcm-monitor train LOGS{metrology} --profile {profile} --model DIR`."
+
+
+def show_validate(result: ValidateResult) -> Iterator[str]:
+    account = result.account
+    files = f" from {_count(len(account.files), 'file')}" if account.files else ""
+    yield f"Read {_count(account.rows_read, 'row')}{files}, and used {account.rows_used:,}."
+    period = " from {:%Y-%m-%d %H:%M} to {:%Y-%m-%d %H:%M}".format(*result.period) if result.period else ""
+    yield f"{_count(result.wafers, 'wafer')} in {_count(result.lots, 'lot')}{period}."
+    if account.metrology_matched or account.metrology_unmatched:
+        matched = _count(account.metrology_matched, "wafer")
+        yield f"Metrology: {matched} matched, {account.metrology_unmatched:,} unmatched."
+    yield _inputs(result)
+    for name, measured in result.measured.items():
+        sites = f" at {measured.sites} sites" if measured.sites > 1 else ""
+        yield f"{name}: {_count(measured.wafers, 'wafer')} in {_count(measured.lots, 'lot')} measured{sites}."
+    yield from account.notes
+    yield _calibration(result)
+    if unmeasured := [name for name, measured in result.measured.items() if not measured.wafers]:
+        yield f"Next: no wafer has {some(unmeasured)}; check the ids, or pass --metrology."
+    else:
+        yield "Next: run `hcm-monitor train` with the same logs and profile, and --model DIR."
+
+
+def _inputs(result: ValidateResult) -> str:
+    missing = result.account.missing
+    gappy = sorted((name for name in result.inputs if name in missing), key=lambda name: -missing[name])
+    worst = some((f"{name} ({missing[name]:,} wafers)" for name in gappy), 3)
+    return _count(len(result.inputs), "input") + (
+        f"; readings are missing in {worst}." if gappy else ", all complete."
+    )
+
+
+def _calibration(result: ValidateResult) -> str:
+    if result.enough_lots:
+        return f"There are enough lots to calibrate at percentile {result.percentile:g}."
+    if result.lots_needed == 1:
+        return f"There are too few wafers to calibrate at percentile {result.percentile:g}."
+    highest = 100 * result.lots // (result.lots + 1)
+    return f"Percentile {result.percentile:g} needs {result.lots_needed} lots; these allow {highest} at most."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

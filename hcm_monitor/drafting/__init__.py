@@ -1,0 +1,1 @@
+"""Logs to a first profile, with the reason for each choice."""
