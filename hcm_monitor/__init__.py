@@ -1,0 +1,46 @@
+"""Predict wafer geometry from process logs, and say how far each prediction can be trusted.
+
+The verbs take paths or polars frames, return typed results, and never print or exit.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hcm_monitor.errors import HcmError, NoWafersError, UsageError
+
+if TYPE_CHECKING:
+    from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
+    from hcm_monitor.api.nightly import ScoreResult, report, score
+    from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
+    from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
+
+__version__ = "0.1.0"
+__all__ = [
+    "BacktestResult",
+    "CalibrateResult",
+    "DemoResult",
+    "HcmError",
+    "InitResult",
+    "NoWafersError",
+    "ScoreResult",
+    "TrainResult",
+    "UsageError",
+    "ValidateResult",
+    "backtest",
+    "calibrate",
+    "demo",
+    "init",
+    "report",
+    "score",
+    "train",
+    "validate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The verbs load on first use, so that `--help` does not wait for polars."""
+    if name in __all__:
+        for part in ("nightly", "learning", "onboarding", "trials"):
+            if hasattr(module := import_module(f"hcm_monitor.api.{part}"), name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

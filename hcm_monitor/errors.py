@@ -1,5 +1,12 @@
 """Errors that a user can mend: what is wrong, where, and what to do."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class HcmError(Exception):
     """A failure whose message is complete without a traceback."""
@@ -19,3 +26,21 @@ class UsageError(HcmError):
 
 class NoWafersError(HcmError):
     """The logs hold no wafers, or none that the history has not seen."""
+
+
+def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
+    """A full disk or a denied folder is the user's to mend, whichever library meets it."""
+
+    @wraps(verb)
+    def explained(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return verb(*args, **kwargs)
+        except Exception as error:
+            # polars wraps a failed write in an error of its own
+            if not isinstance(error, OSError) and "(os error " not in str(error):
+                raise
+            cause, where = getattr(error, "strerror", None) or error, getattr(error, "filename", None)
+            remedy = "Check the path, its permissions and the free space, then run again."
+            raise HcmError(f"A file could not be read or written ({cause}).", remedy, where) from error
+
+    return explained

@@ -1,0 +1,1 @@
+"""A trained model in numpy: input encoding, the forward pass, and the model folder."""

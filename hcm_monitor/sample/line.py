@@ -137,7 +137,10 @@ def _geometry(
     common = _by_lot(rng, lot, LOT_SHARE_OF_NOISE / 0.4)[:, None]
     sites = best + noise[:, None] * (np.sqrt(0.4) * common + np.sqrt(0.6) * rng.normal(size=best.shape))
     ranges = np.array(
-        [np.ptp(best + noise[:, None] * np.sqrt(0.6) * rng.normal(size=best.shape), axis=1) for _ in range(64)]
+        [
+            np.ptp(best + noise[:, None] * np.sqrt(0.6) * rng.normal(size=best.shape), axis=1)
+            for _ in range(64)
+        ]
     )
     bow = 0.7 * s["incoming_bow"] + 1.2 * np.tanh(z["upper_speed"]) + 0.6 * z["slurry_temp"] + 2 * product
     warp = 12 + 0.8 * np.hypot(bow, 2) + 1.5 * wear + 0.5 * z["pressure"]

@@ -1,0 +1,3 @@
+from hcm_monitor.cli import main
+
+main()

@@ -1,0 +1,325 @@
+"""The commands and their options. Anything slow to import waits until a command runs."""
+
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import hcm_monitor as api
+from hcm_monitor.cli import results, terminal
+from hcm_monitor.cli.terminal import progress, reported, say, show
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Per(StrEnum):
+    lot = "lot"
+    wafer = "wafer"
+
+
+Logs = Annotated[list[str], Argument(metavar="LOGS...", help="Files, folders or patterns.")]
+Metrology = Annotated[
+    list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
+]
+ProfileFile = Annotated[Path, Option(metavar="FILE", help="The profile: which columns mean what.")]
+ModelFolder = Annotated[Path, Option(metavar="DIR", help="The model folder.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Read and score on this Dask cluster.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output of an earlier run.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+DeviceChoice = Annotated[Device, Option(help="Where to train; auto takes CUDA if there is one.")]
+
+
+def _reading(metrology: list[str] | None, scheduler: str | None) -> dict[str, Any]:
+    return {"metrology": metrology or None, "scheduler": scheduler, "progress": progress}
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        say([f"hcm-monitor {api.__version__}"])
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Predict wafer geometry from process logs, and say how far each prediction can be trusted.
+
+    Start with `hcm-monitor demo`. On your own logs: init, train, calibrate, then score every night.
+    """
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the sample, model and report go.")] = Path(
+        "hcm-demo"
+    ),
+    as_json: Json = False,
+) -> None:
+    """Train, calibrate, score and report on a simulated line."""
+    stream = sys.stderr if as_json else sys.stdout
+    steps = iter([results.show_train, results.show_calibrate, results.show_score, results.show_report])
+    with reported():
+        result = api.demo(
+            out,
+            before=lambda command: say(["", f"$ hcm-monitor {shlex.join(command)}"], stream),
+            after=lambda step: say(
+                (line for line in next(steps)(step) if not line.startswith("Next:")), stream
+            ),
+            progress=progress,
+        )
+    show(result, results.show_demo, as_json)
+
+
+@app.command()
+def init(
+    logs: Logs,
+    target: Annotated[
+        list[str], Option(metavar="PATTERN...", help="The columns to predict; one measurement each.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="Where the profile goes.")] = Path("profile.yaml"),
+    metrology: Metrology = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Draft a profile from the logs.
+
+    Example: hcm-monitor init logs/ --target 'thk_*' bow
+    """
+    from hcm_monitor.cli.onboarding import show_init
+
+    with reported():
+        result = api.init(logs, target, out=out, overwrite=overwrite, **_reading(metrology, scheduler))
+    show(result, show_init, as_json)
+
+
+@app.command()
+def validate(
+    logs: Logs,
+    profile: ProfileFile,
+    metrology: Metrology = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Say what would be read, dropped and refused.
+
+    Example: hcm-monitor validate logs/ --profile profile.yaml
+    """
+    from hcm_monitor.cli.onboarding import show_validate
+
+    with reported():
+        result = api.validate(logs, profile=profile, **_reading(metrology, scheduler))
+    show(result, show_validate, as_json)
+
+
+@app.command()
+def train(
+    logs: Logs,
+    profile: ProfileFile,
+    model: ModelFolder,
+    metrology: Metrology = None,
+    device: DeviceChoice = Device.auto,
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, max=2**32 - 1, help="Instead of the profile's seed.")
+    ] = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Learn a model from historical lots.
+
+    Example: hcm-monitor train logs/ --profile profile.yaml --model model
+    """
+    with reported():
+        result = api.train(
+            logs,
+            profile=profile,
+            model=model,
+            device=device.value,
+            seed=seed,
+            overwrite=overwrite,
+            **_reading(metrology, scheduler),
+        )
+    show(result, results.show_train, as_json)
+
+
+def _tolerances(given: list[str]) -> float | dict[str, float] | None:
+    try:
+        named = {name: float(value) for name, _, value in (text.rpartition("=") for text in given)}
+    except ValueError:
+        raise api.UsageError("--tolerance takes a number.", "Write it like 0.3 or thickness=0.3.") from None
+    if "" in named and len(given) > 1:
+        raise api.UsageError("With several tolerances, each needs a name.", "Write them like thickness=0.3.")
+    return named.get("", named) if named else None
+
+
+@app.command()
+def calibrate(
+    model: ModelFolder,
+    logs: Annotated[
+        list[str] | None, Argument(metavar="[LOGS]...", help="Later lots; else the model's own.")
+    ] = None,
+    percentile: Annotated[
+        float | None, Option(metavar="P", help="The share of healthy lots to leave unflagged.")
+    ] = None,
+    per: Annotated[Per | None, Option(help="Whether the percentile is about lots or wafers.")] = None,
+    tolerance: Annotated[
+        list[str] | None, Option(metavar="[NAME=]VALUE", help="The largest acceptable expected error.")
+    ] = None,
+    exclude_lot: Annotated[
+        list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")
+    ] = None,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Take new specs and tolerances from here.")
+    ] = None,
+    metrology: Metrology = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Set thresholds and intervals.
+
+    Example: hcm-monitor calibrate --model model --tolerance thickness=0.3
+    """
+    with reported():
+        result = api.calibrate(
+            logs or None,
+            model=model,
+            percentile=percentile,
+            per=per and per.value,
+            tolerance=_tolerances(tolerance or []),
+            exclude_lots=exclude_lot or (),
+            profile=profile,
+            **_reading(metrology, scheduler),
+        )
+    show(result, results.show_calibrate, as_json)
+
+
+@app.command()
+def score(
+    logs: Logs,
+    model: ModelFolder,
+    out: Annotated[str, Option(metavar="DIR", help="The run folder; {date} and {time} are filled in.")],
+    metrology: Metrology = None,
+    history: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep a record here, and score only what is new.")
+    ] = None,
+    capacity: Annotated[
+        int | None, Option(metavar="N", min=1, help="List the N wafers most worth measuring.")
+    ] = None,
+    fail_on_flag: Annotated[bool, Option("--fail-on-flag", help="Exit with 3 if a lot is flagged.")] = False,
+    no_report: Annotated[bool, Option("--no-report", help="Skip the HTML report.")] = False,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Predict, flag and report on new wafers.
+
+    Example: hcm-monitor score logs/ --model model --out 'runs/{date}' --history history
+    """
+    with reported():
+        result = api.score(
+            logs,
+            model=model,
+            out=out,
+            history=history,
+            capacity=capacity,
+            report=not no_report,
+            overwrite=overwrite,
+            **_reading(metrology, scheduler),
+        )
+    show(result, results.show_score, as_json)
+    if result.outcome == "failed":
+        say(
+            [
+                "Error: over a fifth of the wafers could not be scored. The note column of wafers.parquet says why."
+            ],
+            sys.stderr,
+        )
+    codes = {
+        "failed": terminal.FAILED,
+        "empty": terminal.NO_WAFERS,
+        "flagged": terminal.FLAGGED * fail_on_flag,
+    }
+    raise typer.Exit(codes.get(result.outcome, 0))
+
+
+@app.command()
+def report(
+    run_dir: Annotated[Path, Argument(metavar="RUN_DIR", help="A folder that score wrote.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Instead of report.html in the run folder.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the HTML report again, from a run folder alone.
+
+    Example: hcm-monitor report runs/2026-03-13
+    """
+    with reported():
+        page = api.report(run_dir, out=out)
+    show({"report": page}, lambda _: results.show_report(page), as_json)
+
+
+@app.command()
+def backtest(
+    logs: Logs,
+    profile: ProfileFile,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the results go.")],
+    train_share: Annotated[float, Option(help="The share of wafers to train on.")] = 0.6,
+    measure_share: Annotated[float, Option(help="The share of each night's wafers to measure.")] = 0.2,
+    delay: Annotated[str, Option(help="How late measurements arrive, as in 12h or 2d.")] = "1d",
+    metrology: Metrology = None,
+    device: DeviceChoice = Device.auto,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Replay past lots to see what would have been caught.
+
+    Example: hcm-monitor backtest logs/ --profile profile.yaml --out backtest
+    """
+    with reported():
+        result = api.backtest(
+            logs,
+            profile=profile,
+            out=out,
+            train_share=train_share,
+            measure_share=measure_share,
+            delay=delay,
+            device=device.value,
+            overwrite=overwrite,
+            **_reading(metrology, scheduler),
+        )
+    show(result, results.show_backtest, as_json)
+
+
+def _spread_targets(words: list[str]) -> list[str]:
+    """Let one --target take several patterns, which the option parser cannot do. A path stays a log."""
+    spread: list[str] = []
+    for word in words:
+        if (
+            spread[-2:-1] == ["--target"]
+            and not word.startswith("-")
+            and "/" not in word
+            and not Path(word).exists()
+        ):
+            spread.append("--target")
+        spread.append(word)
+    return spread
+
+
+def main() -> None:
+    app(_spread_targets(sys.argv[1:]), prog_name="hcm-monitor")

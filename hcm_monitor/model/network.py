@@ -1,0 +1,99 @@
+"""The shipped network: one trunk that places the origin, and an HCM head for each measurement."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcm_monitor.method import Floats, hcm
+from hcm_monitor.model.memory import Memory
+
+
+def soft_clip(z: Floats) -> Floats:
+    """Leaves ordinary values alone and keeps the rest within ±3."""
+    return z / np.sqrt(1 + z * z * (1 / 9))
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """Inputs and their periodic features, through SiLU layers to a linear output."""
+
+    frequency: Floats  # (waves, inputs)
+    phase: Floats
+    weights: list[Floats]
+    biases: list[Floats]
+
+    def __call__(self, x: Floats) -> Floats:
+        h = x
+        if len(self.frequency):
+            waves = x[:, None, :] * self.frequency
+            waves += self.phase
+            h = np.concatenate([x, np.sin(waves, out=waves).reshape(len(x), self.phase.size)], axis=1)
+        for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
+            h = h @ weight
+            h += bias
+            h *= 0.5  # SiLU as h/2 · (1 + tanh(h/2)), which cannot overflow
+            gate = np.tanh(h)
+            gate += 1
+            h *= gate
+        return np.asarray(h @ self.weights[-1] + self.biases[-1])
+
+
+def origin_clues(origin: Floats, is_class: bool) -> Floats:
+    """What a head is told about the origin: its level, or how torn it is between classes."""
+    if not is_class:
+        return origin.mean(1, keepdims=True)
+    second, first = np.sort(origin, axis=1)[:, -2:].T
+    return np.log(np.column_stack([1 - first, 1 - first + second]).clip(0) + 0.02)
+
+
+@dataclass(frozen=True)
+class Head:
+    """Predicts R̂ and d̂ of what the origin leaves, in units of `scale` times the target's own."""
+
+    layers: Mlp
+    scale: float
+    clue_centre: Floats
+    clue_spread: Floats
+    is_class: bool
+    trunk_outputs: list[int]  # empty unless the origin is learned
+    memory: Memory | None
+
+    def features(self, x: Floats, clues: Floats) -> Floats:
+        scaled = soft_clip((clues - self.clue_centre) / self.clue_spread)
+        return np.concatenate([x, scaled], axis=1, dtype=np.float32)
+
+    def finish(self, origin: Floats, raw: Floats) -> hcm.Scores:
+        """u and σ̂ per site. A scalar was duplicated; a wrong class is √2 from the right one."""
+        scores, sites = hcm.scores(raw), origin.shape[1]
+        prediction = origin + self.scale * (
+            scores.prediction if sites > 1 else scores.prediction.mean(1)[:, None]
+        )
+        dims = 2 if self.is_class else max(sites, 2)
+        return hcm.Scores(prediction, self.scale / np.sqrt(dims) * scores.u, self.scale * scores.sigma)
+
+
+@dataclass(frozen=True)
+class Network:
+    trunk: Mlp | None
+    heads: dict[str, Head]
+
+    def head_inputs(self, x: Floats, given: dict[str, Floats]) -> dict[str, tuple[Floats, Floats]]:
+        """Per measurement, the origin and the head's features. `given` has the origins not learned."""
+        trunk = x if self.trunk is None else self.trunk(x)
+        inputs = {}
+        for name, head in self.heads.items():
+            origin = trunk[:, head.trunk_outputs] if head.trunk_outputs else given[name]
+            recalled = []
+            if head.memory is not None:
+                origin, near = head.memory.recall(x, origin)
+                recalled = [near]
+            clues = np.hstack([origin_clues(origin, head.is_class), *recalled])
+            inputs[name] = origin, head.features(x, clues)
+        return inputs
+
+    def __call__(self, x: Floats, given: dict[str, Floats]) -> dict[str, hcm.Scores]:
+        """One deterministic pass."""
+        return {
+            name: self.heads[name].finish(origin, self.heads[name].layers(features))
+            for name, (origin, features) in self.head_inputs(x, given).items()
+        }

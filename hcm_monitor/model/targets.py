@@ -1,0 +1,78 @@
+"""A measurement's values to and from the network's scale."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.logs.table import Wafers
+from hcm_monitor.method import Bools, Floats
+from hcm_monitor.method.novelty import context_offsets
+
+_WILD_SPANS = 8  # of the 10th to 90th percentile: about twenty standard deviations
+
+
+@dataclass(frozen=True)
+class Target:
+    columns: list[str]
+    classes: list[str]  # empty for a number
+    mean: Floats  # (sites,)
+    offsets: Floats  # (context levels, sites)
+    scale: float  # one for all sites
+    low: Floats  # a value outside these is wild
+    high: Floats
+
+    def read(self, wafers: Wafers) -> Floats:
+        return read_values(wafers, self.columns, self.classes)
+
+    def usual(self, levels: Floats) -> Floats:
+        return self.mean + levels @ self.offsets
+
+    def scaled(self, values: Floats, levels: Floats) -> Floats:
+        return (values - self.centre(levels)) / self.scale
+
+    def centre(self, levels: Floats) -> Floats:
+        """Classes stay one-hot."""
+        return np.zeros((len(levels), 1)) if self.classes else self.usual(levels)
+
+    def wild(self, values: Floats) -> Bools:
+        return np.asarray(((values < self.low) | (values > self.high)).any(1))
+
+    def tame(self, values: Floats) -> Floats:
+        return np.where(self.wild(values)[:, None], np.nan, values)
+
+
+def read_values(wafers: Wafers, columns: list[str], classes: list[str]) -> Floats:
+    """(wafers, sites), NaN where unmeasured. Classes are one-hot, and a new class is all zeros."""
+    if not classes:
+        return wafers.numbers(columns)
+    labels = wafers.values.get_column(columns[0])
+    return pl.DataFrame(
+        [(labels == c).cast(pl.Float64).alias(str(i)) for i, c in enumerate(classes)]
+    ).to_numpy()
+
+
+def plausible_range(y: Floats, levels: Floats) -> tuple[Floats, Floats]:
+    """Far enough from the bulk that only a faulty record lies outside. A rare product is not wild."""
+    low, high = np.nanquantile(y, [0.1, 0.9], axis=0)
+    reach = np.where(high > low, _WILD_SPANS * (high - low), np.inf)
+    for members in (levels.T > 0) & ~np.isnan(y).all(1):
+        if members.sum() >= 5:
+            middle = np.ma.median(np.ma.masked_invalid(y[members]), axis=0).filled(np.nan)
+            low, high = np.fmin(low, middle), np.fmax(high, middle)
+    outside = (y < low - reach) | (y > high + reach)
+    wafers = outside.any(1).sum()
+    if wafers > max(5, 0.05 * (~np.isnan(y).all(1)).sum()) and len(np.unique(y[outside])) > 2:
+        reach = np.full_like(reach, np.inf)  # so many different values are a population, not faults
+    return low - reach, high + reach
+
+
+def fit_usual(y: Floats, levels: Floats) -> tuple[Floats, Floats]:
+    """The mean of each site, and each context level's offset from it."""
+    rows = ~np.isnan(y).all(1)
+    present = np.maximum((~np.isnan(y)).sum(0), 1)
+    mean = np.where(np.isnan(y).all(0), np.nanmean(y), np.nansum(y, axis=0) / present)
+    offsets = np.zeros((levels.shape[1], y.shape[1]))
+    for _ in range(3):  # missing sites pull the first estimate towards zero
+        offsets += context_offsets(y[rows] - mean - levels[rows] @ offsets, levels[rows])
+    return mean, offsets

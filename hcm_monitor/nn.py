@@ -1,0 +1,171 @@
+"""Hyperspherical Confidence Mapping as torch pieces, for any backbone.
+
+A target y is a length R = ‖y‖ times a direction d = y/R. `HCMHead` predicts both without
+normalising the direction, and how far that direction falls short of the unit sphere is the doubt.
+The last dimension is the target's; all dimensions before it are free (a batch, pixels, time).
+
+    head = HCMHead(64, 3)
+    out = head(backbone(x))
+    HCMLoss()(out, y).backward()
+    out.prediction, out.u, out.sigma
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+__all__ = ["HCMHead", "HCMLoss", "HCMOutput", "Penalty", "decompose", "duplicate", "mixup"]
+
+Penalty = Literal["power", "huber", "smooth_l1"]
+
+
+def duplicate(y: Tensor) -> Tensor:
+    """A scalar target (...) as the vector (y, y), shape (..., 2): a direction needs two dimensions."""
+    return torch.stack([y, y], -1)
+
+
+def decompose(y: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., D) to the length (...) and the direction (..., D). A zero target has direction zero."""
+    peak = y.abs().amax(-1, keepdim=True)
+    unit = y / torch.where(peak > 0, peak, 1)  # so that the squares neither overflow nor vanish
+    length = unit.norm(dim=-1, keepdim=True)
+    return (peak * length).squeeze(-1), unit / length.clamp_min(1)
+
+
+class HCMOutput(NamedTuple):
+    """The predicted length R̂, shape (...), and the unnormalised direction d̂, shape (..., D)."""
+
+    magnitude: Tensor
+    direction: Tensor
+
+    @classmethod
+    def from_raw(cls, raw: Tensor) -> "HCMOutput":
+        """Read the (..., 1 + D) output of any last layer: log R̂, then d̂."""
+        return cls(raw[..., 0].clamp(-30, 30).exp(), raw[..., 1:])
+
+    @property
+    def prediction(self) -> Tensor:
+        """ŷ = R̂·d̂"""
+        return self.magnitude[..., None] * self.direction
+
+    @property
+    def u(self) -> Tensor:
+        """u = R̂·|‖d̂‖ − 1|"""
+        return self.magnitude * (self.direction.norm(dim=-1) - 1).abs()
+
+    @property
+    def sigma(self) -> Tensor:
+        """The noise per dimension: σ̂² = u·R̂·(1 + ‖d̂‖)/(D − 1)."""
+        norm, dims = self.direction.norm(dim=-1), self.direction.shape[-1]
+        return (self.u * self.magnitude * (1 + norm) / (dims - 1)).sqrt()
+
+
+class MemberLinear(nn.Module):
+    """A separate linear layer for each member: (members, rows, in) to (members, rows, out)."""
+
+    def __init__(self, members: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(members, in_features, out_features) / math.sqrt(in_features))
+        self.bias = nn.Parameter(torch.zeros(members, 1, out_features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class HCMHead(nn.Module):
+    """One linear layer from features (..., in_features) to an `HCMOutput`.
+
+    `scale` is the typical length of a target, which R̂ starts at. With `members`, it is that many
+    independent heads over features (members, rows, in_features), as cross-fitting needs.
+    """
+
+    def __init__(self, in_features: int, dims: int, scale: float = 1.0, members: int | None = None) -> None:
+        super().__init__()
+        if dims < 2:
+            raise ValueError(f"dims must be 2 or more, not {dims}; pass a scalar through duplicate()")
+        sizes = in_features, 1 + dims
+        self.linear = nn.Linear(*sizes) if members is None else MemberLinear(members, *sizes)
+        with torch.no_grad():
+            self.linear.weight.mul_(0.1)
+            self.linear.bias.zero_()
+            self.linear.bias[..., 0] = math.log(scale)
+
+    def forward(self, features: Tensor) -> HCMOutput:
+        return HCMOutput.from_raw(self.linear(features))
+
+
+class HCMLoss(nn.Module):
+    """φ(R·‖d̂ − d‖) + φ(R̂ − R) + lambda_norm·φ(‖d̂‖ − 1), by default with squares as published.
+
+    `penalty` picks φ: |e|^power, or Huber or smooth L1 with the bend at `delta`.
+    `weighted=False` drops R from the first term, so that a few large targets cannot steer d̂.
+    `gamma=True` fits R̂ by the gamma deviance, which targets the mean and suits heavy tails.
+    NaN in a target marks a missing component; a target with none present counts for nothing.
+    """
+
+    def __init__(
+        self,
+        penalty: Penalty = "power",
+        *,
+        power: float = 2.0,
+        delta: float = 1.0,
+        lambda_norm: float = 0.0,
+        weighted: bool = True,
+        gamma: bool = False,
+    ) -> None:
+        super().__init__()
+        if penalty not in ("power", "huber", "smooth_l1"):
+            raise ValueError(f"penalty must be power, huber or smooth_l1, not {penalty!r}")
+        self.penalty, self.power, self.delta = penalty, power, delta
+        self.lambda_norm, self.weighted, self.gamma = lambda_norm, weighted, gamma
+
+    def _phi(self, error: Tensor) -> Tensor:
+        if self.penalty == "power":
+            return error.abs() ** self.power
+        huber = functional.huber_loss(error, torch.zeros_like(error), reduction="none", delta=self.delta)
+        return huber if self.penalty == "huber" else huber / self.delta
+
+    def each(self, out: HCMOutput, target: Tensor) -> Tensor:
+        """The loss of every target, shape (...)."""
+        if target.shape != out.direction.shape:
+            raise ValueError(
+                f"the target must have shape {tuple(out.direction.shape)}: {tuple(target.shape)}"
+            )
+        present = ~target.isnan()
+        share = present.to(target.dtype).mean(-1)
+        length, direction = decompose(target.nan_to_num())
+        root = share.clamp_min(1e-6).sqrt()  # present components stand in for the missing ones
+        length, direction = length / root, direction * root[..., None]
+        miss = ((out.direction - direction) * present).norm(dim=-1)
+        loss = self._phi(length * miss if self.weighted else miss)
+        if self.gamma:
+            loss = loss + length / out.magnitude + out.magnitude.log()
+        else:
+            loss = loss + self._phi(out.magnitude - length)
+        if self.lambda_norm:
+            loss = loss + self.lambda_norm * self._phi(out.direction.norm(dim=-1) - 1)
+        return loss * (share > 0)
+
+    def forward(self, out: HCMOutput, target: Tensor) -> Tensor:
+        return self.each(out, target).sum() / (~target.isnan()).any(-1).sum().clamp_min(1)
+
+
+def mixup(x: Tensor, y: Tensor, alpha: float = 1.0, dim: int = 0) -> tuple[Tensor, Tensor]:
+    """HCM mix: blend each example along `dim` with a random other, by a Beta(alpha, alpha) weight.
+
+    Classes go in as one-hot floats. The loss decomposes the mixed label like any other target.
+    """
+    if alpha <= 0:
+        return x, y
+    partner = torch.randperm(x.shape[dim], device=x.device)
+    shape = torch.full(x.shape[: dim + 1], float(alpha), device=x.device)
+    weight: Tensor = torch.distributions.Beta(shape, shape, validate_args=False).sample()
+
+    def blend(values: Tensor) -> Tensor:
+        share = weight.reshape(weight.shape + (1,) * (values.ndim - dim - 1)).to(values.dtype)
+        return values.lerp(values.index_select(dim, partner), share)
+
+    return blend(x), blend(y)

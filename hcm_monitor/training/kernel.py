@@ -1,0 +1,95 @@
+"""A Gaussian-process teacher, which also finds how much each input counts in a distance."""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hcm_monitor.method import Floats, Ints
+from hcm_monitor.training.loop import optimise, to_array, to_tensor
+from hcm_monitor.training.problem import Predictor, Problem, Teacher, cross_predict
+
+_BLOCK = 320
+
+
+class Kernel(nn.Module):
+    """A rough (Laplace) and a smooth (Gaussian) term over one weighted distance."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.log_metric = nn.Parameter(torch.full((inputs,), -0.5 * math.log(inputs) - 1))
+        self.logs = nn.Parameter(torch.tensor([-1.0, 0.0, 0.0, -3.0, -3.0]))
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        rough, smooth, pace = self.logs[:3].exp()
+        a, b = a * self.log_metric.exp(), b * self.log_metric.exp()
+        squared = (a @ (-2 * b.mT)).add_(a.square().sum(-1)[..., None]).add_(b.square().sum(-1)[..., None, :])
+        squared = squared.clamp_min(1e-5)
+        return torch.addcmul(
+            rough * (-squared.sqrt()).exp_(), smooth, (-pace * squared).clamp_min_(-50).exp_()
+        )
+
+    def with_noise(self, x: Tensor, lot: Tensor) -> Tensor:
+        """Adds noise per wafer and per lot, so that a lot's luck is not put down to its inputs."""
+        wafer_noise, lot_noise = self.logs[3:].exp()
+        k = self.forward(x, x) + lot_noise * (lot[..., None] == lot[..., None, :])
+        k.diagonal(dim1=-2, dim2=-1).add_(wafer_noise + 2e-4 * (1 + self.logs[:2].exp().sum()))
+        return k
+
+
+def _inverse(k: Tensor) -> Tensor:
+    return torch.cholesky_inverse(torch.linalg.cholesky_ex(k).L)
+
+
+def tune(kernel: Kernel, x: Tensor, y: Tensor, lot: Tensor, steps: int) -> None:
+    """Marginal likelihood on small blocks: a random one for the trend, a tight one for the detail."""
+    size = min(_BLOCK, len(x))
+
+    def loss() -> Tensor:
+        with torch.no_grad():
+            rows = torch.randperm(len(x), device=x.device)[None, :size]
+            if size < len(x):
+                away = ((x - x[rows[0, :1]]) * kernel.log_metric.exp()).square().sum(1)
+                rows = torch.cat([rows, away.topk(size, largest=False).indices[None]])
+        k = kernel.with_noise(x[rows], lot[rows])
+        with torch.no_grad():  # the likelihood's gradient in k, which is cheaper than autograd's
+            inverse = _inverse(k)
+            alpha = inverse @ y[rows]
+            slope = (inverse - alpha @ alpha.mT / y.shape[1]).nan_to_num(0, 0, 0)
+        prior = (kernel.log_metric - kernel.log_metric.mean()).square().sum()
+        return (slope * k).sum() / rows.numel() + 0.3 * prior / len(x)
+
+    optimise([{"params": list(kernel.parameters())}], loss, steps, 0.2)
+
+
+def kernel_teacher(problem: Problem, y: Floats, rows: Ints) -> tuple[Teacher, Floats]:
+    """The teacher and its metric. `y` is complete and belongs to `rows`."""
+    x, target = to_tensor(problem.x[rows], problem.device), to_tensor(y, problem.device)
+    lot = torch.as_tensor(problem.lot[rows]).to(problem.device)
+    kernel = Kernel(x.shape[1]).to(problem.device)
+    tune(kernel, x, target, lot, problem.steps(80))
+    kernel.requires_grad_(False)
+
+    def predict(alpha: Tensor, rows: Floats) -> Floats:
+        blocks = to_tensor(rows, problem.device).split(64 if problem.device.type == "cpu" else 4096)
+        return to_array(torch.cat([kernel(block, x) @ alpha for block in blocks]))
+
+    inverse = _inverse(kernel.with_noise(x, lot))
+    alpha = inverse @ target
+    members: list[Predictor] = []
+    for fold in range(problem.folds):  # leaving a fold out, in closed form
+        held = torch.as_tensor(np.flatnonzero(problem.fold[rows] == fold)).to(problem.device)
+        miss = torch.linalg.solve_ex(inverse[held][:, held], alpha[held]).result
+        members.append(partial(predict, alpha - inverse[held].T @ miss))
+    teacher = Teacher(cross_predict(problem, members, problem.x), partial(predict, alpha))
+    return teacher, to_array(kernel.log_metric.exp())
+
+
+def interpolate(points: Floats, values: Floats, device: torch.device) -> Floats:
+    """Weights that make exp(−distance) to the points pass close to the values."""
+    at = to_tensor(points, device)
+    k = torch.cdist(at, at).clamp_min_(1e-5**0.5).neg_().exp_()
+    k.diagonal().add_(0.01)
+    return to_array(torch.cholesky_solve(to_tensor(values, device), torch.linalg.cholesky_ex(k).L))

@@ -1,0 +1,59 @@
+"""The step loop that every network shares. Nothing in it reads a value back from the device."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.method import Bools, Floats
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise HcmError("--device cuda was given, but torch finds no CUDA GPU.", "Use --device cpu or auto.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def to_tensor(values: NDArray[Any], device: torch.device) -> Tensor:
+    return torch.as_tensor(np.ascontiguousarray(values, dtype=np.float32)).to(device)
+
+
+def to_array(values: Tensor) -> Floats:
+    return values.detach().cpu().numpy()
+
+
+class Sampler:
+    """Draws a batch for every member at once, each from the rows that it may see."""
+
+    def __init__(self, allowed: Bools, batch: int, device: torch.device) -> None:
+        self.rows = torch.as_tensor(np.argsort(~allowed, axis=1, kind="stable")).to(device)  # allowed first
+        self.counts = torch.as_tensor(allowed.sum(1, keepdims=True)).to(device)
+        self.shape = (len(allowed), batch)
+
+    def __call__(self) -> Tensor:
+        draws = torch.randint(2**31, self.shape, device=self.rows.device)
+        return self.rows.gather(1, draws % self.counts)
+
+
+def optimise(
+    groups: Iterable[dict[str, Any]],
+    loss: Callable[[], Tensor],
+    steps: int,
+    rate: float,
+    after_step: Callable[[int], None] = lambda step: None,
+) -> None:
+    """AdamW over one cycle: a short warm-up, then a straight line down to zero."""
+    groups = list(groups)
+    fused = groups[0]["params"][0].device.type in ("cpu", "cuda")
+    optimiser = torch.optim.AdamW(groups, rate, betas=(0.9, 0.99), weight_decay=0.0, fused=fused)
+    for step in range(steps):
+        for group in optimiser.param_groups:
+            group["lr"] = rate * min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
+        optimiser.zero_grad()
+        torch.autograd.backward(loss())
+        optimiser.step()
+        after_step(step)

@@ -1,0 +1,125 @@
+"""From a table of wafers to what the network is fitted to."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.logs import Logs, Wafers
+from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method.metrics import site_mean
+from hcm_monitor.model.earlier import Earlier, merge_records, record_of
+from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.model.targets import Target, fit_usual, plausible_range, read_values
+from hcm_monitor.profile import Profile
+from hcm_monitor.training.problem import Problem
+from hcm_monitor.training.teachers import linear_teacher
+
+MOST_WAFERS = 150_000
+FEWEST_LOTS, FEWEST_WAFERS = 3, 20
+
+
+def gather(logs: Logs, seed: int) -> Wafers:
+    """The usable wafers, by lot and wafer so that file order cannot matter.
+
+    Past MOST_WAFERS the step count, not the data, limits the network, so a random share of the lots
+    is kept; lots with measurements come first.
+    """
+    profile, kept = logs.profile, []
+    share = MOST_WAFERS / max(logs.account.wafers, 1)
+    targets = [column for name in profile.measurements for column in profile.targets(name)]
+    for part in logs.parts:
+        wafers = part.load()
+        wafers = wafers.take(wafers.ids["problem"].is_null().to_numpy())
+        if share < 1:
+            measured = np.any([wafers.values.get_column(c).is_not_null().to_numpy() for c in targets], axis=0)
+            lots = wafers.ids.select(
+                none=~pl.lit(pl.Series(measured)).any().over("lot"), draw=pl.col("lot").hash(seed)
+            )
+            rank = lots.select(pl.struct("none", "draw").rank("min")).to_series().to_numpy()
+            wafers = wafers.take(rank <= share * len(wafers))
+        kept.append(wafers)
+    wafers = Wafers(pl.concat([w.ids for w in kept]), pl.concat([w.values for w in kept]))
+    return wafers.take(
+        wafers.ids.select(pl.arg_sort_by("lot", "wafer")).to_series().to_numpy().astype(np.intp)
+    )
+
+
+def require_enough(name: str, y: Floats, lot: Ints) -> None:
+    measured = ~np.isnan(y).all(1)
+    wafers, lots = int(measured.sum()), len(np.unique(lot[measured]))
+    if wafers < FEWEST_WAFERS or lots < FEWEST_LOTS:
+        raise HcmError(
+            f"{name} has {wafers} measured wafers in {lots} lots; training needs {FEWEST_WAFERS} in {FEWEST_LOTS}.",
+            "Give more logs, add --metrology if measurements are in a table of their own, or drop it from the profile.",
+        )
+
+
+def fit_target(wafers: Wafers, profile: Profile, name: str, levels: Floats, lot: Ints) -> Target:
+    columns, classes = list(profile.targets(name)), []
+    if profile.measurements[name].kind == "class":
+        classes = wafers.values.get_column(columns[0]).drop_nulls().unique().sort().to_list()
+        if len(classes) < 2:
+            raise HcmError(
+                f"{name} has fewer than two classes.", "Give logs with more, or drop it from the profile."
+            )
+    y = read_values(wafers, columns, classes)
+    require_enough(name, y, lot)
+    if len(empty := np.flatnonzero(np.isnan(y).all(0))):
+        raise HcmError(
+            f"No wafer has a value for {columns[empty[0]]!r}.",
+            f"Leave it out of measurements.{name}.columns.",
+        )
+    low, high = (np.zeros(len(classes)), np.ones(len(classes))) if classes else plausible_range(y, levels)
+    target = Target(columns, classes, low, levels[:0], 1.0, low, high)
+    y = target.tame(y)
+    if not np.nanstd(y, axis=0).max() > 1e-12 * np.nanmax(np.abs(y)):
+        raise HcmError(
+            f"{name} has the same value on every wafer.",
+            "There is nothing to learn; drop it from the profile.",
+        )
+    mean, offsets = fit_usual(y, levels * established(levels, y, lot))
+    spread = np.sqrt(np.nanmean((y - mean - levels @ offsets) ** 2))
+    scale = 1.0 if classes else float(max(spread, 1e-3 * np.nanstd(y - mean)))
+    return replace(target, mean=mean, offsets=offsets, scale=scale)
+
+
+def established(levels: Floats, y: Floats, lot: Ints) -> Floats:
+    """1 for the context levels measured in three lots or more. Any other's offset would be its own
+    lots' labels, and would flatter the error on unseen lots."""
+    measured = ~np.isnan(y).all(1)
+    return np.array(
+        [len(np.unique(lot[measured & (level > 0)])) >= 3 for level in levels.T], dtype=np.float32
+    )
+
+
+def plan_earlier(
+    wafers: Wafers, profile: Profile, encoder: Encoder, targets: dict[str, Target], problem: Problem
+) -> tuple[Earlier | None, pl.DataFrame]:
+    """Earlier metrology, for the measurements where it helps a linear model on unseen lots.
+
+    Also returns the record, thinned to the share that production will measure.
+    """
+    settings, levels = profile.earlier_metrology, encoder.levels(wafers)
+    numbers = {name: target for name, target in targets.items() if not target.classes}
+    seen = np.random.default_rng(problem.settings.seed).random(len(wafers)) < settings.share
+    record = merge_records([record_of(wafers.take(seen), encoder, numbers)]) if numbers else pl.DataFrame()
+    if record.height < FEWEST_WAFERS:
+        return None, pl.DataFrame()
+    times = record["time"].dt.epoch("s").to_numpy()
+    gap = max(np.ptp(times), 1) / record.height * record["group"].n_unique()
+    plan = Earlier([], settings.delay.total_seconds(), float(100 * gap + 4 * settings.delay.total_seconds()))
+
+    def helps(name: str) -> bool:
+        y = site_mean(numbers[name].scaled(numbers[name].tame(numbers[name].read(wafers)), levels))[:, None]
+        rows = problem.some_rows(~np.isnan(y[:, 0]), 20_000)
+        extra = replace(plan, measurements=[name]).features(wafers, list(encoder.context), record)
+        options = (problem, replace(problem, x=np.hstack([problem.x, extra])))
+        before, after = (
+            np.mean((linear_teacher(p, y[rows], rows).unseen[rows] - y[rows]) ** 2) for p in options
+        )
+        return bool(after < 0.99 * before)
+
+    useful = [name for name in numbers if helps(name)]
+    return (replace(plan, measurements=useful), record) if useful else (None, pl.DataFrame())
