@@ -78,7 +78,9 @@ def sample_tables(sources: Sources | None, skip: Sources | None = None) -> list[
 def _sample(source: Path | pl.DataFrame, budget: int) -> Sample | None:
     with naming(source if isinstance(source, Path) else "frame"):
         table, settings = _open(source)
-        positions = [at for at, name in enumerate(table.header) if name.strip()]
+        counts = Counter(fold(name) for name in table.header if name.strip())
+        twice = [name for name, count in counts.items() if count > 1]
+        positions = [at for at, name in enumerate(table.header) if counts[fold(name)] == 1]
         most = min(MAX_ROWS, max(200, budget // max(len(positions), 1)))
         rows = pl.DataFrame()
         for batch in table.batches(positions) if positions else ():
@@ -88,10 +90,6 @@ def _sample(source: Path | pl.DataFrame, budget: int) -> Sample | None:
         if rows.is_empty():
             return None
         cells = {table.header[at].strip(): rows.get_column(str(at)) for at in positions}
-        if twice := [
-            name for name, n in Counter(fold(table.header[at]) for at in positions).items() if n > 1
-        ]:
-            cells = {name: column for name, column in cells.items() if fold(name) not in twice}
         if table.kind != "parquet" and cells:
             cells = _without_clutter(cells)
     height = len(next(iter(cells.values()), []))

@@ -60,7 +60,8 @@ def _notes(
         yield f"Rows set aside: {', '.join(reasons)}."
     if UNMATCHED in set_aside:
         count = tally.counts["unmatched"]
-        yield f"Measured wafers with no log row: {count:,}, such as {some(tally.unmatched)}."
+        advice = " Compare the ids' case and leading zeros." if count > tally.counts["matched"] else ""
+        yield f"Measured wafers with no log row: {count:,}, such as {some(tally.unmatched)}.{advice}"
     worst = sorted(found.unreadable, key=lambda name: (-found.unreadable[name], name))
     for name in worst[:5]:
         count, example = found.unreadable[name], found.examples[name]

@@ -58,6 +58,7 @@ def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[Any]:
             yield from file.iter_batches(batch_rows(len(names)), groups, names, use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise HcmError(f"The Parquet data is damaged ({error}).", "Export the file again.") from None
+    pa.default_memory_pool().release_unused()  # polars has an allocator of its own, and cannot reuse this
 
 
 def _plain(array: Any) -> Any:

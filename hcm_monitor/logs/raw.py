@@ -10,7 +10,7 @@ from hcm_monitor.errors import HcmError
 
 Format = Literal["parquet", "workbook", "text"]
 MAX_COLUMNS = 20_000
-BATCH_CELLS = 2_000_000
+BATCH_CELLS = 1_000_000
 OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cells than the header
 
 

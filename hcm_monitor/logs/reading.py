@@ -57,7 +57,7 @@ def open_logs(
     """Read logs into parts of whole lots, in memory that does not grow with the input."""
     chosen = _choose(sources, metrology, only)
     pieces = cut(chosen)
-    count = count_buckets(pieces, profile, slots(runner))
+    count = count_buckets(pieces, slots(runner))
     with _scratch_folder(scratch, needed=count > 1) as folder:
         scan = Scan(profile, scoring, skip_incomplete, count, folder)
         found, buckets = _gather(_run(scan, share_out(pieces, slots(runner)), runner, "Reading", progress))
@@ -66,11 +66,11 @@ def open_logs(
         profile = resolve(profile, found, scoring or not buckets)
         tables = find_tables({shape for bucket in buckets.values() for shape, _ in bucket}, profile)
         reduce = Reduce(profile, tables, keep_unmatched, folder)
-        parts, tally = [], Tally()
-        for part, more in _run(
+        parts, tally = list[Part](), Tally()
+        for made, more in _run(
             reduce, [buckets.pop(at) for at in sorted(buckets)], runner, "Joining", progress
         ):
-            parts += [part] if part else []
+            parts += made
             tally.absorb(more)
         if not scoring:
             _check_one_row_per_wafer(profile, tally)

@@ -1,7 +1,7 @@
 """The second pass: one bucket's rows to its wafers, with the metrology joined on."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from hcm_monitor.logs.store import Held, Shape, fetch, put
 from hcm_monitor.logs.table import ID_SCHEMA, Wafers
 from hcm_monitor.profile import Profile
 
+PART_WAFERS = 40_000
 NO_INPUTS = "no input has a reading"
 UNMATCHED = "metrology with no log row"
 _BARE = pl.Schema({name: ID_SCHEMA[name] for name in ("row", "lot", "wafer", "time")} | {"rows": pl.Int64})
@@ -82,7 +83,7 @@ class Reduce:
     keep_unmatched: bool
     folder: Path | None
 
-    def __call__(self, bucket: Sequence[tuple[Shape, Held]]) -> tuple[Part | None, Tally]:
+    def __call__(self, bucket: Sequence[tuple[Shape, Held]]) -> tuple[list[Part], Tally]:
         tally = Tally()
         logs: list[pl.DataFrame] = []
         metrology: list[pl.DataFrame] = []
@@ -95,7 +96,7 @@ class Reduce:
                 (metrology if shape.metrology else logs).append(self._per_wafer(rows, shape, tally))
         wafers = self._joined(_side_by_side(logs), _side_by_side(metrology), tally)
         wafers = pl.concat([wafers, *faulty], how="diagonal") if faulty else wafers
-        return (self._part(wafers, tally) if wafers.height else None), tally
+        return [self._part(some, tally) for some in _in_whole_lots(wafers)], tally
 
     def _gather(self, number: int, fragments: Sequence[Held]) -> pl.DataFrame:
         """With every column that any file of the table has, so that all buckets compare rows alike."""
@@ -181,6 +182,17 @@ class Reduce:
         return pl.DataFrame(columns)
 
 
+def _in_whole_lots(wafers: pl.DataFrame) -> Iterator[pl.DataFrame]:
+    if wafers.height <= PART_WAFERS:
+        yield from [wafers] if wafers.height else []
+        return
+    lots = wafers.group_by("lot").agg(pl.len(), pl.col("row").min()).sort("row")
+    for (_,), some in lots.group_by(
+        (pl.col("len").cum_sum() // PART_WAFERS).alias("part"), maintain_order=True
+    ):
+        yield wafers.filter(pl.col("lot").is_in(some["lot"].implode()))
+
+
 def _without_faults(
     rows: pl.DataFrame, shape: Shape, faulty: list[pl.DataFrame], tally: Tally
 ) -> pl.DataFrame:
@@ -190,7 +202,7 @@ def _without_faults(
     bad = rows.filter(pl.col("problem").is_not_null())
     tally.set_aside.update(dict(bad["problem"].value_counts().iter_rows()))
     if shape.kind != "wide":
-        bad = bad.filter(pl.col("problem").str.ends_with(" id")).sort("row")
+        bad = bad.filter(pl.col("problem").str.ends_with(" id")).sort("rank")
         nameless = pl.col("problem") == "no wafer id"
         bad = bad.filter(pl.struct("lot", "problem", pl.when(~nameless).then("wafer")).is_first_distinct())
     if not shape.metrology:

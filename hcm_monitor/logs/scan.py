@@ -19,18 +19,17 @@ from hcm_monitor.logs.store import Buckets, Shape, Sorter
 from hcm_monitor.profile import Profile
 
 BUCKET_CELLS = 3_000_000
-BUCKET_WAFERS = 40_000
 TASK_CELLS = 8_000_000
+NARROWEST = 16  # a row's ids weigh about as much as this many numbers
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A file, a frame, or some row groups of a large Parquet file. Sizes are estimates."""
+    """A file, a frame, or some row groups of a large Parquet file. `cells` is an estimate."""
 
     source: Path | pl.DataFrame
     place: Place
     metrology: bool
-    rows: int = 0
     cells: int = 0
     groups: range | None = None
 
@@ -82,45 +81,40 @@ def cut(sources: Sequence[tuple[Path | pl.DataFrame, bool]]) -> list[Piece]:
     ranks = {at: rank for rank, at in enumerate(sorted(range(len(names)), key=lambda at: natural(names[at])))}
     pieces: list[Piece] = []
     for at, (source, metrology) in enumerate(sources):
-        place = Place(names[at], source if isinstance(source, Path) else None, at, ranks[at])
-        pieces += _sized(Piece(source, place, metrology))
+        path = source.absolute() if isinstance(source, Path) else None  # a worker runs in another folder
+        pieces += _sized(Piece(path or source, Place(names[at], path, at, ranks[at]), metrology))
     return pieces
 
 
 def _sized(piece: Piece) -> list[Piece]:
     source = piece.source
     if isinstance(source, pl.DataFrame):
-        return [replace(piece, rows=source.height, cells=source.height * source.width)]
+        return [replace(piece, cells=source.height * max(source.width, NARROWEST))]
     try:
         kind = format_of(source)
         if kind == "parquet":
             return list(_by_row_groups(piece, *parquet.row_groups(source)))
-        cells = source.stat().st_size // (7 if kind == "text" else 4)
-        with source.open("rb") as file:
-            start = file.read(1 << 16)
-        lines = max(start.count(b"\n"), start.count(b"\r")) if kind == "text" else 0
-        return [replace(piece, rows=7 * cells * lines // max(len(start), 1), cells=cells)]
+        return [replace(piece, cells=source.stat().st_size // (7 if kind == "text" else 4))]
     except (HcmError, OSError):
         return [piece]  # reading it will say what is wrong
 
 
 def _by_row_groups(piece: Piece, groups: list[int], columns: int) -> Iterator[Piece]:
+    columns = max(columns, NARROWEST)
     if sum(groups) * columns <= TASK_CELLS:
-        yield replace(piece, rows=sum(groups), cells=sum(groups) * columns)
+        yield replace(piece, cells=sum(groups) * columns)
         return
     first = row = rows = 0
     for end, size in enumerate(groups, 1):
         rows += size
         if rows * columns >= TASK_CELLS or end == len(groups):
             place = replace(piece.place, first_row=row)
-            yield replace(piece, place=place, rows=rows, cells=rows * columns, groups=range(first, end))
+            yield replace(piece, place=place, cells=rows * columns, groups=range(first, end))
             first, row, rows = end, row + rows, 0
 
 
-def count_buckets(pieces: Sequence[Piece], profile: Profile, slots: int) -> int:
+def count_buckets(pieces: Sequence[Piece], slots: int) -> int:
     count = math.ceil(sum(piece.cells for piece in pieces) / BUCKET_CELLS)
-    if not (profile.traces or profile.long.sites or profile.long.parameters):
-        count = max(count, math.ceil(sum(p.rows for p in pieces if not p.metrology) / BUCKET_WAFERS))
     return max(count, 1 if slots == 1 else 2 * slots)
 
 

@@ -3,6 +3,7 @@
 import uuid
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def fetch(held: Held) -> pl.DataFrame:
     return held.read() if isinstance(held, Stored) else held
 
 
-def put(frames: list[pl.DataFrame], folder: Path | None) -> list[Held]:
+def put(frames: Iterable[pl.DataFrame], folder: Path | None) -> list[Held]:
     """Each call writes a file of its own, so a task that runs twice spoils nothing."""
     if folder is None:
         return list(frames)
@@ -91,18 +92,18 @@ class Sorter:
     def _flush(self) -> None:
         while self._waiting:
             shape, frames = self._waiting.popitem()
-            dealt = self._deal(pl.concat(frames))
-            for bucket, held in zip(dealt, put(list(dealt.values()), self.folder), strict=True):
+            rows = pl.concat(frames)
+            dealt = self._deal(rows["lot"])
+            pieces = (rows if len(dealt) == 1 else rows[chosen, :] for chosen in dealt.values())
+            for bucket, held in zip(dealt, put(pieces, self.folder), strict=True):
                 self._buckets[bucket].append((shape, held))
         self._bytes = 0
 
-    def _deal(self, rows: pl.DataFrame) -> dict[int, pl.DataFrame]:
+    def _deal(self, lots: pl.Series) -> dict[int, pl.Series]:
+        """Each bucket's rows. The hash is the same in every process and version."""
         if self.count == 1:
-            return {0: rows}
-        lots = rows["lot"].unique()
-        buckets = pl.Series([zlib.crc32(lot.encode()) % self.count for lot in lots])
-        keyed = rows.with_columns(bucket=rows["lot"].replace_strict(lots, buckets))
-        return {
-            key[0]: frame
-            for key, frame in keyed.partition_by("bucket", as_dict=True, include_key=False).items()
-        }
+            return {0: pl.Series()}
+        distinct = lots.unique()
+        buckets = pl.Series([zlib.crc32(lot.encode()) % self.count for lot in distinct])
+        rows = lots.replace_strict(distinct, buckets).to_frame().with_row_index().group_by("lot").agg("index")
+        return dict(zip(rows["lot"], rows["index"], strict=True))
