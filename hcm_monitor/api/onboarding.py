@@ -212,7 +212,7 @@ def _count(wafers: Wafers, profile: Profile) -> dict[tuple[str, str], int]:
     lots = {"all": wafers.ids["lot"]}
     for name in profile.measurements:
         present = (
-            pl.lit(wafers.values.get_column(target).is_not_null().alias(""))
+            pl.lit(wafers.values.get_column(target).alias("").is_not_null())
             for target in profile.targets(name)
         )
         lots[slot(name)] = wafers.ids["lot"].filter(pl.select(pl.any_horizontal(present)).to_series())

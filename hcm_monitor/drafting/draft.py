@@ -57,6 +57,9 @@ class Draft:
 def outline(logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str]) -> Draft:
     """What the samples show, before any wafer is read."""
     draft = Draft(find_ids([*logs, *metrology]))
+    if metrology and draft.ids.wafer == (ROW_NUMBER,):
+        cause = "The logs and the metrology share no column that looks like a wafer id."
+        raise HcmError(cause, "Give it the same name in both, such as wafer_id.")
     tables = [find_table(sample, draft.ids) for sample in (*logs, *metrology)]
     _find_measurements(draft, tables, targets)
     for at, table in enumerate(tables):
@@ -224,6 +227,10 @@ def _add_context(draft: Draft, table: Table, targets: Selection) -> None:
         count = sample.distinct(name)
         if count <= 1:
             draft.left_out[name] = "constant" if count else "empty"
+        elif v.fits(v.LOT, name):
+            draft.left_out[name] = (
+                "a lot id that some table lacks" if draft.ids.lot is None else "another lot id"
+            )
         elif name in table.varying:
             draft.left_out[name] = "a category that changes within a wafer"
         elif count > min(MAX_CONTEXT, max(wafers / 2, 2)):

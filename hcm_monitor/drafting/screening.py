@@ -58,7 +58,7 @@ def find_sentinels(numbers: Mapping[str, pl.Series]) -> dict[str, list[float]]:
 
 
 def useless(name: str, column: pl.Series) -> str | None:
-    values = column.drop_nulls()
+    values = column.alias("").drop_nulls()  # polars takes a name like ^P$ for a regex
     if values.is_empty():
         return "empty"
     if values.n_unique() == 1 and len(values) > 1:
@@ -115,11 +115,13 @@ def _with_first(columns: Floats) -> Floats:
 
 def find_finished(wafers: Wafers, inputs: Sequence[str], targets: Sequence[str]) -> list[str]:
     """Inputs that will not be known before the wafer is measured, going by their names and their gaps."""
-    measured = np.any([wafers.values.get_column(name).is_not_null().to_numpy() for name in targets], axis=0)
+    measured = np.any(
+        [wafers.values.get_column(name).alias("").is_not_null().to_numpy() for name in targets], axis=0
+    )
     stems, places = zip(*map(_site_of, targets), strict=True)
 
     def with_the_target(name: str) -> bool:
-        present = wafers.values.get_column(name).is_not_null().to_numpy()
+        present = wafers.values.get_column(name).alias("").is_not_null().to_numpy()
         return bool(
             (~measured).sum() >= 5 and present[~measured].mean() < 0.05 and present[measured].mean() > 0.5
         )

@@ -14,6 +14,7 @@ from hcm_monitor.profile import fold
 
 MAX_CONTEXT = 50  # values; more are more likely ids than tools or products
 MAX_STEPS = 30
+MIN_TRACE_ROWS = 5  # per wafer; fewer are more likely passes through the tool
 MIN_LOTS = 10  # before a column that is not called a lot is taken for one
 
 
@@ -43,7 +44,7 @@ def find_ids(samples: Sequence[Sample]) -> Ids:
     """Ids must be in every table. The narrowest table shows best what it takes to tell wafers apart."""
     shared = set.intersection(*({*map(fold, sample.names())} for sample in samples))
     sample = min(samples, key=lambda sample: (_is_repeating(sample), len(sample.cells)))
-    names = [name for name in sample.names() if fold(name) in shared and sample.labels(name).count()]
+    names = [name for name in sample.names() if fold(name) in shared and sample.cells[name].count()]
     lot = v.first(v.LOT, names)
     wafer = _wafer(sample, [name for name in names if name != lot], lot)
     if wafer is None:
@@ -109,7 +110,7 @@ def find_table(sample: Sample, ids: Ids) -> Table:
         readings = sample.distinct(*key, *(name for role, name in keys.items() if role != "value"))
         return Table(sample, "long", keys, tuple(varying), repeated=len(sample) > 1.5 * readings)
     clock = next((name for name in sample.times if name in varying), None) or v.first(v.CLOCK, varying)
-    if clock is None:
+    if clock is None or len(sample) < MIN_TRACE_ROWS * sample.distinct(*key):
         return Table(sample, "wide")
     step = next((name for name in v.named(v.STEP, varying) if sample.distinct(name) <= MAX_STEPS), None)
     return Table(sample, "trace", {"clock": clock} | ({"step": step} if step else {}), tuple(varying))

@@ -34,6 +34,8 @@ def to_labels(cells: pl.Series, name: str) -> pl.Series:
             (whole == cells).fill_null(False), cells.fill_nan(None).cast(pl.String)
         )
     text = as_text(cells, name)
+    if cells.dtype == pl.Decimal:
+        return text.str.replace(r"\.0+$", "")
     distinct = text.unique().drop_nulls()
     clean = _spelled_alike(distinct)
     return text if clean.equals(distinct) else text.replace(distinct, clean)

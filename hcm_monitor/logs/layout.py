@@ -124,6 +124,9 @@ def suggest(name: str, among: Sequence[str]) -> str:
 def find_layout(header: Header, wanted: Wanted) -> Layout:
     columns = wanted.profile.columns
     wafer = tuple(header.require(name, "columns.wafer") for name in columns.wafer)
+    if wanted.metrology and columns.lot and not header.find(columns.lot):
+        cause = f"The metrology has no column {columns.lot!r}, so it cannot be joined on lot and wafer."
+        raise HcmError(cause, "Export it with the lot; or, if wafer ids are unique, remove columns.lot.")
     lot = None if columns.lot is None else header.require(columns.lot, "columns.lot")
     measured_at = header.find(columns.measured_at) if wanted.metrology else None
     time = measured_at or header.find(columns.time)

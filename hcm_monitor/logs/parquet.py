@@ -70,7 +70,7 @@ def _plain(array: Any) -> Any:
         return _plain(array.dictionary_decode())
     if pa.types.is_timestamp(kind) and kind.tz:
         return array.view(pa.timestamp(kind.unit, "UTC"))
-    if pa.types.is_decimal(kind):
+    if pa.types.is_decimal(kind) and not pa.types.is_decimal128(kind):
         return array.cast(pa.string())
     if pa.types.is_nested(kind):
         return pa.nulls(len(array), pa.list_(pa.int8()))  # refused by its type, whatever it holds

@@ -98,7 +98,7 @@ def _in_input_order(loaded: list[Wafers]) -> Wafers:
     columns = pl.concat(wafers.values for wafers in loaded).to_dict()
     loaded.clear()
     for name in columns:
-        columns[name] = columns[name].rechunk().gather(order)
+        columns[name] = columns[name].alias("").rechunk().gather(order)  # a name like ^P$ would be a regex
     return Wafers(ids[order, :], pl.DataFrame(columns))
 
 

@@ -5,7 +5,9 @@ The sums run in numpy over sorted rows, so that the result does not depend on ho
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -15,6 +17,7 @@ from hcm_monitor.logs.names import slot
 from hcm_monitor.profile import Traces
 
 Floats = NDArray[np.float64]
+Indexes = NDArray[np.int64]
 GAP = 10  # an interval this many times the wafer's median is a gap in the record, not time in a step
 
 
@@ -48,90 +51,101 @@ def latest_pass(rows: pl.DataFrame, traces: Traces, set_aside: Counter[str]) -> 
 
 def summarise(rows: pl.DataFrame, wafers: int, traces: Traces, slots: Collection[str]) -> Iterator[pl.Series]:
     """The wanted summaries of rows from `latest_pass`."""
-    index, clock = rows["index"].to_numpy(), rows["clock"].to_numpy()
-    dwell = _dwell(rows)
+    rows = rows.with_columns(dwell=_dwell(rows))
     for step in (None, *rows["label"].drop_nulls().unique().sort()):
-        chosen = (
-            np.arange(rows.height)
-            if step is None
-            else np.flatnonzero((rows["label"] == step).fill_null(False))
-        )
+        chosen = rows if step is None else rows.filter(pl.col("label") == step)
+        runs = _Runs.of(chosen["index"].to_numpy(), chosen["clock"].to_numpy())
         if (name := slot(_name("duration", step))) in slots:
-            yield _Runs(index[chosen], dwell[chosen], clock[chosen]).column(name, "total", wafers)
+            yield _Signal(chosen["dwell"], runs).column(name, "total", wafers)
         for column in (name for name in rows.columns if name.startswith("~")):
             names = {slot(_name(column[1:], step, statistic)): statistic for statistic in traces.statistics}
             if wanted := [name for name in names if name in slots]:
-                runs = _Runs(index[chosen], rows[column].to_numpy()[chosen], clock[chosen])
-                yield from (runs.column(name, names[name], wafers) for name in wanted)
+                signal = _Signal(chosen[column], runs)
+                yield from (signal.column(name, names[name], wafers) for name in wanted)
 
 
-def _dwell(rows: pl.DataFrame) -> Floats:
+def _dwell(rows: pl.DataFrame) -> pl.Series:
     """The seconds from each row to the wafer's next."""
     same = pl.col("index").shift(-1) == pl.col("index")
     interval = pl.col("interval")
     usual = pl.when(interval > 0).then(interval).median().over("index")
     intervals = rows.select("index", interval=pl.when(same).then(pl.col("clock").shift(-1) - pl.col("clock")))
     dwell = pl.when(interval > GAP * usual).then(usual).otherwise(interval).fill_null(0)
-    return intervals.select(dwell).to_series().to_numpy()
+    return intervals.select(pl.when(rows["clock"].is_not_null()).then(dwell)).to_series()
 
 
+@dataclass(frozen=True)
 class _Runs:
-    """One signal's readings, with each wafer's in one run. Each statistic is (wafers with a reading,)."""
+    """Rows with each wafer's in one run. Work is done in place: on a Dask worker, each new array is slow."""
 
-    def __init__(self, index: NDArray[np.int64], values: Floats, clock: Floats) -> None:
-        present = ~np.isnan(values)
-        self.index, self.values, self.clock = index[present], values[present], clock[present]
-        self.starts = np.flatnonzero(np.diff(self.index.astype(np.int64), prepend=-1))
-        self.counts = np.diff(self.starts, append=len(self.index))
+    index: Indexes  # (rows,)
+    clock: Floats  # (rows,)
+    starts: Indexes  # (runs,)
+    counts: Indexes  # (runs,)
+
+    @classmethod
+    def of(cls, index: Indexes, clock: Floats) -> Self:
+        starts = np.flatnonzero(np.diff(index.astype(np.int64), prepend=-1))
+        return cls(index, clock, starts, np.diff(starts, append=len(index)))
+
+    def average(self, values: Floats) -> Floats:
+        return np.asarray(np.add.reduceat(values, self.starts) / self.counts)
+
+    def minus(self, values: Floats, per_run: Floats) -> Floats:
+        repeated = np.repeat(per_run, self.counts)
+        return np.subtract(values, repeated, out=repeated)
+
+
+class _Signal:
+    """One signal's readings. Each statistic is (wafers with a reading,)."""
+
+    def __init__(self, readings: pl.Series, runs: _Runs) -> None:
+        self.values: Floats = readings.drop_nulls().to_numpy()
+        if readings.null_count():
+            present = readings.is_not_null().to_numpy()
+            runs = _Runs.of(runs.index[present], runs.clock[present])
+        self.runs = runs
 
     def column(self, name: str, statistic: str, wafers: int) -> pl.Series:
         result = np.full(wafers, np.nan)
-        if len(self.starts):
-            result[self.index[self.starts]] = getattr(self, statistic)()
+        if len(self.values):
+            result[self.runs.index[self.runs.starts]] = getattr(self, statistic)()
         return pl.Series(name, np.where(np.isfinite(result), result, np.nan), nan_to_null=True)
 
-    def _average(self, values: Floats) -> Floats:
-        return np.asarray(np.add.reduceat(values, self.starts) / self.counts)
-
-    def _from_first(self, values: Floats) -> Floats:
-        """Working from the first reading keeps a constant's spread at exactly zero."""
-        return values - np.repeat(values[self.starts], self.counts)
-
-    def _centred(self, values: Floats) -> Floats:
-        shifted = self._from_first(values)
-        return shifted - np.repeat(self._average(shifted), self.counts)
-
     @cached_property
-    def _deviations(self) -> Floats:
-        return self._centred(self.values)
+    def _mean(self) -> Floats:
+        """Working from the first reading keeps a constant's spread at exactly zero."""
+        return self.first() + self.runs.average(self.runs.minus(self.values, self.first()))
 
     def total(self) -> Floats:
-        return np.add.reduceat(self.values, self.starts)
+        return np.add.reduceat(self.values, self.runs.starts)
 
     def mean(self) -> Floats:
-        return self.first() + self._average(self._from_first(self.values))
+        return self._mean
 
     def std(self) -> Floats:
-        return np.sqrt(self._average(self._deviations**2))
+        deviations = self.runs.minus(self.values, self._mean)
+        return np.sqrt(self.runs.average(np.square(deviations, out=deviations)))
 
     def min(self) -> Floats:
-        return np.minimum.reduceat(self.values, self.starts)
+        return np.minimum.reduceat(self.values, self.runs.starts)
 
     def max(self) -> Floats:
-        return np.maximum.reduceat(self.values, self.starts)
+        return np.maximum.reduceat(self.values, self.runs.starts)
 
     def first(self) -> Floats:
-        return self.values[self.starts]
+        return self.values[self.runs.starts]
 
     def last(self) -> Floats:
-        return self.values[self.starts + self.counts - 1]
+        return self.values[self.runs.starts + self.runs.counts - 1]
 
     def median(self) -> Floats:
-        ordered = self.values[np.lexsort((self.values, self.index))]
-        below, above = self.starts + (self.counts - 1) // 2, self.starts + self.counts // 2
-        return np.asarray((ordered[below] + ordered[above]) / 2)
+        readings = pl.DataFrame({"index": self.runs.index, "value": self.values})
+        return readings.group_by("index").median().sort("index")["value"].to_numpy()
 
     def slope(self) -> Floats:
-        seconds = self._centred(self.clock)
+        runs = self.runs
+        seconds = runs.minus(runs.clock, runs.clock[runs.starts])
+        seconds = runs.minus(seconds, runs.average(seconds))
         with np.errstate(invalid="ignore", divide="ignore"):
-            return self._average(seconds * self._deviations) / self._average(seconds**2)
+            return runs.average(seconds * runs.minus(self.values, self._mean)) / runs.average(seconds**2)

@@ -95,6 +95,14 @@ def test_large_input_reads_as_small_input_does(tmp_path, monkeypatch, layout):
     assert account == again
 
 
+def test_a_name_like_a_regex_survives_streaming(monkeypatch):
+    rows = line(30).with_columns(wafer=pl.when(pl.col("s_2") < 1).then("wafer"))
+    small_buckets(monkeypatch)
+    for name in ("^P$", "*"):
+        table, _ = read(rows.rename({"s_1": name}), profile(inputs=[name]))
+        assert table.get_column(name).to_list() == rows["s_1"].to_list()
+
+
 def test_parts_hold_whole_lots_and_their_scratch_files_go(tmp_path, monkeypatch):
     steps = []
     with open_logs(line(30), profile(), scratch=tmp_path) as logs:

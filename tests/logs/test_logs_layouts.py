@@ -13,10 +13,13 @@ from hcm_monitor.profile import Profile
 
 SENSORS = ["lot", "wafer", "at", "tool", "s_1", "s_2"]
 MEASURED = ["lot", "wafer", "thk_1", "thk_2"]
+WAFER = pl.col("wafer")
 LATER = pl.col("at") + timedelta(days=2)
 
 
-@pytest.mark.parametrize("spelled", [pl.col("wafer").cast(pl.Float64), pl.format("{}.0", "wafer")])
+@pytest.mark.parametrize(
+    "spelled", [WAFER.cast(pl.Float64), WAFER.cast(pl.Decimal(9, 2)), pl.format("{}.0", WAFER)]
+)
 def test_metrology_joins_whatever_type_the_ids_have(spelled):
     clean = line().with_columns(pl.col("wafer").cast(pl.Int64))
     metrology = clean.select(MEASURED).with_columns(wafer=spelled).reverse()

@@ -80,7 +80,7 @@ def test_measurements_alone_get_the_options_explained():
 
 
 def test_awkward_names_survive_the_draft():
-    names = {"s_1": 'Druck [mbar]: "µ" #1', "s_2": "null", "thk_1": "두께 (nm)"}
+    names = {"s_1": 'Druck [mbar]: "µ" #1', "s_2": "^P$", "thk_1": "두께 (nm)"}
     result = init(line(6).rename(names).drop("thk_2"), "두께*")
     assert result.profile.inputs[:2] == tuple(names.values())[:2]
     assert result.profile.measurements["두께"].unit == "nm"

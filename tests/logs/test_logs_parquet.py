@@ -5,6 +5,7 @@ import sys
 from datetime import datetime
 from decimal import Decimal
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -113,7 +114,8 @@ def test_names_are_literal_and_an_exact_name_beats_a_pattern():
     wafers, resolved, _ = read_logs(rows, stated)
     assert resolved.inputs == ("^P$", "a*", "T[1]", "row", "thk_2")
     assert resolved.targets("thk") == ("thk_1",)
-    assert wafers.numbers(["^P$"])[:, 0].tolist() == rows["s_1"].to_list()
+    odd = np.arange(12) % 2 == 1
+    assert wafers.take(odd).take(slice(3)).numbers(["^P$"])[:, 0].tolist() == rows["s_1"][1:6:2].to_list()
 
 
 def test_a_pattern_never_takes_a_target_or_an_id():
