@@ -1,4 +1,8 @@
-"""The HTML pages: the nightly report, the model card and the backtest."""
+"""The HTML pages: the nightly report, the model card and the backtest.
+
+Each goes from stored files to plain data, and through an autoescaped template to one offline file.
+The imports wait until a page is wanted, so that `score --no-report` does not pay for them.
+"""
 
 from pathlib import Path
 
@@ -7,12 +11,19 @@ from hcm_monitor.monitor.calibration import Calibration
 
 
 def write_report(run: Path, page: Path) -> None:
-    page.write_text("")
+    from hcm_monitor.reporting import nightly
+
+    nightly.write(run, page)
 
 
 def write_card(stored: Stored, calibration: Calibration | None) -> Path:
-    return stored.folder / "card.html"
+    from hcm_monitor.reporting import card
+
+    card.write(stored, calibration, page := stored.folder / "card.html")
+    return page
 
 
 def write_backtest(folder: Path) -> None:
-    pass
+    from hcm_monitor.reporting import backtest
+
+    backtest.write(folder)

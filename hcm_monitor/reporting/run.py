@@ -1,0 +1,152 @@
+"""A run folder as plain data. One pass over the wafers keeps a bounded number of them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.model import columns
+from hcm_monitor.monitor.calibration import per_wafer
+from hcm_monitor.profile import Profile
+from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
+from hcm_monitor.storage import read_json
+
+MOST_LOTS = 300  # in the table of all lots
+MOST_FLAGGED = 100  # lots whose wafers are read
+MOST_SLOTS = 50  # wafers of one lot
+MOST_CHOSEN = 200
+MOST_ON_TIMELINE = 2000  # of the flagged wafers, and again of the others
+_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Run:
+    summary: dict[str, Any]
+    profile: Profile
+    lots: pl.DataFrame  # the worst MOST_LOTS
+    wafers: pl.DataFrame  # the worst MOST_SLOTS of each of the worst flagged lots, in input order
+    in_run: Counter[str]  # how many wafers each of those lots has in this run
+    updated: pl.DataFrame
+    timeline: pl.DataFrame  # a sample: row, time, flagged, doubt, novelty
+    measured: dict[str, pl.DataFrame]  # a sample per measurement
+    groups: dict[str, pl.DataFrame]  # per context column: totals by value
+    missed: dict[str, tuple[int, int]]  # unflagged measured wafers over their tolerance, and how many had one
+    chosen: pl.DataFrame | None
+
+
+def _batches(path: Path) -> Iterator[pl.DataFrame]:
+    """At least one, so that an empty table still has its columns."""
+    try:
+        with pq.ParquetFile(path, pre_buffer=False) as file:
+            if not file.metadata.num_rows:
+                yield pl.DataFrame(file.read())
+            for batch in file.iter_batches(_BATCH, use_threads=False):
+                yield pl.DataFrame(batch)
+    except (OSError, pa.ArrowException):
+        raise HcmError("This file is missing or damaged.", "Score the wafers again.", path) from None
+
+
+def _doubt(profile: Profile) -> pl.Expr:
+    """u over its threshold, in the measurement nearest to a flag."""
+    return pl.max_horizontal(pl.col(f"u_{m}") / pl.col(f"threshold_{m}") for m in profile.measurements)
+
+
+class _Pass:
+    """What is kept of the batches seen so far."""
+
+    def __init__(self, summary: dict[str, Any], profile: Profile, lots: list[str]) -> None:
+        self.counts, self.profile, self.lots = summary["counts"], profile, lots
+        self.metrics, self.rng = summary["metrics"], np.random.default_rng(0)
+        self.kept: dict[str, pl.DataFrame] = {}
+        self.in_run, self.over, self.judged = Counter[str](), Counter[str](), Counter[str]()
+        self.rows = 0
+
+    def add(self, batch: pl.DataFrame) -> None:
+        batch = batch.with_row_index("row", self.rows)
+        self.rows += batch.height
+        self._lots(batch)
+        self.kept["updated"] = self._with("updated", batch.filter("updated")).head(MOST_SLOTS)
+        self._timeline(batch.filter(~pl.col("updated")))
+        self._groups(batch.filter(~pl.col("updated")))
+        for name in self.profile.measurements:
+            self._measured(batch, name)
+
+    def _with(self, key: str, more: pl.DataFrame) -> pl.DataFrame:
+        """Copied, so that the batch which the rows came from can be freed."""
+        if key in self.kept and more.is_empty():
+            return self.kept[key]
+        return pl.concat([self.kept.get(key, more.clear()), more], rechunk=True)
+
+    def _lots(self, batch: pl.DataFrame) -> None:
+        mine = batch.filter(pl.col("lot").is_in(self.lots))
+        self.in_run.update(mine["lot"])
+        place = pl.col("severity").rank("ordinal", descending=True).over("lot")
+        self.kept["wafers"] = self._with("wafers", mine).filter(place <= MOST_SLOTS)
+
+    def _timeline(self, new: pl.DataFrame) -> None:
+        flagged = new["status"] == "flagged"
+        of = np.where(flagged, self.counts["flagged"], self.counts["scored"] - self.counts["flagged"])
+        drawn = (self.rng.random(new.height) * of < MOST_ON_TIMELINE) & (
+            new["status"] != "unscored"
+        ).to_numpy()
+        points = new.select("row", "time", "novelty", flagged=flagged, doubt=_doubt(self.profile))
+        self.kept["timeline"] = self._with("timeline", points.filter(drawn))
+
+    def _groups(self, new: pl.DataFrame) -> None:
+        status = pl.col("status")
+        for name, ours in columns.context_columns(self.profile).items():
+            each = new.select(
+                value=pl.col(ours),
+                wafers=pl.col("row").is_not_null().cast(pl.Int64),
+                flagged=(status == "flagged").cast(pl.Int64),
+                unscored=(status == "unscored").cast(pl.Int64),
+                doubt=_doubt(self.profile),
+            )
+            self.kept[f"by {name}"] = self._with(f"by {name}", each).group_by("value").sum()
+
+    def _measured(self, batch: pl.DataFrame, name: str) -> None:
+        """Keeps the wafers with the lowest random draws, which is a fair sample of any number."""
+        found = measured_wafers(batch, self.profile, name)
+        found = found.with_columns(draw=self.rng.random(found.height))
+        self.kept[f"of {name}"] = self._with(f"of {name}", found).bottom_k(most_dots(self.profile), by="draw")
+        tolerance = per_wafer(self.profile.measurements[name].tolerance, batch, self.profile)
+        excess = (batch[f"error_{name}"].to_numpy() - tolerance)[(batch["status"] == "unflagged").to_numpy()]
+        self.over[name] += int((excess > 0).sum())
+        self.judged[name] += int((~np.isnan(excess)).sum())
+
+
+def _chosen(path: Path) -> pl.DataFrame | None:
+    """measure_next.csv, less the apostrophes that keep Excel from running a name."""
+    if not path.is_file():
+        return None
+    table = pl.read_csv(path.read_bytes(), infer_schema=False).select("lot", "wafer", "reason")
+    return table.with_columns(pl.all().fill_null("").str.replace(r"^'([=+\-@\t\r])", "$1"))
+
+
+def load_run(folder: Path) -> Run:
+    summary = read_json(folder / "summary.json", "run")
+    profile = Profile.model_validate(summary["calibration"]["profile"])
+    lots = next(_batches(folder / "lots.parquet")).head(MOST_LOTS)
+    seen = _Pass(summary, profile, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
+    for batch in _batches(folder / "wafers.parquet"):
+        seen.add(batch)
+    return Run(
+        summary,
+        profile,
+        lots,
+        seen.kept["wafers"],
+        seen.in_run,
+        seen.kept["updated"],
+        seen.kept["timeline"],
+        {name: seen.kept[f"of {name}"].sort("draw") for name in profile.measurements},
+        {name: seen.kept[f"by {name}"] for name in profile.columns.context},
+        {name: (seen.over[name], seen.judged[name]) for name in profile.measurements},
+        _chosen(folder / "measure_next.csv"),
+    )
