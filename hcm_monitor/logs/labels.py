@@ -8,7 +8,7 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import Derived, Limits, fold
 
 _NO_LABEL = ["", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N", "#REF!", "#VALUE!"]
-_PADDING = " \t\r\n\u00a0\u202f\u3000\u200b\ufeff"
+_PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
 
 
 def as_text(cells: pl.Series, name: str) -> pl.Series:
