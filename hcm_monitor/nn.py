@@ -35,6 +35,12 @@ def decompose(y: Tensor) -> tuple[Tensor, Tensor]:
     return (peak * length).squeeze(-1), unit / length.clamp_min(1)
 
 
+def _root(size: Tensor, power: float) -> Tensor:
+    """size^power for size ≥ 0 and power < 1. The slope at zero is infinite, so it is taken as zero."""
+    zero = size == 0
+    return size.masked_fill(zero, 1).pow(power).masked_fill(zero, 0)
+
+
 class HCMOutput(NamedTuple):
     """The predicted length R̂, shape (...), and the unnormalised direction d̂, shape (..., D)."""
 
@@ -54,13 +60,14 @@ class HCMOutput(NamedTuple):
     @property
     def u(self) -> Tensor:
         """u = R̂·|‖d̂‖ − 1|"""
-        return self.magnitude * (self.direction.norm(dim=-1) - 1).abs()
+        norm: Tensor = self.direction.norm(dim=-1)
+        return self.magnitude * (norm - 1).abs()
 
     @property
     def sigma(self) -> Tensor:
         """The noise per dimension: σ̂² = u·R̂·(1 + ‖d̂‖)/(D − 1)."""
         norm, dims = self.direction.norm(dim=-1), self.direction.shape[-1]
-        return (self.u * self.magnitude * (1 + norm) / (dims - 1)).sqrt()
+        return self.magnitude * _root((norm - 1).abs() * (1 + norm) / (dims - 1), 0.5)
 
 
 class MemberLinear(nn.Module):
@@ -86,6 +93,8 @@ class HCMHead(nn.Module):
         super().__init__()
         if dims < 2:
             raise ValueError(f"dims must be 2 or more, not {dims}; pass a scalar through duplicate()")
+        if not math.exp(-30) < scale < math.exp(30):  # beyond the clamp in from_raw, R̂ gets no gradient
+            raise ValueError(f"scale must lie between 1e-13 and 1e13, not {scale}; rescale the targets")
         sizes = in_features, 1 + dims
         self.linear = nn.Linear(*sizes) if members is None else MemberLinear(members, *sizes)
         with torch.no_grad():
@@ -119,12 +128,16 @@ class HCMLoss(nn.Module):
         super().__init__()
         if penalty not in ("power", "huber", "smooth_l1"):
             raise ValueError(f"penalty must be power, huber or smooth_l1, not {penalty!r}")
+        if not (power > 0 and delta > 0):
+            raise ValueError(f"power and delta must be above 0, not {power} and {delta}")
+        if not lambda_norm >= 0:
+            raise ValueError(f"lambda_norm must be 0 or more, not {lambda_norm}")
         self.penalty, self.power, self.delta = penalty, power, delta
         self.lambda_norm, self.weighted, self.gamma = lambda_norm, weighted, gamma
 
     def _phi(self, error: Tensor) -> Tensor:
         if self.penalty == "power":
-            return error.abs() ** self.power
+            return error.abs() ** self.power if self.power >= 1 else _root(error.abs(), self.power)
         huber = functional.huber_loss(error, torch.zeros_like(error), reduction="none", delta=self.delta)
         return huber if self.penalty == "huber" else huber / self.delta
 
@@ -134,6 +147,8 @@ class HCMLoss(nn.Module):
             raise ValueError(
                 f"the target must have shape {tuple(out.direction.shape)}: {tuple(target.shape)}"
             )
+        if not target.is_floating_point():  # as one_hot returns them
+            target = target.to(out.direction.dtype)
         present = ~target.isnan()
         share = present.to(target.dtype).mean(-1)
         length, direction = decompose(target.nan_to_num())
@@ -157,9 +172,16 @@ def mixup(x: Tensor, y: Tensor, alpha: float = 1.0, dim: int = 0) -> tuple[Tenso
     """HCM mix: blend each example along `dim` with a random other, by a Beta(alpha, alpha) weight.
 
     Classes go in as one-hot floats. The loss decomposes the mixed label like any other target.
+    `dim` counts from the front, where `x` and `y` share their dimensions. `alpha=0` mixes nothing.
     """
     if alpha <= 0:
         return x, y
+    if not (x.is_floating_point() and y.is_floating_point()):
+        raise ValueError(f"mixup blends floats, not {x.dtype} and {y.dtype}; pass classes as one-hot floats")
+    if not 0 <= dim < min(x.ndim, y.ndim) or x.shape[: dim + 1] != y.shape[: dim + 1]:
+        raise ValueError(
+            f"x and y must share dimensions 0 to dim={dim}: {tuple(x.shape)} and {tuple(y.shape)}"
+        )
     partner = torch.randperm(x.shape[dim], device=x.device)
     shape = torch.full(x.shape[: dim + 1], float(alpha), device=x.device)
     weight: Tensor = torch.distributions.Beta(shape, shape, validate_args=False).sample()
