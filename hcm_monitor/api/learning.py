@@ -102,7 +102,7 @@ def train_on(
             notes.append(
                 f"Trained on a sample of whole lots: {unseen.height:,} of {logs.account.wafers:,} wafers."
             )
-        facts = trained.facts | {
+        facts: dict[str, Any] = trained.facts | {
             "trained_at": datetime.now(UTC).isoformat(timespec="seconds"),
             "wafers": unseen.height,
             "lots": unseen["lot"].n_unique(),
@@ -179,7 +179,8 @@ def _score_new(
         )
     if (seen := wafers.ids.join(stored.unseen(), KEY, how="semi")).height:
         raise HcmError(
-            f"The model was trained on {seen.height:,} of these wafers, such as lot {seen['lot'][0]} wafer {seen['wafer'][0]}.",
+            f"The model was trained on {seen.height:,} of these wafers, "
+            f"such as lot {seen['lot'][0]} wafer {seen['wafer'][0]}.",
             "Give only later lots, or no logs at all to use the scores stored in training.",
         )
     record = merge_records([model.tail, model.record(wafers)]) if model.earlier else model.tail

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -70,7 +71,9 @@ def demo(
 ) -> None:
     """Train, calibrate, score and report on a simulated line."""
     stream = sys.stderr if as_json else sys.stdout
-    steps = iter([results.show_train, results.show_calibrate, results.show_score, results.show_report])
+    steps: Iterator[Callable[[Any], Iterator[str]]] = iter(
+        [results.show_train, results.show_calibrate, results.show_score, results.show_report]
+    )
     with reported():
         result = api.demo(
             out,
@@ -244,7 +247,8 @@ def score(
     if result.outcome == "failed":
         say(
             [
-                "Error: over a fifth of the wafers could not be scored. The note column of wafers.parquet says why."
+                "Error: over a fifth of the wafers could not be scored. "
+                "The note column of wafers.parquet says why."
             ],
             sys.stderr,
         )

@@ -33,7 +33,9 @@ def _quality(found: dict[str, Quality], units: dict[str, str], classes: list[str
     header = ["measurement", "wafers", "error", "usual value", "Spearman", "Pearson", "top tenth"]
     yield from table(header, (row(name, q) for name, q in found.items()))
     yield "  error: RMS on lots the model had not seen. usual value: the error of always predicting that."
-    yield "  Spearman, Pearson: u against error. top tenth: share of all error in the highest u (chance: 10%)."
+    yield (
+        "  Spearman, Pearson: u against error. top tenth: share of all error in the highest u (chance: 10%)."
+    )
     yield from _marked("Warning", (warning for q in found.values() for warning in q.warnings))
 
 
@@ -53,7 +55,10 @@ def show_train(result: TrainResult) -> Iterator[str]:
 def show_calibrate(result: CalibrateResult) -> Iterator[str]:
     c = result.calibration
     settings, per = c.profile.measurements, c.profile.calibration.per
-    yield f"Calibrated on {counted(c.wafers, 'wafer')} in {counted(c.lots, 'lot')}, each scored as if it were new."
+    yield (
+        f"Calibrated on {counted(c.wafers, 'wafer')} in {counted(c.lots, 'lot')}, "
+        "each scored as if it were new."
+    )
     classes = [name for name, m in settings.items() if m.kind == "class"]
     yield from _quality(
         {n: m.quality for n, m in c.measurements.items()}, {n: m.unit for n, m in settings.items()}, classes
@@ -71,12 +76,18 @@ def show_calibrate(result: CalibrateResult) -> Iterator[str]:
             )
         return [name, limit, *(percent(share) for share in vars(found.outcome).values())]
 
-    yield f"At percentile {c.percentile:g}, about {100 - c.percentile:g}% of healthy {per}s are flagged by chance."
+    yield (
+        f"At percentile {c.percentile:g}, "
+        f"about {100 - c.percentile:g}% of healthy {per}s are flagged by chance."
+    )
     yield from table(
         ["measurement", "flag if u exceeds", "wafers flagged", "error in them", "unflagged, over tolerance"],
         map(row, settings),
     )
-    yield f"These thresholds would have flagged {c.flagged_lots:,} of the {counted(c.lots, 'lot')}. Those that set them:"
+    yield (
+        f"These thresholds would have flagged {c.flagged_lots:,} "
+        f"of the {counted(c.lots, 'lot')}. Those that set them:"
+    )
     rows = (
         [lot["lot"], lot["score"], amount(lot["value"]), amount(lot["typical"])] for lot in c.setting_lots
     )
@@ -115,7 +126,10 @@ def show_score(result: ScoreResult) -> Iterator[str]:
         yield from ["  The rest are in flagged_lots.csv."] * (counts["flagged_lots"] > _LISTED)
     if result.outcome != "empty":
         late = f", {counts['updated']:,} earlier verdicts updated" * bool(counts["updated"])
-        yield f"Wafers: {counts['scored']:,} scored, {counts['unscored']:,} not scored, {counts['measured']:,} measured{late}."
+        yield (
+            f"Wafers: {counts['scored']:,} scored, {counts['unscored']:,} not scored, "
+            f"{counts['measured']:,} measured{late}."
+        )
         qualities = (m["quality"] for m in summary["calibration"]["measurements"].values())
         yield from _marked("Warning", (warning for quality in qualities for warning in quality["warnings"]))
         yield from _marked(
@@ -154,7 +168,10 @@ def show_demo(result: DemoResult) -> Iterator[str]:
 def show_backtest(result: BacktestResult) -> Iterator[str]:
     s = result.summary
     at, share = s["shares"].index(s["measure_share"]), percent(s["measured_share"])
-    yield f"Replayed {counted(s['wafers'], 'wafer')} over {counted(len(s['nights']), 'night')}, measuring {share} of them."
+    yield (
+        f"Replayed {counted(s['wafers'], 'wafer')} over "
+        f"{counted(len(s['nights']), 'night')}, measuring {share} of them."
+    )
     rows = (
         [c["label"], f"{c['events']:,}", percent(c["caught"]), share, percent(c["fixed_slots"][at])]
         for c in s["curves"]

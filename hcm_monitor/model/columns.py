@@ -1,71 +1,31 @@
 """The table of predictions that calibration, the run folder and the history all share."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.logs.table import Wafers
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 
 KEY = ["lot", "wafer"]
-_TAKEN = {
-    *KEY,
-    "time",
-    "status",
-    "reasons",
-    "novelty",
-    "updated",
-    "row",
-    "note",
-    "severity",
-    "priority",
-    "why",
-}
-_TAKEN |= {
-    "unusual_inputs",
-    "raises_u",
-    "model",
-    "run",
-    "issued_at",
-    "chosen",
-    "chance",
-    "fingerprint",
-    "odd",
-}
-_TAKEN |= {
-    "wafers",
-    "flagged_wafers",
-    "unscored_wafers",
-    "measured_wafers",
-    "first_time",
-    "last_time",
-    "rank",
-    "random",
-    "reason",
-}
-_PREFIXES = ("u_", "sigma_", "error_", "pred_", "lower_", "upper_", "measured_", "threshold_", "max_error_")
-_PREFIXES_TOO = (
-    "widen_",
-    "shift_",
-    "offered_",
-    "baseline_",
-    "context_",
-    "^",
-    "*",
-)  # polars reads ^ and * as patterns
+_TAKEN = re.compile(
+    r"(lot|wafer|time|status|reasons?|novelty|updated|row|note|severity|priority|why|unusual_inputs|raises_u"
+    r"|model|run|issued_at|chosen|chance|fingerprint|odd|day|was"
+    r"|(flagged_|unscored_|)wafers|(first|last)_time)$"
+    r"|(u|sigma|error|pred|lower|upper|measured|threshold|max_error|widen|shift|offered|baseline|context)_"
+    r"|[*^]"  # polars would read these as patterns
+)
 
 
 def context_columns(profile: Profile) -> dict[str, str]:
     """Each context column's name in our tables: its own, unless that is taken."""
-    return {
-        name: f"context_{name}" if name in _TAKEN or name.startswith(_PREFIXES + _PREFIXES_TOO) else name
-        for name in profile.columns.context
-    }
+    return {name: f"context_{name}" if _TAKEN.match(name) else name for name in profile.columns.context}
 
 
 def matrix(table: pl.DataFrame, kind: str, columns: Sequence[str]) -> Floats:
@@ -117,6 +77,6 @@ def baseline_series(name: str, target: Target, y: Floats, usual: Floats) -> pl.S
     return pl.Series(f"baseline_{name}", error, nan_to_null=True)
 
 
-def lot_codes(table: pl.DataFrame) -> np.ndarray[tuple[int], np.dtype[np.intp]]:
+def lot_codes(table: pl.DataFrame) -> Ints:
     """Lots numbered from 0, in the order of their names."""
-    return table["lot"].rank("dense").cast(pl.Int64).to_numpy() - 1
+    return (table["lot"].rank("dense") - 1).cast(pl.Int64).to_numpy()

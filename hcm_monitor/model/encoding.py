@@ -44,14 +44,14 @@ class Encoder:
 
     def changed_constants(self, x: Floats) -> Bools:
         """The network cannot have learned anything about these. The slack forgives float32 storage."""
-        return (
+        return np.asarray(
             np.isinf(self.scale)
             & (self.gap_share < 1)
-            & (np.abs(x - self.median) > 1e-6 * np.abs(self.median) + 1e-12)
+            & (np.abs(x - self.median) > 1e-06 * np.abs(self.median) + 1e-12)
         )
 
     def new_gaps(self, x: Floats) -> Bools:
-        return np.isnan(x) & (self.gap_share == 0) & np.isfinite(self.scale)
+        return np.asarray(np.isnan(x) & (self.gap_share == 0) & np.isfinite(self.scale))
 
     def new_context(self, wafers: Wafers) -> dict[str, Bools]:
         return {name: ~_labels(wafers, name).is_in(seen).to_numpy() for name, seen in self.context.items()}

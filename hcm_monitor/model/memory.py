@@ -1,10 +1,11 @@
 """A layer that looks at the nearest of a bounded set of training wafers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method import Bools, Floats
 
 NEIGHBOURS = 32
 CLUES = 5
@@ -23,23 +24,15 @@ class Memory:
     points: Floats  # (m, inputs), already multiplied by the metric
     targets: Floats  # (m, sites)
     errors: Floats  # (m,) out of sample
-    detail: Floats  # (m, sites) kernel weights for the local detail that the trunk smooths over
 
-    def recall(self, x: Floats, origin: Floats) -> tuple[Floats, Floats]:
-        """The origin with local detail restored, and the neighbours' clues to the size of its error."""
-        origin, clues = origin.copy(), np.empty((len(x), CLUES))
-        for rows in _blocks(len(x)):
-            distance = distances(x[rows] * self.metric, self.points)
-            origin[rows] += np.exp(-distance) @ self.detail
-            clues[rows] = self._clues(distance, origin[rows])
-        return origin, clues
-
-    def unseen_clues(self, x: Floats, origin: Floats, lot: Ints, point_lot: Ints) -> Floats:
-        """The clues as they would be if each wafer's own lot were not in the memory."""
+    def clues(self, x: Floats, origin: Floats, hidden: Callable[[slice], Bools] | None = None) -> Floats:
+        """Logs of: the nearest distance; then the neighbours' errors and their disagreement with the
+        origin, over a wide and a tight neighbourhood. `hidden` marks the points that rows may not see."""
         clues = np.empty((len(x), CLUES))
-        for rows in _blocks(len(x)):
+        for rows in (slice(start, start + 128) for start in range(0, len(x), 128)):
             distance = distances(x[rows] * self.metric, self.points)
-            distance[lot[rows, None] == point_lot] = 1e6
+            if hidden:
+                distance[hidden(rows)] = 1e6
             clues[rows] = self._clues(distance, origin[rows])
         return clues
 
@@ -52,10 +45,8 @@ class Memory:
         disagreement = np.sqrt(np.square(self.targets[nearest] - origin[:, None]).mean(2))
         errors = self.errors[nearest]
         sizes = [(w * size).sum(1) for w in (wide, tight) for size in (errors, disagreement)]
-        return np.log(
-            np.column_stack([first[:, 0], *(size + 0.05 * self.errors.mean() + 1e-9 for size in sizes)])
+        return np.asarray(
+            np.log(
+                np.column_stack([first[:, 0], *(size + 0.05 * self.errors.mean() + 1e-09 for size in sizes)])
+            )
         )
-
-
-def _blocks(rows: int) -> list[slice]:
-    return [slice(start, start + 128) for start in range(0, rows, 128)]

@@ -70,9 +70,8 @@ class Model:
         causes = {"over half of its inputs have no reading": self.encoder.too_sparse(x)}
         for name, measurement in self.profile.measurements.items():
             if isinstance(measurement.origin, ColumnOrigin):
-                causes[f"the origin of {name} is missing"] = np.isnan(
-                    wafers.numbers(measurement.origin.column)
-                ).any(1)
+                gaps = np.isnan(wafers.numbers(measurement.origin.column))
+                causes[f"the origin of {name} is missing"] = gaps.sum(1) > 0
         words = (pl.when(pl.Series(found)).then(pl.lit(cause)) for cause, found in causes.items())
         return wafers.ids.select(note=pl.coalesce("problem", *words)).to_series()
 

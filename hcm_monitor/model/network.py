@@ -41,9 +41,9 @@ class Mlp:
 def origin_clues(origin: Floats, is_class: bool) -> Floats:
     """What a head is told about the origin: its level, or how torn it is between classes."""
     if not is_class:
-        return origin.mean(1, keepdims=True)
+        return np.asarray(origin.mean(1, keepdims=True))
     second, first = np.sort(origin, axis=1)[:, -2:].T
-    return np.log(np.column_stack([1 - first, 1 - first + second]).clip(0) + 0.02)
+    return np.asarray(np.log(np.column_stack([1 - first, 1 - first + second]).clip(0) + 0.02))
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Head:
     """Predicts R̂ and d̂ of what the origin leaves, in units of `scale` times the target's own."""
 
     layers: Mlp
+    slopes: Floats  # (clues,) a direct path from the clues to log R̂
     scale: float
     clue_centre: Floats
     clue_spread: Floats
@@ -61,6 +62,11 @@ class Head:
     def features(self, x: Floats, clues: Floats) -> Floats:
         scaled = soft_clip((clues - self.clue_centre) / self.clue_spread)
         return np.concatenate([x, scaled], axis=1, dtype=np.float32)
+
+    def __call__(self, features: Floats) -> Floats:
+        raw = self.layers(features)
+        raw[:, 0] += features[:, -len(self.slopes) :] @ self.slopes
+        return raw
 
     def finish(self, origin: Floats, raw: Floats) -> hcm.Scores:
         """u and σ̂ per site. A scalar was duplicated; a wrong class is √2 from the right one."""
@@ -83,17 +89,15 @@ class Network:
         inputs = {}
         for name, head in self.heads.items():
             origin = trunk[:, head.trunk_outputs] if head.trunk_outputs else given[name]
-            recalled = []
+            clues = origin_clues(origin, head.is_class)
             if head.memory is not None:
-                origin, near = head.memory.recall(x, origin)
-                recalled = [near]
-            clues = np.hstack([origin_clues(origin, head.is_class), *recalled])
+                clues = np.hstack([clues, head.memory.clues(x, origin)])
             inputs[name] = origin, head.features(x, clues)
         return inputs
 
     def __call__(self, x: Floats, given: dict[str, Floats]) -> dict[str, hcm.Scores]:
         """One deterministic pass."""
         return {
-            name: self.heads[name].finish(origin, self.heads[name].layers(features))
+            name: self.heads[name].finish(origin, self.heads[name](features))
             for name, (origin, features) in self.head_inputs(x, given).items()
         }

@@ -58,7 +58,7 @@ def plausible_range(y: Floats, levels: Floats) -> tuple[Floats, Floats]:
     reach = np.where(high > low, _WILD_SPANS * (high - low), np.inf)
     for members in (levels.T > 0) & ~np.isnan(y).all(1):
         if members.sum() >= 5:
-            middle = np.ma.median(np.ma.masked_invalid(y[members]), axis=0).filled(np.nan)
+            middle = pl.DataFrame(y[members], nan_to_null=True, orient="row").median().to_numpy()[0]
             low, high = np.fmin(low, middle), np.fmax(high, middle)
     outside = (y < low - reach) | (y > high + reach)
     wafers = outside.any(1).sum()

@@ -29,11 +29,10 @@ def open_arrivals(
     before = {path: (size, modified) for path, size, modified in known.drop("lots").iter_rows()}
     wanted = {path for path, stamp in stamps.items() if before.get(path) != stamp}
     options |= {"metrology": metrology, "scoring": True, "keep_unmatched": True, "skip_incomplete": True}
+    options["only"] = lambda path: str(path.absolute()) in wanted
     with ExitStack() as stack:
         while True:
-            read = stack.enter_context(
-                open_logs(logs, profile, only=lambda path: str(path.absolute()) in wanted, **options)
-            )
+            read = stack.enter_context(open_logs(logs, profile, **options))
             lots = pl.Series([lot for found in read.lots_by_file.values() for lot in found], dtype=pl.String)
             related = set(known.explode("lots").filter(pl.col("lots").is_in(lots.implode()))["path"]) & set(
                 stamps

@@ -29,7 +29,8 @@ def with_limits(trained: Profile, new: Profile) -> Profile:
     """The trained profile with the specs, tolerances, units and promise of `new`."""
     if set(new.measurements) != set(trained.measurements):
         raise HcmError(
-            f"The profile measures {', '.join(new.measurements)}, but the model {', '.join(trained.measurements)}.",
+            f"The profile measures {', '.join(new.measurements)}, "
+            f"but the model {', '.join(trained.measurements)}.",
             "Only specs, tolerances and calibration can change without training again.",
         )
     plain = trained.model_dump() | {"calibration": new.calibration.model_dump()}
@@ -152,7 +153,8 @@ def _measurement(table: pl.DataFrame, profile: Profile, name: str, threshold: fl
     table, coverage = table.filter(pl.col(f"baseline_{name}").is_not_null()), profile.calibration.coverage
     if table.height < needed(coverage):
         raise HcmError(
-            f"{coverage:.0%} intervals need {needed(coverage)} measured wafers, and {name} has {table.height}.",
+            f"{coverage:.0%} intervals need {needed(coverage)} measured wafers, "
+            f"and {name} has {table.height}.",
             "Give logs with more measurements (--metrology, if they are apart), or no logs at all.",
         )
     error, u, lot = (

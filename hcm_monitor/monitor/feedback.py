@@ -43,7 +43,9 @@ def sound_rows(recent: pl.DataFrame, target: Target) -> pl.DataFrame:
     if target.classes:
         return recent.drop_nulls([f"{kind}_{target.columns[0]}" for kind in ("pred", "measured")])
     values = target.tame(columns.matrix(recent, "measured", target.columns))
-    return recent.filter(~np.isnan(values - columns.matrix(recent, "pred", target.columns)).all(1))
+    return recent.filter(
+        ~np.isnan(metrics.site_mean(values - columns.matrix(recent, "pred", target.columns)))
+    )
 
 
 def learn(recent: pl.DataFrame, profile: Profile, name: str, target: Target) -> Feedback:

@@ -91,7 +91,8 @@ def _steps(evidence: pl.DataFrame, calibration: Calibration, name: str) -> list[
         findings.append(
             Finding(
                 "retrain",
-                f"On {scope}, {name} measures {amount} {side} its prediction over the last {lots} measured lots.",
+                f"On {scope}, {name} measures {amount} {side} its "
+                f"prediction over the last {lots} measured lots.",
             )
         )
         evidence = evidence.filter(~scopes[scope])
@@ -198,7 +199,10 @@ def check_health(
     rate = float(doubted.sum()) / max(len(doubted), 1)
     noise = np.sqrt(expected * (1 - expected) * (1 / max(len(doubted), 1) + 1 / calibration.lots))
     if len(doubted) >= 10 and rate - expected > max(0.15, _SURE * noise):
-        text = f"{rate:.0%} of the last {len(doubted)} lots were uncertain or unfamiliar, where {expected:.0%} is expected."
+        text = (
+            f"{rate:.0%} of the last {len(doubted)} lots were uncertain or unfamiliar, "
+            f"where {expected:.0%} is expected."
+        )
         names = ", ".join(found["input"] for found in drifted[:3])
         findings.append(
             Finding("retrain", f"{text} Drifted: {names}.") if drifted else Finding("recalibrate", text)

@@ -51,10 +51,10 @@ def unusual_inputs(encoder: Encoder, x: Floats, z: Floats, scored: Bools) -> pl.
 
 def _u_ratios(head: Head, features: Floats, inputs: int) -> Floats:
     """(wafers, inputs): u as it is, over u with that input at its median, which is encoded as 0."""
-    u, ratios = hcm.scores(head.layers(features)).u, np.ones((len(features), inputs))
+    u, ratios = hcm.scores(head(features)).u, np.ones((len(features), inputs))
     for i in range(inputs):
         kept, features[:, i] = features[:, i].copy(), 0
-        ratios[:, i] = u / np.maximum(hcm.scores(head.layers(features)).u, 1e-30)
+        ratios[:, i] = u / np.maximum(hcm.scores(head(features)).u, 1e-30)
         features[:, i] = kept
     return ratios
 
@@ -91,7 +91,7 @@ def unprecedented_in_words(encoder: Encoder, wafers: Wafers, x: Floats, silent: 
         (encoder.new_gaps(x), " has no reading, and always had one in training"),
     ):
         words.append(
-            pl.when(pl.Series(found.any(1))).then(
+            pl.when(pl.Series(found.sum(1) > 0)).then(
                 pl.lit(pl.Series(encoder.inputs).gather(found.argmax(1))) + text
             )
         )

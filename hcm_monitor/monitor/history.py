@@ -16,7 +16,9 @@ from hcm_monitor.model.columns import KEY
 from hcm_monitor.storage import flush_folder, fresh_folder, locked, publish, read_json, write_json
 
 RECENT_RUNS = 30
-FILES = pl.Schema({"path": pl.String, "size": pl.Int64, "modified": pl.Int64, "lots": pl.List(pl.String)})
+FILES = pl.Schema(
+    {"path": pl.String(), "size": pl.Int64(), "modified": pl.Int64(), "lots": pl.List(pl.String)}
+)
 
 
 def scan(paths: Path | Sequence[Path]) -> pl.LazyFrame:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from hcm_monitor.cluster import Runner, serial
@@ -135,7 +136,9 @@ class Night:
         by_lot = issued.group_by("lot", maintain_order=True).agg(has_reason("uncertain", "unfamiliar").any())
         lots = sum(part.lots.height for part in parts)
         doubted = by_lot.collect(engine="streaming")["reasons"].tail(max(lots, 100))
-        departure = sum(part.departure for part in parts) / max(sum(part.scored for part in parts), 1)
+        departure = np.sum([part.departure for part in parts], axis=0) / max(
+            sum(part.scored for part in parts), 1
+        )
         recent = recent.with_columns(day=pl.coalesce(pl.col("time").dt.date(), pl.col("issued_at").dt.date()))
         return check_health(
             recent, doubted, drifted_inputs(model.encoder, departure, lots), self.calibration, model.targets

@@ -35,8 +35,8 @@ def _against_spec(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Boo
     low, high = (per_wafer(spec, table, profile, side)[:, None] for side in ("lower", "upper"))
     measured, lower, upper = (columns.matrix(table, kind, sites) for kind in ("measured", "lower", "upper"))
     value = np.where(np.isnan(measured), columns.matrix(table, "pred", sites), measured)
-    out = ((value < low) | (value > high)).any(1)
-    return out, ~out & (np.isnan(measured) & ((lower < low) | (upper > high))).any(1)
+    out = np.asarray(((value < low) | (value > high)).any(1))
+    return out, np.asarray(~out & (np.isnan(measured) & ((lower < low) | (upper > high))).any(1))
 
 
 def judge(table: pl.DataFrame, profile: Profile, classes: dict[str, list[str]]) -> pl.DataFrame:

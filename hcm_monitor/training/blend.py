@@ -22,7 +22,9 @@ class Blend:
 
     @property
     def unseen(self) -> Floats:
-        return np.sum([w * self.teachers[name].unseen for name, w in self.weights.items()], axis=0)
+        return np.asarray(
+            np.sum([w * self.teachers[name].unseen for name, w in self.weights.items()], axis=0)
+        )
 
     @property
     def roughness(self) -> float:

@@ -9,7 +9,7 @@ from hcm_monitor.model.memory import distances
 from hcm_monitor.model.network import Mlp
 from hcm_monitor.training.loop import optimise, to_tensor
 from hcm_monitor.training.network import Regressor, parameter_groups
-from hcm_monitor.training.problem import Problem, in_blocks
+from hcm_monitor.training.problem import Problem
 
 
 def mixtures(x: Floats, metric: Floats, count: int, seed: int) -> Floats:
@@ -17,9 +17,10 @@ def mixtures(x: Floats, metric: Floats, count: int, seed: int) -> Floats:
     and some borrow a few inputs from any wafer, as a new lot might."""
     rng, (n, inputs) = np.random.default_rng(seed), x.shape
     points, most = x * metric, min(13, n)
-    near = in_blocks(lambda rows: np.argpartition(distances(rows, points), most - 1)[:, :most], points)
+    blocks = np.array_split(points, 1 + n // 512)
+    near = np.vstack([np.argpartition(distances(rows, points), most - 1)[:, :most].copy() for rows in blocks])
     start = rng.integers(n, size=count)
-    end = near[start, rng.integers(most, size=count)].astype(int)
+    end = near[start, rng.integers(most, size=count)]
     end = np.where(rng.random(count) < 0.15, rng.integers(n, size=count), end)
 
     def draw(columns: int) -> Floats:
@@ -35,8 +36,10 @@ def distil(problem: Problem, x: Floats, y: Floats, real: int, error: Floats, rou
     """The first `real` rows are real wafers. `error` is the teacher's own error in each output,
     which says how closely that output must be copied."""
     device, inputs = problem.device, x.shape[1]
-    waves = int(np.clip(256 // inputs, 4, 32)) if rough else 0
-    net = Regressor(1, inputs, y.shape[1], problem.settings, waves, pitch=20.0).to(device)
+    waves = int(np.clip(256 // inputs, 4, 64)) if rough else 0
+    net = Regressor(1, inputs, y.shape[1], problem.settings, waves, pitch=(2.0, max(waves**2 / 4, 40.0))).to(
+        device
+    )
     rows_x, rows_y, unit = (to_tensor(values, device) for values in (x, y, error))
 
     def loss() -> Tensor:
@@ -47,5 +50,5 @@ def distil(problem: Problem, x: Floats, y: Floats, real: int, error: Floats, rou
         fit = torch.nn.functional.huber_loss(miss, torch.zeros_like(miss), delta=0.3)
         return fit + 2e-5 * net.backbone.gate_penalty().sum()
 
-    optimise(parameter_groups(net, 0.01), loss, problem.steps(np.clip(10 * real, 1500, 4000)), 0.01)
+    optimise(parameter_groups(net, 0.01), loss, problem.steps(np.clip(10 * real, 1500, 4000)), 0.015)
     return net.export(0)

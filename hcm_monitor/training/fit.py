@@ -128,7 +128,10 @@ def _unseen_usual(y: Floats, levels: Floats, problem: Problem) -> Floats:
 
 
 def _check_u(name: str, u: Floats, error: Floats, task: Task) -> None:
-    remedy = "Remove origin, and loss, power, lambda_norm and steps under training, from the profile to use the defaults."
+    remedy = (
+        "Remove origin, and loss, power, lambda_norm and steps under training, "
+        "from the profile to use the defaults."
+    )
     u, error = u[task.measured], error[task.measured]
     if (
         not np.isfinite(u).all()

@@ -1,23 +1,66 @@
 """Fit an HCM head to what the origin leaves on unseen lots."""
 
-from dataclasses import replace
-from itertools import product
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hcm_monitor.method import Floats, hcm
-from hcm_monitor.model.memory import CLUES, Memory
+from hcm_monitor.model.memory import Memory
 from hcm_monitor.model.network import Head, Mlp, origin_clues
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, mixup
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training.loop import Sampler, optimise, to_tensor
+from hcm_monitor.training.loop import Sampler, optimise, to_array, to_tensor
 from hcm_monitor.training.network import Backbone, export, parameter_groups
 from hcm_monitor.training.problem import Problem, Task, cross_predict
 
-_GATE_PENALTIES = (0.03, 0.15, 0.6)  # over √wafers; the folds choose among them
-_MEMORY_GAIN = 0.002  # in loss per wafer; the memory slows scoring, so it has to pay
+# Over √wafers; the folds choose among them. A head that also predicts the target gets lighter ones.
+_GATE_PENALTIES = {False: (0.03, 0.15, 0.6), True: (0.003, 0.1)}
+# Until the residuals say otherwise, error grows as these powers of the memory's clues.
+_MEMORY_POWERS = (0.25, 0.1, 0.1, 0.1, 0.1)
+_PRIOR_WAFERS = 300  # how many residuals it takes to outweigh a prior
+
+
+@dataclass(frozen=True)
+class Candidate:
+    head: Head
+    unseen: hcm.Scores
+    loss: float  # per wafer, on unseen lots
+
+
+class Members(nn.Module):
+    """For each gate penalty: a head per fold, then one that sees every lot."""
+
+    def __init__(self, problem: Problem, task: Task, features: int, dims: int, prior: Floats) -> None:
+        super().__init__()
+        penalties, wafers = _GATE_PENALTIES[task.published], int(task.measured.sum())
+        self.variants, self.each = len(penalties), problem.folds + 1
+        count, settings = self.variants * self.each, problem.settings
+        width, depth = (settings.width, settings.depth) if task.published else (32, 1)
+        self.backbone = Backbone(count, features, width, depth)
+        self.head = HCMHead(width, dims, members=count)
+        self.prior = to_tensor(prior[:, None], problem.device)
+        self.slopes = nn.Parameter(self.prior.repeat(count, 1, 1))
+        self.gate_penalty = to_tensor(np.repeat(penalties, self.each) / np.sqrt(wafers), problem.device)
+        self.pull = 0.0 if task.published else _PRIOR_WAFERS / wafers
+
+    def forward(self, x: Tensor) -> HCMOutput:
+        out = self.head.forward(self.backbone(x))
+        return out._replace(
+            magnitude=out.magnitude * (x[..., -len(self.prior) :] @ self.slopes)[..., 0].exp()
+        )
+
+    def penalty(self) -> Tensor:
+        """A good origin leaves little direction to learn, and chasing it would blur u."""
+        away = self.head.linear.weight[..., 1:].square().sum() + (self.slopes - self.prior).square().sum()
+        return (self.gate_penalty * self.backbone.gate_penalty()).sum() + self.pull * away
+
+    def export(self, blank: Head, variant: int, fold: int) -> Head:
+        member = variant * self.each + fold
+        layers = export(self.backbone, self.head.linear, member)
+        return replace(blank, layers=layers, slopes=to_array(self.slopes[member, :, 0]))
 
 
 def _loss(settings: TrainingSettings, published: bool) -> HCMLoss:
@@ -30,89 +73,55 @@ def _loss(settings: TrainingSettings, published: bool) -> HCMLoss:
     )
 
 
-def train_members(
-    problem: Problem, task: Task, features: Floats, residual: Floats, penalty: Floats, visible: Floats
-) -> tuple[Backbone, HCMHead]:
-    """For each variant (a row of `penalty` and `visible`): a member per fold, then one on all lots."""
-    settings, device, each = problem.settings, problem.device, problem.folds + 1
-    members, n = each * len(penalty), int(task.measured.sum())
-    width, depth = (settings.width, settings.depth) if task.published else (32, 1)
-    backbone = Backbone(members, features.shape[1], width, depth).to(device)
-    head = HCMHead(width, residual.shape[1], members=members).to(device)
-    allowed = np.tile(problem.outside_fold(task.measured, each), (len(penalty), 1))
-    sample, criterion = (
-        Sampler(allowed, int(np.clip(n // 60, min(n, 128), 512)), device),
-        _loss(settings, task.published),
-    )
+def train_members(problem: Problem, task: Task, features: Floats, residual: Floats, prior: Floats) -> Members:
+    device, n = problem.device, int(task.measured.sum())
+    members = Members(problem, task, features.shape[1], residual.shape[1], prior).to(device)
+    allowed = np.tile(problem.outside_fold(task.measured, members.each), (members.variants, 1))
+    sample = Sampler(allowed, int(np.clip(n // 60, min(n, 128), 512)), device)
     x, y = to_tensor(features, device), to_tensor(residual, device)
-    strength, shown = (to_tensor(np.repeat(a, each, axis=0), device) for a in (penalty, visible[:, None]))
+    criterion = _loss(problem.settings, task.published)
     if task.published:
-        head.linear.bias.data[..., 1:] = decompose(y.nan_to_num())[1].sum(0) / n
+        members.head.linear.bias.data[..., 1:] = decompose(y.nan_to_num())[1].sum(0) / n
 
     def loss() -> Tensor:
         rows = sample()
-        batch, target = mixup(x[rows] * shown, y[rows], settings.mixup, dim=1)
-        total = criterion.each(head(backbone(batch)), target).mean(1) + strength * backbone.gate_penalty()
-        if not task.published:  # a good origin leaves little direction to learn, and chasing it blurs u
-            total = total + 300 / n * head.linear.weight[..., 1:].square().sum((1, 2))
-        return total.sum()
+        batch, target = mixup(x[rows], y[rows], problem.settings.mixup, dim=1)
+        return criterion.each(members(batch), target).mean(1).sum() + members.penalty()
 
-    steps = np.clip(3 * n, 600, 2500) if task.published else np.clip(n, 150, 400)
-    decay = 0.01 if task.published else 1.0
-    optimise(parameter_groups(nn.ModuleList([backbone, head]), decay), loss, problem.steps(steps), 0.01)
-    backbone.gate.data.mul_(shown)
-    return backbone, head
+    steps, decay = (np.clip(3 * n, 600, 2500), 0.01) if task.published else (np.clip(n, 150, 400), 1.0)
+    optimise(parameter_groups(members, decay), loss, problem.steps(steps), 0.01)
+    return members
 
 
 def fit_head(
-    problem: Problem, task: Task, origin: Floats, outputs: list[int], memory: Memory | None, near: Floats
-) -> tuple[Head, hcm.Scores]:
-    """The head, and its scores on unseen lots. `origin` and the memory's clues `near` are out of sample."""
-    measured, folds = task.measured, problem.folds
+    problem: Problem,
+    task: Task,
+    origin: Floats,
+    outputs: list[int],
+    memory: tuple[Memory, Floats] | None = None,
+) -> Candidate:
+    """`origin`, and the clues that come with `memory`, are out of sample."""
+    measured, clues = task.measured, origin_clues(origin, task.is_class)
     residual = np.tile(task.y - origin, 2 if task.y.shape[1] == 1 else 1)
     scale = max(float(np.linalg.norm(np.nan_to_num(residual[measured]), axis=1).mean()), 1e-9)
-    clues = np.hstack([origin_clues(origin, task.is_class), near])
-    spread = np.where(clues.std(0) > 1e-9, clues.std(0), np.inf)
-    nothing = Mlp(np.empty(0), np.empty(0), [], [])
-    head = Head(nothing, scale, clues.mean(0), spread, task.is_class, outputs, memory)
-    features = head.features(problem.x, clues)
-
-    variants = list(product((0.0,) if task.published else _GATE_PENALTIES, {False, memory is not None}))
-    visible = np.ones((len(variants), features.shape[1]))
-    visible[[memory is not None and not recalls for _, recalls in variants], -CLUES:] = 0
-    penalty = np.array([strength for strength, _ in variants]) / np.sqrt(measured.sum())
-    backbone, last = train_members(problem, task, features, residual / scale, penalty, visible)
-
-    def unseen(variant: int) -> Floats:
-        members = [export(backbone, last.linear, variant * (folds + 1) + k) for k in range(folds)]
-        return cross_predict(problem, list(members), features)
-
-    def cost(variant: int) -> float:
-        out = HCMOutput.from_raw(torch.as_tensor(unseen(variant)[measured]))
-        loss = _loss(problem.settings, task.published)(out, torch.as_tensor(residual[measured] / scale))
-        return float(loss) + _MEMORY_GAIN * variants[variant][1]
-
-    best = min(range(len(variants)), key=cost)
-    head = replace(head, layers=export(backbone, last.linear, best * (folds + 1) + folds))
-    return head, head.finish(origin, unseen(best))
-
-
-def reads_memory(head: Head) -> bool:
-    return bool(head.layers.weights[0][-CLUES:].any())
-
-
-def without_memory(head: Head) -> Head:
-    layers, kept = head.layers, slice(None, -CLUES)
-    layers = Mlp(
-        layers.frequency[:, kept],
-        layers.phase[:, kept],
-        [layers.weights[0][kept], *layers.weights[1:]],
-        layers.biases,
+    powers = np.full(clues.shape[1], 0.4 * (task.is_class and not task.published))
+    if memory:
+        clues, powers = np.hstack([clues, memory[1]]), np.concatenate([powers, _MEMORY_POWERS])
+    spread, nothing = np.where(clues.std(0) > 1e-9, clues.std(0), np.inf), Mlp(powers, powers, [], [])
+    blank = Head(
+        nothing, powers, scale, clues.mean(0), spread, task.is_class, outputs, memory[0] if memory else None
     )
-    return replace(
-        head,
-        layers=layers,
-        clue_centre=head.clue_centre[kept],
-        clue_spread=head.clue_spread[kept],
-        memory=None,
-    )
+    features = blank.features(problem.x, clues)
+    members = train_members(problem, task, features, residual / scale, powers * clues.std(0))
+
+    def candidate(variant: int) -> Candidate:
+        member = partial(members.export, blank, variant)
+        raw = cross_predict(problem, [member(fold) for fold in range(problem.folds)], features)
+        out, target = (
+            HCMOutput.from_raw(torch.as_tensor(raw[measured])),
+            torch.as_tensor(residual[measured] / scale),
+        )
+        loss = float(_loss(problem.settings, task.published)(out, target))
+        return Candidate(member(problem.folds), blank.finish(origin, raw), loss)
+
+    return min(map(candidate, range(members.variants)), key=lambda found: found.loss)

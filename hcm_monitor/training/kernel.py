@@ -27,14 +27,15 @@ class Kernel(nn.Module):
         a, b = a * self.log_metric.exp(), b * self.log_metric.exp()
         squared = (a @ (-2 * b.mT)).add_(a.square().sum(-1)[..., None]).add_(b.square().sum(-1)[..., None, :])
         squared = squared.clamp_min(1e-5)
-        return torch.addcmul(
+        k: Tensor = torch.addcmul(
             rough * (-squared.sqrt()).exp_(), smooth, (-pace * squared).clamp_min_(-50).exp_()
         )
+        return k
 
     def with_noise(self, x: Tensor, lot: Tensor) -> Tensor:
         """Adds noise per wafer and per lot, so that a lot's luck is not put down to its inputs."""
         wafer_noise, lot_noise = self.logs[3:].exp()
-        k = self.forward(x, x) + lot_noise * (lot[..., None] == lot[..., None, :])
+        k: Tensor = self.forward(x, x) + lot_noise * (lot[..., None] == lot[..., None, :])
         k.diagonal(dim1=-2, dim2=-1).add_(wafer_noise + 2e-4 * (1 + self.logs[:2].exp().sum()))
         return k
 
@@ -73,7 +74,7 @@ def kernel_teacher(problem: Problem, y: Floats, rows: Ints) -> tuple[Teacher, Fl
     kernel.requires_grad_(False)
 
     def predict(alpha: Tensor, rows: Floats) -> Floats:
-        blocks = to_tensor(rows, problem.device).split(64 if problem.device.type == "cpu" else 4096)
+        blocks = torch.split(to_tensor(rows, problem.device), 64 if problem.device.type == "cpu" else 4096)
         return to_array(torch.cat([kernel(block, x) @ alpha for block in blocks]))
 
     inverse = _inverse(kernel.with_noise(x, lot))
@@ -85,11 +86,3 @@ def kernel_teacher(problem: Problem, y: Floats, rows: Ints) -> tuple[Teacher, Fl
         members.append(partial(predict, alpha - inverse[held].T @ miss))
     teacher = Teacher(cross_predict(problem, members, problem.x), partial(predict, alpha))
     return teacher, to_array(kernel.log_metric.exp())
-
-
-def interpolate(points: Floats, values: Floats, device: torch.device) -> Floats:
-    """Weights that make exp(−distance) to the points pass close to the values."""
-    at = to_tensor(points, device)
-    k = torch.cdist(at, at).clamp_min_(1e-5**0.5).neg_().exp_()
-    k.diagonal().add_(0.01)
-    return to_array(torch.cholesky_solve(to_tensor(values, device), torch.linalg.cholesky_ex(k).L))

@@ -19,11 +19,19 @@ class Backbone(nn.Module):
     """(members, rows, inputs) to (members, rows, width): gates, periodic features, SiLU layers."""
 
     def __init__(
-        self, members: int, inputs: int, width: int, depth: int, waves: int = 0, pitch: float = 0.0
+        self,
+        members: int,
+        inputs: int,
+        width: int,
+        depth: int,
+        waves: int = 0,
+        pitch: tuple[float, float] = (1, 1),
     ) -> None:
         super().__init__()
         self.gate = nn.Parameter(torch.ones(members, 1, inputs))
-        self.frequency = nn.Parameter(pitch * torch.randn(members, 1, waves, inputs))
+        # Each input's frequencies start spread evenly, on a log scale, over the range `pitch`.
+        place = (torch.arange(waves)[:, None] + torch.rand(members, 1, waves, inputs)) / waves
+        self.frequency = nn.Parameter(pitch[0] * (pitch[1] / pitch[0]) ** place)
         self.phase = nn.Parameter(2 * math.pi * torch.rand(members, 1, waves, inputs))
         self.wave_gate = nn.Parameter(torch.full((members, 1, 1, inputs), 0.5))
         sizes = [inputs * (1 + waves), *[width] * depth]
@@ -45,7 +53,13 @@ class Backbone(nn.Module):
 
 class Regressor(nn.Module):
     def __init__(
-        self, members: int, inputs: int, outputs: int, size: TrainingSettings, waves: int, pitch: float
+        self,
+        members: int,
+        inputs: int,
+        outputs: int,
+        size: TrainingSettings,
+        waves: int,
+        pitch: tuple[float, float],
     ) -> None:
         super().__init__()
         self.backbone = Backbone(members, inputs, size.width, size.depth, waves, pitch)

@@ -51,8 +51,10 @@ def require_enough(name: str, y: Floats, lot: Ints) -> None:
     wafers, lots = int(measured.sum()), len(np.unique(lot[measured]))
     if wafers < FEWEST_WAFERS or lots < FEWEST_LOTS:
         raise HcmError(
-            f"{name} has {wafers} measured wafers in {lots} lots; training needs {FEWEST_WAFERS} in {FEWEST_LOTS}.",
-            "Give more logs, add --metrology if measurements are in a table of their own, or drop it from the profile.",
+            f"{name} has {wafers} measured wafers in {lots} lots; "
+            f"training needs {FEWEST_WAFERS} in {FEWEST_LOTS}.",
+            "Give more logs, add --metrology if measurements are "
+            "in a table of their own, or drop it from the profile.",
         )
 
 

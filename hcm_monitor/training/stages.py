@@ -1,22 +1,22 @@
 """From encoded arrays to one network: teach, distil, then fit the heads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from hcm_monitor.method import Floats, hcm
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.memory import Memory
-from hcm_monitor.model.network import Head, Mlp, Network
-from hcm_monitor.training import heads, teachers
+from hcm_monitor.model.network import Mlp, Network
+from hcm_monitor.training import teachers
 from hcm_monitor.training.blend import KERNEL_ROWS, Blend, fit_blend
 from hcm_monitor.training.distil import distil, mixtures
-from hcm_monitor.training.kernel import interpolate
-from hcm_monitor.training.problem import Problem, Task, in_blocks
+from hcm_monitor.training.heads import Candidate, fit_head
+from hcm_monitor.training.problem import Problem, Task
 
-_PROBES = 1000  # mixtures kept from the trunk, to see how well it copies the teachers
-_DETAIL_GAIN = 0.01  # of the squared error
+_CHEAP_MEMORY = 2500  # wafers; a larger memory slows scoring, so it has to pay
+_MEMORY_GAIN = 0.003  # in loss per wafer
 
 
 @dataclass(frozen=True)
@@ -26,88 +26,73 @@ class Fitted:
     teachers: dict[str, dict[str, float]]
 
 
-@dataclass(frozen=True)
-class _Lesson:
-    """A measurement with a learned origin, and what its teachers say of the probes."""
-
-    blend: Blend
-    outputs: list[int]
-    probes: Floats
-    answers: Floats
-
-
 def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> Fitted:
     learned = {name: task for name, task in tasks.items() if task.origin is None}
-    trunk, lessons = _fit_trunk(problem, learned, progress) if learned else (None, {})
-    fitted = {}
+    trunk, blends, outputs, heads = None, {}, _trunk_outputs(learned), {}
+    if learned:
+        blends = _teach(problem, learned, progress)
+        progress("Distilling them into one network")
+        trunk = _fit_trunk(problem, learned, blends)
     for name, task in tasks.items():
         progress(f"Learning how far to trust {name}")
-        if task.origin is not None:
-            fitted[name] = heads.fit_head(problem, task, task.origin, [], None, task.origin[:, :0])
-        elif trunk is not None:
-            fitted[name] = _learned_head(problem, task, trunk, lessons[name])
+        if task.origin is None:
+            heads[name] = _learned_head(problem, task, blends[name], outputs[name])
+        else:
+            heads[name] = fit_head(problem, task, task.origin, [])
     return Fitted(
-        Network(trunk, {name: head for name, (head, _) in fitted.items()}),
-        {name: scores for name, (_, scores) in fitted.items()},
-        {name: lesson.blend.weights for name, lesson in lessons.items()},
+        Network(trunk, {name: found.head for name, found in heads.items()}),
+        {name: found.unseen for name, found in heads.items()},
+        {name: blend.weights for name, blend in blends.items()},
     )
 
 
-def _fit_trunk(
-    problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]
-) -> tuple[Mlp, dict[str, _Lesson]]:
-    y = np.hstack([task.y for task in tasks.values()])
-    ends = np.cumsum([task.y.shape[1] for task in tasks.values()])
-    outputs = dict(
-        zip(tasks, (part.tolist() for part in np.split(np.arange(ends[-1]), ends[:-1])), strict=True)
-    )
-    # Each measurement counts alike in a loss, however many sites it has.
-    share = np.concatenate([np.full(len(part), len(part) ** -0.5) for part in outputs.values()])
-    share /= np.sqrt(np.mean(share**2))
+def _trunk_outputs(tasks: dict[str, Task]) -> dict[str, list[int]]:
+    edges = np.cumsum([0, *(task.y.shape[1] for task in tasks.values())])
+    return {name: list(range(edges[i], edges[i + 1])) for i, name in enumerate(tasks)}
+
+
+def _site_weights(tasks: dict[str, Task]) -> Floats:
+    """Each measurement counts alike in a squared loss, however many sites it has."""
+    weights = np.concatenate([np.full(task.y.shape[1], task.y.shape[1] ** -0.5) for task in tasks.values()])
+    return np.asarray(weights / np.sqrt(np.mean(weights**2)))
+
+
+def _teach(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> dict[str, Blend]:
     progress("Training networks without each fifth of the lots")
+    y, blends = np.hstack([task.y for task in tasks.values()]), {}
+    waves = {"networks": 0, "periodic networks": int(np.clip(160 // problem.x.shape[1], 1, 4))}
     networks = {
-        "networks": teachers.network_teacher(problem, y, share, 0),
-        "periodic networks": teachers.network_teacher(
-            problem, y, share, int(np.clip(160 // problem.x.shape[1], 1, 4))
-        ),
+        kind: teachers.network_teacher(problem, y, _site_weights(tasks), w) for kind, w in waves.items()
     }
-    blends = {}
-    for name, task in tasks.items():
+    for name, outputs in _trunk_outputs(tasks).items():
         progress(f"Blending the teachers of {name}")
-        blends[name] = fit_blend(
-            problem, task, {k: teachers.columns_of(t, outputs[name]) for k, t in networks.items()}
-        )
+        own = {kind: teachers.columns_of(teacher, outputs) for kind, teacher in networks.items()}
+        blends[name] = fit_blend(problem, tasks[name], own)
+    return blends
 
-    progress("Distilling them into one network")
-    real = problem.x[problem.some_rows(np.ones(len(y), dtype=bool), 30_000)]
-    metric = np.mean([blend.metric / blend.metric.sum() for blend in blends.values()], axis=0) * real.shape[1]
-    count = _PROBES + problem.steps(np.clip(40 * len(real), 10_000, 80_000 if len(tasks) == 1 else 30_000))
-    anchors = problem.x[problem.some_rows(np.ones(len(y), dtype=bool), KERNEL_ROWS)]
+
+def _fit_trunk(problem: Problem, tasks: dict[str, Task], blends: dict[str, Blend]) -> Mlp:
+    every = np.ones(len(problem.x), dtype=bool)
+    real, anchors = (problem.x[problem.some_rows(every, most)] for most in (30_000, KERNEL_ROWS))
+    rough = max(blend.roughness for blend in blends.values()) > 0.35
+    metric = np.mean([blend.metric / blend.metric.mean() for blend in blends.values()], axis=0)
+    count = problem.steps(np.clip(40 * len(real), 10_000, 80_000 if rough else 20_000))
     x = np.vstack([real, mixtures(anchors, metric, count, problem.settings.seed)])
     answers = np.hstack([blend.predict(x) for blend in blends.values()])
     errors = [np.sqrt(np.nanmean((blends[name].unseen - task.y) ** 2)) + 0.02 for name, task in tasks.items()]
-    unit = np.repeat(errors, [len(part) for part in outputs.values()]) / share
-    rough = max(blend.roughness for blend in blends.values()) > 0.35
-    trunk = distil(problem, x[:-_PROBES], answers[:-_PROBES], len(real), unit, rough)
-    return trunk, {
-        name: _Lesson(blend, outputs[name], x[-_PROBES:], answers[-_PROBES:, outputs[name]])
-        for name, blend in blends.items()
-    }
+    unit = np.repeat(errors, [task.y.shape[1] for task in tasks.values()]) / _site_weights(tasks)
+    return distil(problem, x, answers, len(real), unit, rough)
 
 
-def _learned_head(problem: Problem, task: Task, trunk: Mlp, lesson: _Lesson) -> tuple[Head, hcm.Scores]:
-    """The memory stays only if its detail or its clues pay."""
-    blend, rows = lesson.blend, problem.some_rows(task.measured, KERNEL_ROWS)
-    x, y, origin = problem.x[rows], teachers.fill_sites(task.y[rows]), blend.unseen
-    errors, points = site_rms(y - origin[rows]), x * blend.metric
-    detail = interpolate(points, blend.predict(x) - in_blocks(trunk, x)[:, lesson.outputs], problem.device)
-    memory = Memory(blend.metric, points, y.astype(np.float32), errors.astype(np.float32), detail)
-
-    smooth = trunk(lesson.probes)[:, lesson.outputs]
-    gaps = [np.square(p - lesson.answers).mean() for p in (smooth, memory.recall(lesson.probes, smooth)[0])]
-    detail_pays = gaps[0] - gaps[1] > _DETAIL_GAIN * np.square(errors).mean()
-    if not detail_pays:
-        memory = replace(memory, detail=np.zeros_like(detail))
-    near = memory.unseen_clues(problem.x, origin, problem.lot, problem.lot[rows])
-    head, unseen = heads.fit_head(problem, task, origin, lesson.outputs, memory, near)
-    return (head if detail_pays or heads.reads_memory(head) else heads.without_memory(head)), unseen
+def _learned_head(problem: Problem, task: Task, blend: Blend, outputs: list[int]) -> Candidate:
+    rows, origin = problem.some_rows(task.measured, KERNEL_ROWS), blend.unseen
+    y = teachers.fill_sites(task.y[rows]).astype(np.float32)
+    memory = Memory(
+        blend.metric, problem.x[rows] * blend.metric, y, site_rms(y - origin[rows]).astype(np.float32)
+    )
+    clues = memory.clues(problem.x, origin, lambda block: problem.lot[block, None] == problem.lot[rows])
+    recalling = fit_head(problem, task, origin, outputs, (memory, clues))
+    if len(rows) <= _CHEAP_MEMORY:
+        return recalling
+    plain = fit_head(problem, task, origin, outputs)
+    return recalling if recalling.loss < plain.loss - _MEMORY_GAIN else plain

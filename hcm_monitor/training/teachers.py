@@ -23,9 +23,9 @@ Fit = Callable[[Floats, Floats], Predictor]
 
 def network_teacher(problem: Problem, y: Floats, share: Floats, waves: int) -> Teacher:
     """One network per fold, for all measurements at once. `y` has NaN where unmeasured."""
-    measured, device, folds = ~np.isnan(y).all(1), problem.device, problem.folds
+    measured, device, folds = np.asarray(~np.isnan(y).all(1)), problem.device, problem.folds
     n, settings = int(measured.sum()), problem.settings
-    net = Regressor(folds, problem.x.shape[1], y.shape[1], settings, waves, pitch=3.0).to(device)
+    net = Regressor(folds, problem.x.shape[1], y.shape[1], settings, waves, pitch=(1.0, 6.0)).to(device)
     sample = Sampler(problem.outside_fold(measured, folds), int(np.clip(n // 60, min(n, 128), 1024)), device)
     x, target, weight = (to_tensor(values, device) for values in (problem.x, y, share**2))
 
@@ -88,9 +88,11 @@ def _on_components(fit: Fit, most: int) -> Fit:
 
 def extra_trees(problem: Problem, trial: bool) -> Fit:
     def fit(x: Floats, y: Floats) -> Predictor:
-        trees = 16 if trial else problem.steps(np.clip(300_000 / len(x), 50, 200))
         forest = ExtraTreesRegressor(
-            trees, random_state=problem.settings.seed, n_jobs=torch.get_num_threads()
+            16 if trial else problem.steps(np.clip(300_000 / len(x), 50, 200)),
+            max_features=float(np.clip(20 / x.shape[1], 0.3, 1)),
+            random_state=problem.settings.seed,
+            n_jobs=torch.get_num_threads(),
         )
         forest.fit(x, y if y.shape[1] > 1 else y[:, 0])
         return _predictor(forest.set_params(n_jobs=1))  # threads would add the trees up in any order
@@ -100,17 +102,13 @@ def extra_trees(problem: Problem, trial: bool) -> Fit:
 
 def boosted_trees(problem: Problem, trial: bool, components: int) -> Fit:
     def fit(x: Floats, y: Floats) -> Predictor:
-        rounds = (
-            100
-            if trial
-            else np.clip(len(x), 100, 300 if y.shape[1] <= 2 else 150) * max(1, len(x) / 3000) ** 0.7
-        )
+        rounds = np.clip(len(x), 100, 500 if y.shape[1] <= 2 else 150) * max(1, len(x) / 3000) ** 0.7
         model = HistGradientBoostingRegressor(
-            max_iter=problem.steps(min(rounds, 700)),
-            learning_rate=0.15 if trial else 0.08,
-            max_leaf_nodes=int(np.clip(len(x) // 150, 12, 40)),
+            max_iter=problem.steps(100 if trial else min(rounds, 900)),
+            learning_rate=0.15 if trial else 0.05,
+            max_leaf_nodes=int(np.clip(len(x) // 60, 12, 24 if trial else 40)),
             min_samples_leaf=5,
-            max_features=0.5,
+            max_features=float(np.clip(8 / x.shape[1], 0.15, 0.5)),
             early_stopping=False,
             random_state=problem.settings.seed,
         )

@@ -1,0 +1,215 @@
+"""Figures on public fab data, and on a wrapped predictor, through the public API.
+
+python benchmarks/fab.py --data DIR [CHECK...]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import peers
+import polars as pl
+import sets
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.model_selection import cross_val_predict
+
+import hcm_monitor
+from hcm_monitor.method.metrics import auroc, site_rms, spearman
+from hcm_monitor.profile_file import load_profile
+
+PROFILES = Path(__file__).parents[1] / "profiles"
+SEEDS = range(3)
+
+
+def fit_and_score(train, test, profile, seed=0, metrology=None, known=None):
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "model")
+        trained = hcm_monitor.train(train, profile=profile, model=model, seed=seed, metrology=metrology)
+        hcm_monitor.calibrate(model=model)
+        result = hcm_monitor.score(test, model=model, out=Path(folder, "run"), metrology=known, report=False)
+        return result.wafers(), trained
+
+
+def bosch(data, profile="bosch_etch.yaml"):
+    """Leaving one lot out."""
+    table = pl.read_parquet(data / "bosch_etch/wafers.parquet")
+    name, errors = next(iter(load_profile(PROFILES / profile).measurements)), []
+    for lot in table["lot_number"].unique():
+        held = table["lot_number"] == lot
+        errors += fit_and_score(table.filter(~held), table.filter(held), PROFILES / profile)[0][
+            f"error_{name}"
+        ]
+    return {"RMSE µm": np.sqrt(np.mean(np.square(errors)))}
+
+
+def bosch_nine_sites(data):
+    return bosch(data, "bosch_nine_sites.yaml")
+
+
+def _cmp_mse(wafers, folder):
+    labels = pl.read_csv(folder / "CMP-test-removalrate.csv").select(
+        wafer=pl.format("{}/{}", "WAFER_ID", "STAGE"), y="AVG_REMOVAL_RATE"
+    )
+    test = labels.join(wafers, "wafer", validate="1:1")
+    assert test["pred_AVG_REMOVAL_RATE"].count() == labels.height
+    return ((test["y"] - test["pred_AVG_REMOVAL_RATE"]) ** 2).mean()
+
+
+def cmp_table(data):
+    """Official split, wild labels included. No test label is given to `score`."""
+    folder = data / "phm2016_cmp"
+    test = pl.read_parquet(folder / "wafers_test.parquet").drop("AVG_REMOVAL_RATE")
+    wafers, trained = fit_and_score(folder / "wafers_train.parquet", test, PROFILES / "phm_cmp.yaml")
+    return {"test MSE": _cmp_mse(wafers, folder), "wild labels": len(trained.wild)}
+
+
+def cmp_traces(data):
+    """Official split. A test wafer sees the training labels of earlier wafers, with no delay."""
+    folder, profile = data / "phm2016_cmp", PROFILES / "phm_cmp_traces.yaml"
+    files = folder / "trace_train.parquet", folder / "trace_test.parquet"
+    runs = (fit_and_score(*files, profile, seed, folder / "CMP-training-removalrate.csv") for seed in SEEDS)
+    return {f"test MSE, seed {seed}": _cmp_mse(wafers, folder) for seed, (wafers, _) in enumerate(runs)}
+
+
+def cmp_backtest(data):
+    logs, found = [data / f"phm2016_cmp/wafers_{part}.parquet" for part in ("train", "test")], {}
+    for share in (0.2, 0.1):
+        with tempfile.TemporaryDirectory() as out:
+            summary = hcm_monitor.backtest(
+                logs, profile=PROFILES / "phm_cmp.yaml", out=out, measure_share=share
+            ).summary
+        found[f"{share:.0%} measured: 90% cover"] = summary["measurements"]["removal_rate"]["coverage"]
+        found[f"{share:.0%} measured: largest errors caught ÷ random"] = (
+            summary["curves"][0]["caught"] / share
+        )
+    return found
+
+
+def lam(data):
+    """Five folds of healthy wafers, each scored beside the faults. There is no geometry, so the run
+    order stands in for a measurement; the novelty index does not use it."""
+    table = pl.read_parquet(data / "tables/lam9600_etch.parquet")
+    profile = {
+        "columns": {"wafer": "wafer", "context": ["experiment"]},
+        "inputs": table.columns[table.columns.index("n_samples") :],
+        "measurements": {"order": {"columns": ["run_order"]}},
+        "training": {"steps": 50},
+    }
+    healthy, faults, found = table.filter(is_fault=False), table.filter(is_fault=True), []
+    for seed in SEEDS:
+        fold = np.random.default_rng(seed).permutation(healthy.height) % 5
+        for k in range(5):
+            test = pl.concat([healthy.filter(fold == k), faults])
+            novelty = fit_and_score(healthy.filter(fold != k), test, profile)[0]["novelty"].to_numpy()
+            found.append(auroc(novelty, test["is_fault"].to_numpy()))
+    return {"AUROC": np.mean(found)}
+
+
+def steel(data):
+    """A random fifth held out, three times."""
+    table = pl.read_parquet(data / "tables/steel_plates.parquet")
+    inputs, table, rows = table.columns[:-1], table.with_row_index("row"), []
+    profile = {
+        "columns": {"wafer": "row"},
+        "inputs": inputs,
+        "measurements": {"fault": {"columns": ["fault"], "kind": "class"}},
+    }
+    for seed in SEEDS:
+        held = np.random.default_rng(seed).permutation(table.height) < table.height // 5
+        train, test = table.filter(~held), table.filter(held)
+        wafers = fit_and_score(train, test, profile, seed)[0]
+        forest = ExtraTreesClassifier(300, random_state=seed).fit(
+            train.select(inputs).to_numpy(), train["fault"]
+        )
+        votes, wrong = (
+            forest.predict_proba(test.select(inputs).to_numpy()),
+            wafers["error_fault"].to_numpy() > 0,
+        )
+        missed = forest.classes_[votes.argmax(1)] != test["fault"].to_numpy()
+        rows.append(
+            {
+                "accuracy": 1 - wrong.mean(),
+                "AUROC": auroc(wafers["u_fault"].to_numpy(), wrong),
+                "extra trees accuracy": 1 - missed.mean(),
+                "extra trees AUROC": auroc(-votes.max(1), missed),
+            }
+        )
+    return pl.DataFrame(rows).mean().row(0, named=True)
+
+
+def secom(data):
+    """Forward in time, with each day as a lot."""
+    table = (
+        pl.read_parquet(data / "tables/secom.parquet")
+        .sort("time")
+        .with_columns(day=pl.col("time").dt.date().cast(pl.String))
+    )
+    profile = {
+        "columns": {"lot": "day", "wafer": "row", "time": "time"},
+        "inputs": ["V*"],
+        "measurements": {"label": {"columns": ["label"], "kind": "class"}},
+    }
+    early = table["day"] <= table["day"][int(0.6 * table.height)]
+    wafers, trained = fit_and_score(table.filter(early), table.filter(~early), profile)
+    wafers = wafers.drop_nulls("u_label")
+    failed, wrong = (wafers["measured_label"] == "1").to_numpy(), wafers["error_label"].to_numpy() > 0
+    found = {
+        "mistakes": wrong.mean(),
+        "always pass": failed.mean(),
+        "AUROC": auroc(wafers["u_label"].to_numpy(), wrong),
+    }
+    return found | {"warnings": trained.quality["label"].warnings}
+
+
+def wrapped(data):
+    """Simulated: u around a LightGBM column, against a LightGBM model of that column's error."""
+    rows = []
+    for seed in SEEDS:
+        (split,) = sets.load("sample", data, seed)
+        for site in ("thk_01", "bow"):
+            train, test = split.train.drop_nulls(site), split.test.drop_nulls(site)
+            own = sets.Split(train, test, split.lot, split.inputs, [site], split.context)
+            x, y, lot, x_test = sets.matrices(own)
+            booster = peers.stopped_booster(x, y[:, 0], lot, seed)
+            unseen, guess = (
+                cross_val_predict(booster, x, y[:, 0], cv=peers.folds(lot, seed)),
+                booster.fit(x, y[:, 0]).predict(x_test),
+            )
+            theirs = peers.lightgbm_error_model(x, np.abs(unseen - y[:, 0]), lot, seed).predict(x_test)
+            profile = own.profile(origin={"column": "legacy"})
+            wafers = fit_and_score(
+                train.with_columns(legacy=unseen), test.with_columns(legacy=guess), profile, seed
+            )[0]
+            error = site_rms(test.select(site).to_numpy() - guess[:, None])
+            u = wafers["u_y"].to_numpy()
+            rows.append(
+                {
+                    "u, its own error": spearman(u, wafers["error_y"].to_numpy()),
+                    "u, the column's error": spearman(u, error),
+                    "LightGBM": spearman(theirs, error),
+                }
+            )
+    return pl.DataFrame(rows).mean().row(0, named=True)
+
+
+CHECKS = {
+    f.__name__: f
+    for f in (bosch, bosch_nine_sites, cmp_table, cmp_traces, cmp_backtest, lam, steel, secom, wrapped)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
+    args = parser.parse_args()
+    for name in args.checks or CHECKS:
+        for figure, value in CHECKS[name](args.data).items():
+            print(
+                f"| {name} | {figure} | {f'{value:.4g}' if isinstance(value, float) else value} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()

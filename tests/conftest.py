@@ -1,0 +1,31 @@
+import shutil
+
+import pytest
+from lines import quick_profile
+
+import hcm_monitor
+from hcm_monitor.sample.line import simulate
+
+
+@pytest.fixture(scope="session")
+def past():
+    return simulate(60, seed=1).logs
+
+
+@pytest.fixture(scope="session")
+def night():
+    return simulate(8, seed=1, first_lot=60, measured=0.2).logs
+
+
+@pytest.fixture(scope="session")
+def model(past, tmp_path_factory):
+    """Briefly trained and calibrated. Tests that change it take `own_model`."""
+    folder = tmp_path_factory.mktemp("shared") / "model"
+    hcm_monitor.train(past, profile=quick_profile(steps=400), model=folder)
+    hcm_monitor.calibrate(model=folder)
+    return folder
+
+
+@pytest.fixture
+def own_model(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "model")
