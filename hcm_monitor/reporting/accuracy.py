@@ -28,7 +28,7 @@ class Errors:
 
 def most_dots(profile: Profile) -> int:
     """Per measurement, so that the page stays small however many there are."""
-    return max(100, min(2000, 8000 // len(profile.measurements)))
+    return max(100, min(2000, 6000 // len(profile.measurements)))
 
 
 def measured_wafers(table: pl.DataFrame, profile: Profile, name: str) -> pl.DataFrame:

@@ -46,8 +46,7 @@ def _verdict(curves: list[dict[str, Any]], share: float) -> Verdict:
 
 
 def _chart(curve: dict[str, Any], shares: list[float], budget: float) -> Chart:
-    about = f"{counted(curve['events'], 'wafer')} to catch."
-    chart = Chart(curve["label"], share_axis("wafers measured"), share_axis("caught"), about)
+    chart = Chart(curve["label"], share_axis("wafers measured"), share_axis("caught"))
     chart.line([0, 1], [0, 1], "chance", "at random")
     chart.line([0, *shares], [0, *curve["fixed_slots"]], "past", "fixed slots")
     chart.line([0, *shares], [0, *curve["ours"]], "plain", "the model's choice")

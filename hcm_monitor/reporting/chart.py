@@ -28,7 +28,8 @@ class Axis:
 
     def place(self, values: ArrayLike) -> Floats:
         """A value beyond the axis lies at its edge."""
-        return (SIZE * (np.asarray(values, dtype=float) - self.low) / (self.high - self.low)).clip(0, SIZE)
+        share = (np.asarray(values, dtype=float) - self.low) / (self.high - self.low)
+        return np.asarray(SIZE * share.clip(0, 1))
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
@@ -68,9 +69,10 @@ def share_axis(title: str) -> Axis:
 
 def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
     values = _finite(seconds)
-    span = max(float(np.ptp(values)), 60)
-    low, high = float(values.min()) - 0.02 * span, float(values.max()) + 0.02 * span
-    steps = (step for step in _TIME_STEPS if step >= max(span / 4.5, least_step))
+    margin = max(0.02 * float(np.ptp(values)), 60)
+    low, high = float(values.min()) - margin, float(values.max()) + margin
+    span = high - low
+    steps = (step for step in _TIME_STEPS if step >= max(span / 4.6, least_step))
     step = next(steps, DAY * math.ceil(span / DAY / 4))
     labels = {}
     for i in range(math.ceil(low / step), math.floor(high / step) + 1):

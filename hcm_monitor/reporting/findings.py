@@ -56,7 +56,9 @@ def _mispredicted(wafers: pl.DataFrame, profile: Profile, name: str, noise: floa
         what = f"is off by {amount(row[f'error_{name}'], unit)}, RMS over its sites"
     else:
         what = f"measured {rounded(measured, noise, unit)} against a predicted {rounded(pred, noise, unit)}"
-    return f"Wafer {row['wafer']} {what}. An error up to {amount(row[f'max_error_{name}'], unit)} was normal."
+    return (
+        f"Wafer {row['wafer']} {what}. An error over {amount(row[f'max_error_{name}'], unit)} is a surprise."
+    )
 
 
 def _uncertain(wafers: pl.DataFrame, profile: Profile, name: str) -> str:
@@ -75,7 +77,7 @@ def notes_of(wafers: pl.DataFrame) -> str:
 def _unfamiliar(wafers: pl.DataFrame, limit: float) -> str:
     row, notes = _worst(wafers, wafers["novelty"]), notes_of(wafers)
     far = f"Wafer {row['wafer']} has a novelty of {amount(row['novelty'])}. The limit is {amount(limit)}."
-    return f"{notes}. " * bool(notes) + far * (row["novelty"] > limit)
+    return f"{notes}. " * bool(notes) + far * bool(row["novelty"] > limit)
 
 
 def finding(reason: str, wafers: pl.DataFrame, profile: Profile, calibration: dict[str, Any]) -> str:
@@ -94,12 +96,13 @@ def finding(reason: str, wafers: pl.DataFrame, profile: Profile, calibration: di
 
 
 def _hint(readings: list[dict[str, Any]]) -> Hint:
-    worst = max(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
-    value, low, high = worst["value"], worst["low"], worst["high"]
+    ranked = sorted(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
+    typical = ranked[len(ranked) // 2]
+    value, low, high = typical["value"], typical["low"], typical["high"]
     noise = (high - low) / 5 if None not in (low, high) else 0
-    if "factor" in worst:
-        remark = f"u(x) of {worst['measurement']} × {worst['factor']:.1f}"
-    elif None in (value, low, high) or worst["sigmas"] is None:
+    if "factor" in typical:
+        remark = f"u(x) of {typical['measurement']} × {typical['factor']:.1f}"
+    elif None in (value, low, high) or typical["sigmas"] is None:
         remark = "never changed in training"
     elif low <= value <= high:
         remark = "in range, but at odds with other inputs"
@@ -107,11 +110,11 @@ def _hint(readings: list[dict[str, Any]]) -> Hint:
         remark = "above its usual range" if value > high else "below its usual range"
     usual = " to ".join(dict.fromkeys(rounded(end, noise) for end in (low, high)))
     reading = "no reading" if value is None else rounded(value, noise)
-    return Hint(worst["input"], len(readings), reading, usual, remark)
+    return Hint(typical["input"], len(readings), reading, usual, remark)
 
 
 def hints(per_wafer: list[list[dict[str, Any]] | None]) -> list[Hint]:
-    """The inputs named most often and earliest over a lot's wafers, each at its most extreme."""
+    """The inputs named most often and earliest over a lot's wafers, each on its median wafer."""
     readings, votes = defaultdict(list), defaultdict[str, float](float)
     for named in per_wafer:
         for place, reading in enumerate(named or [], 1):

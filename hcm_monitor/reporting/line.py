@@ -72,7 +72,10 @@ def health_by_day(
     for key, (title, reference, label) in panels.items():
         y, share = np.array([day[key] for day in days], dtype=float), is_class or key == "coverage"
         if not np.isnan(y).all():
-            axis = number_axis("" if share else measurement.unit, 0, reference, bulk(y), percent=share)
+            frame = {"error": [0, usual], "bias": [-usual, usual], "coverage": [0, 1]}[
+                key
+            ]  # noise looks flat
+            axis = number_axis("" if share else measurement.unit, frame, bulk(y), percent=share)
             charts.append(chart := Chart(title, time_axis(at, DAY), axis))
             chart.line(at, y, "plain")
             chart.dots(at, y, "plain large")

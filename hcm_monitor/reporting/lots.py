@@ -12,14 +12,13 @@ from hcm_monitor.reporting.formats import some, worst_first
 from hcm_monitor.reporting.run import MOST_FLAGGED, Run
 from hcm_monitor.reporting.wafer_map import wafer_maps
 
-MOST_DETAILED = 20
 MOST_CHARTS, MOST_FINDINGS, MOST_SUGGESTED = 6, 8, 3
 _CHOICES = {
     "novelty": "unusual inputs",
     "uncertainty": "high u(x) for {}",
     "spec_risk": "{} closest to a spec limit",
     "bad_data": "could not be scored",
-    "random": "drawn at random, to keep the health figures fair",
+    "random": "random check of the model",
 }
 
 
@@ -38,7 +37,10 @@ def measure_next(chosen: pl.DataFrame) -> list[dict[str, Any]]:
     for lot, wafer, reason in chosen.iter_rows():
         kind, _, name = reason.partition(":")
         groups[lot, _CHOICES.get(kind, kind).format(name)].append(wafer)
-    return [{"lot": lot, "why": why, "wafers": wafers} for (lot, why), wafers in groups.items()]
+    return [
+        {"lot": lot, "why": why, "wafers": wafers, "random": why == _CHOICES["random"]}
+        for (lot, why), wafers in groups.items()
+    ]
 
 
 def _measured(profile: Profile, name: str) -> pl.Expr:
@@ -62,16 +64,28 @@ def _is_open(wafer: dict[str, Any]) -> bool:
     return any(name not in wafer["measured"] if name else not wafer["measured"] for name in about)
 
 
-def _action(wafers: list[dict[str, Any]], chosen: list[str]) -> str:
-    flagged = sorted((w for w in wafers if w["reasons"]), key=lambda wafer: -wafer["severity"])
-    named = [(reason.partition(":"), w) for w in flagged for reason in w["reasons"]]
-    out = [w["wafer"] for (kind, _, name), w in named if kind == "out_of_spec" and name in w["measured"]]
-    steps = [f"Review {some(list(dict.fromkeys(out)), MOST_SUGGESTED)}: out of spec."] * bool(out)
-    still_open = [w["wafer"] for w in flagged if _is_open(w)]
-    if picks := [wafer for wafer in chosen if wafer in still_open] or still_open[:MOST_SUGGESTED]:
-        steps.append(f"Measure {some(picks, 6)}.")
+def _named(wafers: list[str], most: int = MOST_SUGGESTED) -> str:
+    return f"wafer{'s' * (len(wafers) > 1)} {some(wafers, most)}"
+
+
+def _is_measured_out(wafer: dict[str, Any]) -> bool:
+    return any(f"out_of_spec:{name}" in wafer["reasons"] for name in wafer["measured"])
+
+
+def _action(flagged: list[dict[str, Any]], chosen: list[str] | None) -> str:
+    """`chosen` holds the lot's wafers in measure_next.csv, if there is one."""
+    out = [wafer["wafer"] for wafer in flagged if _is_measured_out(wafer)]
+    steps = [f"Review {_named(out)}."] * bool(out)
+    still_open = [w["wafer"] for w in sorted(flagged, key=lambda w: -w["severity"]) if _is_open(w)]
+    if picks := [wafer for wafer in chosen or [] if wafer in still_open]:
+        steps.append(f"Measure {_named(picks, 6)}.")
+    elif still_open:
+        extra = "" if chosen is None else " if capacity allows"
+        steps.append(f"Measure {_named(sorted(still_open[:MOST_SUGGESTED]))}{extra}.")
+    if any(wafer["status"] == "unscored" for wafer in flagged):
+        steps.append("Check its logs.")
     if flagged and not steps:
-        steps.append(f"Review the measurement of {some([w['wafer'] for w in flagged], MOST_SUGGESTED)}.")
+        steps.append(f"Review {_named([wafer['wafer'] for wafer in flagged])}, already measured.")
     return " ".join(steps) or "See the report of the night that flagged it."
 
 
@@ -122,6 +136,11 @@ def _detail(run: Run, lot: dict[str, Any], wafers: pl.DataFrame) -> dict[str, An
     }
 
 
+def _most_detailed(profile: Profile) -> int:
+    """Many measurements take the room, in a page that must stay under 1 MB."""
+    return 20 if len(profile.measurements) <= 4 else 8
+
+
 def flagged_lots(run: Run, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
     by_lot, found, chosen = _slots(run), list[dict[str, Any]](), defaultdict(list)
     for lot, wafer, _ in [] if run.chosen is None else run.chosen.iter_rows():
@@ -130,11 +149,11 @@ def flagged_lots(run: Run, lines: list[dict[str, Any]]) -> list[dict[str, Any]]:
         wafers, name = by_lot[lot["lot"]], lot["lot"]
         flagged = [wafer for wafer in wafers if wafer["reasons"]]
         unusual, raising = (findings.hints([w[k] for w in flagged]) for k in ("unusual_inputs", "raises_u"))
-        detailed = len(found) < MOST_DETAILED and wafers
+        detailed = len(found) < _most_detailed(run.profile) and wafers
         more = {
             "slots": wafers,
             "in_run": run.in_run[name],
-            "action": _action(wafers, chosen[name]),
+            "action": _action(flagged, None if run.chosen is None else chosen[name]),
             "lead": _lead(flagged, unusual),
             "unusual": unusual,
             "raising": raising,

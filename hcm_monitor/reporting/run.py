@@ -12,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.method import Bools
 from hcm_monitor.model import columns
 from hcm_monitor.monitor.calibration import per_wafer
+from hcm_monitor.monitor.verdicts import has_reason
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
 from hcm_monitor.storage import read_json
@@ -37,7 +39,8 @@ class Run:
     timeline: pl.DataFrame  # a sample: row, time, flagged, doubt, novelty
     measured: dict[str, pl.DataFrame]  # a sample per measurement
     groups: dict[str, pl.DataFrame]  # per context column: totals by value
-    missed: dict[str, tuple[int, int]]  # unflagged measured wafers over their tolerance, and how many had one
+    missed: dict[str, tuple[int, int]]  # trusted predictions over their tolerance, of how many
+    classes: dict[str, Counter[str]]  # how often each class is predicted
     chosen: pl.DataFrame | None
 
 
@@ -63,9 +66,10 @@ class _Pass:
 
     def __init__(self, summary: dict[str, Any], profile: Profile, lots: list[str]) -> None:
         self.counts, self.profile, self.lots = summary["counts"], profile, lots
-        self.metrics, self.rng = summary["metrics"], np.random.default_rng(0)
+        self.rng = np.random.default_rng(0)
         self.kept: dict[str, pl.DataFrame] = {}
         self.in_run, self.over, self.judged = Counter[str](), Counter[str](), Counter[str]()
+        self.classes = {name: Counter[str]() for name, m in profile.measurements.items() if m.kind == "class"}
         self.rows = 0
 
     def add(self, batch: pl.DataFrame) -> None:
@@ -73,13 +77,16 @@ class _Pass:
         self.rows += batch.height
         self._lots(batch)
         self.kept["updated"] = self._with("updated", batch.filter("updated")).head(MOST_SLOTS)
-        self._timeline(batch.filter(~pl.col("updated")))
-        self._groups(batch.filter(~pl.col("updated")))
+        self._timeline(new := batch.filter(~batch["updated"]))
+        self._groups(new)
+        for name, counts in self.classes.items():
+            counts.update(new[f"pred_{self.profile.targets(name)[0]}"].drop_nulls())
+        # Not by status: a large error flags a wafer once it is measured, and would never be counted.
+        trusted = batch.select(~has_reason("uncertain", "unfamiliar")).to_series().to_numpy()
         for name in self.profile.measurements:
-            self._measured(batch, name)
+            self._measured(batch, name, trusted)
 
     def _with(self, key: str, more: pl.DataFrame) -> pl.DataFrame:
-        """Copied, so that the batch which the rows came from can be freed."""
         if key in self.kept and more.is_empty():
             return self.kept[key]
         return pl.concat([self.kept.get(key, more.clear()), more], rechunk=True)
@@ -111,13 +118,13 @@ class _Pass:
             )
             self.kept[f"by {name}"] = self._with(f"by {name}", each).group_by("value").sum()
 
-    def _measured(self, batch: pl.DataFrame, name: str) -> None:
+    def _measured(self, batch: pl.DataFrame, name: str, trusted: Bools) -> None:
         """Keeps the wafers with the lowest random draws, which is a fair sample of any number."""
         found = measured_wafers(batch, self.profile, name)
         found = found.with_columns(draw=self.rng.random(found.height))
         self.kept[f"of {name}"] = self._with(f"of {name}", found).bottom_k(most_dots(self.profile), by="draw")
         tolerance = per_wafer(self.profile.measurements[name].tolerance, batch, self.profile)
-        excess = (batch[f"error_{name}"].to_numpy() - tolerance)[(batch["status"] == "unflagged").to_numpy()]
+        excess = (batch[f"error_{name}"].to_numpy() - tolerance)[trusted]
         self.over[name] += int((excess > 0).sum())
         self.judged[name] += int((~np.isnan(excess)).sum())
 
@@ -148,5 +155,6 @@ def load_run(folder: Path) -> Run:
         {name: seen.kept[f"of {name}"].sort("draw") for name in profile.measurements},
         {name: seen.kept[f"by {name}"] for name in profile.columns.context},
         {name: (seen.over[name], seen.judged[name]) for name in profile.measurements},
+        seen.classes,
         _chosen(folder / "measure_next.csv"),
     )

@@ -53,10 +53,13 @@ def verdict(summary: dict[str, Any]) -> Verdict:
         return _nothing_flagged(summary)
     if not counts["wafers"]:
         return Verdict("flagged", review, "There are no new wafers. These lots are from earlier nights.")
+    if counts["updated"]:
+        text = "That includes earlier lots whose verdict changed. No flag is not proof of a good wafer."
+        return Verdict("flagged", review, text)
     if flagged == lots >= 5:
         text = "Every lot is flagged. Look first for a common cause: a sensor, the export or a new recipe."
         return Verdict("flagged", review, text)
-    rest = "The others raised no flag, which is not proof that they are good." * (flagged < lots)
+    rest = "The rest raised no flag, which is not proof that every wafer is good." * (flagged < lots)
     return Verdict("flagged", review, rest)
 
 
@@ -70,26 +73,32 @@ def model_age(summary: dict[str, Any]) -> str:
     age = _days(summary["model"]["trained_at"], summary["created_at"]) or 0
     gap = _days(summary["model"]["period"]["last"], summary["period"]["last"]) or 0
     text = f"Trained {counted(age, 'day')} before this run" if age > 0 else "Trained within a day of this run"
-    return text + f", on data {counted(gap, 'day')} older than its last wafer" * (gap > 0) + "."
+    return text + f"; its data end {counted(gap, 'day')} before the last wafer" * (gap > 0) + "."
+
+
+def _missed(run: Run, name: str) -> str:
+    over, judged = run.missed[name]
+    before = run.summary["calibration"]["measurements"][name]["outcome"]["unflagged_over_tolerance"]
+    if not judged:
+        text = f"{name}: no prediction that the model trusted was checked by a measurement."
+        return text + f" At calibration, {percent(before)} missed the tolerance." * (before is not None)
+    text = (
+        f"{name}: {over:,} of {counted(judged, 'measured wafer')} ({percent(over / judged)}) that the model"
+        " had not doubted had an error over the tolerance."
+    )
+    return text + f" At calibration: {percent(before)}." * (before is not None)
 
 
 def not_proven(run: Run) -> list[str]:
     """What is known about the wafers that raised no flag."""
-    lines, without = [], []
-    for name, (over, judged) in run.missed.items():
-        before = run.summary["calibration"]["measurements"][name]["outcome"]["unflagged_over_tolerance"]
-        if run.profile.measurements[name].tolerance is None:
-            without.append(name)
-            continue
-        now = f"{over:,} of {judged:,} unflagged measured wafers ({percent(over / max(judged, 1))})"
-        text = f"{now} had an error over the tolerance" if judged else "no unflagged wafer was checked"
-        past = f"; at calibration, {percent(before)} of unflagged wafers did" if judged else ""
-        past = past or f"; at calibration, {percent(before)} of them had an error over the tolerance"
-        lines.append(f"{name}: {text}{past * (before is not None)}.")
+    without = [name for name, settings in run.profile.measurements.items() if settings.tolerance is None]
+    lines = [f"Not checked against a spec: {some(run.summary['unchecked'], 12)}."] * bool(
+        run.summary["unchecked"]
+    )
+    for name, counts in run.classes.items():
+        predicted = some([f"{label} ({wafers:,})" for label, wafers in counts.most_common()], 8) or "none"
+        lines.append(f"A bad class of {name} raises no flag by itself. Predicted: {predicted}.")
+    lines += [_missed(run, name) for name in run.profile.measurements if name not in without]
     if without:
-        lines.append(
-            f"No tolerance is set for {some(without, 8)}, so errors too large to accept are not counted."
-        )
-    if unchecked := run.summary["unchecked"]:
-        lines.append(f"Not checked against a spec: {some(unchecked, 12)}.")
+        lines.append(f"No tolerance is set for {some(without, 8)}, so large errors are not counted here.")
     return lines

@@ -44,7 +44,7 @@ function filterable(table) {
 
 for (const table of document.querySelectorAll("table:not(.fixed)")) {
   if (table.tBodies[0].rows.length > 1) sortable(table);
-  if (table.tBodies[0].rows.length > 5) filterable(table);
+  if (table.tBodies[0].rows.length > (table.matches(".stacked") ? 1 : 10)) filterable(table);
 }
 
 const reveal = (hash) => document.getElementById(hash.slice(1))?.closest("details")?.setAttribute("open", "");
