@@ -93,10 +93,10 @@ def test_an_unpredictable_measurement_is_called_so_everywhere(small, night, tmp_
         ("learned", {"loss": "power", "power": 3}),
     ],
 )
-def test_every_origin_and_loss_learns(small, tmp_path, origin, training):
-    profile = quick_profile(["warp"], steps=300 if origin == "learned" else 1500, **training)
+def test_every_origin_and_loss_learns(past, tmp_path, origin, training):
+    profile = quick_profile(["warp"], steps=300 if origin == "learned" else 600, **training)
     profile["measurements"]["warp"] = {"columns": ["bow"], "origin": origin}
-    quality = fit(small, tmp_path / "model", profile).quality["warp"]
+    quality = fit(past, tmp_path / "model", profile).quality["warp"]
     assert quality.error < 0.6 * quality.baseline_error
 
 

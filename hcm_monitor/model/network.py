@@ -56,6 +56,7 @@ class Head:
     clue_centre: Floats
     clue_spread: Floats
     is_class: bool
+    published: bool  # R̂ is then a softplus, since an exponential would blow the prediction up
     trunk_outputs: list[int]  # empty unless the origin is learned
     memory: Memory | None
 
@@ -66,6 +67,8 @@ class Head:
     def __call__(self, features: Floats) -> Floats:
         raw = self.layers(features)
         raw[:, 0] += features[:, -len(self.slopes) :] @ self.slopes
+        if self.published:
+            raw[:, 0] = np.log(np.logaddexp(0, raw[:, 0].clip(-30, 30)))
         return raw
 
     def finish(self, origin: Floats, raw: Floats) -> hcm.Scores:

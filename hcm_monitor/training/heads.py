@@ -44,13 +44,13 @@ class Members(nn.Module):
         self.prior = to_tensor(prior[:, None], problem.device)
         self.slopes = nn.Parameter(self.prior.repeat(count, 1, 1))
         self.gate_penalty = to_tensor(np.repeat(penalties, self.each) / np.sqrt(wafers), problem.device)
+        self.published = task.published
         self.pull = 0.0 if task.published else _PRIOR_WAFERS / wafers
 
     def forward(self, x: Tensor) -> HCMOutput:
         out = self.head.forward(self.backbone(x))
-        return out._replace(
-            magnitude=out.magnitude * (x[..., -len(self.prior) :] @ self.slopes)[..., 0].exp()
-        )
+        magnitude = out.magnitude * (x[..., -len(self.prior) :] @ self.slopes)[..., 0].exp()
+        return out._replace(magnitude=magnitude.log1p() if self.published else magnitude)
 
     def penalty(self) -> Tensor:
         """A good origin leaves little direction to learn, and chasing it would blur u."""
@@ -109,7 +109,15 @@ def fit_head(
         clues, powers = np.hstack([clues, memory[1]]), np.concatenate([powers, _MEMORY_POWERS])
     spread, nothing = np.where(clues.std(0) > 1e-9, clues.std(0), np.inf), Mlp(powers, powers, [], [])
     blank = Head(
-        nothing, powers, scale, clues.mean(0), spread, task.is_class, outputs, memory[0] if memory else None
+        nothing,
+        powers,
+        scale,
+        clues.mean(0),
+        spread,
+        task.is_class,
+        task.published,
+        outputs,
+        memory[0] if memory else None,
     )
     features = blank.features(problem.x, clues)
     members = train_members(problem, task, features, residual / scale, powers * clues.std(0))

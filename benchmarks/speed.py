@@ -1,0 +1,131 @@
+"""Training and scoring speed beside the accuracy benchmark's peers, on 100 inputs and 17 sites.
+
+python benchmarks/speed.py [--wafers 50000]
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import sets
+import torch
+from peers import PEERS
+from tables import markdown
+from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, write_line
+
+import hcm_monitor
+from hcm_monitor.logs import read_logs
+from hcm_monitor.model.folder import load_model
+from hcm_monitor.model.model import BLOCK
+from hcm_monitor.monitor.calibration import load_calibration
+from hcm_monitor.monitor.scoring import Scorer
+
+RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
+
+
+def products_only(network, features):
+    """The floor: the network's matrix products and nothing else."""
+    weights = [
+        w for part in (network.trunk, *(h.layers for h in network.heads.values())) for w in part.weights
+    ]
+    inputs = [np.ones((BLOCK, len(w)), dtype=np.float32) for w in weights]
+    return lambda: [
+        x @ w for _ in range(len(features) // BLOCK) for x, w in zip(inputs, weights, strict=True)
+    ]
+
+
+def ours(folder, train, test):
+    seconds = best_of(1, lambda: hcm_monitor.train(train, profile=PROFILE, model=folder))
+    hcm_monitor.calibrate(model=folder)
+    stored = load_model(folder)
+    model, wafers = stored.model, read_logs(test, stored.model.profile)[0]
+    scorer, x = Scorer(model, load_calibration(stored), model.tail, {}, []), wafers.numbers(INPUTS)
+    error = model.predict(wafers, x, model.tail)["thickness"].prediction - test.select(SITES).to_numpy()
+
+    def five_passes():
+        """An ensemble of our own network: encoded once, run five times."""
+        levels = model.encoder.levels(wafers)
+        for rows in (slice(at, at + BLOCK) for at in range(0, len(x), BLOCK)):
+            features = model.encoder.features(x[rows], levels[rows])
+            np.var([model.network(features, {})["thickness"].prediction for _ in range(5)], axis=0)
+
+    return [
+        (
+            "hcm-monitor: prediction and u",
+            seconds,
+            np.sqrt(np.mean(error**2)),
+            lambda: model.predict(wafers, x, model.tail),
+        ),
+        ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: scorer.issue(wafers)),
+        ("floor: bare matrix products", None, None, products_only(model.network, x)),
+        ("five of our network", None, None, five_passes),
+    ]
+
+
+def rivals(train, test):
+    x, y, lot, x_test = sets.matrices(sets.Split(train, test, "lot", INPUTS, SITES, ("tool",)))
+    for name in RIVALS:
+        start = time.perf_counter()
+        predict = PEERS[name](x, y, lot, 0)
+        seconds = time.perf_counter() - start
+        error = predict(x_test)[0] - test.select(SITES).to_numpy()
+        print(f"{name}: trained in {seconds:.0f} s", file=sys.stderr)
+        yield name, seconds, np.sqrt(np.mean(error**2)), lambda predict=predict: predict(x_test)
+
+
+def commands(folder):
+    night = write_line(folder / "night", 5000, 10**6, measured=0.2)
+    lines = {
+        "import torch": [sys.executable, "-c", "import torch"],
+        "floor: read the night's files": [
+            sys.executable,
+            "-c",
+            f"import polars; polars.read_parquet({str(night)!r})",
+        ],
+        "score 5,000 wafers, with the report": [
+            *COMMAND,
+            "score",
+            night,
+            "--model",
+            folder / "model",
+            "--out",
+            folder / "run",
+            "--overwrite",
+        ],
+        "--help": [*COMMAND, "--help"],
+    }
+    seconds = [best_of(5, lambda line=line: run(*line)) for line in lines.values()]
+    return pl.DataFrame(
+        {"command": list(lines), "seconds": seconds, "÷ import torch": np.divide(seconds, seconds[0])}
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wafers", type=int, default=50_000)
+    train, test = wide_line(parser.parse_args().wafers), wide_line(40 * BLOCK, first=500_000)
+    with tempfile.TemporaryDirectory() as folder:
+        entries = [*ours(Path(folder, "model"), train, test), *rivals(train, test)]
+        rows = [
+            (name, seconds, error, round(test.height / best_of(5, work)))
+            for name, seconds, error, work in entries
+        ]
+        table = pl.DataFrame(rows, ["method", "train s", "RMSE", "wafers/s"], orient="row")
+        speed = table["wafers/s"]
+        table = table.with_columns(
+            (speed[0] / speed).alias("prediction ÷ this"), (speed[1] / speed).alias("full scoring ÷ this")
+        )
+        print(
+            f"{torch.get_num_threads()} threads",
+            markdown(table),
+            markdown(commands(Path(folder))),
+            sep="\n\n",
+        )
+
+
+if __name__ == "__main__":
+    main()
