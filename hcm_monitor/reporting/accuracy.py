@@ -116,17 +116,17 @@ def _mistake_rates(chart: Chart, past: Errors | None, now: Errors) -> Chart:
 
 def error_caught(past: Errors | None, now: Errors) -> Chart | None:
     chart = Chart("Error caught against share measured", share_axis("wafers measured"), share_axis("caught"))
-    shares = np.linspace(0, 1, 41)
+    shares, found = np.linspace(0, 1, 41), []
     chart.line([0, 1], [0, 1], "chance", "at random")
     for wafers, style in ((past, "past"), (now, "plain")):
         if wafers and len(wafers.u) >= FEWEST_FOR_CURVE and wafers.error.any():
             caught = [metrics.error_caught(wafers.u, wafers.error, share) for share in shares]
             chart.line(shares, caught, style, wafers.label)
-            chart.help = chart.help or (
-                f"Measuring the 20% of wafers with the highest u(x) finds {percent(caught[8])} of all error"
-                f" ({wafers.label}). A random 20% finds 20%."
-            )
-    return chart if chart.help else None
+            found.append(f"{percent(metrics.error_caught(wafers.u, wafers.error, 0.2))} ({wafers.label})")
+    chart.help = (
+        f"The 20% of wafers with the highest u(x) hold {' and '.join(found)} of all error. Chance: 20%."
+    )
+    return chart if found else None
 
 
 def predicted_against_measured(measurement: Measurement, table: pl.DataFrame, label: str) -> Chart | None:

@@ -96,6 +96,11 @@ class Mark:
     path: str
     label: str  # for the legend
 
+    @property
+    def on_top(self) -> bool:
+        """No label may hide one of these."""
+        return self.style in ("dots flagged", "dots measured", "line trend")
+
 
 @dataclass(frozen=True)
 class Rule:

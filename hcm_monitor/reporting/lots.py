@@ -104,7 +104,12 @@ def _maps(wafers: pl.DataFrame, run: Run, names: list[str]) -> dict[str, Any] | 
     """Of the first measurement that has coordinates, on the flagged wafer that shows most."""
     for name in (name for name in names if run.profile.measurements[name].sites):
         about = pl.col("reasons").list.eval(pl.element().str.ends_with(f":{name}")).list.any()
-        order = [about, pl.col("status") == "flagged", _measured(run.profile, name), pl.col("severity")]
+        order = [
+            about,
+            pl.col("status") == "flagged",
+            pl.col(f"error_{name}").fill_null(-1),
+            pl.col("severity"),
+        ]
         wafer = wafers.sort(order, descending=True, maintain_order=True).head(1)
         noise = run.summary["calibration"]["measurements"][name]["quality"]["error"]
         if maps := wafer_maps(wafer, run.profile, name, noise):

@@ -8,7 +8,7 @@ import numpy as np
 from hcm_monitor.reporting import line, lots, verdict
 from hcm_monitor.reporting.accuracy import Errors, accuracy
 from hcm_monitor.reporting.page import write_page
-from hcm_monitor.reporting.run import MOST_CHOSEN, Run, load_run
+from hcm_monitor.reporting.run import Run, load_run
 
 MOST_MEASUREMENTS = 12  # with charts
 
@@ -37,8 +37,8 @@ def write(folder: Path, page: Path) -> None:
         lots=lines,
         flagged=lots.flagged_lots(run, lines),
         chosen=None if run.chosen is None else run.chosen.height,
-        measure_next=[] if run.chosen is None else lots.measure_next(run.chosen.head(MOST_CHOSEN)),
-        updated=run.updated.select("lot", "wafer", "status", "reasons").to_dicts(),
+        measure_next=[] if run.chosen is None else lots.measure_next(run.chosen),
+        updated=run.updated.to_dicts(),
         timelines=line.timelines(run),
         on_timeline=run.timeline.height,
         groups=line.by_context(run),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.method import Bools
+from hcm_monitor.method import Bools, Ints
 from hcm_monitor.model import columns
 from hcm_monitor.monitor.calibration import per_wafer
 from hcm_monitor.monitor.verdicts import has_reason
@@ -23,7 +24,6 @@ from hcm_monitor.storage import read_json
 MOST_LOTS = 300  # in the table of all lots
 MOST_FLAGGED = 100  # lots whose wafers are read
 MOST_SLOTS = 50  # wafers of one lot
-MOST_CHOSEN = 200
 MOST_ON_TIMELINE = 2000  # of the flagged wafers, and again of the others
 _BATCH = 4096
 
@@ -44,16 +44,47 @@ class Run:
     chosen: pl.DataFrame | None
 
 
-def _batches(path: Path) -> Iterator[pl.DataFrame]:
-    """At least one, so that an empty table still has its columns."""
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path, pre_buffer=False) as file:
-            if not file.metadata.num_rows:
-                yield pl.DataFrame(file.read())
-            for batch in file.iter_batches(_BATCH, use_threads=False):
-                yield pl.DataFrame(batch)
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
+            yield file
     except (OSError, pa.ArrowException):
         raise HcmError("This file is missing or damaged.", "Score the wafers again.", path) from None
+
+
+def _batches(file: pq.ParquetFile, names: list[str] | None = None) -> Iterator[pl.DataFrame]:
+    """At least one, so that an empty table still has its columns."""
+    if not file.metadata.num_rows:
+        yield pl.DataFrame(file.read(names))
+    for group in range(file.num_row_groups):
+        for batch in file.iter_batches(_BATCH, [group], names, use_threads=False):
+            yield pl.DataFrame(batch)
+        pa.default_memory_pool().release_unused()  # polars cannot reuse it
+
+
+def _take(file: pq.ParquetFile, rows: Ints) -> pl.DataFrame:
+    """Whole rows, by rising number, read a column at a time."""
+    starts = np.cumsum([0, *(file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))])
+    group = np.searchsorted(starts, rows, "right") - 1
+    wanted = {int(i): rows[group == i] - starts[i] for i in np.unique(group)}
+
+    def column(field: pa.Field) -> pa.Array:
+        parts = (file.read_row_group(i, [field.name], False)[0].take(at) for i, at in wanted.items())
+        return pa.chunked_array([c for part in parts for c in part.chunks], field.type).combine_chunks()
+
+    table = pa.table([column(field) for field in file.schema_arrow], file.schema_arrow.names)
+    pa.default_memory_pool().release_unused()
+    return pl.DataFrame(table)
+
+
+def _scanned(profile: Profile) -> list[str]:
+    """The columns that are read of every wafer."""
+    names = ["lot", "wafer", "time", "status", "reasons", "novelty", "updated", "severity"]
+    for name in profile.measurements:
+        names += [f"{kind}_{name}" for kind in ("u", "threshold", "error")]
+        names += [f"{kind}_{site}" for kind in ("pred", "measured") for site in profile.targets(name)]
+    return [*names, *columns.context_columns(profile).values()]
 
 
 def _doubt(profile: Profile) -> pl.Expr:
@@ -76,7 +107,8 @@ class _Pass:
         batch = batch.with_row_index("row", self.rows)
         self.rows += batch.height
         self._lots(batch)
-        self.kept["updated"] = self._with("updated", batch.filter("updated")).head(MOST_SLOTS)
+        updated = batch.filter(batch["updated"]).select("lot", "wafer", "reasons")
+        self.kept["updated"] = self._with("updated", updated).head(MOST_SLOTS)
         self._timeline(new := batch.filter(~batch["updated"]))
         self._groups(new)
         for name, counts in self.classes.items():
@@ -92,7 +124,7 @@ class _Pass:
         return pl.concat([self.kept.get(key, more.clear()), more], rechunk=True)
 
     def _lots(self, batch: pl.DataFrame) -> None:
-        mine = batch.filter(pl.col("lot").is_in(self.lots))
+        mine = batch.select("row", "lot", "severity").filter(pl.col("lot").is_in(self.lots))
         self.in_run.update(mine["lot"])
         place = pl.col("severity").rank("ordinal", descending=True).over("lot")
         self.kept["wafers"] = self._with("wafers", mine).filter(place <= MOST_SLOTS)
@@ -140,15 +172,18 @@ def _chosen(path: Path) -> pl.DataFrame | None:
 def load_run(folder: Path) -> Run:
     summary = read_json(folder / "summary.json", "run")
     profile = Profile.model_validate(summary["calibration"]["profile"])
-    lots = next(_batches(folder / "lots.parquet")).head(MOST_LOTS)
+    with _opened(folder / "lots.parquet") as file:
+        lots = next(_batches(file)).head(MOST_LOTS)
     seen = _Pass(summary, profile, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
-    for batch in _batches(folder / "wafers.parquet"):
-        seen.add(batch)
+    with _opened(folder / "wafers.parquet") as file:
+        for batch in _batches(file, _scanned(profile)):
+            seen.add(batch)
+        wafers = _take(file, seen.kept["wafers"]["row"].cast(pl.Int64).to_numpy())
     return Run(
         summary,
         profile,
         lots,
-        seen.kept["wafers"],
+        wafers,
         seen.in_run,
         seen.kept["updated"],
         seen.kept["timeline"],

@@ -80,11 +80,11 @@ def _missed(run: Run, name: str) -> str:
     over, judged = run.missed[name]
     before = run.summary["calibration"]["measurements"][name]["outcome"]["unflagged_over_tolerance"]
     if not judged:
-        text = f"{name}: no prediction that the model trusted was checked by a measurement."
+        text = f"{name}: no wafer that the model trusted was measured."
         return text + f" At calibration, {percent(before)} missed the tolerance." * (before is not None)
     text = (
         f"{name}: {over:,} of {counted(judged, 'measured wafer')} ({percent(over / judged)}) that the model"
-        " had not doubted had an error over the tolerance."
+        " trusted had an error over the tolerance."
     )
     return text + f" At calibration: {percent(before)}." * (before is not None)
 

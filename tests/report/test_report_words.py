@@ -1,5 +1,6 @@
 """What the pages say, and above all that they never give a false all clear."""
 
+import re
 import shutil
 
 import polars as pl
@@ -14,6 +15,7 @@ from report_fixtures import (
     edited,
     logs,
     night,
+    profile,
     quiet,
     score,
     text_of,
@@ -45,6 +47,20 @@ def test_a_flag_is_explained_in_units_rounded_to_what_can_be_resolved(base):
     assert f"Hint: {BAD_INPUT} at " in text
     assert "dsp_coolant_setpoint at 16.12, usually 14.62" in text
     assert "not causes" in text
+
+
+def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp_path):
+    model, settings = shutil.copytree(backtest(base) / "model", tmp_path / "model"), profile()
+    settings["measurements"]["bow"]["spec"] = {"upper": 2}
+    card = hcm_monitor.calibrate(logs(20, 300), model=model, profile=settings).card
+    assert "from separate logs" in text_of(card)
+    text = text_of(hcm_monitor.score(logs(4, 100, measured=0), model=model, out=tmp_path / "run").report)
+    for reason in ("out of spec", "near its spec limit"):
+        assert re.search(
+            rf"bow {reason} \(\d+ wafers?\)\. Wafer \d+ is predicted at \S+ µm \(interval \S+ to \S+\)\."
+            " The spec is at most 2 µm",
+            text,
+        )
 
 
 def test_the_list_to_measure_shows_names_without_excels_apostrophe(base):
