@@ -32,6 +32,10 @@ class Wafers:
     def __len__(self) -> int:
         return self.ids.height
 
+    def column(self, name: str) -> pl.Series:
+        """Unnamed, since polars reads a name like ^P$ as a pattern."""
+        return self.values.get_column(name).alias("")
+
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
         """(wafers, names), with NaN for no reading."""
         if not names:
