@@ -72,9 +72,7 @@ def health_by_day(
     for key, (title, reference, label) in panels.items():
         y, share = np.array([day[key] for day in days], dtype=float), is_class or key == "coverage"
         if not np.isnan(y).all():
-            frame = {"error": [0, usual], "bias": [-usual, usual], "coverage": [0, 1]}[
-                key
-            ]  # noise looks flat
+            frame = [-usual * (key == "bias"), 1 if key == "coverage" else usual]  # so noise looks flat
             axis = number_axis("" if share else measurement.unit, frame, bulk(y), percent=share)
             charts.append(chart := Chart(title, time_axis(at, DAY), axis))
             chart.line(at, y, "plain")
