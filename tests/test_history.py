@@ -220,7 +220,9 @@ def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
     def worse(truth):
         return truth.with_columns(bow=pl.col("bow") + 2, warp=2 * pl.col("warp") - pl.col("best_warp"))
 
-    wafers = replay(fab, range(5), worse).wafers()
+    result = replay(fab, range(5), worse)
+    assert any(f.startswith("On the whole line, bow") for f in result.summary["health"]["findings"])
+    wafers = result.wafers()
     assert wafers["widen_warp"].mean() == pytest.approx(2, abs=0.5)
     assert wafers["shift_bow"].mean() == pytest.approx(2, abs=0.7)
     assert set(wafers["shift_warp"]) == set(wafers["shift_thickness"]) == {0}
@@ -312,3 +314,17 @@ def test_a_backtest_replays_with_the_budget_and_beats_chance(tmp_path):
     ]
     assert known == [0, 50, 50]
     assert result.report.stat().st_size > 1000
+
+
+@pytest.mark.parametrize("room", [0, 2000, 60_000])
+def test_a_write_that_the_system_refuses_loses_nothing(fab, logs, room):
+    """The file size limit makes real writes fail, inside polars and pyarrow too."""
+    fab.put("logs/a", logs)
+    code = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))\n"
+    code += "from hcm_monitor.cli import main; main()"
+    failed = subprocess.run(
+        [sys.executable, "-B", "-c", code, *fab.words("a")], capture_output=True, text=True
+    )
+    assert (failed.returncode, failed.stderr[:6], failed.stderr.count("\n")) == (1, "Error:", 1)
+    assert run(*fab.words("a")).exit_code == 0
+    assert fab.issued().height == fab.reported().height == 200

@@ -165,3 +165,31 @@ def test_earlier_metrology_helps_and_never_holds_a_wafers_own_or_later_result(tm
     again = logs[999:1000].with_columns(pl.col("processed_at") + pl.duration(hours=3)).drop(TARGETS)
     assert predictions(again)[0] == predictions(logs[999:1000].drop(TARGETS))[0]
     assert again.select(IDS).row(0) == ("L00040", "25")
+
+
+def test_awkward_names_work_from_training_to_the_backtest(past, tmp_path):
+    names = {
+        "tool": "^T$",
+        "product": "status",
+        "bow": "^휨 [µm]$",
+        "incoming_bow": "^in$",
+        "dsp_vibration": "row",
+    }
+    profile = {
+        "columns": {
+            "lot": "lot_id",
+            "wafer": "wafer_id",
+            "time": "processed_at",
+            "context": ["^T$", "status"],
+        },
+        "inputs": ["^in$", "row"],
+        "measurements": {
+            "^b:w$": {"columns": [names["bow"]], "spec": {"by": "status", "values": {"P1": {"upper": 3}}}}
+        },
+        "training": {"steps": 100},
+    }
+    logs = past.rename(names)
+    assert hcm_monitor.backtest(logs, profile=profile, out=tmp_path / "b").summary["curves"][1]["events"] > 0
+    wafers = hcm_monitor.score(logs.tail(100), model=tmp_path / "b/model", out=tmp_path / "run").wafers()
+    assert wafers.columns[3:6] == ["context_^T$", "context_status", "status"]
+    assert "out_of_spec:^b:w$" in wafers["reasons"].explode()

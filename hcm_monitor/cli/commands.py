@@ -310,7 +310,7 @@ def backtest(
     show(result, results.show_backtest, as_json)
 
 
-def _spread_targets(words: list[str]) -> list[str]:
+def spread_targets(words: list[str]) -> list[str]:
     """Let one --target take several patterns, which the option parser cannot do. A path stays a log."""
     spread: list[str] = []
     for word in words:
@@ -326,4 +326,4 @@ def _spread_targets(words: list[str]) -> list[str]:
 
 
 def main() -> None:
-    app(_spread_targets(sys.argv[1:]), prog_name="hcm-monitor")
+    app(spread_targets(sys.argv[1:]), prog_name="hcm-monitor")

@@ -41,13 +41,13 @@ def series(kind: str, columns: Sequence[str], values: Floats) -> list[pl.Series]
 
 
 def identity(wafers: Wafers, profile: Profile) -> pl.DataFrame:
-    context = (wafers.values.get_column(name).alias(ours) for name, ours in context_columns(profile).items())
+    context = (wafers.column(name).alias(ours) for name, ours in context_columns(profile).items())
     return wafers.ids.select(*KEY, "time").with_columns(context)
 
 
 def measured_series(wafers: Wafers, profile: Profile) -> list[pl.Series]:
     columns = (column for name in profile.measurements for column in profile.targets(name))
-    return [wafers.values.get_column(column).alias(f"measured_{column}") for column in columns]
+    return [wafers.column(column).alias(f"measured_{column}") for column in columns]
 
 
 def score_series(name: str, target: Target, scores: Scores) -> list[pl.Series]:

@@ -19,7 +19,7 @@ TAIL = 5000  # measurements that a model stores
 
 
 def context_key(wafers: Wafers, context: list[str]) -> pl.Series:
-    parts = [wafers.values.get_column(name).fill_null("").alias(str(i)) for i, name in enumerate(context)]
+    parts = [wafers.column(name).fill_null("").alias(str(i)) for i, name in enumerate(context)]
     if not parts:
         return pl.repeat("", len(wafers), eager=True).alias("group")
     return pl.DataFrame(parts).select(pl.concat_str(pl.all(), separator="\x1f").alias("group")).to_series()

@@ -68,7 +68,7 @@ class Encoder:
 
 
 def _labels(wafers: Wafers, name: str) -> pl.Series:
-    return wafers.values.get_column(name).fill_null("")
+    return wafers.column(name).fill_null("")
 
 
 def one_hot(wafers: Wafers, context: dict[str, list[str]]) -> Floats:

@@ -46,7 +46,7 @@ def read_values(wafers: Wafers, columns: list[str], classes: list[str]) -> Float
     """(wafers, sites), NaN where unmeasured. Classes are one-hot, and a new class is all zeros."""
     if not classes:
         return wafers.numbers(columns)
-    labels = wafers.values.get_column(columns[0])
+    labels = wafers.column(columns[0])
     return pl.DataFrame(
         [(labels == c).cast(pl.Float64).alias(str(i)) for i, c in enumerate(classes)]
     ).to_numpy()

@@ -22,7 +22,7 @@ def open_arrivals(
     """
     known = history.files()
     # Stamped before reading, so that a file which grows meanwhile counts as changed next time.
-    paths = [*list_files(logs), *list_files(metrology or [])]
+    paths = [*list_files(logs), *list_files([] if metrology is None else metrology)]
     stamps = {
         str(path.absolute()): (stat.st_size, stat.st_mtime_ns) for path in paths for stat in [path.stat()]
     }

@@ -44,9 +44,7 @@ def split(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers,
         .to_numpy()
     )
     early = order <= train_share * len(wafers)
-    measured = np.any(
-        [wafers.values.get_column(c).is_not_null().to_numpy() for c in _targets(profile)], axis=0
-    )
+    measured = np.any([wafers.column(c).is_not_null().to_numpy() for c in _targets(profile)], axis=0)
     if not early.any() or not (measured & ~early).any():
         raise HcmError(
             "That leaves no lots to train on, or no measured wafers to replay.", "Change --train-share."
@@ -73,7 +71,12 @@ def replay(
     day, targets = wafers.ids["time"].dt.date(), _targets(calibration.profile)
     days, wait = day.unique().sort().to_list(), timedelta(days=max(1, math.ceil(delay / timedelta(days=1))))
     capacities = _capacities([int((day == each).sum()) for each in days], share)
-    hidden = pl.DataFrame([c.clear(len(c)) if c.name in targets else c for c in wafers.values])
+    hidden = pl.DataFrame(
+        {
+            name: wafers.column(name).clear(len(wafers)) if name in targets else wafers.column(name)
+            for name in wafers.values.columns
+        }
+    )
     asked, nights = np.zeros(len(wafers), dtype=bool), []
     for tonight, capacity in zip(days, capacities, strict=True):
         due = asked & (day <= tonight - wait).to_numpy()

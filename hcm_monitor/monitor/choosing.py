@@ -16,11 +16,8 @@ def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]
     profile = calibration.profile
     odd = table["reasons"].list.contains("unfamiliar").to_numpy()
     # Novelty varies little among healthy wafers, so only values close to its limit count.
-    nearness = {
-        "novelty": np.maximum((table["novelty"].to_numpy() / calibration.novelty_limit) ** 3, odd).clip(
-            max=1.5
-        )
-    }
+    novelty = np.maximum((table["novelty"].to_numpy() / calibration.novelty_limit) ** 3, 1.5 * odd)
+    nearness = {"novelty": novelty.clip(max=1.5)}
     for name, measurement in profile.measurements.items():
         nearness[f"uncertainty:{name}"] = (table[f"u_{name}"] / table[f"threshold_{name}"]).to_numpy()
         if measurement.spec:

@@ -18,6 +18,7 @@ FEWEST_WAFERS, FEWEST_LOTS = 30, 5
 # Every night tests each tool, product and measurement again, so one test must be very strict.
 _SURE = 4.6  # standard errors
 _LOT_WINDOWS = (5, 10, 20, 40)
+_LINE = "the whole line"
 _RECENT = 300  # measured wafers
 
 
@@ -70,30 +71,35 @@ def _step(evidence: pl.DataFrame, limits: Calibrated) -> tuple[float, float, int
     return best
 
 
+def _scopes(evidence: pl.DataFrame, context: tuple[str, ...]) -> dict[str, pl.Expr]:
+    scopes = {}
+    for i, column in enumerate(context):
+        common = evidence[f"by_{i}"].drop_nulls().value_counts(sort=True).head(200).to_series().sort()
+        scopes |= {f"{column} {value}": pl.col(f"by_{i}").eq_missing(value) for value in common}
+    return scopes | {_LINE: pl.lit(True)}
+
+
 def _steps(evidence: pl.DataFrame, calibration: Calibration, name: str) -> list[Finding]:
     """Name the surest shift, set its wafers aside, and look again: one tool is not blamed on a product."""
-    profile, findings = calibration.profile, list[Finding]()
+    profile, limits, findings = calibration.profile, calibration.measurements[name], list[Finding]()
     while evidence.height and len(findings) < 3:
-        scopes = {"the whole line": pl.lit(True)}
-        for i, column in enumerate(profile.columns.context):
-            common = evidence[f"by_{i}"].drop_nulls().value_counts(sort=True).head(200).to_series().sort()
-            scopes |= {f"{column} {value}": pl.col(f"by_{i}").eq_missing(value) for value in common}
-        steps = {
-            scope: _step(evidence.filter(rows), calibration.measurements[name])
-            for scope, rows in scopes.items()
-        }
-        scope = max(steps, key=lambda scope: round(steps[scope][0], 6) + 1e-7 * (scope != "the whole line"))
-        sure, size, lots = steps[scope]
-        if sure < _SURE:
+        scopes = _scopes(evidence, profile.columns.context)
+        steps = {scope: _step(evidence.filter(rows), limits) for scope, rows in scopes.items()}
+        scope = max(steps, key=lambda scope: steps[scope][0])
+        if steps[scope][0] < _SURE:
             break
+        rest = _step(evidence.filter(~scopes[scope]), limits)
+        if (
+            steps[_LINE][0] >= _SURE
+            and rest[0] > 3
+            and rest[1] * steps[scope][1] > 0.5 * steps[scope][1] ** 2
+        ):
+            scope = _LINE  # the others have moved the same way
+        _, size, lots = steps[scope]
         amount = f"{abs(size):.2g} {profile.measurements[name].unit}".rstrip()
-        side = "above" if size > 0 else "below"
+        shift = f"{amount} {'above' if size > 0 else 'below'} its prediction"
         findings.append(
-            Finding(
-                "retrain",
-                f"On {scope}, {name} measures {amount} {side} its "
-                f"prediction over the last {lots} measured lots.",
-            )
+            Finding("retrain", f"On {scope}, {name} measures {shift} over the last {lots} measured lots.")
         )
         evidence = evidence.filter(~scopes[scope])
     return findings

@@ -10,7 +10,8 @@ from hcm_monitor.model.model import BLOCK, Model, given_origins
 from hcm_monitor.model.network import Head
 
 MOST = 3  # hints of each kind per wafer
-_UNUSUAL = 3.0  # standard deviations
+_UNUSUAL, _TIE = 3.3, 0.75  # standard deviations
+_NEVER_VARIED = 1e12
 _RAISES = 1.1  # times the u that the wafer would have with the input at its median
 
 
@@ -36,15 +37,16 @@ def _readings(encoder: Encoder, x: Floats, at: Ints, column: Ints) -> dict[str, 
 
 def unusual_inputs(encoder: Encoder, x: Floats, z: Floats, scored: Bools) -> pl.Series:
     """The inputs furthest from what the context and the other inputs imply, or from their usual range."""
-    surprise = np.abs(encoder.novelty.surprise(z))
-    # One bad sensor makes its partners surprising too; its own distance breaks the tie.
-    score = np.maximum(surprise + 0.1 * np.abs(z).clip(max=surprise), np.abs(z))
-    score[encoder.changed_constants(x)] = 1e9
-    score[np.isnan(x) | ~scored[:, None]] = 0
-    at, column = _top(score, _UNUSUAL * 1.1 + 0.15 * np.log(x.shape[1]))
-    sigmas = np.where(
-        score[at, column] == 1e9, np.nan, np.maximum(surprise[at, column], np.abs(z[at, column]))
-    )
+    far = np.maximum(np.abs(encoder.novelty.surprise(z)), np.abs(z))
+    far[encoder.changed_constants(x)] = _NEVER_VARIED
+    far[np.isnan(x) | ~scored[:, None]] = 0
+    far[far < _UNUSUAL + 0.15 * np.log(x.shape[1])] = 0
+    # One bad sensor makes its partners look about as wrong. Of those, name first the one that the
+    # others pin down most tightly: the smallest fault would explain it.
+    worst = far.max(1, keepdims=True)
+    tied = (far > worst - _TIE) & (far > 0)
+    at, column = _top(np.where(tied, worst + np.diag(encoder.novelty.precision), far), 0)
+    sigmas = np.where(far[at, column] == _NEVER_VARIED, np.nan, far[at, column])
     found = pl.DataFrame({"at": at, **_readings(encoder, x, at, column), "sigmas": sigmas}, nan_to_null=True)
     return _lists("unusual_inputs", len(x), found)
 
@@ -84,7 +86,7 @@ def unprecedented_in_words(encoder: Encoder, wafers: Wafers, x: Floats, silent: 
     """The first thing about each wafer that training never saw; null if there is none."""
     words = [pl.lit(None, pl.String)]
     for name, new in encoder.new_context(wafers).items():
-        value = pl.lit(wafers.values.get_column(name)).fill_null("(none)")
+        value = pl.lit(wafers.column(name)).fill_null("(none)")
         words.append(pl.when(pl.Series(new)).then(pl.lit(f"{name} ") + value + " is new to the model"))
     for found, text in (
         (encoder.changed_constants(x), " changed, and was constant in training"),

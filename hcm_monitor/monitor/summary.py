@@ -68,14 +68,16 @@ def _unchecked(wafers: pl.LazyFrame, profile: Profile) -> list[str]:
 
 
 def _metrics(wafers: pl.LazyFrame, profile: Profile, name: str) -> dict[str, Any] | None:
-    """Of this run's measured wafers, however they came to be measured."""
-    needed = wafers.select(*context_columns(profile).values(), "status", f"u_{name}", f"error_{name}")
+    """Of this run's new measured wafers. Unflagged means before the measurement, which flags large errors."""
+    doubted = has_reason("uncertain", "unfamiliar").alias("status")
+    needed = wafers.filter(~pl.col("updated"))
+    needed = needed.select(*context_columns(profile).values(), doubted, f"u_{name}", f"error_{name}")
     table = needed.drop_nulls(f"error_{name}").head(100_000).collect(engine="streaming")
     if table.is_empty():
         return None
     u, error = table[f"u_{name}"].to_numpy(), table[f"error_{name}"].to_numpy()
     tolerance = per_wafer(profile.measurements[name].tolerance, table, profile)
-    passed = (table["status"] == "unflagged").to_numpy() & ~np.isnan(tolerance)
+    passed = ~table["status"].to_numpy() & ~np.isnan(tolerance)
     return {
         "wafers": table.height,
         "error": float(np.mean(error**2) ** (1 if profile.measurements[name].kind == "class" else 0.5)),

@@ -10,7 +10,7 @@ from hcm_monitor.profile import Profile
 
 # How bad each reason is, for "worst first".
 SEVERITY = {
-    "out_of_spec": 6,
+    "out_of_spec": 9,
     "mispredicted": 5,
     "bad_data": 4,
     "unfamiliar": 3,
@@ -94,7 +94,9 @@ def judge_lots(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
         pl.col("time").min().alias("first_time"),
         pl.col("time").max().alias("last_time"),
         *(pl.col(name).drop_nulls().unique().sort().str.join(", ") for name in context),
-        pl.col("severity", "novelty", *(f"{kind}_{name}" for name in names for kind in ("u", "error"))).max(),
+        # A fault in the whole lot outranks a worse kind of flag on one wafer, unless that is out of spec.
+        pl.col("severity").max() + 3 * (status != "unflagged").mean(),
+        pl.col("novelty", *(f"{kind}_{name}" for name in names for kind in ("u", "error"))).max(),
     )
 
 

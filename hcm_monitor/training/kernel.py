@@ -1,17 +1,19 @@
 """A Gaussian-process teacher, which also finds how much each input counts in a distance."""
 
 import math
+from copy import deepcopy
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.training.loop import optimise, to_array, to_tensor
 from hcm_monitor.training.problem import Predictor, Problem, Teacher, cross_predict
 
 _BLOCK = 320
+_WAFERS_PER_INPUT = 40
 
 
 class Kernel(nn.Module):
@@ -44,9 +46,9 @@ def _inverse(k: Tensor) -> Tensor:
     return torch.cholesky_inverse(torch.linalg.cholesky_ex(k).L)
 
 
-def tune(kernel: Kernel, x: Tensor, y: Tensor, lot: Tensor, steps: int) -> None:
+def tune(x: Tensor, y: Tensor, lot: Tensor, steps: int) -> Kernel:
     """Marginal likelihood on small blocks: a random one for the trend, a tight one for the detail."""
-    size = min(_BLOCK, len(x))
+    size, kernel = min(_BLOCK, len(x)), Kernel(x.shape[1]).to(x.device)
 
     def loss() -> Tensor:
         with torch.no_grad():
@@ -63,26 +65,41 @@ def tune(kernel: Kernel, x: Tensor, y: Tensor, lot: Tensor, steps: int) -> None:
         return (slope * k).sum() / rows.numel() + 0.3 * prior / len(x)
 
     optimise([{"params": list(kernel.parameters())}], loss, steps, 0.2)
+    return kernel.requires_grad_(False)
+
+
+def _predict(kernel: Kernel, x: Tensor, alpha: Tensor, rows: Floats) -> Floats:
+    blocks = torch.split(to_tensor(rows, x.device), 64 if x.device.type == "cpu" else 4096)
+    return to_array(torch.cat([kernel(block, x) @ alpha for block in blocks]))
 
 
 def kernel_teacher(problem: Problem, y: Floats, rows: Ints) -> tuple[Teacher, Floats]:
     """The teacher and its metric. `y` is complete and belongs to `rows`."""
-    x, target = to_tensor(problem.x[rows], problem.device), to_tensor(y, problem.device)
-    lot = torch.as_tensor(problem.lot[rows]).to(problem.device)
-    kernel = Kernel(x.shape[1]).to(problem.device)
-    tune(kernel, x, target, lot, problem.steps(80))
-    kernel.requires_grad_(False)
+    device, fold = problem.device, problem.fold[rows]
+    x, target = to_tensor(problem.x[rows], device), to_tensor(y, device)
+    lot = torch.as_tensor(problem.lot[rows]).to(device)
 
-    def predict(alpha: Tensor, rows: Floats) -> Floats:
-        blocks = torch.split(to_tensor(rows, problem.device), 64 if problem.device.type == "cpu" else 4096)
-        return to_array(torch.cat([kernel(block, x) @ alpha for block in blocks]))
+    def where(chosen: Bools) -> Tensor:
+        return torch.as_tensor(np.flatnonzero(chosen)).to(device)
 
+    members: list[Predictor] = []
+    if len(rows) < _WAFERS_PER_INPUT * x.shape[1]:
+        # A metric with this many weights learns the wafers that it is tuned on, so each fold gets its own.
+        kernels = []
+        for seen in (where(fold != k) for k in range(problem.folds)):
+            kernels.append(own := tune(x[seen], target[seen], lot[seen], problem.steps(60)))
+            members.append(
+                partial(_predict, own, x[seen], _inverse(own.with_noise(x[seen], lot[seen])) @ target[seen])
+            )
+        kernel = deepcopy(kernels[0])
+        for name, mean in kernel.named_parameters():
+            mean.copy_(torch.stack([own.get_parameter(name) for own in kernels]).mean(0))
+    else:
+        kernel = tune(x, target, lot, problem.steps(80))
     inverse = _inverse(kernel.with_noise(x, lot))
     alpha = inverse @ target
-    members: list[Predictor] = []
-    for fold in range(problem.folds):  # leaving a fold out, in closed form
-        held = torch.as_tensor(np.flatnonzero(problem.fold[rows] == fold)).to(problem.device)
+    for held in (where(fold == k) for k in range(len(members), problem.folds)):  # in closed form
         miss = torch.linalg.solve_ex(inverse[held][:, held], alpha[held]).result
-        members.append(partial(predict, alpha - inverse[held].T @ miss))
-    teacher = Teacher(cross_predict(problem, members, problem.x), partial(predict, alpha))
+        members.append(partial(_predict, kernel, x, alpha - inverse[held].T @ miss))
+    teacher = Teacher(cross_predict(problem, members, problem.x), partial(_predict, kernel, x, alpha))
     return teacher, to_array(kernel.log_metric.exp())

@@ -33,7 +33,7 @@ def gather(logs: Logs, seed: int) -> Wafers:
         wafers = part.load()
         wafers = wafers.take(wafers.ids["problem"].is_null().to_numpy())
         if share < 1:
-            measured = np.any([wafers.values.get_column(c).is_not_null().to_numpy() for c in targets], axis=0)
+            measured = np.any([wafers.column(c).is_not_null().to_numpy() for c in targets], axis=0)
             lots = wafers.ids.select(
                 none=~pl.lit(pl.Series(measured)).any().over("lot"), draw=pl.col("lot").hash(seed)
             )
@@ -61,7 +61,7 @@ def require_enough(name: str, y: Floats, lot: Ints) -> None:
 def fit_target(wafers: Wafers, profile: Profile, name: str, levels: Floats, lot: Ints) -> Target:
     columns, classes = list(profile.targets(name)), []
     if profile.measurements[name].kind == "class":
-        classes = wafers.values.get_column(columns[0]).drop_nulls().unique().sort().to_list()
+        classes = wafers.column(columns[0]).drop_nulls().unique().sort().to_list()
         if len(classes) < 2:
             raise HcmError(
                 f"{name} has fewer than two classes.", "Give logs with more, or drop it from the profile."
