@@ -1,6 +1,6 @@
 """Training and scoring speed beside the accuracy benchmark's peers, on 100 inputs and 17 sites.
 
-python benchmarks/speed.py [--wafers 50000]
+python benchmarks/speed.py [--wafers 50000] [--sites 17]
 """
 
 import argparse
@@ -66,13 +66,15 @@ def ours(folder, train, test):
     ]
 
 
-def rivals(train, test):
+def rivals(train, test, sites):
     x, y, lot, x_test = sets.matrices(sets.Split(train, test, "lot", INPUTS, SITES, ("tool",)))
     for name in RIVALS:
         start = time.perf_counter()
-        predict = PEERS[name](x, y, lot, 0)
+        some = sites if name in ("LightGBM", "CatBoost") else len(SITES)
+        predict = PEERS[name](x, y[:, :some], lot, 0)
         seconds = time.perf_counter() - start
-        error = predict(x_test)[0] - test.select(SITES).to_numpy()
+        error = predict(x_test)[0] - test.select(SITES[:some]).to_numpy()
+        name += f", only {some} of the {len(SITES)} sites" * (some < len(SITES))
         print(f"{name}: trained in {seconds:.0f} s", file=sys.stderr)
         yield name, seconds, np.sqrt(np.mean(error**2)), lambda predict=predict: predict(x_test)
 
@@ -107,9 +109,11 @@ def commands(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wafers", type=int, default=50_000)
-    train, test = wide_line(parser.parse_args().wafers), wide_line(40 * BLOCK, first=500_000)
+    parser.add_argument("--sites", type=int, default=17, help="how many the per-site peers fit")
+    args = parser.parse_args()
+    train, test = wide_line(args.wafers), wide_line(40 * BLOCK, first=500_000)
     with tempfile.TemporaryDirectory() as folder:
-        entries = [*ours(Path(folder, "model"), train, test), *rivals(train, test)]
+        entries = [*ours(Path(folder, "model"), train, test), *rivals(train, test, args.sites)]
         rows = [
             (name, seconds, error, round(test.height / best_of(5, work)))
             for name, seconds, error, work in entries

@@ -17,9 +17,9 @@ from hcm_monitor.training.network import Backbone, export, parameter_groups
 from hcm_monitor.training.problem import Problem, Task, cross_predict
 
 # Over √wafers; the folds choose among them. A head that also predicts the target gets lighter ones.
-_GATE_PENALTIES = {False: (0.03, 0.15, 0.6), True: (0.003, 0.1)}
+_GATE_PENALTIES = {False: (3.0, 0.6, 0.1), True: (0.1, 0.003)}
 # Until the residuals say otherwise, error grows as these powers of the memory's clues.
-_MEMORY_POWERS = (0.25, 0.1, 0.1, 0.1, 0.1)
+_MEMORY_POWERS = (0.4, 0.05, 0.1, 0.05, 0.1)
 _PRIOR_WAFERS = 300  # how many residuals it takes to outweigh a prior
 
 
@@ -40,6 +40,7 @@ class Members(nn.Module):
         count, settings = self.variants * self.each, problem.settings
         width, depth = (settings.width, settings.depth) if task.published else (32, 1)
         self.backbone = Backbone(count, features, width, depth)
+        self.backbone.gate.data.fill_(1.0 if task.published else 0.3)  # near enough to shut in a short run
         self.head = HCMHead(width, dims, members=count)
         self.prior = to_tensor(prior[:, None], problem.device)
         self.slopes = nn.Parameter(self.prior.repeat(count, 1, 1))
@@ -132,4 +133,6 @@ def fit_head(
         loss = float(_loss(problem.settings, task.published)(out, target))
         return Candidate(member(problem.folds), blank.finish(origin, raw), loss)
 
-    return min(map(candidate, range(members.variants)), key=lambda found: found.loss)
+    # A freer head must gain more than chance would give it.
+    found, hurdle = [candidate(variant) for variant in range(members.variants)], 2 / measured.sum()
+    return found[int(np.argmin([each.loss + hurdle * i for i, each in enumerate(found)]))]
