@@ -14,7 +14,7 @@ from hcm_monitor.cluster import connect
 from hcm_monitor.drafting.draft import Draft, outline, screen
 from hcm_monitor.drafting.rendering import render, shortened
 from hcm_monitor.drafting.sampling import sample_tables
-from hcm_monitor.errors import HcmError, NoWafersError, UsageError
+from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.names import slot
 from hcm_monitor.logs.reduce import NO_INPUTS
@@ -65,6 +65,7 @@ class ValidateResult:
     enough_lots: bool
 
 
+@explains_system_errors
 def init(
     logs: Sources,
     target: str | Sequence[str],
@@ -156,6 +157,7 @@ def _init_result(
     )
 
 
+@explains_system_errors
 def validate(
     logs: Sources,
     profile: ProfileSource,
