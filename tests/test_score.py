@@ -63,7 +63,7 @@ def test_column_order_and_measurements_do_not_change_predictions(score, night):
         ),
         ({"dsp_pressure": None}, "unfamiliar", "dsp_pressure has no reading, and always had one in training"),
         ({"dsp_pressure": 1e9}, "unfamiliar", None),
-        ({"dsp_vibration": 2.0}, "uncertain:ttv", None),
+        ({"dsp_vibration": 2.0, "dsp_pad_hours": 137.0}, "uncertain:warp", None),
         ({"bow": 40.0}, "out_of_spec:bow", None),
         ({"bow": 11.0}, "mispredicted:bow", None),
     ],
@@ -175,7 +175,7 @@ def test_the_measurement_list_is_spread_marked_and_skips_what_is_measured(score,
     assert chosen["random"].sum() == 5
     assert chosen["lot"].n_unique() >= 4
     assert ("L00061", "02") in chosen.select("lot", "wafer").head(3).rows()
-    assert chosen.join(night.drop_nulls("bow"), left_on=["lot", "wafer"], right_on=IDS).is_empty()
+    assert chosen.join(night.drop_nulls(["bow", "warp"]), left_on=["lot", "wafer"], right_on=IDS).is_empty()
 
 
 def test_the_nightly_job_needs_no_torch_display_or_home(model, night, tmp_path):

@@ -44,14 +44,14 @@ class Encoder:
 
     def changed_constants(self, x: Floats) -> Bools:
         """The network cannot have learned anything about these. The slack forgives float32 storage."""
-        return np.asarray(
-            np.isinf(self.scale)
-            & (self.gap_share < 1)
-            & (np.abs(x - self.median) > 1e-06 * np.abs(self.median) + 1e-12)
+        fixed, changed = np.isinf(self.scale) & (self.gap_share < 1), np.zeros_like(x, dtype=bool)
+        changed[:, fixed] = (
+            np.abs(x[:, fixed] - self.median[fixed]) > 1e-6 * np.abs(self.median[fixed]) + 1e-12
         )
+        return changed
 
     def new_gaps(self, x: Floats) -> Bools:
-        return np.asarray(np.isnan(x) & (self.gap_share == 0) & np.isfinite(self.scale))
+        return np.asarray(np.isnan(x) & ((self.gap_share == 0) & np.isfinite(self.scale)))
 
     def new_context(self, wafers: Wafers) -> dict[str, Bools]:
         return {name: ~_labels(wafers, name).is_in(seen).to_numpy() for name, seen in self.context.items()}

@@ -92,10 +92,8 @@ def unprecedented_in_words(encoder: Encoder, wafers: Wafers, x: Floats, silent: 
         (encoder.changed_constants(x), " changed, and was constant in training"),
         (encoder.new_gaps(x), " has no reading, and always had one in training"),
     ):
-        words.append(
-            pl.when(pl.Series(found.sum(1) > 0)).then(
-                pl.lit(pl.Series(encoder.inputs).gather(found.argmax(1))) + text
-            )
-        )
+        if found.any():
+            first = pl.lit(pl.Series(encoder.inputs).gather(found.argmax(1)))
+            words.append(pl.when(pl.Series(found.sum(1) > 0)).then(first + text))
     words += [pl.lit(f"{name} has no reading on any wafer of this run") for name in silent[:1]]
     return wafers.ids.with_columns(note=pl.coalesce(words))["note"]

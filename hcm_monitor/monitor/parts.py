@@ -87,8 +87,12 @@ class Score:
         else:
             issued, departure, shown, every = self._against_history(wafers, self.history)
         new = shown.filter(~pl.col("updated"))
-        measured = (pl.col(f"measured_{c}") for name in profile.measurements for c in profile.targets(name))
-        candidates = new.filter(pl.all_horizontal(c.is_null() for c in measured)).select(CANDIDATE)
+        lacking = (
+            pl.all_horizontal(pl.col(f"measured_{column}").is_null() for column in measurement.columns)
+            for measurement in profile.measurements.values()
+            if measurement.columns
+        )
+        candidates = new.filter(pl.any_horizontal(lacking)).select(CANDIDATE)
         candidates = candidates.unique(KEY, keep="first", maintain_order=True)
         public = shown.select("row", *public_columns(profile))
         slices = list(public.iter_slices(SLICE)) if self.scratch and public.height else [public]
