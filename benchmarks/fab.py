@@ -15,7 +15,7 @@ from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
-from hcm_monitor.method.metrics import auroc, site_rms, spearman
+from hcm_monitor.method.metrics import auroc, spearman
 from hcm_monitor.profile_file import load_profile
 
 PROFILES = Path(__file__).parents[1] / "profiles"
@@ -37,9 +37,8 @@ def bosch(data, profile="bosch_etch.yaml"):
     name, errors = next(iter(load_profile(PROFILES / profile).measurements)), []
     for lot in table["lot_number"].unique():
         held = table["lot_number"] == lot
-        errors += fit_and_score(table.filter(~held), table.filter(held), PROFILES / profile)[0][
-            f"error_{name}"
-        ]
+        wafers, _ = fit_and_score(table.filter(~held), table.filter(held), PROFILES / profile)
+        errors.extend(wafers[f"error_{name}"])
     return {"RMSE µm": np.sqrt(np.mean(np.square(errors)))}
 
 
@@ -181,15 +180,8 @@ def wrapped(data):
             wafers = fit_and_score(
                 train.with_columns(legacy=unseen), test.with_columns(legacy=guess), profile, seed
             )[0]
-            error = site_rms(test.select(site).to_numpy() - guess[:, None])
-            u = wafers["u_y"].to_numpy()
-            rows.append(
-                {
-                    "u, its own error": spearman(u, wafers["error_y"].to_numpy()),
-                    "u, the column's error": spearman(u, error),
-                    "LightGBM": spearman(theirs, error),
-                }
-            )
+            u, error = wafers["u_y"].to_numpy(), wafers["error_y"].to_numpy()
+            rows.append({"Spearman of u": spearman(u, error), "of LightGBM": spearman(theirs, error)})
     return pl.DataFrame(rows).mean().row(0, named=True)
 
 

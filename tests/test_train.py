@@ -101,8 +101,7 @@ def test_every_origin_and_loss_learns(past, tmp_path, origin, training):
 
 
 def test_a_collapsed_u_is_an_error_and_no_model(small, tmp_path):
-    profile = quick_profile(["bow"], lambda_norm=1e4, steps=2500)
-    profile["measurements"]["bow"]["origin"] = {"column": "dsp_room_humidity"}
+    profile = quick_profile(["bow"], lambda_norm=1e4, steps=1000)
     with pytest.raises(HcmError, match=r"u collapsed for bow.*lambda_norm"):
         fit(small, tmp_path / "model", profile)
     assert not (tmp_path / "model").exists()
@@ -118,12 +117,12 @@ def test_diverged_training_is_an_error_and_no_model(small, tmp_path):
 def test_a_fabs_own_prediction_gains_u(tmp_path):
     line = simulate(100, seed=5, measured=1)
     logs = line.logs.with_columns(legacy=line.truth["best_bow"])
-    profile = quick_profile(["bow"], steps=2500)
+    profile = quick_profile(["bow"], steps=800)
     profile["measurements"]["bow"]["origin"] = {"column": "legacy"}
     fit(logs.head(2000), tmp_path / "model", profile)
     wafers = scored(changed(logs.tail(500), 499, legacy=None), tmp_path / "model").wafers()
     assert np.corrcoef(wafers["u_bow"][:-1], line.truth["noise_bow"][-500:-1])[0, 1] > 0.8
-    assert (wafers["pred_bow"] - logs["legacy"][-500:]).abs().mean() < 0.1
+    assert (wafers["pred_bow"] - logs["legacy"][-500:]).abs().max() < 1e-9
     assert wafers.select("status", "note").row(-1) == ("unscored", "the origin of bow is missing")
 
 

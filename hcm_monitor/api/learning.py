@@ -85,7 +85,7 @@ def train_on(
     from hcm_monitor.training.preparation import MOST_WAFERS, gather
 
     profile, steps = logs.profile, count()
-    learned = sum(measurement.origin == "learned" for measurement in profile.measurements.values())
+    learned = sum(measurement.origin not in ("zero", "mean") for measurement in profile.measurements.values())
     stages = len(profile.measurements) + 1 + (learned + 2 if learned else 0)
     with staged(folder, "model", overwrite) as draft:
         wafers = gather(logs, profile.training.seed)

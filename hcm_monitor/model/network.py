@@ -46,6 +46,12 @@ def origin_clues(origin: Floats, is_class: bool) -> Floats:
     return np.asarray(np.log(np.column_stack([1 - first, 1 - first + second]).clip(0) + 0.02))
 
 
+def dissent(origin: Floats, own: Floats, scale: float) -> Floats:
+    """The log of how much larger the error is, where our own prediction differs from a wrapped one."""
+    dims = max(origin.shape[1], 2)
+    return np.asarray(0.5 * np.log1p(dims * np.square((own - origin) / scale).mean(1, keepdims=True)))
+
+
 @dataclass(frozen=True)
 class Head:
     """Predicts R̂ and d̂ of what the origin leaves, in units of `scale` times the target's own."""
@@ -57,7 +63,7 @@ class Head:
     clue_spread: Floats
     is_class: bool
     published: bool  # R̂ is then a softplus, since an exponential would blow the prediction up
-    trunk_outputs: list[int]  # empty unless the origin is learned
+    trunk_outputs: list[int]  # the origin, or else a second opinion on it; empty in the published form
     memory: Memory | None
 
     def features(self, x: Floats, clues: Floats) -> Floats:
@@ -91,8 +97,11 @@ class Network:
         trunk = x if self.trunk is None else self.trunk(x)
         inputs = {}
         for name, head in self.heads.items():
-            origin = trunk[:, head.trunk_outputs] if head.trunk_outputs else given[name]
+            own = trunk[:, head.trunk_outputs]
+            origin = given.get(name, own)
             clues = origin_clues(origin, head.is_class)
+            if name in given and not head.published:
+                clues = np.hstack([clues, dissent(origin, own, head.scale)])
             if head.memory is not None:
                 clues = np.hstack([clues, head.memory.clues(x, origin)])
             inputs[name] = origin, head.features(x, clues)

@@ -1,7 +1,7 @@
 """One night: score the parts of the logs, and write the tables of the run folder and the history."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -45,14 +45,12 @@ class Night:
         spill = scratch if len(logs.parts) > 1 else None
         scorer = Scorer(model, self.calibration, model.tail, {}, self._silent(logs))
         score = Score(scorer, self.stored.id, now, self.history, self.capacity or 0, spill)
-        blank = score(run_folder.empty_part(model.profile))
-        schema = score.stamped(run_folder.empty_part(model.profile).load())[0].drop("row").schema
+        blank = run_folder.empty_part(model.profile)
+        schema = score.schema(blank.load())
         schema.update({"chosen": pl.String(), "chance": pl.Float64()})
-
         if self.history or model.earlier:
-            scorer = self._informed(scorer, logs, schema, spill)
-            score = Score(scorer, self.stored.id, now, self.history, self.capacity or 0, spill)
-        parts = self._each(score, logs, "Scoring") or [blank]
+            score = replace(score, scorer=self._informed(scorer, logs, schema, spill))
+        parts = self._each(score, logs, "Scoring") or [score(blank)]
         shortlisted = pl.concat(part.shortlist for part in parts)
         chosen = choose(shortlisted, sum(part.candidates for part in parts), self.capacity or 0)
         if self.history:
@@ -99,16 +97,12 @@ class Night:
             learned = {
                 name: feedback.learn(own, profile, name, target) for name, target in model.targets.items()
             }
-            names = columns.context_columns(profile) | {
-                c: f"measured_{c}" for t in model.targets.values() for c in t.columns
-            }
-            records.append(
-                model.record(
-                    Wafers(recent, pl.DataFrame({name: recent[ours] for name, ours in names.items()}))
-                )
-            )
+            ours = columns.context_columns(profile)
+            ours |= {c: f"measured_{c}" for target in model.targets.values() for c in target.columns}
+            values = pl.DataFrame({name: recent[column] for name, column in ours.items()})
+            records.append(model.record(Wafers(recent, values)))
         record = merge_records([*records, *(found for found, _ in surveyed)]) if model.earlier else model.tail
-        return Scorer(model, self.calibration, record, learned, scorer.silent)
+        return replace(scorer, record=record, feedback=learned)
 
     def _recent(self, history: History, schema: pl.Schema) -> pl.DataFrame:
         """Recent predictions that have been measured since, oldest first."""

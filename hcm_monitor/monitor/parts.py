@@ -112,7 +112,11 @@ class Score:
         classes = {name: target.classes for name, target in self.scorer.model.targets.items()}
         return judge(table, self.scorer.calibration.profile, classes)
 
-    def stamped(self, wafers: Wafers) -> tuple[pl.DataFrame, Floats]:
+    def schema(self, wafers: Wafers) -> pl.Schema:
+        """Of this model's predictions in a history."""
+        return self._stamped(wafers.take(slice(0, 0)))[0].drop("row").schema
+
+    def _stamped(self, wafers: Wafers) -> tuple[pl.DataFrame, Floats]:
         """Predictions with what the history keeps beside them."""
         issued, departure = self.scorer.issue(wafers)
         stamps = {"model": pl.lit(self.model_id), "issued_at": pl.lit(self.issued_at)}
@@ -150,10 +154,10 @@ class Score:
     ) -> tuple[pl.DataFrame, Floats, pl.DataFrame, pl.DataFrame]:
         """What is issued tonight; the inputs' departure; the rows to show; every wafer of their lots."""
         lots, measured = wafers.ids["lot"].unique(), measured_table(wafers, self.scorer.model.profile)
-        ever = history.predictions(lots, self.stamped(wafers.take(slice(0, 0)))[0].drop("row").schema)
+        ever = history.predictions(lots, self.schema(wafers))
         past = ever.unique(KEY, keep="last", maintain_order=True)
         due = wafers.take(self._due(wafers, ever, past).to_numpy())
-        issued, departure = self.stamped(due)
+        issued, departure = self._stamped(due)
 
         known = history.measurements(lots, measured.schema)
         before = self._judge(past.join(known, KEY, how="left")).select(*KEY, was="reasons")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hcm_monitor.method import Floats, hcm
 from hcm_monitor.model.memory import Memory
-from hcm_monitor.model.network import Head, Mlp, origin_clues
+from hcm_monitor.model.network import Head, Mlp, dissent, origin_clues
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, mixup
 from hcm_monitor.profile import TrainingSettings
 from hcm_monitor.training.loop import Sampler, optimise, to_array, to_tensor
@@ -46,6 +46,12 @@ class Members(nn.Module):
         self.slopes = nn.Parameter(self.prior.repeat(count, 1, 1))
         self.gate_penalty = to_tensor(np.repeat(penalties, self.each) / np.sqrt(wafers), problem.device)
         self.published = task.published
+        if task.origin is not None and not task.published:
+            # A wrapped prediction is passed on as it is: d̂ is held at zero, so that u is R̂.
+            length_only = to_tensor(np.eye(1 + dims)[0], problem.device)
+            for parameter in self.head.parameters():
+                parameter.data[..., 1:] = 0
+                parameter.register_hook(lambda gradient: gradient * length_only)
         self.pull = 0.0 if task.published else _PRIOR_WAFERS / wafers
 
     def forward(self, x: Tensor) -> HCMOutput:
@@ -100,12 +106,15 @@ def fit_head(
     origin: Floats,
     outputs: list[int],
     memory: tuple[Memory, Floats] | None = None,
+    own: Floats | None = None,
 ) -> Candidate:
-    """`origin`, and the clues that come with `memory`, are out of sample."""
+    """`origin`, the clues with `memory`, and our `own` prediction beside a wrapped one are out of sample."""
     measured, clues = task.measured, origin_clues(origin, task.is_class)
     residual = np.tile(task.y - origin, 2 if task.y.shape[1] == 1 else 1)
     scale = max(float(np.linalg.norm(np.nan_to_num(residual[measured]), axis=1).mean()), 1e-9)
     powers = np.full(clues.shape[1], 0.4 * (task.is_class and not task.published))
+    if own is not None:
+        clues, powers = np.hstack([clues, dissent(origin, own, scale)]), np.append(powers, 1.0)
     if memory:
         clues, powers = np.hstack([clues, memory[1]]), np.concatenate([powers, _MEMORY_POWERS])
     spread, nothing = np.where(clues.std(0) > 1e-9, clues.std(0), np.inf), Mlp(powers, powers, [], [])

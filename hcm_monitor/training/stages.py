@@ -27,7 +27,7 @@ class Fitted:
 
 
 def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> Fitted:
-    learned = {name: task for name, task in tasks.items() if task.origin is None}
+    learned = {name: task for name, task in tasks.items() if not task.published}
     trunk, blends, outputs, heads = None, {}, _trunk_outputs(learned), {}
     if learned:
         blends = _teach(problem, learned, progress)
@@ -37,8 +37,10 @@ def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[st
         progress(f"Learning how far to trust {name}")
         if task.origin is None:
             heads[name] = _learned_head(problem, task, blends[name], outputs[name])
-        else:
+        elif task.published:
             heads[name] = fit_head(problem, task, task.origin, [])
+        else:
+            heads[name] = fit_head(problem, task, task.origin, outputs[name], own=blends[name].unseen)
     return Fitted(
         Network(trunk, {name: found.head for name, found in heads.items()}),
         {name: found.unseen for name, found in heads.items()},
