@@ -17,14 +17,8 @@ derived:  # chambers 1, 2, 3 and 4, 5, 6 are the same three steps on the two hal
 traces:
   step: step
   signals: ["USAGE_*", "*_PRESSURE", "SLURRY_*", "*_ROTATION", DRESSING_WATER_STATUS]
-  statistics: [mean, std, median]
-inputs:
-  - "duration*"
-  - "USAGE_*_step1_mean"  # wear counters hardly move within a wafer
-  - "*_PRESSURE_step*"
-  - "SLURRY_*_step*"
-  - "*_ROTATION_step*"
-  - "DRESSING_*_step?_mean"
+  statistics: [mean, std, min, max, median]
+inputs: ["duration*", "USAGE_*", "*_PRESSURE_*", "SLURRY_*", "*_ROTATION_*", "DRESSING_*"]
 measurements:
   removal_rate: {columns: [AVG_REMOVAL_RATE]}
 earlier_metrology: {delay: 0, share: 1}
