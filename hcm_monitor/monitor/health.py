@@ -72,7 +72,7 @@ def _step(evidence: pl.DataFrame, limits: Calibrated) -> tuple[float, float, int
 
 
 def _scopes(evidence: pl.DataFrame, context: tuple[str, ...]) -> dict[str, pl.Expr]:
-    scopes = {}
+    scopes: dict[str, pl.Expr] = {}
     for i, column in enumerate(context):
         common = evidence[f"by_{i}"].drop_nulls().value_counts(sort=True).head(200).to_series().sort()
         scopes |= {f"{column} {value}": pl.col(f"by_{i}").eq_missing(value) for value in common}

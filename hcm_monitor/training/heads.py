@@ -46,18 +46,17 @@ class Members(nn.Module):
         self.slopes = nn.Parameter(self.prior.repeat(count, 1, 1))
         self.gate_penalty = to_tensor(np.repeat(penalties, self.each) / np.sqrt(wafers), problem.device)
         self.published = task.published
-        if task.origin is not None and not task.published:
-            # A wrapped prediction is passed on as it is: d̂ is held at zero, so that u is R̂.
-            length_only = to_tensor(np.eye(1 + dims)[0], problem.device)
-            for parameter in self.head.parameters():
-                parameter.data[..., 1:] = 0
-                parameter.register_hook(lambda gradient: gradient * length_only)
+        # A wrapped prediction is passed on as it is: d̂ is held at zero, so that u is R̂.
+        self.wraps = task.origin is not None and not task.published
+        if self.wraps:
+            self.head.linear.weight.data[..., 1:] = 0
         self.pull = 0.0 if task.published else _PRIOR_WAFERS / wafers
 
     def forward(self, x: Tensor) -> HCMOutput:
         out = self.head.forward(self.backbone(x))
         magnitude = out.magnitude * (x[..., -len(self.prior) :] @ self.slopes)[..., 0].exp()
-        return out._replace(magnitude=magnitude.log1p() if self.published else magnitude)
+        direction = out.direction.detach() if self.wraps else out.direction
+        return HCMOutput(magnitude.log1p() if self.published else magnitude, direction)
 
     def penalty(self) -> Tensor:
         """A good origin leaves little direction to learn, and chasing it would blur u."""
