@@ -81,4 +81,4 @@ def test_the_percentile_is_a_promise_about_lots_over_all_scores_together(lots, l
     new = worst(4000)
     for _ in range(400):
         rates.append((new > joint_limits(worst(lots), 0.95)[0]).any(1).mean())
-    assert low < np.mean(rates) < 0.08
+    assert low < np.mean(rates) < 0.06

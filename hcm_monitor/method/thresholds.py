@@ -6,6 +6,8 @@ import numpy as np
 
 from hcm_monitor.method import Floats, Ints
 
+_MANY_LOTS = 100  # from here on, one lot hardly moves the common scale
+
 
 def needed(level: float) -> int:
     """The fewest calibration values that support a promise at `level`: 19 for 0.95."""
@@ -25,6 +27,11 @@ def lot_maxima(values: Floats, lot: Ints) -> Floats:
     return worst
 
 
+def _common_scale(logs: Floats) -> tuple[Floats, Floats]:
+    middle = np.median(logs, axis=0)
+    return middle, np.maximum(np.quantile(logs, 0.9, axis=0) - middle, 0.02)
+
+
 def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
     """One limit per column of `worst` (lots, scores), so that `level` of new lots pass them all.
 
@@ -32,8 +39,13 @@ def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
     Also returns each lot's joint score, whose highest values set the limits.
     """
     logs = np.log(worst.clip(1e-30))
-    middle = np.median(logs, axis=0)
-    spread = np.maximum(np.quantile(logs, 0.9, axis=0) - middle, 0.02)
+    middle, spread = _common_scale(logs)
     joint = ((logs - middle) / spread).max(1)
+    if 1 < len(logs) < _MANY_LOTS:
+        # A new lot has no say in the scale, so nor may these. The cap is for a handful of lots,
+        # whose scale without one of them is too unsteady to trust.
+        others = (_common_scale(np.delete(logs, i, axis=0)) for i in range(len(logs)))
+        unseen = [((own - centre) / unit).max() for own, (centre, unit) in zip(logs, others, strict=True)]
+        joint = np.clip(unseen, joint, np.maximum(joint, 1.5 * joint))
     limits = np.exp(middle + spread * conformal_quantile(joint, level))
     return limits * (1 + 1e-6), joint  # rounding must not flag the very lot that set a limit

@@ -238,6 +238,8 @@ def calibrate_table(
         notes.append(
             "With so few lots the worst one sets the thresholds. If it was an excursion, use --exclude-lot."
         )
+    if lots < 10 and per_lot:
+        notes.append("Below ten lots the percentile is rough: twice as many healthy lots may be flagged.")
     return Calibration(
         weights_hash=stored.weights_hash,
         calibrated_at=datetime.now(UTC).isoformat(timespec="seconds"),
