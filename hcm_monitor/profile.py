@@ -251,6 +251,9 @@ class Profile(Section):
         """The columns that a measurement predicts; a derived one goes by its own name."""
         return self.measurements[measurement].columns or (measurement,)
 
+    def all_targets(self) -> list[str]:
+        return [target for name in self.measurements for target in self.targets(name)]
+
     def labels(self) -> tuple[str, ...]:
         """The id, time and context columns, none of which can be an input or a target."""
         columns = self.columns
@@ -259,7 +262,7 @@ class Profile(Section):
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
-        targets = [target for name in self.measurements for target in self.targets(name)]
+        targets = self.all_targets()
         roles = Counter(map(fold, [*targets, *{*map(fold, self.inputs)}, *{*map(fold, self.labels())}]))
         for name in (*targets, *self.inputs):
             if roles[fold(name)] > 1:

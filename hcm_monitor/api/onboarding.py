@@ -1,6 +1,5 @@
 """The verbs that come before training: `init` and `validate`."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -18,8 +17,10 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_sys
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.names import slot
 from hcm_monitor.logs.reduce import NO_INPUTS
+from hcm_monitor.method import thresholds
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile_file import ProfileSource, load_profile, parse_profile
+from hcm_monitor.storage import write_text
 
 SCREENED_WAFERS = 20_000
 
@@ -124,14 +125,10 @@ def _name(logs: Sources, path: Path | None) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
+        write_text(path, text)
     except OSError as error:
-        if partial.exists():
-            partial.unlink()
         raise HcmError(
             f"The profile cannot be written ({error.strerror}).", "Choose another --out.", path
         ) from None
@@ -185,7 +182,7 @@ def validate(
             ordered = wafers.ids["time"].drop_nulls().sort()
             times += [*ordered.head(1), *ordered.tail(1)]
     percentile = stated.calibration.percentile or 95.0
-    needed = _lots_needed(percentile)
+    needed = max(1, thresholds.needed(percentile / 100))
     return ValidateResult(
         account=read.account,
         wafers=counts["all", "wafers"],
@@ -205,18 +202,10 @@ def validate(
     )
 
 
-def _lots_needed(percentile: float) -> int:
-    """n lots can keep a promise of n / (n + 1) at most."""
-    return max(1, math.ceil(percentile / (100 - percentile) - 1e-9))
-
-
 def _count(wafers: Wafers, profile: Profile) -> dict[tuple[str, str], int]:
     lots = {"all": wafers.ids["lot"]}
     for name in profile.measurements:
-        present = (
-            pl.lit(wafers.values.get_column(target).alias("").is_not_null())
-            for target in profile.targets(name)
-        )
+        present = (pl.lit(wafers.column(target).is_not_null()) for target in profile.targets(name))
         lots[slot(name)] = wafers.ids["lot"].filter(pl.select(pl.any_horizontal(present)).to_series())
     wafer_counts = {(key, "wafers"): len(column) for key, column in lots.items()}
     return wafer_counts | {(key, "lots"): column.n_unique() for key, column in lots.items()}

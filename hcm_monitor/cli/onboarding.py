@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from hcm_monitor.api.onboarding import InitResult, ValidateResult
 from hcm_monitor.drafting.rendering import NO_INPUTS, by_reason
 from hcm_monitor.logs.names import some
+from hcm_monitor.wording import counted
 
 
 def show_init(result: InitResult) -> Iterator[str]:
     layouts = "; ".join(result.layouts)
-    yield f"Read {_count(result.wafers, 'wafer')} from {_count(result.rows, 'row')}: {layouts}."
+    yield f"Read {counted(result.wafers, 'wafer')} from {counted(result.rows, 'row')}: {layouts}."
     roles = {role: some(name) if isinstance(name, list) else name for role, name in result.columns.items()}
     yield "Columns: " + "; ".join(f"{role} = {name}" for role, name in roles.items())
     for name, columns in result.targets.items():
@@ -35,17 +36,18 @@ def show_init(result: InitResult) -> Iterator[str]:
 
 def show_validate(result: ValidateResult) -> Iterator[str]:
     account = result.account
-    files = f" from {_count(len(account.files), 'file')}" if account.files else ""
-    yield f"Read {_count(account.rows_read, 'row')}{files}, and used {account.rows_used:,}."
+    files = f" from {counted(len(account.files), 'file')}" if account.files else ""
+    yield f"Read {counted(account.rows_read, 'row')}{files}, and used {account.rows_used:,}."
     period = " from {:%Y-%m-%d %H:%M} to {:%Y-%m-%d %H:%M}".format(*result.period) if result.period else ""
-    yield f"{_count(result.wafers, 'wafer')} in {_count(result.lots, 'lot')}{period}."
+    yield f"{counted(result.wafers, 'wafer')} in {counted(result.lots, 'lot')}{period}."
     if account.metrology_matched or account.metrology_unmatched:
-        matched = _count(account.metrology_matched, "wafer")
+        matched = counted(account.metrology_matched, "wafer")
         yield f"Metrology: {matched} matched, {account.metrology_unmatched:,} unmatched."
     yield _inputs(result)
     for name, measured in result.measured.items():
         sites = f" at {measured.sites} sites" if measured.sites > 1 else ""
-        yield f"{name}: {_count(measured.wafers, 'wafer')} in {_count(measured.lots, 'lot')} measured{sites}."
+        lots = counted(measured.lots, "lot")
+        yield f"{name}: {counted(measured.wafers, 'wafer')} in {lots} measured{sites}."
     yield from account.notes
     yield _calibration(result)
     if unmeasured := [name for name, measured in result.measured.items() if not measured.wafers]:
@@ -58,7 +60,7 @@ def _inputs(result: ValidateResult) -> str:
     missing = result.account.missing
     gappy = sorted((name for name in result.inputs if name in missing), key=lambda name: -missing[name])
     worst = some((f"{name} ({missing[name]:,} wafers)" for name in gappy), 3)
-    return _count(len(result.inputs), "input") + (
+    return counted(len(result.inputs), "input") + (
         f"; readings are missing in {worst}." if gappy else ", all complete."
     )
 
@@ -70,7 +72,3 @@ def _calibration(result: ValidateResult) -> str:
         return f"There are too few wafers to calibrate at percentile {result.percentile:g}."
     highest = 100 * result.lots // (result.lots + 1)
     return f"Percentile {result.percentile:g} needs {result.lots_needed} lots; these allow {highest} at most."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -16,9 +16,6 @@ class Intervals:
     def sigma(self, raw: Floats) -> Floats:
         return self.temperature * np.maximum(raw, self.floor)
 
-    def half_width(self, raw: Floats) -> Floats:
-        return self.sigma(raw)[:, None] * self.site_factors
-
 
 def fit_intervals(residual: Floats, raw_sigma: Floats, coverage: float) -> Intervals:
     """`residual` is (wafers, sites) and out of sample, with NaN for a missing site."""
@@ -32,9 +29,3 @@ def fit_intervals(residual: Floats, raw_sigma: Floats, coverage: float) -> Inter
     level = min(1.0, coverage * (1 + 1 / len(ratio)))
     quantile = np.nanquantile(ratio / site, level, method="higher")
     return Intervals(floor, temperature, quantile * site / temperature)
-
-
-def weighted_quantile(values: Floats, weights: Floats, level: float) -> float:
-    order = np.argsort(values)
-    total = np.cumsum(weights[order])
-    return float(values[order][min(np.searchsorted(total, level * total[-1]), len(values) - 1)])

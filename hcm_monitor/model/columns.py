@@ -46,8 +46,7 @@ def identity(wafers: Wafers, profile: Profile) -> pl.DataFrame:
 
 
 def measured_series(wafers: Wafers, profile: Profile) -> list[pl.Series]:
-    columns = (column for name in profile.measurements for column in profile.targets(name))
-    return [wafers.column(column).alias(f"measured_{column}") for column in columns]
+    return [wafers.column(column).alias(f"measured_{column}") for column in profile.all_targets()]
 
 
 def score_series(name: str, target: Target, scores: Scores) -> list[pl.Series]:

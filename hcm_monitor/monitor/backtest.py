@@ -15,7 +15,7 @@ from hcm_monitor.method import Bools, Floats
 from hcm_monitor.model import columns
 from hcm_monitor.model.columns import KEY
 from hcm_monitor.model.folder import Stored
-from hcm_monitor.monitor.calibration import Calibration, per_wafer
+from hcm_monitor.monitor.calibration import Calibration, per_wafer, spec_limits
 from hcm_monitor.monitor.choosing import choose, shortlist
 from hcm_monitor.monitor.feedback import sound_rows
 from hcm_monitor.monitor.history import FILES, open_history, scan
@@ -25,10 +25,6 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.storage import fresh_folder
 
 SHARES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0)
-
-
-def _targets(profile: Profile) -> list[str]:
-    return [column for name in profile.measurements for column in profile.targets(name)]
 
 
 def split(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers, Wafers]:
@@ -44,7 +40,7 @@ def split(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers,
         .to_numpy()
     )
     early = order <= train_share * len(wafers)
-    measured = np.any([wafers.column(c).is_not_null().to_numpy() for c in _targets(profile)], axis=0)
+    measured = np.any([wafers.column(c).is_not_null().to_numpy() for c in profile.all_targets()], axis=0)
     if not early.any() or not (measured & ~early).any():
         raise HcmError(
             "That leaves no lots to train on, or no measured wafers to replay.", "Change --train-share."
@@ -68,7 +64,7 @@ def replay(
     progress: Progress | None,
 ) -> list[dict[str, Any]]:
     """Fill folder/history as `score --history` would have, and return a line for each night."""
-    day, targets = wafers.ids["time"].dt.date(), _targets(calibration.profile)
+    day, targets = wafers.ids["time"].dt.date(), calibration.profile.all_targets()
     days, wait = day.unique().sort().to_list(), timedelta(days=max(1, math.ceil(delay / timedelta(days=1))))
     capacities = _capacities([int((day == each).sum()) for each in days], share)
     hidden = pl.DataFrame(
@@ -183,10 +179,7 @@ def evaluate(stored: Stored, profile: Profile, wafers: Wafers, folder: Path, sha
             figures[name]["coverage"] = float(
                 ((lower <= measured) & (measured <= upper))[~np.isnan(measured)].mean()
             )
-            low, high = (
-                per_wafer(profile.measurements[name].spec, table, profile, side)[:, None]
-                for side in ("lower", "upper")
-            )
+            low, high = spec_limits(table, profile, name)
             values = columns.matrix(table, "measured", target.columns)
             out |= ((values < low) | (values > high)).any(1)
     if any(measurement.spec for measurement in profile.measurements.values()):

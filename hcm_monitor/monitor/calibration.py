@@ -107,6 +107,14 @@ def per_wafer(setting: Any, table: pl.DataFrame, profile: Profile, side: str | N
     return found.to_numpy()
 
 
+def spec_limits(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floats, Floats]:
+    """Each wafer's lower and upper limit, as (wafers, 1) to compare with its sites."""
+    spec = profile.measurements[name].spec
+    return per_wafer(spec, table, profile, "lower")[:, None], per_wafer(spec, table, profile, "upper")[
+        :, None
+    ]
+
+
 def thresholds(table: pl.DataFrame, profile: Profile, name: str, percentile_limit: float | None) -> Floats:
     """Each wafer's threshold on u: its tolerance, or else the percentile's limit."""
     tolerance = per_wafer(profile.measurements[name].tolerance, table, profile)

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.model import columns
-from hcm_monitor.monitor.calibration import Calibration, per_wafer
+from hcm_monitor.monitor.calibration import Calibration, spec_limits
 
 RANDOM_SHARE = 0.25
 _NEXT_IN_LOT = 0.93  # each further wafer of a lot is worth this much of the one before
@@ -22,9 +22,7 @@ def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]
         nearness[f"uncertainty:{name}"] = (table[f"u_{name}"] / table[f"threshold_{name}"]).to_numpy()
         if measurement.spec:
             pred, upper = (columns.matrix(table, kind, profile.targets(name)) for kind in ("pred", "upper"))
-            low, high = (
-                per_wafer(measurement.spec, table, profile, side)[:, None] for side in ("lower", "upper")
-            )
+            low, high = spec_limits(table, profile, name)
             room, half = np.fmin(pred - low, high - pred), upper - pred + 1e-30
             nearness[f"spec_risk:{name}"] = np.nan_to_num(half / np.maximum(room, half / 3)).max(1)
     nearness["bad_data"] = table["reasons"].list.contains("bad_data").to_numpy().astype(float)

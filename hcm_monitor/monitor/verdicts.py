@@ -5,7 +5,7 @@ import polars as pl
 
 from hcm_monitor.method import Bools
 from hcm_monitor.model import columns
-from hcm_monitor.monitor.calibration import per_wafer
+from hcm_monitor.monitor.calibration import spec_limits
 from hcm_monitor.profile import Profile
 
 # How bad each reason is, for "worst first".
@@ -31,8 +31,8 @@ def has_reason(*kinds: str) -> pl.Expr:
 
 def _against_spec(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Bools, Bools]:
     """Out of spec and near it. A site that was not measured is judged by its prediction."""
-    sites, spec = profile.targets(name), profile.measurements[name].spec
-    low, high = (per_wafer(spec, table, profile, side)[:, None] for side in ("lower", "upper"))
+    sites = profile.targets(name)
+    low, high = spec_limits(table, profile, name)
     measured, lower, upper = (columns.matrix(table, kind, sites) for kind in ("measured", "lower", "upper"))
     value = np.where(np.isnan(measured), columns.matrix(table, "pred", sites), measured)
     out = np.asarray(((value < low) | (value > high)).any(1))
@@ -77,9 +77,7 @@ def judge(table: pl.DataFrame, profile: Profile, classes: dict[str, list[str]]) 
 def judge_lots(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     """A lot is flagged if any of its wafers is flagged or unscored."""
     names, status = list(profile.measurements), pl.col("status")
-    measured = pl.any_horizontal(
-        pl.col(f"measured_{c}").is_not_null() for m in names for c in profile.targets(m)
-    )
+    measured = pl.any_horizontal(pl.col(f"measured_{c}").is_not_null() for c in profile.all_targets())
     context = columns.context_columns(profile).values()
     return wafers.group_by("lot").agg(
         pl.when((status != "unflagged").any())

@@ -28,7 +28,7 @@ def gather(logs: Logs, seed: int) -> Wafers:
     """
     profile, kept = logs.profile, []
     share = MOST_WAFERS / max(logs.account.wafers, 1)
-    targets = [column for name in profile.measurements for column in profile.targets(name)]
+    targets = profile.all_targets()
     for part in logs.parts:
         wafers = part.load()
         wafers = wafers.take(wafers.ids["problem"].is_null().to_numpy())
