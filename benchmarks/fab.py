@@ -16,7 +16,7 @@ from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
 from hcm_monitor.method.metrics import auroc, spearman
-from hcm_monitor.profile_file import load_profile
+from hcm_monitor.profile.loading import load_profile
 
 PROFILES = Path(__file__).parents[1] / "profiles"
 SEEDS = range(3)

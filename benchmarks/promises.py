@@ -13,7 +13,7 @@ from tables import markdown
 
 import hcm_monitor
 from hcm_monitor.method.metrics import site_rms, spearman
-from hcm_monitor.profile_file import load_profile
+from hcm_monitor.profile.loading import load_profile
 from hcm_monitor.sample.line import EXCURSIONS, PROFILE, SITE_NAMES, TOOLS, simulate
 
 SITES = {"thickness": SITE_NAMES, "ttv": ["ttv"], "bow": ["bow"], "warp": ["warp"]}

@@ -18,11 +18,11 @@ from tables import markdown
 from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, write_line
 
 import hcm_monitor
+from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
 from hcm_monitor.model.folder import load_model
 from hcm_monitor.model.model import BLOCK
-from hcm_monitor.monitor.calibration import load_calibration
-from hcm_monitor.monitor.scoring import Scorer
+from hcm_monitor.nightly.issuing import Scorer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
 

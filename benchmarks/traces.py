@@ -19,7 +19,7 @@ import polars as pl
 
 from hcm_monitor.cluster import Runner, connect, serial
 from hcm_monitor.logs import read_logs
-from hcm_monitor.profile_file import load_profile
+from hcm_monitor.profile.loading import load_profile
 
 SIGNALS, SECONDS, WAFERS_PER_FILE = 20, 300, 250
 PROFILE = {

@@ -10,8 +10,8 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 
 if TYPE_CHECKING:
     from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
-    from hcm_monitor.api.nightly import ScoreResult, report, score
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
+    from hcm_monitor.api.scoring import ScoreResult, report, score
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
 
 __version__ = "0.1.0"
@@ -40,7 +40,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
-        for part in ("nightly", "learning", "onboarding", "trials"):
+        for part in ("scoring", "learning", "onboarding", "trials"):
             if hasattr(module := import_module(f"hcm_monitor.api.{part}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,18 +10,18 @@ from typing import Any
 import polars as pl
 
 from hcm_monitor.api import PathLike
+from hcm_monitor.calibration import calibrating
+from hcm_monitor.calibration.record import Calibration, load_calibration, save_calibration
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.logs import Account, Logs, Progress, Sources, open_logs, read_logs
-from hcm_monitor.model.columns import KEY
 from hcm_monitor.model.earlier import merge_records
 from hcm_monitor.model.folder import Stored, load_model, save_model
-from hcm_monitor.monitor import calibrating
-from hcm_monitor.monitor.calibration import Calibration, load_calibration, save_calibration
-from hcm_monitor.monitor.quality import Quality, assess
-from hcm_monitor.profile_file import ProfileSource, load_profile
+from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.reporting import write_card
-from hcm_monitor.storage import check_replaceable, staged
+from hcm_monitor.storage.folders import check_replaceable, staged
+from hcm_monitor.table.columns import KEY
+from hcm_monitor.table.quality import Quality, assess
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ from hcm_monitor.drafting.sampling import sample_tables
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.names import slot
-from hcm_monitor.logs.reduce import NO_INPUTS
+from hcm_monitor.logs.passes.reduce import NO_INPUTS
 from hcm_monitor.method import thresholds
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile_file import ProfileSource, load_profile, parse_profile
-from hcm_monitor.storage import write_text
+from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
+from hcm_monitor.storage.folders import write_text
 
 SCREENED_WAFERS = 20_000
 

@@ -8,18 +8,18 @@ from typing import Any
 
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train, train_on
-from hcm_monitor.api.nightly import ScoreResult, report, score
+from hcm_monitor.api.scoring import ScoreResult, report, score
+from hcm_monitor.calibration.record import as_plain
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.logs import Logs, Part, Progress, Sources, read_logs
 from hcm_monitor.model.folder import load_model
-from hcm_monitor.monitor import backtest as replaying
-from hcm_monitor.monitor.calibration import as_plain
 from hcm_monitor.profile import parse_duration
-from hcm_monitor.profile_file import ProfileSource, load_profile
+from hcm_monitor.profile.loading import ProfileSource, load_profile
+from hcm_monitor.replay import backtest as replaying
 from hcm_monitor.reporting import write_backtest
 from hcm_monitor.sample.line import write_sample
-from hcm_monitor.storage import check_replaceable, read_json, staged, write_json
+from hcm_monitor.storage.folders import check_replaceable, read_json, staged, write_json
 
 
 @dataclass(frozen=True)

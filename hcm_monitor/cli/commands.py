@@ -102,7 +102,7 @@ def init(
 
     Example: hcm-monitor init logs/ --target 'thk_*' bow
     """
-    from hcm_monitor.cli.onboarding import show_init
+    from hcm_monitor.cli.first_steps import show_init
 
     with reported():
         result = api.init(logs, target, out=out, overwrite=overwrite, **_reading(metrology, scheduler))
@@ -121,7 +121,7 @@ def validate(
 
     Example: hcm-monitor validate logs/ --profile profile.yaml
     """
-    from hcm_monitor.cli.onboarding import show_validate
+    from hcm_monitor.cli.first_steps import show_validate
 
     with reported():
         result = api.validate(logs, profile=profile, **_reading(metrology, scheduler))

@@ -12,7 +12,7 @@ from hcm_monitor.wording import amount, counted, percent, reason_in_words
 
 if TYPE_CHECKING:
     from hcm_monitor import BacktestResult, CalibrateResult, DemoResult, ScoreResult, TrainResult
-    from hcm_monitor.monitor.quality import Quality
+    from hcm_monitor.table.quality import Quality
 
 _LISTED = 8
 
@@ -148,7 +148,7 @@ def show_score(result: ScoreResult) -> Iterator[str]:
 
 
 def _some_reasons(reasons: list[str]) -> str:
-    from hcm_monitor.monitor.verdicts import SEVERITY
+    from hcm_monitor.nightly.verdicts import SEVERITY
 
     worst = sorted(reasons, key=lambda reason: -SEVERITY[reason.partition(":")[0]])
     return "; ".join(map(reason_in_words, worst[:2])) + f"; {len(worst) - 2} more" * (len(worst) > 2)

@@ -11,10 +11,10 @@ from hcm_monitor.drafting.sampling import Sample
 from hcm_monitor.drafting.structure import MAX_CONTEXT, Ids, Table, find_ids, find_table, site_settings
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.layout import suggest
+from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
 from hcm_monitor.logs.names import Selection, matches, natural
-from hcm_monitor.logs.numbers import NumberReader, without_sentinels
-from hcm_monitor.logs.rows import FILE_NAME, ROW_NUMBER
+from hcm_monitor.logs.shapes.layout import suggest
+from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import Profile, fold
 
 POSITION = "position_in_lot"

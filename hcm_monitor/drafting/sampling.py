@@ -9,15 +9,15 @@ import polars as pl
 
 from hcm_monitor.drafting import vocabulary
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.clutter import data_rows
-from hcm_monitor.logs.formats import format_of, naming, open_sheet
-from hcm_monitor.logs.labels import to_labels
-from hcm_monitor.logs.listing import Sources, list_sources, partition_values
-from hcm_monitor.logs.numbers import NumberReader, without_sentinels
-from hcm_monitor.logs.parquet import parquet_table
-from hcm_monitor.logs.raw import Format, RawTable, frame_table
-from hcm_monitor.logs.rows import FILE_NAME
-from hcm_monitor.logs.times import TimeReader
+from hcm_monitor.logs.cells.labels import to_labels
+from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
+from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.files.clutter import data_rows
+from hcm_monitor.logs.files.formats import format_of, naming, open_sheet
+from hcm_monitor.logs.files.listing import Sources, list_sources, partition_values
+from hcm_monitor.logs.files.parquet import parquet_table
+from hcm_monitor.logs.files.raw import Format, RawTable, frame_table
+from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings, fold
 
 MAX_FILES = 60

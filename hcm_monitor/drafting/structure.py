@@ -8,8 +8,8 @@ import polars as pl
 
 from hcm_monitor.drafting import vocabulary as v
 from hcm_monitor.drafting.sampling import Sample
-from hcm_monitor.logs.layout import Kind
-from hcm_monitor.logs.rows import FILE_NAME, ROW_NUMBER
+from hcm_monitor.logs.shapes.layout import Kind
+from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import fold
 
 MAX_CONTEXT = 50  # values; more are more likely ids than tools or products

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from hcm_monitor.logs.findings import Findings
 from hcm_monitor.logs.names import natural, some
-from hcm_monitor.logs.reduce import UNMATCHED, Tally
-from hcm_monitor.logs.resolve import origin_columns
+from hcm_monitor.logs.passes.reduce import UNMATCHED, Tally
+from hcm_monitor.logs.shapes.resolve import origin_columns
 from hcm_monitor.profile import Profile, fold
 
 

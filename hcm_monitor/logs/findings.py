@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.raw import MAX_COLUMNS
+from hcm_monitor.logs.files.raw import MAX_COLUMNS
 from hcm_monitor.profile import fold
 
 MAX_CATEGORIES = 2_000

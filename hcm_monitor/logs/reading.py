@@ -13,16 +13,16 @@ import polars as pl
 from hcm_monitor.cluster import Runner, serial, slots
 from hcm_monitor.errors import HcmError, NoWafersError
 from hcm_monitor.logs.account import Account, settle
+from hcm_monitor.logs.files.listing import Sources, list_sources
 from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.listing import Sources, list_sources
 from hcm_monitor.logs.names import some
-from hcm_monitor.logs.reduce import Part, Reduce, Tally, find_tables
-from hcm_monitor.logs.repeats import REWORK
-from hcm_monitor.logs.resolve import resolve
-from hcm_monitor.logs.scan import Scan, count_buckets, cut, share_out
-from hcm_monitor.logs.store import Buckets
-from hcm_monitor.logs.table import Wafers
-from hcm_monitor.logs.traces import summary_names
+from hcm_monitor.logs.passes.buckets import Buckets
+from hcm_monitor.logs.passes.reduce import Part, Reduce, Tally, find_tables
+from hcm_monitor.logs.passes.scan import Scan, count_buckets, cut, share_out
+from hcm_monitor.logs.shapes.repeats import REWORK
+from hcm_monitor.logs.shapes.resolve import resolve
+from hcm_monitor.logs.shapes.traces import summary_names
+from hcm_monitor.logs.wafers import Wafers
 from hcm_monitor.profile import Profile
 
 Item = TypeVar("Item")

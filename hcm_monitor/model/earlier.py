@@ -7,7 +7,7 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.table import Wafers
+from hcm_monitor.logs.wafers import Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.method.metrics import site_mean
 from hcm_monitor.model.encoding import Encoder

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.table import Wafers
+from hcm_monitor.logs.wafers import Wafers
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.novelty import Novelty, fit_novelty
 from hcm_monitor.model.network import soft_clip

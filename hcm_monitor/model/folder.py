@@ -19,7 +19,7 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head, Mlp, Network
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
-from hcm_monitor.storage import read_json, write_json
+from hcm_monitor.storage.folders import read_json, write_json
 
 # The names of these classes and of their fields are part of the stored format.
 _PARTS = {part.__name__: part for part in (Earlier, Encoder, Head, Memory, Mlp, Network, Novelty, Target)}

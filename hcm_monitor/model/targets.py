@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.table import Wafers
+from hcm_monitor.logs.wafers import Wafers
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.novelty import context_offsets
 

@@ -6,24 +6,24 @@ The imports wait until a page is wanted, so that `score --no-report` does not pa
 
 from pathlib import Path
 
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.model.folder import Stored
-from hcm_monitor.monitor.calibration import Calibration
 
 
 def write_report(run: Path, page: Path) -> None:
-    from hcm_monitor.reporting import nightly
+    from hcm_monitor.reporting import run_page as nightly
 
     nightly.write(run, page)
 
 
 def write_card(stored: Stored, calibration: Calibration | None) -> Path:
-    from hcm_monitor.reporting import card
+    from hcm_monitor.reporting import card_page as card
 
     card.write(stored, calibration, page := stored.folder / "card.html")
     return page
 
 
 def write_backtest(folder: Path) -> None:
-    from hcm_monitor.reporting import backtest
+    from hcm_monitor.reporting import backtest_page as backtest
 
     backtest.write(folder)

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.method import Floats, metrics
-from hcm_monitor.model import columns
 from hcm_monitor.profile import ByContext, Measurement, Profile
 from hcm_monitor.reporting.chart import Chart, bulk, number_axis, share_axis
+from hcm_monitor.table import columns
 from hcm_monitor.wording import amount, percent
 
 FEWEST_FOR_CURVE = 30

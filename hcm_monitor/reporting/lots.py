@@ -5,12 +5,13 @@ from typing import Any
 
 import polars as pl
 
-from hcm_monitor.model.columns import context_columns
 from hcm_monitor.profile import Profile
-from hcm_monitor.reporting import findings, slots
-from hcm_monitor.reporting.formats import some, worst_first
-from hcm_monitor.reporting.run import MOST_FLAGGED, Run
+from hcm_monitor.reporting import evidence as findings
+from hcm_monitor.reporting import slots
+from hcm_monitor.reporting.display import some, worst_first
+from hcm_monitor.reporting.excerpt import MOST_FLAGGED, Run
 from hcm_monitor.reporting.wafer_map import wafer_maps
+from hcm_monitor.table.columns import context_columns
 
 MOST_CHARTS, MOST_FINDINGS, MOST_SUGGESTED = 6, 8, 3
 _CHOICES = {

@@ -6,8 +6,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hcm_monitor import __version__, wording
-from hcm_monitor.reporting import formats
-from hcm_monitor.storage import write_text
+from hcm_monitor.reporting import display as formats
+from hcm_monitor.storage.folders import write_text
 
 _TEMPLATES = Environment(
     loader=PackageLoader("hcm_monitor.reporting"),

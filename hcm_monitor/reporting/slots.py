@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.record import per_wafer
 from hcm_monitor.method import Floats
-from hcm_monitor.monitor.calibration import per_wafer
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.chart import Chart, number_axis, slot_axis
 

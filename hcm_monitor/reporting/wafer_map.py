@@ -7,7 +7,7 @@ import polars as pl
 
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.profile import Profile, fold
-from hcm_monitor.reporting.formats import rounded
+from hcm_monitor.reporting.display import rounded
 from hcm_monitor.reporting.slots import values_of
 
 MOST_SITES = 250

@@ -7,8 +7,8 @@ from torch import Tensor
 from hcm_monitor.method import Floats
 from hcm_monitor.model.memory import distances
 from hcm_monitor.model.network import Mlp
+from hcm_monitor.training.backbone import Regressor, parameter_groups
 from hcm_monitor.training.loop import optimise, to_tensor
-from hcm_monitor.training.network import Regressor, parameter_groups
 from hcm_monitor.training.problem import Problem
 
 

@@ -11,12 +11,12 @@ import torch
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
-from hcm_monitor.model import columns
 from hcm_monitor.model.earlier import TAIL, merge_records
 from hcm_monitor.model.encoding import Encoder, fit_encoder
 from hcm_monitor.model.model import Model, given_origins, in_units
 from hcm_monitor.model.targets import Target, fit_usual
 from hcm_monitor.profile import Profile
+from hcm_monitor.table import columns
 from hcm_monitor.training.loop import pick_device
 from hcm_monitor.training.preparation import established, fit_target, plan_earlier, require_enough
 from hcm_monitor.training.problem import Problem, Task, assign_folds

@@ -12,8 +12,8 @@ from hcm_monitor.model.memory import Memory
 from hcm_monitor.model.network import Head, Mlp, dissent, origin_clues
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, mixup
 from hcm_monitor.profile import TrainingSettings
+from hcm_monitor.training.backbone import Backbone, export, parameter_groups
 from hcm_monitor.training.loop import Sampler, optimise, to_array, to_tensor
-from hcm_monitor.training.network import Backbone, export, parameter_groups
 from hcm_monitor.training.problem import Problem, Task, cross_predict
 
 # Over √wafers; the folds choose among them. A head that also predicts the target gets lighter ones.

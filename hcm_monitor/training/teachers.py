@@ -14,8 +14,8 @@ from torch.nn.functional import huber_loss
 
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.metrics import site_mean
+from hcm_monitor.training.backbone import Regressor, parameter_groups
 from hcm_monitor.training.loop import Sampler, optimise, to_tensor
-from hcm_monitor.training.network import Regressor, parameter_groups
 from hcm_monitor.training.problem import Predictor, Problem, Teacher, cross_predict
 
 Fit = Callable[[Floats, Floats], Predictor]

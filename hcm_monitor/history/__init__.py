@@ -1,0 +1,1 @@
+"""The append-only record of past nights: its one reader and writer."""

@@ -1,0 +1,1 @@
+"""Raw cells to numbers, times and labels."""

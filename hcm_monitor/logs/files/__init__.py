@@ -1,0 +1,1 @@
+"""Files of each format to raw tables."""

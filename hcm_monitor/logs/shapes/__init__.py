@@ -1,0 +1,1 @@
+"""Wide, long and trace tables to one row per wafer."""

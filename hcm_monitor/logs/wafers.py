@@ -1,0 +1,49 @@
+"""The checked table of wafers that every command works on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+KEY = ["lot", "wafer"]  # what identifies a wafer
+ID_SCHEMA = pl.Schema(
+    {
+        "row": pl.Int64(),  # unique, and rises with input order; need not be dense
+        "lot": pl.String(),
+        "wafer": pl.String(),
+        "time": pl.Datetime("us"),
+        "problem": pl.String(),  # why the wafer cannot be used, in words; null if it can
+        "logged": pl.Boolean(),  # false for a wafer known only from the metrology table
+    }
+)
+
+
+@dataclass(frozen=True)
+class Wafers:
+    """One row per wafer. `values` goes by the user's names, so it is kept apart from `ids`.
+
+    Context and class columns are text. Every other column is Float64, finite or null.
+    """
+
+    ids: pl.DataFrame
+    values: pl.DataFrame
+
+    def __len__(self) -> int:
+        return self.ids.height
+
+    def column(self, name: str) -> pl.Series:
+        """Unnamed, since polars reads a name like ^P$ as a pattern."""
+        return self.values.get_column(name).alias("")
+
+    def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
+        """(wafers, names), with NaN for no reading."""
+        if not names:
+            return np.empty((len(self), 0))
+        return pl.DataFrame([self.values.get_column(name) for name in names]).to_numpy(writable=True)
+
+    def take(self, rows: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Wafers":
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+        return Wafers(self.ids[rows, :], self.values[rows, :])

@@ -1,1 +1,0 @@
-"""From scores to verdicts: calibration, flags, the history, model health and what to measure."""

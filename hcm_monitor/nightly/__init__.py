@@ -1,0 +1,1 @@
+"""One night: wafers to predictions, verdicts, what to measure, health and the run folder."""

@@ -1,0 +1,58 @@
+"""Frames that wait between two steps: in memory, or in a scratch file that every worker can see."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from hcm_monitor.errors import HcmError
+
+
+@dataclass(frozen=True)
+class FrameOnDisk:
+    """Some bytes of a scratch file."""
+
+    path: Path
+    start: int
+    size: int
+
+
+ParkedFrame = pl.DataFrame | FrameOnDisk
+
+
+def park(frames: Iterable[pl.DataFrame], folder: Path | None) -> list[ParkedFrame]:
+    """Without a folder the frames stay in memory.
+
+    Each call writes a file of its own, so a task that runs twice spoils nothing.
+    """
+    if folder is None:
+        return list(frames)
+    path = folder / f"{uuid.uuid4().hex}.arrow"
+    parked: list[ParkedFrame] = []
+    try:
+        with path.open("wb") as file:
+            for frame in frames:
+                start = file.tell()
+                size = file.write(frame.write_ipc(None).getbuffer())
+                parked.append(FrameOnDisk(path, start, size))
+    except OSError as error:
+        raise _unusable(error, folder) from None
+    return parked
+
+
+def fetch(frame: ParkedFrame) -> pl.DataFrame:
+    if isinstance(frame, pl.DataFrame):
+        return frame
+    try:
+        with frame.path.open("rb") as file:
+            file.seek(frame.start)
+            return pl.read_ipc(file.read(frame.size))
+    except OSError as error:
+        raise _unusable(error, frame.path) from None
+
+
+def _unusable(error: OSError, where: Path) -> HcmError:
+    remedy = "Point TMPDIR at a folder with room, which every Dask worker can see too."
+    return HcmError(f"The scratch folder cannot be used ({error.strerror}).", remedy, where)
