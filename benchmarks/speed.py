@@ -20,9 +20,9 @@ from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, 
 import hcm_monitor
 from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
-from hcm_monitor.model.folder import load_model
 from hcm_monitor.model.model import BLOCK
-from hcm_monitor.nightly.issuing import Scorer
+from hcm_monitor.model.saved import load_model
+from hcm_monitor.nightly.issuing import Predictor
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
 
@@ -43,7 +43,8 @@ def ours(folder, train, test):
     hcm_monitor.calibrate(model=folder)
     stored = load_model(folder)
     model, wafers = stored.model, read_logs(test, stored.model.profile)[0]
-    scorer, x = Scorer(model, load_calibration(stored), model.tail, {}, []), wafers.numbers(INPUTS)
+    predictor = Predictor(model, load_calibration(stored), model.tail)
+    x = wafers.numbers(INPUTS)
     error = model.predict(wafers, x, model.tail)["thickness"].prediction - test.select(SITES).to_numpy()
 
     def five_passes():
@@ -60,7 +61,7 @@ def ours(folder, train, test):
             np.sqrt(np.mean(error**2)),
             lambda: model.predict(wafers, x, model.tail),
         ),
-        ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: scorer.issue(wafers)),
+        ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: predictor.issue(wafers)),
         ("floor: bare matrix products", None, None, products_only(model.network, x)),
         ("five of our network", None, None, five_passes),
     ]
@@ -74,7 +75,8 @@ def rivals(train, test, sites):
         predict = PEERS[name](x, y[:, :some], lot, 0)
         seconds = time.perf_counter() - start
         error = predict(x_test)[0] - test.select(SITES[:some]).to_numpy()
-        name += f", only {some} of the {len(SITES)} sites" * (some < len(SITES))
+        if some < len(SITES):
+            name += f", only {some} of the {len(SITES)} sites"
         print(f"{name}: trained in {seconds:.0f} s", file=sys.stderr)
         yield name, seconds, np.sqrt(np.mean(error**2)), lambda predict=predict: predict(x_test)
 

@@ -41,6 +41,7 @@ def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
         for part in ("scoring", "learning", "onboarding", "trials"):
-            if hasattr(module := import_module(f"hcm_monitor.api.{part}"), name):
+            module = import_module(f"hcm_monitor.api.{part}")
+            if hasattr(module, name):
                 return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,10 +1,11 @@
 import re
 from pathlib import Path
 
+import duckdb
 import polars as pl
 import pytest
 import typer
-from lines import run
+from lines import changed, run
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
@@ -13,7 +14,7 @@ from hcm_monitor.cli.commands import spread_targets
 from hcm_monitor.sample import line
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")])
 COMMANDS = typer.main.get_command(app).commands
 
 
@@ -22,7 +23,9 @@ def test_every_command_and_option_is_in_the_manual_and_in_python(name):
     manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
     assert f"## `{name}" in manual
     options = {option for parameter in COMMANDS[name].params for option in parameter.opts if option[0] == "-"}
-    assert {option for option in options if option not in manual} == set()
+    shared, *sections = manual.split("\n## ")
+    own = next(section for section in sections if re.match(rf"`{name}\b", section))
+    assert options - set(re.findall(r"--[a-z][a-z-]*", shared + own)) == set()
     assert callable(getattr(hcm_monitor, name))
     assert run(name, "--help").exit_code == 0
 
@@ -31,6 +34,30 @@ def test_every_command_and_option_is_in_the_manual_and_in_python(name):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_file_that_the_contributors_page_names_exists():
+    page = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", page)
+    assert len(paths) > 20
+    assert [
+        path for path in paths if not any((top / path).exists() for top in (ROOT, ROOT / "hcm_monitor"))
+    ] == []
+
+
+def test_the_manuals_sql_gives_each_measured_wafer_once_with_its_latest_values(
+    model, night, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    first = changed(night, 0, bow=1.0)
+    hcm_monitor.score(first, model=model, out="a", history="history", report=False)
+    corrected = changed(first, 0, bow=40.0, incoming_bow=9.0)
+    updated = hcm_monitor.score(corrected, model=model, out="b", history="history", report=False).wafers()
+    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/nightly.md").read_text(encoding="utf-8"), re.S)
+    rows = duckdb.connect().sql(query).pl()
+    assert rows.height == corrected["bow"].count()
+    columns = ["lot", "wafer", "pred_bow", "measured_bow"]
+    assert rows.select(columns).row(0) == updated.select(columns).row(0)
 
 
 def test_the_sample_in_the_repository_is_the_simulators(tmp_path):

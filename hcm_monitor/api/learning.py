@@ -1,27 +1,25 @@
 """The verbs that make a model: `train` and `calibrate`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
-from itertools import count
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.calibration import calibrating
-from hcm_monitor.calibration.record import Calibration, load_calibration, save_calibration
+from hcm_monitor.calibration.options import base_profile, with_options
+from hcm_monitor.calibration.procedure import calibrate_table
+from hcm_monitor.calibration.record import Calibration, save_calibration
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
-from hcm_monitor.logs import Account, Logs, Progress, Sources, open_logs, read_logs
-from hcm_monitor.model.earlier import merge_records
-from hcm_monitor.model.folder import Stored, load_model, save_model
+from hcm_monitor.logs import KEY, Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
+from hcm_monitor.model.facts import WildValue
+from hcm_monitor.model.outputs import unseen_table
+from hcm_monitor.model.saved import SavedModel, load_model
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.reporting import write_card
 from hcm_monitor.storage.folders import check_replaceable, staged
-from hcm_monitor.table.columns import KEY
-from hcm_monitor.table.quality import Quality, assess
+from hcm_monitor.table.quality import Quality
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class TrainResult:
     units: dict[str, str]
     classes: list[str]  # the measurements that are classes
     quality: dict[str, Quality]
-    wild: list[dict[str, Any]]
+    wild: list[WildValue]
     account: Account
     notes: list[str]
 
@@ -61,73 +59,45 @@ def train(
     progress: Progress | None = None,
 ) -> TrainResult:
     """Learn a model from logs, and write it to the folder `model`."""
-    settings, folder = load_profile(profile), Path(model)
+    settings = load_profile(profile)
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"There is no device {device!r}.", "Use auto, cpu or cuda.")
     if seed is not None:
-        settings = load_profile(
-            settings.model_dump() | {"training": settings.training.model_dump() | {"seed": seed}}
-        )
-    check_replaceable(folder, "model", overwrite)
+        plain = settings.model_dump()
+        plain["training"]["seed"] = seed
+        settings = load_profile(plain)
+    check_replaceable(Path(model), "model", overwrite)
     with (
         connect(scheduler) as runner,
         open_logs(logs, settings, metrology=metrology, runner=runner, progress=progress) as read,
     ):
-        return train_on(read, folder, device, overwrite, progress)
+        return train_on(read, Path(model), device=device, overwrite=overwrite, progress=progress)
 
 
 def train_on(
-    logs: Logs, folder: Path, device: str, overwrite: bool, progress: Progress | None
+    logs: Logs, folder: Path, *, device: str, overwrite: bool, progress: Progress | None
 ) -> TrainResult:
     if not logs.parts:
         raise NoWafersError(" ".join(["The logs hold no wafers.", *logs.account.notes]), "Check the paths.")
-    from hcm_monitor.training.fit import fit_model  # torch takes seconds to import
-    from hcm_monitor.training.preparation import MOST_WAFERS, gather
+    from hcm_monitor.training.job import train_into  # torch takes seconds to import
 
-    profile, steps = logs.profile, count()
-    learned = sum(measurement.origin not in ("zero", "mean") for measurement in profile.measurements.values())
-    stages = len(profile.measurements) + 1 + (learned + 2 if learned else 0)
     with staged(folder, "model", overwrite) as draft:
-        wafers = gather(logs, profile.training.seed)
-        trained = fit_model(
-            wafers, profile, device, lambda stage: progress(stage, next(steps), stages) if progress else None
-        )
-        unseen, notes = trained.unseen, list(logs.account.notes)
-        quality = {name: assess(unseen, profile, name) for name in profile.measurements}
-        if trained.facts["too_sparse"]:
-            notes.append(
-                f"Wafers left out for lacking over half of their inputs: {trained.facts['too_sparse']:,}."
-            )
-        if logs.account.wafers > MOST_WAFERS:
-            notes.append(
-                f"Trained on a sample of whole lots: {unseen.height:,} of {logs.account.wafers:,} wafers."
-            )
-        facts: dict[str, Any] = trained.facts | {
-            "trained_at": datetime.now(UTC).isoformat(timespec="seconds"),
-            "wafers": unseen.height,
-            "lots": unseen["lot"].n_unique(),
-            "period": unseen.select(first=pl.col("time").min(), last=pl.col("time").max()).row(0, named=True),
-            "quality": {name: asdict(found) for name, found in quality.items()},
-            "logs": asdict(logs.account),
-            "notes": notes,
-        }
-        stored = save_model(draft, trained.model, unseen, facts)
-        card = folder / write_card(stored, None).name
-    units = {name: measurement.unit for name, measurement in profile.measurements.items()}
-    classes = [name for name, target in trained.model.targets.items() if target.classes]
+        saved = train_into(draft, logs, device, progress)
+        card = write_card(saved, None)
+    facts = saved.training
     return TrainResult(
-        folder,
-        stored.id,
-        card,
-        facts["wafers"],
-        facts["lots"],
-        facts["device"],
-        units,
-        classes,
-        quality,
-        facts["wild"],
-        logs.account,
-        notes,
+        model=folder,
+        model_id=saved.id,
+        card=folder / card.name,
+        wafers=facts.wafers,
+        lots=facts.lots,
+        device=facts.device,
+        units={name: measurement.unit for name, measurement in logs.profile.measurements.items()},
+        classes=[name for name, target in saved.model.targets.items() if target.classes],
+        quality=facts.quality,
+        wild=facts.wild,
+        account=facts.logs,
+        notes=facts.notes,
     )
 
 
@@ -146,42 +116,44 @@ def calibrate(
     progress: Progress | None = None,
 ) -> CalibrateResult:
     """Set thresholds and intervals, from the model's own unseen lots or from new logs."""
-    stored = load_model(Path(model))
-    try:
-        base = load_calibration(stored).base_profile  # specs from an earlier --profile stay
-    except HcmError:
-        base = stored.model.profile
-    if profile is not None:
-        base = calibrating.with_limits(stored.model.profile, load_profile(profile))
-    settings = calibrating.with_options(base, percentile, per, tolerance)
+    saved = load_model(Path(model))
+    base = base_profile(saved, None if profile is None else load_profile(profile))
+    settings = with_options(base, percentile, per, tolerance)
     if logs is None and metrology is not None:
         raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
-    table = stored.unseen() if logs is None else _score_new(stored, logs, metrology, scheduler, progress)
-    source = "training" if logs is None else "logs"
-    calibration = calibrating.calibrate_table(stored, table, base, settings, exclude_lots, source)
-    save_calibration(stored, calibration)
-    return CalibrateResult(stored.folder, write_card(stored, calibration), calibration)
+    if logs is None:
+        table = saved.unseen()
+    else:
+        with connect(scheduler) as runner:
+            wafers, _, account = read_logs(
+                logs, saved.model.profile, metrology=metrology, scoring=True, runner=runner, progress=progress
+            )
+        table = _as_unseen(saved, wafers, account)
+    calibration = calibrate_table(
+        table,
+        profile=settings,
+        base_profile=base,
+        excluded_lots=exclude_lots,
+        source="training" if logs is None else "logs",
+        weights_hash=saved.weights_hash,
+    )
+    save_calibration(saved, calibration)
+    return CalibrateResult(saved.folder, write_card(saved, calibration), calibration)
 
 
-def _score_new(
-    stored: Stored, logs: Sources, metrology: Sources | None, scheduler: str | None, progress: Progress | None
-) -> pl.DataFrame:
-    model = stored.model
-    with connect(scheduler) as runner:
-        wafers, _, account = read_logs(
-            logs, model.profile, metrology=metrology, scoring=True, runner=runner, progress=progress
-        )
+def _as_unseen(saved: SavedModel, wafers: Wafers, account: Account) -> pl.DataFrame:
     if account.absent:
         raise HcmError(
             f"The logs lack {account.absent[0]!r}, which the model uses.",
             "Calibrate on complete logs.",
             account.files[0] if account.files else None,
         )
-    if (seen := wafers.ids.join(stored.unseen(), KEY, how="semi")).height:
+    seen = wafers.ids.join(saved.unseen(), KEY, how="semi")
+    if seen.height:
         raise HcmError(
             f"The model was trained on {seen.height:,} of these wafers, "
             f"such as lot {seen['lot'][0]} wafer {seen['wafer'][0]}.",
             "Give only later lots, or no logs at all to use the scores stored in training.",
         )
-    record = merge_records([model.tail, model.record(wafers)]) if model.earlier else model.tail
-    return calibrating.score_unseen(model, wafers, record)
+    model = saved.model
+    return unseen_table(model, wafers, model.tail_with([model.known_from(wafers)]))

@@ -20,7 +20,7 @@ from hcm_monitor.logs.passes.reduce import NO_INPUTS
 from hcm_monitor.method import thresholds
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
-from hcm_monitor.storage.folders import write_text
+from hcm_monitor.storage.atomic import write_text
 
 SCREENED_WAFERS = 20_000
 

@@ -9,17 +9,21 @@ from typing import Any
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train, train_on
 from hcm_monitor.api.scoring import ScoreResult, report, score
-from hcm_monitor.calibration.record import as_plain
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.logs import Logs, Part, Progress, Sources, read_logs
-from hcm_monitor.model.folder import load_model
-from hcm_monitor.profile import parse_duration
+from hcm_monitor.model.saved import load_model
+from hcm_monitor.nightly.night import Night
+from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.replay import backtest as replaying
+from hcm_monitor.replay import catches
+from hcm_monitor.replay.backtest import Backtest, TrainedOn, save_backtest
+from hcm_monitor.replay.days import Sampling, replay, split_by_time
 from hcm_monitor.reporting import write_backtest
 from hcm_monitor.sample.line import write_sample
-from hcm_monitor.storage.folders import check_replaceable, read_json, staged, write_json
+from hcm_monitor.storage.documents import from_json, to_json, write_json
+from hcm_monitor.storage.folders import check_replaceable, staged
+from hcm_monitor.storage.migrations import JsonObject
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,12 @@ class DemoResult:
 class BacktestResult:
     out: Path
     report: Path
-    summary: dict[str, Any]
+    summary: JsonObject  # as backtest.json has it
+
+    @property
+    def record(self) -> Backtest:
+        """The summary with typed attributes in place of keys."""
+        return from_json(Backtest, self.summary)
 
 
 @explains_system_errors
@@ -54,19 +63,28 @@ def demo(
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "demo.json", "demo", {})
     write_sample(folder)
-    history, night, profile, model, run = (
-        str(folder / name) for name in ("history", "night", "profile.yaml", "model", "run")
-    )
+    past = str(folder / "history")
+    night = str(folder / "night")
+    profile = str(folder / "profile.yaml")
+    model = str(folder / "model")
+    run = str(folder / "run")
 
-    before(["train", history, "--profile", profile, "--model", model, "--overwrite"])
-    after(trained := train(history, profile=profile, model=model, overwrite=True, progress=progress))
+    before(["train", past, "--profile", profile, "--model", model, "--overwrite"])
+    trained = train(past, profile=profile, model=model, overwrite=True, progress=progress)
+    after(trained)
+
     before(["calibrate", "--model", model])
-    after(calibrated := calibrate(model=model))
+    calibrated = calibrate(model=model)
+    after(calibrated)
+
     before(["score", night, "--model", model, "--out", run, "--capacity", "20", "--no-report", "--overwrite"])
-    after(scored := score(night, model=model, out=run, capacity=20, report=False, overwrite=True))
+    scored = score(night, model=model, out=run, capacity=20, report=False, overwrite=True)
+    after(scored)
+
     before(["report", run])
-    after(page := report(run))
-    return DemoResult(trained, calibrated, scored, page)
+    page = report(run)
+    after(page)
+    return DemoResult(train=trained, calibrate=calibrated, score=scored, report=page)
 
 
 @explains_system_errors
@@ -85,33 +103,56 @@ def backtest(
     progress: Progress | None = None,
 ) -> BacktestResult:
     """Train on the earlier lots, and replay the rest with a measurement budget and a delay."""
-    folder, wait = Path(out), parse_duration(delay)
-    if not isinstance(wait, timedelta):
+    folder = Path(out)
+    sampling = Sampling(measure_share, parse_duration(delay))
+    if not isinstance(sampling.delay, timedelta):
         raise UsageError(f"{delay!r} is not a delay.", "Write it like 12h or 2d.")
     if not (0 < train_share < 1 and 0 <= measure_share <= 1):
         raise UsageError("--train-share and --measure-share must lie between 0 and 1.")
-    settings = load_profile(profile)
-    if settings.earlier_metrology.share:  # train for the metrology that the replay will get
-        budget = {"delay": max(wait, timedelta(days=1)), "share": measure_share}
-        settings = load_profile(settings.model_dump() | {"earlier_metrology": budget})
+    stated = _expecting(sampling, load_profile(profile))
+
     with staged(folder, "backtest", overwrite) as draft:
         with connect(scheduler) as runner:
             wafers, settings, account = read_logs(
-                logs, settings, metrology=metrology, runner=runner, progress=progress
+                logs, stated, metrology=metrology, runner=runner, progress=progress
             )
-        early, later = replaying.split(wafers, settings, train_share)
-        past = Logs(settings, [Part(early.ids, early.values)], replace(account, wafers=len(early)), {})
-        trained = train_on(past, draft / "model", device, False, progress)
-        calibration, stored = calibrate(model=trained.model).calibration, load_model(trained.model)
-        nights = replaying.replay(stored, calibration, later, account, draft, measure_share, wait, progress)
-        summary = replaying.evaluate(stored, calibration.profile, later, draft, measure_share) | {
-            "train_share": train_share,
-            "measure_share": measure_share,
-            "delay_hours": wait / timedelta(hours=1),
-            "trained_on": {"wafers": trained.wafers, "lots": trained.lots},
-            "nights": nights,
-            "calibration": as_plain(calibration),
-        }
-        write_json(draft / "backtest.json", "backtest", summary)
+        early, later = split_by_time(wafers, settings, train_share)
+        past = Logs(
+            profile=settings,
+            parts=[Part(early.ids, early.values)],
+            account=replace(account, wafers=len(early)),
+            lots_by_file={},
+        )
+        trained = train_on(past, draft / "model", device=device, overwrite=False, progress=progress)
+        calibration = calibrate(model=trained.model).calibration
+        night = Night(saved=load_model(trained.model), calibration=calibration)
+        nights = replay(night, later, account=account, sampling=sampling, folder=draft, progress=progress)
+
+        table = catches.replayed_table(draft, later, settings)
+        shares = sorted({*catches.SHARES, measure_share})
+        result = Backtest(
+            wafers=table.height,
+            lots=table["lot"].n_unique(),
+            measured_share=table["chosen"].count() / table.height,
+            shares=shares,
+            curves=catches.curves(table, calibration.profile, shares),
+            measurements=catches.accuracies(table, calibration.profile, night.saved.model.targets),
+            train_share=train_share,
+            measure_share=measure_share,
+            delay_hours=sampling.delay / timedelta(hours=1),
+            trained_on=TrainedOn(trained.wafers, trained.lots),
+            nights=nights,
+            calibration=calibration,
+        )
+        save_backtest(draft, result)
         write_backtest(draft)
-    return BacktestResult(folder, folder / "report.html", read_json(folder / "backtest.json", "backtest"))
+    return BacktestResult(folder, folder / "report.html", to_json(result))
+
+
+def _expecting(sampling: Sampling, profile: Profile) -> Profile:
+    """A profile that trains for the metrology which the replay will get."""
+    if not profile.earlier_metrology.share:
+        return profile
+    plain = profile.model_dump()
+    plain["earlier_metrology"] = {"delay": max(sampling.delay, timedelta(days=1)), "share": sampling.share}
+    return load_profile(plain)

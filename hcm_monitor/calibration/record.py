@@ -1,24 +1,41 @@
-"""What `calibrate` decides, and how it is stored beside the model."""
+"""What `calibrate` decides, and calibration.json. The fields' names are the file's keys, and are public."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
-import polars as pl
-from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import Intervals
-from hcm_monitor.model.folder import Stored
-from hcm_monitor.profile import ByContext, Profile, fold
-from hcm_monitor.storage.folders import read_json, write_json
-from hcm_monitor.table.columns import context_columns
+from hcm_monitor.model.saved import SavedModel
+from hcm_monitor.profile import Profile
+from hcm_monitor.storage.documents import read_record, to_json, write_json
 from hcm_monitor.table.quality import Quality
+from hcm_monitor.table.views import MeasurementView
+
+Source = Literal["training", "logs"]
+
+
+class Points(TypedDict):
+    """Some calibration wafers, for charts. Users' programs read it as a dict."""
+
+    u: list[float]
+    error: list[float]
+
+
+class SettingLot(TypedDict):
+    """A lot whose score is among the highest, and so sets a limit. Users' programs read it as a dict."""
+
+    lot: str
+    score: str  # `novelty`, or a measurement's u column
+    value: float  # on its worst wafer
+    typical: float  # the same for the median lot
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Effect:
     """What the thresholds would have done to the measured calibration wafers."""
 
     flagged_share: float  # uncertain or unfamiliar
@@ -26,10 +43,8 @@ class Outcome:
     unflagged_over_tolerance: float | None
 
 
-@dataclass(frozen=True)
-class Calibrated:
-    """One measurement."""
-
+@dataclass(frozen=True, kw_only=True)
+class MeasurementLimits:
     threshold: float | None  # on u, for the wafers that have no tolerance
     sigma_floor: float
     temperature: float
@@ -39,83 +54,53 @@ class Calibrated:
     level_spread: float  # of a wafer's mean residual, in sigmas
     lot_share: float  # of that variance, the part that a lot's wafers share
     quality: Quality
-    outcome: Outcome | None
-    points: dict[str, list[float]]  # u and error of some calibration wafers, for charts
+    outcome: Effect
+    points: Points
 
     @property
     def intervals(self) -> Intervals:
         return Intervals(self.sigma_floor, self.temperature, np.array(self.site_factors))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Calibration:
     weights_hash: str
     calibrated_at: str
-    source: str  # "training" or "logs"
+    source: Source
     profile: Profile  # with the command line's options applied
-    base_profile: Profile  # without them: where the next calibration starts
+    base_profile: Profile | None = None  # without them: where the next calibration starts. Not in summaries
     lots: int
     wafers: int
     percentile: float
     novelty_limit: float
-    measurements: dict[str, Calibrated]
+    measurements: dict[str, MeasurementLimits]
     chance_rate: float  # the share of healthy lots that the percentile flags
     flagged_lots: int  # calibration lots that would be uncertain or unfamiliar, tolerances included
-    setting_lots: list[dict[str, Any]]  # those with the highest scores
+    setting_lots: list[SettingLot]
     excluded_lots: list[str]
     notes: list[str]
 
-
-_ADAPTER = TypeAdapter(Calibration)
-
-
-def as_plain(calibration: Calibration) -> dict[str, Any]:
-    return dict(_ADAPTER.dump_python(calibration, mode="json"))
+    @property
+    def warnings(self) -> list[str]:
+        """Where the model or u is no better than chance."""
+        return [text for limits in self.measurements.values() for text in limits.quality.warnings]
 
 
-def save_calibration(stored: Stored, calibration: Calibration) -> None:
-    write_json(stored.folder / "calibration.json", "calibration", as_plain(calibration))
+def thresholds(view: MeasurementView, percentile_limit: float | None) -> Floats:
+    """Each wafer's threshold on u: its tolerance, or else the percentile's limit."""
+    return np.where(np.isnan(view.tolerance), percentile_limit or np.inf, view.tolerance)
 
 
-def load_calibration(stored: Stored) -> Calibration:
-    path, remedy = stored.folder / "calibration.json", f"Run `hcm-monitor calibrate --model {stored.folder}`."
+def save_calibration(saved: SavedModel, calibration: Calibration) -> None:
+    write_json(saved.folder / "calibration.json", "calibration", to_json(calibration))
+
+
+def load_calibration(saved: SavedModel) -> Calibration:
+    path = saved.folder / "calibration.json"
+    remedy = f"Run `hcm-monitor calibrate --model {saved.folder}`."
     if not path.is_file():
-        raise HcmError("This model is not calibrated.", remedy, stored.folder)
-    try:
-        calibration = _ADAPTER.validate_python(read_json(path, "calibration"))
-    except ValidationError:
-        raise HcmError("This file is damaged.", remedy, path) from None
-    if calibration.weights_hash != stored.weights_hash:
+        raise HcmError("This model is not calibrated.", remedy, saved.folder)
+    calibration = read_record(path, "calibration", Calibration, remedy)
+    if calibration.weights_hash != saved.weights_hash:
         raise HcmError("This calibration belongs to other weights.", remedy, path)
     return calibration
-
-
-def per_wafer(setting: Any, table: pl.DataFrame, profile: Profile, side: str | None = None) -> Floats:
-    """A tolerance, or one `side` of a spec, for each wafer; NaN where there is none."""
-
-    def number(value: Any) -> float:
-        value = value if side is None or value is None else getattr(value, side)
-        return np.nan if value is None else float(value)
-
-    if not isinstance(setting, ByContext):
-        return np.full(table.height, number(setting))
-    column = next(ours for name, ours in context_columns(profile).items() if fold(name) == fold(setting.by))
-    values = {key: number(value) for key, value in setting.values.items()}
-    found = table.get_column(column).replace_strict(
-        values, default=number(setting.default), return_dtype=pl.Float64
-    )
-    return found.to_numpy()
-
-
-def spec_limits(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floats, Floats]:
-    """Each wafer's lower and upper limit, as (wafers, 1) to compare with its sites."""
-    spec = profile.measurements[name].spec
-    return per_wafer(spec, table, profile, "lower")[:, None], per_wafer(spec, table, profile, "upper")[
-        :, None
-    ]
-
-
-def thresholds(table: pl.DataFrame, profile: Profile, name: str, percentile_limit: float | None) -> Floats:
-    """Each wafer's threshold on u: its tolerance, or else the percentile's limit."""
-    tolerance = per_wafer(profile.measurements[name].tolerance, table, profile)
-    return np.where(np.isnan(tolerance), percentile_limit or np.inf, tolerance)

@@ -2,21 +2,22 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterator
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import hcm_monitor as api
-from hcm_monitor.cli import results, terminal
-from hcm_monitor.cli.terminal import progress, reported, say, show
+from hcm_monitor.cli.exits import end_night, running
+from hcm_monitor.cli.terminal import Printout, say, say_json
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+
+_DEMO = Path("hcm-demo")
 
 
 class Device(StrEnum):
@@ -42,8 +43,11 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 DeviceChoice = Annotated[Device, Option(help="Where to train; auto takes CUDA if there is one.")]
 
 
-def _reading(metrology: list[str] | None, scheduler: str | None) -> dict[str, Any]:
-    return {"metrology": metrology or None, "scheduler": scheduler, "progress": progress}
+def _show(result: object, printout: Printout, as_json: bool) -> None:
+    if as_json:
+        say_json(result)
+    else:
+        say(printout)
 
 
 def _version(wanted: bool) -> None:
@@ -64,26 +68,24 @@ def _options(
 
 @app.command()
 def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where the sample, model and report go.")] = Path(
-        "hcm-demo"
-    ),
+    out: Annotated[Path, Option(metavar="DIR", help="Where the sample, model and report go.")] = _DEMO,
     as_json: Json = False,
 ) -> None:
     """Train, calibrate, score and report on a simulated line."""
+    from hcm_monitor.cli import results
+
     stream = sys.stderr if as_json else sys.stdout
-    steps: Iterator[Callable[[Any], Iterator[str]]] = iter(
-        [results.show_train, results.show_calibrate, results.show_score, results.show_report]
-    )
-    with reported():
-        result = api.demo(
-            out,
-            before=lambda command: say(["", f"$ hcm-monitor {shlex.join(command)}"], stream),
-            after=lambda step: say(
-                (line for line in next(steps)(step) if not line.startswith("Next:")), stream
-            ),
-            progress=progress,
-        )
-    show(result, results.show_demo, as_json)
+    with running() as progress:
+
+        def before(command: list[str]) -> None:
+            say(["", f"$ hcm-monitor {shlex.join(command)}"], stream)
+
+        def after(step: object) -> None:
+            progress.clear()
+            say(results.show_demo_step(step), stream)
+
+        result = api.demo(out, before=before, after=after, progress=progress)
+    _show(result, results.show_demo(result), as_json)
 
 
 @app.command()
@@ -104,9 +106,17 @@ def init(
     """
     from hcm_monitor.cli.first_steps import show_init
 
-    with reported():
-        result = api.init(logs, target, out=out, overwrite=overwrite, **_reading(metrology, scheduler))
-    show(result, show_init, as_json)
+    with running() as progress:
+        result = api.init(
+            logs,
+            target,
+            out=out,
+            overwrite=overwrite,
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    _show(result, show_init(result), as_json)
 
 
 @app.command()
@@ -123,9 +133,11 @@ def validate(
     """
     from hcm_monitor.cli.first_steps import show_validate
 
-    with reported():
-        result = api.validate(logs, profile=profile, **_reading(metrology, scheduler))
-    show(result, show_validate, as_json)
+    with running() as progress:
+        result = api.validate(
+            logs, profile=profile, metrology=metrology, scheduler=scheduler, progress=progress
+        )
+    _show(result, show_validate(result), as_json)
 
 
 @app.command()
@@ -146,7 +158,9 @@ def train(
 
     Example: hcm-monitor train logs/ --profile profile.yaml --model model
     """
-    with reported():
+    from hcm_monitor.cli import results
+
+    with running() as progress:
         result = api.train(
             logs,
             profile=profile,
@@ -154,19 +168,26 @@ def train(
             device=device.value,
             seed=seed,
             overwrite=overwrite,
-            **_reading(metrology, scheduler),
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
         )
-    show(result, results.show_train, as_json)
+    _show(result, results.show_train(result), as_json)
 
 
 def _tolerances(given: list[str]) -> float | dict[str, float] | None:
+    named = {}
     try:
-        named = {name: float(value) for name, _, value in (text.rpartition("=") for text in given)}
+        for text in given:
+            name, _, value = text.rpartition("=")
+            named[name] = float(value)
     except ValueError:
         raise api.UsageError("--tolerance takes a number.", "Write it like 0.3 or thickness=0.3.") from None
     if "" in named and len(given) > 1:
         raise api.UsageError("With several tolerances, each needs a name.", "Write them like thickness=0.3.")
-    return named.get("", named) if named else None
+    if "" in named:
+        return named[""]
+    return named or None
 
 
 @app.command()
@@ -196,18 +217,22 @@ def calibrate(
 
     Example: hcm-monitor calibrate --model model --tolerance thickness=0.3
     """
-    with reported():
+    from hcm_monitor.cli import results
+
+    with running() as progress:
         result = api.calibrate(
             logs or None,
             model=model,
             percentile=percentile,
-            per=per and per.value,
+            per=per.value if per else None,
             tolerance=_tolerances(tolerance or []),
             exclude_lots=exclude_lot or (),
             profile=profile,
-            **_reading(metrology, scheduler),
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
         )
-    show(result, results.show_calibrate, as_json)
+    _show(result, results.show_calibrate(result), as_json)
 
 
 @app.command()
@@ -232,7 +257,9 @@ def score(
 
     Example: hcm-monitor score logs/ --model model --out 'runs/{date}' --history history
     """
-    with reported():
+    from hcm_monitor.cli import results
+
+    with running() as progress:
         result = api.score(
             logs,
             model=model,
@@ -241,23 +268,12 @@ def score(
             capacity=capacity,
             report=not no_report,
             overwrite=overwrite,
-            **_reading(metrology, scheduler),
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
         )
-    show(result, results.show_score, as_json)
-    if result.outcome == "failed":
-        say(
-            [
-                "Error: over a fifth of the wafers could not be scored. "
-                "The note column of wafers.parquet says why."
-            ],
-            sys.stderr,
-        )
-    codes = {
-        "failed": terminal.FAILED,
-        "empty": terminal.NO_WAFERS,
-        "flagged": terminal.FLAGGED * fail_on_flag,
-    }
-    raise typer.Exit(codes.get(result.outcome, 0))
+    _show(result, results.show_score(result), as_json)
+    end_night(result.outcome, fail_on_flag)
 
 
 @app.command()
@@ -272,9 +288,11 @@ def report(
 
     Example: hcm-monitor report runs/2026-03-13
     """
-    with reported():
+    from hcm_monitor.cli import results
+
+    with running():
         page = api.report(run_dir, out=out)
-    show({"report": page}, lambda _: results.show_report(page), as_json)
+    _show({"report": page}, results.show_report(page), as_json)
 
 
 @app.command()
@@ -295,7 +313,9 @@ def backtest(
 
     Example: hcm-monitor backtest logs/ --profile profile.yaml --out backtest
     """
-    with reported():
+    from hcm_monitor.cli import results
+
+    with running() as progress:
         result = api.backtest(
             logs,
             profile=profile,
@@ -305,24 +325,26 @@ def backtest(
             delay=delay,
             device=device.value,
             overwrite=overwrite,
-            **_reading(metrology, scheduler),
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
         )
-    show(result, results.show_backtest, as_json)
+    _show(result, results.show_backtest(result), as_json)
 
 
 def spread_targets(words: list[str]) -> list[str]:
     """Let one --target take several patterns, which the option parser cannot do. A path stays a log."""
     spread: list[str] = []
     for word in words:
-        if (
-            spread[-2:-1] == ["--target"]
-            and not word.startswith("-")
-            and "/" not in word
-            and not Path(word).exists()
-        ):
+        follows_target = spread[-2:-1] == ["--target"]
+        if follows_target and not _is_option_or_path(word):
             spread.append("--target")
         spread.append(word)
     return spread
+
+
+def _is_option_or_path(word: str) -> bool:
+    return word.startswith("-") or "/" in word or Path(word).exists()
 
 
 def main() -> None:

@@ -3,184 +3,223 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from hcm_monitor.cli.terminal import table
-from hcm_monitor.wording import amount, counted, percent, reason_in_words
+import hcm_monitor as api
+from hcm_monitor.cli.terminal import Printout, table
+from hcm_monitor.profile import ByContext, Measurement
+from hcm_monitor.table.kinds import CLASS, NUMBER, Kind, kind_of
+from hcm_monitor.table.reasons import in_words, worst_first
+from hcm_monitor.wording import amount, coefficient, counted, lots_needing_review, percent
 
 if TYPE_CHECKING:
-    from hcm_monitor import BacktestResult, CalibrateResult, DemoResult, ScoreResult, TrainResult
+    from hcm_monitor.calibration.record import Calibration, MeasurementLimits
+    from hcm_monitor.nightly.summary import Counts, RunSummary
     from hcm_monitor.table.quality import Quality
 
-_LISTED = 8
+_MOST_ROWS = 8
+_MOST_REASONS = 2
 
 
-def _marked(label: str, texts: Iterable[str]) -> Iterator[str]:
-    return (f"{label}: {text}" for text in texts)
+def _marked(label: str, texts: Iterable[str]) -> list[str]:
+    return [f"{label}: {text}" for text in texts]
 
 
-def _quality(found: dict[str, Quality], units: dict[str, str], classes: list[str]) -> Iterator[str]:
-    def row(name: str, q: Quality) -> list[str]:
-        errors = [
-            f"{percent(e)} wrong" if name in classes else amount(e, units[name])
-            for e in (q.error, q.baseline_error)
-        ]
-        ranking = ["-" if value is None else f"{value:.2f}" for value in (q.spearman, q.pearson)]
-        return [name, f"{q.wafers:,}", *errors, *ranking, percent(q.caught_by_top_tenth)]
-
-    header = ["measurement", "wafers", "error", "usual value", "Spearman", "Pearson", "top tenth"]
-    yield from table(header, (row(name, q) for name, q in found.items()))
-    yield "  error: RMS on lots the model had not seen. usual value: the error of always predicting that."
-    yield (
-        "  Spearman, Pearson: u against error. top tenth: share of all error in the highest u (chance: 10%)."
-    )
-    yield from _marked("Warning", (warning for q in found.values() for warning in q.warnings))
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
 
 
-def show_train(result: TrainResult) -> Iterator[str]:
+def _quality_row(name: str, quality: Quality, kind: Kind, unit: str) -> list[str]:
+    return [
+        name,
+        f"{quality.wafers:,}",
+        kind.error_in_words(quality.error, unit),
+        kind.error_in_words(quality.baseline_error, unit),
+        coefficient(quality.spearman),
+        coefficient(quality.pearson),
+        percent(quality.caught_by_top_tenth),
+    ]
+
+
+def _quality_table(rows: list[list[str]]) -> Printout:
+    return [
+        table(["measurement", "wafers", "error", "usual value", "Spearman", "Pearson", "top tenth"], rows),
+        "  error: RMS on lots the model had not seen. usual value: the error of always predicting that.",
+        "  Spearman, Pearson: u against error. top tenth: share of all error in the highest u (chance: 10%).",
+    ]
+
+
+def show_train(result: api.TrainResult) -> Printout:
     yield f"Trained on {counted(result.wafers, 'wafer')} in {counted(result.lots, 'lot')} ({result.device})."
-    yield from _quality(result.quality, result.units, result.classes)
+    rows = []
+    for name, quality in result.quality.items():
+        kind = CLASS if name in result.classes else NUMBER
+        rows.append(_quality_row(name, quality, kind, result.units[name]))
+    yield from _quality_table(rows)
+    for quality in result.quality.values():
+        yield from _marked("Warning", quality.warnings)
     if result.wild:
         yield f"Set aside {counted(len(result.wild), 'wild measurement')}:"
-        rows = ([w["lot"], w["wafer"], w["measurement"], f"{w['value']:g}"] for w in result.wild[:_LISTED])
-        yield from table(["lot", "wafer", "measurement", "value"], rows)
-        yield from ["  The rest are in model.json."] * (len(result.wild) > _LISTED)
+        rows = [
+            [wild["lot"], wild["wafer"], wild["measurement"], f"{wild['value']:g}"] for wild in result.wild
+        ]
+        yield table(["lot", "wafer", "measurement", "value"], rows[:_MOST_ROWS])
+    if len(result.wild) > _MOST_ROWS:
+        yield "  The rest are in model.json."
     yield from _marked("Note", result.notes)
     yield f"Model card: {result.card}"
-    yield f"Next: hcm-monitor calibrate --model {shlex.quote(str(result.model))}"
+    yield f"Next: hcm-monitor calibrate --model {_quoted(result.model)}"
 
 
-def show_calibrate(result: CalibrateResult) -> Iterator[str]:
-    c = result.calibration
-    settings, per = c.profile.measurements, c.profile.calibration.per
-    yield (
-        f"Calibrated on {counted(c.wafers, 'wafer')} in {counted(c.lots, 'lot')}, "
-        "each scored as if it were new."
-    )
-    classes = [name for name, m in settings.items() if m.kind == "class"]
-    yield from _quality(
-        {n: m.quality for n, m in c.measurements.items()}, {n: m.unit for n, m in settings.items()}, classes
-    )
+def show_calibrate(result: api.CalibrateResult) -> Printout:
+    calibration = result.calibration
+    size = f"{counted(calibration.wafers, 'wafer')} in {counted(calibration.lots, 'lot')}"
+    yield f"Calibrated on {size}, each scored as if it were new."
+    rows = [
+        _quality_row(name, calibration.measurements[name].quality, kind_of(measurement), measurement.unit)
+        for name, measurement in calibration.profile.measurements.items()
+    ]
+    yield from _quality_table(rows)
+    yield from _marked("Warning", calibration.warnings)
+    yield from _thresholds(calibration)
+    advice = "If one of these was a known excursion, leave it out with --exclude-lot."
+    yield from _marked("Note", calibration.notes or [advice])
+    yield f"Next: hcm-monitor score LOGS --model {_quoted(result.model)} --out 'runs/{{date}}'"
 
-    def row(name: str) -> list[str]:
-        tolerance, found, unit = settings[name].tolerance, c.measurements[name], settings[name].unit
-        if tolerance is None:
-            limit = f"{amount(found.threshold, unit)} (percentile)"
-        else:
-            limit = (
-                f"{amount(tolerance, unit)} (tolerance)"
-                if isinstance(tolerance, float)
-                else f"tolerance by {tolerance.by}"
-            )
-        return [name, limit, *(percent(share) for share in vars(found.outcome).values())]
 
-    yield (
-        f"At percentile {c.percentile:g}, "
-        f"about {100 - c.percentile:g}% of healthy {per}s are flagged by chance."
-    )
-    yield from table(
+def _thresholds(calibration: Calibration) -> Printout:
+    profile = calibration.profile
+    by_chance = f"about {100 - calibration.percentile:g}% of healthy {profile.calibration.per}s"
+    yield f"At percentile {calibration.percentile:g}, {by_chance} are flagged by chance."
+    rows = []
+    for name, limits in calibration.measurements.items():
+        effect = limits.outcome
+        shares = [effect.flagged_share, effect.flagged_error_share, effect.unflagged_over_tolerance]
+        rows.append([name, _threshold_in_words(profile.measurements[name], limits), *map(percent, shares)])
+    yield table(
         ["measurement", "flag if u exceeds", "wafers flagged", "error in them", "unflagged, over tolerance"],
-        map(row, settings),
+        rows,
     )
-    yield (
-        f"These thresholds would have flagged {c.flagged_lots:,} "
-        f"of the {counted(c.lots, 'lot')}. Those that set them:"
-    )
-    rows = (
-        [lot["lot"], lot["score"], amount(lot["value"]), amount(lot["typical"])] for lot in c.setting_lots
-    )
-    yield from table(["lot", "score", "worst", "typical lot"], rows)
-    yield from _marked(
-        "Note", c.notes or ["If one of these was a known excursion, leave it out with --exclude-lot."]
-    )
-    yield f"Next: hcm-monitor score LOGS --model {shlex.quote(str(result.model))} --out 'runs/{{date}}'"
+    flagged = f"{calibration.flagged_lots:,} of the {counted(calibration.lots, 'lot')}"
+    yield f"These thresholds would have flagged {flagged}. Those that set them:"
+    rows = [
+        [lot["lot"], lot["score"], amount(lot["value"]), amount(lot["typical"])]
+        for lot in calibration.setting_lots
+    ]
+    yield table(["lot", "score", "worst", "typical lot"], rows)
 
 
-def _verdict(summary: dict[str, Any]) -> str:
-    counts = summary["counts"]
-    lots, flagged = counted(counts["lots"], "lot"), counts["flagged_lots"]
-    return {
-        "empty": "No new wafers: nothing was checked.",
-        "failed": f"Could not score {counts['unscored']:,} of {counted(counts['wafers'], 'wafer')}.",
-        "flagged": f"{flagged:,} of {lots} {'needs' if flagged == 1 else 'need'} review.",
-        "unflagged": f"Nothing flagged in {lots}. That is not proof that every wafer is good.",
-    }[summary["outcome"]]
+def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> str:
+    tolerance = measurement.tolerance
+    if tolerance is None:
+        return f"{amount(limits.threshold, measurement.unit)} (percentile)"
+    if isinstance(tolerance, ByContext):
+        return f"tolerance by {tolerance.by}"
+    return f"{amount(tolerance, measurement.unit)} (tolerance)"
 
 
-def show_score(result: ScoreResult) -> Iterator[str]:
-    summary, counts = result.summary, result.summary["counts"]
+def show_score(result: api.ScoreResult) -> Printout:
+    summary = result.record
+    has_wafers = summary.outcome != "empty"
     yield _verdict(summary)
-    if counts["flagged_lots"]:
-        worst = result.lots().head(min(_LISTED, counts["flagged_lots"])).iter_rows(named=True)
-        rows = (
-            [
-                lot["lot"],
-                f"{lot['flagged_wafers'] + lot['unscored_wafers']} of {lot['wafers']}",
-                _some_reasons(lot["reasons"]),
-            ]
-            for lot in worst
-        )
-        yield from table(["lot", "wafers", "why"], rows)
-        yield from ["  The rest are in flagged_lots.csv."] * (counts["flagged_lots"] > _LISTED)
-    if result.outcome != "empty":
-        late = f", {counts['updated']:,} earlier verdicts updated" * bool(counts["updated"])
-        yield (
-            f"Wafers: {counts['scored']:,} scored, {counts['unscored']:,} not scored, "
-            f"{counts['measured']:,} measured{late}."
-        )
-        qualities = (m["quality"] for m in summary["calibration"]["measurements"].values())
-        yield from _marked("Warning", (warning for quality in qualities for warning in quality["warnings"]))
-        yield from _marked(
-            "Not checked against a spec", [", ".join(summary["unchecked"])] * bool(summary["unchecked"])
-        )
-    if result.outcome != "empty" or summary["health"]["findings"]:
-        yield f"Model health: {summary['health']['verdict']}."
-        yield from (f"  {finding}" for finding in summary["health"]["findings"])
-    yield from _marked("Note", summary["logs"]["notes"])
-    if result.out and result.outcome != "empty":
-        yield (
-            f"Next: open {result.report}"
-            if result.report
-            else f"Next: hcm-monitor report {shlex.quote(str(result.out))}"
-        )
+    if summary.counts.flagged_lots:
+        yield from _flagged_lots(result, summary.counts.flagged_lots)
+    if has_wafers:
+        yield _wafer_counts(summary.counts)
+        yield from _marked("Warning", summary.calibration.warnings)
+    if has_wafers and summary.unchecked:
+        yield f"Not checked against a spec: {', '.join(summary.unchecked)}"
+    if has_wafers or summary.health.findings:
+        yield f"Model health: {summary.health.verdict}."
+        yield from (f"  {finding}" for finding in summary.health.findings)
+    yield from _marked("Note", summary.logs.notes)
+    if has_wafers and result.report:
+        yield f"Next: open {result.report}"
+    elif has_wafers and result.out:
+        yield f"Next: hcm-monitor report {_quoted(result.out)}"
 
 
-def _some_reasons(reasons: list[str]) -> str:
-    from hcm_monitor.nightly.verdicts import SEVERITY
+def _verdict(summary: RunSummary) -> str:
+    counts = summary.counts
+    match summary.outcome:
+        case "empty":
+            return "No new wafers: nothing was checked."
+        case "failed":
+            return f"Could not score {counts.unscored:,} of {counted(counts.wafers, 'wafer')}."
+        case "flagged":
+            return f"{lots_needing_review(counts.flagged_lots, counts.lots)}."
+        case "unflagged":
+            lots = counted(counts.lots, "lot")
+            return f"Nothing flagged in {lots}. That is not proof that every wafer is good."
 
-    worst = sorted(reasons, key=lambda reason: -SEVERITY[reason.partition(":")[0]])
-    return "; ".join(map(reason_in_words, worst[:2])) + f"; {len(worst) - 2} more" * (len(worst) > 2)
+
+def _flagged_lots(result: api.ScoreResult, count: int) -> Printout:
+    rows = []
+    for lot in result.lots().filter(status="flagged").head(_MOST_ROWS).iter_rows(named=True):
+        wafers = f"{lot['flagged_wafers'] + lot['unscored_wafers']} of {lot['wafers']}"
+        rows.append([lot["lot"], wafers, _worst_reasons(lot["reasons"])])
+    yield table(["lot", "wafers", "why"], rows)
+    if count > _MOST_ROWS:
+        yield "  The rest are in flagged_lots.csv."
 
 
-def show_report(page: Path) -> Iterator[str]:
+def _worst_reasons(labels: list[str]) -> str:
+    words = [in_words(label) for label in worst_first(labels)[:_MOST_REASONS]]
+    if len(labels) > _MOST_REASONS:
+        words.append(f"{len(labels) - _MOST_REASONS} more")
+    return "; ".join(words)
+
+
+def _wafer_counts(counts: Counts) -> str:
+    text = f"Wafers: {counts.scored:,} scored, {counts.unscored:,} not scored, {counts.measured:,} measured"
+    if counts.measured_late:
+        text += f" ({counts.measured_late:,} from earlier nights)"
+    if counts.updated:
+        text += f", {counted(counts.updated, 'earlier verdict')} updated"
+    return f"{text}."
+
+
+def show_report(page: Path) -> Printout:
     yield f"Wrote {page}"
 
 
-def show_demo(result: DemoResult) -> Iterator[str]:
+def show_demo_step(result: object) -> Printout:
+    """As the step's own command prints it, but the demo takes the next step itself."""
+    if isinstance(result, api.TrainResult):
+        printout = show_train(result)
+    elif isinstance(result, api.CalibrateResult):
+        printout = show_calibrate(result)
+    elif isinstance(result, api.ScoreResult):
+        printout = show_score(result)
+    else:
+        printout = show_report(Path(str(result)))
+    return [item for item in printout if not (isinstance(item, str) and item.startswith("Next:"))]
+
+
+def show_demo(result: api.DemoResult) -> Printout:
     yield ""
     yield "These data are simulated, with four faulty lots planted in the night."
     yield f"Open the report in a browser: {result.report.absolute()}"
     yield "On your own logs, start with: hcm-monitor init LOGS --target PATTERN"
 
 
-def show_backtest(result: BacktestResult) -> Iterator[str]:
-    s = result.summary
-    at, share = s["shares"].index(s["measure_share"]), percent(s["measured_share"])
-    yield (
-        f"Replayed {counted(s['wafers'], 'wafer')} over "
-        f"{counted(len(s['nights']), 'night')}, measuring {share} of them."
-    )
-    rows = (
-        [c["label"], f"{c['events']:,}", percent(c["caught"]), share, percent(c["fixed_slots"][at])]
-        for c in s["curves"]
-    )
-    yield from table(["to catch", "wafers", "our choice", "at random", "fixed slots"], rows)
+def show_backtest(result: api.BacktestResult) -> Printout:
+    backtest = result.record
+    share = percent(backtest.measured_share)
+    size = f"{counted(backtest.wafers, 'wafer')} over {counted(len(backtest.nights), 'night')}"
+    yield f"Replayed {size}, measuring {share} of them."
+    rows = []
+    for curve in backtest.curves:
+        fixed_slots = percent(backtest.caught_by_fixed_slots(curve))
+        rows.append([curve.label, f"{curve.events:,}", percent(curve.caught), share, fixed_slots])
+    yield table(["to catch", "wafers", "our choice", "at random", "fixed slots"], rows)
     covered = [
-        f"{name} {percent(m['coverage'])}"
-        for name, m in s["measurements"].items()
-        if m["coverage"] is not None
+        f"{name} {percent(accuracy.coverage)}"
+        for name, accuracy in backtest.measurements.items()
+        if accuracy.coverage is not None
     ]
-    yield from _marked("Intervals covered", [", ".join(covered)] * bool(covered))
+    if covered:
+        yield f"Intervals covered: {', '.join(covered)}"
     yield f"Next: open {result.report}"

@@ -1,4 +1,8 @@
-"""Earlier measurements in the same context, as inputs."""
+"""Earlier measurements in the same context, as inputs.
+
+What is known of them is a table with one row per measured wafer: `key`, `time`, `group` (its context), and
+for each measurement the wafer's mean departure from usual.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.wafers import Wafers
+from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.method.metrics import site_mean
 from hcm_monitor.model.encoding import Encoder
@@ -16,76 +20,78 @@ from hcm_monitor.model.targets import Target
 
 HALF_LIVES = (0.5, 2, 6, 20)  # in measurements
 TAIL = 5000  # measurements that a model stores
+_SEPARATOR = "\x1f"  # no id or context value holds it
+_FURTHEST = 4  # standard deviations
 
 
-def context_key(wafers: Wafers, context: list[str]) -> pl.Series:
-    parts = [wafers.column(name).fill_null("").alias(str(i)) for i, name in enumerate(context)]
-    if not parts:
-        return pl.repeat("", len(wafers), eager=True).alias("group")
-    return pl.DataFrame(parts).select(pl.concat_str(pl.all(), separator="\x1f").alias("group")).to_series()
+def _level_column(name: str) -> str:
+    return f"level_{name}"
 
 
 def _placed(wafers: Wafers, context: list[str]) -> pl.DataFrame:
-    key = pl.concat_str("lot", "wafer", separator="\x1f").alias("key")
-    return wafers.ids.select(key, "time").with_columns(context_key(wafers, context))
+    """Each wafer's key, time and group."""
+    key = pl.concat_str("lot", "wafer", separator=_SEPARATOR)
+    values = [pl.lit(wafers.column(name)).fill_null("") for name in context]
+    group = pl.concat_str(values, separator=_SEPARATOR) if values else pl.lit("")
+    return wafers.ids.select(key=key, time="time", group=group)
 
 
-def record_of(wafers: Wafers, encoder: Encoder, targets: dict[str, Target]) -> pl.DataFrame:
-    """One row per measured wafer: key, time, group, and each measurement's departure from usual."""
+def known_measurements(wafers: Wafers, encoder: Encoder, targets: dict[str, Target]) -> pl.DataFrame:
     levels = encoder.levels(wafers)
-    departures = [
-        pl.Series(f"level_{name}", site_mean(t.scaled(t.tame(t.read(wafers)), levels)), nan_to_null=True)
-        for name, t in targets.items()
-    ]
-    measured = pl.any_horizontal(s.is_not_null() for s in departures)
-    return (
-        _placed(wafers, list(encoder.context))
-        .with_columns(departures)
-        .filter(measured & pl.col("time").is_not_null())
-    )
+    departures = []
+    for name, target in targets.items():
+        scaled = target.scaled(target.without_wild(target.read(wafers)), levels)
+        departures.append(pl.Series(_level_column(name), site_mean(scaled), nan_to_null=True))
+    is_measured = pl.any_horizontal(departure.is_not_null() for departure in departures)
+    table = _placed(wafers, list(encoder.context)).with_columns(departures)
+    return table.filter(is_measured & pl.col("time").is_not_null())
 
 
-def merge_records(records: list[pl.DataFrame]) -> pl.DataFrame:
-    """A later record replaces an earlier one of the same wafer."""
-    return pl.concat(records).unique("key", keep="last").sort("time", "key")
+def merge_known(tables: list[pl.DataFrame]) -> pl.DataFrame:
+    """A later table's row replaces an earlier one of the same wafer."""
+    return pl.concat(tables).unique("key", keep="last").sort("time", "key")
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierInputs:
     measurements: list[str]
     delay_seconds: float
-    fade_seconds: float  # a measurement this old counts for 1/e, so a stale record says nothing
+    fade_seconds: float  # a measurement this old counts for 1/e, so a stale one says nothing
 
-    def features(self, wafers: Wafers, context: list[str], record: pl.DataFrame) -> Floats:
-        """Only measurements of other wafers, made strictly before this one's time less the delay."""
-        own = record.select("key", own="time")
-        cutoff = pl.min_horizontal("time", "own") - timedelta(seconds=self.delay_seconds, microseconds=1)
-        asked = (
-            _placed(wafers, context).join(own, on="key", how="left", maintain_order="left").with_row_index()
-        )
-        asked = asked.drop_nulls("time").select("index", "group", cutoff=cutoff).sort("cutoff")
-        features = np.zeros((len(wafers), len(self.measurements), 2, len(HALF_LIVES) + 1), dtype=np.float32)
+    def features(self, wafers: Wafers, context: list[str], known: pl.DataFrame) -> Floats:
+        """For each measurement, the recent means of the wafer's context and then of the whole line."""
+        cutoffs = self._cutoffs(wafers, context, known)
+        rows = cutoffs["index"].to_numpy()
+        groupings = [pl.col("group"), pl.lit("")] if context else [pl.col("group")]
+        shape = (len(self.measurements), len(groupings), len(HALF_LIVES) + 1)
+        features = np.zeros((len(wafers), *shape), dtype=np.float32)
         for i, name in enumerate(self.measurements):
-            known = record.select("time", "group", level=pl.col(f"level_{name}").clip(-4, 4)).drop_nulls()
-            features[asked["index"].to_numpy(), i, 0] = self._means(asked, known)
-            pooled = pl.lit("").alias("group")
-            features[asked["index"].to_numpy(), i, 1] = self._means(
-                asked.with_columns(pooled), known.with_columns(pooled)
-            )
-        features = features[:, :, : 2 if context else 1]
-        return features.reshape(len(wafers), math.prod(features.shape[1:]))
+            level = pl.col(_level_column(name)).clip(-_FURTHEST, _FURTHEST)
+            measured = known.select("time", "group", level=level).drop_nulls()
+            for j, group in enumerate(groupings):
+                asking = cutoffs.with_columns(group=group)
+                features[rows, i, j] = self._recent_means(asking, measured.with_columns(group=group))
+        return features.reshape(len(wafers), math.prod(shape))
 
-    def _means(self, asked: pl.DataFrame, known: pl.DataFrame) -> Floats:
+    def _cutoffs(self, wafers: Wafers, context: list[str], known: pl.DataFrame) -> pl.DataFrame:
+        """A wafer may see what is older than its time less the delay, and so never its own measurement."""
+        own_times = known.select("key", own_time="time")
+        placed = _placed(wafers, context).join(own_times, on="key", how="left", maintain_order="left")
+        cutoff = pl.min_horizontal("time", "own_time") - timedelta(seconds=self.delay_seconds, microseconds=1)
+        timed = placed.with_row_index().drop_nulls("time")
+        return timed.select("index", "group", cutoff=cutoff).sort("cutoff")
+
+    def _recent_means(self, cutoffs: pl.DataFrame, measured: pl.DataFrame) -> Floats:
+        """A running mean for each half-life, faded by its age; then how fresh they are."""
         means = {
-            f"mean{i}": pl.col("level").ewm_mean(half_life=h).over("group") for i, h in enumerate(HALF_LIVES)
+            f"mean{i}": pl.col("level").ewm_mean(half_life=half_life).over("group")
+            for i, half_life in enumerate(HALF_LIVES)
         }
-        found = asked.join_asof(
-            known.with_columns(**means), left_on="cutoff", right_on="time", by="group", check_sortedness=False
+        running = measured.with_columns(**means)
+        latest = cutoffs.join_asof(
+            running, left_on="cutoff", right_on="time", by="group", check_sortedness=False
         )
-        age = (found["cutoff"] - found["time"]).dt.total_seconds().to_numpy() / self.fade_seconds
-        fresh = np.exp(-age)[:, None]
-        return np.nan_to_num(
-            np.hstack(
-                [soft_clip(found.select(list(means)).to_numpy() * fresh), np.exp(-8 * np.sqrt(age))[:, None]]
-            )
-        )
+        age = (latest["cutoff"] - latest["time"]).dt.total_seconds().to_numpy() / self.fade_seconds
+        faded = latest.select(list(means)).to_numpy() * np.exp(-age)[:, None]
+        freshness = np.exp(-8 * np.sqrt(age))
+        return np.nan_to_num(np.column_stack([soft_clip(faded), freshness]))

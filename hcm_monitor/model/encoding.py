@@ -1,14 +1,21 @@
-"""From a table of wafers to the network's inputs, and to what is unfamiliar about them."""
+"""From a table of wafers to the network's inputs, and to what is unfamiliar about them.
+
+`x` is the raw inputs, (wafers, inputs), with NaN for no reading. `levels` is the context, one-hot.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.wafers import Wafers
+from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.novelty import Novelty, fit_novelty
 from hcm_monitor.model.network import soft_clip
+
+_COMMON_GAP = 0.005  # the share of wafers from which the network is told that an input is missing
+_FURTHEST = 1e6  # standard deviations; its square must fit in float32
+_QUARTILE_SPAN = 1.35  # standard deviations between the quartiles of a normal
 
 
 @dataclass(frozen=True)
@@ -29,29 +36,32 @@ class Encoder:
         """Scaled and softly clipped inputs, a mark for each gap, and the context."""
         gaps = np.isnan(x)
         z = (x - self.median) / self.scale
-        if len(rows := np.flatnonzero(gaps.any(1))):
-            spread = np.where(np.isinf(self.novelty.scale), 0, self.novelty.scale)
-            implied = self.novelty.centre(levels[rows]) + spread * self.novelty.standardise(
-                x[rows], levels[rows]
-            )
-            z[rows] = np.where(gaps[rows], (implied - self.median) / self.scale, z[rows])
-        clipped = soft_clip(z.clip(-1e6, 1e6, out=z).astype(np.float32))
-        return np.concatenate([clipped, gaps[:, self._marked], levels], axis=1, dtype=np.float32)
+        rows = np.flatnonzero(gaps.any(1))
+        if len(rows):
+            implied = (self._implied(x[rows], levels[rows]) - self.median) / self.scale
+            z[rows] = np.where(gaps[rows], implied, z[rows])
+        z.clip(-_FURTHEST, _FURTHEST, out=z)
+        clipped = soft_clip(z.astype(np.float32))
+        is_marked = (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)
+        return np.concatenate([clipped, gaps[:, is_marked], levels], axis=1, dtype=np.float32)
 
-    @property
-    def _marked(self) -> Bools:
-        return (self.gap_share >= 0.005) & (self.gap_share < 1)
+    def _implied(self, x: Floats, levels: Floats) -> Floats:
+        """In each gap, the reading that the context and the other inputs imply."""
+        spread = np.where(np.isinf(self.novelty.scale), 0, self.novelty.scale)
+        return self.novelty.centre(levels) + spread * self.novelty.standardise(x, levels)
 
     def changed_constants(self, x: Floats) -> Bools:
-        """The network cannot have learned anything about these. The slack forgives float32 storage."""
-        fixed, changed = np.isinf(self.scale) & (self.gap_share < 1), np.zeros_like(x, dtype=bool)
-        changed[:, fixed] = (
-            np.abs(x[:, fixed] - self.median[fixed]) > 1e-6 * np.abs(self.median[fixed]) + 1e-12
-        )
+        """The network cannot have learned anything about these."""
+        is_constant = np.isinf(self.scale) & (self.gap_share < 1)
+        constants = self.median[is_constant]
+        slack = 1e-6 * np.abs(constants) + 1e-12  # forgives float32 storage
+        changed = np.zeros_like(x, dtype=bool)
+        changed[:, is_constant] = np.abs(x[:, is_constant] - constants) > slack
         return changed
 
     def new_gaps(self, x: Floats) -> Bools:
-        return np.asarray(np.isnan(x) & ((self.gap_share == 0) & np.isfinite(self.scale)))
+        always_read = (self.gap_share == 0) & np.isfinite(self.scale)
+        return np.asarray(np.isnan(x) & always_read)
 
     def new_context(self, wafers: Wafers) -> dict[str, Bools]:
         return {name: ~_labels(wafers, name).is_in(seen).to_numpy() for name, seen in self.context.items()}
@@ -62,9 +72,12 @@ class Encoder:
         return np.asarray(np.any([by_input, *self.new_context(wafers).values()], axis=0))
 
     def too_sparse(self, x: Floats) -> Bools:
-        """Lacking over half of the readings that a training wafer usually has."""
-        usual = 1 - self.gap_share
-        return np.asarray(~np.isnan(x) @ usual < 0.5 * usual @ usual)
+        return lacks_half(~np.isnan(x), 1 - self.gap_share)
+
+
+def lacks_half(present: Bools, usual_share: Floats) -> Bools:
+    """Which wafers lack over half of the usual readings. An input counts by the share that have it."""
+    return np.asarray(present @ usual_share < 0.5 * usual_share @ usual_share)
 
 
 def _labels(wafers: Wafers, name: str) -> pl.Series:
@@ -76,9 +89,8 @@ def one_hot(wafers: Wafers, context: dict[str, list[str]]) -> Floats:
     blocks: list[Floats] = [np.empty((len(wafers), 0), dtype=np.float32)]
     for name, seen in context.items():
         codes = _labels(wafers, name).cast(pl.Enum(seen), strict=False).to_physical().cast(pl.Int64)
-        blocks.append(
-            np.eye(len(seen) + 1, len(seen), dtype=np.float32)[codes.fill_null(len(seen)).to_numpy()]
-        )
+        rows = np.eye(len(seen) + 1, len(seen), dtype=np.float32)  # the last is for a new value
+        blocks.append(rows[codes.fill_null(len(seen)).to_numpy()])
     return np.hstack(blocks)
 
 
@@ -87,11 +99,20 @@ def fit_encoder(wafers: Wafers, inputs: list[str], context: list[str]) -> Encode
     x = wafers.numbers(inputs)
     gap_share = np.isnan(x).mean(0)
     x[:, gap_share == 1] = 0
-    least, low, first, median, third, high, most = np.nanquantile(
-        x, [0, 0.01, 0.25, 0.5, 0.75, 0.99, 1], axis=0
-    )
+    shares = [0, 0.01, 0.25, 0.5, 0.75, 0.99, 1]
+    least, low, first, median, third, high, most = np.nanquantile(x, shares, axis=0)
+
     # Most sensors sit on a set point, so the quartiles alone can be far too close together.
-    scale = np.maximum((third - first) / 1.35, 0.25 * np.nanstd(x.clip(low, high), axis=0))
+    bulk_scale = np.maximum((third - first) / _QUARTILE_SPAN, 0.25 * np.nanstd(x.clip(low, high), axis=0))
     slack = 1e-9 * np.abs(median)
-    scale = np.where(scale > slack, scale, np.where(most - least > slack, (most - least) / 4, np.inf))
-    return Encoder(inputs, seen, fit_novelty(x, one_hot(wafers, seen)), median, scale, low, high, gap_share)
+    range_scale = np.where(most - least > slack, (most - least) / 4, np.inf)
+    return Encoder(
+        inputs=inputs,
+        context=seen,
+        novelty=fit_novelty(x, one_hot(wafers, seen)),
+        median=median,
+        scale=np.where(bulk_scale > slack, bulk_scale, range_scale),
+        low=low,
+        high=high,
+        gap_share=gap_share,
+    )

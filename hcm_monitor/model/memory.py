@@ -8,14 +8,17 @@ import numpy as np
 from hcm_monitor.method import Bools, Floats
 
 NEIGHBOURS = 32
-CLUES = 5
+_FEATURES = 5
+_ROWS_AT_ONCE = 128
+_OUT_OF_REACH = 1e6  # a distance
 
 
 def distances(a: Floats, b: Floats) -> Floats:
     squared = a @ (-2 * b.T)
     squared += np.einsum("ij,ij->i", a, a)[:, None]
     squared += np.einsum("ij,ij->i", b, b)
-    return np.asarray(np.sqrt(np.maximum(squared, 1e-5, out=squared), out=squared))
+    np.maximum(squared, 1e-5, out=squared)  # rounding can take it below zero
+    return np.asarray(np.sqrt(squared, out=squared))
 
 
 @dataclass(frozen=True)
@@ -25,28 +28,32 @@ class Memory:
     targets: Floats  # (m, sites)
     errors: Floats  # (m,) out of sample
 
-    def clues(self, x: Floats, origin: Floats, hidden: Callable[[slice], Bools] | None = None) -> Floats:
-        """Logs of: the nearest distance; then the neighbours' errors and their disagreement with the
-        origin, over a wide and a tight neighbourhood. `hidden` marks the points that rows may not see."""
-        clues = np.empty((len(x), CLUES))
-        for rows in (slice(start, start + 128) for start in range(0, len(x), 128)):
+    def side_inputs(
+        self, x: Floats, origin: Floats, hidden: Callable[[slice], Bools] | None = None
+    ) -> Floats:
+        """What the neighbours tell a head. `hidden` marks the points that some rows may not see."""
+        features = np.empty((len(x), _FEATURES))
+        for start in range(0, len(x), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
             distance = distances(x[rows] * self.metric, self.points)
             if hidden:
-                distance[hidden(rows)] = 1e6
-            clues[rows] = self._clues(distance, origin[rows])
-        return clues
+                distance[hidden(rows)] = _OUT_OF_REACH
+            features[rows] = self._of_neighbours(distance, origin[rows])
+        return features
 
-    def _clues(self, distance: Floats, origin: Floats) -> Floats:
+    def _of_neighbours(self, distance: Floats, origin: Floats) -> Floats:
+        """Logs of the nearest distance, then of the neighbours' errors and disagreement with the origin."""
         count = min(NEIGHBOURS, distance.shape[1])
-        nearest = np.argpartition(distance, count - 1, axis=1)[:, :count]
-        near = np.take_along_axis(distance, nearest, 1)
-        first = near.min(1, keepdims=True)
-        wide, tight = (w / w.sum(1, keepdims=True) for w in (first / near, (first / near) ** 4))
-        disagreement = np.sqrt(np.square(self.targets[nearest] - origin[:, None]).mean(2))
-        errors = self.errors[nearest]
-        sizes = [(w * size).sum(1) for w in (wide, tight) for size in (errors, disagreement)]
-        return np.asarray(
-            np.log(
-                np.column_stack([first[:, 0], *(size + 0.05 * self.errors.mean() + 1e-09 for size in sizes)])
-            )
-        )
+        neighbours = np.argpartition(distance, count - 1, axis=1)[:, :count]
+        near = np.take_along_axis(distance, neighbours, 1)
+        nearest = near.min(1, keepdims=True)
+        errors = self.errors[neighbours]
+        disagreement = np.sqrt(np.square(self.targets[neighbours] - origin[:, None]).mean(2))
+
+        features = [nearest[:, 0]]
+        floor = 0.05 * self.errors.mean()  # keeps the log of a perfect neighbourhood in range
+        for closeness in (nearest / near, (nearest / near) ** 4):  # a wide neighbourhood, then a tight one
+            weights = closeness / closeness.sum(1, keepdims=True)
+            features.append((weights * errors).sum(1) + floor + 1e-9)
+            features.append((weights * disagreement).sum(1) + floor + 1e-9)
+        return np.asarray(np.log(np.column_stack(features)))

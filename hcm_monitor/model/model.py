@@ -1,20 +1,82 @@
 """A trained model: wafers in, predictions and u out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.wafers import Wafers
+from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
-from hcm_monitor.model.earlier import Earlier, record_of
+from hcm_monitor.model.earlier import EarlierInputs, known_measurements, merge_known
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.network import Network
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import ColumnOrigin, Profile
 
 BLOCK = 512  # rows whose activations fit in a processor's cache
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some wafers, ready for the network."""
+
+    rows: slice
+    features: Floats
+    levels: Floats
+    given_origins: dict[str, Floats]
+
+
+@dataclass(frozen=True)
+class Model:
+    profile: Profile
+    encoder: Encoder
+    targets: dict[str, Target]
+    earlier: EarlierInputs | None  # None if earlier metrology is not an input
+    network: Network
+    tail: pl.DataFrame  # the latest measurements of training, as `known_from` gives them
+
+    def known_from(self, wafers: Wafers) -> pl.DataFrame:
+        """What later wafers may know of these wafers' measurements."""
+        if self.earlier is None:
+            return self.tail
+        targets = {name: self.targets[name] for name in self.earlier.measurements}
+        return known_measurements(wafers, self.encoder, targets)
+
+    def tail_with(self, later: list[pl.DataFrame]) -> pl.DataFrame:
+        """All that is known: the end of training, then these results of `known_from`."""
+        return merge_known([self.tail, *later]) if self.earlier else self.tail
+
+    def refusals(self, wafers: Wafers, x: Floats) -> pl.Series:
+        """Why each wafer cannot be scored, in words; null if it can."""
+        causes = {"over half of its inputs have no reading": self.encoder.too_sparse(x)}
+        for name, measurement in self.profile.measurements.items():
+            if isinstance(measurement.origin, ColumnOrigin):
+                gaps = np.isnan(wafers.numbers(measurement.origin.column))
+                causes[f"the origin of {name} is missing"] = np.any(gaps, axis=1)
+        words = [pl.when(pl.Series(applies)).then(pl.lit(cause)) for cause, applies in causes.items()]
+        return wafers.ids.select(note=pl.coalesce("problem", *words)).to_series()
+
+    def blocks(self, wafers: Wafers, x: Floats, known: pl.DataFrame) -> Iterator[Block]:
+        """At least one. `x` is the wafers' raw inputs, and `known` the earlier metrology."""
+        levels = self.encoder.levels(wafers)
+        origins = given_origins(self.profile, self.targets, wafers, levels)
+        earlier = self.earlier.features(wafers, list(self.encoder.context), known) if self.earlier else None
+        for start in range(0, max(len(x), 1), BLOCK):
+            rows = slice(start, start + BLOCK)
+            features = self.encoder.features(x[rows], levels[rows])
+            if earlier is not None:
+                features = np.hstack([features, earlier[rows]])
+            yield Block(rows, features, levels[rows], {name: each[rows] for name, each in origins.items()})
+
+    def predict(self, wafers: Wafers, x: Floats, known: pl.DataFrame) -> dict[str, Scores]:
+        """In each measurement's unit."""
+        pieces: dict[str, list[Scores]] = {name: [] for name in self.targets}
+        for block in self.blocks(wafers, x, known):
+            for name, scores in self.network(block.features, block.given_origins).items():
+                pieces[name].append(in_units(scores, self.targets[name], block.levels))
+        return {name: _joined(scores) for name, scores in pieces.items()}
 
 
 def given_origins(
@@ -24,69 +86,31 @@ def given_origins(
     origins = {}
     for name, target in targets.items():
         origin = profile.measurements[name].origin
-        if origin != "learned":
-            place = (
-                wafers.numbers(origin.column)
-                if isinstance(origin, ColumnOrigin)
-                else target.mean * (origin == "mean")
-            )
-            origins[name] = target.scaled(np.broadcast_to(place, (len(wafers), len(target.mean))), levels)
+        if origin == "learned":
+            continue
+        values: Floats
+        if isinstance(origin, ColumnOrigin):
+            values = wafers.numbers(origin.column)
+        elif origin == "mean":
+            values = target.mean
+        else:
+            values = np.zeros_like(target.mean)
+        by_site = np.broadcast_to(values, (len(wafers), len(target.mean)))
+        origins[name] = target.scaled(by_site, levels)
     return origins
 
 
 def in_units(scores: Scores, target: Target, levels: Floats) -> Scores:
-    scale = target.scale
-    return Scores(target.centre(levels) + scale * scores.prediction, scale * scores.u, scale * scores.sigma)
+    return Scores(
+        prediction=target.centre(levels) + target.scale * scores.prediction,
+        u=target.scale * scores.u,
+        sigma=target.scale * scores.sigma,
+    )
 
 
-@dataclass(frozen=True)
-class Model:
-    profile: Profile
-    encoder: Encoder
-    targets: dict[str, Target]
-    earlier: Earlier | None
-    network: Network
-    tail: pl.DataFrame  # the latest measurements of training, as `record` gives them
-
-    def record(self, wafers: Wafers) -> pl.DataFrame:
-        """What later wafers may know of these wafers' measurements."""
-        if self.earlier is None:
-            return self.tail
-        return record_of(
-            wafers, self.encoder, {name: self.targets[name] for name in self.earlier.measurements}
-        )
-
-    def earlier_features(self, wafers: Wafers, record: pl.DataFrame) -> Floats:
-        if self.earlier is None:
-            return np.empty((len(wafers), 0), dtype=np.float32)
-        return self.earlier.features(wafers, list(self.encoder.context), record)
-
-    def features(self, x: Floats, levels: Floats, earlier: Floats) -> Floats:
-        encoded = self.encoder.features(x, levels)
-        return np.hstack([encoded, earlier]) if self.earlier else encoded
-
-    def refusals(self, wafers: Wafers, x: Floats) -> pl.Series:
-        """Why each wafer cannot be scored, in words; null if it can."""
-        causes = {"over half of its inputs have no reading": self.encoder.too_sparse(x)}
-        for name, measurement in self.profile.measurements.items():
-            if isinstance(measurement.origin, ColumnOrigin):
-                gaps = np.isnan(wafers.numbers(measurement.origin.column))
-                causes[f"the origin of {name} is missing"] = gaps.sum(1) > 0
-        words = (pl.when(pl.Series(found)).then(pl.lit(cause)) for cause, found in causes.items())
-        return wafers.ids.select(note=pl.coalesce("problem", *words)).to_series()
-
-    def predict(self, wafers: Wafers, x: Floats, record: pl.DataFrame) -> dict[str, Scores]:
-        """In each measurement's unit. `x` is the wafers' raw inputs."""
-        levels, earlier = self.encoder.levels(wafers), self.earlier_features(wafers, record)
-        given = given_origins(self.profile, self.targets, wafers, levels)
-        blocks = []
-        for rows in (slice(start, start + BLOCK) for start in range(0, max(len(x), 1), BLOCK)):
-            features = self.features(x[rows], levels[rows], earlier[rows])
-            scores = self.network(features, {name: origin[rows] for name, origin in given.items()})
-            blocks.append({name: in_units(s, self.targets[name], levels[rows]) for name, s in scores.items()})
-        return {name: _joined([block[name] for block in blocks]) for name in self.targets}
-
-
-def _joined(blocks: list[Scores]) -> Scores:
-    parts = zip(*((b.prediction, b.u, b.sigma) for b in blocks), strict=True)
-    return Scores(*(np.concatenate(part) for part in parts))
+def _joined(pieces: list[Scores]) -> Scores:
+    return Scores(
+        prediction=np.concatenate([piece.prediction for piece in pieces]),
+        u=np.concatenate([piece.u for piece in pieces]),
+        sigma=np.concatenate([piece.sigma for piece in pieces]),
+    )

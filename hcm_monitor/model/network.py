@@ -1,4 +1,7 @@
-"""The shipped network: one trunk that places the origin, and an HCM head for each measurement."""
+"""The shipped network: one trunk that places the origin, and an HCM head for each measurement.
+
+A head sees the wafer's encoded inputs and then a few side inputs, which say how far its origin may be off.
+"""
 
 from dataclasses import dataclass
 
@@ -23,33 +26,37 @@ class Mlp:
     biases: list[Floats]
 
     def __call__(self, x: Floats) -> Floats:
-        h = x
+        hidden = x
         if len(self.frequency):
             waves = x[:, None, :] * self.frequency
             waves += self.phase
-            h = np.concatenate([x, np.sin(waves, out=waves).reshape(len(x), self.phase.size)], axis=1)
-        for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
-            h = h @ weight
-            h += bias
-            h *= 0.5  # SiLU as h/2 · (1 + tanh(h/2)), which cannot overflow
-            gate = np.tanh(h)
+            np.sin(waves, out=waves)
+            hidden = np.concatenate([x, waves.reshape(len(x), self.phase.size)], axis=1)
+        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+            hidden = hidden @ weight
+            hidden += bias
+            hidden *= 0.5  # SiLU as h/2 · (1 + tanh(h/2)), which cannot overflow
+            gate = np.tanh(hidden)
             gate += 1
-            h *= gate
-        return np.asarray(h @ self.weights[-1] + self.biases[-1])
+            hidden *= gate
+        return np.asarray(hidden @ self.weights[-1] + self.biases[-1])
 
 
-def origin_clues(origin: Floats, is_class: bool) -> Floats:
+def origin_side_inputs(origin: Floats, is_class: bool) -> Floats:
     """What a head is told about the origin: its level, or how torn it is between classes."""
     if not is_class:
         return np.asarray(origin.mean(1, keepdims=True))
-    second, first = np.sort(origin, axis=1)[:, -2:].T
-    return np.asarray(np.log(np.column_stack([1 - first, 1 - first + second]).clip(0) + 0.02))
+    ordered = np.sort(origin, axis=1)
+    not_first = 1 - ordered[:, -1]
+    doubts = np.column_stack([not_first, not_first + ordered[:, -2]])
+    return np.asarray(np.log(doubts.clip(0) + 0.02))
 
 
-def dissent(origin: Floats, own: Floats, scale: float) -> Floats:
+def disagreement(origin: Floats, own: Floats, scale: float) -> Floats:
     """The log of how much larger the error is, where our own prediction differs from a wrapped one."""
     dims = max(origin.shape[1], 2)
-    return np.asarray(0.5 * np.log1p(dims * np.square((own - origin) / scale).mean(1, keepdims=True)))
+    mean_square = np.square((own - origin) / scale).mean(1, keepdims=True)
+    return np.asarray(0.5 * np.log1p(dims * mean_square))
 
 
 @dataclass(frozen=True)
@@ -57,34 +64,48 @@ class Head:
     """Predicts R̂ and d̂ of what the origin leaves, in units of `scale` times the target's own."""
 
     layers: Mlp
-    slopes: Floats  # (clues,) a direct path from the clues to log R̂
+    slopes: Floats  # (side inputs,) a direct path from them to log R̂
     scale: float
-    clue_centre: Floats
-    clue_spread: Floats
+    side_centre: Floats
+    side_spread: Floats
     is_class: bool
     published: bool  # R̂ is then a softplus, since an exponential would blow the prediction up
     trunk_outputs: list[int]  # the origin, or else a second opinion on it; empty in the published form
     memory: Memory | None
 
-    def features(self, x: Floats, clues: Floats) -> Floats:
-        scaled = soft_clip((clues - self.clue_centre) / self.clue_spread)
+    def features(self, x: Floats, side_inputs: Floats) -> Floats:
+        scaled = soft_clip((side_inputs - self.side_centre) / self.side_spread)
         return np.concatenate([x, scaled], axis=1, dtype=np.float32)
 
     def __call__(self, features: Floats) -> Floats:
+        """(wafers, 1 + dimensions): log R̂, then d̂."""
         raw = self.layers(features)
-        raw[:, 0] += features[:, -len(self.slopes) :] @ self.slopes
+        side_inputs = features[:, -len(self.slopes) :]
+        raw[:, 0] += side_inputs @ self.slopes
         if self.published:
-            raw[:, 0] = np.log(np.logaddexp(0, raw[:, 0].clip(-30, 30)))
+            softplus = np.logaddexp(0, raw[:, 0].clip(-30, 30))
+            raw[:, 0] = np.log(softplus)
         return raw
 
     def finish(self, origin: Floats, raw: Floats) -> hcm.Scores:
-        """u and σ̂ per site. A scalar was duplicated; a wrong class is √2 from the right one."""
-        scores, sites = hcm.scores(raw), origin.shape[1]
-        prediction = origin + self.scale * (
-            scores.prediction if sites > 1 else scores.prediction.mean(1)[:, None]
+        """The prediction, and u and σ̂ per site."""
+        scores = hcm.scores(raw)
+        sites = origin.shape[1]
+        correction = scores.prediction
+        if sites == 1:  # HCM needs two dimensions, so a scalar was duplicated
+            correction = correction.mean(1, keepdims=True)
+        dims = 2 if self.is_class else max(sites, 2)  # a wrong class is √2 from the right one
+        return hcm.Scores(
+            prediction=origin + self.scale * correction,
+            u=self.scale / np.sqrt(dims) * scores.u,
+            sigma=self.scale * scores.sigma,
         )
-        dims = 2 if self.is_class else max(sites, 2)
-        return hcm.Scores(prediction, self.scale / np.sqrt(dims) * scores.u, self.scale * scores.sigma)
+
+
+@dataclass(frozen=True)
+class HeadInputs:
+    origin: Floats
+    features: Floats
 
 
 @dataclass(frozen=True)
@@ -92,24 +113,25 @@ class Network:
     trunk: Mlp | None
     heads: dict[str, Head]
 
-    def head_inputs(self, x: Floats, given: dict[str, Floats]) -> dict[str, tuple[Floats, Floats]]:
-        """Per measurement, the origin and the head's features. `given` has the origins not learned."""
+    def head_inputs(self, x: Floats, given: dict[str, Floats]) -> dict[str, HeadInputs]:
+        """By measurement. `given` has the origins that are not learned."""
         trunk = x if self.trunk is None else self.trunk(x)
         inputs = {}
         for name, head in self.heads.items():
             own = trunk[:, head.trunk_outputs]
             origin = given.get(name, own)
-            clues = origin_clues(origin, head.is_class)
+            side_inputs = [origin_side_inputs(origin, head.is_class)]
             if name in given and not head.published:
-                clues = np.hstack([clues, dissent(origin, own, head.scale)])
+                side_inputs.append(disagreement(origin, own, head.scale))
             if head.memory is not None:
-                clues = np.hstack([clues, head.memory.clues(x, origin)])
-            inputs[name] = origin, head.features(x, clues)
+                side_inputs.append(head.memory.side_inputs(x, origin))
+            inputs[name] = HeadInputs(origin, head.features(x, np.hstack(side_inputs)))
         return inputs
 
     def __call__(self, x: Floats, given: dict[str, Floats]) -> dict[str, hcm.Scores]:
         """One deterministic pass."""
-        return {
-            name: self.heads[name].finish(origin, self.heads[name](features))
-            for name, (origin, features) in self.head_inputs(x, given).items()
-        }
+        scores = {}
+        for name, inputs in self.head_inputs(x, given).items():
+            head = self.heads[name]
+            scores[name] = head.finish(inputs.origin, head(inputs.features))
+        return scores

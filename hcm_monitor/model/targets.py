@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.wafers import Wafers
+from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.novelty import context_offsets
+from hcm_monitor.table.views import MeasurementView
 
 _WILD_SPANS = 8  # of the 10th to 90th percentile: about twenty standard deviations
+_FEWEST_IN_CONTEXT = 5  # measured wafers, from which a rare product's level counts as plausible
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,12 @@ class Target:
     def wild(self, values: Floats) -> Bools:
         return np.asarray(((values < self.low) | (values > self.high)).any(1))
 
-    def tame(self, values: Floats) -> Floats:
+    def without_wild(self, values: Floats) -> Floats:
         return np.where(self.wild(values)[:, None], np.nan, values)
+
+    def sound_rows(self, view: MeasurementView) -> MeasurementView:
+        """The wafers that were scored, and measured with a plausible result."""
+        return view.filter(~np.isnan(view.error) & ~self.wild(view.measured))
 
 
 def read_values(wafers: Wafers, columns: list[str], classes: list[str]) -> Floats:
@@ -47,22 +53,23 @@ def read_values(wafers: Wafers, columns: list[str], classes: list[str]) -> Float
     if not classes:
         return wafers.numbers(columns)
     labels = wafers.column(columns[0])
-    return pl.DataFrame(
-        [(labels == c).cast(pl.Float64).alias(str(i)) for i, c in enumerate(classes)]
-    ).to_numpy()
+    one_hot = [(labels == label).cast(pl.Float64).to_numpy() for label in classes]
+    return np.array(one_hot).T
 
 
 def plausible_range(y: Floats, levels: Floats) -> tuple[Floats, Floats]:
     """Far enough from the bulk that only a faulty record lies outside. A rare product is not wild."""
     low, high = np.nanquantile(y, [0.1, 0.9], axis=0)
     reach = np.where(high > low, _WILD_SPANS * (high - low), np.inf)
-    for members in (levels.T > 0) & ~np.isnan(y).all(1):
-        if members.sum() >= 5:
+    measured = ~np.isnan(y).all(1)
+    for members in (levels.T > 0) & measured:
+        if members.sum() >= _FEWEST_IN_CONTEXT:
             middle = pl.DataFrame(y[members], nan_to_null=True, orient="row").median().to_numpy()[0]
-            low, high = np.fmin(low, middle), np.fmax(high, middle)
+            low = np.fmin(low, middle)
+            high = np.fmax(high, middle)
     outside = (y < low - reach) | (y > high + reach)
-    wafers = outside.any(1).sum()
-    if wafers > max(5, 0.05 * (~np.isnan(y).all(1)).sum()) and len(np.unique(y[outside])) > 2:
+    are_many = outside.any(1).sum() > max(5, 0.05 * measured.sum())
+    if are_many and len(np.unique(y[outside])) > 2:
         reach = np.full_like(reach, np.inf)  # so many different values are a population, not faults
     return low - reach, high + reach
 

@@ -8,18 +8,27 @@ import polars as pl
 from hcm_monitor.method import Floats, metrics
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
-from hcm_monitor.table import columns
+from hcm_monitor.table.columns import context_columns, lot_codes
+from hcm_monitor.table.views import MeasurementView
 
-WINDOW = 100  # measured wafers
+_WIDTH_WINDOW = 100  # measured wafers
+_BIAS_WINDOW = 20
+_TRIAL_WINDOW = 200  # on which the corrections must have helped
 _OWN_WIDTH = 60  # measured wafers that give a context a width of its own
 _PRIOR = 5  # imagined wafers that say the calibration is right
-_BIAS_WINDOW = 20
+_NARROWEST = 0.5
+_WIDEST = 20
+_TRIAL_LOTS = 10
+_SURE = 2.5  # standard errors
 
 
-def groups(table: pl.DataFrame, profile: Profile) -> pl.Series:
-    """Each wafer's combination of context values."""
-    parts = (pl.col(name).fill_null("") for name in columns.context_columns(profile).values())
-    return table.with_columns(group_=pl.concat_str(pl.lit(""), *parts, separator="\x1f"))["group_"]
+@dataclass(frozen=True)
+class Adjustment:
+    """For each wafer."""
+
+    widen: Floats  # the factor on its interval
+    offered: Floats  # the correction for bias
+    shift: Floats  # the same if corrections are applied, or else 0
 
 
 @dataclass(frozen=True)
@@ -29,61 +38,66 @@ class Feedback:
     bias_by_group: dict[str, float] = field(default_factory=dict)
     corrects: bool = False
 
-    def of(self, group: pl.Series) -> tuple[Floats, Floats, Floats]:
-        """Per wafer: the factor on its interval, the correction on offer, and the one applied."""
-        widen = group.replace_strict(
-            self.widen_by_group, default=self.widen, return_dtype=pl.Float64
-        ).to_numpy()
-        offered = group.replace_strict(self.bias_by_group, default=0.0, return_dtype=pl.Float64).to_numpy()
-        return widen, offered, offered * self.corrects
+    def for_groups(self, groups: pl.Series) -> Adjustment:
+        widen = groups.replace_strict(self.widen_by_group, default=self.widen, return_dtype=pl.Float64)
+        bias = groups.replace_strict(self.bias_by_group, default=0.0, return_dtype=pl.Float64).to_numpy()
+        return Adjustment(
+            widen.to_numpy(), offered=bias, shift=bias if self.corrects else np.zeros_like(bias)
+        )
 
 
-def sound_rows(recent: pl.DataFrame, target: Target) -> pl.DataFrame:
-    """The wafers that were scored, and measured with a plausible result."""
-    if target.classes:
-        return recent.drop_nulls([f"{kind}_{target.columns[0]}" for kind in ("pred", "measured")])
-    values = target.tame(columns.matrix(recent, "measured", target.columns))
-    return recent.filter(
-        ~np.isnan(metrics.site_mean(values - columns.matrix(recent, "pred", target.columns)))
-    )
+def context_groups(table: pl.DataFrame, profile: Profile) -> pl.Series:
+    """Each wafer's combination of context values."""
+    values = [pl.col(name).fill_null("") for name in context_columns(profile).values()]
+    start = pl.repeat("", pl.len())  # so that there is a group without any context too
+    return table.select(pl.concat_str(start, *values, separator="\x1f")).to_series()
 
 
-def learn(recent: pl.DataFrame, profile: Profile, name: str, target: Target) -> Feedback:
+def learn_feedback(recent: MeasurementView, target: Target) -> Feedback:
     """`recent` holds this model's measured predictions as issued, oldest first."""
-    if target.classes or (recent := sound_rows(recent, target)).is_empty():
+    view = target.sound_rows(recent)
+    if view.kind.is_class or not len(view):
         return Feedback()
-    measured, pred, upper = (
-        columns.matrix(recent, kind, target.columns) for kind in ("measured", "pred", "upper")
-    )
-    ratio = np.abs(measured - pred) / ((upper - pred) / recent[f"widen_{name}"].to_numpy()[:, None] + 1e-30)
-    level = metrics.site_mean(measured - pred) + recent[f"shift_{name}"].to_numpy()  # before any correction
-    group, coverage = groups(recent, profile), profile.calibration.coverage
-    members = {value: np.flatnonzero(group == value) for value in group.unique()}
+    # Both as they would have been without the feedback of their own night.
+    calibrated_half_width = view.half_width / view.widen[:, None]
+    error_ratio = np.abs(view.residual) / (calibrated_half_width + 1e-30)
+    level = metrics.site_mean(view.residual) + view.shift
+
+    coverage = view.profile.calibration.coverage
+    groups = context_groups(view.table, view.profile)
+    widen_by_group = {}
+    bias_by_group = {}
+    for group in groups.unique():
+        rows = np.flatnonzero(groups == group)
+        bias_by_group[group] = _bias(level[rows[-_BIAS_WINDOW:]])
+        if len(rows) >= _OWN_WIDTH:
+            widen_by_group[group] = _width(error_ratio[rows[-_WIDTH_WINDOW:]], coverage)
     return Feedback(
-        _width(ratio[-WINDOW:], coverage),
-        {
-            value: _width(ratio[rows[-WINDOW:]], coverage)
-            for value, rows in members.items()
-            if len(rows) >= _OWN_WIDTH
-        },
-        {
-            value: float(np.median(last := level[rows[-_BIAS_WINDOW:]]) * len(last) / (len(last) + _PRIOR))
-            for value, rows in members.items()
-        },
-        _has_helped(recent.tail(2 * WINDOW), level[-2 * WINDOW :], name),
+        widen=_width(error_ratio[-_WIDTH_WINDOW:], coverage),
+        widen_by_group=widen_by_group,
+        bias_by_group=bias_by_group,
+        corrects=_has_helped(view, level),
     )
 
 
-def _width(ratio: Floats, coverage: float) -> float:
-    wafers = len(ratio)
-    quantile = np.nanquantile(ratio, min(1.0, coverage * (1 + 1 / wafers)))
+def _bias(level: Floats) -> float:
+    return float(np.median(level) * len(level) / (len(level) + _PRIOR))
+
+
+def _width(error_ratio: Floats, coverage: float) -> float:
+    wafers = len(error_ratio)
+    needed = np.nanquantile(error_ratio, min(1.0, coverage * (1 + 1 / wafers)))
     # A few lucky wafers must not narrow an interval as fast as a few bad ones widen it.
-    prior = _PRIOR if quantile > 1 else 10 * _PRIOR
-    return float(np.clip(quantile, 0.5, 20) ** (wafers / (wafers + prior)))
+    prior = _PRIOR if needed > 1 else 10 * _PRIOR
+    trust = wafers / (wafers + prior)
+    return float(np.clip(needed, _NARROWEST, _WIDEST) ** trust)
 
 
-def _has_helped(recent: pl.DataFrame, level: Floats, name: str) -> bool:
+def _has_helped(view: MeasurementView, level: Floats) -> bool:
     """Would the corrections that were on offer when these were issued have lowered their errors?"""
-    gain = np.abs(level) - np.abs(level - recent[f"offered_{name}"].to_numpy())
-    by_lot = metrics.group_mean(gain, columns.lot_codes(recent))
-    return bool(len(by_lot) >= 10 and by_lot.mean() > 2.5 * by_lot.std() / np.sqrt(len(by_lot) - 1))
+    gain = np.abs(level) - np.abs(level - view.offered)
+    by_lot = metrics.group_mean(gain[-_TRIAL_WINDOW:], lot_codes(view.table.tail(_TRIAL_WINDOW)))
+    if len(by_lot) < _TRIAL_LOTS:
+        return False
+    standard_error = by_lot.std() / np.sqrt(len(by_lot) - 1)
+    return bool(by_lot.mean() > _SURE * standard_error)

@@ -1,4 +1,7 @@
-"""Why a wafer stands out. These are hints from correlations, not causes."""
+"""Why a wafer stands out. These are hints from correlations, not causes.
+
+`x` is the raw inputs, (wafers, inputs), and `z` their distance from usual in standard deviations.
+"""
 
 import numpy as np
 import polars as pl
@@ -6,94 +9,117 @@ import polars as pl
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Bools, Floats, Ints, hcm
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.model import BLOCK, Model, given_origins
+from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head
+from hcm_monitor.table.columns import each_measurement
 
-MOST = 3  # hints of each kind per wafer
-_UNUSUAL, _TIE = 3.3, 0.75  # standard deviations
-_NEVER_VARIED = 1e12
+_MOST_HINTS = 3  # of each kind, per wafer
+_UNUSUAL = 3.3  # standard deviations; a little more where there are many inputs
+_TIE = 0.75  # standard deviations
+_NEVER_VARIED = 1e12  # stands for the distance of an input that was constant in training
 _RAISES = 1.1  # times the u that the wafer would have with the input at its median
-
-
-def _lists(name: str, wafers: int, found: pl.DataFrame) -> pl.Series:
-    """Rows of (at, ...) as a list of structs per wafer, null where there are none."""
-    lists = found.group_by("at", maintain_order=True).agg(pl.struct(pl.exclude("at")).alias(name))
-    every = pl.DataFrame({"at": np.arange(wafers)})
-    return every.join(lists, on="at", how="left", maintain_order="left")[name]
-
-
-def _top(score: Floats, least: float) -> tuple[Ints, Ints]:
-    """Row and column of each row's highest scores above `least`, highest first."""
-    rows = np.flatnonzero((score > least).any(1))
-    best = np.argsort(-score[rows], axis=1, kind="stable")[:, :MOST]
-    at, place = np.nonzero(np.take_along_axis(score[rows], best, 1) > least)
-    return rows[at], best[at, place]
-
-
-def _readings(encoder: Encoder, x: Floats, at: Ints, column: Ints) -> dict[str, pl.Series | Floats]:
-    name = pl.Series(encoder.inputs, dtype=pl.String).gather(column)
-    return {"input": name, "value": x[at, column], "low": encoder.low[column], "high": encoder.high[column]}
 
 
 def unusual_inputs(encoder: Encoder, x: Floats, z: Floats, scored: Bools) -> pl.Series:
     """The inputs furthest from what the context and the other inputs imply, or from their usual range."""
-    far = np.maximum(np.abs(encoder.novelty.surprise(z)), np.abs(z))
-    far[encoder.changed_constants(x)] = _NEVER_VARIED
-    far[np.isnan(x) | ~scored[:, None]] = 0
-    far[far < _UNUSUAL + 0.15 * np.log(x.shape[1])] = 0
+    distance = np.maximum(np.abs(encoder.novelty.surprise(z)), np.abs(z))
+    distance[encoder.changed_constants(x)] = _NEVER_VARIED
+    distance[np.isnan(x) | ~scored[:, None]] = 0
+    distance[distance < _UNUSUAL + 0.15 * np.log(x.shape[1])] = 0
+
     # One bad sensor makes its partners look about as wrong. Of those, name first the one that the
     # others pin down most tightly: the smallest fault would explain it.
-    worst = far.max(1, keepdims=True)
-    tied = (far > worst - _TIE) & (far > 0)
-    at, column = _top(np.where(tied, worst + np.diag(encoder.novelty.precision), far), 0)
-    sigmas = np.where(far[at, column] == _NEVER_VARIED, np.nan, far[at, column])
-    found = pl.DataFrame({"at": at, **_readings(encoder, x, at, column), "sigmas": sigmas}, nan_to_null=True)
-    return _lists("unusual_inputs", len(x), found)
+    worst = distance.max(1, keepdims=True)
+    is_tied = (distance > worst - _TIE) & (distance > 0)
+    suspicion = np.where(is_tied, worst + np.diag(encoder.novelty.precision), distance)
+    rows, inputs = _highest(suspicion, above=0)
 
-
-def _u_ratios(head: Head, features: Floats, inputs: int) -> Floats:
-    """(wafers, inputs): u as it is, over u with that input at its median, which is encoded as 0."""
-    u, ratios = hcm.scores(head(features)).u, np.ones((len(features), inputs))
-    for i in range(inputs):
-        kept, features[:, i] = features[:, i].copy(), 0
-        ratios[:, i] = u / np.maximum(hcm.scores(head(features)).u, 1e-30)
-        features[:, i] = kept
-    return ratios
+    sigmas = distance[rows, inputs]
+    sigmas[sigmas == _NEVER_VARIED] = np.nan
+    found = _readings(encoder, x, rows, inputs).with_columns(sigmas=pl.Series(sigmas, nan_to_null=True))
+    return _list_per_wafer(found, len(x)).alias("unusual_inputs")
 
 
 def raises_u(
-    model: Model, wafers: Wafers, x: Floats, record: pl.DataFrame, table: pl.DataFrame, rows: Ints
+    model: Model, wafers: Wafers, x: Floats, known: pl.DataFrame, table: pl.DataFrame, rows: Ints
 ) -> pl.Series:
-    """For these rows, the inputs that raise u most, in the measurement nearest its threshold."""
-    names, inputs = list(model.targets), len(model.encoder.inputs)
-    nearness = table[rows, :].select(pl.col(f"u_{m}") / pl.col(f"threshold_{m}") for m in names).to_numpy()
-    worst, ratios, chosen = nearness.argmax(1), np.ones((len(rows), inputs)), wafers.take(rows)
-    levels, earlier = model.encoder.levels(chosen), model.earlier_features(chosen, record)
-    given = given_origins(model.profile, model.targets, chosen, levels)
-    for part in (np.arange(at, min(at + BLOCK, len(rows))) for at in range(0, len(rows), BLOCK)):
-        features = model.features(x[rows[part]], levels[part], earlier[part])
-        heads = model.network.head_inputs(features, {name: origin[part] for name, origin in given.items()})
-        for i in np.unique(worst[part]):
-            mine = worst[part] == i
-            ratios[part[mine]] = _u_ratios(model.network.heads[names[i]], heads[names[i]][1][mine], inputs)
-    at, column = _top(ratios, _RAISES)
-    measurement = pl.Series(names).gather(worst[at])
-    found = {"at": rows[at], **_readings(model.encoder, x, rows[at], column), "measurement": measurement}
-    return _lists("raises_u", len(x), pl.DataFrame(found | {"factor": ratios[at, column]}, nan_to_null=True))
+    """For these rows of `table`, the inputs that raise u most, in the measurement nearest its threshold."""
+    names = list(model.targets)
+    nearness = table[rows, :].select(columns.u_over_threshold for columns in each_measurement(model.profile))
+    nearest = nearness.to_numpy().argmax(1)  # (rows,) a place in `names`
+
+    factors = np.ones((len(rows), x.shape[1]))
+    for block in model.blocks(wafers.take(rows), x[rows], known):
+        head_inputs = model.network.head_inputs(block.features, block.given_origins)
+        for place in np.unique(nearest[block.rows]):
+            name = names[place]
+            chosen = nearest[block.rows] == place
+            features = head_inputs[name].features[chosen]
+            factors[block.rows][chosen] = _u_factors(model.network.heads[name], features, x.shape[1])
+
+    places, inputs = _highest(factors, above=_RAISES)
+    found = _readings(model.encoder, x, rows[places], inputs).with_columns(
+        measurement=pl.Series(names).gather(nearest[places]),
+        factor=pl.Series(factors[places, inputs], nan_to_null=True),
+    )
+    return _list_per_wafer(found, len(x)).alias("raises_u")
 
 
-def unprecedented_in_words(encoder: Encoder, wafers: Wafers, x: Floats, silent: list[str]) -> pl.Series:
+def _u_factors(head: Head, features: Floats, inputs: int) -> Floats:
+    """(wafers, inputs): u as it is, over u with that input at its median."""
+    u = hcm.scores(head(features)).u
+    factors = np.ones((len(features), inputs))
+    for i in range(inputs):
+        kept = features[:, i].copy()
+        features[:, i] = 0  # the median, once encoded
+        factors[:, i] = u / np.maximum(hcm.scores(head(features)).u, 1e-30)
+        features[:, i] = kept
+    return factors
+
+
+def unprecedented_in_words(
+    encoder: Encoder, wafers: Wafers, x: Floats, silent_inputs: list[str]
+) -> pl.Series:
     """The first thing about each wafer that training never saw; null if there is none."""
-    words = [pl.lit(None, pl.String)]
-    for name, new in encoder.new_context(wafers).items():
+    notes = [pl.lit(None, pl.String)]
+    for name, is_new in encoder.new_context(wafers).items():
         value = pl.lit(wafers.column(name)).fill_null("(none)")
-        words.append(pl.when(pl.Series(new)).then(pl.lit(f"{name} ") + value + " is new to the model"))
-    for found, text in (
-        (encoder.changed_constants(x), " changed, and was constant in training"),
-        (encoder.new_gaps(x), " has no reading, and always had one in training"),
-    ):
-        if found.any():
-            first = pl.lit(pl.Series(encoder.inputs).gather(found.argmax(1)))
-            words.append(pl.when(pl.Series(found.sum(1) > 0)).then(first + text))
-    words += [pl.lit(f"{name} has no reading on any wafer of this run") for name in silent[:1]]
-    return wafers.ids.with_columns(note=pl.coalesce(words))["note"]
+        notes.append(pl.when(pl.Series(is_new)).then(pl.lit(f"{name} ") + value + " is new to the model"))
+    by_input = {
+        " changed, and was constant in training": encoder.changed_constants(x),
+        " has no reading, and always had one in training": encoder.new_gaps(x),
+    }
+    for text, applies in by_input.items():
+        if applies.any():
+            first_input = pl.lit(pl.Series(encoder.inputs).gather(applies.argmax(1)))
+            notes.append(pl.when(pl.Series(np.any(applies, axis=1))).then(first_input + text))
+    if silent_inputs:
+        notes.append(pl.lit(f"{silent_inputs[0]} has no reading on any wafer of this run"))
+    return wafers.ids.with_columns(note=pl.coalesce(notes))["note"]
+
+
+def _highest(scores: Floats, above: float) -> tuple[Ints, Ints]:
+    """Row and column of each row's few highest scores, highest first."""
+    rows = np.flatnonzero((scores > above).any(1))
+    best = np.argsort(-scores[rows], axis=1, kind="stable")[:, :_MOST_HINTS]
+    which_row, place = np.nonzero(np.take_along_axis(scores[rows], best, 1) > above)
+    return rows[which_row], best[which_row, place]
+
+
+def _readings(encoder: Encoder, x: Floats, rows: Ints, inputs: Ints) -> pl.DataFrame:
+    """One line for each pair of a row and an input."""
+    readings = {
+        "row": rows,
+        "input": pl.Series(encoder.inputs, dtype=pl.String).gather(inputs),
+        "value": x[rows, inputs],
+        "low": encoder.low[inputs],
+        "high": encoder.high[inputs],
+    }
+    return pl.DataFrame(readings, nan_to_null=True)
+
+
+def _list_per_wafer(readings: pl.DataFrame, wafers: int) -> pl.Series:
+    """Each wafer's readings as a list of structs; null where it has none."""
+    lists = readings.group_by("row", maintain_order=True).agg(hints=pl.struct(pl.exclude("row")))
+    every_row = pl.DataFrame({"row": np.arange(wafers)})
+    return every_row.join(lists, on="row", how="left", maintain_order="left")["hints"]

@@ -1,83 +1,100 @@
 """Predictions as they are issued: everything that can be said of a wafer before it is measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration, thresholds
 from hcm_monitor.logs import Wafers
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.model import Model
+from hcm_monitor.model.outputs import interval_series, score_series
 from hcm_monitor.nightly import hints
 from hcm_monitor.nightly.choosing import priorities
-from hcm_monitor.nightly.feedback import Feedback, groups
-from hcm_monitor.nightly.verdicts import reason_list
-from hcm_monitor.table import columns
+from hcm_monitor.nightly.feedback import Feedback, context_groups
+from hcm_monitor.table.columns import columns_of, identity
+from hcm_monitor.table.reasons import Reason, labels_where
+from hcm_monitor.table.views import MeasurementView
+
+_FURTHEST = 4  # standard deviations: one wild reading must not look like drift
+_ROUNDING = 1e-6  # must not flag the very wafer that set a limit
 
 
 @dataclass(frozen=True)
-class Scorer:
+class Issued:
+    table: pl.DataFrame  # one row per wafer
+    departure: Floats  # (inputs,) from usual, in standard deviations, summed over the scored wafers
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A calibrated model, with what it knows tonight."""
+
     model: Model
     calibration: Calibration
-    record: pl.DataFrame  # earlier metrology
-    feedback: dict[str, Feedback]
-    silent: list[str]  # inputs that usually have readings and have none tonight
+    known: pl.DataFrame  # earlier metrology
+    feedback: dict[str, Feedback] = field(default_factory=dict)
+    silent_inputs: list[str] = field(default_factory=list)  # usually read, and never read tonight
 
-    def issue(self, wafers: Wafers) -> tuple[pl.DataFrame, Floats]:
-        """One row per wafer, and the sum over scored wafers of each input's departure from usual."""
-        model, profile, encoder = self.model, self.calibration.profile, self.model.encoder
+    def issue(self, wafers: Wafers) -> Issued:
+        encoder = self.model.encoder
         x = wafers.numbers(encoder.inputs)
-        note = model.refusals(wafers, x)
-        scored = note.is_null().to_numpy()
-        x[~scored] = encoder.median
+        refusal = self.model.refusals(wafers, x)
+        scored = refusal.is_null().to_numpy()
+        x[~scored] = encoder.median  # a stand-in, whose results are blanked below
         z = encoder.novelty.standardise(x, encoder.levels(wafers))
-        table = columns.identity(wafers, profile)
-        numbers = [pl.Series("novelty", encoder.novelty.index(z))]
-        for name, scores in model.predict(wafers, x, self.record).items():
-            numbers += self._measurement(table, name, scores)
-        table = table.with_columns(
-            numbers if scored.all() else (s.set(note.is_not_null(), None) for s in numbers)
-        )
 
-        odd = (encoder.unprecedented(wafers, x) | bool(self.silent)) & scored
-        reasons = {
-            f"uncertain:{name}": pl.col(f"u_{name}") > pl.col(f"threshold_{name}") for name in model.targets
-        }
-        reasons["unfamiliar"] = (pl.col("novelty") > self.calibration.novelty_limit) | pl.Series(odd)
-        table = table.with_columns(reasons=reason_list(reasons | {"bad_data": pl.lit(note.is_not_null())}))
-        doubted = np.flatnonzero((table["reasons"].list.len() > 0).to_numpy() & scored)
+        table = identity(wafers, self.calibration.profile)
+        results = [pl.Series("novelty", encoder.novelty.index(z))]
+        for name, scores in self.model.predict(wafers, x, self.known).items():
+            results += self._of_measurement(table, name, scores)
+        if not scored.all():
+            results = [series.set(refusal.is_not_null(), None) for series in results]
+        table = table.with_columns(results).with_columns(reasons=self._reasons(wafers, x, scored))
+
+        flagged = (table["reasons"].list.len() > 0).to_numpy()
         table = table.with_columns(
             wafers.ids["row"],
-            note.fill_null(hints.unprecedented_in_words(encoder, wafers, x, self.silent)),
+            refusal.fill_null(hints.unprecedented_in_words(encoder, wafers, x, self.silent_inputs)),
             hints.unusual_inputs(encoder, x, z, scored),
-            hints.raises_u(model, wafers, x, self.record, table, doubted),
+            hints.raises_u(self.model, wafers, x, self.known, table, np.flatnonzero(flagged & scored)),
         )
-        return table.with_columns(priorities(table, self.calibration)), z[scored].clip(-4, 4).sum(0)
+        table = table.with_columns(priorities(table, self.calibration))
+        return Issued(table, z[scored].clip(-_FURTHEST, _FURTHEST).sum(0))
 
-    def _measurement(self, table: pl.DataFrame, name: str, scores: Scores) -> list[pl.Series]:
-        target, limits, profile = (
-            self.model.targets[name],
-            self.calibration.measurements[name],
-            self.calibration.profile,
-        )
-        widen, offered, shift = self.feedback.get(name, Feedback()).of(groups(table, profile))
-        sigma = limits.intervals.sigma(scores.sigma) * widen * (np.nan if target.classes else 1)
-        prediction = scores.prediction + shift[:, None]
-        series = columns.score_series(name, target, Scores(prediction, scores.u, sigma))
-        if target.classes:
-            none = pl.repeat(None, table.height, dtype=pl.String, eager=True)
-            series += [none.alias(f"{side}_{target.columns[0]}") for side in ("lower", "upper")]
-        else:
-            half = sigma[:, None] * limits.intervals.site_factors
-            series += columns.series("lower", target.columns, prediction - half)
-            series += columns.series("upper", target.columns, prediction + half)
-        extra = {
-            "threshold": thresholds(table, profile, name, limits.threshold),
-            "max_error": limits.error_ratio * np.maximum(scores.u, limits.u_floor) * (1 + 1e-6),
-            "widen": widen,
-            "shift": shift,
-            "offered": offered,
-        }
-        return series + [pl.Series(f"{kind}_{name}", values) for kind, values in extra.items()]
+    def _reasons(self, wafers: Wafers, x: Floats, scored: Bools) -> pl.Expr:
+        """The reasons that follow from the inputs alone. `verdicts.judge` adds the others."""
+        conditions: dict[str, pl.Expr | pl.Series] = {}
+        for name in self.model.targets:
+            columns = columns_of(self.calibration.profile, name)
+            conditions[Reason.UNCERTAIN.label(name)] = pl.col(columns.u) > pl.col(columns.threshold)
+        unprecedented = scored if self.silent_inputs else scored & self.model.encoder.unprecedented(wafers, x)
+        is_novel = pl.col("novelty") > self.calibration.novelty_limit
+        conditions[Reason.UNFAMILIAR.label()] = is_novel | pl.Series(unprecedented)
+        conditions[Reason.BAD_DATA.label()] = pl.Series(~scored)
+        return labels_where(conditions)
+
+    def _of_measurement(self, table: pl.DataFrame, name: str, raw: Scores) -> list[pl.Series]:
+        """The network's scores, calibrated and adjusted by feedback, and the limits on them."""
+        view = MeasurementView(table, self.calibration.profile, name)
+        columns = view.columns
+        target = self.model.targets[name]
+        limits = self.calibration.measurements[name]
+        adjustment = self.feedback.get(name, Feedback()).for_groups(context_groups(table, view.profile))
+
+        sigma = limits.intervals.sigma(raw.sigma) * adjustment.widen
+        if view.kind.is_class:
+            sigma[:] = np.nan
+        scores = replace(raw, prediction=raw.prediction + adjustment.shift[:, None], sigma=sigma)
+        max_error = limits.error_ratio * np.maximum(scores.u, limits.u_floor) * (1 + _ROUNDING)
+        return [
+            *score_series(columns, target, scores),
+            *interval_series(columns, target, scores, limits.intervals),
+            pl.Series(columns.threshold, thresholds(view, limits.threshold)),
+            pl.Series(columns.max_error, max_error),
+            pl.Series(columns.widen, adjustment.widen),
+            pl.Series(columns.shift, adjustment.shift),
+            pl.Series(columns.offered, adjustment.offered),
+        ]

@@ -1,29 +1,30 @@
 """The HTML pages: the nightly report, the model card and the backtest.
 
-Each goes from stored files to plain data, and through an autoescaped template to one offline file.
+Each goes from stored files to plain records, and through an autoescaped template to one offline file.
 The imports wait until a page is wanted, so that `score --no-report` does not pay for them.
 """
 
 from pathlib import Path
 
 from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.model.folder import Stored
+from hcm_monitor.model.saved import SavedModel
 
 
 def write_report(run: Path, page: Path) -> None:
-    from hcm_monitor.reporting import run_page as nightly
+    from hcm_monitor.reporting import run_page
 
-    nightly.write(run, page)
+    run_page.write(run, page)
 
 
-def write_card(stored: Stored, calibration: Calibration | None) -> Path:
-    from hcm_monitor.reporting import card_page as card
+def write_card(saved: SavedModel, calibration: Calibration | None) -> Path:
+    from hcm_monitor.reporting import card_page
 
-    card.write(stored, calibration, page := stored.folder / "card.html")
+    page = saved.folder / "card.html"
+    card_page.write(saved, calibration, page)
     return page
 
 
 def write_backtest(folder: Path) -> None:
-    from hcm_monitor.reporting import backtest_page as backtest
+    from hcm_monitor.reporting import backtest_page
 
-    backtest.write(folder)
+    backtest_page.write(folder)

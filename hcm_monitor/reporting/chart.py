@@ -15,7 +15,9 @@ from numpy.typing import ArrayLike
 from hcm_monitor.method import Floats
 
 SIZE = 1000
-EPOCH, DAY = datetime(1970, 1, 1), 86400
+EPOCH = datetime(1970, 1, 1)
+DAY = 86400  # seconds
+_MOST_STEPS = 6  # between the ticks of a number axis
 _TIME_STEPS = (60, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200, DAY, 2 * DAY, 7 * DAY, 14 * DAY)
 
 
@@ -54,13 +56,23 @@ def bulk(*groups: ArrayLike) -> Floats:
 def number_axis(title: str, *groups: ArrayLike, percent: bool = False) -> Axis:
     """Covers every value, with ticks at round numbers."""
     values = _finite(*groups)
-    least, most = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-    margin = 0.06 * (most - least) if most - least > 1e-12 * abs(most) else 0.1 * abs(most) or 1.0
-    low, high = least - margin * (least != 0), most + margin
-    power = 10.0 ** math.floor(math.log10((high - low) / 6))
-    step = next(power * each for each in (1, 2, 5, 10, 20) if (high - low) / (power * each) <= 6)
-    ticks = [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    return Axis(title, low, high, {at: f"{100 * at:.6g}%" if percent else f"{at:,.9g}" for at in ticks})
+    if not len(values):
+        values = np.array([0.0, 1.0])
+    least = float(values.min())
+    most = float(values.max())
+    is_flat = most - least <= 1e-12 * abs(most)
+    margin = (0.1 * abs(most) or 1.0) if is_flat else 0.06 * (most - least)
+    low = least - margin if least else 0.0
+    high = most + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / _MOST_STEPS))
+    round_steps = (power * factor for factor in (1, 2, 5, 10, 20))
+    step = next(each for each in round_steps if (high - low) / each <= _MOST_STEPS)
+    labels = {at: f"{100 * at:.6g}%" if percent else f"{at:,.9g}" for at in _multiples(step, low, high)}
+    return Axis(title, low, high, labels)
+
+
+def _multiples(step: float, low: float, high: float) -> list[float]:
+    return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def share_axis(title: str) -> Axis:
@@ -70,15 +82,16 @@ def share_axis(title: str) -> Axis:
 def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
     values = _finite(seconds)
     margin = max(0.02 * float(np.ptp(values)), 60)
-    low, high = float(values.min()) - margin, float(values.max()) + margin
+    low = float(values.min()) - margin
+    high = float(values.max()) + margin
     span = high - low
     steps = (step for step in _TIME_STEPS if step >= max(span / 4.6, least_step))
     step = next(steps, DAY * math.ceil(span / DAY / 4))
+    date_format = "%b %Y" if span > 365 * DAY else "%b %d"
     labels = {}
-    for i in range(math.ceil(low / step), math.floor(high / step) + 1):
-        time = EPOCH + timedelta(seconds=i * step)
-        form = "%H:%M" if i * step % DAY else "%b %Y" if span > 365 * DAY else "%b %d"
-        labels[float(i * step)] = time.strftime(form)
+    for at in _multiples(step, low, high):
+        is_midnight = at % DAY == 0
+        labels[at] = (EPOCH + timedelta(seconds=at)).strftime(date_format if is_midnight else "%H:%M")
     return Axis("", low, high, labels)
 
 
@@ -135,7 +148,8 @@ class Chart:
 
     def line(self, x: ArrayLike, y: ArrayLike, style: str, label: str = "") -> None:
         points = self._points(x, y)
-        self._add(f"line {style}", ("M" + " ".join(f"{a} {b}" for a, b in points)) * (len(points) > 1), label)
+        if len(points) > 1:
+            self._add(f"line {style}", "M" + " ".join(f"{a} {b}" for a, b in points), label)
 
     def spans(self, x: ArrayLike, low: ArrayLike, high: ArrayLike, style: str, label: str = "") -> None:
         path = "".join(f"M{a} {b}V{c - 0.1}" for a, b, c in self._points(x, low, high))

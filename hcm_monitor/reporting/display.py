@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
 
-from hcm_monitor.nightly.verdicts import SEVERITY
-from hcm_monitor.profile import ByContext, Limits
-from hcm_monitor.wording import amount, percent
+from hcm_monitor.model.facts import Period
+from hcm_monitor.profile import ByContext, Limits, Measurement
+from hcm_monitor.table.kinds import kind_of
+
+Setting = float | Limits | ByContext[float] | ByContext[Limits] | None
 
 
 def rounded(value: float | None, noise: float, unit: str = "") -> str:
@@ -22,36 +23,39 @@ def rounded(value: float | None, noise: float, unit: str = "") -> str:
     return f"{text} {unit}".rstrip()
 
 
-def error_in_words(error: float | None, unit: str, is_class: bool) -> str:
-    return f"{percent(error)} wrong" if is_class and error is not None else amount(error, unit)
+def error_in_words(error: float | None, measurement: Measurement) -> str:
+    return kind_of(measurement).error_in_words(error, measurement.unit)
 
 
 def moment(time: datetime | str | None) -> str:
+    """To the minute."""
     return "" if time is None else str(time).replace("T", " ")[:16]
 
 
-def period(times: dict[str, Any]) -> str:
-    first, last = moment(times["first"]), moment(times["last"])
-    if first.endswith(" 00:00") and last.endswith(" 00:00"):
-        first, last = first[:10], last[:10]
+def period(times: Period) -> str:
+    first = moment(times.first)
+    last = moment(times.last)
+    if first.endswith(" 00:00") and last.endswith(" 00:00"):  # the logs have dates alone
+        first = first.removesuffix(" 00:00")
+        last = last.removesuffix(" 00:00")
     return first if first == last else f"{first} to {last}"
 
 
-def some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+def listed(texts: Sequence[str], most: int = 4) -> str:
+    """The first few, whole, and how many more there are."""
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown
 
 
-def worst_first(reasons: Sequence[str]) -> list[str]:
-    return sorted(reasons, key=lambda reason: -SEVERITY[reason.partition(":")[0]])
-
-
-def setting_in_words(setting: Any, unit: str) -> str:
+def setting_in_words(setting: Setting, unit: str) -> str:
     """A spec or a tolerance, which can differ by context."""
+    if setting is None:
+        return "none"
     if isinstance(setting, ByContext):
         each = [f"{value}: {setting_in_words(own, unit)}" for value, own in setting.values.items()]
-        return f"by {setting.by}. {some(each, 8)}; others: {setting_in_words(setting.default, unit)}"
+        return f"by {setting.by}. {listed(each, 8)}; others: {setting_in_words(setting.default, unit)}"
     if not isinstance(setting, Limits):
-        return "none" if setting is None else f"{setting:.10g} {unit}".rstrip()
+        return f"{setting:.10g} {unit}".rstrip()
     if setting.lower is None:
         return "none" if setting.upper is None else f"at most {setting_in_words(setting.upper, unit)}"
     if setting.upper is None:

@@ -1,195 +1,166 @@
-"""A run folder as plain data. One pass over the wafers keeps a bounded number of them."""
+"""As much of a run folder as a page can show. One pass over the wafers keeps a bounded number of them."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from hcm_monitor.calibration.record import per_wafer
-from hcm_monitor.errors import HcmError
-from hcm_monitor.method import Bools, Ints
-from hcm_monitor.nightly.verdicts import has_reason
+from hcm_monitor.nightly.counting import misses_of
+from hcm_monitor.nightly.run_folder import RunFolder
+from hcm_monitor.nightly.summary import RunSummary, read_summary
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
-from hcm_monitor.storage.folders import read_json
-from hcm_monitor.table import columns
+from hcm_monitor.reporting.batches import read_batches, read_rows
+from hcm_monitor.storage.tables import read_excel_csv
+from hcm_monitor.table.columns import context_columns, each_measurement, worst_u_over_threshold
+from hcm_monitor.table.quality import Misses
+from hcm_monitor.table.views import MeasurementView
 
 MOST_LOTS = 300  # in the table of all lots
 MOST_FLAGGED = 100  # lots whose wafers are read
 MOST_SLOTS = 50  # wafers of one lot
 MOST_ON_TIMELINE = 2000  # of the flagged wafers, and again of the others
-_BATCH = 4096
 
 
-@dataclass(frozen=True)
-class Run:
-    summary: dict[str, Any]
-    profile: Profile
+@dataclass(frozen=True, kw_only=True)
+class Excerpt:
+    summary: RunSummary
     lots: pl.DataFrame  # the worst MOST_LOTS
     wafers: pl.DataFrame  # the worst MOST_SLOTS of each of the worst flagged lots, in input order
-    in_run: Counter[str]  # how many wafers each of those lots has in this run
-    updated: pl.DataFrame
-    timeline: pl.DataFrame  # a sample: row, time, flagged, doubt, novelty
-    measured: dict[str, pl.DataFrame]  # a sample per measurement
-    groups: dict[str, pl.DataFrame]  # per context column: totals by value
-    missed: dict[str, tuple[int, int]]  # trusted predictions over their tolerance, of how many
-    classes: dict[str, Counter[str]]  # how often each class is predicted
-    chosen: pl.DataFrame | None
+    wafers_in_run: Counter[str]  # of each of those lots
+    updated: pl.DataFrame  # the first few
+    timeline: pl.DataFrame  # a sample: row, time, novelty, flagged, doubt
+    measured: dict[str, pl.DataFrame]  # a sample per measurement, from `measured_wafers`
+    by_context: dict[str, pl.DataFrame]  # per context column: totals by value
+    predicted_classes: dict[str, Counter[str]]
+    misses: dict[str, Misses]  # of the measurements that have results
+    chosen: pl.DataFrame | None  # lot, wafer and reason; None without --capacity
+
+    @property
+    def profile(self) -> Profile:
+        return self.summary.calibration.profile
+
+    def noise(self, name: str) -> float:
+        """A measurement's usual error, which sets how many of its digits are worth showing."""
+        return self.summary.calibration.measurements[name].quality.error
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 16) as file:
-            yield file
-    except (OSError, pa.ArrowException):
-        raise HcmError("This file is missing or damaged.", "Score the wafers again.", path) from None
+def read_excerpt(folder: RunFolder) -> Excerpt:
+    summary = read_summary(folder)
+    profile = summary.calibration.profile
+    lots = next(read_batches(folder.lots)).head(MOST_LOTS)
+    sampler = _Sampler(summary, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
+    for batch in read_batches(folder.wafers, _sampled_columns(profile)):
+        sampler.add(batch)
+    if summary.counts.measured_late:
+        for batch in read_batches(folder.measured_late, _sampled_columns(profile)):
+            sampler.add_measured(batch)
+    chosen = None
+    if folder.measure_next.is_file():
+        chosen = read_excel_csv(folder.measure_next).select("lot", "wafer", "reason")
+    return Excerpt(
+        summary=summary,
+        lots=lots,
+        wafers=read_rows(folder.wafers, sampler.worst_wafers["row"].cast(pl.Int64).to_numpy()),
+        wafers_in_run=sampler.wafers_in_run,
+        updated=sampler.updated,
+        timeline=sampler.timeline,
+        measured={name: sample.sort("draw") for name, sample in sampler.measured.items()},
+        by_context=sampler.by_context,
+        predicted_classes=sampler.predicted_classes,
+        misses=_misses(folder, summary),
+        chosen=chosen,
+    )
 
 
-def _batches(file: pq.ParquetFile, names: list[str] | None = None) -> Iterator[pl.DataFrame]:
-    """At least one, so that an empty table still has its columns."""
-    if not file.metadata.num_rows:
-        yield pl.DataFrame(file.read(names))
-    for group in range(file.num_row_groups):
-        for batch in file.iter_batches(_BATCH, [group], names, use_threads=False):
-            yield pl.DataFrame(batch)
-        pa.default_memory_pool().release_unused()  # polars cannot reuse it
+def _misses(folder: RunFolder, summary: RunSummary) -> dict[str, Misses]:
+    """The summary has them, unless it is of format 1."""
+    profile = summary.calibration.profile
+    measured = {name: metrics for name, metrics in summary.metrics.items() if metrics}
+    return {name: metrics.misses or misses_of(folder, profile, name) for name, metrics in measured.items()}
 
 
-def _take(file: pq.ParquetFile, rows: Ints) -> pl.DataFrame:
-    """Whole rows, by rising number, read a column at a time."""
-    starts = np.cumsum([0, *(file.metadata.row_group(i).num_rows for i in range(file.num_row_groups))])
-    group = np.searchsorted(starts, rows, "right") - 1
-    wanted = {int(i): rows[group == i] - starts[i] for i in np.unique(group)}
-
-    def column(field: pa.Field) -> pa.Array:
-        parts = (file.read_row_group(i, [field.name], False)[0].take(at) for i, at in wanted.items())
-        return pa.chunked_array([c for part in parts for c in part.chunks], field.type).combine_chunks()
-
-    table = pa.table([column(field) for field in file.schema_arrow], file.schema_arrow.names)
-    pa.default_memory_pool().release_unused()
-    return pl.DataFrame(table)
-
-
-def _scanned(profile: Profile) -> list[str]:
-    """The columns that are read of every wafer."""
+def _sampled_columns(profile: Profile) -> list[str]:
+    """Those that are read of every wafer."""
     names = ["lot", "wafer", "time", "status", "reasons", "novelty", "updated", "severity"]
-    for name in profile.measurements:
-        names += [f"{kind}_{name}" for kind in ("u", "threshold", "error")]
-        names += [f"{kind}_{site}" for kind in ("pred", "measured") for site in profile.targets(name)]
-    return [*names, *columns.context_columns(profile).values()]
+    for columns in each_measurement(profile):
+        names += [columns.u, columns.threshold, columns.error, *columns.pred, *columns.measured]
+    return [*names, *context_columns(profile).values()]
 
 
-def _doubt(profile: Profile) -> pl.Expr:
-    """u over its threshold, in the measurement nearest to a flag."""
-    return pl.max_horizontal(pl.col(f"u_{m}") / pl.col(f"threshold_{m}") for m in profile.measurements)
-
-
-class _Pass:
+class _Sampler:
     """What is kept of the batches seen so far."""
 
-    def __init__(self, summary: dict[str, Any], profile: Profile, lots: list[str]) -> None:
-        self.counts, self.profile, self.lots = summary["counts"], profile, lots
+    def __init__(self, summary: RunSummary, flagged_lots: list[str]) -> None:
+        self.counts = summary.counts
+        self.profile = summary.calibration.profile
+        self.flagged_lots = flagged_lots
         self.rng = np.random.default_rng(0)
-        self.kept: dict[str, pl.DataFrame] = {}
-        self.in_run, self.over, self.judged = Counter[str](), Counter[str](), Counter[str]()
-        self.classes = {name: Counter[str]() for name, m in profile.measurements.items() if m.kind == "class"}
-        self.rows = 0
+        self.rows_seen = 0
+        self.worst_wafers = pl.DataFrame()
+        self.wafers_in_run = Counter[str]()
+        self.updated = pl.DataFrame()
+        self.timeline = pl.DataFrame()
+        self.measured = {name: pl.DataFrame() for name in self.profile.measurements}
+        self.by_context = {name: pl.DataFrame() for name in self.profile.columns.context}
+        self.predicted_classes: dict[str, Counter[str]] = {}
 
     def add(self, batch: pl.DataFrame) -> None:
-        batch = batch.with_row_index("row", self.rows)
-        self.rows += batch.height
-        self._lots(batch)
+        batch = batch.with_row_index("row", self.rows_seen)
+        self.rows_seen += batch.height
+        self._add_worst(batch)
         updated = batch.filter(batch["updated"]).select("lot", "wafer", "reasons")
-        self.kept["updated"] = self._with("updated", updated).head(MOST_SLOTS)
-        self._timeline(new := batch.filter(~batch["updated"]))
-        self._groups(new)
-        for name, counts in self.classes.items():
-            counts.update(new[f"pred_{self.profile.targets(name)[0]}"].drop_nulls())
-        # Not by status: a large error flags a wafer once it is measured, and would never be counted.
-        trusted = batch.select(~has_reason("uncertain", "unfamiliar")).to_series().to_numpy()
-        for name in self.profile.measurements:
-            self._measured(batch, name, trusted)
+        self.updated = _extended(self.updated, updated).head(MOST_SLOTS)
+        new = batch.filter(~batch["updated"])
+        self._add_to_timeline(new)
+        self._add_to_context(new)
+        self._add_classes(new)
+        self.add_measured(new)
 
-    def _with(self, key: str, more: pl.DataFrame) -> pl.DataFrame:
-        if key in self.kept and more.is_empty():
-            return self.kept[key]
-        return pl.concat([self.kept.get(key, more.clear()), more], rechunk=True)
-
-    def _lots(self, batch: pl.DataFrame) -> None:
-        mine = batch.select("row", "lot", "severity").filter(pl.col("lot").is_in(self.lots))
-        self.in_run.update(mine["lot"])
-        place = pl.col("severity").rank("ordinal", descending=True).over("lot")
-        self.kept["wafers"] = self._with("wafers", mine).filter(place <= MOST_SLOTS)
-
-    def _timeline(self, new: pl.DataFrame) -> None:
-        flagged = new["status"] == "flagged"
-        of = np.where(flagged, self.counts["flagged"], self.counts["scored"] - self.counts["flagged"])
-        drawn = (self.rng.random(new.height) * of < MOST_ON_TIMELINE) & (
-            new["status"] != "unscored"
-        ).to_numpy()
-        points = new.select("row", "time", "novelty", flagged=flagged, doubt=_doubt(self.profile))
-        self.kept["timeline"] = self._with("timeline", points.filter(drawn))
-
-    def _groups(self, new: pl.DataFrame) -> None:
-        status = pl.col("status")
-        for name, ours in columns.context_columns(self.profile).items():
-            each = new.select(
-                value=pl.col(ours),
-                wafers=pl.col("row").is_not_null().cast(pl.Int64),
-                flagged=(status == "flagged").cast(pl.Int64),
-                unscored=(status == "unscored").cast(pl.Int64),
-                doubt=_doubt(self.profile),
-            )
-            self.kept[f"by {name}"] = self._with(f"by {name}", each).group_by("value").sum()
-
-    def _measured(self, batch: pl.DataFrame, name: str, trusted: Bools) -> None:
+    def add_measured(self, batch: pl.DataFrame) -> None:
         """Keeps the wafers with the lowest random draws, which is a fair sample of any number."""
-        found = measured_wafers(batch, self.profile, name)
-        found = found.with_columns(draw=self.rng.random(found.height))
-        self.kept[f"of {name}"] = self._with(f"of {name}", found).bottom_k(most_dots(self.profile), by="draw")
-        tolerance = per_wafer(self.profile.measurements[name].tolerance, batch, self.profile)
-        excess = (batch[f"error_{name}"].to_numpy() - tolerance)[trusted]
-        self.over[name] += int((excess > 0).sum())
-        self.judged[name] += int((~np.isnan(excess)).sum())
+        for name, kept in self.measured.items():
+            view = MeasurementView(batch, self.profile, name)
+            found = measured_wafers(view.filter(view.columns.has_error))
+            found = found.with_columns(draw=self.rng.random(found.height))
+            self.measured[name] = _extended(kept, found).bottom_k(most_dots(self.profile), by="draw")
+
+    def _add_worst(self, batch: pl.DataFrame) -> None:
+        wafers = batch.select("row", "lot", "severity").filter(pl.col("lot").is_in(self.flagged_lots))
+        self.wafers_in_run.update(wafers["lot"])
+        place_in_lot = pl.col("severity").rank("ordinal", descending=True).over("lot")
+        self.worst_wafers = _extended(self.worst_wafers, wafers).filter(place_in_lot <= MOST_SLOTS)
+
+    def _add_to_timeline(self, new: pl.DataFrame) -> None:
+        flagged = new["status"] == "flagged"
+        of_its_kind = np.where(flagged, self.counts.flagged, self.counts.scored - self.counts.flagged)
+        is_drawn = self.rng.random(new.height) * of_its_kind < MOST_ON_TIMELINE
+        is_scored = (new["status"] != "unscored").to_numpy()
+        doubt = worst_u_over_threshold(self.profile)
+        points = new.select("row", "time", "novelty", flagged=flagged, doubt=doubt)
+        self.timeline = _extended(self.timeline, points.filter(is_drawn & is_scored))
+
+    def _add_to_context(self, new: pl.DataFrame) -> None:
+        for name, column in context_columns(self.profile).items():
+            wafers = new.select(
+                value=pl.col(column),
+                wafers=pl.repeat(1, pl.len(), dtype=pl.Int64),
+                flagged=(pl.col("status") == "flagged").cast(pl.Int64),
+                unscored=(pl.col("status") == "unscored").cast(pl.Int64),
+                doubt=worst_u_over_threshold(self.profile),
+            )
+            self.by_context[name] = _extended(self.by_context[name], wafers).group_by("value").sum()
+
+    def _add_classes(self, new: pl.DataFrame) -> None:
+        for name in self.profile.measurements:
+            view = MeasurementView(new, self.profile, name)
+            if view.kind.is_class:
+                self.predicted_classes.setdefault(name, Counter()).update(view.predicted_class.drop_nulls())
 
 
-def _chosen(path: Path) -> pl.DataFrame | None:
-    """measure_next.csv, less the apostrophes that keep Excel from running a name."""
-    if not path.is_file():
-        return None
-    table = pl.read_csv(path.read_bytes(), infer_schema=False).select("lot", "wafer", "reason")
-    return table.with_columns(pl.all().fill_null("").str.replace(r"^'([=+\-@\t\r])", "$1"))
-
-
-def load_run(folder: Path) -> Run:
-    summary = read_json(folder / "summary.json", "run")
-    profile = Profile.model_validate(summary["calibration"]["profile"])
-    with _opened(folder / "lots.parquet") as file:
-        lots = next(_batches(file)).head(MOST_LOTS)
-    seen = _Pass(summary, profile, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
-    with _opened(folder / "wafers.parquet") as file:
-        for batch in _batches(file, _scanned(profile)):
-            seen.add(batch)
-        wafers = _take(file, seen.kept["wafers"]["row"].cast(pl.Int64).to_numpy())
-    return Run(
-        summary,
-        profile,
-        lots,
-        wafers,
-        seen.in_run,
-        seen.kept["updated"],
-        seen.kept["timeline"],
-        {name: seen.kept[f"of {name}"].sort("draw") for name in profile.measurements},
-        {name: seen.kept[f"by {name}"] for name in profile.columns.context},
-        {name: (seen.over[name], seen.judged[name]) for name in profile.measurements},
-        seen.classes,
-        _chosen(folder / "measure_next.csv"),
-    )
+def _extended(kept: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:
+    """Copied together, so that what is kept does not hold on to whole batches."""
+    if not kept.width:
+        kept = more.clear()
+    return kept if more.is_empty() else pl.concat([kept, more], rechunk=True)

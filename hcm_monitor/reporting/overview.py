@@ -1,81 +1,99 @@
 """The line as a whole: flags over time and by context, and the model's health by day."""
 
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.profile import Measurement
 from hcm_monitor.reporting.chart import DAY, EPOCH, Chart, bulk, number_axis, time_axis
-from hcm_monitor.reporting.excerpt import Run
+from hcm_monitor.reporting.excerpt import Excerpt
+from hcm_monitor.table.kinds import kind_of
 
-MOST_GROUPS = 20
-FEWEST_DAYS = 3
+_MOST_CONTEXT_VALUES = 20
+_FEWEST_DAYS = 3
+_HIGHEST_SHOWN = 5  # times the limit: one wild sensor would flatten the rest
 
 
-def timelines(run: Run) -> list[Chart]:
+@dataclass(frozen=True)
+class ContextRow:
+    value: str | None
+    wafers: int
+    share: float  # flagged or unscored
+    doubt: float | None  # the mean of u over its threshold
+
+
+@dataclass(frozen=True)
+class ContextTable:
+    name: str
+    value_count: int
+    rows: list[ContextRow]  # those with the highest share
+
+
+def timelines(run: Excerpt) -> list[Chart]:
     table = run.timeline
     if table.is_empty():
         return []
-    at = table["time"].dt.epoch("s").cast(pl.Float64).to_numpy()
-    if np.isnan(at).any() or np.ptp(at) == 0:
-        at = table["row"].to_numpy() + 1.0
-        x = number_axis("wafer, in the order of the logs", at)
+    x = table["time"].dt.epoch("s").cast(pl.Float64).to_numpy()
+    if np.isnan(x).any() or np.ptp(x) == 0:
+        x = table["row"].to_numpy() + 1.0
+        x_axis = number_axis("wafer, in the order of the logs", x)
     else:
-        x = time_axis(at)
-    flagged, charts = table["flagged"].to_numpy(), []
-    panels = {
-        "doubt": ("u(x) as a share of its threshold", 1.0, "uncertain above this"),
-        "novelty": (
-            "Novelty of the inputs",
-            run.summary["calibration"]["novelty_limit"],
-            "unfamiliar above this",
-        ),
-    }
-    for column, (title, limit, label) in panels.items():
+        x_axis = time_axis(x)
+    flagged = table["flagged"].to_numpy()
+
+    def timeline(title: str, column: str, limit: float, label: str, percent: bool = False) -> Chart:
         y = table[column].to_numpy()
-        shown = np.minimum(y, 5 * limit)  # one wild sensor would flatten the rest
-        chart = Chart(title, x, number_axis("", 0, limit, shown, percent=column == "doubt"))
-        chart.dots(at[~flagged], y[~flagged], "plain small", "unflagged wafer")
-        chart.dots(at[flagged], y[flagged], "flagged small", "flagged, for any reason")
+        y_axis = number_axis("", 0, limit, np.minimum(y, _HIGHEST_SHOWN * limit), percent=percent)
+        chart = Chart(title, x_axis, y_axis)
+        chart.dots(x[~flagged], y[~flagged], "plain small", "unflagged wafer")
+        chart.dots(x[flagged], y[flagged], "flagged small", "flagged, for any reason")
         chart.rule(limit, label)
-        charts.append(chart)
-    return charts
+        return chart
+
+    novelty_limit = run.summary.calibration.novelty_limit
+    return [
+        timeline("u(x) as a share of its threshold", "doubt", 1.0, "uncertain above this", percent=True),
+        timeline("Novelty of the inputs", "novelty", novelty_limit, "unfamiliar above this"),
+    ]
 
 
-def by_context(run: Run) -> list[dict[str, Any]]:
-    """Per context column, the values with the highest share of flagged or unscored wafers."""
+def by_context(run: Excerpt) -> list[ContextTable]:
     scored = pl.col("wafers") - pl.col("unscored")
-    found = []
-    for name, totals in run.groups.items():
-        table = totals.with_columns(
-            share=(pl.col("flagged") + pl.col("unscored")) / pl.col("wafers"),
-            doubt=pl.when(scored > 0).then(pl.col("doubt") / scored),
-        ).sort("share", "value", descending=[True, False])
-        found.append({"name": name, "values": table.height, "rows": table.head(MOST_GROUPS).to_dicts()})
-    return found
+    share = (pl.col("flagged") + pl.col("unscored")) / pl.col("wafers")
+    mean_doubt = pl.when(scored > 0).then(pl.col("doubt") / scored)
+    tables = []
+    for name, totals in run.by_context.items():
+        values = totals.select("value", "wafers", share=share, doubt=mean_doubt)
+        worst = values.sort("share", "value", descending=[True, False]).head(_MOST_CONTEXT_VALUES)
+        rows = [ContextRow(**row) for row in worst.iter_rows(named=True)]
+        tables.append(ContextTable(name, values.height, rows))
+    return tables
 
 
-def health_by_day(
-    days: list[dict[str, Any]], measurement: Measurement, usual: float, promised: float
-) -> list[Chart]:
-    if len(days) < FEWEST_DAYS:
+def health_by_day(run: Excerpt, name: str) -> list[Chart]:
+    health = run.summary.health.measurements.get(name)
+    if health is None or len(health.by_day) < _FEWEST_DAYS:
         return []
-    at = np.array([(datetime.fromisoformat(day["day"]) - EPOCH).total_seconds() for day in days])
-    is_class, charts = measurement.kind == "class", []
-    panels = {
-        "error": ("Mistake rate by day" if is_class else "Error by day", usual, "at calibration"),
-        "bias": ("Bias by day: measured − predicted", 0.0, ""),
-        "coverage": ("Inside the interval, by day", promised, "promised"),
-    }
-    for key, (title, reference, label) in panels.items():
-        y, share = np.array([day[key] for day in days], dtype=float), is_class or key == "coverage"
-        if not np.isnan(y).all():
-            frame = [-usual * (key == "bias"), 1 if key == "coverage" else usual]  # so noise looks flat
-            axis = number_axis("" if share else measurement.unit, frame, bulk(y), percent=share)
-            charts.append(chart := Chart(title, time_axis(at, DAY), axis))
-            chart.line(at, y, "plain")
-            chart.dots(at, y, "plain large")
-            chart.rule(reference, label)
-    return charts
+    days = health.by_day
+    x = np.array([(datetime.fromisoformat(day.day) - EPOCH).total_seconds() for day in days])
+    measurement = run.profile.measurements[name]
+    kind = kind_of(measurement)
+    usual = run.noise(name)
+
+    def by_day(title: str, values: list[float | None], span: list[float], is_share: bool) -> Chart:
+        """The axis covers at least `span`, so that noise looks flat."""
+        y = np.array(values, dtype=float)
+        y_axis = number_axis("" if is_share else measurement.unit, span, bulk(y), percent=is_share)
+        chart = Chart(title, time_axis(x, DAY), y_axis)
+        chart.line(x, y, "plain")
+        chart.dots(x, y, "plain large")
+        return chart
+
+    error = by_day(f"{kind.error_title} by day", [day.error for day in days], [0, usual], kind.is_class)
+    error.rule(usual, "at calibration")
+    bias = by_day("Bias by day: measured − predicted", [day.bias for day in days], [-usual, usual], False)
+    bias.rule(0.0, "")
+    coverage = by_day("Inside the interval, by day", [day.coverage for day in days], [0, 1], True)
+    coverage.rule(run.profile.calibration.coverage, "promised")
+    return [chart for chart in (error, bias, coverage) if chart.marks]

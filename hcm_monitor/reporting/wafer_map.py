@@ -1,18 +1,19 @@
 """One wafer's sites: predicted, measured, and the difference."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.profile import Profile, fold
+from hcm_monitor.profile import fold
 from hcm_monitor.reporting.display import rounded
-from hcm_monitor.reporting.slots import values_of
+from hcm_monitor.table.views import MeasurementView
 
 MOST_SITES = 250
 MOST_LABELLED = 21
 _EDGE = 100  # the wafer's radius in the drawing
+_CHARACTER_WIDTH = 5.2
 _WAFER_RADII = (50, 75, 100, 150, 225)  # mm
 # ColorBrewer's YlGnBu and PuOr, which stay distinct under colour blindness; and which shades are dark.
 _LEVEL = ("#ffffd9", "#edf8b1", "#c7e9b4", "#7fcdbb", "#41b6c4", "#1d91c0", "#225ea8", "#253494", "#081d58")
@@ -21,11 +22,19 @@ _DARK = {*_LEVEL[5:], *_SIGNED[:2], _SIGNED[-1]}
 
 
 @dataclass(frozen=True)
-class Map:
+class SiteLabel:
+    x: int
+    y: int
+    text: str
+    is_on_dark: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaferMap:
     title: str
     diameter: float  # of a site
     shades: dict[str, str]  # colour: the path of its sites
-    labels: list[tuple[int, int, str, bool]]  # x, y, the value, and whether it lies on a dark shade
+    labels: list[SiteLabel]
     out_of_spec: str  # a path
     scale: tuple[str, ...]
     ends: tuple[str, str]
@@ -40,19 +49,31 @@ class _Layout:
     def path(self, sites: Bools) -> str:
         return "".join("M{} {}h.1".format(*self.points[i]) for i in np.flatnonzero(sites))
 
-    def draw(self, title: str, values: Floats, ends: Floats, scale: tuple[str, ...], out: Bools) -> Map:
+    def draw(self, title: str, values: Floats, ends: Floats, scale: tuple[str, ...], out: Bools) -> WaferMap:
         share = (values - ends[0]) / (ends[1] - ends[0] or 1)
         shade = np.floor(share * len(scale)).clip(0, len(scale) - 1)  # NaN where there is no value
-        present = np.flatnonzero(~np.isnan(values))
-        texts = [rounded(values[i], self.noise) for i in present[:MOST_LABELLED]]
-        fit = len(values) <= MOST_LABELLED and 5.2 * max(map(len, texts), default=0) <= self.diameter
-        labels = [
-            (self.points[i][0], self.points[i][1], text, scale[int(shade[i])] in _DARK)
-            for i, text in zip(present, texts, strict=False)
-        ]
-        shades = {colour: self.path(shade == i) for i, colour in enumerate(scale) if (shade == i).any()}
-        low, high = (rounded(end, self.noise) for end in ends)
-        return Map(title, self.diameter, shades, labels if fit else [], self.path(out), scale, (low, high))
+        return WaferMap(
+            title=title,
+            diameter=self.diameter,
+            shades={colour: self.path(shade == i) for i, colour in enumerate(scale) if (shade == i).any()},
+            labels=self._labels(values, shade, scale),
+            out_of_spec=self.path(out),
+            scale=scale,
+            ends=(rounded(ends[0], self.noise), rounded(ends[1], self.noise)),
+        )
+
+    def _labels(self, values: Floats, shade: Floats, scale: tuple[str, ...]) -> list[SiteLabel]:
+        """All of them, or none if they do not fit."""
+        if len(values) > MOST_LABELLED:
+            return []
+        labels = []
+        for site in np.flatnonzero(~np.isnan(values)):
+            text = rounded(values[site], self.noise)
+            if _CHARACTER_WIDTH * len(text) > self.diameter:
+                return []
+            x, y = self.points[site]
+            labels.append(SiteLabel(x, y, text, is_on_dark=scale[int(shade[site])] in _DARK))
+        return labels
 
 
 def _layout(xy: Floats, noise: float) -> _Layout:
@@ -61,28 +82,30 @@ def _layout(xy: Floats, noise: float) -> _Layout:
     points = xy * [1, -1] * _EDGE / radius
     gaps = np.linalg.norm(points[:, None] - points, axis=2)
     nearest = np.where(gaps > 0, gaps, _EDGE).min(1)
-    return _Layout(points.round().astype(int).tolist(), round(np.clip(0.94 * nearest.min(), 6, 38), 1), noise)
+    diameter = round(np.clip(0.94 * nearest.min(), 6, 38), 1)
+    return _Layout(points.round().astype(int).tolist(), diameter, noise)
 
 
-def wafer_maps(wafer: pl.DataFrame, profile: Profile, name: str, noise: float) -> list[Map]:
-    """For a table of one wafer. There are none if the measurement's sites have no coordinates."""
-    known = {fold(site): xy for site, xy in profile.measurements[name].sites.items()}
-    located = {i: known[fold(site)] for i, site in enumerate(profile.targets(name)) if fold(site) in known}
+def wafer_maps(wafer: MeasurementView, noise: float) -> list[WaferMap]:
+    """For a view of one wafer. There are none if the measurement's sites have no coordinates."""
+    known = {fold(site): xy for site, xy in wafer.settings.sites.items()}
+    located = {i: known[fold(site)] for i, site in enumerate(wafer.sites) if fold(site) in known}
     if len(located) < 2:
         return []
-    sites = list(located)[:: -(-len(located) // MOST_SITES)]
-    v, layout = values_of(wafer, profile, name), _layout(np.array([located[i] for i in sites]), noise)
-    pred, measured = v.pred[0, sites], v.measured[0, sites]
-    if np.isnan(pred).all():
+    sites = list(located)[:: math.ceil(len(located) / MOST_SITES)]
+    predicted = wafer.predicted[0, sites]
+    measured = wafer.measured[0, sites]
+    if np.isnan(predicted).all():
         return []
-    both = np.concatenate([pred, measured])
+    layout = _layout(np.array([located[i] for i in sites]), noise)
+    both = np.concatenate([predicted, measured])
     ends = np.array([np.nanmin(both), np.nanmax(both)])
-    maps = [layout.draw("predicted", pred, ends, _LEVEL, v.beyond(v.pred, v.pred)[0, sites] > 0)]
-    if not np.isnan(measured).all():
-        out, miss = v.beyond(v.measured, v.measured)[0, sites] > 0, measured - pred
-        reach = max(np.nanmax(np.abs(miss)), 3 * noise)  # an ordinary error stays pale
-        maps.append(layout.draw("measured", measured, ends, _LEVEL, out))
-        maps.append(
-            layout.draw("measured − predicted", miss, np.array([-reach, reach]), _SIGNED, out & False)
-        )
+    maps = [layout.draw("predicted", predicted, ends, _LEVEL, wafer.outside_spec(wafer.predicted)[0, sites])]
+    if np.isnan(measured).all():
+        return maps
+    maps.append(layout.draw("measured", measured, ends, _LEVEL, wafer.outside_spec(wafer.measured)[0, sites]))
+    residual = measured - predicted
+    reach = max(np.nanmax(np.abs(residual)), 3 * noise)  # an ordinary error stays pale
+    unringed = np.zeros(len(sites), dtype=bool)
+    maps.append(layout.draw("measured − predicted", residual, np.array([-reach, reach]), _SIGNED, unringed))
     return maps

@@ -1,79 +1,142 @@
-"""The table of predictions that calibration, the run folder and the history all share."""
+"""The name of every column of the wafer table. No other module builds one."""
 
-import re
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.wafers import Wafers
+from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.method import Floats, Ints
-from hcm_monitor.method.hcm import Scores
-from hcm_monitor.method.metrics import site_rms
-from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 
-KEY = ["lot", "wafer"]
-_TAKEN = re.compile(
-    r"(lot|wafer|time|status|reasons?|novelty|updated|row|note|severity|priority|why|unusual_inputs|raises_u"
-    r"|model|run|issued_at|chosen|chance|fingerprint|odd|day|was"
-    r"|(flagged_|unscored_|)wafers|(first|last)_time)$"
-    r"|(u|sigma|error|pred|lower|upper|measured|threshold|max_error|widen|shift|offered|baseline|context)_"
-    r"|[*^]"  # polars would read these as patterns
-)
+UNPRECEDENTED = "odd"  # in a model's unseen.parquet: training never saw the like of this wafer
+
+# The columns with fixed names. A context column may take none of them.
+_VERDICT = ["status", "reasons", "novelty", "updated"]
+_EXPLANATION = ["severity", "note", "unusual_inputs", "raises_u"]
+_OF_LOTS = ["wafers", "flagged_wafers", "unscored_wafers", "first_time", "last_time"]
+_OF_HISTORY = ["model", "run", "issued_at", "priority", "why", "chosen", "chance", "fingerprint"]
+_WORKING = ["row", "reason", "day", "was", UNPRECEDENTED]
+_FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
+
+
+@dataclass(frozen=True)
+class MeasurementColumns:
+    """The columns of one measurement. Each field's name is also their prefix in users' files."""
+
+    u: str
+    sigma: str
+    error: str
+    threshold: str  # on u
+    max_error: str
+    widen: str  # the factor that feedback put on the interval
+    shift: str  # the correction that feedback applied
+    offered: str  # the correction that feedback had ready, applied or not
+    baseline: str  # the error of always predicting the usual value
+
+    # One for each site.
+    pred: list[str]
+    lower: list[str]
+    upper: list[str]
+    measured: list[str]
+
+    @property
+    def is_measured(self) -> pl.Expr:
+        """At one site or more."""
+        return pl.any_horizontal(pl.col(self.measured).is_not_null())
+
+    @property
+    def has_error(self) -> pl.Expr:
+        """Both scored and measured."""
+        return pl.col(self.error).is_not_null()
+
+    @property
+    def u_over_threshold(self) -> pl.Expr:
+        return pl.col(self.u) / pl.col(self.threshold)
+
+
+def columns_of(profile: Profile, name: str) -> MeasurementColumns:
+    sites = profile.targets(name)
+    return MeasurementColumns(
+        u=f"u_{name}",
+        sigma=f"sigma_{name}",
+        error=f"error_{name}",
+        threshold=f"threshold_{name}",
+        max_error=f"max_error_{name}",
+        widen=f"widen_{name}",
+        shift=f"shift_{name}",
+        offered=f"offered_{name}",
+        baseline=f"baseline_{name}",
+        pred=[f"pred_{site}" for site in sites],
+        lower=[f"lower_{site}" for site in sites],
+        upper=[f"upper_{site}" for site in sites],
+        measured=[f"measured_{site}" for site in sites],
+    )
+
+
+def each_measurement(profile: Profile) -> list[MeasurementColumns]:
+    return [columns_of(profile, name) for name in profile.measurements]
+
+
+def measured_columns(profile: Profile) -> dict[str, str]:
+    """Each site's column in the logs, and the column of its measured value in our tables."""
+    ours = [column for columns in each_measurement(profile) for column in columns.measured]
+    return dict(zip(profile.all_targets(), ours, strict=True))
 
 
 def context_columns(profile: Profile) -> dict[str, str]:
     """Each context column's name in our tables: its own, unless that is taken."""
-    return {name: f"context_{name}" if _TAKEN.match(name) else name for name in profile.columns.context}
+    return {name: f"context_{name}" if _is_taken(name) else name for name in profile.columns.context}
 
 
-def matrix(table: pl.DataFrame, kind: str, columns: Sequence[str]) -> Floats:
-    """(wafers, sites) from the columns `kind_C`, with NaN for null."""
-    return table.select(f"{kind}_{column}" for column in columns).cast(pl.Float64).to_numpy()
+_PREFIXES = ("context_", *(f"{field.name}_" for field in fields(MeasurementColumns)))
+_PATTERN_STARTS = ("*", "^")  # to polars
 
 
-def series(kind: str, columns: Sequence[str], values: Floats) -> list[pl.Series]:
-    return [
-        pl.Series(f"{kind}_{c}", v, nan_to_null=True)
-        for c, v in zip(columns, np.asfortranarray(values).T, strict=True)
-    ]
+def _is_taken(name: str) -> bool:
+    return name in _FIXED or name.startswith(_PREFIXES + _PATTERN_STARTS)
+
+
+def public_columns(profile: Profile) -> list[str]:
+    """The columns of wafers.parquet, in order."""
+    names = [*KEY, "time", *context_columns(profile).values(), *_VERDICT]
+    for columns in each_measurement(profile):
+        names += [columns.u, columns.sigma, columns.error, columns.threshold, columns.max_error]
+        names += [columns.widen, columns.shift]
+        for site in zip(columns.pred, columns.lower, columns.upper, columns.measured, strict=True):
+            names += site
+    return names + _EXPLANATION
+
+
+def has_any_error(profile: Profile) -> pl.Expr:
+    """Whether a wafer was scored, and has some measurement to hold that against."""
+    return pl.any_horizontal(columns.has_error for columns in each_measurement(profile))
+
+
+def worst_u_over_threshold(profile: Profile) -> pl.Expr:
+    """In the measurement that is nearest to being uncertain."""
+    return pl.max_horizontal(columns.u_over_threshold for columns in each_measurement(profile))
 
 
 def identity(wafers: Wafers, profile: Profile) -> pl.DataFrame:
-    context = (wafers.column(name).alias(ours) for name, ours in context_columns(profile).items())
+    """The first columns of every wafer table: ids, time and context."""
+    context = [wafers.column(name).alias(ours) for name, ours in context_columns(profile).items()]
     return wafers.ids.select(*KEY, "time").with_columns(context)
 
 
 def measured_series(wafers: Wafers, profile: Profile) -> list[pl.Series]:
-    return [wafers.column(column).alias(f"measured_{column}") for column in profile.all_targets()]
+    return [wafers.column(site).alias(ours) for site, ours in measured_columns(profile).items()]
 
 
-def score_series(name: str, target: Target, scores: Scores) -> list[pl.Series]:
-    if target.classes:
-        guess = pl.Series(target.classes).gather(np.nan_to_num(scores.prediction).argmax(1))
-        predicted = [guess.alias(f"pred_{target.columns[0]}")]
-    else:
-        predicted = series("pred", target.columns, scores.prediction)
-    return [
-        *series("u", [name], scores.u[:, None]),
-        *series("sigma", [name], scores.sigma[:, None]),
-        *predicted,
-    ]
+def measured_table(wafers: Wafers, profile: Profile) -> pl.DataFrame:
+    return wafers.ids.select(KEY).with_columns(measured_series(wafers, profile))
 
 
-def errors(table: pl.DataFrame, profile: Profile, name: str) -> Floats:
-    """RMS over the sites measured, or 1 for a wrong class; NaN if unmeasured or unscored."""
-    columns = profile.targets(name)
-    if profile.measurements[name].kind == "class":
-        return (table[f"pred_{columns[0]}"] != table[f"measured_{columns[0]}"]).cast(pl.Float64).to_numpy()
-    return site_rms(matrix(table, "measured", columns) - matrix(table, "pred", columns))
-
-
-def baseline_series(name: str, target: Target, y: Floats, usual: Floats) -> pl.Series:
-    """The error of always predicting the usual value, or the commonest class."""
-    error = 1 - y[np.arange(len(y)), usual.argmax(1)] if target.classes else site_rms(y - usual)
-    return pl.Series(f"baseline_{name}", error, nan_to_null=True)
+def site_series(names: Sequence[str], values: Floats) -> list[pl.Series]:
+    """(wafers, sites) to a column for each site, with null for NaN."""
+    by_site = np.asfortranarray(values).T
+    return [pl.Series(name, site, nan_to_null=True) for name, site in zip(names, by_site, strict=True)]
 
 
 def lot_codes(table: pl.DataFrame) -> Ints:

@@ -7,7 +7,13 @@ import polars as pl
 
 from hcm_monitor.method import Floats, metrics
 from hcm_monitor.profile import Profile
-from hcm_monitor.table import columns
+from hcm_monitor.table import limits
+from hcm_monitor.table.columns import columns_of, lot_codes
+from hcm_monitor.table.views import MeasurementView
+
+_BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
+_SURE = 1.3  # standard errors, over lots
+_WEAKEST_RANKING = 0.1  # Spearman
 
 
 @dataclass(frozen=True)
@@ -28,48 +34,72 @@ class Quality:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class Misses:
+    """How often a prediction that the model trusted was further out than its tolerance."""
+
+    trusted: int  # measured wafers that have a tolerance and were not doubted
+    over_tolerance: int
+
+    @property
+    def share(self) -> float | None:
+        return self.over_tolerance / self.trusted if self.trusted else None
+
+
+def count_misses(undoubted: pl.LazyFrame, profile: Profile, name: str) -> Misses:
+    """`undoubted` must not go by status: measuring a large error flags its wafer, which would hide it."""
+    over = pl.col(columns_of(profile, name).error) > limits.tolerance(profile, name)  # null without either
+    counts = undoubted.select(trusted=over.count(), over_tolerance=over.sum()).collect(engine="streaming")
+    return Misses(**counts.row(0, named=True))
+
+
 def defined(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def assess(table: pl.DataFrame, profile: Profile, name: str) -> Quality:
-    """`table` is out of sample. A wafer with no baseline error is unmeasured, or its label is wild."""
-    table = table.filter(pl.col(f"baseline_{name}").is_not_null())
-    error, u, lot = (
-        columns.errors(table, profile, name),
-        table[f"u_{name}"].to_numpy(),
-        columns.lot_codes(table),
-    )
-    baseline, is_class = table[f"baseline_{name}"].to_numpy(), profile.measurements[name].kind == "class"
-    ours, theirs = (float(np.mean(e**2) ** (1 if is_class else 0.5)) for e in (error, baseline))
-    spearman = metrics.spearman(u, error)
-    beats = ours < 0.97 * theirs and _surely_positive(metrics.group_mean(baseline**2 - error**2, lot))
-    ranks = bool(spearman > max(0.1, 2 / np.sqrt(len(u))))
+def with_sound_labels(unseen: MeasurementView) -> MeasurementView:
+    """Of out-of-sample wafers, those that were measured and are not wild. Only they have a baseline."""
+    return unseen.filter(pl.col(unseen.columns.baseline).is_not_null())
+
+
+def assess(unseen: MeasurementView) -> Quality:
+    view = with_sound_labels(unseen)
+    lot = lot_codes(view.table)
+    error = view.kind.overall_error(view.error)
+    baseline_error = view.kind.overall_error(view.baseline)
+    gain_by_lot = metrics.group_mean(view.baseline**2 - view.error**2, lot)
+    beats_baseline = error < _BETTER * baseline_error and _surely_positive(gain_by_lot)
+
+    spearman = metrics.spearman(view.u, view.error)
+    by_chance = 2 / np.sqrt(len(view))  # two standard errors
+    u_ranks_errors = bool(spearman > max(_WEAKEST_RANKING, by_chance))
+
     warnings = []
-    if not beats:
-        usual = "the commonest class" if is_class else "the usual value"
+    if not beats_baseline:
         warnings.append(
-            f"The model predicts {name} no better than {usual} does. Don't skip measurements on its word."
+            f"The model predicts {view.name} no better than {view.kind.baseline} does. "
+            "Don't skip measurements on its word."
         )
-    if not ranks and error.any():
+    if not u_ranks_errors and view.error.any():
         warnings.append(
-            f"u ranks the errors of {name} little or no better than chance, so a low u is no assurance."
+            f"u ranks the errors of {view.name} little or no better than chance, so a low u is no assurance."
         )
     return Quality(
-        len(u),
-        int(lot.max()) + 1,
-        ours,
-        theirs,
-        float(error.mean()),
-        float(u.mean()),
-        defined(spearman),
-        defined(metrics.pearson(u, error)),
-        defined(metrics.error_caught(u, error, 0.1)),
-        beats,
-        ranks,
-        warnings,
+        wafers=len(view),
+        lots=int(lot.max()) + 1,
+        error=error,
+        baseline_error=baseline_error,
+        mean_error=float(view.error.mean()),
+        mean_u=float(view.u.mean()),
+        spearman=defined(spearman),
+        pearson=defined(metrics.pearson(view.u, view.error)),
+        caught_by_top_tenth=defined(metrics.error_caught(view.u, view.error, 0.1)),
+        beats_baseline=beats_baseline,
+        u_ranks_errors=u_ranks_errors,
+        warnings=warnings,
     )
 
 
 def _surely_positive(by_lot: Floats) -> bool:
-    return bool(by_lot.mean() > 1.3 * by_lot.std() / np.sqrt(max(len(by_lot) - 1, 1)))
+    standard_error = by_lot.std() / np.sqrt(max(len(by_lot) - 1, 1))
+    return bool(by_lot.mean() > _SURE * standard_error)

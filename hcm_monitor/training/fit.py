@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,12 +10,15 @@ import torch
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
-from hcm_monitor.model.earlier import TAIL, merge_records
-from hcm_monitor.model.encoding import Encoder, fit_encoder
+from hcm_monitor.model.earlier import TAIL, merge_known
+from hcm_monitor.model.encoding import Encoder, fit_encoder, lacks_half
+from hcm_monitor.model.facts import WildValue
 from hcm_monitor.model.model import Model, given_origins, in_units
+from hcm_monitor.model.outputs import baseline_series, score_series
 from hcm_monitor.model.targets import Target, fit_usual
 from hcm_monitor.profile import Profile
-from hcm_monitor.table import columns
+from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, identity, lot_codes, measured_series
+from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.loop import pick_device
 from hcm_monitor.training.preparation import established, fit_target, plan_earlier, require_enough
 from hcm_monitor.training.problem import Problem, Task, assign_folds
@@ -26,13 +28,17 @@ _COLLAPSED = 0.05  # mean u over mean error
 
 
 @dataclass(frozen=True)
-class Trained:
+class FittedModel:
     model: Model
     unseen: pl.DataFrame
-    facts: dict[str, Any]
+    device: str
+    too_sparse: int
+    teachers: dict[str, dict[str, float]]
+    wild: list[WildValue]
+    importance: dict[str, dict[str, float]]
 
 
-def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[[str], None]) -> Trained:
+def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[[str], None]) -> FittedModel:
     inputs, context, seed = list(profile.inputs), list(profile.columns.context), profile.training.seed
     wafers, sparse = _with_readings(wafers, inputs)
     encoder = fit_encoder(wafers, inputs, context)
@@ -40,7 +46,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         raise HcmError(
             "No input varies from wafer to wafer.", "List sensors that do under inputs in the profile."
         )
-    levels, lot = encoder.levels(wafers), columns.lot_codes(wafers.ids)
+    levels, lot = encoder.levels(wafers), lot_codes(wafers.ids)
     targets = {name: fit_target(wafers, profile, name, levels, lot) for name in profile.measurements}
     given = given_origins(profile, targets, wafers, levels)
     tasks = {
@@ -62,26 +68,29 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         fitted = fit_network(problem, tasks, progress)
     model = Model(profile, encoder, targets, earlier, fitted.network, pl.DataFrame({"key": [""]}).clear())
     if earlier:
-        model = replace(model, tail=merge_records([model.record(wafers)]).tail(TAIL))
+        model = replace(model, tail=merge_known([model.known_from(wafers)]).tail(TAIL))
 
     progress("Scoring every lot as if it were new")
-    unseen = columns.identity(wafers, profile).with_columns(_unseen_novelty(wafers, encoder, problem))
-    unseen = unseen.with_columns(columns.measured_series(wafers, profile))
+    unseen = identity(wafers, profile).with_columns(_unseen_novelty(wafers, encoder, problem))
+    unseen = unseen.with_columns(measured_series(wafers, profile))
     for name, target in targets.items():
+        columns = columns_of(profile, name)
         y = np.where(tasks[name].measured[:, None], target.read(wafers), np.nan)
         unseen = unseen.with_columns(
-            *columns.score_series(name, target, in_units(fitted.unseen[name], target, levels)),
-            columns.baseline_series(name, target, y, _unseen_usual(y, levels, problem)),
+            *score_series(columns, target, in_units(fitted.unseen[name], target, levels)),
+            baseline_series(columns, target, y, _unseen_usual(y, levels, problem)),
         )
-        _check_u(name, unseen[f"u_{name}"].to_numpy(), columns.errors(unseen, profile, name), tasks[name])
-    facts = {
-        "device": problem.device.type,
-        "too_sparse": sparse,
-        "teachers": fitted.teachers,
-        "wild": [row for name, target in targets.items() for row in _wild(wafers, name, target)],
-        "importance": _importance(model, problem, tasks),
-    }
-    return Trained(model, unseen, facts)
+        view = MeasurementView(unseen, profile, name)
+        _check_u(name, view.u, view.error, tasks[name])
+    return FittedModel(
+        model=model,
+        unseen=unseen,
+        device=problem.device.type,
+        too_sparse=sparse,
+        teachers=fitted.teachers,
+        wild=[row for name, target in targets.items() for row in _wild(wafers, name, target)],
+        importance=_importance(model, problem, tasks),
+    )
 
 
 def _with_readings(wafers: Wafers, inputs: list[str]) -> tuple[Wafers, int]:
@@ -91,15 +100,14 @@ def _with_readings(wafers: Wafers, inputs: list[str]) -> tuple[Wafers, int]:
         raise HcmError(
             "No usable wafer has a reading of any input.", "Run `hcm-monitor validate` to see why."
         )
-    usual = present[present.any(1)].mean(0)
-    enough = present @ usual >= 0.5 * usual @ usual
-    return wafers.take(enough), int((~enough).sum())
+    too_sparse = lacks_half(present, present[present.any(1)].mean(0))
+    return wafers.take(~too_sparse), int(too_sparse.sum())
 
 
 def _task(
     wafers: Wafers, profile: Profile, name: str, target: Target, levels: Floats, origin: Floats | None
 ) -> Task:
-    y = target.scaled(target.tame(target.read(wafers)), levels)
+    y = target.scaled(target.without_wild(target.read(wafers)), levels)
     if origin is not None:
         y[np.isnan(origin).any(1)] = np.nan
         origin = np.nan_to_num(origin)
@@ -107,7 +115,8 @@ def _task(
 
 
 def _unseen_novelty(wafers: Wafers, encoder: Encoder, problem: Problem) -> list[pl.Series]:
-    novelty, odd = np.empty(len(wafers)), np.empty(len(wafers), dtype=bool)
+    novelty = np.empty(len(wafers))
+    unprecedented = np.empty(len(wafers), dtype=bool)
     for held in problem.fold == np.arange(problem.folds)[:, None]:
         rest = fit_encoder(
             wafers.take(problem.some_rows(~held, 40_000)), encoder.inputs, list(encoder.context)
@@ -115,8 +124,8 @@ def _unseen_novelty(wafers: Wafers, encoder: Encoder, problem: Problem) -> list[
         new = wafers.take(held)
         x = new.numbers(encoder.inputs)
         novelty[held] = rest.novelty.index(rest.novelty.standardise(x, rest.levels(new)))
-        odd[held] = rest.unprecedented(new, x)
-    return [pl.Series("novelty", novelty), pl.Series("odd", odd)]
+        unprecedented[held] = rest.unprecedented(new, x)
+    return [pl.Series("novelty", novelty), pl.Series(UNPRECEDENTED, unprecedented)]
 
 
 def _unseen_usual(y: Floats, levels: Floats, problem: Problem) -> Floats:
@@ -146,15 +155,15 @@ def _check_u(name: str, u: Floats, error: Floats, task: Task) -> None:
         raise HcmError(f"{cause} No model was saved.", remedy)
 
 
-def _wild(wafers: Wafers, name: str, target: Target) -> list[dict[str, Any]]:
+def _wild(wafers: Wafers, name: str, target: Target) -> list[WildValue]:
     y = target.read(wafers)
     rows = np.flatnonzero(target.wild(y))
     worst = y[rows, np.nan_to_num(np.abs(y[rows] - target.mean)).argmax(1)]
-    return (
-        wafers.ids[rows, :]
-        .select("lot", "wafer", measurement=pl.lit(name), value=pl.Series(worst))
-        .to_dicts()
-    )
+    ids = wafers.ids[rows, :]
+    return [
+        WildValue(lot=lot, wafer=wafer, measurement=name, value=float(value))
+        for lot, wafer, value in zip(ids["lot"], ids["wafer"], worst, strict=True)
+    ]
 
 
 def _importance(model: Model, problem: Problem, tasks: dict[str, Task]) -> dict[str, dict[str, float]]:

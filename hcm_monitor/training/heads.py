@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hcm_monitor.method import Floats, hcm
 from hcm_monitor.model.memory import Memory
-from hcm_monitor.model.network import Head, Mlp, dissent, origin_clues
+from hcm_monitor.model.network import Head, Mlp, disagreement, origin_side_inputs
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, mixup
 from hcm_monitor.profile import TrainingSettings
 from hcm_monitor.training.backbone import Backbone, export, parameter_groups
@@ -18,7 +18,7 @@ from hcm_monitor.training.problem import Problem, Task, cross_predict
 
 # Over √wafers; the folds choose among them. A head that also predicts the target gets lighter ones.
 _GATE_PENALTIES = {False: (3.0, 0.6, 0.1), True: (0.1, 0.003)}
-# Until the residuals say otherwise, error grows as these powers of the memory's clues.
+# Until the residuals say otherwise, error grows as these powers of the memory's side inputs.
 _MEMORY_POWERS = (0.4, 0.05, 0.1, 0.05, 0.1)
 _PRIOR_WAFERS = 300  # how many residuals it takes to outweigh a prior
 
@@ -107,29 +107,31 @@ def fit_head(
     memory: tuple[Memory, Floats] | None = None,
     own: Floats | None = None,
 ) -> Candidate:
-    """`origin`, the clues with `memory`, and our `own` prediction beside a wrapped one are out of sample."""
-    measured, clues = task.measured, origin_clues(origin, task.is_class)
+    """`origin`, the memory's side inputs, and our `own` prediction beside a wrapped one are out of sample."""
+    measured = task.measured
     residual = np.tile(task.y - origin, 2 if task.y.shape[1] == 1 else 1)
     scale = max(float(np.linalg.norm(np.nan_to_num(residual[measured]), axis=1).mean()), 1e-9)
-    powers = np.full(clues.shape[1], 0.4 * (task.is_class and not task.published))
+    side = origin_side_inputs(origin, task.is_class)
+    powers = np.full(side.shape[1], 0.4 if task.is_class and not task.published else 0.0)
     if own is not None:
-        clues, powers = np.hstack([clues, dissent(origin, own, scale)]), np.append(powers, 1.0)
+        side = np.hstack([side, disagreement(origin, own, scale)])
+        powers = np.append(powers, 1.0)
     if memory:
-        clues, powers = np.hstack([clues, memory[1]]), np.concatenate([powers, _MEMORY_POWERS])
-    spread, nothing = np.where(clues.std(0) > 1e-9, clues.std(0), np.inf), Mlp(powers, powers, [], [])
+        side = np.hstack([side, memory[1]])
+        powers = np.concatenate([powers, _MEMORY_POWERS])
     blank = Head(
-        nothing,
-        powers,
-        scale,
-        clues.mean(0),
-        spread,
-        task.is_class,
-        task.published,
-        outputs,
-        memory[0] if memory else None,
+        layers=Mlp(powers, powers, [], []),  # filled in with the slopes, once they are trained
+        slopes=powers,
+        scale=scale,
+        side_centre=side.mean(0),
+        side_spread=np.where(side.std(0) > 1e-9, side.std(0), np.inf),
+        is_class=task.is_class,
+        published=task.published,
+        trunk_outputs=outputs,
+        memory=memory[0] if memory else None,
     )
-    features = blank.features(problem.x, clues)
-    members = train_members(problem, task, features, residual / scale, powers * clues.std(0))
+    features = blank.features(problem.x, side)
+    members = train_members(problem, task, features, residual / scale, powers * side.std(0))
 
     def candidate(variant: int) -> Candidate:
         member = partial(members.export, blank, variant)

@@ -9,7 +9,7 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Logs, Wafers
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.metrics import site_mean
-from hcm_monitor.model.earlier import Earlier, merge_records, record_of
+from hcm_monitor.model.earlier import EarlierInputs, known_measurements, merge_known
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.targets import Target, fit_usual, plausible_range, read_values
 from hcm_monitor.profile import Profile
@@ -75,7 +75,7 @@ def fit_target(wafers: Wafers, profile: Profile, name: str, levels: Floats, lot:
         )
     low, high = (np.zeros(len(classes)), np.ones(len(classes))) if classes else plausible_range(y, levels)
     target = Target(columns, classes, low, levels[:0], 1.0, low, high)
-    y = target.tame(y)
+    y = target.without_wild(y)
     if not np.nanstd(y, axis=0).max() > 1e-12 * np.nanmax(np.abs(y)):
         raise HcmError(
             f"{name} has the same value on every wafer.",
@@ -98,7 +98,7 @@ def established(levels: Floats, y: Floats, lot: Ints) -> Floats:
 
 def plan_earlier(
     wafers: Wafers, profile: Profile, encoder: Encoder, targets: dict[str, Target], problem: Problem
-) -> tuple[Earlier | None, pl.DataFrame]:
+) -> tuple[EarlierInputs | None, pl.DataFrame]:
     """Earlier metrology, for the measurements where it helps a linear model on unseen lots.
 
     Also returns the record, thinned to the share that production will measure.
@@ -106,15 +106,21 @@ def plan_earlier(
     settings, levels = profile.earlier_metrology, encoder.levels(wafers)
     numbers = {name: target for name, target in targets.items() if not target.classes}
     seen = np.random.default_rng(problem.settings.seed).random(len(wafers)) < settings.share
-    record = merge_records([record_of(wafers.take(seen), encoder, numbers)]) if numbers else pl.DataFrame()
+    record = (
+        merge_known([known_measurements(wafers.take(seen), encoder, numbers)]) if numbers else pl.DataFrame()
+    )
     if record.height < FEWEST_WAFERS:
         return None, pl.DataFrame()
     times = record["time"].dt.epoch("s").to_numpy()
     gap = max(np.ptp(times), 1) / record.height * record["group"].n_unique()
-    plan = Earlier([], settings.delay.total_seconds(), float(100 * gap + 4 * settings.delay.total_seconds()))
+    plan = EarlierInputs(
+        [], settings.delay.total_seconds(), float(100 * gap + 4 * settings.delay.total_seconds())
+    )
 
     def helps(name: str) -> bool:
-        y = site_mean(numbers[name].scaled(numbers[name].tame(numbers[name].read(wafers)), levels))[:, None]
+        y = site_mean(numbers[name].scaled(numbers[name].without_wild(numbers[name].read(wafers)), levels))[
+            :, None
+        ]
         rows = problem.some_rows(~np.isnan(y[:, 0]), 20_000)
         extra = replace(plan, measurements=[name]).features(wafers, list(encoder.context), record)
         options = (problem, replace(problem, x=np.hstack([problem.x, extra])))

@@ -20,13 +20,13 @@ _MEMORY_GAIN = 0.003  # in loss per wafer
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedNetwork:
     network: Network
     unseen: dict[str, hcm.Scores]
     teachers: dict[str, dict[str, float]]
 
 
-def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> Fitted:
+def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> FittedNetwork:
     learned = {name: task for name, task in tasks.items() if not task.published}
     trunk, blends, outputs, heads = None, {}, _trunk_outputs(learned), {}
     if learned:
@@ -41,7 +41,7 @@ def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[st
             heads[name] = fit_head(problem, task, task.origin, [])
         else:
             heads[name] = fit_head(problem, task, task.origin, outputs[name], own=blends[name].unseen)
-    return Fitted(
+    return FittedNetwork(
         Network(trunk, {name: found.head for name, found in heads.items()}),
         {name: found.unseen for name, found in heads.items()},
         {name: blend.weights for name, blend in blends.items()},
@@ -92,8 +92,10 @@ def _learned_head(problem: Problem, task: Task, blend: Blend, outputs: list[int]
     memory = Memory(
         blend.metric, problem.x[rows] * blend.metric, y, site_rms(y - origin[rows]).astype(np.float32)
     )
-    clues = memory.clues(problem.x, origin, lambda block: problem.lot[block, None] == problem.lot[rows])
-    recalling = fit_head(problem, task, origin, outputs, (memory, clues))
+    neighbours = memory.side_inputs(
+        problem.x, origin, lambda block: problem.lot[block, None] == problem.lot[rows]
+    )
+    recalling = fit_head(problem, task, origin, outputs, (memory, neighbours))
     if len(rows) <= _CHEAP_MEMORY:
         return recalling
     plain = fit_head(problem, task, origin, outputs)

@@ -15,7 +15,7 @@ import hcm_monitor
 from hcm_monitor import HcmError
 from hcm_monitor.history.runs import open_history
 from hcm_monitor.sample.line import SITE_NAMES, simulate
-from hcm_monitor.storage import folders as storage
+from hcm_monitor.storage import atomic
 
 
 class Fab:
@@ -114,6 +114,24 @@ def test_a_late_measurement_returns_its_wafer_only_if_the_verdict_changes(fab, l
         2,
     )
     assert fab.issued().height == 200
+
+
+def test_a_late_measurement_counts_once_and_only_for_what_was_measured(fab, logs):
+    fab.put("logs/a", logs.head(50))
+    fab.score()
+    fab.put("metrology/a", result_of(logs, 3, bow=40.0))
+    fab.put("logs/b", logs[50:100])
+    first = fab.score("{date}").record
+    assert (first.counts.measured, first.metrics["bow"].wafers, first.metrics["warp"]) == (1, 1, None)
+
+    fab.put("metrology/b", result_of(logs, 60, bow=1.0))
+    fab.put("logs/c", logs[100:150])
+    assert fab.score("{date}", overwrite=True).record.metrics["bow"].wafers == 2  # both runs of the night
+
+    fab.put("metrology/c", result_of(logs, 3, warp=12.0))
+    fab.put("logs/d", logs[150:])
+    last = fab.score().record
+    assert (last.counts.measured, last.metrics["bow"], last.metrics["warp"].wafers) == (1, None, 1)
 
 
 def test_a_measurement_may_arrive_before_its_log(fab, logs):
@@ -231,7 +249,7 @@ def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
 
 # Every step by which bytes reach the disk, or a file or folder takes its final name.
 WRITES = [(pl.DataFrame, "write_parquet"), (pl.DataFrame, "write_csv"), (ParquetWriter, "write_table")]
-WRITES += [(Path, "write_text"), (Path, "rename"), (Path, "replace"), (storage, "_swap"), (shutil, "rmtree")]
+WRITES += [(Path, "write_text"), (Path, "rename"), (Path, "replace"), (atomic, "_swap"), (shutil, "rmtree")]
 
 
 def interrupt(setattr, at, fault):
@@ -279,7 +297,7 @@ def test_after_a_fault_at_any_write_no_wafer_is_lost_or_doubled(model, logs, tmp
 
 def test_a_process_killed_just_after_its_commit_is_finished_by_the_next(fab, logs):
     fab.put("logs/a", changed(logs, 0, tool="DSP-9"))
-    code = "import os, hcm_monitor.history.runs as h; h.publish = lambda *_: os.kill(os.getpid(), 9)\n"
+    code = "import os, hcm_monitor.history.transaction as h; h.publish = lambda *_: os.kill(os.getpid(), 9)\n"
     code += "from hcm_monitor.cli import main; main()"
     assert subprocess.run([sys.executable, "-c", code, *fab.words("first")]).returncode == -9
     assert run(*fab.words("second"), "--fail-on-flag").exit_code == 3

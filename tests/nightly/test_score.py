@@ -110,6 +110,16 @@ def test_the_input_that_raises_u_is_named(score, night):
     assert score(changed(night, 0, dsp_vibration=1.8)).wafers()["raises_u"][0][0]["input"] == "dsp_vibration"
 
 
+def test_the_summary_is_the_files_dict_and_its_record_agrees(score, night):
+    result = score(night)
+    stored = json.loads((result.out / "summary.json").read_bytes())
+    assert {
+        "format": "hcm-monitor run",
+        "format_version": stored["format_version"],
+    } | result.summary == stored
+    assert result.record.counts.scored == result.summary["counts"]["scored"] == 200
+
+
 def test_exit_codes(command, night):
     flagged = changed(night, 0, tool="DSP-9")
     assert command(night.head(0)).exit_code == 4

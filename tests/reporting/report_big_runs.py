@@ -4,8 +4,8 @@ import shutil
 
 import polars as pl
 
-from hcm_monitor.nightly.run_folder import write_frames
-from hcm_monitor.storage.folders import read_json, write_json
+from hcm_monitor.storage.documents import read_json, write_json
+from hcm_monitor.storage.tables import write_frames
 
 
 def repeated(run, folder, wafers, one_lot=False):

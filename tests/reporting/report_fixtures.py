@@ -12,7 +12,7 @@ import yaml
 
 import hcm_monitor
 from hcm_monitor.sample.line import PROFILE, simulate
-from hcm_monitor.storage.folders import read_json, write_json
+from hcm_monitor.storage.documents import read_json, write_json
 
 MARKUP = "<img src=x onerror=alert(1)>"
 BAD_LOT, BAD_TOOL, BAD_INPUT = f'=L"{MARKUP}', f"연마기 研磨{MARKUP}", f"dsp_temp</svg>{MARKUP}"

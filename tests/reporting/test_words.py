@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import polars as pl
 import polars.selectors as cs
@@ -22,9 +23,9 @@ from report_fixtures import (
 )
 
 import hcm_monitor
-from hcm_monitor.model.folder import load_model
+from hcm_monitor.model.saved import load_model
 from hcm_monitor.reporting import write_backtest, write_card
-from hcm_monitor.storage.folders import read_json, write_json
+from hcm_monitor.storage.documents import read_json, write_json
 
 
 @pytest.fixture
@@ -141,6 +142,29 @@ def test_a_large_error_counts_against_the_model_even_though_measuring_it_flagged
     assert "thickness: 5 of 5 measured wafers (100%)" in text_of(run / "report.html")
 
 
+def test_measurements_that_come_a_night_late_count_as_if_they_had_come_at_once(base, tmp_path):
+    table = logs(12, 100, measured=0.3)
+    is_off = pl.col("bow").is_not_null().cum_sum() <= 4
+    table = table.with_columns(cs.starts_with("thk_") + pl.when(is_off).then(9).otherwise(0))
+    results = table.select("lot_id", "wafer_id", cs.starts_with("thk_"), "bow", "warp", "grade")
+    at_once = score(base, table)
+    score(base, table.drop(results.columns[2:]), history=tmp_path / "history")
+    late = score(base, table.clear(), metrology=results, history=tmp_path / "history")
+
+    expected, found = (read_json(run / "summary.json", "run") for run in (at_once, late))
+    misses = expected["metrics"]["thickness"]["misses"]
+    assert misses["over_tolerance"] == 4
+    assert misses["trusted"] > 5 * found["counts"]["updated"]
+    assert found["metrics"]["thickness"]["misses"] == misses
+    assert found["metrics"]["bow"]["error"] == pytest.approx(expected["metrics"]["bow"]["error"])
+    measured = expected["counts"]["measured"]
+    assert (found["counts"]["measured"], found["counts"]["measured_late"]) == (measured, measured)
+    text = text_of(late / "report.html")
+    assert f"thickness: 4 of {misses['trusted']} measured wafers" in text
+    assert f"{measured} measured ({measured} from earlier nights)" in text
+    assert "of which a random" not in text
+
+
 def test_an_empty_night_says_that_nothing_was_checked(base):
     text = text_of(score(base, logs(1).clear()) / "report.html")
     assert text.startswith("No data: nothing was checked")
@@ -185,9 +209,10 @@ def test_the_card_gains_its_thresholds_with_calibration(base, tmp_path):
 
 def test_the_card_of_a_model_that_cannot_predict_says_so_first(base, tmp_path):
     stored = load_model(shutil.copytree(backtest(base) / "model", tmp_path / "model"))
-    for name, quality in stored.training["quality"].items():
-        quality["beats_baseline"] = name != "bow"
-    stored.training["wild"] = [{"lot": "L7", "wafer": "02", "measurement": "bow", "value": 4000.0}]
+    quality = stored.training.quality
+    for name in quality:
+        quality[name] = replace(quality[name], beats_baseline=name != "bow")
+    stored.training.wild.append({"lot": "L7", "wafer": "02", "measurement": "bow", "value": 4000.0})
     text = text_of(write_card(stored, None))
     assert text.startswith("This model cannot predict bow")
     assert "L7 02 bow 4,000" in text

@@ -1,6 +1,7 @@
 """What a release stored must open in every later one. Never change tests/formats/1; add a folder."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
-from hcm_monitor.storage.folders import FORMAT_VERSION
+from hcm_monitor.model.saved import load_model, save_model
+from hcm_monitor.storage.migrations import FORMAT_VERSION
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -25,7 +27,9 @@ def test_a_stored_model_scores_as_it_did_and_can_be_calibrated_again(frozen):
 
 
 def test_a_stored_run_gives_its_report(frozen):
-    assert "L00007" in hcm_monitor.report(frozen / "run").read_text(encoding="utf-8")
+    page = hcm_monitor.report(frozen / "run").read_text(encoding="utf-8")
+    assert "L00007" in page
+    assert re.search(r"thickness: 0 of [56] measured wafers", page)
 
 
 def test_a_stored_history_knows_its_wafers_and_takes_a_late_measurement(frozen):
@@ -33,6 +37,47 @@ def test_a_stored_history_knows_its_wafers_and_takes_a_late_measurement(frozen):
     folders = {name: frozen / name for name in ("model", "history")}
     result = hcm_monitor.score(frozen / "night.parquet", metrology=late, out=frozen / "again", **folders)
     assert result.wafers().select("wafer", "updated", "measured_bow").rows() == [("02", True, 99)]
+
+
+def keys_of(value, path=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item, path)}
+    if isinstance(value, dict):
+        return {path} | {key for name, item in value.items() for key in keys_of(item, f"{path}/{name}")}
+    return {path}
+
+
+def test_what_is_written_has_the_keys_of_the_current_formats_example(tmp_path):
+    """If this fails, a stored key has changed: see "Changing a stored format" in CONTRIBUTING.md."""
+    frozen = Path(__file__).parents[1] / "formats" / str(FORMAT_VERSION)
+    saved = load_model(frozen / "model")
+    (tmp_path / "model").mkdir()
+    save_model(tmp_path / "model", saved.model, saved.unseen(), saved.training)
+    hcm_monitor.calibrate(model=tmp_path / "model")
+    night = pl.read_parquet(frozen / "night.parquet")
+    hcm_monitor.score(night, **{name: tmp_path / name for name in ("model", "history")}, out=tmp_path / "run")
+    for path in frozen.rglob("*.json"):
+        written = tmp_path / path.relative_to(frozen)
+        assert keys_of(json.loads(written.read_bytes())) == keys_of(json.loads(path.read_bytes())), path
+
+
+def test_saving_a_stored_model_again_keeps_its_id(frozen):
+    saved = load_model(frozen / "model")
+    (frozen / "copy").mkdir()
+    assert save_model(frozen / "copy", saved.model, saved.unseen(), saved.training).id == saved.id
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("model/model.json", "training"), ("run/summary.json", "counts"), ("run/summary.json", "health")],
+)
+def test_a_file_that_lacks_a_part_is_named_as_damaged(frozen, name, key):
+    content = json.loads((frozen / name).read_bytes())
+    del content[key]
+    (frozen / name).write_text(json.dumps(content))
+    with pytest.raises(hcm_monitor.HcmError, match=f"{name}: .*damaged"):
+        hcm_monitor.calibrate(model=frozen / "model")
+        hcm_monitor.report(frozen / "run")
 
 
 def test_a_later_format_is_refused(frozen):

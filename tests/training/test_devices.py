@@ -5,7 +5,6 @@ from lines import quick_profile, run
 
 import hcm_monitor
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training import backbone as network
 from hcm_monitor.training import distil, heads, kernel, teachers
 from hcm_monitor.training.problem import Problem, Task
 
@@ -56,7 +55,7 @@ def test_training_keeps_every_tensor_on_its_device_and_reads_none_back(stage, mo
         exported.append(values.device.type)
         return np.zeros(values.shape, dtype=np.float32)
 
-    for module in (network, kernel, heads):
+    for module in (backbone, kernel, heads):
         monkeypatch.setattr(module, "to_array", to_array)
     rng, lot = np.random.default_rng(0), np.arange(400) // 10
     problem = Problem(

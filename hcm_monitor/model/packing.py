@@ -1,0 +1,209 @@
+"""A model's parts as model.json holds them. The keys are spelled out, so any Python name may change.
+
+An array stands in the JSON as its key in weights.safetensors.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.method import Floats
+from hcm_monitor.method.novelty import Novelty
+from hcm_monitor.model.earlier import EarlierInputs
+from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.model.memory import Memory
+from hcm_monitor.model.model import Model
+from hcm_monitor.model.network import Head, Mlp, Network
+from hcm_monitor.model.targets import Target
+from hcm_monitor.profile import Profile
+from hcm_monitor.storage.migrations import JsonObject
+
+
+@dataclass(frozen=True)
+class Arrays:
+    by_key: dict[str, Floats] = field(default_factory=dict)
+
+    def add(self, array: Floats) -> str:
+        key = f"{len(self.by_key):04}"
+        self.by_key[key] = np.ascontiguousarray(array)
+        return key
+
+    def __getitem__(self, key: str) -> Floats:
+        return self.by_key[key]
+
+
+def pack_model(model: Model, arrays: Arrays) -> JsonObject:
+    return {
+        "profile": model.profile.model_dump(mode="json"),
+        "encoder": _pack_encoder(model.encoder, arrays),
+        "targets": {name: _pack_target(target, arrays) for name, target in model.targets.items()},
+        "earlier": _pack_earlier(model.earlier) if model.earlier else None,
+        "network": _pack_network(model.network, arrays),
+    }
+
+
+def unpack_model(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Model:
+    return Model(
+        profile=Profile.model_validate(stored["profile"]),
+        encoder=_unpack_encoder(stored["encoder"], arrays),
+        targets={name: _unpack_target(target, arrays) for name, target in stored["targets"].items()},
+        earlier=_unpack_earlier(stored["earlier"]) if stored["earlier"] else None,
+        network=_unpack_network(stored["network"], arrays),
+        tail=tail,
+    )
+
+
+def _pack_encoder(encoder: Encoder, arrays: Arrays) -> JsonObject:
+    return {
+        "inputs": encoder.inputs,
+        "context": encoder.context,
+        "novelty": {
+            "overall": arrays.add(encoder.novelty.overall),
+            "offsets": arrays.add(encoder.novelty.offsets),
+            "scale": arrays.add(encoder.novelty.scale),
+            "precision": arrays.add(encoder.novelty.precision),
+        },
+        "median": arrays.add(encoder.median),
+        "scale": arrays.add(encoder.scale),
+        "low": arrays.add(encoder.low),
+        "high": arrays.add(encoder.high),
+        "gap_share": arrays.add(encoder.gap_share),
+    }
+
+
+def _unpack_encoder(stored: JsonObject, arrays: Arrays) -> Encoder:
+    novelty = stored["novelty"]
+    return Encoder(
+        inputs=stored["inputs"],
+        context=stored["context"],
+        novelty=Novelty(
+            overall=arrays[novelty["overall"]],
+            offsets=arrays[novelty["offsets"]],
+            scale=arrays[novelty["scale"]],
+            precision=arrays[novelty["precision"]],
+        ),
+        median=arrays[stored["median"]],
+        scale=arrays[stored["scale"]],
+        low=arrays[stored["low"]],
+        high=arrays[stored["high"]],
+        gap_share=arrays[stored["gap_share"]],
+    )
+
+
+def _pack_target(target: Target, arrays: Arrays) -> JsonObject:
+    return {
+        "columns": target.columns,
+        "classes": target.classes,
+        "mean": arrays.add(target.mean),
+        "offsets": arrays.add(target.offsets),
+        "scale": target.scale,
+        "low": arrays.add(target.low),
+        "high": arrays.add(target.high),
+    }
+
+
+def _unpack_target(stored: JsonObject, arrays: Arrays) -> Target:
+    return Target(
+        columns=stored["columns"],
+        classes=stored["classes"],
+        mean=arrays[stored["mean"]],
+        offsets=arrays[stored["offsets"]],
+        scale=stored["scale"],
+        low=arrays[stored["low"]],
+        high=arrays[stored["high"]],
+    )
+
+
+def _pack_earlier(earlier: EarlierInputs) -> JsonObject:
+    return {
+        "measurements": earlier.measurements,
+        "delay_seconds": earlier.delay_seconds,
+        "fade_seconds": earlier.fade_seconds,
+    }
+
+
+def _unpack_earlier(stored: JsonObject) -> EarlierInputs:
+    return EarlierInputs(
+        measurements=stored["measurements"],
+        delay_seconds=stored["delay_seconds"],
+        fade_seconds=stored["fade_seconds"],
+    )
+
+
+def _pack_network(network: Network, arrays: Arrays) -> JsonObject:
+    return {
+        "trunk": _pack_mlp(network.trunk, arrays) if network.trunk else None,
+        "heads": {name: _pack_head(head, arrays) for name, head in network.heads.items()},
+    }
+
+
+def _unpack_network(stored: JsonObject, arrays: Arrays) -> Network:
+    return Network(
+        trunk=_unpack_mlp(stored["trunk"], arrays) if stored["trunk"] else None,
+        heads={name: _unpack_head(head, arrays) for name, head in stored["heads"].items()},
+    )
+
+
+def _pack_head(head: Head, arrays: Arrays) -> JsonObject:
+    return {
+        "layers": _pack_mlp(head.layers, arrays),
+        "slopes": arrays.add(head.slopes),
+        "scale": head.scale,
+        "side_centre": arrays.add(head.side_centre),
+        "side_spread": arrays.add(head.side_spread),
+        "is_class": head.is_class,
+        "published": head.published,
+        "trunk_outputs": head.trunk_outputs,
+        "memory": _pack_memory(head.memory, arrays) if head.memory else None,
+    }
+
+
+def _unpack_head(stored: JsonObject, arrays: Arrays) -> Head:
+    return Head(
+        layers=_unpack_mlp(stored["layers"], arrays),
+        slopes=arrays[stored["slopes"]],
+        scale=stored["scale"],
+        side_centre=arrays[stored["side_centre"]],
+        side_spread=arrays[stored["side_spread"]],
+        is_class=stored["is_class"],
+        published=stored["published"],
+        trunk_outputs=stored["trunk_outputs"],
+        memory=_unpack_memory(stored["memory"], arrays) if stored["memory"] else None,
+    )
+
+
+def _pack_mlp(mlp: Mlp, arrays: Arrays) -> JsonObject:
+    return {
+        "frequency": arrays.add(mlp.frequency),
+        "phase": arrays.add(mlp.phase),
+        "weights": [arrays.add(weight) for weight in mlp.weights],
+        "biases": [arrays.add(bias) for bias in mlp.biases],
+    }
+
+
+def _unpack_mlp(stored: JsonObject, arrays: Arrays) -> Mlp:
+    return Mlp(
+        frequency=arrays[stored["frequency"]],
+        phase=arrays[stored["phase"]],
+        weights=[arrays[key] for key in stored["weights"]],
+        biases=[arrays[key] for key in stored["biases"]],
+    )
+
+
+def _pack_memory(memory: Memory, arrays: Arrays) -> JsonObject:
+    return {
+        "metric": arrays.add(memory.metric),
+        "points": arrays.add(memory.points),
+        "targets": arrays.add(memory.targets),
+        "errors": arrays.add(memory.errors),
+    }
+
+
+def _unpack_memory(stored: JsonObject, arrays: Arrays) -> Memory:
+    return Memory(
+        metric=arrays[stored["metric"]],
+        points=arrays[stored["points"]],
+        targets=arrays[stored["targets"]],
+        errors=arrays[stored["errors"]],
+    )

@@ -1,0 +1,1 @@
+"""Is the model still as good as its calibration says?"""

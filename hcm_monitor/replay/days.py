@@ -1,0 +1,117 @@
+"""Run past lots through the nightly code a day at a time, measuring only what the model asks for."""
+
+import math
+import shutil
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.history.runs import FILES, open_history
+from hcm_monitor.history.transaction import commit
+from hcm_monitor.logs import KEY, Account, Logs, Part, Progress, Wafers
+from hcm_monitor.method import Bools
+from hcm_monitor.nightly.night import Night
+from hcm_monitor.nightly.run_folder import RunFolder
+from hcm_monitor.profile import Profile
+from hcm_monitor.replay.backtest import ReplayedNight
+from hcm_monitor.storage.atomic import fresh_folder
+from hcm_monitor.storage.tables import scan_parquet
+
+_DAY = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    share: float  # of each night's wafers that is measured
+    delay: timedelta  # until the results are in
+
+
+def split_by_time(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers, Wafers]:
+    """The earlier lots, and those wafers of the later lots whose truth is known."""
+    is_usable = wafers.ids["problem"].is_null() & wafers.ids["time"].is_not_null()
+    wafers = wafers.take(is_usable.to_numpy())
+    if not len(wafers):
+        cause = "A backtest needs to know when each wafer was processed."
+        raise HcmError(cause, "Set columns.time in the profile.")
+    lot_start = pl.col("time").min().over("lot")
+    wafers_to_lot_end = wafers.ids.select(pl.struct(lot_start, "lot").rank("max")).to_series().to_numpy()
+    is_early = wafers_to_lot_end <= train_share * len(wafers)
+    by_site = [wafers.column(site).is_not_null().to_numpy() for site in profile.all_targets()]
+    is_replayed = np.any(by_site, axis=0) & ~is_early
+    if not is_early.any() or not is_replayed.any():
+        cause = "That leaves no lots to train on, or no measured wafers to replay."
+        raise HcmError(cause, "Change --train-share.")
+    return wafers.take(is_early), wafers.take(is_replayed)
+
+
+def nightly_budgets(wafers_by_night: list[int], share: float) -> list[int]:
+    """Whole wafers, with the fractions carried over."""
+    so_far = np.floor(share * np.cumsum([0, *wafers_by_night]) + 0.5)
+    return [int(budget) for budget in np.diff(so_far)]
+
+
+def is_among(wafers: pl.DataFrame, chosen: pl.DataFrame) -> Bools:
+    keys = chosen.select(pl.struct(KEY)).to_series()
+    return wafers.select(pl.struct(KEY).is_in(keys.implode())).to_series().to_numpy()
+
+
+def replay(
+    night: Night,
+    wafers: Wafers,
+    *,
+    account: Account,
+    sampling: Sampling,
+    folder: Path,
+    progress: Progress | None,
+) -> list[ReplayedNight]:
+    """Fill `folder`/history as `score --history --capacity` would have."""
+    profile = night.calibration.profile
+    day_of = wafers.ids["time"].dt.date()
+    days = day_of.unique().sort().to_list()
+    budgets = nightly_budgets([int((day_of == day).sum()) for day in days], sampling.share)
+    wait = max(1, math.ceil(sampling.delay / _DAY)) * _DAY
+    unmeasured = _without_measurements(wafers, profile)
+    account = replace(account, missing={})  # those counts are of all the nights together
+
+    at_gauge = np.zeros(len(wafers), dtype=bool)
+    nights = []
+    for day, budget in zip(days, budgets, strict=True):
+        results_due = at_gauge & (day_of <= day - wait).to_numpy()
+        at_gauge &= ~results_due
+        part = _arrivals(unmeasured.take((day_of == day).to_numpy()), wafers.take(results_due))
+        logs = Logs(profile=profile, parts=[part], account=account, lots_by_file={})
+        run = fresh_folder(folder / ".night")
+        with open_history(folder / "history") as history:
+            summary = replace(night, history=history, capacity=budget).run(logs, RunFolder(run), scratch=run)
+            chosen = scan_parquet(history.draft_table("predictions")).drop_nulls("chosen").select(KEY)
+            at_gauge |= is_among(wafers.ids, chosen.collect())
+            commit(history, FILES.to_frame())
+        shutil.rmtree(run)
+        nights.append(
+            ReplayedNight(
+                **asdict(summary.counts),
+                day=str(day),
+                asked=budget,
+                health=summary.health.verdict,
+                findings=summary.health.findings,
+            )
+        )
+        if progress:
+            progress("Replaying nights", len(nights), len(days))
+    return nights
+
+
+def _without_measurements(wafers: Wafers, profile: Profile) -> Wafers:
+    columns = wafers.values.to_dict()
+    for site in profile.all_targets():
+        columns[site] = columns[site].clear(len(wafers))
+    return Wafers(wafers.ids, pl.DataFrame(columns))
+
+
+def _arrivals(processed: Wafers, measured: Wafers) -> Part:
+    ids = pl.concat([processed.ids, measured.ids.with_columns(logged=False)])
+    return Part(ids, pl.concat([processed.values, measured.values]))

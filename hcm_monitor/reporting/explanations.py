@@ -1,0 +1,110 @@
+"""Why a lot was flagged, in words and in the measurement's units."""
+
+from collections import Counter
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.method import Floats
+from hcm_monitor.profile import Limits
+from hcm_monitor.reporting.display import listed, rounded, setting_in_words
+from hcm_monitor.reporting.excerpt import Excerpt
+from hcm_monitor.table.quality import defined
+from hcm_monitor.table.reasons import Reason, measurement_of, reason_of
+from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import amount
+
+
+def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
+    """By the worst of `wafers`, which all have this reason. One with no case here just names them."""
+    name = measurement_of(label)
+    view = MeasurementView(wafers, run.profile, name)
+    match reason_of(label):
+        case Reason.OUT_OF_SPEC:
+            return _out_of_spec(view, run.noise(name))
+        case Reason.NEAR_SPEC:
+            return _near_spec(view, run.noise(name))
+        case Reason.MISPREDICTED:
+            return _mispredicted(view, run.noise(name))
+        case Reason.UNCERTAIN:
+            return _uncertain(view)
+        case Reason.UNFAMILIAR:
+            return _unfamiliar(wafers, run.summary.calibration.novelty_limit)
+    names = listed(wafers["wafer"].to_list())
+    notes = _notes(wafers)
+    return f"{names}: {notes}." if notes else f"{names}."
+
+
+def _out_of_spec(view: MeasurementView, noise: float) -> str:
+    distance = view.past_spec(view.measured)
+    if not (distance > 0).any():  # a measurement outranks any prediction
+        distance = view.past_spec(view.best_known)
+    return _worst_site(view, distance, noise)
+
+
+def _near_spec(view: MeasurementView, noise: float) -> str:
+    reach = np.maximum(view.past_spec(view.lower), view.past_spec(view.upper))
+    return _worst_site(view, np.where(np.isnan(view.measured), reach, -np.inf), noise)
+
+
+def _worst_site(view: MeasurementView, past_spec: Floats, noise: float) -> str:
+    row, site = divmod(int(past_spec.argmax()), len(view.sites))
+    if past_spec[row, site] > 0:
+        noise = min(noise, 10 * past_spec[row, site])  # never round it back into the spec
+    unit = view.settings.unit
+    is_predicted = np.isnan(view.measured[row, site])
+    verb = "is predicted at" if is_predicted else "measured"
+    text = f"Wafer {view.table['wafer'][row]} {verb} {rounded(view.best_known[row, site], noise, unit)}"
+    if len(view.sites) > 1:
+        text += f" at {view.sites[site]}"
+    if is_predicted:
+        text += (
+            f" (interval {rounded(view.lower[row, site], noise)} to {rounded(view.upper[row, site], noise)})"
+        )
+    spec = Limits(lower=defined(view.lower_spec[row, 0]), upper=defined(view.upper_spec[row, 0]))
+    return f"{text}. The spec is {setting_in_words(spec, unit)}."
+
+
+def _mispredicted(view: MeasurementView, noise: float) -> str:
+    row = _highest(view.error)
+    wafer = view.table["wafer"][row]
+    unit = view.settings.unit
+    if view.kind.is_class:
+        return f"Wafer {wafer} was {view.measured_class[row]}, and {view.predicted_class[row]} was predicted."
+    if len(view.sites) > 1:
+        what = f"is off by {amount(view.error[row], unit)}, RMS over its sites"
+    else:
+        predicted = rounded(float(view.predicted[row, 0]), noise, unit)
+        measured = rounded(float(view.measured[row, 0]), noise, unit)
+        what = f"measured {measured} against a predicted {predicted}"
+    return f"Wafer {wafer} {what}. An error over {amount(view.max_error[row], unit)} is a surprise."
+
+
+def _uncertain(view: MeasurementView) -> str:
+    row = _highest(view.u / view.threshold)
+    u = amount(view.u[row], view.settings.unit)
+    threshold = amount(view.threshold[row], view.settings.unit)
+    text = f"Wafer {view.table['wafer'][row]} has u(x) of {u}. The threshold is {threshold}."
+    if view.kind.is_class:
+        text += f" Its predicted class is {view.predicted_class[row]}."
+    return text
+
+
+def _unfamiliar(wafers: pl.DataFrame, limit: float) -> str:
+    notes = _notes(wafers)
+    text = f"{notes}. " if notes else ""
+    row = _highest(wafers["novelty"].to_numpy())
+    novelty = wafers["novelty"][row]
+    if novelty > limit:
+        text += (
+            f"Wafer {wafers['wafer'][row]} has a novelty of {amount(novelty)}. The limit is {amount(limit)}."
+        )
+    return text
+
+
+def _notes(wafers: pl.DataFrame) -> str:
+    return listed([note for note, _ in Counter(wafers["note"].drop_nulls()).most_common()], 2)
+
+
+def _highest(values: Floats) -> int:
+    return int(np.nan_to_num(values, nan=-np.inf).argmax())

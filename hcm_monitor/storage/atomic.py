@@ -1,0 +1,88 @@
+"""Writes that leave either the old state or the new one, and the lock that keeps two writers apart."""
+
+import ctypes
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from hcm_monitor.errors import HcmError
+
+_AT_FDCWD = -100  # Linux: paths are relative to the working folder
+_RENAME_EXCHANGE = 2
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        _flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def flush_folder(folder: Path) -> None:
+    for path in folder.iterdir():
+        if path.is_file():
+            _flush(path)
+
+
+@contextmanager
+def locked(lock: Path, folder: Path) -> Iterator[None]:
+    """Hold `folder` for this process. The system frees the lock if the process is killed."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    guard = FileLock(lock)
+    try:
+        guard.acquire(blocking=False)
+    except Timeout:
+        raise HcmError("Another run is writing here.", "Run again when it has finished.", folder) from None
+    try:
+        yield
+    finally:
+        guard.release()
+
+
+def hidden_beside(folder: Path, purpose: str) -> Path:
+    folder = folder.resolve()
+    return folder.with_name(f".{folder.name}.{purpose}")
+
+
+def fresh_folder(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def publish(draft: Path, folder: Path) -> None:
+    """Put `draft` in the place of `folder`, in one step where the system can swap two folders."""
+    flush_folder(draft)
+    folder = folder.resolve()
+    if not folder.exists():
+        draft.rename(folder)
+    elif _swap(draft, folder):
+        shutil.rmtree(draft)
+    else:
+        old = hidden_beside(folder, "old")
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+        draft.rename(folder)
+        shutil.rmtree(old)
+
+
+def _swap(first: Path, second: Path) -> bool:
+    """Linux's renameat2, which the standard library does not wrap. False if it is not to be had."""
+    try:
+        rename = ctypes.CDLL(None).renameat2
+        status = rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+    except (OSError, AttributeError, TypeError):
+        return False
+    return bool(status == 0)

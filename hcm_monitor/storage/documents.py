@@ -1,0 +1,64 @@
+"""JSON files that carry their kind and format version, and are read in today's format whatever their age."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.storage.atomic import write_text
+from hcm_monitor.storage.migrations import FORMAT_VERSION, JsonObject, migrate
+
+Record = TypeVar("Record")
+
+
+def write_json(path: Path, kind: str, content: JsonObject) -> None:
+    stamp = {"format": f"hcm-monitor {kind}", "format_version": FORMAT_VERSION}
+    text = json.dumps(finite(stamp | content), indent=1, ensure_ascii=False)
+    write_text(path, text + "\n")
+
+
+def read_json(path: Path, kind: str) -> JsonObject:
+    """The content without its stamp, migrated to today's format."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        if content.pop("format") != f"hcm-monitor {kind}":
+            raise ValueError("another kind of file")
+        version = int(content.pop("format_version"))
+        if version > FORMAT_VERSION:
+            raise HcmError(f"A newer release wrote this (format {version}).", "Upgrade hcm-monitor.", path)
+        return migrate(content, kind, version)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        cause = f"This {kind} file is damaged or not ours."
+        raise HcmError(cause, "Restore it or make it again.", path) from None
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def to_json(record: object) -> JsonObject:
+    """A dataclass as plain data, with a key for each field."""
+    content: JsonObject = finite(TypeAdapter(type(record)).dump_python(record, mode="json"))
+    return content
+
+
+def from_json(record_type: type[Record], content: JsonObject) -> Record:
+    """The reverse of `to_json`. Raises ValueError if the content does not fit."""
+    return TypeAdapter(record_type).validate_python(content)
+
+
+def read_record(path: Path, kind: str, record_type: type[Record], remedy: str) -> Record:
+    try:
+        return from_json(record_type, read_json(path, kind))
+    except ValidationError:
+        raise HcmError("This file is damaged.", remedy, path) from None

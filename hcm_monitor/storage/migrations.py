@@ -1,0 +1,59 @@
+"""Every step from an earlier stored format to today's.
+
+A step works on plain JSON and imports nothing of ours, so that no later change can alter what it does.
+Files are migrated in memory as they are read, and stay as they are on the disk.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+FORMAT_VERSION = 2
+JsonObject = dict[str, Any]
+
+
+def migrate(content: JsonObject, kind: str, version: int) -> JsonObject:
+    for old_version in range(version, FORMAT_VERSION):
+        if step := _STEPS.get((kind, old_version)):
+            step(content)
+    return content
+
+
+def _model_from_1(model: JsonObject) -> None:
+    for name, part in model.pop("parts").items():
+        model[name] = _without_class_names(part)
+    for head in model["network"]["heads"].values():
+        head["side_centre"] = head.pop("clue_centre")
+        head["side_spread"] = head.pop("clue_spread")
+
+
+def _without_class_names(value: Any) -> Any:
+    """Format 1 wrapped each array, object and mapping in a tag."""
+    match value:
+        case {"array": key}:
+            return key
+        case {"fields": members} | {"items": members}:
+            return {key: _without_class_names(member) for key, member in members.items()}
+        case list():
+            return [_without_class_names(member) for member in value]
+    return value
+
+
+def _run_from_1(summary: JsonObject) -> None:
+    """Format 1 counted no late measurements, and kept the share of misses without the counts behind it."""
+    summary["counts"]["measured_late"] = 0
+    for metrics in summary["metrics"].values():
+        if metrics is not None:
+            metrics["misses"] = None
+
+
+def _backtest_from_1(backtest: JsonObject) -> None:
+    for night in backtest["nights"]:
+        night["measured_late"] = 0
+
+
+# By the kind of file and the version that the step starts from. A kind with no step did not change.
+_STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
+    ("model", 1): _model_from_1,
+    ("run", 1): _run_from_1,
+    ("backtest", 1): _backtest_from_1,
+}

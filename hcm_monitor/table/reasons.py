@@ -1,0 +1,84 @@
+"""Every reason for which a wafer is flagged.
+
+A table holds a reason as a label: its code, then the measurement if it is about one (`near_spec:bow`).
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+
+import polars as pl
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meaning:
+    code: str  # users' files and scripts hold it, so it never changes
+    severity: int  # higher is worse
+    words: str  # {} is the measurement
+    is_doubt: bool = False  # the model distrusts its own prediction; the percentile's promise is about these
+
+
+class Reason(Enum):
+    OUT_OF_SPEC = Meaning(code="out_of_spec", severity=9, words="{} out of spec")
+    MISPREDICTED = Meaning(code="mispredicted", severity=5, words="{} far from its prediction")
+    BAD_DATA = Meaning(code="bad_data", severity=4, words="could not be scored")
+    UNFAMILIAR = Meaning(code="unfamiliar", severity=3, words="unfamiliar inputs", is_doubt=True)
+    UNCERTAIN = Meaning(code="uncertain", severity=2, words="{} prediction uncertain", is_doubt=True)
+    NEAR_SPEC = Meaning(code="near_spec", severity=1, words="{} near its spec limit")
+
+    def label(self, measurement: str | None = None) -> str:
+        return self.value.code if measurement is None else f"{self.value.code}:{measurement}"
+
+
+_BY_CODE = {reason.value.code: reason for reason in Reason}
+
+
+def reason_of(label: str) -> Reason:
+    return _BY_CODE[label.partition(":")[0]]
+
+
+def measurement_of(label: str) -> str:
+    """Empty if the reason is about the whole wafer."""
+    return label.partition(":")[2]
+
+
+def in_words(label: str) -> str:
+    return reason_of(label).value.words.format(measurement_of(label))
+
+
+def worst_first(labels: Iterable[str]) -> list[str]:
+    return sorted(labels, key=lambda label: -reason_of(label).value.severity)
+
+
+# Expressions on the `reasons` column of a table of wafers or lots.
+
+
+def labels_where(conditions: Mapping[str, pl.Expr | pl.Series]) -> pl.Expr:
+    """For each row, the list of the labels whose condition holds."""
+    labels = [pl.when(condition).then(pl.lit(label)) for label, condition in conditions.items()]
+    return pl.concat_list(labels).list.drop_nulls()
+
+
+def has_label(label: str) -> pl.Expr:
+    return pl.col("reasons").list.contains(label)
+
+
+def reason_codes() -> pl.Expr:
+    """The labels without their measurements."""
+    return pl.col("reasons").list.eval(_code(pl.element()))
+
+
+def is_doubted() -> pl.Expr:
+    doubts = [code for code, reason in _BY_CODE.items() if reason.value.is_doubt]
+    return pl.col("reasons").list.eval(_code(pl.element()).is_in(doubts)).list.any()
+
+
+def worst_severity() -> pl.Expr:
+    """0 where there is no reason."""
+    severities = {code: reason.value.severity for code, reason in _BY_CODE.items()}
+    severity = _code(pl.element()).replace_strict(severities, return_dtype=pl.Int64)
+    return pl.col("reasons").list.eval(severity).list.max().fill_null(0)
+
+
+def _code(label: pl.Expr) -> pl.Expr:
+    return label.str.split(":").list.first()

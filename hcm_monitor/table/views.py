@@ -1,0 +1,170 @@
+"""One measurement of a wafer table, as arrays."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.method import Bools, Floats
+from hcm_monitor.method.metrics import site_rms
+from hcm_monitor.profile import Measurement, Profile
+from hcm_monitor.table import limits
+from hcm_monitor.table.columns import MeasurementColumns, columns_of
+from hcm_monitor.table.kinds import Kind, kind_of
+
+
+@dataclass(frozen=True)
+class MeasurementView:
+    """NaN stands for null. A column is read when it is asked for, so the table needs only those.
+
+    A class has no value at any site, so whatever is worked out from sites is NaN or false for it, and
+    callers need not ask which kind they have.
+    """
+
+    table: pl.DataFrame
+    profile: Profile
+    name: str
+
+    def __len__(self) -> int:
+        return self.table.height
+
+    def filter(self, rows: Bools | pl.Expr) -> Self:
+        return replace(self, table=self.table.filter(rows))
+
+    @property
+    def settings(self) -> Measurement:
+        return self.profile.measurements[self.name]
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.settings)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.profile.targets(self.name)
+
+    @cached_property
+    def columns(self) -> MeasurementColumns:
+        return columns_of(self.profile, self.name)
+
+    # (wafers,)
+
+    @property
+    def u(self) -> Floats:
+        return self.table[self.columns.u].to_numpy()
+
+    @property
+    def sigma(self) -> Floats:
+        return self.table[self.columns.sigma].to_numpy()
+
+    @property
+    def threshold(self) -> Floats:
+        return self.table[self.columns.threshold].to_numpy()
+
+    @property
+    def max_error(self) -> Floats:
+        return self.table[self.columns.max_error].to_numpy()
+
+    @property
+    def widen(self) -> Floats:
+        return self.table[self.columns.widen].to_numpy()
+
+    @property
+    def shift(self) -> Floats:
+        return self.table[self.columns.shift].to_numpy()
+
+    @property
+    def offered(self) -> Floats:
+        return self.table[self.columns.offered].to_numpy()
+
+    @property
+    def baseline(self) -> Floats:
+        return self.table[self.columns.baseline].to_numpy()
+
+    @cached_property
+    def tolerance(self) -> Floats:
+        return self._evaluate(limits.tolerance(self.profile, self.name))
+
+    @cached_property
+    def error(self) -> Floats:
+        """RMS over the sites measured, or 1 for a wrong class; NaN if unmeasured or unscored."""
+        if self.kind.is_class:
+            return (self.predicted_class != self.measured_class).cast(pl.Float64).to_numpy()
+        return site_rms(self.residual)
+
+    @property
+    def error_series(self) -> pl.Series:
+        return pl.Series(self.columns.error, self.error, nan_to_null=True)
+
+    @property
+    def predicted_class(self) -> pl.Series:
+        return self.table[self.columns.pred[0]]
+
+    @property
+    def measured_class(self) -> pl.Series:
+        return self.table[self.columns.measured[0]]
+
+    # (wafers, sites)
+
+    @cached_property
+    def predicted(self) -> Floats:
+        return self._by_site(self.columns.pred)
+
+    @cached_property
+    def lower(self) -> Floats:
+        return self._by_site(self.columns.lower)
+
+    @cached_property
+    def upper(self) -> Floats:
+        return self._by_site(self.columns.upper)
+
+    @cached_property
+    def measured(self) -> Floats:
+        return self._by_site(self.columns.measured)
+
+    @property
+    def best_known(self) -> Floats:
+        """The measured value, or else the predicted one."""
+        return np.where(np.isnan(self.measured), self.predicted, self.measured)
+
+    @property
+    def residual(self) -> Floats:
+        return self.measured - self.predicted
+
+    @property
+    def half_width(self) -> Floats:
+        return self.upper - self.predicted
+
+    @property
+    def covered(self) -> Floats:
+        """1 where the interval holds the measured value, and 0 where it does not."""
+        residual = self.residual
+        return np.where(np.isnan(residual), np.nan, np.abs(residual) <= self.half_width)
+
+    # The spec limits are (wafers, 1), to compare with sites.
+
+    @cached_property
+    def lower_spec(self) -> Floats:
+        return self._evaluate(limits.lower_spec(self.profile, self.name))[:, None]
+
+    @cached_property
+    def upper_spec(self) -> Floats:
+        return self._evaluate(limits.upper_spec(self.profile, self.name))[:, None]
+
+    def outside_spec(self, values: Floats) -> Bools:
+        return (values < self.lower_spec) | (values > self.upper_spec)
+
+    def past_spec(self, values: Floats) -> Floats:
+        """How far each value lies outside the spec: negative inside it, and -inf if unknown."""
+        distance = np.fmax(self.lower_spec - values, values - self.upper_spec)
+        return np.nan_to_num(distance, nan=-np.inf)
+
+    def _by_site(self, names: list[str]) -> Floats:
+        if self.kind.is_class:
+            return np.full((len(self), 1), np.nan)
+        return np.array([self.table[name].to_numpy() for name in names], dtype=float).T
+
+    def _evaluate(self, expression: pl.Expr) -> Floats:
+        return self.table.select(expression).to_series().to_numpy()

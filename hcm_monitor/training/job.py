@@ -1,0 +1,63 @@
+"""A whole training: from logs to a model folder, with the facts for its card."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from hcm_monitor.logs import Logs, Progress
+from hcm_monitor.model.facts import Period, TrainingFacts
+from hcm_monitor.model.saved import SavedModel, save_model
+from hcm_monitor.profile import Profile
+from hcm_monitor.table.quality import assess
+from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.training.fit import FittedModel, fit_model
+from hcm_monitor.training.preparation import MOST_WAFERS, gather
+
+
+def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None) -> SavedModel:
+    profile = logs.profile
+    wafers = gather(logs, profile.training.seed)
+    fitted = fit_model(wafers, profile, device, _stage_announcer(profile, progress))
+    unseen = fitted.unseen
+    facts = TrainingFacts(
+        device=fitted.device,
+        too_sparse=fitted.too_sparse,
+        teachers=fitted.teachers,
+        wild=fitted.wild,
+        importance=fitted.importance,
+        trained_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        wafers=unseen.height,
+        lots=unseen["lot"].n_unique(),
+        period=Period.of(unseen.lazy()),
+        quality={name: assess(MeasurementView(unseen, profile, name)) for name in profile.measurements},
+        logs=logs.account,
+        notes=_notes(logs, fitted),
+    )
+    return save_model(folder, fitted.model, unseen, facts)
+
+
+def _stage_announcer(profile: Profile, progress: Progress | None) -> Callable[[str], None]:
+    """Numbers the stages, which `fit_model` only names."""
+    measurements = profile.measurements.values()
+    taught = sum(measurement.origin not in ("zero", "mean") for measurement in measurements)
+    stages = len(measurements) + 1  # a head each, then scoring
+    if taught:
+        stages += taught + 2  # the networks, a blend each, then distilling
+    done = count()
+
+    def announce(stage: str) -> None:
+        if progress:
+            progress(stage, next(done), stages)
+
+    return announce
+
+
+def _notes(logs: Logs, fitted: FittedModel) -> list[str]:
+    notes = list(logs.account.notes)
+    if fitted.too_sparse:
+        notes.append(f"Wafers left out for lacking over half of their inputs: {fitted.too_sparse:,}.")
+    if logs.account.wafers > MOST_WAFERS:
+        used = f"{fitted.unseen.height:,} of {logs.account.wafers:,}"
+        notes.append(f"Trained on a sample of whole lots: {used} wafers.")
+    return notes
