@@ -14,6 +14,7 @@ import polars as pl
 import sets
 from peers import PEERS, holdout, rms
 from tables import markdown
+from uncertainty_metrics import aurc, calibration_error
 
 import hcm_monitor
 from hcm_monitor.method import metrics
@@ -81,14 +82,14 @@ def figures(result, y):
     error = rms(miss)
     return {
         "RMSE": np.sqrt(np.mean(miss**2)),
-        "AURC": metrics.aurc(u, error),
+        "AURC": aurc(u, error),
         "Spearman": metrics.spearman(u, error),
         "Pearson": metrics.pearson(u, error),
         "top 10%": metrics.error_caught(u, error, 0.1),
         "90% cover": np.mean(miss <= result["half"]),
         "90% width": 2 * result["half"].mean(),
         **{f"{k}σ": np.mean(miss <= k * sigma[:, None]) for k in (1, 2, 3)},
-        "calib. error": metrics.calibration_error(sigma, error),
+        "calib. error": calibration_error(sigma, error),
         "train s": result["seconds"].mean(),
     }
 

@@ -12,10 +12,11 @@ import peers
 import polars as pl
 import sets
 from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
-from hcm_monitor.method.metrics import auroc, spearman
+from hcm_monitor.method.metrics import spearman
 from hcm_monitor.profile.loading import load_profile
 
 PROFILES = Path(__file__).parents[1] / "profiles"
@@ -101,7 +102,7 @@ def lam(data):
         for k in range(5):
             test = pl.concat([healthy.filter(fold == k), faults])
             novelty = fit_and_score(healthy.filter(fold != k), test, profile)[0]["novelty"].to_numpy()
-            found.append(auroc(novelty, test["is_fault"].to_numpy()))
+            found.append(roc_auc_score(test["is_fault"].to_numpy(), novelty))
     return {"AUROC": np.mean(found)}
 
 
@@ -129,9 +130,9 @@ def steel(data):
         rows.append(
             {
                 "accuracy": 1 - wrong.mean(),
-                "AUROC": auroc(wafers["u_fault"].to_numpy(), wrong),
+                "AUROC": roc_auc_score(wrong, wafers["u_fault"].to_numpy()),
                 "extra trees accuracy": 1 - missed.mean(),
-                "extra trees AUROC": auroc(-votes.max(1), missed),
+                "extra trees AUROC": roc_auc_score(missed, -votes.max(1)),
             }
         )
     return pl.DataFrame(rows).mean().row(0, named=True)
@@ -156,7 +157,7 @@ def secom(data):
     found = {
         "mistakes": wrong.mean(),
         "always pass": failed.mean(),
-        "AUROC": auroc(wafers["u_label"].to_numpy(), wrong),
+        "AUROC": roc_auc_score(wrong, wafers["u_label"].to_numpy()),
     }
     return found | {"warnings": trained.quality["label"].warnings}
 

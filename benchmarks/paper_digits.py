@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from paper_training import BLUE, GREY, classifier, mean_and_sd
 from sklearn.covariance import LedoitWolf
 from sklearn.datasets import load_digits
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 from torch import nn
 from torch.nn.functional import dropout, normalize
-
-from hcm_monitor.method.metrics import auroc, fpr_at_95_tpr
+from uncertainty_metrics import fpr_at_95_tpr
 
 SPLITS, KNOWN, STEPS, FEATURES, DROPOUT = 5, 6, 600, 64, 0.2
 NEIGHBOURS, PASSES, ENSEMBLE, ALPHA = 5, 20, 5, 1.0
@@ -134,7 +134,7 @@ def figures(detect, x, label):
     classes, doubt = (part.numpy() for part in detect(x))
     return {
         "accuracy": np.mean((classes.argmax(1) == label)[label >= 0]),
-        "AUROC": auroc(doubt, label < 0),
+        "AUROC": roc_auc_score(label < 0, doubt),
         "FPR at 95%": fpr_at_95_tpr(doubt, label < 0),
     }
 

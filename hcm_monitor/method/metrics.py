@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.method import Floats, Ints
 
 
 def site_rms(residual: Floats) -> Floats:
@@ -45,32 +45,9 @@ def _sorted_by(u: Floats, error: Floats) -> Floats:
     return np.repeat(group_mean(error, position), counts)
 
 
-def aurc(u: Floats, error: Floats) -> float:
-    """Mean error of the wafers kept, averaged over every share flagged."""
-    return float(np.mean(np.cumsum(_sorted_by(u, error)) / np.arange(1, len(u) + 1)))
-
-
 def error_caught(u: Floats, error: Floats, share: float) -> float:
     """The share of all error that lies in the `share` of wafers with the highest u."""
     total = np.concatenate([[0], np.cumsum(_sorted_by(u, error)[::-1])])
     if total[-1] == 0:
         return float("nan")
     return float(np.interp(share * len(u), np.arange(len(total)), total) / total[-1])
-
-
-def calibration_error(sigma: Floats, error: Floats, bins: int = 10) -> float:
-    """Mean gap between RMS sigma and RMS error over equal bins of sigma, relative to the RMSE."""
-    parts = np.array_split(np.argsort(sigma), min(bins, len(sigma)))
-    gaps = [np.sqrt(np.mean(sigma[p] ** 2)) - np.sqrt(np.mean(error[p] ** 2)) for p in parts]
-    return float(np.mean(np.abs(gaps)) / np.sqrt(np.mean(error**2)))
-
-
-def auroc(score: Floats, positive: Bools) -> float:
-    found, rest = int(positive.sum()), int((~positive).sum())
-    if not found or not rest:
-        return float("nan")
-    return float((ranks(score)[positive].sum() - found * (found + 1) / 2) / (found * rest))
-
-
-def fpr_at_95_tpr(score: Floats, positive: Bools) -> float:
-    return float(np.mean(score[~positive] >= np.quantile(score[positive], 0.05, method="lower")))
