@@ -6,6 +6,8 @@ import numpy as np
 
 from hcm_monitor.method import Floats
 
+_MAX_LOG_MAGNITUDE = 30  # keeps R̂ finite and above zero
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -17,8 +19,10 @@ class Scores:
 def scores(raw: Floats) -> Scores:
     """`raw` is (n, 1 + D): log R̂, then d̂."""
     raw = raw.astype(np.float64)
-    magnitude, direction = np.exp(raw[:, 0].clip(-30, 30)), raw[:, 1:]
+    log_magnitude = raw[:, 0].clip(-_MAX_LOG_MAGNITUDE, _MAX_LOG_MAGNITUDE)
+    magnitude = np.exp(log_magnitude)  # (n,)
+    direction = raw[:, 1:]  # (n, D)
     norm = np.sqrt(np.einsum("ij,ij->i", direction, direction))
     u = magnitude * np.abs(norm - 1)
-    sigma = np.sqrt(u * magnitude * (1 + norm) / (direction.shape[1] - 1))
-    return Scores(magnitude[:, None] * direction, u, sigma)
+    variance = u * magnitude * (1 + norm) / (direction.shape[1] - 1)
+    return Scores(prediction=magnitude[:, None] * direction, u=u, sigma=np.sqrt(variance))

@@ -1,21 +1,26 @@
-"""How well a score ranks errors. A figure that is undefined for the data is NaN."""
+"""Means over sites and groups, and how well a score ranks errors. An undefined figure is NaN."""
 
 import numpy as np
 
 from hcm_monitor.method import Floats, Ints
+
+_FEWEST_TO_CORRELATE = 3  # two points always lie on a line
 
 
 def site_rms(residual: Floats) -> Floats:
     """(wafers, sites) to (wafers,), over the sites present; NaN if there are none."""
     present = ~np.isnan(residual)
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.asarray(np.sqrt(np.square(np.where(present, residual, 0)).sum(1) / present.sum(1)))
+        squares = np.square(np.where(present, residual, 0))
+        mean_square = squares.sum(1) / present.sum(1)
+        return np.asarray(np.sqrt(mean_square))
 
 
 def site_mean(values: Floats) -> Floats:
     """(wafers, sites) to (wafers,), over the sites present; NaN if there are none."""
+    present = ~np.isnan(values)
     with np.errstate(invalid="ignore"):
-        return np.asarray(np.nansum(values, axis=1) / (~np.isnan(values)).sum(1))
+        return np.asarray(np.nansum(values, axis=1) / present.sum(1))
 
 
 def group_mean(values: Floats, group: Ints) -> Floats:
@@ -26,11 +31,12 @@ def group_mean(values: Floats, group: Ints) -> Floats:
 def ranks(values: Floats) -> Floats:
     """Ranks from 1; ties share their mean."""
     _, position, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[position])
+    mean_rank = np.cumsum(counts) - (counts - 1) / 2  # of each distinct value
+    return np.asarray(mean_rank[position])
 
 
 def pearson(a: Floats, b: Floats) -> float:
-    if len(a) < 3 or np.ptp(a) == 0 or np.ptp(b) == 0:
+    if len(a) < _FEWEST_TO_CORRELATE or np.ptp(a) == 0 or np.ptp(b) == 0:
         return float("nan")
     return float(np.corrcoef(a, b)[0, 1])
 
@@ -47,7 +53,10 @@ def _sorted_by(u: Floats, error: Floats) -> Floats:
 
 def error_caught(u: Floats, error: Floats, share: float) -> float:
     """The share of all error that lies in the `share` of wafers with the highest u."""
-    total = np.concatenate([[0], np.cumsum(_sorted_by(u, error)[::-1])])
-    if total[-1] == 0:
+    by_falling_u = _sorted_by(u, error)[::-1]
+    running = np.concatenate([[0], np.cumsum(by_falling_u)])  # the error in the first 0, 1, ... wafers
+    total = running[-1]
+    if total == 0:
         return float("nan")
-    return float(np.interp(share * len(u), np.arange(len(total)), total) / total[-1])
+    caught = np.interp(share * len(u), np.arange(len(running)), running)
+    return float(caught / total)

@@ -7,6 +7,15 @@ import numpy as np
 from hcm_monitor.method import Floats
 
 _FAR = 1e6  # standard deviations; keeps a wild reading finite in every product below
+_BATCH_CELLS = 2**22  # bounds the memory for the matrices that fill gaps
+_RIDGE = 1e-3  # the levels of two contexts are collinear, so least squares alone has no single answer
+_TAIL = 0.001  # left out of an input's range at each end, so that one wild reading cannot set the scale
+_OFFSET_ROUNDS = 4  # gaps pull the first estimate of the offsets towards zero
+_REFILL_ROUNDS = 2  # the filled gaps and the precision each depend on the other
+_LEAST_SPREAD = 0.01  # of an input's spread before centring, for one that its context fully explains
+_CONSTANT = 1e-9  # an input whose spread is at most this share of its median never varied
+_SHRINKAGE = 0.25  # towards the identity; approached when the inputs far outnumber the wafers
+_LEAST_SHRINKAGE = 1e-3  # keeps the covariance invertible
 
 
 @dataclass(frozen=True)
@@ -23,8 +32,8 @@ class Novelty:
 
     def standardise(self, x: Floats, levels: Floats) -> Floats:
         """Distances from the centre. A gap takes the value that the other inputs imply."""
-        z = ((x - self.centre(levels)) / self.scale).clip(-_FAR, _FAR)
-        return _fill_gaps(z, self.precision)
+        z = (x - self.centre(levels)) / self.scale
+        return _fill_gaps(z.clip(-_FAR, _FAR), self.precision)
 
     def surprise(self, z: Floats) -> Floats:
         """Per input: standard deviations from what all the other inputs imply."""
@@ -33,52 +42,69 @@ class Novelty:
     def index(self, z: Floats) -> Floats:
         """About 1 for an ordinary wafer. The Mahalanobis term sees many small departures, and the
         second term one large departure that a hundred quiet inputs would otherwise dilute."""
-        pull, inputs = z @ self.precision, z.shape[1]
-        overall = np.einsum("ij,ij->i", pull, z) / inputs
-        worst = (pull**2 / np.diag(self.precision)).max(1) / (1 + 2 * np.log(inputs))
-        return np.asarray(np.sqrt((overall + worst).clip(0) / 2))
+        inputs = z.shape[1]
+        pull = z @ self.precision  # (wafers, inputs)
+        mahalanobis = np.einsum("ij,ij->i", pull, z) / inputs
+        squared_surprise = pull**2 / np.diag(self.precision)
+        usual_worst = 1 + 2 * np.log(inputs)  # roughly the largest of this many squared Gaussians
+        worst = squared_surprise.max(1) / usual_worst
+        mean_square = (mahalanobis + worst).clip(0) / 2
+        return np.asarray(np.sqrt(mean_square))
 
 
 def _fill_gaps(z: Floats, precision: Floats) -> Floats:
+    """Replaces each NaN, in place, by its mean given the wafer's other inputs."""
     gaps = np.isnan(z)
     counts = gaps.sum(1)
     z[gaps] = 0
     for count in np.unique(counts[counts > 0]):
-        alike = np.flatnonzero(counts == count)
-        for rows in np.array_split(alike, min(len(alike), 1 + len(alike) * count**2 // 2**22)):
+        alike = np.flatnonzero(counts == count)  # wafers with equally many gaps are solved together
+        batches = 1 + len(alike) * count**2 // _BATCH_CELLS
+        for rows in np.array_split(alike, min(len(alike), batches)):
             where = np.nonzero(gaps[rows])[1].reshape(len(rows), count)
-            pull = np.take_along_axis(z[rows] @ precision, where, 1)
-            block = precision[where[:, :, None], where[:, None, :]]
+            pull = np.take_along_axis(z[rows] @ precision, where, 1)  # (rows, count)
+            block = precision[where[:, :, None], where[:, None, :]]  # (rows, count, count)
             z[rows[:, None], where] = -np.linalg.solve(block, pull[..., None])[..., 0]
     return z
 
 
 def context_offsets(deviation: Floats, levels: Floats) -> Floats:
     """The additive effect of each context level on each column; gaps count as no deviation."""
-    gram = levels.T.astype(np.float64) @ levels + 1e-3 * np.eye(levels.shape[1])
-    return np.linalg.solve(gram, levels.T @ np.nan_to_num(deviation))
+    gram = levels.T.astype(np.float64) @ levels
+    ridge = _RIDGE * np.eye(levels.shape[1])
+    return np.linalg.solve(gram + ridge, levels.T @ np.nan_to_num(deviation))
 
 
 def fit_novelty(x: Floats, levels: Floats) -> Novelty:
+    """`x` is (wafers, inputs) with NaN for a gap, and `levels` is (wafers, context levels)."""
     present = ~np.isnan(x)
-    x = np.where(present.any(0), x, 0)
-    low, overall, high = np.nanquantile(x, [0.001, 0.5, 0.999], axis=0, method="nearest")
+    has_gaps = not present.all()
+    x = np.where(present.any(0), x, 0)  # an input without any reading becomes a constant
+    low, overall, high = np.nanquantile(x, [_TAIL, 0.5, 1 - _TAIL], axis=0, method="nearest")
     reach = np.where(high > low, high - low, np.inf)
-    deviation = (x - overall).clip(-reach, reach)  # one wild reading must not set the scale
+    deviation = (x - overall).clip(-reach, reach)
+
     offsets = np.zeros((levels.shape[1], x.shape[1]))
-    for _ in range(1 if present.all() else 4):  # gaps pull the first estimate towards zero
+    for _ in range(_OFFSET_ROUNDS if has_gaps else 1):
         offsets += context_offsets(deviation - levels @ offsets, levels)
     centred = deviation - levels @ offsets
-    spread = np.maximum(np.sqrt(np.nanmean(centred**2, axis=0)), 0.01 * np.nanstd(deviation, axis=0))
-    scale = np.where(spread > 1e-9 * np.abs(overall), spread, np.inf)
+
+    spread = np.sqrt(np.nanmean(centred**2, axis=0))
+    spread = np.maximum(spread, _LEAST_SPREAD * np.nanstd(deviation, axis=0))
+    varied = spread > _CONSTANT * np.abs(overall)
+    scale = np.where(varied, spread, np.inf)
+
     z = centred / scale
     precision = _shrunk_precision(np.nan_to_num(z))
-    for _ in range(0 if present.all() else 2):
-        precision = _shrunk_precision(_fill_gaps(z.copy(), precision))
+    if has_gaps:
+        for _ in range(_REFILL_ROUNDS):
+            filled = _fill_gaps(z.copy(), precision)
+            precision = _shrunk_precision(filled)
     return Novelty(overall, offsets, scale, precision)
 
 
 def _shrunk_precision(z: Floats) -> Floats:
     wafers, inputs = z.shape
-    shrinkage = np.clip(0.25 * inputs / (inputs + wafers), 1e-3, 1)
-    return np.linalg.inv((1 - shrinkage) * z.T @ z / wafers + shrinkage * np.eye(inputs))
+    shrinkage = np.clip(_SHRINKAGE * inputs / (inputs + wafers), _LEAST_SHRINKAGE, 1)
+    covariance = (1 - shrinkage) * z.T @ z / wafers + shrinkage * np.eye(inputs)
+    return np.linalg.inv(covariance)
