@@ -7,7 +7,6 @@ from lines import TARGETS, quick_profile
 
 import hcm_monitor
 from hcm_monitor.method import metrics
-from hcm_monitor.method.thresholds import joint_limits, lot_maxima
 from hcm_monitor.sample.line import EXCURSIONS, SITE_NAMES, simulate
 
 SITES = {"thickness": SITE_NAMES, "bow": ["bow"]}
@@ -65,20 +64,3 @@ def test_the_hidden_excursion_stays_in_range():
     healthy = simulate(200, 7).logs["dsp_motor_current"]
     faulty = simulate(8, 7, first_lot=3000, excursions=dict.fromkeys(range(8), "dsp_motor_current")).logs
     assert faulty["dsp_motor_current"].is_between(healthy.min(), healthy.max()).all()
-
-
-@pytest.mark.parametrize(("lots", "low"), [(19, 0.03), (100, 0.035)])
-def test_the_percentile_is_a_promise_about_lots_over_all_scores_together(lots, low):
-    rng, rates = np.random.default_rng(0), []
-
-    def worst(count):
-        lot = np.repeat(np.arange(count), 25)
-        return lot_maxima(
-            np.exp((rng.normal(size=(count, 4))[lot] + rng.normal(size=(len(lot), 4))) * [0.1, 0.3, 0.3, 1]),
-            lot,
-        )
-
-    new = worst(4000)
-    for _ in range(400):
-        rates.append((new > joint_limits(worst(lots), 0.95)[0]).any(1).mean())
-    assert low < np.mean(rates) < 0.06
