@@ -1,6 +1,8 @@
 """Accuracy and uncertainty of hcm-monitor beside its peers, on the same splits.
 
 OMP_NUM_THREADS=1 python benchmarks/accuracy.py --data DIR [--sets NAME...] [--seeds 3]
+
+The two tables of ratios go in docs/accuracy.md, and those of each set in accuracy_results.md.
 """
 
 import argparse
@@ -120,7 +122,7 @@ def main():
     for figure in ("AURC", "RMSE"):
         print(f"### {figure}: hcm-monitor ÷ peer\n\n{markdown(against_peers(table, figure), '.2f')}\n")
     for name in args.sets:
-        print(f"### {name}\n\n{markdown(table.filter(set=name).drop('set'))}\n")
+        print(f"## {name}\n\n{markdown(table.filter(set=name).drop('set'))}\n")
 
 
 if __name__ == "__main__":
