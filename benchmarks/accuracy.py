@@ -1,6 +1,8 @@
 """Accuracy and uncertainty of hcm-monitor beside its peers, on the same splits.
 
 OMP_NUM_THREADS=1 python benchmarks/accuracy.py --data DIR [--sets NAME...] [--seeds 3]
+
+The two tables of ratios go in docs/accuracy.md, and those of each set in accuracy_results.md.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import polars as pl
 import sets
 from peers import PEERS, holdout, rms
 from tables import markdown
+from uncertainty_metrics import aurc, calibration_error
 
 import hcm_monitor
 from hcm_monitor.method import metrics
@@ -81,14 +84,14 @@ def figures(result, y):
     error = rms(miss)
     return {
         "RMSE": np.sqrt(np.mean(miss**2)),
-        "AURC": metrics.aurc(u, error),
+        "AURC": aurc(u, error),
         "Spearman": metrics.spearman(u, error),
         "Pearson": metrics.pearson(u, error),
         "top 10%": metrics.error_caught(u, error, 0.1),
         "90% cover": np.mean(miss <= result["half"]),
         "90% width": 2 * result["half"].mean(),
         **{f"{k}σ": np.mean(miss <= k * sigma[:, None]) for k in (1, 2, 3)},
-        "calib. error": metrics.calibration_error(sigma, error),
+        "calib. error": calibration_error(sigma, error),
         "train s": result["seconds"].mean(),
     }
 
@@ -119,7 +122,7 @@ def main():
     for figure in ("AURC", "RMSE"):
         print(f"### {figure}: hcm-monitor ÷ peer\n\n{markdown(against_peers(table, figure), '.2f')}\n")
     for name in args.sets:
-        print(f"### {name}\n\n{markdown(table.filter(set=name).drop('set'))}\n")
+        print(f"## {name}\n\n{markdown(table.filter(set=name).drop('set'))}\n")
 
 
 if __name__ == "__main__":
