@@ -5,7 +5,7 @@ from lines import quick_profile, run
 
 import hcm_monitor
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training import distil, heads, kernel, teachers
+from hcm_monitor.training import backbone, distil, heads, kernel, teachers
 from hcm_monitor.training.problem import Problem, Task
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
