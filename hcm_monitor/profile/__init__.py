@@ -11,9 +11,8 @@ from hcm_monitor.profile.schema import (
     Section,
     Traces,
     TrainingSettings,
-    fold,
-    parse_duration,
 )
+from hcm_monitor.profile.spelling import fold, parse_duration
 
 __all__ = [
     "ByContext",

@@ -1,20 +1,28 @@
 """YAML to a validated profile. YAML gives only text, lists and mappings; the profile does the typing."""
 
+import codecs
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from pydantic import ValidationError
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.profile.schema import Profile, Section
+from hcm_monitor.profile.schema import BRANCH_TAGS, Profile, Section
 
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+# Far above any real profile, and low enough that a faulty one cannot take all memory.
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 200_000  # after aliases are followed
+
+MAX_FAULTS_SHOWN = 3  # later ones often follow from the first
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _WORDING = {
@@ -42,11 +50,12 @@ def load_profile(source: ProfileSource) -> Profile:
 def parse_profile(text: str, where: object = "profile") -> Profile:
     try:
         _check_depth(text, where)
-        documents = [_plain(node, iter(range(MAX_VALUES)), where) for node in yaml.compose_all(text, _LOADER)]
+        documents = [_Converter(where).convert(node) for node in yaml.compose_all(text, _LOADER)]
     except yaml.YAMLError as error:
+        problem = getattr(error, "problem", None) or getattr(error, "reason", error)
         mark = getattr(error, "problem_mark", None)
         raise HcmError(
-            f"This is not valid YAML: {getattr(error, 'problem', None) or getattr(error, 'reason', error)}.",
+            f"This is not valid YAML: {problem}.",
             'Indent with spaces, and put patterns and names with punctuation in quotes, as in "*_mean".',
             f"{where}, line {mark.line + 1}" if mark else where,
         ) from None
@@ -65,8 +74,9 @@ def _read_text(path: Path) -> str:
         raise HcmError(f"The profile cannot be read ({error.strerror}).", remedy, path) from None
     if len(data) > MAX_BYTES:
         raise HcmError(f"A profile may have {MAX_BYTES:,} bytes at most.", "Use patterns for columns.", path)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise HcmError("The profile is not UTF-8.", "Save it as UTF-8.", f"{path}, line {line}") from None
@@ -76,63 +86,81 @@ def _check_depth(text: str, where: object) -> None:
     """Look at the events first, because composing is recursive."""
     depth = 0
     for event in yaml.parse(text, _LOADER):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise HcmError(f"The profile is nested more than {MAX_DEPTH} deep.", "Check its brackets.", where)
 
 
-def _plain(node: yaml.Node, budget: Iterator[int], where: object, depth: int = 0) -> Any:
-    if next(budget, None) is None or depth > MAX_DEPTH:
-        cause = f"The profile expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels."
-        raise HcmError(cause, "Use fewer aliases, and patterns for columns.", where)
-    if isinstance(node, yaml.ScalarNode):
-        return None if not node.style and node.value in _NULLS else node.value
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, budget, where, depth + 1) for item in node.value]
-    own: dict[str, Any] = {}
-    for key, value in node.value:
-        place = f"{where}, line {key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode):
-            raise HcmError("A key must be plain text.", "Put it in quotes.", place)
-        if key.value in own:
-            raise HcmError(f"The key {key.value!r} is repeated.", "Keep one.", place)
-        own[key.value] = _plain(value, budget, where, depth + 1)
-    return {
-        key: value for key, value in _merged(own, where).items() if value is not None or key not in _keys()
-    }
+@dataclass
+class _Converter:
+    """One YAML document's nodes to text, lists and dicts."""
+
+    where: object
+    values_seen: int = 0
+
+    def convert(self, node: yaml.Node, depth: int = 0) -> object:
+        self.values_seen += 1
+        if self.values_seen > MAX_VALUES or depth > MAX_DEPTH:
+            cause = f"The profile expands to over {MAX_VALUES:,} values or {MAX_DEPTH} levels."
+            raise HcmError(cause, "Use fewer aliases, and patterns for columns.", self.where)
+        if isinstance(node, yaml.ScalarNode):
+            is_quoted = bool(node.style)
+            return None if node.value in _NULLS and not is_quoted else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, depth + 1) for item in node.value]
+        return self._convert_mapping(node, depth)
+
+    def _convert_mapping(self, node: yaml.Node, depth: int) -> dict[str, object]:
+        mapping: dict[str, object] = {}
+        for key, value in node.value:
+            line = f"{self.where}, line {key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise HcmError("A key must be plain text.", "Put it in quotes.", line)
+            if key.value in mapping:
+                raise HcmError(f"The key {key.value!r} is repeated.", "Keep one.", line)
+            mapping[key.value] = self.convert(value, depth + 1)
+
+        bases = mapping.pop("<<", [])
+        if not isinstance(bases, list):
+            bases = [bases]
+        for base in bases:
+            if not isinstance(base, dict):
+                raise HcmError("`<<` takes mappings only.", "Point it at an anchored mapping.", self.where)
+            mapping = base | mapping
+
+        # A key of the profile that is left empty takes its default.
+        return {key: value for key, value in mapping.items() if value is not None or key not in _known_keys()}
 
 
-def _merged(own: dict[str, Any], where: object) -> dict[str, Any]:
-    bases = own.pop("<<", [])
-    for base in bases if isinstance(bases, list) else [bases]:
-        if not isinstance(base, dict):
-            raise HcmError("`<<` takes mappings only.", "Point it at an anchored mapping.", where)
-        own = base | own
-    return own
-
-
-def _keys() -> set[str]:
-    """Every key of any section. One that is left empty takes its default."""
+def _known_keys() -> set[str]:
+    """Every key of any section."""
     return {key for section in Section.__subclasses__() for key in section.model_fields}
 
 
-def _validate(data: dict[str, Any], where: object) -> Profile:
+def _validate(data: dict[str, object], where: object) -> Profile:
     try:
         return Profile.model_validate(data)
     except ValidationError as error:
+        # Unknown keys go first, since a mistyped key also shows as a missing one.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        cause = "; ".join(_describe(fault) for fault in faults[:3])
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise HcmError(f"{cause}{more}.", "docs/profile.md lists every key.", where) from None
+        cause = "; ".join(_describe(fault) for fault in faults[:MAX_FAULTS_SHOWN])
+        if len(faults) > MAX_FAULTS_SHOWN:
+            cause += f"; and {len(faults) - MAX_FAULTS_SHOWN} more"
+        raise HcmError(f"{cause}.", "docs/profile.md lists every key.", where) from None
 
 
-def _describe(fault: Mapping[str, Any]) -> str:
-    key = ".".join(str(part) for part in fault["loc"] if part not in ("<plain>", "<by>", "<mapping>"))
+def _describe(fault: "ErrorDetails") -> str:
+    key = ".".join(str(part) for part in fault["loc"] if part not in BRANCH_TAGS)
     if fault["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(str(fault["loc"][-1]).lower(), _keys() - {fault["loc"][-1]}, 1)
-        return f"unknown key {key}" + (f" (did you mean {close[0]}?)" if close else "")
+        unknown = str(fault["loc"][-1])
+        close = difflib.get_close_matches(unknown.lower(), _known_keys() - {unknown}, n=1)
+        return f"unknown key {key} (did you mean {close[0]}?)" if close else f"unknown key {key}"
     if fault["type"] == "value_error":
-        return f"{key}: {fault['ctx']['error']}".removeprefix(": ")
+        return f"{key}: {fault['ctx']['error']}".removeprefix(": ")  # a rule between sections has no key
     rule = _WORDING.get(fault["type"], fault["msg"].replace("Input should", "must"))
-    given = f", not {fault['input']!r:.60}" if isinstance(fault["input"], str | int | float) else ""
-    return f"{key} {rule}{given}"
+    if isinstance(fault["input"], str | int | float):
+        return f"{key} {rule}, not {fault['input']!r:.60}"
+    return f"{key} {rule}"

@@ -1,10 +1,7 @@
 """Every key of a profile, and the rules between them."""
 
-import re
-import unicodedata
 from collections import Counter
 from datetime import timedelta
-from functools import lru_cache
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo
 
@@ -19,35 +16,30 @@ from pydantic import (
     model_validator,
 )
 
+from hcm_monitor.profile.spelling import fold, parse_duration
+
 T = TypeVar("T")
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
-
-def parse_duration(value: Any) -> Any:
-    """Read `90m`, `12h`, `1d` or `0`; anything else is left for pydantic to judge."""
-    if str(value).strip() == "0":
-        return timedelta(0)
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", str(value).strip().lower())
-    return timedelta(seconds=float(match[1]) * _SECONDS[match[2]]) if match else value
-
-
-@lru_cache(maxsize=1 << 16)
-def fold(name: str) -> str:
-    """The form in which column names are compared: case, spacing and Unicode spelling don't count."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+# Some keys take a value in one of two forms. Telling them apart first makes a faulty value fail in one
+# branch, and so with one message.
+_PLAIN = "<plain>"
+_BY_CONTEXT = "<by>"
+_MAPPING = "<mapping>"
+BRANCH_TAGS = (_PLAIN, _BY_CONTEXT, _MAPPING)
 
 
 def _listed(value: Any) -> Any:
+    """One value may stand for a list of one."""
     return (value,) if isinstance(value, str | int | float) else value
 
 
-def _by_context(value: Any) -> str:
-    by = isinstance(value, ByContext) or (isinstance(value, dict) and bool({"by", "values"} & set(value)))
-    return "<by>" if by else "<plain>"
+def _plain_or_by_context(value: Any) -> str:
+    has_its_keys = isinstance(value, dict) and ("by" in value or "values" in value)
+    return _BY_CONTEXT if has_its_keys or isinstance(value, ByContext) else _PLAIN
 
 
-def _mapping(value: Any) -> str:
-    return "<mapping>" if isinstance(value, dict | BaseModel) else "<plain>"
+def _plain_or_mapping(value: Any) -> str:
+    return _MAPPING if isinstance(value, dict | BaseModel) else _PLAIN
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
@@ -91,20 +83,21 @@ class ColumnOrigin(Section):
     column: Names = Field(min_length=1)
 
 
-# The tags make a faulty value fail in one branch, and so with one message.
 Spec = Annotated[
-    Annotated[Limits, Tag("<plain>")] | Annotated[ByContext[Limits], Tag("<by>")], Discriminator(_by_context)
+    Annotated[Limits, Tag(_PLAIN)] | Annotated[ByContext[Limits], Tag(_BY_CONTEXT)],
+    Discriminator(_plain_or_by_context),
 ]
 Tolerance = Annotated[
-    Annotated[Positive, Tag("<plain>")] | Annotated[ByContext[Positive], Tag("<by>")],
-    Discriminator(_by_context),
+    Annotated[Positive, Tag(_PLAIN)] | Annotated[ByContext[Positive], Tag(_BY_CONTEXT)],
+    Discriminator(_plain_or_by_context),
 ]
 Origin = Annotated[
-    Annotated[Literal["learned", "mean", "zero"], Tag("<plain>")] | Annotated[ColumnOrigin, Tag("<mapping>")],
-    Discriminator(_mapping),
+    Annotated[Literal["learned", "mean", "zero"], Tag(_PLAIN)] | Annotated[ColumnOrigin, Tag(_MAPPING)],
+    Discriminator(_plain_or_mapping),
 ]
 Group = Annotated[
-    Annotated[Names, Tag("<plain>")] | Annotated[Limits, Tag("<mapping>")], Discriminator(_mapping)
+    Annotated[Names, Tag(_PLAIN)] | Annotated[Limits, Tag(_MAPPING)],
+    Discriminator(_plain_or_mapping),
 ]
 
 
@@ -142,11 +135,11 @@ class FileSettings(Section):
 
     @field_validator("delimiter", mode="before")
     @classmethod
-    def _tab(cls, value: Any) -> Any:
+    def _tab_by_name(cls, value: Any) -> Any:
         return "\t" if value in ("tab", "\\t") else value
 
     @model_validator(mode="after")
-    def _known(self) -> Self:
+    def _encoding_and_zone_exist(self) -> Self:
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -185,7 +178,9 @@ class SiteRows(Section):
 
     @model_validator(mode="after")
     def _located(self) -> Self:
-        if (self.x is None) != (self.y is None) or (self.name is None and self.x is None):
+        has_x = self.x is not None
+        has_y = self.y is not None
+        if has_x != has_y or (self.name is None and not has_x):
             raise ValueError("give name, or both x and y, or all three")
         return self
 
@@ -263,14 +258,17 @@ class Profile(Section):
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
         targets = self.all_targets()
-        roles = Counter(map(fold, [*targets, *{*map(fold, self.inputs)}, *{*map(fold, self.labels())}]))
+        inputs = {fold(name) for name in self.inputs}
+        labels = {fold(name) for name in self.labels()}
+        roles = Counter(fold(name) for name in (*targets, *inputs, *labels))
         for name in (*targets, *self.inputs):
             if roles[fold(name)] > 1:
                 raise ValueError(
                     f"{name!r} has two roles; list it once among columns, inputs and measurements"
                     " (to use an id as an input, copy it under derived)"
                 )
-        if len({*map(fold, self.columns.context)}) < len(self.columns.context):
+        context = {fold(name) for name in self.columns.context}
+        if len(context) < len(self.columns.context):
             raise ValueError("columns.context names a column twice")
         if self.traces and not (self.traces.clock or self.columns.time):
             raise ValueError("traces need a clock: set traces.clock or columns.time")
@@ -278,15 +276,13 @@ class Profile(Section):
 
     @model_validator(mode="after")
     def _references_exist(self) -> Self:
-        context = {*map(fold, self.columns.context)}
+        context = {fold(name) for name in self.columns.context}
         for name, measurement in self.measurements.items():
-            source = self.measurements.get(measurement.range_of or "")
-            if measurement.range_of is not None and not (
-                source and source.columns and source.kind == "number"
-            ):
-                raise ValueError(
-                    f"measurements.{name}.range_of: no numeric measurement is {measurement.range_of!r}"
-                )
+            range_of = measurement.range_of
+            if range_of is not None:
+                source = self.measurements.get(range_of)
+                if not (source and source.columns and source.kind == "number"):
+                    raise ValueError(f"measurements.{name}.range_of: no numeric measurement is {range_of!r}")
             for setting in (measurement.spec, measurement.tolerance):
                 if isinstance(setting, ByContext) and fold(setting.by) not in context:
                     raise ValueError(f"measurements.{name} goes by {setting.by!r}; add it to columns.context")

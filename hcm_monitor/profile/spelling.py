@@ -1,0 +1,28 @@
+"""How people may write column names and durations."""
+
+import re
+import unicodedata
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+@lru_cache(maxsize=1 << 16)
+def fold(name: str) -> str:
+    """The form in which column names are compared: case, spacing and Unicode spelling don't count."""
+    words = unicodedata.normalize("NFKC", name).casefold().split()
+    return " ".join(words)
+
+
+def parse_duration(value: Any) -> Any:
+    """Read `90m`, `12h`, `1d` or `0`; anything else is left for pydantic to judge."""
+    text = str(value).strip().lower()
+    if text == "0":
+        return timedelta(0)
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text)
+    if match is None:
+        return value
+    amount, unit = match.groups()
+    return timedelta(seconds=float(amount) * _SECONDS[unit])
