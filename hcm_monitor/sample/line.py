@@ -1,4 +1,8 @@
-"""A simulated 300 mm double-side polishing line whose true noise level is known."""
+"""A simulated 300 mm double-side polishing line whose true noise level is known.
+
+The coefficients in the formulas are invented, and chosen to give plausible geometry. A seed's wafers depend
+on the order of the random draws.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,36 +13,69 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-Sensors = dict[str, NDArray[np.float64]]
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Sensors = dict[str, Floats]  # each (wafers,)
 
 PROFILE = Path(__file__).with_name("profile.yaml")
-SLOTS, LOTS_PER_DAY = 25, 20
+SLOTS = 25
+LOTS_PER_DAY = 20
 START = datetime(2026, 3, 1)
-TOOLS, PRODUCTS = np.array(["DSP-1", "DSP-2", "DSP-3", "DSP-4"]), np.array(["P1", "P2"])
-_RING = np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
-SITES = np.vstack([[0, 0], 70 * _RING, 140 * _RING, 99 * (_RING + np.roll(_RING, 1, axis=0))])  # mm
-SITE_NAMES = [f"thk_{i:02}" for i in range(1, len(SITES) + 1)]
-LOT_SHARE_OF_NOISE = 0.1  # variance that a lot's wafers share and that no sensor explains
+TOOLS = np.array(["DSP-1", "DSP-2", "DSP-3", "DSP-4"])
+PRODUCTS = np.array(["P1", "P2"])
+_SHARE_OF_P2 = 0.4
+_SECONDS_PER_DAY = 86400
 
-# sensor: (set point, standard deviation, share of the variance that is between lots)
+# The centre, a cross at 70 mm and at 140 mm, and the diagonals at 140 mm.
+_CROSS = np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
+_DIAGONALS = _CROSS + np.roll(_CROSS, 1, axis=0)
+SITES = np.vstack([[0, 0], 70 * _CROSS, 140 * _CROSS, 99 * _DIAGONALS])  # (sites, 2), in mm
+SITE_NAMES = [f"thk_{number:02}" for number in range(1, len(SITES) + 1)]
+_RADIUS = 150  # mm
+
+# Shares of the variance that no sensor explains.
+LOT_SHARE_OF_NOISE = 0.1  # common to a lot's wafers
+_WAFER_SHARE_OF_NOISE = 0.4  # of thickness: common to a wafer's sites, the lot's share included
+_SITE_SHARE_OF_NOISE = 0.6
+_TTV_DRAWS = 64  # the best prediction of a range has no formula, so it is simulated
+
+_PAD_LIFE_LOTS = 11
+_PAD_HOURS_PER_WAFER = 0.5
+_PAD_HOURS_PER_LOT = _PAD_HOURS_PER_WAFER * SLOTS
+
+
+@dataclass(frozen=True)
+class _SetPoint:
+    value: float
+    deviation: float
+    lot_share: float  # of the variance
+
+
 _SET_POINTS = {
-    "dsp_pressure": (12.0, 0.5, 0.5),
-    "dsp_upper_speed": (18.0, 0.6, 0.5),
-    "dsp_lower_speed": (32.0, 0.8, 0.5),
-    "dsp_slurry_flow": (5.0, 0.25, 0.4),
-    "dsp_slurry_temp": (24.0, 0.7, 0.6),
-    "dsp_slurry_ph": (10.8, 0.1, 0.7),
-    "dsp_polish_time": (1800.0, 25.0, 0.4),
-    "dsp_vibration": (1.0, 0.15, 0.3),
-    "dsp_dresser_load": (80.0, 3.0, 0.6),
-    "dsp_rinse_flow": (9.0, 0.3, 0.2),
-    "dsp_exhaust": (120.0, 4.0, 0.3),
-    "dsp_room_humidity": (45.0, 1.5, 0.8),
-    "incoming_thickness": (795.0, 0.6, 0.4),
-    "incoming_bow": (0.0, 3.0, 0.4),
+    "dsp_pressure": _SetPoint(12.0, 0.5, 0.5),
+    "dsp_upper_speed": _SetPoint(18.0, 0.6, 0.5),
+    "dsp_lower_speed": _SetPoint(32.0, 0.8, 0.5),
+    "dsp_slurry_flow": _SetPoint(5.0, 0.25, 0.4),
+    "dsp_slurry_temp": _SetPoint(24.0, 0.7, 0.6),
+    "dsp_slurry_ph": _SetPoint(10.8, 0.1, 0.7),
+    "dsp_polish_time": _SetPoint(1800.0, 25.0, 0.4),
+    "dsp_vibration": _SetPoint(1.0, 0.15, 0.3),
+    "dsp_dresser_load": _SetPoint(80.0, 3.0, 0.6),
+    "dsp_rinse_flow": _SetPoint(9.0, 0.3, 0.2),
+    "dsp_exhaust": _SetPoint(120.0, 4.0, 0.3),
+    "dsp_room_humidity": _SetPoint(45.0, 1.5, 0.8),
+    "incoming_thickness": _SetPoint(795.0, 0.6, 0.4),
+    "incoming_bow": _SetPoint(0.0, 3.0, 0.4),
 }
-_GAPPY = ("dsp_slurry_ph", "dsp_exhaust", "dsp_room_humidity", "dsp_platen_temp")
 _MOTOR_NOISE = 0.08
+
+# The flaws of a real log. Shares are of the readings.
+_DECIMALS = 3
+_SENSORS_WITH_GAPS = ("dsp_slurry_ph", "dsp_exhaust", "dsp_room_humidity", "dsp_platen_temp")
+_GAP_SHARE = 0.015
+_SENTINEL = -999
+_SENTINEL_SHARE = 0.005
+_GAUGE_GAP_SHARE = 0.004
 
 # The faults that can be planted in a lot, by the sensor that shows them.
 EXCURSIONS = ("dsp_coolant_setpoint", "dsp_motor_current", "dsp_slurry_flow", "dsp_slurry_temp")
@@ -56,6 +93,18 @@ class Line:
     truth: pl.DataFrame
 
 
+@dataclass(frozen=True)
+class _Schedule:
+    """What is run, and where. Each field is (wafers,)."""
+
+    lot: Ints  # from 0 in this simulation
+    lot_number: Ints  # from 0 since START
+    slot: Ints
+    tool: Ints
+    product: Ints
+    excursion: NDArray[np.str_]  # empty for none
+
+
 def simulate(
     lots: int,
     seed: int = 0,
@@ -66,118 +115,174 @@ def simulate(
 ) -> Line:
     """Run `lots` lots. `excursions` maps a lot's position to one of EXCURSIONS."""
     rng = np.random.default_rng([seed, first_lot])
-    lot = np.repeat(np.arange(lots), SLOTS)
-    number, slot = lot + first_lot, np.tile(np.arange(SLOTS), lots)
-    tool, product = number % len(TOOLS), (rng.random(lots) < 0.4).astype(int)[lot]
-    planted = np.array([(excursions or {}).get(i, "") for i in range(lots)])[lot]
-    sensors = _sensors(rng, lot, number, tool, planted)
-    truth = _geometry(rng, lot, sensors, tool, product)
-    seconds = (number * SLOTS + slot) * 86400 / (LOTS_PER_DAY * SLOTS)
+    schedule = _schedule(rng, lots, first_lot, excursions or {})
+    sensors = _sensors(rng, schedule)
+    truth = _thickness(rng, schedule, sensors) | _bow_and_warp(rng, schedule, sensors)
+    logged = _as_logged(rng, sensors, truth, measured)
+
+    wafers_before = schedule.lot_number * SLOTS + schedule.slot
+    seconds = wafers_before * _SECONDS_PER_DAY / (LOTS_PER_DAY * SLOTS)
     ids = {
-        "lot_id": [f"L{n + 1:05}" for n in number],
-        "wafer_id": [f"{s + 1:02}" for s in slot],
+        "lot_id": [f"L{number + 1:05}" for number in schedule.lot_number],
+        "wafer_id": [f"{slot + 1:02}" for slot in schedule.slot],
         "processed_at": np.datetime64(START, "us") + seconds.astype("timedelta64[s]"),
-        "tool": TOOLS[tool],
-        "product": PRODUCTS[product],
+        "tool": TOOLS[schedule.tool],
+        "product": PRODUCTS[schedule.product],
     }
-    logs = pl.DataFrame(ids | _as_logged(rng, sensors, truth, measured), nan_to_null=True)
-    return Line(logs, pl.DataFrame(ids | truth | {"excursion": planted}))
+    return Line(
+        logs=pl.DataFrame(ids | logged, nan_to_null=True),
+        truth=pl.DataFrame(ids | truth | {"excursion": schedule.excursion}),
+    )
 
 
-def _by_lot(rng: np.random.Generator, lot: NDArray[np.intp], share: float) -> NDArray[np.float64]:
-    """Standard normal values, with `share` of their variance common to a lot."""
+def _schedule(
+    rng: np.random.Generator, lots: int, first_lot: int, excursions: Mapping[int, str]
+) -> _Schedule:
+    lot = np.repeat(np.arange(lots), SLOTS)
+    lot_number = lot + first_lot
+    product_by_lot = (rng.random(lots) < _SHARE_OF_P2).astype(int)
+    excursion_by_lot = np.array([excursions.get(position, "") for position in range(lots)])
+    return _Schedule(
+        lot=lot,
+        lot_number=lot_number,
+        slot=np.tile(np.arange(SLOTS), lots),
+        tool=lot_number % len(TOOLS),
+        product=product_by_lot[lot],
+        excursion=excursion_by_lot[lot],
+    )
+
+
+def _normal_by_lot(rng: np.random.Generator, lot: Ints, lot_share: float) -> Floats:
+    """Standard normal values, with `lot_share` of their variance common to a lot."""
     common = rng.normal(size=lot[-1] + 1)[lot]
-    return np.asarray(np.sqrt(share) * common + np.sqrt(1 - share) * rng.normal(size=len(lot)))
+    own = rng.normal(size=len(lot))
+    return np.asarray(np.sqrt(lot_share) * common + np.sqrt(1 - lot_share) * own)
 
 
-def _z(sensors: Sensors, name: str) -> NDArray[np.float64]:
-    centre, spread, _ = _SET_POINTS[name]
-    return (sensors[name] - centre) / spread
+def _z_scores(sensors: Sensors) -> Sensors:
+    """How many standard deviations each sensor is from its set point, by its name without `dsp_`."""
+    return {
+        name.removeprefix("dsp_"): (sensors[name] - set_point.value) / set_point.deviation
+        for name, set_point in _SET_POINTS.items()
+    }
 
 
-def _sensors(
-    rng: np.random.Generator,
-    lot: NDArray[np.intp],
-    number: NDArray[np.intp],
-    tool: NDArray[np.intp],
-    planted: NDArray[np.str_],
-) -> Sensors:
-    s = {name: at + sd * _by_lot(rng, lot, share) for name, (at, sd, share) in _SET_POINTS.items()}
-    s["dsp_slurry_flow"] -= 2.0 * (planted == "dsp_slurry_flow")
-    s["dsp_slurry_temp"] += 6.0 * (planted == "dsp_slurry_temp")
-    s["dsp_coolant_setpoint"] = 14.62 + 1.5 * (planted == "dsp_coolant_setpoint")
-    pad_life = (number // len(TOOLS) + 3 * tool) % 11  # in lots: every pad lasts eleven
-    s["dsp_pad_hours"] = 12.5 * pad_life + 0.5 * (np.arange(len(lot)) % SLOTS)
-    load = 0.8 * _z(s, "dsp_pressure") + 0.6 * _z(s, "dsp_lower_speed")
+def _pad_wear(sensors: Sensors) -> Floats:
+    """From 0 for a new pad to 1 at the end of its life."""
+    return sensors["dsp_pad_hours"] / (_PAD_LIFE_LOTS * _PAD_HOURS_PER_LOT)
+
+
+def _sensors(rng: np.random.Generator, schedule: _Schedule) -> Sensors:
+    wafers = len(schedule.lot)
+    sensors = {}
+    for name, set_point in _SET_POINTS.items():
+        variation = _normal_by_lot(rng, schedule.lot, set_point.lot_share)
+        sensors[name] = set_point.value + set_point.deviation * variation
+    sensors["dsp_coolant_setpoint"] = np.full(wafers, 14.62)
+
+    sensors["dsp_slurry_flow"][schedule.excursion == "dsp_slurry_flow"] -= 2.0
+    sensors["dsp_slurry_temp"][schedule.excursion == "dsp_slurry_temp"] += 6.0
+    sensors["dsp_coolant_setpoint"][schedule.excursion == "dsp_coolant_setpoint"] += 1.5
+
+    lots_on_tool = schedule.lot_number // len(TOOLS)
+    lots_on_pad = (lots_on_tool + 3 * schedule.tool) % _PAD_LIFE_LOTS  # the tools change pads in turn
+    sensors["dsp_pad_hours"] = _PAD_HOURS_PER_LOT * lots_on_pad + _PAD_HOURS_PER_WAFER * schedule.slot
+
+    z = _z_scores(sensors)
+    load = 0.8 * z["pressure"] + 0.6 * z["lower_speed"]
+    current = 40 + 0.4 * schedule.tool + 1.2 * load + rng.normal(0, _MOTOR_NOISE, wafers)
     # A slipping carrier pulls the current towards its usual value: in range, but wrong for the load.
-    slip = -8 * _MOTOR_NOISE * np.sign(load) * (planted == "dsp_motor_current")
-    s["dsp_motor_current"] = 40 + 0.4 * tool + 1.2 * load + rng.normal(0, _MOTOR_NOISE, len(lot)) + slip
-    s["dsp_platen_temp"] = 29 + 0.5 * load + 0.4 * _z(s, "dsp_slurry_temp") + rng.normal(0, 0.25, len(lot))
-    return s
+    slipping = schedule.excursion == "dsp_motor_current"
+    current[slipping] -= 8 * _MOTOR_NOISE * np.sign(load[slipping])
+    sensors["dsp_motor_current"] = current
+    sensors["dsp_platen_temp"] = 29 + 0.5 * load + 0.4 * z["slurry_temp"] + rng.normal(0, 0.25, wafers)
+    return sensors
 
 
-def _geometry(
-    rng: np.random.Generator,
-    lot: NDArray[np.intp],
-    s: Sensors,
-    tool: NDArray[np.intp],
-    product: NDArray[np.intp],
-) -> Sensors:
-    z = {name.removeprefix("dsp_"): _z(s, name) for name in _SET_POINTS}
-    wear = s["dsp_pad_hours"] / 137.5
+def _expected_thickness(schedule: _Schedule, z: Sensors, wear: Floats) -> Floats:
+    """(wafers, sites), in µm: a level, a dish towards the edge, and a wedge along x."""
+    level_of_tool = np.array([0, 0.15, -0.1, 0.05])[schedule.tool]
+    wedge_of_tool = np.array([0.05, -0.08, 0, 0.1])[schedule.tool]
     rate = 0.3 * z["pressure"] + 0.15 * z["lower_speed"] + 0.2 * np.tanh(z["slurry_flow"])
     removal = rate * (1.2 - 0.5 * wear) + 0.2 * z["polish_time"] + 0.08 * z["slurry_temp"] - 0.6 * wear**2
-    level = 774.8 + 0.35 * z["incoming_thickness"] - removal + np.array([0, 0.15, -0.1, 0.05])[tool]
-    dish = 0.5 * wear - 0.1 * z["slurry_flow"] + 0.06 * z["pressure"] * z["slurry_temp"] + 0.1 * product
-    wedge = 0.07 * (z["upper_speed"] - z["lower_speed"]) + np.array([0.05, -0.08, 0, 0.1])[tool]
-    radius2, across = ((SITES / 150) ** 2).sum(1), SITES[:, 0] / 150
-    best = level[:, None] - dish[:, None] * (radius2 - 0.5) + wedge[:, None] * across
-    noise = 0.09 * np.exp(0.35 * z["vibration"] + 0.7 * wear**2)
+    level = 774.8 + 0.35 * z["incoming_thickness"] - removal + level_of_tool
+    dish = 0.5 * wear - 0.1 * z["slurry_flow"] + 0.06 * z["pressure"] * z["slurry_temp"]
+    dish += 0.1 * schedule.product
+    wedge = 0.07 * (z["upper_speed"] - z["lower_speed"]) + wedge_of_tool
 
-    common = _by_lot(rng, lot, LOT_SHARE_OF_NOISE / 0.4)[:, None]
-    sites = best + noise[:, None] * (np.sqrt(0.4) * common + np.sqrt(0.6) * rng.normal(size=best.shape))
-    ranges = np.array(
-        [
-            np.ptp(best + noise[:, None] * np.sqrt(0.6) * rng.normal(size=best.shape), axis=1)
-            for _ in range(64)
-        ]
-    )
-    bow = 0.7 * s["incoming_bow"] + 1.2 * np.tanh(z["upper_speed"]) + 0.6 * z["slurry_temp"] + 2 * product
-    warp = 12 + 0.8 * np.hypot(bow, 2) + 1.5 * wear + 0.5 * z["pressure"]
-    scalars = {
-        "bow": (bow, 0.6 * np.exp(0.3 * z["vibration"] + 0.3 * z["slurry_temp"].clip(-4, 4))),
-        "warp": (warp, 0.7 * np.exp(0.3 * z["vibration"] + 0.9 * wear)),
+    radius_squared = ((SITES / _RADIUS) ** 2).sum(axis=1)  # (sites,)
+    x = SITES[:, 0] / _RADIUS
+    return np.asarray(level[:, None] - dish[:, None] * (radius_squared - 0.5) + wedge[:, None] * x)
+
+
+def _thickness(rng: np.random.Generator, schedule: _Schedule, sensors: Sensors) -> Sensors:
+    """The truth about the sites and their range."""
+    z = _z_scores(sensors)
+    wear = _pad_wear(sensors)
+    best = _expected_thickness(schedule, z, wear)  # (wafers, sites)
+    noise = 0.09 * np.exp(0.35 * z["vibration"] + 0.7 * wear**2)  # (wafers,)
+
+    of_wafer = _normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE / _WAFER_SHARE_OF_NOISE)[:, None]
+    of_site = rng.normal(size=best.shape)
+    error = np.sqrt(_WAFER_SHARE_OF_NOISE) * of_wafer + np.sqrt(_SITE_SHARE_OF_NOISE) * of_site
+    sites = best + noise[:, None] * error
+
+    site_noise = noise[:, None] * np.sqrt(_SITE_SHARE_OF_NOISE)  # what a wafer's sites share leaves no range
+    draws = (best + site_noise * rng.normal(size=best.shape) for _ in range(_TTV_DRAWS))
+    ranges = np.array([np.ptp(draw, axis=1) for draw in draws])  # (draws, wafers)
+
+    truth = {
+        "noise_thickness": noise,
+        "ttv": np.ptp(sites, axis=1),
+        "best_ttv": ranges.mean(axis=0),
+        "noise_ttv": ranges.std(axis=0, ddof=1),
     }
-
-    truth = {"noise_thickness": noise, "ttv": np.ptp(sites, axis=1)}
-    truth |= {"best_ttv": ranges.mean(0), "noise_ttv": ranges.std(0, ddof=1)}
-    for i, name in enumerate(SITE_NAMES):
-        truth |= {name: sites[:, i], f"best_{name}": best[:, i]}
-    for name, (mean, sd) in scalars.items():
-        value = mean + sd * _by_lot(rng, lot, LOT_SHARE_OF_NOISE)
-        truth |= {name: value, f"best_{name}": mean, f"noise_{name}": sd}
+    for position, name in enumerate(SITE_NAMES):
+        truth[name] = sites[:, position]
+        truth[f"best_{name}"] = best[:, position]
     return truth
+
+
+def _bow_and_warp(rng: np.random.Generator, schedule: _Schedule, sensors: Sensors) -> Sensors:
+    z = _z_scores(sensors)
+    wear = _pad_wear(sensors)
+    bow = 0.7 * sensors["incoming_bow"] + 1.2 * np.tanh(z["upper_speed"]) + 0.6 * z["slurry_temp"]
+    bow += 2 * schedule.product
+    warp = 12 + 0.8 * np.hypot(bow, 2) + 1.5 * wear + 0.5 * z["pressure"]
+    bow_noise = 0.6 * np.exp(0.3 * z["vibration"] + 0.3 * z["slurry_temp"].clip(-4, 4))
+    warp_noise = 0.7 * np.exp(0.3 * z["vibration"] + 0.9 * wear)
+    return {
+        "bow": bow + bow_noise * _normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE),
+        "best_bow": bow,
+        "noise_bow": bow_noise,
+        "warp": warp + warp_noise * _normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE),
+        "best_warp": warp,
+        "noise_warp": warp_noise,
+    }
 
 
 def _as_logged(rng: np.random.Generator, sensors: Sensors, truth: Sensors, measured: float) -> Sensors:
     """Round, and add the gaps, sentinels and unmeasured wafers of a real log."""
-    n = len(truth["bow"])
-    logged = {name: value.round(3) for name, value in sensors.items()}
-    for name in _GAPPY:
-        logged[name][rng.random(n) < 0.015] = np.nan
-        logged[name][rng.random(n) < 0.005] = -999
-    skipped = rng.random(n) >= measured
+    wafers = len(truth["bow"])
+    logged = {name: values.round(_DECIMALS) for name, values in sensors.items()}
+    for name in _SENSORS_WITH_GAPS:
+        logged[name][rng.random(wafers) < _GAP_SHARE] = np.nan
+        logged[name][rng.random(wafers) < _SENTINEL_SHARE] = _SENTINEL
+    unmeasured = rng.random(wafers) >= measured
     for name in [*SITE_NAMES, "bow", "warp"]:
-        logged[name] = np.where(skipped | (rng.random(n) < 0.004), np.nan, truth[name].round(3))
+        gauge_gap = rng.random(wafers) < _GAUGE_GAP_SHARE
+        logged[name] = np.where(unmeasured | gauge_gap, np.nan, truth[name].round(_DECIMALS))
     return logged
 
 
 def write_sample(folder: Path) -> None:
     """Write the sample: twelve days of history, the night after, and the profile."""
-    faults = dict(zip((5, 14, 23, 31), EXCURSIONS, strict=True))
+    history_lots = 12 * LOTS_PER_DAY
+    faulty_lots = (5, 14, 23, 31)
+    faults = dict(zip(faulty_lots, EXCURSIONS, strict=True))
     parts = {
-        "history": simulate(240),
-        "night": simulate(40, first_lot=240, measured=0.2, excursions=faults),
+        "history": simulate(history_lots),
+        "night": simulate(40, first_lot=history_lots, measured=0.2, excursions=faults),
     }
     for name, line in parts.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
