@@ -13,7 +13,9 @@ class HcmError(Exception):
 
     def __init__(self, cause: str, remedy: str = "", where: object = None) -> None:
         super().__init__(cause, remedy, where)
-        self.cause, self.remedy, self.where = cause, remedy, where
+        self.cause = cause
+        self.remedy = remedy
+        self.where = where
 
     def __str__(self) -> str:
         place = "" if self.where is None else f"{self.where}: "
@@ -39,7 +41,8 @@ def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
             # polars wraps a failed write in an error of its own
             if not isinstance(error, OSError) and "(os error " not in str(error):
                 raise
-            cause, where = getattr(error, "strerror", None) or error, getattr(error, "filename", None)
+            cause = getattr(error, "strerror", None) or error
+            where = getattr(error, "filename", None)
             remedy = "Check the path, its permissions and the free space, then run again."
             raise HcmError(f"A file could not be read or written ({cause}).", remedy, where) from error
 
