@@ -10,9 +10,12 @@ from hcm_monitor.errors import HcmError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-CONNECT_SECONDS = 10
-WORKER_SECONDS = 60
-RETRIES = 2
+
+CONNECT_SECONDS = 10  # a scheduler that runs answers at once
+WORKER_SECONDS = 60  # time enough for a worker to start, or to come back
+POLL_SECONDS = 5  # how often to check that a waiting call still has a worker
+RETRIES = 2  # rides out a passing fault, such as a hiccup of the shared disk
+QUEUED_PER_THREAD = 3  # keeps the workers busy without piling results up in their memory
 
 
 class Runner(Protocol):
@@ -25,7 +28,7 @@ def serial(function: Callable[[Item], Result], items: Iterable[Item], /) -> Iter
     return map(function, items)
 
 
-def slots(runner: Runner) -> int:
+def thread_count(runner: Runner) -> int:
     """How many calls the runner can make at once."""
     return getattr(runner, "threads", 1)
 
@@ -48,7 +51,8 @@ def connect(scheduler: str | None) -> Iterator[Runner]:
         raise HcmError(f"No Dask scheduler answers ({error}).", remedy, scheduler) from None
     with client:
         _await_worker(client, scheduler)
-        yield _Cluster(client, scheduler, max(1, sum(client.nthreads().values())))
+        threads = sum(client.nthreads().values())
+        yield _Cluster(client, scheduler, threads=max(1, threads))
 
 
 def _await_worker(client: Any, address: str) -> None:
@@ -58,14 +62,6 @@ def _await_worker(client: Any, address: str) -> None:
         raise HcmError("The cluster has no workers.", f"Run `dask worker {address}`.", address) from None
 
 
-def _attempt(function: Callable[[Item], Result], item: Item) -> Result | HcmError:
-    """Return bad input as a value: it is not worth a retry, nor a traceback in the worker's log."""
-    try:
-        return function(item)
-    except HcmError as error:
-        return error
-
-
 @dataclass(frozen=True)
 class _Cluster:
     client: Any
@@ -73,13 +69,12 @@ class _Cluster:
     threads: int
 
     def __call__(self, function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
-        # A short queue keeps the workers busy without piling results up in their memory.
         pending: deque[Any] = deque()
         try:
             for item in items:
                 call = _Call(function, item)
                 pending.append(self.client.submit(call, retries=RETRIES, pure=False))
-                if len(pending) > 3 * self.threads:
+                if len(pending) > QUEUED_PER_THREAD * self.threads:
                     yield self._result(pending.popleft())
             while pending:
                 yield self._result(pending.popleft())
@@ -94,7 +89,7 @@ class _Cluster:
         from distributed.scheduler import KilledWorker
 
         try:
-            while not _finishes(future):
+            while not _finishes_soon(future):
                 _await_worker(self.client, self.address)
             result = future.result()
         except (KilledWorker, CancelledError, CommClosedError, ImportError) as error:
@@ -105,9 +100,9 @@ class _Cluster:
         return result
 
 
-def _finishes(future: Any) -> bool:
+def _finishes_soon(future: Any) -> bool:
     try:
-        future.exception(timeout=5)
+        future.exception(timeout=POLL_SECONDS)
     except TimeoutError:
         return False
     return True
@@ -121,4 +116,8 @@ class _Call:
     item: Any
 
     def __call__(self) -> Any:
-        return _attempt(self.function, self.item)
+        """Return bad input as a value: it is not worth a retry, nor a traceback in the worker's log."""
+        try:
+            return self.function(self.item)
+        except HcmError as error:
+            return error

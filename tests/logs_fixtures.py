@@ -27,7 +27,8 @@ def profile(**changes):
 
 
 def line(lots=3, wafers=4, seed=0):
-    rng, count = np.random.default_rng(seed), lots * wafers
+    rng = np.random.default_rng(seed)
+    count = lots * wafers
     return pl.DataFrame(
         {
             "lot": [f"L{at // wafers:02}" for at in range(count)],
@@ -44,7 +45,8 @@ def line(lots=3, wafers=4, seed=0):
 
 def traces(lots=3, wafers=4, seconds=12, seed=0):
     """The sensor rows, and the metrology with one row per site."""
-    rng, table = np.random.default_rng(seed), line(lots, wafers, seed)
+    rng = np.random.default_rng(seed)
+    table = line(lots, wafers, seed)
     rows = table.select("lot", "wafer", "at", "tool").join(pl.DataFrame({"t": range(seconds)}), how="cross")
     rows = rows.sort("at", "t").with_columns(
         at=pl.col("at") + pl.duration(seconds="t"),

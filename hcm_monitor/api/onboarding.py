@@ -1,28 +1,31 @@
 """The verbs that come before training: `init` and `validate`."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 
 from hcm_monitor.cluster import connect
-from hcm_monitor.drafting.draft import Draft, outline, screen
-from hcm_monitor.drafting.rendering import render, shortened
+from hcm_monitor.drafting.draft import Draft
+from hcm_monitor.drafting.outlining import outline
+from hcm_monitor.drafting.rendering import as_patterns, render
 from hcm_monitor.drafting.sampling import sample_tables
+from hcm_monitor.drafting.screening import screen_inputs
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
-from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, list_files, open_logs
-from hcm_monitor.logs.names import slot
-from hcm_monitor.logs.passes.reduce import NO_INPUTS
+from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
+from hcm_monitor.logs.files.clutter import BLANK_ROW
 from hcm_monitor.method import thresholds
-from hcm_monitor.profile import Profile
+from hcm_monitor.profile import Profile, fold
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
 from hcm_monitor.storage.folders import write_text
 
-SCREENED_WAFERS = 20_000
+SCREENED_WAFERS = 20_000  # enough to judge a column, and few enough to hold in memory
+USUAL_PERCENTILE = 95.0  # what `validate` checks the lots against if the profile names none
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,8 @@ def init(
     progress: Progress | None = None,
 ) -> InitResult:
     """Draft a profile with one measurement for each target name or pattern, and write it to `out`."""
-    targets, path = [target] if isinstance(target, str) else list(target), None if out is None else Path(out)
+    targets = [target] if isinstance(target, str) else list(target)
+    path = None if out is None else Path(out)
     if not targets:
         raise UsageError("There is no target.", "Name what to predict, as in --target 'thk_*'.")
     if path and path.exists() and not overwrite:
@@ -87,41 +91,48 @@ def init(
     if not samples:
         raise NoWafersError("The logs have no rows.", "Check the paths.")
     draft = outline(samples, sample_tables(metrology), targets)
-    with (
-        connect(scheduler) as runner,
-        open_logs(
+    with connect(scheduler) as runner:
+        first_guess = load_profile(draft.as_data())
+        with open_logs(
             logs,
-            load_profile(draft.as_data()),
+            first_guess,
             metrology=metrology,
-            scoring=True,
+            scoring=True,  # lets a column be absent or unreadable, which the screening then shows
             runner=runner,
             progress=progress,
-        ) as read,
-    ):
-        screen(draft, _some_wafers(read), read.profile)
-    text = render(draft, _name(logs, path))
+        ) as read:
+            screen_inputs(draft, _wafers_to_screen(read), read.profile)
+    text = render(draft, _profile_name(logs, path))
     profile = parse_profile(text) if draft.inputs else None
     if path:
         _write(path, text)
-    return _init_result(draft, read, text, path, profile)
+    return _init_result(draft, read, text=text, path=path, profile=profile)
 
 
-def _some_wafers(read: Logs) -> Wafers:
+def _wafers_to_screen(read: Logs) -> Wafers:
+    """Evenly spaced wafers from every part."""
     if not read.parts:
         raise NoWafersError("The logs have no wafers.", " ".join(read.account.notes))
-    share = max(1, SCREENED_WAFERS // len(read.parts))
-    loaded = (part.load() for part in read.parts)
-    taken = [
-        (w.ids.gather_every(-(-len(w) // share)), w.values.gather_every(-(-len(w) // share))) for w in loaded
-    ]
-    return Wafers(pl.concat(ids for ids, _ in taken), pl.concat(values for _, values in taken))
+    per_part = max(1, SCREENED_WAFERS // len(read.parts))
+    ids = []
+    values = []
+    for part in read.parts:
+        wafers = part.load()
+        stride = math.ceil(len(wafers) / per_part)
+        ids.append(wafers.ids.gather_every(stride))
+        values.append(wafers.values.gather_every(stride))
+    return Wafers(pl.concat(ids), pl.concat(values))
 
 
-def _name(logs: Sources, path: Path | None) -> str:
+def _profile_name(logs: Sources, path: Path | None) -> str:
     if path and path.stem != "profile":
         return path.stem
     files = list_files(logs)
-    return (files[0].stem if len(files) == 1 else files[0].absolute().parent.name) if files else "line"
+    if not files:
+        return "line"
+    if len(files) == 1:
+        return files[0].stem
+    return files[0].absolute().parent.name
 
 
 def _write(path: Path, text: str) -> None:
@@ -129,28 +140,30 @@ def _write(path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, text)
     except OSError as error:
-        raise HcmError(
-            f"The profile cannot be written ({error.strerror}).", "Choose another --out.", path
-        ) from None
+        cause = f"The profile cannot be written ({error.strerror})."
+        raise HcmError(cause, "Choose another --out.", path) from None
 
 
 def _init_result(
-    draft: Draft, read: Logs, text: str, path: Path | None, profile: Profile | None
+    draft: Draft, read: Logs, *, text: str, path: Path | None, profile: Profile | None
 ) -> InitResult:
-    account, dropped = read.account, {*draft.left_out, *draft.doubtful}
+    account = read.account
+    dropped = {*draft.left_out, *draft.commented_out}
+    # With no inputs every row is set aside, and `text` explains that better than the account does.
+    explained_in_text = profile is None and NO_INPUTS in account.set_aside
     return InitResult(
         text=text,
         path=path,
         profile=profile,
         layouts=draft.layouts,
-        rows=account.rows_read - account.set_aside.get("blank row", 0),
+        rows=account.rows_read - account.set_aside.get(BLANK_ROW, 0),
         wafers=account.wafers,
-        columns=draft.columns(),
+        columns=draft.columns_section(),
         inputs=[name for name in read.profile.inputs if name not in dropped] if profile else [],
         targets={name: list(read.profile.targets(name)) for name in read.profile.measurements},
-        commented_out=shortened(draft.doubtful, draft.known),
+        commented_out=as_patterns(draft.commented_out, draft.all_columns),
         left_out=draft.left_out,
-        notes=draft.notes + ([] if NO_INPUTS in account.set_aside and profile is None else account.notes),
+        notes=draft.notes if explained_in_text else draft.notes + account.notes,
     )
 
 
@@ -170,42 +183,64 @@ def validate(
         open_logs(logs, stated, metrology=metrology, runner=runner, progress=progress) as read,
     ):
         if not read.parts:
-            raise NoWafersError(
-                " ".join(["The logs have no wafers.", *read.account.notes]), "Check the paths."
-            )
-        counts, problems, times = Counter[tuple[str, str]](), Counter[str](), list[datetime]()
-        for part in read.parts:  # parts share no lots, so their counts add up
-            wafers = part.load()
-            problems.update(wafers.ids["problem"].drop_nulls())
-            wafers = wafers.take(wafers.ids["problem"].is_null().to_numpy())
-            counts.update(_count(wafers, read.profile))
-            ordered = wafers.ids["time"].drop_nulls().sort()
-            times += [*ordered.head(1), *ordered.tail(1)]
-    percentile = stated.calibration.percentile or 95.0
+            cause = " ".join(["The logs have no wafers.", *read.account.notes])
+            raise NoWafersError(cause, "Check the paths.")
+        census = _Census()
+        for part in read.parts:
+            census.add(part.load(), read.profile)
+
+    measured = {}
+    for name in read.profile.measurements:
+        measured[name] = Measured(
+            sites=len(read.profile.targets(name)),
+            wafers=census.measured_wafers[fold(name)],
+            lots=census.measured_lots[fold(name)],
+        )
+    percentile = stated.calibration.percentile or USUAL_PERCENTILE
     needed = max(1, thresholds.needed(percentile / 100))
+    per_lot = stated.calibration.per == "lot"
+    available = census.lots if per_lot else census.wafers
     return ValidateResult(
         account=read.account,
-        wafers=counts["all", "wafers"],
-        lots=counts["all", "lots"],
-        period=(min(times), max(times)) if times else None,
+        wafers=census.wafers,
+        lots=census.lots,
+        period=(min(census.times), max(census.times)) if census.times else None,
         inputs=list(read.profile.inputs),
-        measured={
-            name: Measured(
-                len(read.profile.targets(name)), counts[slot(name), "wafers"], counts[slot(name), "lots"]
-            )
-            for name in read.profile.measurements
-        },
-        problems=dict(problems),
+        measured=measured,
+        problems=dict(census.problems),
         percentile=percentile,
-        lots_needed=needed if stated.calibration.per == "lot" else 1,
-        enough_lots=counts["all", "lots" if stated.calibration.per == "lot" else "wafers"] >= needed,
+        lots_needed=needed if per_lot else 1,
+        enough_lots=available >= needed,
     )
 
 
-def _count(wafers: Wafers, profile: Profile) -> dict[tuple[str, str], int]:
-    lots = {"all": wafers.ids["lot"]}
-    for name in profile.measurements:
-        present = (pl.lit(wafers.column(target).is_not_null()) for target in profile.targets(name))
-        lots[slot(name)] = wafers.ids["lot"].filter(pl.select(pl.any_horizontal(present)).to_series())
-    wafer_counts = {(key, "wafers"): len(column) for key, column in lots.items()}
-    return wafer_counts | {(key, "lots"): column.n_unique() for key, column in lots.items()}
+@dataclass
+class _Census:
+    """Counts of the usable wafers. Parts share no lots, so their counts add up."""
+
+    wafers: int = 0
+    lots: int = 0
+    measured_wafers: Counter[str] = field(default_factory=Counter)  # by the measurement's folded name
+    measured_lots: Counter[str] = field(default_factory=Counter)
+    times: list[datetime] = field(default_factory=list)  # each part's first and last
+    problems: Counter[str] = field(default_factory=Counter)  # the other wafers, by reason
+
+    def add(self, part: Wafers, profile: Profile) -> None:
+        self.problems.update(part.ids["problem"].drop_nulls())
+        usable = part.take(part.ids["problem"].is_null().to_numpy())
+        self.wafers += len(usable)
+        self.lots += usable.ids["lot"].n_unique()
+        targets = {fold(name): profile.targets(name) for name in profile.measurements}
+        for name, columns in targets.items():
+            lots = _measured_lots(usable, columns)
+            self.measured_wafers[name] += len(lots)
+            self.measured_lots[name] += lots.n_unique()
+        times = usable.ids["time"].drop_nulls().sort()
+        self.times += [*times.head(1), *times.tail(1)]
+
+
+def _measured_lots(wafers: Wafers, targets: Sequence[str]) -> pl.Series:
+    """The lot of each wafer that has a value at one site or more."""
+    has_value = [pl.lit(wafers.column(target).is_not_null()) for target in targets]
+    is_measured = pl.select(pl.any_horizontal(has_value)).to_series()
+    return wafers.ids["lot"].filter(is_measured)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from hcm_monitor.api.onboarding import InitResult, ValidateResult
-from hcm_monitor.drafting.rendering import NO_INPUTS, by_reason
+from hcm_monitor.drafting.rendering import NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
 from hcm_monitor.logs.names import some
 from hcm_monitor.wording import counted
 
@@ -15,21 +15,22 @@ def show_init(result: InitResult) -> Iterator[str]:
     roles = {role: some(name) if isinstance(name, list) else name for role, name in result.columns.items()}
     yield "Columns: " + "; ".join(f"{role} = {name}" for role, name in roles.items())
     for name, columns in result.targets.items():
-        yield f"Measurement {name}: {some(columns, 3)}"
+        yield f"Measurement {name}: {some(columns, most=3)}"
     if result.inputs:
         yield f"Inputs: {some(result.inputs)}"
     if result.commented_out:
         yield f"Commented out, as other measurements of the finished wafer: {some(result.commented_out)}"
-    for why, names in by_reason(result.left_out).items():
-        yield f"Left out, {why.rstrip('.')}: {some(names, 3)}"
+    for reason, names in by_reason(result.left_out).items():
+        yield f"Left out, {reason.rstrip('.')}: {some(names, most=3)}"
     yield from result.notes
     if result.path:
         yield f"Wrote {result.path}."
     if result.profile is None:
-        yield NO_INPUTS[0]
-        yield from (f"  - {option}" for option in NO_INPUTS[1:])
+        yield NO_INPUTS_HEADING
+        yield from (f"  - {option}" for option in NO_INPUTS_OPTIONS)
         return
-    metrology = " --metrology PATH" if any(text.startswith("metrology") for text in result.layouts) else ""
+    has_metrology = any(layout.startswith("metrology") for layout in result.layouts)
+    metrology = " --metrology PATH" if has_metrology else ""
     profile = shlex.quote(str(result.path or "FILE"))
     yield f"Next: add specs, then `hcm-monitor train LOGS{metrology} --profile {profile} --model DIR`."
 
@@ -38,7 +39,10 @@ def show_validate(result: ValidateResult) -> Iterator[str]:
     account = result.account
     files = f" from {counted(len(account.files), 'file')}" if account.files else ""
     yield f"Read {counted(account.rows_read, 'row')}{files}, and used {account.rows_used:,}."
-    period = " from {:%Y-%m-%d %H:%M} to {:%Y-%m-%d %H:%M}".format(*result.period) if result.period else ""
+    period = ""
+    if result.period:
+        first, last = result.period
+        period = f" from {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M}"
     yield f"{counted(result.wafers, 'wafer')} in {counted(result.lots, 'lot')}{period}."
     if account.metrology_matched or account.metrology_unmatched:
         matched = counted(account.metrology_matched, "wafer")
@@ -50,19 +54,22 @@ def show_validate(result: ValidateResult) -> Iterator[str]:
         yield f"{name}: {counted(measured.wafers, 'wafer')} in {lots} measured{sites}."
     yield from account.notes
     yield _calibration(result)
-    if unmeasured := [name for name, measured in result.measured.items() if not measured.wafers]:
+    unmeasured = [name for name, measured in result.measured.items() if not measured.wafers]
+    if unmeasured:
         yield f"Next: no wafer has {some(unmeasured)}; check the ids, or pass --metrology."
     else:
         yield "Next: run `hcm-monitor train` with the same logs and profile, and --model DIR."
 
 
 def _inputs(result: ValidateResult) -> str:
+    inputs = counted(len(result.inputs), "input")
     missing = result.account.missing
-    gappy = sorted((name for name in result.inputs if name in missing), key=lambda name: -missing[name])
-    worst = some((f"{name} ({missing[name]:,} wafers)" for name in gappy), 3)
-    return counted(len(result.inputs), "input") + (
-        f"; readings are missing in {worst}." if gappy else ", all complete."
-    )
+    with_gaps = [name for name in result.inputs if name in missing]
+    if not with_gaps:
+        return f"{inputs}, all complete."
+    worst_first = sorted(with_gaps, key=lambda name: -missing[name])
+    gaps = [f"{name} ({missing[name]:,} wafers)" for name in worst_first]
+    return f"{inputs}; readings are missing in {some(gaps, most=3)}."
 
 
 def _calibration(result: ValidateResult) -> str:
@@ -70,5 +77,5 @@ def _calibration(result: ValidateResult) -> str:
         return f"There are enough lots to calibrate at percentile {result.percentile:g}."
     if result.lots_needed == 1:
         return f"There are too few wafers to calibrate at percentile {result.percentile:g}."
-    highest = 100 * result.lots // (result.lots + 1)
+    highest = 100 * result.lots // (result.lots + 1)  # a new lot is the worst of n + 1 once in n + 1 times
     return f"Percentile {result.percentile:g} needs {result.lots_needed} lots; these allow {highest} at most."

@@ -5,123 +5,162 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from hcm_monitor.drafting.draft import Draft
-from hcm_monitor.drafting.screening import FINISHED
+from hcm_monitor.drafting.draft import Draft, MeasurementSection
 from hcm_monitor.logs.names import is_pattern, matches, some
 
-WIDTH = 100
-NO_INPUTS = (
-    "No column can serve as an input, which must be known before the wafer is measured. You can:",
+LINE_WIDTH = 100
+MAX_LEFT_OUT_SHOWN = 60  # names for each reason
+MIN_FAMILY = 3  # fewer names are clearer spelled out than as a pattern
+
+NO_INPUTS_HEADING = (
+    "No column can serve as an input, which must be known before the wafer is measured. You can:"
+)
+NO_INPUTS_OPTIONS = (
     "pass the process logs to init, and this table with --metrology;",
     "predict most sites from a few measured ones, by naming those under inputs;",
     "or put back a column that is commented out, if it is known in time.",
 )
-_COMMENTS = {
+_SECTION_COMMENTS = {
     "missing": 'Values that seem to mean "no reading".',
     "files": "How the text files and workbooks seem to be written.",
     "derived": "An id cannot be an input, but a copy of it can.",
     "traces": "Each signal is summarised per wafer and per step, as in pressure_mean and pressure_2_std.",
     "long": "Rows become columns, named after the value or parameter and the site.",
 }
+_END_OF_PREFIX = r"[_ ]|^[A-Za-z]+(?=\d)"  # after `thk_` in thk_01, and after `s` in s1
 
 
 def render(draft: Draft, name: str) -> str:
     lines = ["# Drafted by `hcm-monitor init`. docs/profile.md lists every key."]
-    lines += [line for note in draft.notes for line in _comment(note)]
-    lines += [f"name: {_scalar(name)}", "", "columns:", *_entries(draft.columns(), "  "), "", *_inputs(draft)]
-    for why, names in by_reason(draft.left_out).items():
-        lines += _comment(f"Left out, {why.rstrip('.')}: {some(shortened(names, draft.known), 60)}")
+    for note in draft.notes:
+        lines += _comment(note)
+    lines.append(f"name: {_quoted(name)}")
+
+    lines += ["", "columns:"]
+    lines += _entries(draft.columns_section(), indent="  ")
+
+    lines.append("")
+    lines += _inputs(draft)
+    for reason, columns in by_reason(draft.left_out).items():
+        shown = some(as_patterns(columns, draft.all_columns), MAX_LEFT_OUT_SHOWN)
+        lines += _comment(f"Left out, {reason.rstrip('.')}: {shown}")
+
     lines += ["", "measurements:"]
-    for measurement, keys in draft.measurements.items():
-        lines += [f"  {_scalar(measurement)}:", *_entries(keys, "    "), *_hints(keys)]
-    for section, comment in _COMMENTS.items():
-        if draft.sections.get(section):
-            lines += ["", f"# {comment}", f"{section}:", *_entries(draft.sections[section], "  ")]
+    for measurement_name, measurement in draft.measurements.items():
+        lines.append(f"  {_quoted(measurement_name)}:")
+        lines += _entries(measurement, indent="    ")
+        lines += _keys_to_fill_in(measurement)
+
+    for section_name, section in draft.optional_sections().items():
+        lines += ["", f"# {_SECTION_COMMENTS[section_name]}", f"{section_name}:"]
+        lines += _entries(section, indent="  ")
     return "\n".join(lines) + "\n"
 
 
 def by_reason(left_out: Mapping[str, str]) -> dict[str, list[str]]:
     grouped = defaultdict(list)
-    for name, why in left_out.items():
-        grouped[why].append(name)
+    for name, reason in left_out.items():
+        grouped[reason].append(name)
     return grouped
 
 
-def shortened(names: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Three or more names with the same start become a pattern, if it matches no other column."""
-    chosen, short = set(names), []
+def as_patterns(names: Sequence[str], all_columns: Sequence[str]) -> list[str]:
+    """A family of names with the same prefix becomes a pattern, if that matches no other column."""
+    uncovered = set(names)
+    shortened = []
     for name in names:
-        if name not in chosen:
+        if name not in uncovered:
             continue
-        starts = (
-            []
-            if is_pattern(name)
-            else [name[: cut.end()] for cut in re.finditer(r"[_ ]|^[A-Za-z]+(?=\d)", name)]
-        )
-        for start in starts:
-            family = {
-                other
-                for other in known
-                if other[:1].lower() == start[0].lower() and matches(f"{start}*", other)
-            }
-            if len(family) >= 3 and family <= chosen:
-                chosen -= family
-                name = f"{start}*"
+        for pattern in _prefix_patterns(name):
+            family = _columns_matching(pattern, all_columns)
+            if len(family) >= MIN_FAMILY and family <= uncovered:
+                uncovered -= family
+                shortened.append(pattern)
                 break
-        short.append(name)
-    return short
+        else:
+            shortened.append(name)
+    return shortened
+
+
+def _prefix_patterns(name: str) -> list[str]:
+    """`dsp_pad_hours` gives `dsp_*` and `dsp_pad_*`."""
+    if is_pattern(name):
+        return []
+    return [name[: found.end()] + "*" for found in re.finditer(_END_OF_PREFIX, name)]
+
+
+def _columns_matching(pattern: str, columns: Sequence[str]) -> set[str]:
+    initial = pattern[0].lower()  # rules most columns out cheaply
+    return {column for column in columns if column[:1].lower() == initial and matches(pattern, column)}
 
 
 def _inputs(draft: Draft) -> Iterator[str]:
     if not draft.inputs:
-        yield from (f"# {line}" for line in NO_INPUTS)
+        for line in (NO_INPUTS_HEADING, *NO_INPUTS_OPTIONS):
+            yield f"# {line}"
     yield "inputs:  # known before the wafer is measured"
-    yield from (f"  - {_scalar(name)}" for name in shortened(draft.inputs, draft.known))
-    if draft.doubtful:
-        yield f"  # Each of these {FINISHED}. Use it only if it is known in time."
-        yield from (f"  # - {_scalar(name)}" for name in shortened(draft.doubtful, draft.known))
+    for name in as_patterns(draft.inputs, draft.all_columns):
+        yield f"  - {_quoted(name)}"
+    if draft.commented_out:
+        yield (
+            "  # Each of these looks like another measurement of the finished wafer."
+            " Use it only if it is known in time."
+        )
+        for name in as_patterns(draft.commented_out, draft.all_columns):
+            yield f"  # - {_quoted(name)}"
 
 
-def _hints(keys: Mapping[str, Any]) -> Iterator[str]:
-    if keys.get("kind") != "class":
-        if "unit" not in keys:
-            yield "    # unit: µm"
-        yield "    # spec: {lower: ..., upper: ...}  # applies to every site"
-        yield "    # tolerance: ...  # the largest acceptable expected error"
+def _keys_to_fill_in(measurement: MeasurementSection) -> Iterator[str]:
+    if measurement.get("kind") == "class":
+        return
+    if "unit" not in measurement:
+        yield "    # unit: µm"
+    yield "    # spec: {lower: ..., upper: ...}  # applies to every site"
+    yield "    # tolerance: ...  # the largest acceptable expected error"
 
 
 def _comment(text: str) -> list[str]:
     printable = "".join(character if character.isprintable() else " " for character in text)
     return textwrap.wrap(
-        printable, WIDTH, initial_indent="# ", subsequent_indent="#   ", break_on_hyphens=False
+        printable,
+        width=LINE_WIDTH,
+        initial_indent="# ",
+        subsequent_indent="#   ",
+        break_on_hyphens=False,
     )
 
 
-def _entries(mapping: Mapping[str, Any], indent: str) -> Iterator[str]:
+def _entries(mapping: Mapping[str, object], indent: str) -> Iterator[str]:
+    """A value goes on its key's line if it fits there."""
     for key, value in mapping.items():
-        line = f"{indent}{_scalar(key)}: {_flow(value)}"
-        if len(line) <= WIDTH or not isinstance(value, dict | list):
-            yield line
-            continue
-        yield f"{indent}{_scalar(key)}:"
-        if isinstance(value, dict):
+        heading = f"{indent}{_quoted(key)}:"
+        line = f"{heading} {_inline(value)}"
+        too_long = len(line) > LINE_WIDTH
+        if too_long and isinstance(value, dict):
+            yield heading
             yield from _entries(value, indent + "  ")
+        elif too_long and isinstance(value, list):
+            yield heading
+            yield from (f"{indent}  - {_inline(item)}" for item in value)
         else:
-            yield from (f"{indent}  - {_flow(item)}" for item in value)
+            yield line
 
 
-def _flow(value: Any) -> str:
+def _inline(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_scalar(key)}: {_flow(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_quoted(key)}: {_inline(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_flow, value)) + "]"
-    return _scalar(value) if isinstance(value, str) else f"{value:.12g}"
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    return _quoted(value) if isinstance(value, str) else f"{value:.12g}"
 
 
-def _scalar(text: str) -> str:
+def _quoted(text: str) -> str:
+    """In quotes only if YAML could misread it."""
     if re.fullmatch(r"[^\W\d][\w.-]*", text) and text.lower() != "null":
         return text
-    quoted = json.dumps(text, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in quoted)
+    return "".join(map(_escaped, json.dumps(text, ensure_ascii=False)))
+
+
+def _escaped(character: str) -> str:
+    return character if character.isprintable() else f"\\U{ord(character):08x}"

@@ -1,21 +1,21 @@
-"""Which columns identify a wafer, and whether a table is wide, long or a trace."""
+"""Whether a sampled table is wide, long or a trace."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import astuple, dataclass
 
 import polars as pl
 
-from hcm_monitor.drafting import vocabulary as v
-from hcm_monitor.drafting.sampling import Sample
-from hcm_monitor.logs.shapes.layout import Kind
-from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
+from hcm_monitor.drafting import vocabulary
+from hcm_monitor.drafting.classifying import Sample
+from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
+from hcm_monitor.logs.shapes.layout import LayoutKind
+from hcm_monitor.logs.shapes.rows import ROW_NUMBER
 from hcm_monitor.profile import fold
 
-MAX_CONTEXT = 50  # values; more are more likely ids than tools or products
-MAX_STEPS = 30
+MAX_STEPS = 30  # a column with more values is more likely a counter
+MAX_SITES = 999  # likewise
 MIN_TRACE_ROWS = 5  # per wafer; fewer are more likely passes through the tool
-MIN_LOTS = 10  # before a column that is not called a lot is taken for one
+MANY_ROWS = 1.5  # per wafer or site; fewer are more likely rework and re-measurement
+VARIES_IN_ONE_OF = 20  # wafers; a column that changes within fewer counts as one value per wafer
 
 
 @dataclass(frozen=True)
@@ -23,114 +23,128 @@ class Ids:
     lot: str | None
     wafer: tuple[str, ...]
 
-    def key(self, sample: Sample) -> list[str]:
+    def columns_in(self, sample: Sample) -> list[str]:
         """The id columns that the sample has, as it spells them."""
-        keys = {fold(name) for name in (self.lot, *self.wafer) if name}
-        return [name for name in sample.cells if fold(name) in keys]
+        ids = {fold(name) for name in (self.lot, *self.wafer) if name}
+        return [name for name in sample.cells if fold(name) in ids]
+
+
+@dataclass(frozen=True)
+class LayoutColumns:
+    """The columns that make a table a trace or a long one. A wide table has none."""
+
+    clock: str | None = None
+    step: str | None = None
+    x: str | None = None  # with y, or neither
+    y: str | None = None
+    site: str | None = None
+    parameter: str | None = None  # with value, or neither
+    value: str | None = None
+
+    def names(self) -> list[str]:
+        return [name for name in astuple(self) if name is not None]
 
 
 @dataclass(frozen=True)
 class Table:
-    """`keys` are the profile's keys for this layout, such as `clock` or `x`, and the columns they name."""
-
     sample: Sample
-    kind: Kind
-    keys: dict[str, str] = field(default_factory=dict)
+    kind: LayoutKind
+    layout: LayoutColumns = LayoutColumns()
     varying: tuple[str, ...] = ()  # the columns that differ within a wafer
     repeated: bool = False  # most sites are read several times
 
+    def describe(self) -> str:
+        layout = self.layout
+        if self.kind == "trace":
+            return f"sensor traces by {layout.step}" if layout.step else "sensor traces"
+        row_is = []
+        if layout.parameter:
+            row_is.append("parameter")
+        if layout.site or layout.x:
+            row_is.append("site")
+        return f"one row per {' and '.join(row_is) or 'wafer'}"
 
-def find_ids(samples: Sequence[Sample]) -> Ids:
-    """Ids must be in every table. The narrowest table shows best what it takes to tell wafers apart."""
-    shared = set.intersection(*({*map(fold, sample.names())} for sample in samples))
-    sample = min(samples, key=lambda sample: (_is_repeating(sample), len(sample.cells)))
-    names = [name for name in sample.names() if fold(name) in shared and sample.cells[name].count()]
-    lot = v.first(v.LOT, names)
-    wafer = _wafer(sample, [name for name in names if name != lot], lot)
-    if wafer is None:
-        return Ids(lot, (FILE_NAME if _is_repeating(sample) and sample.distinct(FILE_NAME) else ROW_NUMBER,))
-    columns = (wafer, *_extension(sample, names, [name for name in (lot, wafer) if name]))
-    if lot is None:
-        wafers = sample.distinct(*columns)
-        stand_ins = (name for name in v.named(v.LOT_LIKE, names) if name not in columns)
-        lot = next((name for name in stand_ins if MIN_LOTS <= sample.distinct(name) <= wafers / 2), None)
-    return Ids(lot, columns)
+    def readings(self) -> dict[str, pl.Series]:
+        """The numbers by column, or by parameter if the table has a row for each."""
+        sample = self.sample
+        if not (self.layout.parameter and self.layout.value):
+            taken = self.layout.names()
+            return {name: column for name, column in sample.numbers.items() if name not in taken}
+        parameters = sample.labels(self.layout.parameter)
+        values = sample.cells[self.layout.value]
+        reader = NumberReader(sample.settings.get("decimal", "."), text_file=sample.text_file)
+        readings = {}
+        for name in parameters.drop_nulls().unique(maintain_order=True):
+            parsed = reader.read_one(values.filter(parameters == name), name)
+            if parsed.values.count() >= len(parsed.unreadable):
+                readings[name] = without_sentinels(parsed.values)
+        return readings
 
+    def is_signal(self, name: str) -> bool:
+        return self.kind == "trace" and name in self.varying
 
-def _wafer(sample: Sample, names: list[str], lot: str | None) -> str | None:
-    if proper := v.first(v.WAFER_ID, names):
-        return proper
-    position = v.first(v.POSITION, names)
-    others = [name for name in v.named(v.OTHER_ID, names) if not v.fits(v.CONTEXT + v.SITE, name)]
-    if position is None:
-        return next(
-            (name for name in others if sample.distinct(name) > min(MAX_CONTEXT, len(sample) / 2)), None
-        )
-    # An id of its own leaves the position in the lot free to be an input.
-    wafers = sample.distinct(*filter(None, (lot, position)))
-    return next(
-        (name for name in others if sample.distinct(name) == wafers > sample.distinct(position)), position
-    )
+    def is_per_site(self, name: str) -> bool:
+        if not self.layout.parameter:
+            return self.kind == "long" and name in self.varying
+        rows = self.sample.labels(self.layout.parameter) == name
+        site = self.layout.site or self.layout.x
+        return site is not None and self.sample.labels(site).filter(rows).count() > 0
 
-
-def _extension(sample: Sample, names: list[str], key: list[str]) -> list[str]:
-    """A category such as the stage, if each wafer has one row for each of its values."""
-    if sample.distinct(*key) > 0.95 * len(sample) or _long_keys(sample):
-        return []
-    few = [name for name in names if name in sample.text or v.fits(v.CONTEXT + v.STEP + v.LOT_LIKE, name)]
-    whole = (name for name in few if name not in key and sample.distinct(*key, name) >= 0.995 * len(sample))
-    return sorted(whole, key=lambda name: name not in sample.text or sample.distinct(name) > MAX_CONTEXT)[:1]
-
-
-def _is_repeating(sample: Sample) -> bool:
-    """Whether the rows look like sites or instants, whatever the ids say."""
-    if _long_keys(sample) or v.first(v.CLOCK, list(sample.numbers)):
-        return True
-    seconds = (times.dt.epoch("s").diff().abs().median() for times in sample.times.values())
-    return any(isinstance(step, float) and step < 10 and len(sample) > 20 for step in seconds)
-
-
-def _long_keys(sample: Sample) -> dict[str, str]:
-    numbers = list(sample.numbers)
-    x, y = v.first(v.X, numbers), v.first(v.Y, numbers)
-    parameter, value = v.first(v.PARAMETER, sample.text), v.first(v.VALUE, sample.names())
-    keys = {"x": x, "y": y} if x and y else {}
-    keys |= (
-        {"site": site} if (site := v.first(v.SITE, sample.names())) and sample.distinct(site) < 1000 else {}
-    )
-    return keys | ({"parameter": parameter, "value": value} if parameter and value else {})
+    def name_in_profile(self, name: str) -> str:
+        """How the profile would refer to a reading as a target."""
+        if self.is_signal(name):
+            return f"{name}_mean"
+        return f"{name}_*" if self.is_per_site(name) else name
 
 
 def find_table(sample: Sample, ids: Ids) -> Table:
-    key = ids.key(sample)
-    if ROW_NUMBER in ids.wafer or len(sample) < 1.5 * sample.distinct(*key):
-        return Table(sample, "wide")
-    varying = _varying(sample, key)
-    if keys := _long_keys(sample):
-        readings = sample.distinct(*key, *(name for role, name in keys.items() if role != "value"))
-        return Table(sample, "long", keys, tuple(varying), repeated=len(sample) > 1.5 * readings)
-    clock = next((name for name in sample.times if name in varying), None) or v.first(v.CLOCK, varying)
-    if clock is None or len(sample) < MIN_TRACE_ROWS * sample.distinct(*key):
-        return Table(sample, "wide")
-    step = next((name for name in v.named(v.STEP, varying) if sample.distinct(name) <= MAX_STEPS), None)
-    return Table(sample, "trace", {"clock": clock} | ({"step": step} if step else {}), tuple(varying))
+    wide = Table(sample, "wide")
+    if ROW_NUMBER in ids.wafer:
+        return wide
+    id_columns = ids.columns_in(sample)
+    wafers = sample.count_distinct(*id_columns)
+    if len(sample) < MANY_ROWS * wafers:
+        return wide
+    varying = _varying_columns(sample, id_columns)
+
+    if long := find_long_columns(sample):
+        labels = [name for name in (long.x, long.y, long.site, long.parameter) if name]
+        readings = sample.count_distinct(*id_columns, *labels)
+        repeated = len(sample) > MANY_ROWS * readings
+        return Table(sample, "long", layout=long, varying=varying, repeated=repeated)
+
+    varying_time = next((name for name in sample.times if name in varying), None)
+    clock = varying_time or vocabulary.CLOCK.best_in(varying)
+    if clock is None or len(sample) < MIN_TRACE_ROWS * wafers:
+        return wide
+    steps = (name for name in vocabulary.STEP.all_in(varying) if sample.count_distinct(name) <= MAX_STEPS)
+    layout = LayoutColumns(clock=clock, step=next(steps, None))
+    return Table(sample, "trace", layout=layout, varying=varying)
 
 
-def _varying(sample: Sample, key: list[str]) -> list[str]:
-    names = [name for name in sample.names() if name not in key]
-    ids = {f"key{at}": sample.labels(name) for at, name in enumerate(key)}
-    frame = pl.DataFrame(ids | {str(at): sample.cells[name] for at, name in enumerate(names)})
-    changes = frame.group_by(list(ids)).agg(pl.all().drop_nulls().n_unique() > 1)
-    return [name for at, name in enumerate(names) if 20 * changes[str(at)].sum() > changes.height]
+def find_long_columns(sample: Sample) -> LayoutColumns | None:
+    """None if no column is named like a site, a coordinate or a parameter."""
+    x = vocabulary.X.best_in(list(sample.numbers))
+    y = vocabulary.Y.best_in(list(sample.numbers))
+    if not (x and y):
+        x = y = None
+    site = vocabulary.SITE.best_in(sample.names())
+    if site and sample.count_distinct(site) > MAX_SITES:
+        site = None
+    parameter = vocabulary.PARAMETER.best_in(sample.text)
+    value = vocabulary.VALUE.best_in(sample.names())
+    if not (parameter and value):
+        parameter = value = None
+    if not (x or site or parameter):
+        return None
+    return LayoutColumns(x=x, y=y, site=site, parameter=parameter, value=value)
 
 
-def site_settings(table: Table, values: Sequence[str]) -> dict[str, Any]:
-    """The profile's `long.sites`."""
-    keys = table.keys
-    settings: dict[str, Any] = {"name": keys["site"]} if "site" in keys else {}
-    if "x" in keys:
-        reach = table.sample.numbers[keys["x"]].abs().fill_null(0).to_numpy().max()
-        stated = v.unit_in(keys["x"]).lower()
-        unit = stated if stated in ("m", "cm", "mm", "um", "µm", "nm") else "µm" if reach > 1000 else "mm"
-        settings |= {"x": keys["x"], "y": keys["y"], "unit": unit}
-    return settings | ({"values": list(values)} if settings and values else {})
+def _varying_columns(sample: Sample, id_columns: list[str]) -> tuple[str, ...]:
+    # Columns go by position here, since polars reads a name like ^P$ as a pattern.
+    names = [name for name in sample.names() if name not in id_columns]
+    ids = {f"id{position}": sample.labels(name) for position, name in enumerate(id_columns)}
+    others = {str(position): sample.cells[name] for position, name in enumerate(names)}
+    changes = pl.DataFrame(ids | others).group_by(list(ids)).agg(pl.all().drop_nulls().n_unique() > 1)
+    least = changes.height / VARIES_IN_ONE_OF
+    return tuple(name for position, name in enumerate(names) if changes[str(position)].sum() > least)

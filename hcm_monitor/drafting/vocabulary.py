@@ -1,51 +1,76 @@
-"""What fabs call things. Each pattern is matched against a column name's words."""
+"""What fabs call things."""
 
 import re
+from collections.abc import Sequence
+
+
+class Term:
+    """The ways to name one thing, best first. Each pattern is matched against a column name's words."""
+
+    def __init__(self, *patterns: str) -> None:
+        self.patterns = patterns
+
+    def fits(self, name: str) -> bool:
+        return any(re.fullmatch(pattern, _words(name)) for pattern in self.patterns)
+
+    def all_in(self, names: Sequence[str]) -> list[str]:
+        """The names that fit, best first."""
+        found = []
+        for pattern in self.patterns:
+            found += [name for name in names if re.fullmatch(pattern, _words(name))]
+        return list(dict.fromkeys(found))
+
+    def best_in(self, names: Sequence[str]) -> str | None:
+        found = self.all_in(names)
+        return found[0] if found else None
+
 
 _ID = r"( ?(id|no|nr|num|number|name|code|key))?"
+_AXIS = r"((site|pos|position|die) )?{}( (pos|position|coord))?( (mm|cm|um|μm|m))?"
 _GEOMETRY = (
     r"bow|warp|ttv|ltv|thk|thick|thickness|flatness|sfqr|gbir|sori|removal|removed|stepheight|roughness"
 )
 
-# The first pattern of a list that fits a column wins.
-LOT = [rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge){_ID}"]
-LOT_LIKE = [rf"(cassette|carrier|foup|run|period|experiment){_ID}"]
-WAFER_ID = [r"(wafer|wfr|wf|substrate) ?(id|name|key|serial)", r"(\w+ )+wafer ?id"]
-POSITION = [rf"(wafer|wfr|wf|웨이퍼){_ID}", rf"slot{_ID}"]
-OTHER_ID = [rf"(serial|sample|part|unit|scribe|row){_ID}", r"(\w+ )*(id|key)"]
-TIME = [r".*\b(process|processed|start|started)\b.*", r".*"]
-TIME_NUMBER = [r"(time ?stamp|date ?time|date|time|epoch)", r".*\b(timestamp|date|at)"]
-CLOCK = [r"(t|time|elapsed|elapsed time|seconds|timestamp)( (s|sec|seconds))?"]
-STEP = [rf"((recipe|process) )?(step|phase){_ID}", rf"(chamber|stage|state){_ID}"]
-SITE = [rf"(site|position|pos|point|location){_ID}"]
-X, Y = ([rf"((site|pos|position|die) )?{axis}( (pos|position|coord))?( (mm|cm|um|μm|m))?"] for axis in "xy")
-PARAMETER = [r"(parameter|param|item|variable|metric|sensor|signal|tag|measurement)( ?(id|name))?", r"name"]
-VALUE = [r"(value|val|reading|result)", r"\w+ value"]
-CONTEXT = [rf"(tool|machine|equipment|eqp|chamber|product|recipe|stage|head|platen|line)( group| type)?{_ID}"]
-ID_LIKE = [r"(\w+ )*(id|key|serial|uuid)", r"index|idx|row", r"unnamed \d+"]
-VERDICT = [r".*\b(grade|result|disposition|verdict|judge|judgement|bin|fail|fault|defect|yield|label)\b.*"]
-FINISHED = [rf".*\b({_GEOMETRY}|post(?!ion)[a-z]*|final|after|outgoing)\b.*"]
-UPSTREAM = [r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|in|upstream|target|setpoint|pad|carrier)\b.*"]
+# Ids
+LOT = Term(rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge){_ID}")
+LOT_STAND_IN = Term(rf"(cassette|carrier|foup|run|period|experiment){_ID}")
+WAFER_ID = Term(r"(wafer|wfr|wf|substrate) ?(id|name|key|serial)", r"(\w+ )+wafer ?id")
+SLOT = Term(rf"(wafer|wfr|wf|웨이퍼){_ID}", rf"slot{_ID}")  # a wafer's number within its lot
+WAFER_STAND_IN = Term(rf"(serial|sample|part|unit|scribe|row){_ID}", r"(\w+ )*(id|key)")
+ID_OR_COUNTER = Term(r"(\w+ )*(id|key|serial|uuid)", r"index|idx|row", r"unnamed \d+")
+
+# Times
+PROCESS_TIME = Term(r".*\b(process|processed|start|started)\b.*", r".*")
+TIME_AS_NUMBER = Term(r"(time ?stamp|date ?time|date|time|epoch)", r".*\b(timestamp|date|at)")
+CLOCK = Term(r"(t|time|elapsed|elapsed time|seconds|timestamp)( (s|sec|seconds))?")
+
+# What a row of a trace or a long table is a reading of
+STEP = Term(rf"((recipe|process) )?(step|phase){_ID}", rf"(chamber|stage|state){_ID}")
+SITE = Term(rf"(site|position|pos|point|location){_ID}")
+X = Term(_AXIS.format("x"))
+Y = Term(_AXIS.format("y"))
+PARAMETER = Term(
+    r"(parameter|param|item|variable|metric|sensor|signal|tag|measurement)( ?(id|name))?", "name"
+)
+VALUE = Term(r"(value|val|reading|result)", r"\w+ value")
+
+# What is known before the wafer is measured, and what is not
+CONTEXT = Term(
+    rf"(tool|machine|equipment|eqp|chamber|product|recipe|stage|head|platen|line)( group| type)?{_ID}"
+)
+UPSTREAM = Term(
+    r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|in|upstream|target|setpoint|pad|carrier)\b.*"
+)
+VERDICT = Term(
+    r".*\b(grade|result|disposition|verdict|judge|judgement|bin|fail|fault|defect|yield|label)\b.*"
+)
+FINISHED = Term(rf".*\b({_GEOMETRY}|post(?!ion)[a-z]*|final|after|outgoing)\b.*")
 
 
-def words(name: str) -> str:
+def _words(name: str) -> str:
     """`WaferID`, `wafer_id` and `Wafer ID ` all give `wafer id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
-
-
-def fits(patterns: list[str], name: str) -> bool:
-    return any(re.fullmatch(pattern, words(name)) for pattern in patterns)
-
-
-def named(patterns: list[str], names: list[str]) -> list[str]:
-    """The names that fit, best first."""
-    found = (name for pattern in patterns for name in names if fits([pattern], name))
-    return list(dict.fromkeys(found))
-
-
-def first(patterns: list[str], names: list[str]) -> str | None:
-    return next(iter(named(patterns, names)), None)
 
 
 def unit_in(name: str) -> str:
@@ -54,7 +79,7 @@ def unit_in(name: str) -> str:
     return (found[1] or found[2]) if found else ""
 
 
-def place_in(name: str) -> tuple[float, float] | None:
-    """The coordinates in `thk_x-19_y38`."""
+def coordinates_in(name: str) -> list[float] | None:
+    """The x and y in `thk_x-19_y38`."""
     found = re.search(r"(?<![a-z])x[=_]?(-?\d+(?:\.\d+)?)[_ ,]*y[=_]?(-?\d+(?:\.\d+)?)", name.lower())
-    return (float(found[1]), float(found[2])) if found else None
+    return [float(found[1]), float(found[2])] if found else None

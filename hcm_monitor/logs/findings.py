@@ -5,41 +5,43 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.files.raw import MAX_COLUMNS
+from hcm_monitor.logs.names import MAX_COLUMNS
 from hcm_monitor.profile import fold
 
-MAX_CATEGORIES = 2_000
+MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
 
 
 @dataclass
 class Findings:
     rows_read: int = 0
-    set_aside: Counter[str] = field(default_factory=Counter)
-    names: dict[str, str] = field(
-        default_factory=dict
-    )  # folded to spelled: the wafer table's possible columns
-    others: set[str] = field(default_factory=set)  # headers, for suggestions
+    set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    # The columns that the table of wafers can have: from the folded name to its spelling.
+    available: dict[str, str] = field(default_factory=dict)
+    seen_names: set[str] = field(default_factory=set)  # headers and parameters, for suggestions
     signals: set[str] = field(default_factory=set)
     steps: set[str] = field(default_factory=set)
-    sites: dict[str, tuple[float, float]] = field(default_factory=dict)
+    sites: dict[str, tuple[float, float]] = field(default_factory=dict)  # x and y in mm, by folded name
     categories: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     unreadable: Counter[str] = field(default_factory=Counter)  # cells, by column
-    examples: dict[str, str] = field(default_factory=dict)
-    zoned: dict[bool, str] = field(default_factory=dict)  # a file of each kind
+    unreadable_examples: dict[str, str] = field(default_factory=dict)
+    file_with_zone: str | None = None  # the first whose times have a time zone
+    file_without_zone: str | None = None
     lots_by_file: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    incomplete: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)  # files
     notes: list[str] = field(default_factory=list)
 
-    def offer(self, names: Iterable[str]) -> None:
+    def add_available(self, names: Iterable[str]) -> None:
+        """Of several spellings the first in the alphabet stands, whatever the order of the files."""
         for name in map(str.strip, names):
-            self.names[fold(name)] = min(name, self.names.get(fold(name), name))
-        if len(self.names) > MAX_COLUMNS:
+            known = self.available.get(fold(name), name)
+            self.available[fold(name)] = min(name, known)
+        if len(self.available) > MAX_COLUMNS:
             raise HcmError(
                 f"The logs give more than {MAX_COLUMNS:,} columns.",
                 "Check that the step, site and parameter columns repeat from wafer to wafer.",
             )
 
-    def count_categories(self, column: str, values: Iterable[str]) -> None:
+    def add_categories(self, column: str, values: Iterable[str]) -> None:
         self.categories[column].update(values)
         if len(self.categories[column]) > MAX_CATEGORIES:
             raise HcmError(
@@ -47,24 +49,28 @@ class Findings:
                 "A context, step or class takes few values: leave it out, or group it under derived.",
             )
 
-    def locate(self, name: str, place: tuple[float, float]) -> None:
-        self.sites[fold(name)] = min(place, self.sites.get(fold(name), place))
+    def add_site(self, name: str, position: tuple[float, float]) -> None:
+        """Of several positions the lowest stands, whatever the order of the files."""
+        known = self.sites.get(fold(name), position)
+        self.sites[fold(name)] = min(position, known)
 
-    def absorb(self, other: "Findings") -> None:
-        self.rows_read += other.rows_read
-        self.set_aside += other.set_aside
-        self.offer(other.names.values())
-        self.others |= other.others
-        self.signals |= other.signals
-        self.steps |= other.steps
-        for name, place in other.sites.items():
-            self.locate(name, place)
-        for column, values in other.categories.items():
-            self.count_categories(column, values)
-        self.unreadable += other.unreadable
-        self.examples = other.examples | self.examples
-        self.zoned = other.zoned | self.zoned
-        for file, lots in other.lots_by_file.items():
+    def merge(self, later: "Findings") -> None:
+        self.rows_read += later.rows_read
+        self.set_aside += later.set_aside
+        self.add_available(later.available.values())
+        self.seen_names |= later.seen_names
+        self.signals |= later.signals
+        self.steps |= later.steps
+        for name, position in later.sites.items():
+            self.add_site(name, position)
+        for column, values in later.categories.items():
+            self.add_categories(column, values)
+        self.unreadable += later.unreadable
+        for column, example in later.unreadable_examples.items():
+            self.unreadable_examples.setdefault(column, example)
+        self.file_with_zone = self.file_with_zone or later.file_with_zone
+        self.file_without_zone = self.file_without_zone or later.file_without_zone
+        for file, lots in later.lots_by_file.items():
             self.lots_by_file[file] |= lots
-        self.incomplete += other.incomplete
-        self.notes += other.notes
+        self.incomplete += later.incomplete
+        self.notes += later.notes

@@ -46,9 +46,8 @@ def test_the_position_stays_an_input_and_another_map_does_not():
 
 
 def test_a_wafer_with_two_stages_needs_both_in_its_id():
-    rows = (
-        line(20, 2).drop("wafer").rename({"lot": "WaferID"}).with_columns(stage=pl.format("s{}", NUMBER % 2))
-    )
+    rows = line(20, 2).drop("wafer").rename({"lot": "WaferID"})
+    rows = rows.with_columns(stage=pl.format("s{}", NUMBER % 2))
     assert init(rows, "thk_1").profile.columns.wafer == ("WaferID", "stage")
 
 

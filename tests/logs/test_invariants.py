@@ -1,5 +1,6 @@
 """Neither order, nor batching, nor a cluster changes what is read."""
 
+import math
 import os
 import time
 from datetime import timedelta
@@ -15,8 +16,7 @@ from hcm_monitor import cluster
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import open_logs
 from hcm_monitor.logs.files import raw
-from hcm_monitor.logs.passes import buckets as store
-from hcm_monitor.logs.passes import reduce, scan
+from hcm_monitor.logs.passes import buckets, pieces, reduce
 
 
 def messy(rows, rng, column):
@@ -35,7 +35,7 @@ def messy(rows, rng, column):
 
 def scatter(rows, folder, rng, files=3):
     folder.mkdir(parents=True)
-    for at, piece in enumerate(rows.iter_slices(-(-rows.height // files))):
+    for at, piece in enumerate(rows.iter_slices(math.ceil(rows.height / files))):
         piece = piece.select(rng.permutation(piece.columns).tolist())
         if at == 1:
             piece.write_csv(folder / f"{at}.csv")
@@ -49,11 +49,11 @@ def case(layout, seed):
     if layout == "traces":
         rows, sites = traces(6, 3, seed=seed)
         return messy(rows, rng, "power"), messy(sites, rng, "thk"), profile(**TRACED)
-    rows, gauge = line(12, seed=seed), line(13, seed=seed).select("lot", "wafer", "thk_1", "thk_2")
-    rows, gauge = rows.drop("thk_1", "thk_2"), messy(gauge, rng, "thk_1")
+    rows = line(12, seed=seed).drop("thk_1", "thk_2")
+    gauge = messy(line(13, seed=seed).select("lot", "wafer", "thk_1", "thk_2"), rng, "thk_1")
     if layout == "wide":
         return messy(rows, rng, "s_1"), gauge, profile()
-    long = {"parameters": {"name": "variable", "value": "value"}, "repeats": ["last", "mean"][seed % 2]}
+    long = {"parameters": {"name": "variable", "value": "value"}, "repeats": "mean" if seed % 2 else "last"}
     return messy(rows.unpivot(index=["lot", "wafer", "at", "tool"]), rng, "value"), gauge, profile(long=long)
 
 
@@ -64,9 +64,9 @@ def saved_case(layout, seed, folder, shuffle=0):
 
 
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(scan, "BUCKET_CELLS", 900)
-    monkeypatch.setattr(scan, "TASK_CELLS", 500)
-    monkeypatch.setattr(store, "BUFFER_BYTES", 2000)
+    monkeypatch.setattr(pieces, "BUCKET_CELLS", 900)
+    monkeypatch.setattr(pieces, "TASK_CELLS", 500)
+    monkeypatch.setattr(buckets, "BUFFER_BYTES", 2000)
     monkeypatch.setattr(raw, "BATCH_CELLS", 1)
     monkeypatch.setattr(reduce, "PART_WAFERS", 8)
 
@@ -148,7 +148,7 @@ def test_a_cluster_reads_what_one_process_reads_even_if_workers_die(tmp_path, sc
         def deadly(function, items):
             return runner(partial(die_once, function), items)
 
-        deadly.threads = cluster.slots(runner)
+        deadly.threads = cluster.thread_count(runner)
         for each in (runner, deadly):
             shared, again = read(logs, stated, metrology=gauge, runner=each)
             assert_frame_equal(table, shared, check_exact=True)
@@ -157,9 +157,14 @@ def test_a_cluster_reads_what_one_process_reads_even_if_workers_die(tmp_path, sc
 
 
 def test_a_cluster_keeps_order_and_passes_messages_on(tmp_path, scheduler):
+    def slow_if_odd(number):
+        if number % 2:
+            time.sleep(0.02)
+        return number
+
     (tmp_path / "a.csv").write_text("other,columns\n1,2\n")
     with cluster.connect(scheduler) as runner:
-        assert list(runner(lambda at: time.sleep(0.02 * (at % 2)) or at, range(20))) == list(range(20))
+        assert list(runner(slow_if_odd, range(20))) == list(range(20))
         with pytest.raises(HcmError, match=r"a\.csv: There is no column 'wafer'"):
             read(tmp_path, runner=runner)
 

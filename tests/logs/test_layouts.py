@@ -27,15 +27,15 @@ def test_metrology_joins_whatever_type_the_ids_have(spelled):
 
 
 def test_unmatched_metrology_is_reported_or_kept_last():
-    logs, metrology = line().select(SENSORS).tail(10), line().select(MEASURED)
+    logs = line().select(SENSORS).tail(10)
+    metrology = line().select(MEASURED)
     table, account = read(logs, metrology=metrology)
     assert (table.height, account.metrology_matched, account.metrology_unmatched) == (10, 10, 2)
     assert "L00 01, L00 02" in account.notes[0]
     table, _ = read(logs, metrology=metrology, keep_unmatched=True)
     assert table["logged"].to_list() == [True] * 10 + [False] * 2
-    alone, _ = read(
-        [], read_logs(line(), profile())[1], metrology=metrology, keep_unmatched=True, scoring=True
-    )
+    _, resolved, _ = read_logs(line(), profile())
+    alone, _ = read([], resolved, metrology=metrology, keep_unmatched=True, scoring=True)
     assert alone["thk_1"].equals(line()["thk_1"]) and not alone["logged"].any()
 
 
@@ -48,9 +48,8 @@ def test_metrology_in_the_logs_folder_is_not_read_as_a_log(tmp_path):
 def test_tables_with_different_columns_are_joined_side_by_side():
     clean = line()
     gauges = [clean.select("lot", "wafer", name) for name in ("thk_1", "thk_2")]
-    assert_reads_as(
-        [clean.select(SENSORS).drop("s_2"), clean.select("lot", "wafer", "s_2")], clean, metrology=gauges
-    )
+    logs = [clean.select(SENSORS).drop("s_2"), clean.select("lot", "wafer", "s_2")]
+    assert_reads_as(logs, clean, metrology=gauges)
 
 
 def test_a_duplicate_counts_once_and_a_rework_replaces_the_whole_row():
@@ -172,8 +171,7 @@ def test_a_night_has_the_columns_of_training_whatever_steps_it_has():
     rows, sites = traces()
     trained, resolved, _ = read_logs(rows, profile(**TRACED), metrology=sites)
     stored = Profile.model_validate_json(resolved.model_dump_json())
-    night, again, account = read_logs(
-        rows.with_columns(pl.col("step").replace("ramp", "new")), stored, scoring=True
-    )
+    renamed = rows.with_columns(pl.col("step").replace("ramp", "new"))
+    night, again, account = read_logs(renamed, stored, scoring=True)
     assert (night.values.schema, again) == (trained.values.schema, resolved)
     assert "power_ramp_mean" in account.absent

@@ -21,9 +21,9 @@ SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=Non
 
 
 def csv(frame=None, **options):
-    return (line() if frame is None else frame).write_csv(
-        **{"datetime_format": "%Y-%m-%d %H:%M:%S"} | options
-    )
+    frame = line() if frame is None else frame
+    options.setdefault("datetime_format", "%Y-%m-%d %H:%M:%S")
+    return frame.write_csv(**options)
 
 
 def saved(tmp_path, content, name="night.csv"):
@@ -65,15 +65,14 @@ def test_an_ordinary_file_reads_as_a_clean_one(tmp_path, content):
 
 
 def test_chunks_do_not_cut_a_quoted_cell(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK", 150)
+    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 150)
     assert_reads_as(saved(tmp_path, csv(line().with_columns(note=pl.lit('two\nlines, "quoted"')))), line())
 
 
 def test_ids_keep_their_spelling(tmp_path):
     lots = ["00123", "0123", "12345.10", "12345.1", "1E5", "NA"]
-    assert (
-        read(saved(tmp_path, csv(line(6, 1).with_columns(lot=pl.Series(lots)))))[0]["lot"].to_list() == lots
-    )
+    table, _ = read(saved(tmp_path, csv(line(6, 1).with_columns(lot=pl.Series(lots)))))
+    assert table["lot"].to_list() == lots
 
 
 def test_cells_that_are_no_numbers_are_missing_and_counted(tmp_path):
@@ -93,11 +92,8 @@ def test_cells_that_are_no_numbers_are_missing_and_counted(tmp_path):
     ],
 )
 def test_an_ambiguous_column_asks_for_its_format(tmp_path, changes, message, remedy, column, value):
-    rows = (
-        line(1, 2)
-        .with_columns(s_2=1, thk_1=1, thk_2=1)
-        .with_columns(**{k: pl.lit(v) for k, v in changes.items()})
-    )
+    rows = line(1, 2).with_columns(s_2=1, thk_1=1, thk_2=1)
+    rows = rows.with_columns(pl.lit(cell).alias(name) for name, cell in changes.items())
     path = saved(tmp_path, csv(rows))
     with pytest.raises(HcmError, match=rf"night\.csv: Column '{next(iter(changes))}'.*{message}"):
         read(path)
@@ -199,8 +195,8 @@ def test_a_file_name_or_a_row_can_be_the_wafer(tmp_path):
 @given(st.lists(st.integers(-(10**9), 10**9), min_size=1), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_survive_any_grouping(cents, marks):
     cells = [f"{cent / 100:,.2f}".translate(str.maketrans(",.", marks)) for cent in cents]
-    numbers, failed = NumberReader(None, "text").read({"a": pl.Series(cells)})["a"]
-    assert (numbers.to_list(), len(failed)) == ([cent / 100 for cent in cents], 0)
+    parsed = NumberReader(None, text_file=True).read_one(pl.Series(cells), "a")
+    assert (parsed.values.to_list(), len(parsed.unreadable)) == ([cent / 100 for cent in cents], 0)
 
 
 @SEEDED
@@ -210,10 +206,9 @@ def test_numbers_survive_any_grouping(cents, marks):
 )
 def test_a_time_is_read_right_or_asked_about(times, written):
     times = [time.replace(microsecond=0) for time in times]
+    cells = pl.Series([time.strftime(written) for time in times])
     try:
-        found, _ = TimeReader(FileSettings()).read(
-            pl.Series([time.strftime(written) for time in times]), "at"
-        )
+        found = TimeReader(FileSettings()).read(cells, "at").values
     except HcmError:
         assert "/" in written and all(time.day <= 12 for time in times)
     else:

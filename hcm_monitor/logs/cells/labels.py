@@ -7,6 +7,7 @@ import polars as pl
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import Derived, Limits, fold
 
+EXCEL_QUOTED = r'^="(.*)"$'  # how an export keeps Excel from dropping leading zeros
 _NO_LABEL = ["", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N", "#REF!", "#VALUE!"]
 _PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
 
@@ -14,9 +15,8 @@ _PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
 def as_text(cells: pl.Series, name: str) -> pl.Series:
     """Stripped text, with null for an empty cell."""
     if cells.dtype.is_nested() or cells.dtype == pl.Object:
-        raise HcmError(
-            f"Column {name!r} holds lists or objects.", "Export one value per cell, or leave it out."
-        )
+        cause = f"Column {name!r} holds lists or objects."
+        raise HcmError(cause, "Export one value per cell, or leave it out.")
     try:
         text = cells.cast(pl.String).str.strip_chars(_PADDING)
     except pl.exceptions.PolarsError:
@@ -30,37 +30,44 @@ def to_labels(cells: pl.Series, name: str) -> pl.Series:
         return cells.cast(pl.String)
     if cells.dtype.is_float():
         whole = cells.cast(pl.Int64, strict=False)
-        return whole.cast(pl.String).zip_with(
-            (whole == cells).fill_null(False), cells.fill_nan(None).cast(pl.String)
-        )
+        is_whole = (whole == cells).fill_null(False)
+        with_fraction = cells.fill_nan(None).cast(pl.String)
+        return whole.cast(pl.String).zip_with(is_whole, with_fraction)
     text = as_text(cells, name)
     if cells.dtype == pl.Decimal:
         return text.str.replace(r"\.0+$", "")
     distinct = text.unique().drop_nulls()
-    clean = _spelled_alike(distinct)
-    return text if clean.equals(distinct) else text.replace(distinct, clean)
+    standard = _standard_spelling(distinct)
+    return text if standard.equals(distinct) else text.replace(distinct, standard)
 
 
-def _spelled_alike(text: pl.Series) -> pl.Series:
-    text = text.str.normalize("NFC").str.replace(r'^="(.*)"$', "$1").str.replace(r"^(-?\d+)\.0$", "$1")
-    text = text.str.replace(r"^(TRUE|True)$", "true").str.replace(r"^(FALSE|False)$", "false")
+def _standard_spelling(text: pl.Series) -> pl.Series:
+    text = text.str.normalize("NFC")
+    text = text.str.replace(EXCEL_QUOTED, "$1")
+    text = text.str.replace(r"^(-?\d+)\.0$", "$1")
+    text = text.str.replace(r"^(TRUE|True)$", "true")
+    text = text.str.replace(r"^(FALSE|False)$", "false")
     return text.set(text.is_in(_NO_LABEL), None)
 
 
-def folded(labels: pl.Series) -> pl.Series:
+def fold_labels(labels: pl.Series) -> pl.Series:
     """Labels that become part of a column's name are compared as names are."""
     distinct = labels.drop_nulls().unique()
-    return labels.replace(distinct, pl.Series([fold(label) for label in distinct], dtype=pl.String))
+    folded = pl.Series([fold(label) for label in distinct], dtype=pl.String)
+    return labels.replace(distinct, folded)
 
 
-def grouped(rule: Derived, labels: pl.Series, numbers: pl.Series | None) -> pl.Series:
-    """The first group that fits. With lists only, a value in no group stays as it is."""
+def group_names(rule: Derived, labels: pl.Series, numbers: pl.Series | None) -> pl.Series:
+    """The first group that fits each cell. With lists only, a value in no group stays as it is."""
     choices = []
     for name, group in rule.groups.items():
         if isinstance(group, Limits):
             lower = -math.inf if group.lower is None else group.lower
-            fits = pl.lit(numbers).is_between(lower, math.inf if group.upper is None else group.upper, "left")
+            upper = math.inf if group.upper is None else group.upper
+            fits = pl.lit(numbers).is_between(lower, upper, closed="left")
         else:
-            fits = pl.lit(labels).is_in(_spelled_alike(pl.Series(group, dtype=pl.String)).to_list())
+            members = _standard_spelling(pl.Series(group, dtype=pl.String))
+            fits = pl.lit(labels).is_in(members.to_list())
         choices.append(pl.when(fits).then(pl.lit(name)))
-    return pl.select(pl.coalesce(*choices, labels if numbers is None else None)).to_series()
+    ungrouped = labels if numbers is None else None
+    return pl.select(pl.coalesce(*choices, ungrouped)).to_series()

@@ -1,117 +1,156 @@
 """Cells to numbers. The decimal mark is decided for a column, never for a cell."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.cells.labels import as_text
-from hcm_monitor.logs.files.raw import Format
+from hcm_monitor.logs.cells.labels import EXCEL_QUOTED, as_text
+from hcm_monitor.logs.cells.parsed import NO_READING, Parsed
 
 OVERLOAD = 1e30  # instruments report "out of range" as 9.9e37
-NO_READING = (
-    r"(?i)^(|n\.?/?a\.?|#n/?a|<na>|-?nan|nat|null|none|nil|missing|no data|\\n|[-–—?.]+|[+-]?inf(inity)?"
-    r"|#(div/0!|value!|ref!|name\?|num!|null!))$"
-)
+MICROS_PER_SECOND = 1e6
 _EXPONENT = r"([eE][+-]?\d+)?"
-_WRITTEN = {
+# A number with each decimal mark, and perhaps the other mark between its thousands.
+_NUMBER_WITH = {
     ".": rf"^[+-]?((\d+|[1-9]\d{{0,2}}(,\d{{2,3}})*,\d{{3}})(\.\d*)?|\.\d+){_EXPONENT}$",
     ",": rf"^[+-]?((\d+|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d*)?|,\d+){_EXPONENT}$",
 }
+_AMBIGUOUS = rf"^[+-]?[1-9]\d{{0,2}}[.,]\d{{3}}{_EXPONENT}$"  # 1,234 or 1.234
+_SPACED_THOUSANDS = r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$"  # 1 234,5 or 1'234.5
+_ACCOUNTANTS_MINUS = r"^([\d.,]+)-$|^\(([\d.,]+)\)$"  # 12- or (12)
 
 
 class NumberReader:
     """Reads the batches of one file, and remembers the decimal marks that it has seen."""
 
-    def __init__(self, stated: str | None, kind: Format) -> None:
-        self.stated, self.kind = stated, kind
-        self.marks: dict[str, str] = {}
+    def __init__(self, stated_mark: str | None, *, text_file: bool) -> None:
+        self.stated_mark = stated_mark
+        self.text_file = text_file
+        self.marks: dict[str, str] = {}  # by column
 
-    def read(self, columns: Mapping[str, pl.Series]) -> dict[str, tuple[pl.Series, pl.Series]]:
-        """For each column its numbers, and the cells that hold something else."""
-        text = {name: as_text(cells, name) for name, cells in columns.items() if not _is_number(cells, name)}
-        plain = {name: cells.cast(pl.Float64, strict=False) for name, cells in text.items()}
-        odd = {name: _tidy(text[name]) for name in text if plain[name].null_count() > text[name].null_count()}
-        commas = self.stated == "," or "," in self.marks.values()
-        if commas or any(cells.str.contains(",", literal=True).any() for cells in odd.values()):
-            odd = text | odd
-            for name, cells in odd.items():
-                self._learn(name, cells)
-        nothing = pl.Series(dtype=pl.String)
-        return {
-            name: _parse(odd[name], self._mark(name, odd[name]))
-            if name in odd
-            else (plain[name] if name in plain else _widen(cells), nothing)
-            for name, cells in columns.items()
+    def read(self, columns: Mapping[str, pl.Series]) -> dict[str, Parsed]:
+        """Columns are read together, since one's decimal mark can decide another's."""
+        text = {name: as_text(cells, name) for name, cells in columns.items() if not _is_numeric(cells, name)}
+        cast = {name: cells.cast(pl.Float64, strict=False) for name, cells in text.items()}
+        cast_failed = [name for name in text if cast[name].null_count() > text[name].null_count()]
+        to_parse = {name: _tidy(text[name]) for name in cast_failed}
+        if self._has_commas(to_parse.values()):
+            to_parse = text | to_parse  # 1.234 casts well, but may now mean 1234
+            for name, cells in to_parse.items():
+                self._learn_mark(name, cells)
+
+        none_unreadable = pl.Series(dtype=pl.String)
+        parsed = {}
+        for name, cells in columns.items():
+            if name in to_parse:
+                mark = self._choose_mark(name, to_parse[name])
+                parsed[name] = _parse(to_parse[name], mark)
+            elif name in cast:
+                parsed[name] = Parsed(cast[name], none_unreadable)
+            else:
+                parsed[name] = Parsed(_as_float(cells), none_unreadable)
+        return parsed
+
+    def read_one(self, cells: pl.Series, name: str) -> Parsed:
+        return self.read({name: cells})[name]
+
+    def _has_commas(self, columns: Iterable[pl.Series]) -> bool:
+        if self.stated_mark == "," or "," in self.marks.values():
+            return True
+        return any(_has_comma(cells) for cells in columns)
+
+    def _learn_mark(self, name: str, cells: pl.Series) -> None:
+        """A cell that is a number with only one of the marks proves that mark."""
+        fits_point = cells.str.contains(_NUMBER_WITH["."])
+        fits_comma = cells.str.contains(_NUMBER_WITH[","])
+        proofs = {
+            ".": cells.filter(fits_point & ~fits_comma),
+            ",": cells.filter(fits_comma & ~fits_point),
         }
-
-    def _learn(self, name: str, cells: pl.Series) -> None:
-        point, comma = (cells.str.contains(_WRITTEN[mark]) for mark in ".,")
-        proof = {".": cells.filter(point & ~comma), ",": cells.filter(comma & ~point)}
-        marks = [mark for mark in proof if len(proof[mark]) or self.marks.get(name) == mark]
-        if len(marks) == 2:
-            example = " and ".join(repr(found[0]) for found in proof.values() if len(found))
-            cause = f"Column {name!r} mixes decimal points and commas ({example})."
+        proven = [mark for mark, proof in proofs.items() if len(proof) or self.marks.get(name) == mark]
+        if len(proven) > 1:
+            examples = " and ".join(repr(proof[0]) for proof in proofs.values() if len(proof))
+            cause = f"Column {name!r} mixes decimal points and commas ({examples})."
             raise HcmError(cause, "Write all of its numbers in one way.")
-        if marks:
-            self.marks[name] = marks[0]
+        if proven:
+            self.marks[name] = proven[0]
 
-    def _mark(self, name: str, cells: pl.Series) -> str:
-        if self.kind != "text" and not cells.str.contains(",", literal=True).any():
+    def _choose_mark(self, name: str, cells: pl.Series) -> str:
+        if not self.text_file and not _has_comma(cells):
             return "."  # a workbook's own numbers, whatever its language
-        if mark := self.marks.get(name, self.stated):
-            return mark
-        unsure = cells.filter(cells.str.contains(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}" + _EXPONENT + "$"))
-        if unsure.is_empty():
+        if known := self.marks.get(name, self.stated_mark):
+            return known
+        ambiguous = cells.filter(cells.str.contains(_AMBIGUOUS))
+        if ambiguous.is_empty():
             return "."
-        others = set(self.marks.values())
-        if unsure.str.contains(",").all() and len(others) == 1:
-            return others.pop()
-        if not unsure.str.contains(",").any() and "," not in others:
+        marks_elsewhere = set(self.marks.values())
+        with_comma = ambiguous.str.contains(",")
+        if with_comma.all() and len(marks_elsewhere) == 1:
+            return marks_elsewhere.pop()
+        if not with_comma.any() and "," not in marks_elsewhere:
             return "."
+        example = ambiguous[0]
         raise HcmError(
-            f"Column {name!r} has numbers like {unsure[0]!r}, whose mark may be for decimals or thousands.",
+            f"Column {name!r} has numbers like {example!r}, whose mark may be for decimals or thousands.",
             'State it in the profile: `files: {decimal: ","}` or `files: {decimal: "."}`.',
         )
 
 
-def without_sentinels(numbers: pl.Series, sentinels: Sequence[float]) -> pl.Series:
+def without_sentinels(numbers: pl.Series, sentinels: Sequence[float] = ()) -> pl.Series:
     """Null for NaN, infinities, overloads and the values that mean "no reading"."""
     values = numbers.to_numpy()
-    absent = ~(np.abs(values) < OVERLOAD)
+    absent = ~(np.abs(values) < OVERLOAD)  # true for NaN too
     for sentinel in sentinels:
-        absent |= (values == sentinel) | (
-            values == float(np.float32(min(max(sentinel, -OVERLOAD), OVERLOAD)))
-        )
+        absent |= values == sentinel
+        absent |= values == _as_stored_in_float32(sentinel)
     if np.count_nonzero(absent) == numbers.null_count():
         return numbers
     return pl.Series(numbers.name, np.where(absent, np.nan, values), nan_to_null=True)
 
 
-def _is_number(cells: pl.Series, name: str) -> bool:
-    kind = cells.dtype
-    if kind.is_temporal() and kind != pl.Duration:
+def _as_stored_in_float32(number: float) -> float:
+    within_range = min(max(number, -OVERLOAD), OVERLOAD)
+    return float(np.float32(within_range))
+
+
+def _is_numeric(cells: pl.Series, name: str) -> bool:
+    dtype = cells.dtype
+    if dtype.is_temporal() and dtype != pl.Duration:
         raise HcmError(f"Column {name!r} holds times, not numbers.", "Make it columns.time, or leave it out.")
-    return kind.is_numeric() or kind in (pl.Boolean, pl.Null, pl.Duration)
+    return dtype.is_numeric() or dtype in (pl.Boolean, pl.Null, pl.Duration)
 
 
-def _widen(cells: pl.Series) -> pl.Series:
+def _as_float(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.Float64:
         return cells
-    return cells.dt.total_microseconds() / 1e6 if cells.dtype == pl.Duration else cells.cast(pl.Float64)
+    if cells.dtype == pl.Duration:
+        return cells.dt.total_microseconds() / MICROS_PER_SECOND
+    return cells.cast(pl.Float64)
+
+
+def _has_comma(text: pl.Series) -> bool:
+    return text.str.contains(",", literal=True).any()
 
 
 def _tidy(text: pl.Series) -> pl.Series:
     """Undo what spreadsheets and typists do to a number without changing its meaning."""
-    text = text.str.normalize("NFKC").str.replace(r'^="(.*)"$', "$1").str.replace(r"^'", "")
-    text = text.str.replace_all("[−–]", "-").str.replace(r"^([\d.,]+)-$|^\(([\d.,]+)\)$", "-$1$2")
-    grouped = text.str.contains(r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$").fill_null(False)
-    text = text.str.replace_all("[ '’]", "").zip_with(grouped, text)
-    return text.str.replace(r"(?i)^true$", "1").str.replace(r"(?i)^false$", "0")
+    text = text.str.normalize("NFKC")
+    text = text.str.replace(EXCEL_QUOTED, "$1")
+    text = text.str.replace(r"^'", "")
+    text = text.str.replace_all("[−–]", "-")
+    text = text.str.replace(_ACCOUNTANTS_MINUS, "-$1$2")
+    is_spaced = text.str.contains(_SPACED_THOUSANDS).fill_null(False)
+    text = text.str.replace_all("[ '’]", "").zip_with(is_spaced, text)
+    text = text.str.replace(r"(?i)^true$", "1")
+    return text.str.replace(r"(?i)^false$", "0")
 
 
-def _parse(text: pl.Series, mark: str) -> tuple[pl.Series, pl.Series]:
-    digits = text.str.replace_all("." if mark == "," else ",", "", literal=True).str.replace(",", ".")
-    numbers = digits.cast(pl.Float64, strict=False).set(~text.str.contains(_WRITTEN[mark]), None)
-    return numbers, text.filter(numbers.is_null() & ~text.str.contains(NO_READING))
+def _parse(text: pl.Series, decimal_mark: str) -> Parsed:
+    thousands_mark = "." if decimal_mark == "," else ","
+    digits = text.str.replace_all(thousands_mark, "", literal=True).str.replace(",", ".")
+    well_formed = text.str.contains(_NUMBER_WITH[decimal_mark])
+    numbers = digits.cast(pl.Float64, strict=False).set(~well_formed, None)
+    unreadable = text.filter(numbers.is_null() & ~text.str.contains(NO_READING))
+    return Parsed(numbers, unreadable)

@@ -1,24 +1,39 @@
 """Cells to times. A time with a zone is moved to the profile's zone; one without stays as written."""
 
 import re
-from datetime import date
+from collections.abc import Mapping
+from datetime import MAXYEAR, MINYEAR, date
 
 import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.cells.labels import as_text
-from hcm_monitor.logs.cells.numbers import NO_READING
+from hcm_monitor.logs.cells.numbers import MICROS_PER_SECOND
+from hcm_monitor.logs.cells.parsed import NO_READING, Parsed
 from hcm_monitor.profile import FileSettings
 
 TIME = pl.Datetime("us")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_PARTS = (
-    r"^(?<day>.*?)(?:(?:[ ,_]+|t)(?:at )?(?<before>오전 |오후 )?"
-    r"(?<h>\d{1,2}):(?<m>\d{2})(?::(?<s>\d{2}(?:[.,]\d+)?))?"
-    r" ?(?<half>[ap])?(?:\.?m\.?)? ?(?<utc>z|utc|gmt)? ?(?:(?<sign>[+-])(?<zh>\d{1,2}):?(?<zm>\d{2})?)?)?$"
+_TIME_PARTS = (
+    r"^(?<day>.*?)"
+    r"(?:(?:[ ,_]+|t)(?:at )?"
+    r"(?<korean_half>오전 |오후 )?"
+    r"(?<hour>\d{1,2}):(?<minute>\d{2})(?::(?<second>\d{2}(?:[.,]\d+)?))?"
+    r" ?(?<half>[ap])?(?:\.?m\.?)?"
+    r" ?(?<utc>z|utc|gmt)?"
+    r" ?(?:(?<sign>[+-])(?<zone_hours>\d{1,2}):?(?<zone_minutes>\d{2})?)?"
+    r")?$"
 )
-_UNITS = {"seconds": 1e6, "milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3, "excel": 86400e6}
+_WITHOUT_COLONS = r"^(\d{8}|\d{4}-\d\d-\d\d)[t _](\d\d)[-.]?(\d\d)[-.]?(\d\d)"  # 20260314_083000
+_WEEKDAY_OR_ORDINAL = r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b"
+_FIRST_SHORT_YEAR = 70  # 70 is 1970, and 69 is 2069
+
+_MICROS_PER = {"seconds": 1e6, "milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3}
+_MICROS_PER_MINUTE = 60_000_000
+_MILLIS_PER_DAY = 86400e3
 _EXCEL_EPOCH = 25569  # days from Excel's day zero to 1970
+
+Days = Mapping[str, date | None]  # by spelling; None if it is no date
 
 
 class TimeReader:
@@ -26,131 +41,182 @@ class TimeReader:
 
     def __init__(self, settings: FileSettings) -> None:
         self.settings = settings
-        self.order: str | None = settings.date_order
-        self.zoned: set[bool] = set()
+        self.date_order: str | None = settings.date_order
+        self.saw_zone = False
+        self.saw_no_zone = False
 
-    def read(self, cells: pl.Series, name: str) -> tuple[pl.Series, pl.Series]:
-        """The times, and the cells that hold something else."""
+    def read(self, cells: pl.Series, name: str) -> Parsed:
+        none_unreadable = pl.Series(dtype=pl.String)
         if cells.dtype in (pl.Datetime, pl.Date):
-            return self._typed(cells), pl.Series(dtype=pl.String)
-        if cells.dtype.is_numeric() and "%" not in (self.settings.time_format or ""):
-            return self._counted(cells.cast(pl.Float64), name), pl.Series(dtype=pl.String)
+            return Parsed(self._from_datetimes(cells), none_unreadable)
+        if cells.dtype.is_numeric() and not self._stated_pattern():
+            return Parsed(self._from_numbers(cells.cast(pl.Float64), name), none_unreadable)
         text = as_text(cells, name)
         text = text.set(text.str.contains(NO_READING), None)
-        times = self._written(text, name)
-        return times, text.filter(times.is_null()).drop_nulls()
+        times = self._from_text(text, name)
+        return Parsed(times, text.filter(times.is_null()).drop_nulls())
 
-    def _typed(self, times: pl.Series) -> pl.Series:
-        zoned = getattr(times.dtype, "time_zone", None) is not None
-        self.zoned.add(zoned)
-        if zoned:
+    def _stated_pattern(self) -> str | None:
+        """files.time_format is either a pattern such as %d/%m/%Y, or a unit."""
+        stated = self.settings.time_format
+        return stated if stated and "%" in stated else None
+
+    def _stated_unit(self) -> str | None:
+        stated = self.settings.time_format
+        return stated if stated in (*_MICROS_PER, "excel") else None
+
+    def _from_datetimes(self, times: pl.Series) -> pl.Series:
+        if getattr(times.dtype, "time_zone", None) is None:
+            self.saw_no_zone = True
+        else:
+            self.saw_zone = True
             times = times.dt.convert_time_zone(self.settings.time_zone or "UTC").dt.replace_time_zone(None)
         times = times.cast(TIME, strict=False)
-        return times.set(~times.dt.year().is_between(1, 9999), None)
+        return times.set(~times.dt.year().is_between(MINYEAR, MAXYEAR), None)
 
-    def _written(self, text: pl.Series, name: str) -> pl.Series:
-        stated = self.settings.time_format or ""
-        if "%" in stated:
-            try:
-                times = text.str.to_datetime(stated.replace(".%f", "%.f"), time_unit="us", strict=False)
-            except pl.exceptions.PolarsError:
-                cause = f"files.time_format {stated!r} is not a complete format."
-                raise HcmError(cause, "Write it as in %d/%m/%Y %H:%M:%S.") from None
+    def _from_text(self, text: pl.Series, name: str) -> pl.Series:
+        if pattern := self._stated_pattern():
+            times = _by_pattern(text, pattern)
             if times.count():  # otherwise this file is written in another way
-                return self._typed(times)
+                return self._from_datetimes(times)
         numbers = text.str.replace(",", ".").cast(pl.Float64, strict=False)
-        if 2 * numbers.count() >= text.count():
-            return self._counted(numbers, name)
-        return self._spelled(text, name)
+        if numbers.count() >= text.count() / 2:
+            return self._from_numbers(numbers, name)
+        return self._from_free_text(text, name)
 
-    def _counted(self, numbers: pl.Series, name: str) -> pl.Series:
+    def _from_numbers(self, numbers: pl.Series, name: str) -> pl.Series:
         numbers = numbers.fill_nan(None)
-        middle = numbers.median()
-        if not isinstance(middle, float):
+        median = numbers.median()
+        if not isinstance(median, float):  # every cell is empty
             return numbers.cast(pl.Int64).cast(TIME)
-        unit = self.settings.time_format if self.settings.time_format in _UNITS else None
-        if unit is None and (1.9e7 < middle < 2.2e7 or 1.9e13 < middle < 2.2e13):
-            digits = numbers.cast(pl.Int64, strict=False).cast(pl.String).str.pad_end(14, "0")
-            return self._typed(digits.str.to_datetime("%Y%m%d%H%M%S", strict=False))
-        unit = unit or _unit_of(middle, name)
+        unit = self._stated_unit()
+        if unit is None and _is_date_in_digits(median):
+            digits = numbers.cast(pl.Int64, strict=False).cast(pl.String)
+            digits = digits.str.pad_end(len("YYYYmmddHHMMSS"), "0")
+            return self._from_datetimes(digits.str.to_datetime("%Y%m%d%H%M%S", strict=False))
+        unit = unit or _guess_unit(median, name)
         if unit == "excel":  # a day's fraction is good to a millisecond
-            milliseconds = ((numbers - _EXCEL_EPOCH) * 86400e3).round()
-            return self._typed((milliseconds * 1000).cast(pl.Int64, strict=False).cast(TIME))
-        micros = (numbers * _UNITS[unit]).round().cast(pl.Int64, strict=False)
-        return self._typed(micros.cast(pl.Datetime("us", "UTC")))
+            millis = ((numbers - _EXCEL_EPOCH) * _MILLIS_PER_DAY).round()
+            micros = (millis * 1000).cast(pl.Int64, strict=False)
+            return self._from_datetimes(micros.cast(TIME))
+        micros = (numbers * _MICROS_PER[unit]).round().cast(pl.Int64, strict=False)
+        return self._from_datetimes(micros.cast(pl.Datetime("us", "UTC")))
 
-    def _spelled(self, text: pl.Series, name: str) -> pl.Series:
-        text = text.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ")
-        text = text.str.replace(r"^(\d{8}|\d{4}-\d\d-\d\d)[t _](\d\d)[-.]?(\d\d)[-.]?(\d\d)", "$1 $2:$3:$4")
-        parts = text.str.extract_groups(_PARTS).struct.unnest()
-        days = self._days(parts["day"].drop_nulls().unique().sort().to_list(), name)
-        day = parts["day"].replace_strict(days, default=None, return_dtype=pl.Date).cast(TIME)
-        clock = parts.select(_since_midnight(), _offset())
-        written = day + clock["since"]
-        zoned = clock["offset"].is_not_null()
-        if (~zoned & written.is_not_null()).any():
-            self.zoned.add(False)
-        if not zoned.any():
-            return written
-        return self._typed((written - clock["offset"]).dt.replace_time_zone("UTC")).zip_with(zoned, written)
+    def _from_free_text(self, text: pl.Series, name: str) -> pl.Series:
+        text = text.str.normalize("NFKC").str.to_lowercase()
+        text = text.str.replace_all(r"\s+", " ")
+        text = text.str.replace(_WITHOUT_COLONS, "$1 $2:$3:$4")
+        parts = text.str.extract_groups(_TIME_PARTS).struct.unnest()
 
-    def _days(self, spellings: list[str], name: str) -> dict[str, date | None]:
-        readings = {text: (_day(text, day_first=True), _day(text, day_first=False)) for text in spellings}
-        if self.order is None:
-            fits = {(bool(one), bool(other)) for one, other in readings.values() if bool(one) != bool(other)}
-            unsure = [text for text, (one, other) in readings.items() if one != other]
-            if len(fits) == 1:
-                self.order = "day_first" if fits.pop()[0] else "month_first"
-            elif unsure and not fits and all(re.match(r"\d+\.\d+\.", text) for text in unsure):
-                self.order = "day_first"  # no country writes month.day.year
-            elif unsure:
-                raise HcmError(
-                    f"Column {name!r} has dates like {unsure[0]!r}: is the day or the month first?",
-                    "State it in the profile: `files: {date_order: day_first}` or `month_first`.",
-                )
-        return {text: pair[self.order == "month_first"] for text, pair in readings.items()}
+        spellings = parts["day"].drop_nulls().unique().sort().to_list()
+        days = self._read_days(spellings, name)
+        midnight = parts["day"].replace_strict(days, default=None, return_dtype=pl.Date).cast(TIME)
+        clock = parts.select(since_midnight=_since_midnight(), offset=_utc_offset())
+        as_written = midnight + clock["since_midnight"]
+
+        has_zone = clock["offset"].is_not_null()
+        if (~has_zone & as_written.is_not_null()).any():
+            self.saw_no_zone = True
+        if not has_zone.any():
+            return as_written
+        in_utc = (as_written - clock["offset"]).dt.replace_time_zone("UTC")
+        return self._from_datetimes(in_utc).zip_with(has_zone, as_written)
+
+    def _read_days(self, spellings: list[str], name: str) -> Days:
+        day_first = {text: _parse_day(text, day_first=True) for text in spellings}
+        month_first = {text: _parse_day(text, day_first=False) for text in spellings}
+        if self.date_order is None:
+            self.date_order = _infer_date_order(day_first, month_first, name)
+        return month_first if self.date_order == "month_first" else day_first
 
 
 def looks_like_times(cells: pl.Series) -> bool:
     if cells.dtype == pl.String:
-        return 2 * int(cells.str.contains(r"\d:\d\d|\d[-/]\d+[-/]\d").sum()) > cells.count()
+        like_times = int(cells.str.contains(r"\d:\d\d|\d[-/]\d+[-/]\d").sum())
+        return like_times > cells.count() / 2
     return cells.dtype in (pl.Datetime, pl.Date)
 
 
-def _unit_of(middle: float, name: str) -> str:
+def to_seconds(times: pl.Series) -> pl.Series:
+    return times.dt.epoch("us") / MICROS_PER_SECOND
+
+
+def _by_pattern(text: pl.Series, pattern: str) -> pl.Series:
+    try:
+        return text.str.to_datetime(pattern.replace(".%f", "%.f"), time_unit="us", strict=False)
+    except pl.exceptions.PolarsError:
+        cause = f"files.time_format {pattern!r} is not a complete format."
+        raise HcmError(cause, "Write it as in %d/%m/%Y %H:%M:%S.") from None
+
+
+def _is_date_in_digits(number: float) -> bool:
+    """Like 20260314 or 20260314083000, in the years 1900 to 2199."""
+    return 1900_00_00 < number < 2200_00_00 or 1900_00_00_000000 < number < 2200_00_00_000000
+
+
+def _guess_unit(median: float, name: str) -> str:
     """Each unit puts the years 1973 to 2100 in a range of its own."""
-    if 26_000 < middle < 73_000:
+    if 26_000 < median < 73_000:
         return "excel"
-    for unit, micros in _UNITS.items():
-        if unit != "excel" and 1e14 < middle * micros < 4.2e15:
+    for unit, micros in _MICROS_PER.items():
+        if 1e14 < median * micros < 4.2e15:
             return unit
     raise HcmError(
-        f"Column {name!r} has numbers like {middle:g}, which are not recognisable as times.",
+        f"Column {name!r} has numbers like {median:g}, which are not recognisable as times.",
         "If they are, set files.time_format to seconds, milliseconds or excel.",
     )
 
 
+def _infer_date_order(day_first: Days, month_first: Days, name: str) -> str | None:
+    """Given each date read both ways. None if the order makes no difference."""
+    differing = [text for text in day_first if day_first[text] != month_first[text]]
+    if not differing:
+        return None
+    day_first_fits = all(day_first[text] for text in differing)
+    month_first_fits = all(month_first[text] for text in differing)
+    if day_first_fits and not month_first_fits:
+        return "day_first"
+    if month_first_fits and not day_first_fits:
+        return "month_first"
+    if day_first_fits and all(re.match(r"\d+\.\d+\.", text) for text in differing):
+        return "day_first"  # no country writes month.day.year
+    raise HcmError(
+        f"Column {name!r} has dates like {differing[0]!r}: is the day or the month first?",
+        "State it in the profile: `files: {date_order: day_first}` or `month_first`.",
+    )
+
+
+def _whole_number(part: str) -> pl.Expr:
+    return pl.col(part).cast(pl.Int64, strict=False)
+
+
 def _since_midnight() -> pl.Expr:
-    hour, minute = (pl.col(part).cast(pl.Int64, strict=False).fill_null(0) for part in "hm")
-    second = pl.col("s").str.replace(",", ".").cast(pl.Float64, strict=False).fill_null(0)
-    afternoon = pl.coalesce(pl.col("half") == "p", pl.col("before") == "오후 ")
-    hour = pl.when(afternoon.is_null() | (hour > 12)).then(hour).otherwise(hour % 12 + 12 * afternoon)
-    micros = (hour * 60 + minute) * 60_000_000 + (second * 1e6).round().cast(pl.Int64)
-    return pl.when(hour <= 24, minute < 60, second < 61).then(micros).cast(pl.Duration("us")).alias("since")
+    hour = _whole_number("hour").fill_null(0)
+    minute = _whole_number("minute").fill_null(0)
+    second = pl.col("second").str.replace(",", ".").cast(pl.Float64, strict=False).fill_null(0)
+
+    afternoon = pl.coalesce(pl.col("half") == "p", pl.col("korean_half") == "오후 ")
+    on_24_hour_clock = afternoon.is_null() | (hour > 12)
+    hour = pl.when(on_24_hour_clock).then(hour).otherwise(hour % 12 + 12 * afternoon)
+
+    minutes = hour * 60 + minute
+    micros = minutes * _MICROS_PER_MINUTE + (second * MICROS_PER_SECOND).round().cast(pl.Int64)
+    valid = (hour <= 24) & (minute < 60) & (second < 61)  # 24:00 and leap seconds occur
+    return pl.when(valid).then(micros).cast(pl.Duration("us"))
 
 
-def _offset() -> pl.Expr:
-    minutes = pl.col("zh").cast(pl.Int64, strict=False) * 60 + pl.col("zm").cast(
-        pl.Int64, strict=False
-    ).fill_null(0)
+def _utc_offset() -> pl.Expr:
+    """Null for a time with no zone."""
+    minutes = _whole_number("zone_hours") * 60 + _whole_number("zone_minutes").fill_null(0)
     signed = pl.when(pl.col("sign") == "-").then(-minutes).otherwise(minutes)
-    known = pl.coalesce(signed, pl.when(pl.col("utc").is_not_null()).then(0))
-    return (known * 60_000_000).cast(pl.Duration("us")).alias("offset")
+    zero_if_utc = pl.when(pl.col("utc").is_not_null()).then(0)
+    return (pl.coalesce(signed, zero_if_utc) * _MICROS_PER_MINUTE).cast(pl.Duration("us"))
 
 
-def _day(text: str, *, day_first: bool) -> date | None:
-    text = re.sub(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b", "", text)
-    parts = re.findall(r"\d+|[a-z]+", re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text))
+def _parse_day(text: str, *, day_first: bool) -> date | None:
+    text = re.sub(_WEEKDAY_OR_ORDINAL, "", text)
+    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
+    parts = re.findall(r"\d+|[a-z]+", text)
     if len(parts) != 3:
         return None
     if len(parts[0]) == 4 and parts[0].isdigit():
@@ -160,8 +226,14 @@ def _day(text: str, *, day_first: bool) -> date | None:
     else:
         month, day, year = parts
     try:
-        number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
-        century = 0 if len(year) > 2 else 2000 if int(year) < 70 else 1900
-        return date(century + int(year), number, int(day))
+        month_number = _MONTHS.index(month[:3]) + 1 if month.isalpha() else int(month)
+        return date(_full_year(year), month_number, int(day))
     except (ValueError, OverflowError):
         return None
+
+
+def _full_year(digits: str) -> int:
+    year = int(digits)
+    if len(digits) > 2:
+        return year
+    return 1900 + year if year >= _FIRST_SHORT_YEAR else 2000 + year

@@ -4,61 +4,91 @@ import csv
 import io
 import re
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files import encodings
 from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable, incomplete
-from hcm_monitor.logs.shapes.layout import Wanted
 from hcm_monitor.profile import FileSettings
 
-CHUNK = 8 << 20  # characters
-SAMPLE = 1 << 20
-FRESH_SECONDS = 5
+CHUNK_CHARACTERS = 8 << 20  # about a batch of cells
+SAMPLE_CHARACTERS = 1 << 20  # the delimiter and the header are looked for in these
+MAX_QUOTED_LINES = 1000  # a quote that is open for longer is a stray one
+FRESH_SECONDS = 5  # a file that changed so lately may still be growing
+
+# The last line is judged against the full rows just before it.
+_TAIL_BYTES = 1 << 17
+_TAIL_LINES = 20
+_ROWS_BEFORE_LAST = 5
+
 _DELIMITERS = ",;\t|"
+_END_OF_FILE = "\x1a"  # as DOS programs write it
+_WIDEST_CHARACTER = 4  # bytes, in UTF-32
+
+
+@dataclass(frozen=True, order=True)
+class _Fit:
+    """How well a dialect suits a file. The fields are compared in this order."""
+
+    header_score: int
+    full_rows: int  # as wide as the header
+    width: int
 
 
 @dataclass(frozen=True)
 class _Dialect:
+    """One way to read a file, and its first rows when read that way."""
+
     encoding: str
     delimiter: str
-    rows: list[list[str]]  # the first few
-    header: int
-    fit: tuple[float, ...]
+    first_rows: list[list[str]]
+    header_position: int
+    fit: _Fit
+
+    @property
+    def header(self) -> list[str]:
+        return self.first_rows[self.header_position]
 
 
-def text_table(path: Path, settings: FileSettings, wanted: Wanted | None, growing: bool) -> RawTable:
-    """`growing` says that a tool may be writing the file now."""
+def text_table(
+    path: Path, settings: FileSettings, roles: ColumnRoles | None, *, may_be_growing: bool
+) -> RawTable:
     possible = encodings.possible_encodings(path, settings.encoding)
-    dialects = [_sniff(path, encoding, settings.delimiter, wanted) for encoding in possible]
-    dialect = max(dialects, key=lambda each: each.fit)
-    check_single_table(dialect.rows, dialect.header)
-    _check_last_line(path, dialect, growing)
-    tied = tuple(each.encoding for each in dialects if each.fit[0] == dialect.fit[0])
+    candidates = [_sniff(path, encoding, settings.delimiter, roles) for encoding in possible]
+    dialect = _best(candidates)
+    check_single_table(dialect.first_rows, dialect.header_position)
+    _check_last_line(path, dialect, may_be_growing)
+    equally_good = [other for other in candidates if other.fit.header_score == dialect.fit.header_score]
     notes: list[str] = []
 
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
-        width = len(dialect.rows[dialect.header])
         with _opened(path, dialect.encoding) as file:
-            deque(islice(_reader(file, dialect.delimiter), dialect.header + 1), maxlen=0)
+            rows = _split(file, dialect.delimiter)
+            for _ in range(dialect.header_position + 1):
+                next(rows, None)
             for chunk in _chunks(file):
-                regular = _regular(chunk, dialect.delimiter, width, positions)
-                yield (
-                    _ragged(chunk, dialect.delimiter, width, positions, notes) if regular is None else regular
-                )
+                batch = _read_regular(chunk, dialect, positions)
+                if batch is None:
+                    batch = _read_ragged(chunk, dialect, positions, notes)
+                yield batch
 
-    return RawTable(header_names(dialect.rows[dialect.header]), batches, "text", tied, notes)
+    return RawTable(
+        header=header_names(dialect.header),
+        batches=batches,
+        format="text",
+        encodings=tuple(other.encoding for other in equally_good),
+        notes=notes,
+    )
 
 
 @contextmanager
@@ -69,102 +99,138 @@ def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
     except UnicodeError:
         raise HcmError(f"The file is not valid {encoding}.", encodings.REMEDY) from None
     except csv.Error as error:
-        raise HcmError(
-            f"A quote is misplaced or never closed ({error}).", "Mend it, or export again."
-        ) from None
+        cause = f"A quote is misplaced or never closed ({error})."
+        raise HcmError(cause, "Mend it, or export again.") from None
 
 
-def _reader(lines: Any, delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _sniff(path: Path, encoding: str, stated: str | None, wanted: Wanted | None) -> _Dialect:
+def _best(dialects: Sequence[_Dialect]) -> _Dialect:
+    return max(dialects, key=lambda dialect: dialect.fit)
+
+
+def _sniff(path: Path, encoding: str, stated_delimiter: str | None, roles: ColumnRoles | None) -> _Dialect:
+    """The best dialect with this encoding."""
     with _opened(path, encoding) as file:
-        lines = file.readlines(SAMPLE)[:SAMPLE_ROWS]
+        lines = file.readlines(SAMPLE_CHARACTERS)[:SAMPLE_ROWS]
         if not any(line.strip() for line in lines):
             raise incomplete("The file is empty.")
-        declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE)
-        present = [mark for mark in _DELIMITERS if any(mark in line for line in lines)]
-        marks = declared[1] if declared else [stated] if stated else present or [","]
         usable = []
-        for mark in marks:
+        for delimiter in _possible_delimiters(lines, stated_delimiter):
             try:
-                usable.append(_dialect(lines, encoding, mark, wanted))
-            except csv.Error as error:  # split by the wrong mark, a wide line is one huge cell
+                usable.append(_try_dialect(lines, encoding, delimiter, roles))
+            except csv.Error as error:  # split by the wrong delimiter, a wide line is one huge cell
                 failure = error
         if not usable:
             raise failure
-        return max(usable, key=lambda each: each.fit)
+        return _best(usable)
 
 
-def _dialect(lines: list[str], encoding: str, delimiter: str, wanted: Wanted | None) -> _Dialect:
-    rows = list(_reader(lines, delimiter))
-    header, names = find_header(rows, wanted)
-    width = len(rows[header])
-    alike = sum(len(row) == width for row in rows[header:]) if width > 1 else 0
-    return _Dialect(encoding, delimiter, rows, header, (names, alike, width))
+def _possible_delimiters(lines: Sequence[str], stated: str | None) -> list[str]:
+    if declared := re.match(r'"?sep=(.)', lines[0], re.IGNORECASE):  # Excel's convention
+        return [declared[1]]
+    if stated:
+        return [stated]
+    text = "".join(lines)
+    return [delimiter for delimiter in _DELIMITERS if delimiter in text] or [","]
 
 
-def _check_last_line(path: Path, dialect: _Dialect, growing: bool) -> None:
-    lines = _tail(path, dialect.encoding)
-    if not lines[-1].strip(" \t\x1a"):
+def _try_dialect(lines: list[str], encoding: str, delimiter: str, roles: ColumnRoles | None) -> _Dialect:
+    rows = list(_split(lines, delimiter))
+    header = find_header(rows, roles)
+    width = len(rows[header.position])
+    full_rows = sum(len(row) == width for row in rows[header.position :]) if width > 1 else 0
+    return _Dialect(
+        encoding=encoding,
+        delimiter=delimiter,
+        first_rows=rows,
+        header_position=header.position,
+        fit=_Fit(header.score, full_rows, width),
+    )
+
+
+def _check_last_line(path: Path, dialect: _Dialect, may_be_growing: bool) -> None:
+    """A file that does not end in a line end may have been cut short."""
+    lines = _last_lines(path, dialect.encoding)
+    if not lines[-1].strip(" \t" + _END_OF_FILE):
         return
-    if growing and abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS:
+    if may_be_growing and abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS:
         raise incomplete("The file is still being written.")
-    *before, last = [
-        row for line in lines[1:][-20:] for row in _reader([line], dialect.delimiter) if row
-    ] or [[]]
-    width = len(dialect.rows[dialect.header])
-    if before and len(last) < width and all(len(row) >= width for row in before[-5:]):
-        outline, previous = (re.sub(r"\d+", "0", row[0]) for row in (last, before[-1]))
-        if previous.startswith(outline):  # or else it is a footer
-            raise incomplete(f"The last line is cut short: it has {len(last)} of {width} cells.")
+
+    whole_lines = lines[1:]  # the first may start anywhere
+    rows = [next(_split([line], dialect.delimiter)) for line in whole_lines[-_TAIL_LINES:] if line]
+    if len(rows) < 2:
+        return
+    *before, last = rows
+    width = len(dialect.header)
+    others_are_full = all(len(row) >= width for row in before[-_ROWS_BEFORE_LAST:])
+    starts_like_data = _without_numbers(before[-1][0]).startswith(_without_numbers(last[0]))  # not a footer
+    if len(last) < width and others_are_full and starts_like_data:
+        raise incomplete(f"The last line is cut short: it has {len(last)} of {width} cells.")
 
 
-def _tail(path: Path, encoding: str) -> list[str]:
+def _without_numbers(cell: str) -> str:
+    return re.sub(r"\d+", "0", cell)
+
+
+def _last_lines(path: Path, encoding: str) -> list[str]:
     with path.open("rb") as file:
-        mark = file.read(4) if encoding in ("utf-16", "utf-32") else b""
-        file.seek(max(len(mark), (path.stat().st_size - (1 << 17)) // 4 * 4))
-        return re.split(r"\r\n?|\n", (mark + file.read()).decode(encoding, errors="ignore"))
+        byte_order_mark = file.read(_WIDEST_CHARACTER) if encoding in ("utf-16", "utf-32") else b""
+        start = path.stat().st_size - _TAIL_BYTES
+        start -= start % _WIDEST_CHARACTER
+        file.seek(max(start, len(byte_order_mark)))
+        tail = byte_order_mark + file.read()
+    return re.split(r"\r\n?|\n", tail.decode(encoding, errors="ignore"))
 
 
 def _chunks(file: TextIO) -> Iterator[str]:
     """Whole lines, and whole quoted cells as far as the quotes pair up."""
-    while chunk := file.read(CHUNK):
-        lines = [chunk, file.readline()]
-        quotes = chunk.count('"') + lines[1].count('"')
-        while quotes % 2 and lines[-1] and len(lines) < 1000:
-            lines.append(file.readline())
-            quotes += lines[-1].count('"')
-        yield "".join(lines).rstrip("\x1a")
+    while chunk := file.read(CHUNK_CHARACTERS):
+        line = file.readline()
+        parts = [chunk, line]
+        quotes = chunk.count('"') + line.count('"')
+        while quotes % 2 and line and len(parts) < MAX_QUOTED_LINES:
+            line = file.readline()
+            parts.append(line)
+            quotes += line.count('"')
+        yield "".join(parts).rstrip(_END_OF_FILE)
 
 
-def _regular(chunk: str, delimiter: str, width: int, positions: Sequence[int]) -> pl.DataFrame | None:
-    """The fast way, for a chunk whose lines all have the header's width."""
-    if chunk.count('"') % 2 or f'{delimiter} "' in chunk or delimiter == " ":
+def _has_open_quote(chunk: str) -> bool:
+    return chunk.count('"') % 2 == 1
+
+
+def _read_regular(chunk: str, dialect: _Dialect, positions: Sequence[int]) -> pl.DataFrame | None:
+    """The fast way, for a chunk whose lines all have the header's width. None for any other."""
+    spaces_matter = dialect.delimiter == " " or f'{dialect.delimiter} "' in chunk  # pyarrow skips none
+    if spaces_matter or _has_open_quote(chunk):
         return None
-    names = [str(at) for at in positions]
+    every = [str(position) for position in range(len(dialect.header))]
+    chosen = [str(position) for position in positions]
+    as_text = dict.fromkeys(chosen, pa.string())
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(chunk.encode()),
-            pyarrow.csv.ReadOptions(column_names=[str(at) for at in range(width)], block_size=8 * CHUNK),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), include_columns=names),
+            pyarrow.csv.ReadOptions(column_names=every, block_size=8 * CHUNK_CHARACTERS),  # one block
+            pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(column_types=as_text, include_columns=chosen),
         )
     except (pa.ArrowInvalid, ValueError):
         return None
     return pl.DataFrame(table)
 
 
-def _ragged(
-    chunk: str, delimiter: str, width: int, positions: Sequence[int], notes: list[str]
-) -> pl.DataFrame:
-    rows = [row for row in _reader(io.StringIO(chunk), delimiter, strict=chunk.count('"') % 2 == 1) if row]
-    if short := Counter(width // 2 < len(row) < width for row in rows)[True]:
+def _read_ragged(chunk: str, dialect: _Dialect, positions: Sequence[int], notes: list[str]) -> pl.DataFrame:
+    width = len(dialect.header)
+    rows = [row for row in _split(io.StringIO(chunk), dialect.delimiter, _has_open_quote(chunk)) if row]
+    short = sum(width // 2 < len(row) < width for row in rows)  # shorter ones are notes, not data
+    if short:
         notes.append(f"{short:,} lines have fewer cells than the header; their last columns count as empty.")
-    columns = [
-        pl.Series(str(at), [row[at] if at < len(row) else None for row in rows], pl.String)
-        for at in positions
-    ]
-    overflow = pl.Series(OVERFLOW, [any(cell.strip() for cell in row[width:]) for row in rows], pl.Boolean)
-    return pl.DataFrame([*columns, overflow])
+    columns = []
+    for position in positions:
+        cells = [row[position] if position < len(row) else None for row in rows]
+        columns.append(pl.Series(str(position), cells, pl.String))
+    overflows = [any(cell.strip() for cell in row[width:]) for row in rows]
+    return pl.DataFrame([*columns, pl.Series(OVERFLOW, overflows, pl.Boolean)])

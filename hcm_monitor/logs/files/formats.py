@@ -1,14 +1,35 @@
-"""Which reader a file needs, and how much it holds."""
+"""The file formats: how each is recognised, and which reader it needs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.files.listing import PARQUET, WORKBOOKS
+from hcm_monitor.logs.column_roles import ColumnRoles
+from hcm_monitor.logs.files.parquet import RowGroups, parquet_table
 from hcm_monitor.logs.files.raw import Format, RawTable, incomplete
-from hcm_monitor.logs.shapes.layout import Wanted
 from hcm_monitor.profile import FileSettings
+
+# What a folder is searched for, and the same in words.
+SUFFIXES: dict[str, Format] = {
+    ".parquet": "parquet",
+    ".parq": "parquet",
+    ".pq": "parquet",
+    ".xlsx": "workbook",
+    ".xlsm": "workbook",
+    ".xls": "workbook",
+    ".csv": "text",
+    ".tsv": "text",
+    ".tab": "text",
+    ".txt": "text",
+}
+SEARCHED_FOR = "Parquet, CSV, TSV, txt and xlsx"
+
+_SIGNATURE_BYTES = 4
+_GZIP = b"\x1f\x8b"
+_PARQUET = b"PAR1"
+_XLSX = b"PK\x03\x04"
+_XLS = b"\xd0\xcf\x11\xe0"
 
 
 def format_of(path: Path) -> Format:
@@ -16,31 +37,46 @@ def format_of(path: Path) -> Format:
     if not path.is_file() and path.exists():
         raise HcmError("This is not a regular file.", "Save the data to a file first.")
     with path.open("rb") as file:
-        start = file.read(4)
-    if not start:
+        signature = file.read(_SIGNATURE_BYTES)
+    if not signature:
         raise incomplete("The file is empty.")
-    if start.startswith(b"\x1f\x8b"):
+    if signature.startswith(_GZIP):
         raise HcmError("The file is compressed with gzip.", "Unpack it first.")
-    if start == b"PAR1" or path.suffix.lower() in PARQUET:
+
+    by_suffix = SUFFIXES.get(path.suffix.lower())
+    cut_short = len(signature) < _SIGNATURE_BYTES
+    if signature == _PARQUET or by_suffix == "parquet":
         return "parquet"
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or (len(start) < 4 and path.suffix.lower() in WORKBOOKS):
+    if signature in (_XLSX, _XLS) or (cut_short and by_suffix == "workbook"):
         return "workbook"
     return "text"
 
 
-def open_sheet(path: Path, settings: FileSettings, wanted: Wanted | None, growing: bool = False) -> RawTable:
-    """A text file or a workbook. Their readers are imported here, as a night of Parquet needs neither."""
-    if format_of(path) == "workbook":
-        from hcm_monitor.logs.files.workbook import workbook_table
+def open_table(
+    path: Path,
+    settings: FileSettings,
+    *,
+    roles: ColumnRoles | None = None,
+    may_be_growing: bool = False,
+    row_groups: RowGroups | None = None,
+) -> RawTable:
+    """`roles` help to find the header. `may_be_growing` says that a tool may be writing the file now."""
+    # The other readers are imported late, since a night of Parquet needs none of them.
+    match format_of(path):
+        case "parquet":
+            return parquet_table(path, row_groups)
+        case "workbook":
+            from hcm_monitor.logs.files.workbook import workbook_table
 
-        return workbook_table(path, settings, wanted)
-    from hcm_monitor.logs.files.delimited import text_table
+            return workbook_table(path, settings, roles)
+        case "text":
+            from hcm_monitor.logs.files.delimited import text_table
 
-    return text_table(path, settings, wanted, growing)
+            return text_table(path, settings, roles, may_be_growing=may_be_growing)
 
 
 @contextmanager
-def naming(where: object) -> Iterator[None]:
+def naming_file_in_errors(where: object) -> Iterator[None]:
     """Put the file's name on whatever goes wrong while it is read."""
     try:
         yield

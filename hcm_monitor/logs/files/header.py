@@ -2,61 +2,85 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_high
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.shapes.layout import Wanted
+from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.profile import fold
 
-SAMPLE_ROWS = 300
 Row = Sequence[str]
-_DATA = re.compile(r"\s*[-+]?[\d.,]*\d[\d.,:/\- T]*([eE][-+]?\d+)?\s*")
+
+SAMPLE_ROWS = 300  # the header is looked for among these
+MIN_HEADER_SHARE = 0.8  # of a data row's cells; a title is shorter, and a header may leave a few unnamed
+MIN_REPEATED_LABELS = 3  # fewer can recur by chance
+_NUMBER_OR_TIME = re.compile(r"\s*[-+]?[\d.,]*\d[\d.,:/\- T]*([eE][-+]?\d+)?\s*")
 
 
-def find_header(rows: Sequence[Row], wanted: Wanted | None) -> tuple[int, int]:
-    """The header's position, and how many of the profile's names it has if the wafer id is among them."""
-    if wanted is not None:
-        named = [(wanted.count_names(row), -at) for at, row in enumerate(rows) if wanted.has_id(row)]
-        if named:
-            return -max(named)[1], max(named)[0]
-    return _above_the_data(rows), 0
+@dataclass(frozen=True)
+class HeaderRow:
+    position: int
+    score: int  # 0 without the wafer id; with it, 1 and a point for each name that the profile knows
+
+
+def find_header(rows: Sequence[Row], roles: ColumnRoles | None) -> HeaderRow:
+    if roles is not None:
+        with_id = [
+            HeaderRow(position, score=1 + roles.count_known(row))
+            for position, row in enumerate(rows)
+            if roles.has_wafer_id(row)
+        ]
+        if with_id:
+            return max(with_id, key=lambda header: header.score)
+    return HeaderRow(_above_the_data(rows), score=0)
 
 
 def _above_the_data(rows: Sequence[Row]) -> int:
     """Of the rows of words just above the first full row with numbers, the one with the most names."""
     filled = [[cell for cell in row if cell.strip()] for row in rows]
-    numbers = [sum(bool(_DATA.fullmatch(cell)) for cell in row) for row in filled]
-    widths = sorted(len(row) for row, count in zip(filled, numbers, strict=True) if count)
-    usual = widths[len(widths) // 2] if widths else 0
-    words: list[int] = []
-    for at, row in enumerate(filled):
-        if row and not numbers[at]:
-            words.append(at)
-        elif (
-            row
-            and words
-            and max(len(filled[above]) for above in words) >= 0.8 * usual
-            and 2 * len(row) > usual
-        ):
+    data_widths = [len(row) for row in filled if _has_number(row)]
+    usual_width = median_high(data_widths) if data_widths else 0
+
+    word_rows: list[int] = []
+    for position, row in enumerate(filled):
+        if not row:
+            continue
+        if not _has_number(row):
+            word_rows.append(position)
+            continue
+        is_full = len(row) > usual_width / 2
+        has_header = any(len(filled[above]) >= MIN_HEADER_SHARE * usual_width for above in word_rows)
+        if is_full and has_header:
             break
-        elif row:
-            words = []
-    return max(words, key=lambda at: len(set(filled[at])), default=0)
+        word_rows = []
+    return max(word_rows, key=lambda position: len(set(filled[position])), default=0)
 
 
-def check_single_table(rows: Sequence[Row], header: int) -> None:
+def _has_number(row: Row) -> bool:
+    return any(_NUMBER_OR_TIME.fullmatch(cell) for cell in row)
+
+
+def check_single_table(rows: Sequence[Row], header_position: int) -> None:
     """Refuse a report that repeats a block of labels and readings, as many gauges write for each wafer."""
-    again = next((at for at in range(header + 1, len(rows)) if rows[at] == rows[header]), None)
-    if again is None:
+    header = rows[header_position]
+    below = rows[header_position + 1 :]
+    if header not in below:
         return
-    before = {fold(row[0]) for row in rows[:header] if row} - {""}
-    between = {fold(row[0]) for row in rows[header + 1 : again] if row}
-    if len(before & between) >= 3:
+    labels_above = _first_cells(rows[:header_position])
+    labels_before_repeat = _first_cells(below[: below.index(header)])
+    if len(labels_above & labels_before_repeat) >= MIN_REPEATED_LABELS:
         raise HcmError(
             "This is not a table: it repeats a block of labels and readings, probably one for each wafer.",
             "Export one row per wafer or per site, under a single header, with the wafer id in a column.",
         )
 
 
+def _first_cells(rows: Sequence[Row]) -> set[str]:
+    return {fold(row[0]) for row in rows if row} - {""}
+
+
 def header_names(row: Row) -> list[str]:
     names = [cell.strip().strip("\ufeff\u200b") for cell in row]
-    return [name.removeprefix("#").strip() if at == 0 and name[1:] else name for at, name in enumerate(names)]
+    if names and len(names[0]) > 1:  # some tools write the header as a comment, but a lone # is a name
+        names[0] = names[0].removeprefix("#").strip()
+    return names

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -12,47 +12,69 @@ import pyarrow.parquet as pq
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.files.raw import RawTable, batch_rows, incomplete
 
+_BUFFER = 1 << 16  # bytes per column; without a buffer, a whole row group is read at once
 
-def row_groups(path: Path) -> tuple[list[int], int]:
+
+@dataclass(frozen=True)
+class RowGroups:
+    """Some neighbouring row groups of a large file."""
+
+    numbers: range
+    first_row: int
+
+
+@dataclass(frozen=True)
+class _RangeIndex:
+    """pandas keeps an evenly spaced index, such as wafers 1, 2, 3, in its metadata only."""
+
+    name: str
+    start: int
+    step: int
+
+
+def parquet_size(path: Path) -> tuple[list[int], int]:
     """The rows in each group, and the number of columns."""
     with _open(path) as file:
         metadata = file.metadata
-        return [
-            metadata.row_group(at).num_rows for at in range(metadata.num_row_groups)
-        ], metadata.num_columns
+        rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+        return rows, metadata.num_columns
 
 
-def parquet_table(path: Path, groups: range | None = None, first_row: int = 0) -> RawTable:
+def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
     with _open(path) as file:
         schema = file.schema_arrow
     stored = [name for name in schema.names if not name.startswith("__index_level_")]
-    counters = _range_indexes(schema)
+    indexes = _range_indexes(schema)
+    groups = row_groups.numbers if row_groups else None
 
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
-        names = {stored[at]: str(at) for at in positions if at < len(stored)}
-        row = first_row
-        for batch in _read(path, groups, list(names) or stored[:1]):
-            columns = [_plain(batch.column(name)) for name in names]
-            series = pl.DataFrame(pa.RecordBatch.from_arrays(columns, list(names.values()))).get_columns()
-            for at, (_, start, step) in enumerate(counters, len(stored)):
-                counted = pl.int_range(row, row + batch.num_rows, eager=True) * step + start
-                series.append(counted.alias(str(at)))
-            row += batch.num_rows
-            yield pl.DataFrame(series)
+        renamed = {stored[position]: str(position) for position in positions if position < len(stored)}
+        to_read = list(renamed) or stored[:1]  # it takes a column to count the rows
+        first_row = row_groups.first_row if row_groups else 0
+        for batch in _read(path, groups, to_read):
+            arrays = [_for_polars(batch.column(name)) for name in renamed]
+            chosen = pa.RecordBatch.from_arrays(arrays, list(renamed.values()))
+            columns = pl.DataFrame(chosen).get_columns()
+            for position, index in enumerate(indexes, len(stored)):
+                rows = pl.int_range(first_row, first_row + batch.num_rows, eager=True)
+                columns.append((rows * index.step + index.start).alias(str(position)))
+            first_row += batch.num_rows
+            yield pl.DataFrame(columns)
 
-    return RawTable(stored + [name for name, _, _ in counters], batches)
+    header = stored + [index.name for index in indexes]
+    return RawTable(header, batches, format="parquet")
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> pq.ParquetFile:
     try:
-        return pq.ParquetFile(path, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=1 << 16)
+        return pq.ParquetFile(path, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=_BUFFER)
     except (PermissionError, FileNotFoundError):
         raise
     except (pa.ArrowException, OSError):
         raise incomplete("The Parquet file is cut short or damaged.") from None
 
 
-def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[Any]:
+def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[pa.RecordBatch]:
     with _open(path) as file:
         try:
             yield from file.iter_batches(batch_rows(len(names)), groups, names, use_threads=False)
@@ -61,29 +83,29 @@ def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[Any]:
     pa.default_memory_pool().release_unused()  # polars has an allocator of its own, and cannot reuse this
 
 
-def _plain(array: Any) -> Any:
+def _for_polars(array: pa.Array) -> pa.Array:
     """Cast what polars refuses or panics on."""
-    kind = array.type
-    if isinstance(kind, pa.BaseExtensionType):
-        return _plain(array.storage)
-    if pa.types.is_dictionary(kind):
-        return _plain(array.dictionary_decode())
-    if pa.types.is_timestamp(kind) and kind.tz:
-        return array.view(pa.timestamp(kind.unit, "UTC"))
-    if pa.types.is_decimal(kind) and not pa.types.is_decimal128(kind):
+    dtype = array.type
+    if isinstance(dtype, pa.BaseExtensionType):
+        return _for_polars(array.storage)
+    if pa.types.is_dictionary(dtype):
+        return _for_polars(array.dictionary_decode())
+    if pa.types.is_timestamp(dtype) and dtype.tz:
+        return array.view(pa.timestamp(dtype.unit, "UTC"))
+    if pa.types.is_decimal(dtype) and not pa.types.is_decimal128(dtype):
         return array.cast(pa.string())
-    if pa.types.is_nested(kind):
+    if pa.types.is_nested(dtype):
         return pa.nulls(len(array), pa.list_(pa.int8()))  # refused by its type, whatever it holds
     return array
 
 
-def _range_indexes(schema: Any) -> list[tuple[str, int, int]]:
-    """pandas keeps an evenly spaced index, such as wafers 1, 2, 3, in its metadata only."""
+def _range_indexes(schema: pa.Schema) -> list[_RangeIndex]:
+    indexes = []
     try:
-        indexes = json.loads(schema.metadata[b"pandas"])["index_columns"]
-        ranges = [index for index in indexes if isinstance(index, dict) and index["name"] is not None]
-        return [
-            (str(r["name"]), int(r["start"]), int(r["step"])) for r in ranges if r["name"] not in schema.names
-        ]
-    except (TypeError, KeyError, ValueError):
+        for index in json.loads(schema.metadata[b"pandas"])["index_columns"]:
+            is_named_range = isinstance(index, dict) and index["name"] is not None
+            if is_named_range and index["name"] not in schema.names:
+                indexes.append(_RangeIndex(str(index["name"]), int(index["start"]), int(index["step"])))
+    except (TypeError, KeyError, ValueError):  # not written by pandas
         return []
+    return indexes

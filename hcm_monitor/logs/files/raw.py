@@ -7,10 +7,12 @@ from typing import Literal
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.names import MAX_COLUMNS
 
-Format = Literal["parquet", "workbook", "text"]
-MAX_COLUMNS = 20_000
-BATCH_CELLS = 1_000_000
+Format = Literal["parquet", "workbook", "text"]  # a frame in memory counts as Parquet
+BATCH_CELLS = 1_000_000  # 8 MB of numbers
+MIN_BATCH_ROWS = 100  # fewer would spend their time on the work that each batch needs
+MIN_BATCH_WIDTH = 8  # a narrower table still gains columns for its ids
 OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cells than the header
 
 
@@ -28,13 +30,18 @@ class RawTable:
 
     header: list[str]
     batches: Callable[[Sequence[int]], Iterator[pl.DataFrame]]
-    kind: Format = "parquet"  # text and workbooks may hold rows that are not data
+    format: Format
     encodings: tuple[str, ...] = ()  # more than one if the bytes fit several and nothing tells which
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # grows as the batches are read
     sheet: str | None = None  # if the workbook has several
 
     def __post_init__(self) -> None:
         check_width(len(self.header))
+
+    @property
+    def may_have_clutter(self) -> bool:
+        """Whether some rows may be units, totals or notes instead of data."""
+        return self.format in ("text", "workbook")
 
 
 def check_width(columns: int) -> None:
@@ -44,12 +51,13 @@ def check_width(columns: int) -> None:
 
 
 def batch_rows(columns: int) -> int:
-    return max(100, BATCH_CELLS // max(columns, 8))
+    rows = BATCH_CELLS // max(columns, MIN_BATCH_WIDTH)
+    return max(rows, MIN_BATCH_ROWS)
 
 
 def frame_table(frame: pl.DataFrame) -> RawTable:
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
-        chosen = pl.DataFrame([frame.to_series(at).alias(str(at)) for at in positions])
+        chosen = pl.DataFrame([frame.to_series(position).alias(str(position)) for position in positions])
         yield from chosen.iter_slices(batch_rows(len(positions)))
 
-    return RawTable(frame.columns, batches)
+    return RawTable(frame.columns, batches, format="parquet")

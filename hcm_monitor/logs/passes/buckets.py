@@ -7,37 +7,48 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.logs.shapes.layout import Kind
+from hcm_monitor.logs.shapes.layout import LayoutKind
 from hcm_monitor.storage.scratch import ParkedFrame, park
 
-BUFFER_BYTES = 32 << 20
+BUFFER_BYTES = 32 << 20  # rows wait until there are this many, so that a bucket's fragments are not tiny
+_BYTES_PER_CELL = 8
 
 
 @dataclass(frozen=True, order=True)
-class Shape:
+class RowSchema:
     """What the rows of files with the same columns have in common."""
 
     metrology: bool
-    kind: Kind
-    columns: tuple[str, ...]
+    kind: LayoutKind
+    columns: tuple[str, ...]  # sorted
 
 
-Buckets = dict[int, list[tuple[Shape, ParkedFrame]]]
+@dataclass(frozen=True)
+class Fragment:
+    """Some of a bucket's rows."""
+
+    schema: RowSchema
+    rows: ParkedFrame
 
 
-class Sorter:
+Buckets = dict[int, list[Fragment]]  # by the bucket's number
+
+
+class BucketSorter:
     """Takes rows as they are read, and deals them into buckets by lot."""
 
-    def __init__(self, count: int, folder: Path | None) -> None:
-        self.count, self.folder = count, folder
+    def __init__(self, bucket_count: int, folder: Path | None) -> None:
+        self._bucket_count = bucket_count
+        self._folder = folder
         self._buckets: Buckets = defaultdict(list)
-        self._waiting: dict[Shape, list[pl.DataFrame]] = defaultdict(list)
-        self._bytes = 0
+        self._waiting: dict[RowSchema, list[pl.DataFrame]] = defaultdict(list)
+        self._waiting_bytes = 0
 
-    def add(self, shape: Shape, rows: pl.DataFrame) -> None:
-        self._waiting[shape].append(pl.DataFrame([rows.get_column(name) for name in shape.columns]))
-        self._bytes += 8 * rows.height * rows.width
-        if self.folder and self._bytes > BUFFER_BYTES:
+    def add(self, schema: RowSchema, rows: pl.DataFrame) -> None:
+        in_schema_order = pl.DataFrame([rows.get_column(name) for name in schema.columns])
+        self._waiting[schema].append(in_schema_order)
+        self._waiting_bytes += _BYTES_PER_CELL * rows.height * rows.width
+        if self._folder and self._waiting_bytes > BUFFER_BYTES:
             self._flush()
 
     def finish(self) -> Buckets:
@@ -46,19 +57,23 @@ class Sorter:
 
     def _flush(self) -> None:
         while self._waiting:
-            shape, frames = self._waiting.popitem()
+            schema, frames = self._waiting.popitem()
             rows = pl.concat(frames)
-            dealt = self._deal(rows["lot"])
-            pieces = (rows if len(dealt) == 1 else rows[chosen, :] for chosen in dealt.values())
-            for bucket, held in zip(dealt, park(pieces, self.folder), strict=True):
-                self._buckets[bucket].append((shape, held))
-        self._bytes = 0
+            positions = self._positions_by_bucket(rows["lot"])
+            if len(positions) == 1:
+                parked = park([rows], self._folder)
+            else:  # a generator, so that one bucket's copy is in memory at a time
+                parked = park((rows[chosen, :] for chosen in positions.values()), self._folder)
+            for number, bucket_rows in zip(positions, parked, strict=True):
+                self._buckets[number].append(Fragment(schema, bucket_rows))
+        self._waiting_bytes = 0
 
-    def _deal(self, lots: pl.Series) -> dict[int, pl.Series]:
-        """Each bucket's rows. The hash is the same in every process and version."""
-        if self.count == 1:
-            return {0: pl.Series()}
+    def _positions_by_bucket(self, lots: pl.Series) -> dict[int, pl.Series]:
+        """The hash is the same in every process and version."""
+        if self._bucket_count == 1:
+            return {0: pl.Series()}  # a lone bucket takes every row, so its positions are not needed
         distinct = lots.unique()
-        buckets = pl.Series([zlib.crc32(lot.encode()) % self.count for lot in distinct])
-        rows = lots.replace_strict(distinct, buckets).to_frame().with_row_index().group_by("lot").agg("index")
-        return dict(zip(rows["lot"], rows["index"], strict=True))
+        numbers = pl.Series([zlib.crc32(lot.encode()) % self._bucket_count for lot in distinct])
+        rows = lots.replace_strict(distinct, numbers).to_frame("bucket").with_row_index("position")
+        grouped = rows.group_by("bucket").agg("position")
+        return dict(zip(grouped["bucket"], grouped["position"], strict=True))

@@ -1,131 +1,153 @@
-"""Tables with one row per site or per parameter: naming their rows, then spreading them into columns."""
+"""Tables with one row per site or per parameter: labelling their rows, then spreading them into columns."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.cells.labels import folded
+from hcm_monitor.logs.cells.labels import fold_labels
 from hcm_monitor.logs.cells.numbers import without_sentinels
+from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.names import slot, varying
-from hcm_monitor.logs.shapes.layout import Wanted
+from hcm_monitor.logs.names import per_wafer_name, varying_columns, varying_name, without_prefix
+from hcm_monitor.logs.shapes.cell_reader import CellReader
+from hcm_monitor.profile import Profile
 
-NUMBER, TEXT = "~ number", "~ text"  # a parameter's value; no folded name starts with a space
-_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "nm": 1e-6}  # the rest are spellings of µm
+# The varying columns that hold a parameter's value. No user's can clash: a folded name starts with no space.
+NUMBER = "~ number"
+TEXT = "~ text"
 
-
-@dataclass(frozen=True)
-class Keys:
-    """The columns that say what a row is a reading of."""
-
-    parameter: pl.Series | None
-    site: pl.Series | None
-    xy: tuple[pl.Series, ...]
+MAX_SUGGESTED = 1000  # parameters per batch that are kept as suggestions for a mistyped name
+GRID_PER_MM = 10  # sites within 0.05 mm of the same spot are one site
+_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
 
 
-def site_rows(
-    keys: Keys, values: Mapping[str, pl.Series], wanted: Wanted, found: Findings
+def label_rows(
+    profile: Profile, *, parameter: pl.Series | None, site: pl.Series | None, xy: Sequence[pl.Series]
+) -> pl.DataFrame:
+    """Each row's `label`, such as `left`, `x-70_y0` or `thk_left`, and its `x` and `y` on the grid."""
+    parts = [pl.lit(part) for part in (parameter, site) if part is not None]
+    x = y = pl.lit(None, pl.Int64)
+    if xy and profile.long.sites:
+        x, y = (_on_grid(axis, profile.long.sites.unit) for axis in xy)
+        if site is None:
+            parts += [pl.lit("x") + _in_millimetres(x), pl.lit("y") + _in_millimetres(y)]
+    labelled = pl.select(label=pl.concat_str(parts, separator="_"), x=x, y=y)
+    if parameter is None:
+        return labelled
+    return labelled.with_columns(pl.coalesce("label", parameter))  # a parameter of the whole wafer
+
+
+def _on_grid(axis: pl.Series, unit: str) -> pl.Expr:
+    millimetres = axis * _MILLIMETRES[unit]
+    return pl.lit((millimetres * GRID_PER_MM).round().cast(pl.Int64, strict=False))
+
+
+def _in_millimetres(on_grid: pl.Expr) -> pl.Expr:
+    return (on_grid / GRID_PER_MM).round(1).cast(pl.String).str.strip_suffix(".0")
+
+
+def site_columns(
+    labelled: pl.DataFrame, readings: Mapping[str, pl.Series], read: CellReader
 ) -> dict[str, pl.Series]:
     """`thickness` at the site `left` will be the column `thickness_left`."""
-    rows = _labelled(keys, wanted)
-    columns = {"label": folded(rows["label"])}
-    for column, numbers in values.items():
-        names = {label: f"{column.strip()}_{label}" for label in rows["label"].drop_nulls().unique()}
-        _offer(rows, names, found)
-        columns[varying(column)] = _cleaned(numbers, rows["label"], names, column, wanted)
+    labels = labelled["label"]
+    columns = {"label": fold_labels(labels)}
+    for column, numbers in readings.items():
+        names = {label: f"{column.strip()}_{label}" for label in labels.drop_nulls().unique()}
+        _report_columns(labelled, names, read.findings)
+        sentinels = _sentinels_by_label(names, column, read.roles)
+        columns[varying_name(column)] = _without_sentinels_by_label(numbers, labels, sentinels)
     return columns
 
 
-def parameter_rows(
-    keys: Keys,
-    cells: pl.Series,
-    to_numbers: Callable[[pl.Series], pl.Series],
-    to_text: Callable[[pl.Series], pl.Series],
-    wanted: Wanted,
-    found: Findings,
+def parameter_columns(
+    labelled: pl.DataFrame, cells: pl.Series, column: str, read: CellReader
 ) -> dict[str, pl.Series]:
     """Each parameter will be a column, of numbers or of text as the profile uses it."""
-    rows = _labelled(keys, wanted)
-    labels = rows["label"]
-    every = labels.drop_nulls().unique().to_list()
-    numeric = {name: name for name in every if wanted.is_number(name)}
-    textual = [name for name in every if name in wanted.text]
-    _offer(rows, numeric | {name: name for name in textual}, found)
-    found.others.update(every[:1000])
-    numbers = to_numbers(_only(cells, labels.is_in(list(numeric))))
+    labels = labelled["label"]
+    parameters = labels.drop_nulls().unique().to_list()
+    numeric = [name for name in parameters if read.roles.is_number(name)]
+    textual = [name for name in parameters if name in read.roles.text]
+    _report_columns(labelled, {name: name for name in numeric + textual}, read.findings)
+    read.findings.seen_names.update(parameters[:MAX_SUGGESTED])
+
+    numbers = read.numbers(_null_unless(labels.is_in(numeric), cells), column)
+    text = read.categories(_null_unless(labels.is_in(textual), cells), column)
+    sentinels = _sentinels_by_label({name: name for name in numeric}, "", read.roles)
     return {
-        "label": folded(labels),
-        NUMBER: _cleaned(numbers, labels, numeric, "", wanted),
-        TEXT: to_text(_only(cells, labels.is_in(textual))),
+        "label": fold_labels(labels),
+        NUMBER: _without_sentinels_by_label(numbers, labels, sentinels),
+        TEXT: text,
     }
 
 
-def _only(cells: pl.Series, where: pl.Series) -> pl.Series:
-    return pl.select(pl.when(where).then(cells)).to_series()
+def _null_unless(condition: pl.Series, cells: pl.Series) -> pl.Series:
+    return pl.select(pl.when(condition).then(cells)).to_series()
 
 
-def _labelled(keys: Keys, wanted: Wanted) -> pl.DataFrame:
-    """Each row's label, and its x and y in mm. Sites within 0.05 mm of the same spot are one site."""
-    sites = wanted.profile.long.sites
-    scale = _MILLIMETRES.get(sites.unit, 1e-3) if sites else 1.0
-    tenths = [(axis * scale * 10).round().cast(pl.Int64, strict=False) for axis in keys.xy]
-    parts = [pl.lit(part) for part in (keys.parameter, keys.site) if part is not None]
-    if tenths and keys.site is None:
-        parts += [
-            pl.lit(name) + pl.lit(axis / 10).round(1).cast(pl.String).str.strip_suffix(".0")
-            for name, axis in zip("xy", tenths, strict=True)
-        ]
-    x, y = tenths or (pl.lit(None, pl.Int64),) * 2
-    rows = pl.select(label=pl.concat_str(parts, separator="_"), x=x, y=y)
-    if keys.parameter is None:
-        return rows
-    return rows.with_columns(pl.coalesce("label", keys.parameter))  # a parameter of the whole wafer
-
-
-def _offer(rows: pl.DataFrame, names: Mapping[str, str], found: Findings) -> None:
-    found.offer(names.values())
-    for label, x, y in rows.drop_nulls().unique().sort("x", "y").unique("label", keep="first").iter_rows():
+def _report_columns(labelled: pl.DataFrame, names: Mapping[str, str], findings: Findings) -> None:
+    """`names` gives the column that each label will be."""
+    findings.add_available(names.values())
+    positions = labelled.drop_nulls().unique().sort("x", "y")
+    for label, x, y in positions.unique("label", keep="first").iter_rows():
         if label in names:
-            found.locate(names[label], (x / 10, y / 10))
+            findings.add_site(names[label], (x / GRID_PER_MM, y / GRID_PER_MM))
 
 
-def _cleaned(
-    numbers: pl.Series, labels: pl.Series, names: Mapping[str, str], column: str, wanted: Wanted
+def _sentinels_by_label(names: Mapping[str, str], column: str, roles: ColumnRoles) -> dict[str, list[float]]:
+    """The profile may list them under the file's column, or under the one that a label will be."""
+    return {label: roles.sentinels(name, column) for label, name in names.items()}
+
+
+def _without_sentinels_by_label(
+    numbers: pl.Series, labels: pl.Series, sentinels: Mapping[str, list[float]]
 ) -> pl.Series:
-    by_sentinels: dict[tuple[float, ...], list[str]] = {}
-    for label, name in names.items():
-        by_sentinels.setdefault(tuple(wanted.sentinels(name, column)), []).append(label)
-    for sentinels, group in by_sentinels.items():
-        numbers = without_sentinels(numbers, sentinels).zip_with(
-            labels.is_in(group).fill_null(False), numbers
-        )
+    sharing = defaultdict(list)  # labels with the same sentinels take one pass
+    for label, values in sentinels.items():
+        sharing[tuple(values)].append(label)
+    for shared, group in sharing.items():
+        in_group = labels.is_in(group).fill_null(False)
+        numbers = without_sentinels(numbers, shared).zip_with(in_group, numbers)
     return numbers
 
 
-def used_labels(rows: pl.DataFrame, slots: Collection[str]) -> list[str]:
-    return sorted({label for _, label, name in _readings(rows) if name in slots})
+@dataclass(frozen=True)
+class _SpreadColumn:
+    """The column `name` holds the readings in `source` of the rows with `label`."""
+
+    name: str
+    source: str
+    label: str
 
 
-def spread(readings: pl.DataFrame, wafers: int, slots: Mapping[str, pl.DataType]) -> list[pl.Series]:
+def used_labels(rows: pl.DataFrame, wanted: Collection[str]) -> list[str]:
+    return sorted({column.label for column in _spread_columns(rows) if column.name in wanted})
+
+
+def spread(readings: pl.DataFrame, wafers: int, wanted: Mapping[str, pl.DataType]) -> list[pl.Series]:
     """One column per site or parameter. `readings` has one row per label and `index` of a wafer."""
-    labels = readings["label"].unique().sort()
-    where = np.full((len(labels), wafers), readings.height)  # the row past the end is null
-    at_label = readings["label"].cast(pl.Enum(labels)).to_physical().to_numpy()
-    where[at_label, readings["index"].to_numpy()] = np.arange(readings.height)
-    places = dict(zip(labels, where, strict=True))
     padded = pl.concat([readings, readings.clear(1)], rechunk=True)
+    null_row = readings.height
+    labels = readings["label"].unique().sort()
+    label_index = readings["label"].cast(pl.Enum(labels)).to_physical().to_numpy()
+    wafer_index = readings["index"].to_numpy()
+
+    row_of = np.full((len(labels), wafers), null_row)  # (labels, wafers)
+    row_of[label_index, wafer_index] = np.arange(readings.height)
+    rows_by_label = dict(zip(labels, row_of, strict=True))
     return [
-        padded[column].gather(places[label]).alias(name)
-        for column, label, name in _readings(readings)
-        if slots.get(name) == padded[column].dtype
+        padded[column.source].gather(rows_by_label[column.label]).alias(column.name)
+        for column in _spread_columns(readings)
+        if wanted.get(column.name) == padded[column.source].dtype
     ]
 
 
-def _readings(rows: pl.DataFrame) -> Iterator[tuple[str, str, str]]:
-    """A column of the rows, a label, and the slot that their readings go to."""
+def _spread_columns(rows: pl.DataFrame) -> Iterator[_SpreadColumn]:
     labels = rows["label"].drop_nulls().unique().sort()
-    for column in (name for name in rows.columns if name.startswith("~")):
+    for source in varying_columns(rows.columns):
         for label in labels:
-            yield column, label, slot(label if column in (NUMBER, TEXT) else f"{column[1:]}_{label}")
+            name = label if source in (NUMBER, TEXT) else f"{without_prefix(source)}_{label}"
+            yield _SpreadColumn(per_wafer_name(name), source, label)

@@ -1,117 +1,117 @@
 """A profile's patterns to the names of the columns that the logs have."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.column_roles import measurement_columns, origin_columns, range_measurements
 from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.names import is_pattern, matches, natural, some
-from hcm_monitor.logs.shapes.layout import suggest
+from hcm_monitor.logs.names import is_pattern, matches, natural_order, some, suggest
 from hcm_monitor.profile import ByContext, ColumnOrigin, Measurement, Profile, fold
 
 
-def resolve(profile: Profile, found: Findings, scoring: bool) -> Profile:
+def resolve_patterns(profile: Profile, findings: Findings, *, allow_absent: bool) -> Profile:
     """Names keep their order, and a pattern's matches are sorted. A column named exactly is in no pattern."""
-    columns = _Columns(profile, found, scoring)
-    columns.expand(
-        [name for name in (profile.columns.time, *profile.columns.context) if name], "columns", (), True
-    )
-    targets = _targets(profile, columns)
-    taken = {fold(name) for names in targets.values() for name in names} | columns.reserved
-    inputs = columns.expand(profile.inputs, "inputs", taken)
-    measurements = {
-        name: _measurement(name, m, targets[name], taken, columns) for name, m in profile.measurements.items()
-    }
+    resolver = _Resolver(profile, findings, allow_absent)
+    resolver.check_time_and_context()
+
+    reserved = {fold(name) for name in (*profile.labels(), *range_measurements(profile))}
+    targets = resolver.targets(reserved)
+    taken = reserved | {fold(column) for columns in targets.values() for column in columns}
+    inputs = resolver.expand(profile.inputs, "inputs", taken)
+    measurements = {name: resolver.measurement(name, targets[name], taken) for name in profile.measurements}
     return profile.model_copy(update={"inputs": inputs, "measurements": measurements})
 
 
-def origin_columns(profile: Profile) -> list[str]:
-    origins = (measurement.origin for measurement in profile.measurements.values())
-    return [name for origin in origins if isinstance(origin, ColumnOrigin) for name in origin.column]
+@dataclass(frozen=True)
+class _Resolver:
+    """`taken` is always the folded names that a pattern may not match."""
 
+    profile: Profile
+    findings: Findings
+    allow_absent: bool
 
-class _Columns:
-    def __init__(self, profile: Profile, found: Findings, scoring: bool) -> None:
-        self.profile, self.found, self.scoring = profile, found, scoring
-        ranges = [name for name, measurement in profile.measurements.items() if measurement.range_of]
-        self.reserved = {fold(name) for name in (*profile.labels(), *ranges)}
+    def check_time_and_context(self) -> None:
+        for name in (self.profile.columns.time, *self.profile.columns.context):
+            if name and fold(name) not in self.findings.available and not self.allow_absent:
+                raise self._absent_error(name, "columns")
 
-    def expand(
-        self, names: Sequence[str], key: str, taken: Collection[str], literal: bool = False
-    ) -> tuple[str, ...]:
+    def expand(self, names: Sequence[str], profile_key: str, taken: Collection[str]) -> tuple[str, ...]:
         chosen: dict[str, str] = {}
         for name in names:
-            for column in self._matches(name, taken, literal) or self._absent(name, key):
+            columns = self._matches(name, taken)
+            if not columns and not self.allow_absent:
+                raise self._absent_error(name, profile_key)
+            for column in columns or [name]:
                 chosen.setdefault(fold(column), column)
         return tuple(chosen.values())
 
-    def _matches(self, name: str, taken: Collection[str], literal: bool) -> list[str]:
-        if fold(name) in self.found.names:
-            return [name]
-        if literal or not is_pattern(name):
-            return []
-        free = (column for key, column in self.found.names.items() if key not in taken)
-        return sorted((column for column in free if matches(name, column)), key=natural)
+    def targets(self, reserved: set[str]) -> dict[str, tuple[str, ...]]:
+        """Each measurement's columns."""
+        profile = self.profile
+        named = [*measurement_columns(profile), *profile.inputs, *origin_columns(profile)]
+        taken = reserved | {fold(name) for name in named}
+        owners: dict[str, str] = {}
+        targets = {}
+        for name, measurement in profile.measurements.items():
+            columns = self.expand(measurement.columns, f"measurements.{name}.columns", taken)
+            for column in columns:
+                owner = owners.setdefault(fold(column), name)
+                if owner != name:
+                    cause = f"Column {column!r} matches the measurements {owner} and {name}."
+                    raise HcmError(cause, "Narrow their patterns.")
+            if measurement.kind == "class" and len(columns) > 1:
+                raise HcmError(f"The class {name} matches {some(columns)}.", "Name one column.")
+            targets[name] = columns
+        return targets
 
-    def _absent(self, name: str, key: str) -> list[str]:
-        if self.scoring:
+    def measurement(self, name: str, targets: tuple[str, ...], taken: Collection[str]) -> Measurement:
+        stated = self.profile.measurements[name]
+        update: dict[str, object] = {"columns": targets, "sites": self._sites(name, targets)}
+        if isinstance(stated.origin, ColumnOrigin):
+            origin = self.expand(stated.origin.column, f"measurements.{name}.origin", taken)
+            if any(fold(column) in taken for column in origin) or len(origin) not in (1, len(targets)):
+                remedy = "Give one column, or one for each site, and none that is a target or an id."
+                raise HcmError(f"The origin of {name} is {some(origin)}.", remedy)
+            update["origin"] = ColumnOrigin(column=origin)
+
+        context_spelling = {fold(column): column for column in self.profile.columns.context}
+        for key, setting in {"spec": stated.spec, "tolerance": stated.tolerance}.items():
+            if isinstance(setting, ByContext):
+                update[key] = setting.model_copy(update={"by": context_spelling[fold(setting.by)]})
+        return stated.model_copy(update=update)
+
+    def _sites(self, name: str, targets: Sequence[str]) -> dict[str, tuple[float, float]]:
+        """Each target's position: as the profile states it, or else as the logs do."""
+        stated = self.profile.measurements[name].sites
+        known = {fold(target) for target in targets}
+        unknown = [site for site in stated if fold(site) not in known]
+        if unknown and not self.allow_absent:
+            cause = f"measurements.{name}.sites places {some(unknown)}, but its columns are {some(targets)}."
+            raise HcmError(cause, "Correct or remove those sites.")
+        positions = self.findings.sites | {fold(site): position for site, position in stated.items()}
+        return {target: positions[fold(target)] for target in targets if fold(target) in positions}
+
+    def _matches(self, name: str, taken: Collection[str]) -> list[str]:
+        available = self.findings.available
+        if fold(name) in available:
             return [name]
-        others = sorted({*self.found.names.values(), *self.found.others}, key=natural)
-        if sites := [column for column in self.found.names.values() if matches(f"{name}_*", column)]:
-            hint = f'For {some(sorted(sites, key=natural), 2)}, write "{name}_*".'
-        elif any(matches(name, other) for other in others):
+        if not is_pattern(name):
+            return []
+        free = (column for folded, column in available.items() if folded not in taken)
+        return sorted((column for column in free if matches(name, column)), key=natural_order)
+
+    def _absent_error(self, name: str, profile_key: str) -> HcmError:
+        available = sorted(self.findings.available.values(), key=natural_order)
+        seen = sorted({*available, *self.findings.seen_names}, key=natural_order)
+        sites = [column for column in available if matches(f"{name}_*", column)]
+        if sites:
+            hint = f'For {some(sites, most=2)}, write "{name}_*".'
+        elif any(matches(name, other) for other in seen):
             hint = "A column with another role doesn't count, and a metrology table gives measurements only."
         else:
-            hint = suggest(name, others)
-        remedy = "Correct the profile" + (
-            ", or pass the measurements with --metrology." if key.endswith(".columns") else "."
-        )
-        raise HcmError(f"Nothing in the logs matches {name!r} ({key}). {hint}", remedy)
-
-
-def _targets(profile: Profile, columns: _Columns) -> dict[str, tuple[str, ...]]:
-    listed = [name for measurement in profile.measurements.values() for name in measurement.columns]
-    named = {fold(name) for name in (*listed, *profile.inputs, *origin_columns(profile))}
-    owners: dict[str, str] = {}
-    targets = {}
-    for name, measurement in profile.measurements.items():
-        targets[name] = columns.expand(
-            measurement.columns, f"measurements.{name}.columns", named | columns.reserved
-        )
-        for column in targets[name]:
-            if owners.setdefault(fold(column), name) != name:
-                cause = f"Column {column!r} matches the measurements {owners[fold(column)]} and {name}."
-                raise HcmError(cause, "Narrow their patterns.")
-        if measurement.kind == "class" and len(targets[name]) > 1:
-            raise HcmError(f"The class {name} matches {some(targets[name])}.", "Name one column.")
-    return targets
-
-
-def _measurement(
-    name: str, measurement: Measurement, targets: tuple[str, ...], taken: Collection[str], columns: _Columns
-) -> Measurement:
-    update: dict[str, Any] = {"columns": targets, "sites": _sites(name, measurement, targets, columns)}
-    if isinstance(measurement.origin, ColumnOrigin):
-        origin = columns.expand(measurement.origin.column, f"measurements.{name}.origin", taken)
-        if any(fold(column) in taken for column in origin) or len(origin) not in (1, len(targets)):
-            cause = f"The origin of {name} is {some(origin)}."
-            raise HcmError(
-                cause, "Give one column, or one for each site, and none that is a target or an id."
-            )
-        update["origin"] = ColumnOrigin(column=origin)
-    context = {fold(column): column for column in columns.profile.columns.context}
-    for key, setting in (("spec", measurement.spec), ("tolerance", measurement.tolerance)):
-        if isinstance(setting, ByContext):
-            update[key] = setting.model_copy(update={"by": context[fold(setting.by)]})
-    return measurement.model_copy(update=update)
-
-
-def _sites(
-    name: str, measurement: Measurement, targets: Sequence[str], columns: _Columns
-) -> Mapping[str, Any]:
-    known = {fold(target) for target in targets}
-    if not columns.scoring and (unknown := [site for site in measurement.sites if fold(site) not in known]):
-        cause = f"measurements.{name}.sites places {some(unknown)}, but its columns are {some(targets)}."
-        raise HcmError(cause, "Correct or remove those sites.")
-    places = columns.found.sites | {fold(site): place for site, place in measurement.sites.items()}
-    return {target: places[fold(target)] for target in targets if fold(target) in places}
+            hint = suggest(name, seen)
+        remedy = "Correct the profile."
+        if profile_key.endswith(".columns"):  # of a measurement
+            remedy = "Correct the profile, or pass the measurements with --metrology."
+        return HcmError(f"Nothing in the logs matches {name!r} ({profile_key}). {hint}", remedy)

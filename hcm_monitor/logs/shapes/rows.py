@@ -1,290 +1,262 @@
-"""One file's raw batches to typed rows.
+"""One file's raw batches to typed rows, which have these columns:
 
-A row has `row` (input order), `rank` (order by file name), `lot`, `wafer`, `time`, `problem`, and the
-user's columns under their `slot` names. A trace adds `clock` and `label` (the step); a long table
-adds `label` (the site or parameter). Columns that vary within a wafer start with `~` instead of `=`.
+row                 the position in the input
+rank                the same, had the files been given in order of name
+lot, wafer, time
+problem             why the row cannot be used; null if it can
+clock               in a trace: seconds
+label               in a trace: the step; in a long table: the site or parameter
+the user's          under their `per_wafer_name` or `varying_name`
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.cells.labels import folded, grouped, to_labels
-from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
-from hcm_monitor.logs.cells.times import TIME, TimeReader, looks_like_times
-from hcm_monitor.logs.files.clutter import data_rows
+from hcm_monitor.logs.cells.labels import fold_labels
+from hcm_monitor.logs.cells.numbers import without_sentinels
+from hcm_monitor.logs.cells.times import TIME, looks_like_times, to_seconds
+from hcm_monitor.logs.column_roles import ColumnRoles
+from hcm_monitor.logs.files.clutter import Cells, find_data_rows
 from hcm_monitor.logs.files.listing import partition_values
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable
 from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.names import slot, varying
+from hcm_monitor.logs.names import per_wafer_name, varying_name
 from hcm_monitor.logs.shapes import long
-from hcm_monitor.logs.shapes.layout import Header, Wanted, find_layout
-from hcm_monitor.profile import Derived, Limits, fold
+from hcm_monitor.logs.shapes.cell_reader import CellReader
+from hcm_monitor.logs.shapes.layout import Header, find_layout
+from hcm_monitor.logs.shapes.set_aside import NO_LOT_ID, NO_WAFER_ID, TOO_MANY_CELLS
+from hcm_monitor.profile import fold
 
 NO_LOT = "(no lot)"
-FILE_NAME, ROW_NUMBER = "(file)", "(row)"  # ids for tables that have no id column
-ROW_BITS = 36  # `row` is the file's number, then the row's
-Cells = Mapping[str, pl.Series]
+ROW_BITS = 36  # `row` is the file's number, then the row's in this many bits
+
+# Ids for tables that have no id column.
+FILE_NAME = "(file)"
+ROW_NUMBER = "(row)"
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where rows come from."""
+class Provenance:
+    """The file or frame that rows come from."""
 
-    name: str
+    name: str  # as messages show it
     path: Path | None
     number: int  # in input order
     rank: int  # in order of name, which settles ties whatever the input order
-    first_row: int = 0
 
 
 class RowReader:
-    def __init__(self, table: RawTable, place: Place, wanted: Wanted, scoring: bool, found: Findings) -> None:
-        self.table, self.place, self.wanted, self.scoring, self.found = table, place, wanted, scoring, found
-        self.profile = profile = wanted.profile
-        self.numbers, self.times = NumberReader(profile.files.decimal, table.kind), TimeReader(profile.files)
-        self.folders = self._folder_columns()
-        stored = Header(
-            [*table.header, *self.folders, *([ROW_NUMBER] if ROW_NUMBER in wanted.labels else [])]
+    """Finds a table's layout, then types its rows batch by batch, and reports to `findings`."""
+
+    def __init__(
+        self,
+        table: RawTable,
+        provenance: Provenance,
+        *,
+        roles: ColumnRoles,
+        scoring: bool,
+        findings: Findings,
+    ) -> None:
+        self._table = table
+        self._provenance = provenance
+        self._roles = roles
+        self._findings = findings
+        self._read = CellReader(
+            table,
+            file_name=provenance.name,
+            roles=roles,
+            scoring=scoring,
+            findings=findings,
         )
-        sources = {name: stored.find(rule.column) for name, rule in profile.derived.items()}
-        self.derived = {name: (source, profile.derived[name]) for name, source in sources.items() if source}
-        replaced = {fold(name) for name in self.derived}
-        names = [name for name in stored.names if fold(name) not in replaced]
-        self.layout = find_layout(Header([*names, *self.derived]), wanted)
-        self.good, self.bad = Counter[str](), Counter[str]()
-        self.examples: dict[str, str] = {}
+        self._path_columns = _path_columns(provenance.path, table, roles)
 
-    def __iter__(self) -> Iterator[pl.DataFrame]:
-        self._announce()
-        needed = {self._source(name) for name in self.layout.columns()}
-        header = self.table.header
-        positions = [
-            at
-            for at, name in enumerate(header)
-            if name in needed or (at == 0 and self.table.kind != "parquet")
-        ]
-        start, positions = self.place.first_row, positions or [0]
-        for batch in self.table.batches(positions):
-            self.found.rows_read += batch.height
-            numbered = batch.with_columns(number=pl.int_range(start, start + batch.height))
-            if batch.height and self.table.kind != "parquet":
-                numbered = self._without_clutter(numbered, positions, top=start == 0)
-            if numbered.height:
-                yield self._convert(numbered, self._cells(numbered, positions))
-            start += batch.height
-        self._conclude()
+        names = [*table.header, *self._path_columns]
+        if ROW_NUMBER in roles.labels:
+            names.append(ROW_NUMBER)
+        stored = Header(names)
+        self._derived_from: dict[str, str] = {}
+        for name, rule in roles.profile.derived.items():
+            if source := stored.find(rule.column):
+                self._derived_from[name] = source
+        replaced = {fold(name) for name in self._derived_from}
+        kept = [name for name in stored.names if fold(name) not in replaced]
+        self.layout = find_layout(Header([*kept, *self._derived_from]), roles)
 
-    def _source(self, name: str) -> str:
-        return self.derived[name][0] if name in self.derived else name
+    def batches(self, first_row: int) -> Iterator[pl.DataFrame]:
+        """`first_row` is the table's place in its file."""
+        self._report_columns()
+        self._read.check_encoding(pl.Series(self.layout.columns()))
+        positions = self._positions_to_read()
+        for raw in self._table.batches(positions):
+            self._findings.rows_read += raw.height
+            batch = raw.with_columns(number=pl.int_range(first_row, first_row + raw.height))
+            if batch.height and self._table.may_have_clutter:
+                batch = self._without_clutter(batch, positions, at_top=first_row == 0)
+            if batch.height:
+                yield self._typed_rows(batch, self._all_cells(batch, positions))
+            first_row += raw.height
 
-    def _folder_columns(self) -> dict[str, str | None]:
-        """A `key=value` folder is a column only if the profile names it and the file lacks it."""
-        if self.place.path is None:
-            return {}
-        profile, traces = self.profile, self.profile.traces
-        others = [rule.column for rule in profile.derived.values()] + [traces.step if traces else None]
-        others += [profile.long.parameters.name if profile.long.parameters else None]
-        named = self.wanted.labels | self.wanted.numbers.exact | {fold(name) for name in others if name}
-        named -= {fold(name) for name in self.table.header}
-        offered = partition_values(self.place.path) | {FILE_NAME: self.place.path.stem}
-        return {key: value for key, value in offered.items() if fold(key) in named}
+        self._findings.notes += [f"{self._provenance.name}: {note}" for note in self._table.notes]
+        if not self._roles.metrology:
+            self._read.report_time_zones()
+        self._read.check_mostly_readable(time_columns=[self.layout.time, self.layout.clock])
 
-    def _announce(self) -> None:
-        layout, found = self.layout, self.found
-        found.offer([*layout.text, *layout.numbers])
-        found.others.update(self.table.header)
-        if layout.kind == "trace":
-            found.signals.update(name.strip() for name in layout.varying)
-        if layout.time and not self.wanted.metrology:
-            found.offer([layout.time])
-        if self.wanted.metrology and not (layout.text or layout.numbers or layout.kind == "long"):
-            found.notes.append(f"{self.place.name} has none of the profile's measurement columns.")
-        self._check_encoding(pl.Series(layout.columns()))
-
-    def _cells(self, batch: pl.DataFrame, positions: list[int]) -> dict[str, pl.Series]:
-        cells = {self.table.header[at]: batch.get_column(str(at)) for at in positions}
-        if ROW_NUMBER in self.wanted.labels:
-            stem = self.place.path.stem if self.place.path else self.place.name
-            cells[ROW_NUMBER] = f"{stem}:" + (batch["number"] + 1).cast(pl.String)
-        return cells | {
-            k: pl.repeat(v, batch.height, dtype=pl.String, eager=True) for k, v in self.folders.items()
-        }
-
-    def _without_clutter(self, batch: pl.DataFrame, positions: list[int], top: bool) -> pl.DataFrame:
+    def _report_columns(self) -> None:
         layout = self.layout
-        cells = {self.table.header[at]: batch.get_column(str(at)) for at in positions}
-        ids = [self._source(name) for name in (layout.lot, *layout.wafer) if name]
-        numbers = [self._source(name) for name in (*layout.numbers, *layout.varying, *layout.parameter[1:])]
-        keep, reasons = data_rows(
-            cells, [n for n in ids if n in cells], [n for n in numbers if n in cells], top
-        )
-        self.found.set_aside += reasons
-        return batch.filter(keep) if reasons else batch
-
-    def _convert(self, batch: pl.DataFrame, cells: dict[str, pl.Series]) -> pl.DataFrame:
-        layout, used = self.layout, set(self.layout.columns())
-        cells |= {
-            name: self._derive(rule, cells[at], at)
-            for name, (at, rule) in self.derived.items()
-            if name in used
-        }
-        numbers = self._numbers(
-            {name: cells[name] for name in (*layout.numbers, *layout.varying, *layout.xy)}
-        )
-        columns = self._ids(batch, cells)
-        columns |= {slot(name): self._category(cells[name], name) for name in layout.text}
-        columns |= {slot(name): self._clean(numbers[name], name) for name in layout.numbers}
+        findings = self._findings
+        findings.add_available([*layout.text, *layout.numbers])
+        findings.seen_names.update(self._table.header)
         if layout.kind == "trace":
-            columns |= self._trace(cells, numbers, columns["time"])
+            findings.signals.update(name.strip() for name in layout.varying)
+        if layout.time and not self._roles.metrology:
+            findings.add_available([layout.time])
+        has_values = layout.text or layout.numbers or layout.kind == "long"
+        if self._roles.metrology and not has_values:
+            findings.notes.append(f"{self._provenance.name} has none of the profile's measurement columns.")
+
+    def _stored_name(self, name: str) -> str:
+        return self._derived_from.get(name, name)
+
+    def _positions_to_read(self) -> list[int]:
+        needed = {self._stored_name(name) for name in self.layout.columns()}
+        positions = {position for position, name in enumerate(self._table.header) if name in needed}
+        if self._table.may_have_clutter or not positions:
+            positions.add(0)  # notes and totals show in the first column, and it takes one to count rows
+        return sorted(positions)
+
+    def _stored_cells(self, batch: pl.DataFrame, positions: list[int]) -> dict[str, pl.Series]:
+        return {self._table.header[position]: batch.get_column(str(position)) for position in positions}
+
+    def _without_clutter(self, batch: pl.DataFrame, positions: list[int], at_top: bool) -> pl.DataFrame:
+        layout = self.layout
+        cells = self._stored_cells(batch, positions)
+
+        def in_file(*names: str | None) -> list[str]:
+            stored = [self._stored_name(name) for name in names if name]
+            return [name for name in stored if name in cells]
+
+        keep, set_aside = find_data_rows(
+            cells,
+            ids=in_file(layout.lot, *layout.wafer),
+            numbers=in_file(*layout.numbers, *layout.varying, layout.value),
+            may_start_with_units=at_top,
+        )
+        self._findings.set_aside += set_aside
+        return batch.filter(keep) if set_aside else batch
+
+    def _all_cells(self, batch: pl.DataFrame, positions: list[int]) -> Cells:
+        """The file's own columns, those that its path stands for, and the derived ones."""
+        cells = self._stored_cells(batch, positions)
+        if ROW_NUMBER in self._roles.labels:
+            path = self._provenance.path
+            stem = path.stem if path else self._provenance.name
+            cells[ROW_NUMBER] = f"{stem}:" + (batch["number"] + 1).cast(pl.String)
+        for name, value in self._path_columns.items():
+            cells[name] = pl.repeat(value, batch.height, dtype=pl.String, eager=True)
+
+        used = set(self.layout.columns())
+        derived = {}
+        for name, source in self._derived_from.items():
+            if name in used:
+                derived[name] = self._read.derived(cells[source], source, self._roles.profile.derived[name])
+        return cells | derived
+
+    def _typed_rows(self, batch: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+        layout = self.layout
+        numeric = (*layout.numbers, *layout.varying, *layout.xy)
+        numbers = self._read.numbers_together({name: cells[name] for name in numeric})
+
+        columns = self._id_columns(batch, cells)
+        for name in layout.text:
+            columns[per_wafer_name(name)] = self._read.categories(cells[name], name)
+        for name in layout.numbers:
+            columns[per_wafer_name(name)] = self._read.without_sentinels(numbers[name], name)
+        if layout.kind == "trace":
+            columns |= self._trace_columns(cells, numbers, columns["time"])
         if layout.kind == "long":
-            columns |= self._long(cells, numbers)
-        if layout.kind != "wide" and not self.wanted.metrology and self.place.path:
-            self.found.lots_by_file[self.place.name].update(columns["lot"].unique())
+            columns |= self._long_columns(cells, numbers)
+
+        if layout.kind != "wide" and not self._roles.metrology and self._provenance.path:
+            self._findings.lots_by_file[self._provenance.name].update(columns["lot"].unique())
         return pl.DataFrame(columns)
 
-    def _ids(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
-        layout, place = self.layout, self.place
-        parts = {f"part{at}": self._labels(cells[name], name) for at, name in enumerate(layout.wafer)}
-        ids = pl.DataFrame(parts).select(wafer=pl.concat_str(pl.all(), separator="/"), number=batch["number"])
-        ids = ids.with_columns(
-            lot=self._labels(cells[layout.lot], layout.lot) if layout.lot else pl.col("wafer"),
-            time=self._time(cells[layout.time], layout.time) if layout.time else pl.lit(None, TIME),
+    def _id_columns(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
+        layout = self.layout
+        provenance = self._provenance
+        parts = [pl.lit(self._read.labels(cells[name], name)) for name in layout.wafer]
+        as_read = pl.select(wafer=pl.concat_str(parts, separator="/"), number=batch["number"])
+        as_read = as_read.with_columns(
+            lot=self._read.labels(cells[layout.lot], layout.lot) if layout.lot else pl.col("wafer"),
+            time=self._read.times(cells[layout.time], layout.time) if layout.time else pl.lit(None, TIME),
             overflow=batch[OVERFLOW] if OVERFLOW in batch.columns else pl.lit(False),
         )
-        short = place.path.name if place.path else place.name
-        wafer = pl.coalesce(
-            "wafer", pl.concat_str(pl.lit(f"({short} row "), pl.col("number") + 1, pl.lit(")"))
-        )
+
+        short_name = provenance.path.name if provenance.path else provenance.name
+        file_and_row = pl.concat_str(pl.lit(f"({short_name} row "), pl.col("number") + 1, pl.lit(")"))
+        wafer = pl.coalesce("wafer", file_and_row)
         problem = pl.coalesce(
-            pl.when("overflow").then(pl.lit("more cells than the header")),
-            pl.when(pl.col("wafer").is_null()).then(pl.lit("no wafer id")),
-            pl.when(pl.col("lot").is_null()).then(pl.lit("no lot id")),
+            pl.when("overflow").then(pl.lit(TOO_MANY_CELLS)),
+            pl.when(pl.col("wafer").is_null()).then(pl.lit(NO_WAFER_ID)),
+            pl.when(pl.col("lot").is_null()).then(pl.lit(NO_LOT_ID)),
         )
-        return ids.select(
-            row=pl.col("number") + (place.number << ROW_BITS),
-            rank=pl.col("number") + (place.rank << ROW_BITS),
+        return as_read.select(
+            row=pl.col("number") + (provenance.number << ROW_BITS),
+            rank=pl.col("number") + (provenance.rank << ROW_BITS),
             lot=pl.coalesce("lot", pl.lit(NO_LOT)) if layout.lot else wafer,
             wafer=wafer,
             time="time",
             problem=problem,
         ).to_dict()
 
-    def _trace(self, cells: Cells, numbers: Cells, time: pl.Series) -> dict[str, pl.Series]:
+    def _trace_columns(self, cells: Cells, numbers: Cells, times: pl.Series) -> dict[str, pl.Series]:
         layout = self.layout
-        columns = {varying(name): self._clean(numbers[name], name) for name in layout.varying}
-        columns["clock"] = self._clock(cells, layout.clock or "", time)
-        columns["label"] = pl.repeat(None, len(time), dtype=pl.String, eager=True)
+        columns = {}
+        for name in layout.varying:
+            columns[varying_name(name)] = self._read.without_sentinels(numbers[name], name)
+        columns["clock"] = self._clock(cells, times)
         if layout.step:
-            steps = self._category(cells[layout.step], layout.step)
-            self.found.steps.update(steps.drop_nulls().unique())
-            columns["label"] = folded(steps)
+            steps = self._read.categories(cells[layout.step], layout.step)
+            self._findings.steps.update(steps.drop_nulls().unique())
+            columns["label"] = fold_labels(steps)
+        else:
+            columns["label"] = pl.repeat(None, len(times), dtype=pl.String, eager=True)
         return columns
 
-    def _clock(self, cells: Cells, name: str, time: pl.Series) -> pl.Series:
+    def _clock(self, cells: Cells, times: pl.Series) -> pl.Series:
         """Seconds. Times with a zone count in UTC, which daylight saving does not disturb."""
-        clock = cells[name]
-        if name == self.layout.time and not (True in self.times.zoned and self.profile.files.time_zone):
-            return time.dt.epoch("us") / 1e6
-        if name != self.layout.time and not looks_like_times(clock):
-            return without_sentinels(self._numbers({name: clock})[name], ())
-        reader = TimeReader(self.profile.files.model_copy(update={"time_zone": None}))
-        reader.order = self.times.order
-        times, failed = reader.read(clock, name)
-        self._count(name, times, failed)
-        self.times.order = reader.order
-        return times.dt.epoch("us") / 1e6
+        name = self.layout.clock or ""
+        is_time_column = name == self.layout.time
+        if is_time_column and not self._read.times_were_localised():
+            return to_seconds(times)
+        if is_time_column or looks_like_times(cells[name]):
+            return to_seconds(self._read.times_in_utc(cells[name], name))
+        return without_sentinels(self._read.numbers(cells[name], name))
 
-    def _long(self, cells: Cells, numbers: Cells) -> dict[str, pl.Series]:
+    def _long_columns(self, cells: Cells, numbers: Cells) -> dict[str, pl.Series]:
         layout = self.layout
-        keys = long.Keys(
-            parameter=self._labels(cells[layout.parameter[0]], layout.parameter[0])
-            if layout.parameter
-            else None,
-            site=self._labels(cells[layout.site], layout.site) if layout.site else None,
-            xy=tuple(without_sentinels(numbers[name], ()) for name in layout.xy),
-        )
-        if not layout.parameter:
-            return long.site_rows(
-                keys, {name: numbers[name] for name in layout.varying}, self.wanted, self.found
-            )
-        name = layout.parameter[1]
-        return long.parameter_rows(
-            keys,
-            cells[name],
-            lambda values: self._numbers({name: values})[name],
-            lambda values: self._category(values, name),
-            self.wanted,
-            self.found,
-        )
+        parameter = self._read.labels(cells[layout.parameter], layout.parameter) if layout.parameter else None
+        site = self._read.labels(cells[layout.site], layout.site) if layout.site else None
+        xy = [without_sentinels(numbers[name]) for name in layout.xy]
+        labelled = long.label_rows(self._roles.profile, parameter=parameter, site=site, xy=xy)
+        if layout.value:
+            return long.parameter_columns(labelled, cells[layout.value], layout.value, self._read)
+        return long.site_columns(labelled, {name: numbers[name] for name in layout.varying}, self._read)
 
-    def _derive(self, rule: Derived, cells: pl.Series, source: str) -> pl.Series:
-        if not rule.groups:
-            return cells
-        ranged = any(isinstance(group, Limits) for group in rule.groups.values())
-        number = self._clean(self._numbers({source: cells})[source], source) if ranged else None
-        return grouped(rule, to_labels(cells, source), number)
 
-    def _labels(self, cells: pl.Series, name: str) -> pl.Series:
-        labels = to_labels(cells, name)
-        self._check_encoding(labels)
-        return labels
-
-    def _category(self, cells: pl.Series, name: str) -> pl.Series:
-        labels = self._labels(cells, name)
-        if not self.scoring:
-            self.found.count_categories(name.strip(), labels.drop_nulls().unique())
-        return labels
-
-    def _clean(self, numbers: pl.Series, name: str) -> pl.Series:
-        return without_sentinels(numbers, self.wanted.sentinels(name))
-
-    def _numbers(self, cells: Cells) -> dict[str, pl.Series]:
-        read = self.numbers.read(cells)
-        for name, (numbers, failed) in read.items():
-            self._count(name, numbers, failed)
-        return {name: numbers for name, (numbers, _) in read.items()}
-
-    def _time(self, cells: pl.Series, name: str) -> pl.Series:
-        times, failed = self.times.read(cells, name)
-        self._count(name, times, failed)
-        return times
-
-    def _count(self, name: str, values: pl.Series, failed: pl.Series) -> None:
-        self.good[name] += values.count()
-        if len(failed):
-            self.bad[name] += len(failed)
-            self.examples.setdefault(name, failed[0][:60])
-            self.found.unreadable[name.strip()] += len(failed)
-            self.found.examples.setdefault(name.strip(), f"{failed[0][:60]!r} in {self.place.name}")
-
-    def _conclude(self) -> None:
-        """A few odd cells are counted as missing; a column of them is a misreading."""
-        self.found.notes += [f"{self.place.name}: {note}" for note in self.table.notes]
-        if not self.wanted.metrology:
-            self.found.zoned = dict.fromkeys(self.times.zoned, self.place.name) | self.found.zoned
-        for name, example in self.examples.items():
-            dead_sensor = self.scoring and not any(character.isdigit() for character in example)
-            if self.bad[name] <= self.good[name] or dead_sensor:
-                continue
-            if name in (self.layout.time, self.layout.clock):
-                remedy = "State its format in the profile, as in `files: {time_format: '%d/%m/%Y %H:%M'}`."
-                raise HcmError(
-                    f"Column {name!r} holds text like {example!r}, which is not a known time.", remedy
-                )
-            raise HcmError(
-                f"Column {name!r} should hold numbers, but mostly has text like {example!r}.",
-                "Remove units and signs from its cells, or list it under columns.context.",
-            )
-
-    def _check_encoding(self, text: pl.Series) -> None:
-        encodings = self.table.encodings
-        if len(encodings) > 1 and len(foreign := text.filter(text.str.contains(r"[^\x00-\x7f]"))):
-            raise HcmError(
-                f"The file is not UTF-8, and {foreign[0]!r} reads differently in {' and '.join(encodings)}.",
-                f"Save it as UTF-8, or put it in the profile, as in `files: {{encoding: {encodings[-1]}}}`.",
-            )
+def _path_columns(path: Path | None, table: RawTable, roles: ColumnRoles) -> dict[str, str | None]:
+    """A `key=value` folder or the file's name is a column if the profile names it and the file lacks it."""
+    if path is None:
+        return {}
+    profile = roles.profile
+    others = [rule.column for rule in profile.derived.values()]
+    if profile.traces and profile.traces.step:
+        others.append(profile.traces.step)
+    if profile.long.parameters:
+        others.append(profile.long.parameters.name)
+    named = roles.labels | roles.numbers.exact | {fold(name) for name in others if name}
+    lacking = named - {fold(name) for name in table.header}
+    offered = partition_values(path) | {FILE_NAME: path.stem}
+    return {name: value for name, value in offered.items() if fold(name) in lacking}

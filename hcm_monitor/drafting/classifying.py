@@ -1,0 +1,99 @@
+"""A sample of a table, and whether each of its columns holds numbers, times or text."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from hcm_monitor.drafting import vocabulary
+from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.cells.labels import to_labels
+from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
+from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.shapes.rows import FILE_NAME
+from hcm_monitor.profile import FileSettings
+
+_DATE = r"\d{1,4}[-/. ]+\w+[-/. ,]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
+
+
+@dataclass
+class Sample:
+    """Rows of the files that make up one table. `classify_columns` fills `numbers`, `times` and `text`."""
+
+    cells: dict[str, pl.Series]
+    text_file: bool
+    numbers: dict[str, pl.Series] = field(default_factory=dict)
+    times: dict[str, pl.Series] = field(default_factory=dict)
+    text: list[str] = field(default_factory=list)
+    unusable: dict[str, str] = field(default_factory=dict)  # column to reason
+    settings: dict[str, str] = field(default_factory=dict)  # for the profile's `files`
+
+    def __len__(self) -> int:
+        return len(self.cells[FILE_NAME])
+
+    def names(self) -> list[str]:
+        return [name for name in self.cells if name != FILE_NAME and name not in self.unusable]
+
+    def labels(self, name: str) -> pl.Series:
+        return to_labels(self.cells[name], name)
+
+    def count_distinct(self, *names: str) -> int:
+        """How many different combinations the columns take, blanks apart."""
+        frame = pl.DataFrame({str(position): self.labels(name) for position, name in enumerate(names)})
+        return frame.drop_nulls().n_unique()
+
+
+def classify_columns(sample: Sample) -> None:
+    reader = NumberReader(None, text_file=sample.text_file)
+    failed = [name for name in sample.names() if _classify(sample, name, reader)]
+    for name in failed:  # again, because a later column's decimal mark may have settled this one's
+        if reason := _classify(sample, name, reader):
+            sample.unusable[name] = reason
+    if set(reader.marks.values()) == {","}:
+        sample.settings["decimal"] = ","
+
+
+def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
+    """File the column under numbers, times or text; or else say why not."""
+    cells = sample.cells[name]
+    if cells.dtype == pl.Time:
+        return "holds times of day"
+    try:
+        if cells.dtype in (pl.Datetime, pl.Date):
+            _file_as_times(sample, name)
+            return None
+        parsed = reader.read_one(cells, name)
+        if len(parsed.unreadable) <= parsed.values.count():
+            _file_mostly_numbers(sample, name, parsed.values)
+        else:
+            _file_mostly_text(sample, name, parsed.unreadable)
+    except HcmError as error:
+        cause = error.cause.removeprefix(f"Column {name!r} ")
+        return f"{cause} {error.remedy}"
+    return None
+
+
+def _file_mostly_numbers(sample: Sample, name: str, numbers: pl.Series) -> None:
+    if vocabulary.TIME_AS_NUMBER.fits(name):
+        with suppress(HcmError):  # such as seconds since the start, which are plain numbers
+            _file_as_times(sample, name)
+    if name not in sample.times:
+        sample.numbers[name] = without_sentinels(numbers)
+
+
+def _file_mostly_text(sample: Sample, name: str, text: pl.Series) -> None:
+    dates = int(text.str.contains(_DATE).sum())
+    if dates >= len(text) / 2:
+        _file_as_times(sample, name)
+    if name not in sample.times:
+        sample.text.append(name)
+
+
+def _file_as_times(sample: Sample, name: str) -> None:
+    """Does nothing unless most cells are times."""
+    reader = TimeReader(FileSettings())
+    parsed = reader.read(sample.cells[name], name)
+    if parsed.values.count() > len(parsed.unreadable):
+        sample.times[name] = parsed.values
+        if reader.date_order:  # tomorrow's file alone may not show it
+            sample.settings["date_order"] = reader.date_order

@@ -1,0 +1,220 @@
+"""A first draft from the samples alone, before any wafer is read."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from hcm_monitor.drafting import vocabulary
+from hcm_monitor.drafting.classifying import Sample
+from hcm_monitor.drafting.draft import POSITION_INPUT, Draft, SitesSection
+from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids
+from hcm_monitor.drafting.screening import why_useless
+from hcm_monitor.drafting.sentinels import find_sentinels
+from hcm_monitor.drafting.structure import Ids, Table, find_table
+from hcm_monitor.drafting.target_columns import add_measurements
+from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.names import Selection
+from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
+from hcm_monitor.profile import fold
+
+MAX_SLOT = 50  # two cassettes; a higher wafer number is a serial number
+MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
+_LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
+
+
+def outline(logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str]) -> Draft:
+    ids = find_ids([*logs, *metrology])
+    if metrology and ids.wafer == (ROW_NUMBER,):
+        cause = "The logs and the metrology share no column that looks like a wafer id."
+        raise HcmError(cause, "Give it the same name in both, such as wafer_id.")
+    log_tables = [find_table(sample, ids) for sample in logs]
+    metrology_tables = [find_table(sample, ids) for sample in metrology]
+    tables = log_tables + metrology_tables
+
+    draft = Draft(ids)
+    add_measurements(draft, tables, targets)
+    for table in log_tables:
+        _add_table(draft, table, metrology=False)
+    for table in metrology_tables:
+        _add_table(draft, table, metrology=True)
+    _add_position(draft, logs[0])
+    draft.missing = find_sentinels(_all_readings(tables, ids))
+    draft.inputs = list({fold(name): name for name in draft.inputs}.values())
+    draft.notes += _id_notes(ids)
+    return draft
+
+
+def _all_readings(tables: Sequence[Table], ids: Ids) -> dict[str, pl.Series]:
+    readings: dict[str, pl.Series] = {}
+    for table in tables:
+        readings |= table.readings()
+    return {name: column for name, column in readings.items() if name not in (ids.lot, *ids.wafer)}
+
+
+def _id_notes(ids: Ids) -> list[str]:
+    notes = []
+    if ids.wafer == (FILE_NAME,):
+        notes.append("No column looks like a wafer id, so each file is one wafer.")
+    if ids.wafer == (ROW_NUMBER,):
+        notes.append("No column looks like a wafer id, so each row is one wafer.")
+    if ids.lot is None:
+        notes.append("No column looks like a lot, so each wafer is its own. Set columns.lot if there is one.")
+    elif not vocabulary.LOT.fits(ids.lot):
+        notes.append(f"No column is called a lot; {ids.lot} stands in for one.")
+    return notes
+
+
+def _add_table(draft: Draft, table: Table, *, metrology: bool) -> None:
+    sample = table.sample
+    draft.layouts.append(f"metrology with {table.describe()}" if metrology else table.describe())
+    draft.files |= sample.settings
+    draft.all_columns += sample.cells
+
+    targets = Selection(name for section in draft.measurements.values() for name in section["columns"])
+    id_columns = draft.ids.columns_in(sample)
+    readings = {name: column for name, column in table.readings().items() if name not in id_columns}
+    measured = [name for name in readings if table.name_in_profile(name) in targets]
+
+    candidates: list[str] = []
+    if not metrology:
+        draft.left_out |= sample.unusable
+        _add_time(draft, sample)
+        _add_context(draft, table, targets)
+        candidates = [name for name in readings if name not in measured]
+        if table.kind != "wide":  # a wide table's columns are screened later, on all of its wafers
+            for name in candidates:
+                if reason := why_useless(name, readings[name]):
+                    draft.left_out[name] = reason
+        candidates = [name for name in candidates if name not in draft.context and name not in draft.left_out]
+
+    if table.kind == "trace":
+        _add_trace(draft, table, candidates, measured)
+    elif table.kind == "long":
+        _add_long(draft, table, candidates, measured)
+    else:
+        draft.inputs += candidates
+
+
+def _add_time(draft: Draft, sample: Sample) -> None:
+    draft.time = draft.time or vocabulary.PROCESS_TIME.best_in(list(sample.times))
+    draft.left_out |= {name: "another time" for name in sample.times if name != draft.time}
+
+
+def _add_context(draft: Draft, table: Table, targets: Selection) -> None:
+    sample = table.sample
+    ids = draft.ids
+    wafers = len(sample) if table.kind == "wide" else sample.count_distinct(*ids.columns_in(sample))
+    taken = {fold(name) for name in (ids.lot or "", ids.wafer[0], *table.layout.names(), *draft.context)}
+    numbered = [name for name, column in sample.numbers.items() if _is_numbered_context(name, column)]
+    for name in (*sample.text, *numbered):
+        if fold(name) in taken or name in targets:
+            continue
+        if reason := _why_not_context(name, table, ids, wafers):
+            draft.left_out[name] = reason
+        else:
+            draft.context.append(name)
+
+
+def _is_numbered_context(name: str, column: pl.Series) -> bool:
+    """Such as chambers 1, 2 and 3."""
+    return vocabulary.CONTEXT.fits(name) and (column % 1 == 0).all()
+
+
+def _why_not_context(name: str, table: Table, ids: Ids, wafers: int) -> str | None:
+    values = table.sample.count_distinct(name)
+    if values == 0:
+        return "empty"
+    if values == 1:
+        return "constant"
+    if vocabulary.LOT.fits(name):
+        return "a lot id that some table lacks" if ids.lot is None else "another lot id"
+    if name in table.varying:
+        return "a category that changes within a wafer"
+    hardly_repeats = values > 2 and values > wafers / 2
+    if values > MAX_CONTEXT or hardly_repeats:
+        return "an id or free text"
+    if vocabulary.VERDICT.fits(name):
+        return "a verdict on the finished wafer"
+    return None
+
+
+def _add_trace(draft: Draft, table: Table, candidates: list[str], measured: list[str]) -> None:
+    clock = table.layout.clock
+    step = table.layout.step
+    if step:
+        set_points = _constant_within_steps(table.sample, step, candidates)
+        draft.left_out |= dict.fromkeys(set_points, f"constant within each {step}")
+        candidates = [name for name in candidates if name not in set_points]
+
+    if clock and clock != draft.time:
+        draft.traces["clock"] = clock
+    if step and step != draft.time:
+        draft.traces["step"] = step
+    signals = draft.traces.setdefault("signals", [])
+    signals += [name for name in (*candidates, *measured) if table.is_signal(name)]
+    if not signals:
+        cause = "The logs have many rows per wafer, but no number changes within one."
+        raise HcmError(cause, "Check their ids.")
+    draft.inputs += [f"{name}_*" if table.is_signal(name) else name for name in candidates]
+    draft.inputs.append("duration*")
+
+
+def _constant_within_steps(sample: Sample, step: str, names: list[str]) -> list[str]:
+    steps = sample.count_distinct(step)
+    if steps <= 1:
+        return []
+    return [name for name in names if sample.count_distinct(step, name) == steps]
+
+
+def _add_long(draft: Draft, table: Table, candidates: list[str], measured: list[str]) -> None:
+    layout = table.layout
+    per_site = [name for name in candidates if table.is_per_site(name)]
+    if any(table.is_per_site(name) for name in measured):  # the others are the same gauge's results
+        draft.commented_out += [f"{name}_*" for name in per_site if not vocabulary.UPSTREAM.fits(name)]
+
+    if layout.parameter and layout.value:
+        _add_sites(draft, table, values=[])
+        draft.long["parameters"] = {"name": layout.parameter, "value": layout.value}
+    elif values := [name for name in (*measured, *per_site) if name in table.varying]:
+        _add_sites(draft, table, values)
+    if table.repeated:
+        draft.long["repeats"] = "mean"
+
+    inputs = [table.name_in_profile(name) for name in candidates]
+    draft.inputs += [name for name in inputs if name not in draft.commented_out]
+
+
+def _add_sites(draft: Draft, table: Table, values: list[str]) -> None:
+    """Replaces the draft's `long.sites` if the table has sites, but keeps the values listed there."""
+    layout = table.layout
+    sites: SitesSection = {}
+    if layout.site:
+        sites["name"] = layout.site
+    if layout.x and layout.y:
+        sites["x"] = layout.x
+        sites["y"] = layout.y
+        sites["unit"] = _coordinate_unit(layout.x, table.sample.numbers[layout.x])
+    if not sites:
+        return
+    earlier_values = draft.long.get("sites", {}).get("values", [])
+    if earlier_values or values:
+        sites["values"] = earlier_values + values
+    draft.long["sites"] = sites
+
+
+def _coordinate_unit(name: str, coordinates: pl.Series) -> str:
+    farthest = coordinates.abs().fill_null(0).to_numpy().max()
+    stated = vocabulary.unit_in(name).lower()
+    if stated in _LENGTH_UNITS:
+        return stated
+    return "µm" if farthest > MAX_MILLIMETRES else "mm"
+
+
+def _add_position(draft: Draft, sample: Sample) -> None:
+    """A wafer's place in its lot often matters, but an id cannot be an input."""
+    name = draft.ids.wafer[0]
+    numbered_like_slots = name in sample.numbers and sample.numbers[name].is_between(0, MAX_SLOT).all()
+    named_like_slots = vocabulary.SLOT.fits(name) and not vocabulary.WAFER_ID.fits(name)
+    if draft.ids.lot and draft.inputs and numbered_like_slots and named_like_slots:
+        draft.derived[POSITION_INPUT] = {"column": name}
+        draft.inputs.append(POSITION_INPUT)

@@ -1,0 +1,128 @@
+"""One file's cells to labels, numbers and times, keeping count of those that cannot be read."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import polars as pl
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.cells.labels import group_names, to_labels
+from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
+from hcm_monitor.logs.cells.parsed import Parsed
+from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.column_roles import ColumnRoles
+from hcm_monitor.logs.files.raw import RawTable
+from hcm_monitor.logs.findings import Findings
+from hcm_monitor.logs.names import MAX_QUOTED
+from hcm_monitor.profile import Derived, Limits
+
+
+class CellReader:
+    """Each method takes a batch's cells and their column's name, and reports to `findings`."""
+
+    def __init__(
+        self, table: RawTable, *, file_name: str, roles: ColumnRoles, scoring: bool, findings: Findings
+    ) -> None:
+        self.roles = roles
+        self.findings = findings
+        self._file_name = file_name
+        self._scoring = scoring
+        self._encodings = table.encodings
+        self._settings = roles.profile.files
+        self._number_reader = NumberReader(self._settings.decimal, text_file=table.format == "text")
+        self._time_reader = TimeReader(self._settings)
+        self._readable = Counter[str]()  # cells, by column
+        self._unreadable = Counter[str]()
+        self._first_unreadable: dict[str, str] = {}
+
+    def labels(self, cells: pl.Series, name: str) -> pl.Series:
+        labels = to_labels(cells, name)
+        self.check_encoding(labels)
+        return labels
+
+    def categories(self, cells: pl.Series, name: str) -> pl.Series:
+        """Labels of a column that should take few values."""
+        labels = self.labels(cells, name)
+        if not self._scoring:
+            self.findings.add_categories(name.strip(), labels.drop_nulls().unique())
+        return labels
+
+    def numbers(self, cells: pl.Series, name: str) -> pl.Series:
+        return self._counted(self._number_reader.read_one(cells, name), name)
+
+    def numbers_together(self, columns: Mapping[str, pl.Series]) -> dict[str, pl.Series]:
+        """One column's decimal mark can decide another's."""
+        parsed = self._number_reader.read(columns)
+        return {name: self._counted(column, name) for name, column in parsed.items()}
+
+    def without_sentinels(self, numbers: pl.Series, name: str) -> pl.Series:
+        return without_sentinels(numbers, self.roles.sentinels(name))
+
+    def times(self, cells: pl.Series, name: str) -> pl.Series:
+        return self._counted(self._time_reader.read(cells, name), name)
+
+    def times_were_localised(self) -> bool:
+        """Whether `times` has moved any time to the profile's zone."""
+        return self._time_reader.saw_zone and bool(self._settings.time_zone)
+
+    def times_in_utc(self, cells: pl.Series, name: str) -> pl.Series:
+        """As `times`, but those with a zone go to UTC. Both share what is known of the date order."""
+        reader = TimeReader(self._settings.model_copy(update={"time_zone": None}))
+        reader.date_order = self._time_reader.date_order
+        parsed = reader.read(cells, name)
+        self._time_reader.date_order = reader.date_order
+        return self._counted(parsed, name)
+
+    def derived(self, cells: pl.Series, name: str, rule: Derived) -> pl.Series:
+        if not rule.groups:
+            return cells
+        numbers = None
+        if any(isinstance(group, Limits) for group in rule.groups.values()):
+            numbers = self.without_sentinels(self.numbers(cells, name), name)
+        return group_names(rule, to_labels(cells, name), numbers)
+
+    def check_encoding(self, text: pl.Series) -> None:
+        """A file whose encoding is in doubt can be read as long as all that is used is ASCII."""
+        encodings = self._encodings
+        if len(encodings) <= 1:
+            return
+        foreign = text.filter(text.str.contains(r"[^\x00-\x7f]"))
+        if len(foreign):
+            raise HcmError(
+                f"The file is not UTF-8, and {foreign[0]!r} reads differently in {' and '.join(encodings)}.",
+                f"Save it as UTF-8, or put it in the profile, as in `files: {{encoding: {encodings[-1]}}}`.",
+            )
+
+    def report_time_zones(self) -> None:
+        findings = self.findings
+        if self._time_reader.saw_zone:
+            findings.file_with_zone = findings.file_with_zone or self._file_name
+        if self._time_reader.saw_no_zone:
+            findings.file_without_zone = findings.file_without_zone or self._file_name
+
+    def check_mostly_readable(self, time_columns: Collection[str | None]) -> None:
+        """A few unreadable cells are counted as missing; a column of them is a misreading."""
+        for name, example in self._first_unreadable.items():
+            dead_sensor = self._scoring and not any(character.isdigit() for character in example)
+            if self._unreadable[name] <= self._readable[name] or dead_sensor:
+                continue
+            if name in time_columns:
+                raise HcmError(
+                    f"Column {name!r} holds text like {example!r}, which is not a known time.",
+                    "State its format in the profile, as in `files: {time_format: '%d/%m/%Y %H:%M'}`.",
+                )
+            raise HcmError(
+                f"Column {name!r} should hold numbers, but mostly has text like {example!r}.",
+                "Remove units and signs from its cells, or list it under columns.context.",
+            )
+
+    def _counted(self, parsed: Parsed, name: str) -> pl.Series:
+        """The values, once the readable and the unreadable cells are counted."""
+        self._readable[name] += parsed.values.count()
+        if len(parsed.unreadable):
+            example = parsed.unreadable[0][:MAX_QUOTED]
+            self._unreadable[name] += len(parsed.unreadable)
+            self._first_unreadable.setdefault(name, example)
+            self.findings.unreadable[name.strip()] += len(parsed.unreadable)
+            self.findings.unreadable_examples.setdefault(name.strip(), f"{example!r} in {self._file_name}")
+        return parsed.values

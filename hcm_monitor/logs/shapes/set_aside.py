@@ -1,0 +1,10 @@
+"""Why a row of data is not used, in the words that the account shows."""
+
+NO_WAFER_ID = "no wafer id"
+NO_LOT_ID = "no lot id"
+TOO_MANY_CELLS = "more cells than the header"
+DUPLICATE = "exact duplicate"
+REWORK = "replaced by a later pass (rework)"
+REMEASURED = "replaced by a later measurement"
+NOT_IN_PROFILE = "site or parameter not in the profile"
+UNMATCHED = "metrology with no log row"
