@@ -58,6 +58,21 @@ class Columns(Section):
     time: str | None = None
     context: Names = ()
     measured_at: str | None = None
+    gauge: str | None = None
+    join: Literal["lot_and_wafer", "wafer"] = "lot_and_wafer"
+
+    @property
+    def identity(self) -> list[str]:
+        """The columns of our own tables by which rows are known to be of one wafer."""
+        return ["wafer"] if self.join == "wafer" else ["lot", "wafer"]
+
+
+class Route(Section):
+    """How wafers move through the steps that the logs cover."""
+
+    last_step: Names = ()  # columns of its table; needed only if other steps' tables have the time too
+    overdue_after: Duration = timedelta(days=7)
+    ids_reused_after: Annotated[Duration, Field(ge=timedelta(days=1))] = timedelta(days=90)
 
 
 class Limits(Section):
@@ -233,6 +248,9 @@ class Profile(Section):
     columns: Columns
     inputs: Names = Field(min_length=1)
     missing: dict[str, Annotated[tuple[float, ...], BeforeValidator(_listed)]] = {}
+    aliases: dict[str, Names] = {}
+    units: dict[str, str] = {}  # of inputs, by name or pattern
+    route: Route = Route()
     measurements: dict[str, Measurement] = Field(min_length=1)
     calibration: CalibrationSettings = CalibrationSettings()
     training: TrainingSettings = TrainingSettings()
@@ -250,9 +268,10 @@ class Profile(Section):
         return [target for name in self.measurements for target in self.targets(name)]
 
     def labels(self) -> tuple[str, ...]:
-        """The id, time and context columns, none of which can be an input or a target."""
+        """The id, time, gauge and context columns, none of which can be an input or a target."""
         columns = self.columns
-        names = (columns.lot, *columns.wafer, columns.time, columns.measured_at, *columns.context)
+        names = (columns.lot, *columns.wafer, columns.time, columns.measured_at, columns.gauge)
+        names += columns.context
         return tuple(name for name in names if name is not None)
 
     @model_validator(mode="after")
@@ -272,6 +291,18 @@ class Profile(Section):
             raise ValueError("columns.context names a column twice")
         if self.traces and not (self.traces.clock or self.columns.time):
             raise ValueError("traces need a clock: set traces.clock or columns.time")
+        return self
+
+    @model_validator(mode="after")
+    def _one_meaning_for_each_alias(self) -> Self:
+        meanings = Counter(fold(name) for names in self.aliases.values() for name in set(names))
+        meanings.update(
+            {fold(name) for name in (*self.aliases, *self.inputs, *self.all_targets(), *self.labels())}
+        )
+        for column, names in self.aliases.items():
+            for name in names:
+                if meanings[fold(name)] > 1:
+                    raise ValueError(f"aliases.{column}: {name!r} already stands for another column")
         return self
 
     @model_validator(mode="after")
