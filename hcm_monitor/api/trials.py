@@ -121,7 +121,6 @@ def backtest(
             profile=settings,
             parts=[Part(early.ids, early.values)],
             account=replace(account, wafers=len(early)),
-            lots_by_file={},
         )
         trained = train_on(past, draft / "model", device=device, overwrite=False, progress=progress)
         calibration = calibrate(model=trained.model).calibration

@@ -2,7 +2,8 @@
 
 from hcm_monitor.logs.account import Account
 from hcm_monitor.logs.files.listing import Source, Sources, list_files
-from hcm_monitor.logs.passes.reduce import NO_INPUTS, Part, empty_part
+from hcm_monitor.logs.passes.bundles import Part, empty_part
+from hcm_monitor.logs.passes.reduce import NO_INPUTS
 from hcm_monitor.logs.reading import Logs, Progress, open_logs, read_logs
 from hcm_monitor.logs.wafers import KEY, Wafers
 

@@ -3,14 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import polars as pl
+
 from hcm_monitor.logs.column_roles import origin_columns
+from hcm_monitor.logs.files.formats import SEARCHED_FOR
+from hcm_monitor.logs.files.listing import Listing
 from hcm_monitor.logs.findings import Findings
 from hcm_monitor.logs.names import natural_order, some
 from hcm_monitor.logs.passes.wafer_counts import WaferCounts
-from hcm_monitor.logs.shapes.set_aside import UNMATCHED
+from hcm_monitor.logs.shapes.set_aside import UNMATCHED, WAITING
 from hcm_monitor.profile import Profile, fold
 
 MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
+_MOST_EXAMPLES = 3  # enough to show how the ids are written
 
 
 @dataclass(frozen=True)
@@ -28,19 +33,25 @@ class Account:
     metrology_matched: int  # wafers
     metrology_unmatched: int
     notes: list[str]
+    waiting: int = 0  # wafers that have not reached the last step
+    unread_columns: list[str] | None = None  # in the files and not in the profile; format 1 did not keep them
 
 
-def build_account(profile: Profile, files: Sequence[str], findings: Findings, counts: WaferCounts) -> Account:
-    absent = _absent_columns(profile, findings) if counts.usable else []
+def build_account(
+    profile: Profile, files: Sequence[str], listing: Listing, findings: Findings, counts: WaferCounts
+) -> Account:
+    absent = _absent_columns(profile, findings, counts) if counts.usable else []
     set_aside = dict(sorted((findings.set_aside + counts.set_aside).items()))
     with_gaps = [name for name, wafers in counts.missing.items() if wafers]
+    unread = {name for header in findings.headers for name in header.unread}
 
     notes = list(dict.fromkeys(findings.notes))
-    if findings.incomplete:
-        notes.append(f"Skipped as empty or still being written: {', '.join(findings.incomplete)}.")
+    notes += file_notes(listing, findings).values()
     if absent:
-        notes.append(f"In no file, so taken as missing: {some(absent)}.")
-    notes += _set_aside_notes(set_aside, counts)
+        notes.append(absent_note(absent))
+    notes += _set_aside_notes(set_aside)
+    if counts.unmatched.height and UNMATCHED in set_aside:
+        notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
     notes += _unreadable_notes(findings)
     notes += _time_zone_notes(profile, findings)
 
@@ -54,27 +65,74 @@ def build_account(profile: Profile, files: Sequence[str], findings: Findings, co
         absent=absent,
         incomplete=findings.incomplete,
         metrology_matched=counts.matched,
-        metrology_unmatched=counts.unmatched,
+        metrology_unmatched=counts.unmatched.height,
         notes=notes,
+        waiting=counts.waiting.height,
+        unread_columns=sorted(unread, key=natural_order),
     )
 
 
-def _absent_columns(profile: Profile, findings: Findings) -> list[str]:
+def _absent_columns(profile: Profile, findings: Findings, counts: WaferCounts) -> list[str]:
     needed = [*profile.columns.context, *profile.inputs, *origin_columns(profile)]
-    if profile.columns.time:
+    if profile.columns.time and not counts.recalled_columns:
         needed.insert(0, profile.columns.time)
-    return [name for name in dict.fromkeys(needed) if fold(name) not in findings.available]
+    present = findings.available.keys() | counts.recalled_columns
+    return [name for name in dict.fromkeys(needed) if fold(name) not in present]
 
 
-def _set_aside_notes(set_aside: Mapping[str, int], counts: WaferCounts) -> Iterator[str]:
-    reasons = [f"{reason} ({rows:,})" for reason, rows in set_aside.items() if reason != UNMATCHED]
+def absent_note(columns: Sequence[str]) -> str:
+    return f"In no file, so taken as missing: {some(columns)}."
+
+
+def file_notes(listing: Listing, findings: Findings) -> dict[str, str]:
+    """On the files that gave nothing, by the kind of trouble."""
+    notes = {}
+    if findings.incomplete:
+        notes["incomplete_file"] = (
+            f"Skipped as empty or still being written: {', '.join(findings.incomplete)}."
+        )
+    if listing.passed_over:
+        notes["unread_file"] = (
+            f"Only {SEARCHED_FOR} files are read, so not {some_paths(listing.passed_over)}."
+        )
+    if listing.dead_links:
+        notes["dead_link"] = f"These links lead nowhere: {some_paths(listing.dead_links)}."
+    if listing.empty_patterns:
+        notes["empty_pattern"] = f"No file matches {some_paths(listing.empty_patterns)}."
+    if findings.files_without_values:
+        files = some_paths(list(dict.fromkeys(findings.files_without_values)))
+        notes["unused_file"] = f"None of the profile's inputs or measurement columns is in {files}."
+    return notes
+
+
+def some_paths(paths: Sequence[object]) -> str:
+    """The first few, never shortened, since it is the end of a path that tells."""
+    shown = ", ".join(map(str, paths[:_MOST_EXAMPLES]))
+    rest = len(paths) - _MOST_EXAMPLES
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
+
+
+def some_wafers(wafers: pl.DataFrame, profile: Profile) -> str:
+    """The first few in the alphabet."""
+    ids = ["lot", "wafer"] if profile.columns.lot else ["wafer"]
+    names = wafers.select(pl.concat_str(ids, separator=" ", ignore_nulls=True)).to_series()
+    return some(names.sort().head(_MOST_EXAMPLES))
+
+
+def unmatched_note(wafers: pl.DataFrame, matched: int, profile: Profile) -> str:
+    note = f"Measured wafers with no log row: {wafers.height:,}, such as {some_wafers(wafers, profile)}."
+    if wafers.height > matched:
+        note += " Compare the ids' case and leading zeros."
+    if profile.columns.lot and profile.columns.join != "wafer":
+        note += " If lots split or are renamed, and wafer ids are unique, set `columns.join: wafer`."
+    return note
+
+
+def _set_aside_notes(set_aside: Mapping[str, int]) -> Iterator[str]:
+    told_apart = (UNMATCHED, WAITING)
+    reasons = [f"{reason} ({rows:,})" for reason, rows in set_aside.items() if reason not in told_apart]
     if reasons:
         yield f"Rows set aside: {', '.join(reasons)}."
-    if UNMATCHED in set_aside:
-        note = f"Measured wafers with no log row: {counts.unmatched:,}, such as {some(counts.unmatched_ids)}."
-        if counts.unmatched > counts.matched:
-            note += " Compare the ids' case and leading zeros."
-        yield note
 
 
 def _unreadable_notes(findings: Findings) -> Iterator[str]:

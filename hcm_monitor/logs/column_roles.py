@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from hcm_monitor.logs.names import Selection, matches
+import polars as pl
+
+from hcm_monitor.logs.names import Selection, matches, per_wafer_name
 from hcm_monitor.profile import ColumnOrigin, Profile, fold
 
 
@@ -15,6 +17,8 @@ class ColumnRoles:
 
         numbers = _columns_of_kind(profile, "number")
         text = _columns_of_kind(profile, "class")
+        if profile.columns.gauge:
+            text.append(profile.columns.gauge)
         if not metrology:
             numbers += [*profile.inputs, *origin_columns(profile)]
             text += profile.columns.context
@@ -24,6 +28,22 @@ class ColumnRoles:
         self._ranges = {fold(name) for name in range_measurements(profile)}
         self._wafer_ids = _stored_wafer_ids(profile)
         self._raw_readings = Selection(_raw_readings(profile, metrology))
+        self._own_names = {fold(other): name for name, others in profile.aliases.items() for other in others}
+
+    def own_name(self, name: str) -> str:
+        """The profile's name for a column that may go by an alias."""
+        return self._own_names.get(fold(name), name)
+
+    def is_gauge_table(self, header: Sequence[str]) -> bool:
+        """Whether a file among the logs has `columns.measured_at`, and nothing of the process."""
+        profile = self.profile
+        if not profile.columns.measured_at or fold(profile.columns.measured_at) not in map(fold, header):
+            return False
+        signals = profile.traces.signals if profile.traces else ()
+        parameters = [profile.long.parameters.name] if profile.long.parameters else []
+        process = Selection([*profile.inputs, *signals, *parameters, profile.columns.time or ""])
+        results = Selection([*measurement_columns(profile), profile.columns.measured_at])
+        return not any(name in process and name not in results for name in header if name.strip())
 
     def is_number(self, name: str) -> bool:
         if fold(name) in self.labels or fold(name) in self._ranges:
@@ -31,14 +51,14 @@ class ColumnRoles:
         return name in self.numbers and name not in self.text
 
     def has_wafer_id(self, header: Sequence[str]) -> bool:
-        return any(fold(name.lstrip("#\ufeff")) in self._wafer_ids for name in header)
+        return any(fold(self.own_name(name.lstrip("#\ufeff"))) in self._wafer_ids for name in header)
 
     def has_readings(self, header: Sequence[str]) -> bool:
-        return any(self.is_number(name) or name in self._raw_readings for name in header)
+        return any(self.is_number(name) or name in self._raw_readings for name in map(self.own_name, header))
 
     def count_known(self, header: Sequence[str]) -> int:
         """How many of the names have a role."""
-        return sum(self._has_role(name) for name in header if name.strip())
+        return sum(self._has_role(self.own_name(name)) for name in header if name.strip())
 
     def sentinels(self, *names: str) -> list[float]:
         """The values that mean "no reading" under any of these names."""
@@ -51,6 +71,32 @@ class ColumnRoles:
     def _has_role(self, name: str) -> bool:
         selections = (self.numbers, self.text, self._raw_readings)
         return fold(name) in self.labels or any(name in selection for selection in selections)
+
+
+def value_types(profile: Profile) -> dict[str, pl.DataType]:
+    """The columns of `Wafers.values`, in order."""
+    types: dict[str, pl.DataType] = dict.fromkeys(profile.columns.context, pl.String())
+    types |= dict.fromkeys([*profile.inputs, *origin_columns(profile)], pl.Float64())
+    for name, measurement in profile.measurements.items():
+        dtype = pl.String() if measurement.kind == "class" else pl.Float64()
+        types |= dict.fromkeys(profile.targets(name), dtype)
+    return types | dict.fromkeys(gauge_columns(profile).values(), pl.String())
+
+
+def reader_types(profile: Profile) -> dict[str, pl.DataType]:
+    """Of every column with one value per wafer that the reader keeps, by the reader's name."""
+    types = value_types(profile)
+    if profile.columns.gauge:
+        types[profile.columns.gauge] = pl.String()
+    return {per_wafer_name(name): dtype for name, dtype in types.items()}
+
+
+def gauge_columns(profile: Profile) -> dict[str, str]:
+    """For each measurement that a gauge gives, the column of `Wafers.values` that names the gauge."""
+    if not profile.columns.gauge:
+        return {}
+    gauged = [name for name, measurement in profile.measurements.items() if measurement.columns]
+    return {name: f"(gauge of {name})" for name in gauged}
 
 
 def origin_columns(profile: Profile) -> list[str]:

@@ -3,12 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.names import MAX_COLUMNS
 from hcm_monitor.profile import fold
 
 MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
+
+
+@dataclass(frozen=True)
+class UnreadColumns:
+    """Of one header. Where a column was renamed, its new name is among them."""
+
+    unread: tuple[str, ...]
+    lacking: tuple[str, ...]  # the measurements' columns that the header does not have
+    has_results: bool  # it is metrology, or has some measurement's column
 
 
 @dataclass
@@ -26,7 +37,12 @@ class Findings:
     unreadable_examples: dict[str, str] = field(default_factory=dict)
     file_with_zone: str | None = None  # the first whose times have a time zone
     file_without_zone: str | None = None
+    # Of traces: the lots, or where wafers are joined by their own id, the wafers.
     lots_by_file: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    headers: dict[UnreadColumns, str] = field(default_factory=dict)  # each with the first file that has it
+    files_without_values: list[str] = field(default_factory=list)
+    lost_results: Counter[str] = field(default_factory=Counter)  # by file: measurements that cannot be used
+    newest_times: list[datetime] = field(default_factory=list)  # of the logs, in order
     incomplete: list[str] = field(default_factory=list)  # files
     notes: list[str] = field(default_factory=list)
 
@@ -54,6 +70,9 @@ class Findings:
         known = self.sites.get(fold(name), position)
         self.sites[fold(name)] = min(position, known)
 
+    def add_times(self, times: Iterable[datetime]) -> None:
+        self.newest_times = sorted([*self.newest_times, *times])[-NEWEST_ROWS:]
+
     def merge(self, later: "Findings") -> None:
         self.rows_read += later.rows_read
         self.set_aside += later.set_aside
@@ -72,5 +91,9 @@ class Findings:
         self.file_without_zone = self.file_without_zone or later.file_without_zone
         for file, lots in later.lots_by_file.items():
             self.lots_by_file[file] |= lots
+        self.headers = later.headers | self.headers
+        self.files_without_values += later.files_without_values
+        self.lost_results += later.lost_results
+        self.add_times(later.newest_times)
         self.incomplete += later.incomplete
         self.notes += later.notes

@@ -4,7 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,12 +13,15 @@ import polars as pl
 from hcm_monitor.cluster import Runner, serial, thread_count
 from hcm_monitor.errors import HcmError, NoWafersError
 from hcm_monitor.logs.account import Account, build_account
+from hcm_monitor.logs.clock import line_clock
 from hcm_monitor.logs.files.formats import SEARCHED_FOR
-from hcm_monitor.logs.files.listing import Sources
+from hcm_monitor.logs.files.listing import Listing, Sources, make_listing
 from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.names import some
-from hcm_monitor.logs.passes.buckets import Buckets
-from hcm_monitor.logs.passes.joining import number_tables
+from hcm_monitor.logs.names import per_wafer_columns, some, without_prefix
+from hcm_monitor.logs.passes.buckets import Buckets, RowSchema
+from hcm_monitor.logs.passes.bundles import Part
+from hcm_monitor.logs.passes.joining import Table, find_tables
+from hcm_monitor.logs.passes.last_step import with_last_step
 from hcm_monitor.logs.passes.pieces import (
     Piece,
     choose_sources,
@@ -26,14 +29,16 @@ from hcm_monitor.logs.passes.pieces import (
     group_into_tasks,
     split_into_pieces,
 )
-from hcm_monitor.logs.passes.reduce import BucketReducer, Part
+from hcm_monitor.logs.passes.recall import Past, Recaller
+from hcm_monitor.logs.passes.reduce import BucketReducer
 from hcm_monitor.logs.passes.scan import FileScanner
 from hcm_monitor.logs.passes.wafer_counts import WaferCounts
 from hcm_monitor.logs.shapes.resolve import resolve_patterns
 from hcm_monitor.logs.shapes.set_aside import REWORK
 from hcm_monitor.logs.shapes.traces import summary_names
 from hcm_monitor.logs.wafers import Wafers
-from hcm_monitor.profile import Profile
+from hcm_monitor.profile import Profile, fold
+from hcm_monitor.storage.scratch import ParkedFrame
 
 Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]  # stage, steps done, steps in all
@@ -41,6 +46,7 @@ Progress = Callable[[str, int, int], None]  # stage, steps done, steps in all
 # Rework is rare. If it explains most rows, the profile does not describe the table.
 MAX_REWORK_PER_ROW_USED = 1.5
 REWORK_ALWAYS_ALLOWED = 20  # rows; so few prove nothing
+_PARTS_PER_BUCKET = 4  # a bucket has up to about this many times the wafers of a part
 
 
 @dataclass(frozen=True)
@@ -50,15 +56,31 @@ class Logs:
     profile: Profile
     parts: list[Part]
     account: Account
-    lots_by_file: dict[str, list[str]]
+    listing: Listing = field(default_factory=Listing)  # of logs and metrology together
+    findings: Findings = field(default_factory=Findings)
+    counts: WaferCounts = field(default_factory=WaferCounts)
+    facts: dict[RowSchema, list[ParkedFrame]] = field(default_factory=dict)  # what a history lacks, by table
+
+    @property
+    def lots_by_file(self) -> dict[str, list[str]]:
+        return {file: sorted(lots) for file, lots in self.findings.lots_by_file.items()}
+
+    @property
+    def is_mostly_rework(self) -> bool:
+        most = max(REWORK_ALWAYS_ALLOWED, MAX_REWORK_PER_ROW_USED * self.counts.rows_used)
+        return self.counts.set_aside[REWORK] > most
+
+    def describe_rework(self) -> str:
+        ids = some(self.profile.columns.wafer)
+        return f"{self.counts.set_aside[REWORK]:,} rows repeat another's id ({ids}) with other values."
 
 
 @contextmanager
 def open_logs(
-    sources: Sources,
+    sources: Sources | Listing,
     profile: Profile,
     *,
-    metrology: Sources | None = None,
+    metrology: Sources | Listing | None = None,
     scoring: bool = False,
     keep_unmatched: bool = False,
     skip_incomplete: bool = False,
@@ -66,9 +88,15 @@ def open_logs(
     runner: Runner = serial,
     scratch: Path | None = None,
     progress: Progress | None = None,
+    past: Past | None = None,
 ) -> Iterator[Logs]:
-    """Read logs into parts of whole lots, in memory that does not grow with the input."""
-    chosen = choose_sources(sources, metrology, only)
+    """Read logs into parts of whole lots, in memory that does not grow with the input.
+
+    With `past`, each wafer that tonight's files mention is made from the history's rows of it too.
+    """
+    log_listing = make_listing(sources)
+    metrology_listing = make_listing(metrology)
+    chosen = choose_sources(log_listing, metrology_listing, only)
     pieces = split_into_pieces(chosen)
     bucket_count = count_buckets(pieces, thread_count(runner))
     with _scratch_folder(scratch, needed=bucket_count > 1) as folder:
@@ -85,23 +113,60 @@ def open_logs(
             findings.add_available(summary_names(profile.traces, findings.signals, findings.steps))
         resolved = resolve_patterns(profile, findings, allow_absent=scoring or not buckets)
 
+        schemas = {fragment.schema for fragments in buckets.values() for fragment in fragments}
+        schemas.update(past.schemas if past else ())
+        if not scoring and buckets:
+            resolved = with_last_step(resolved, find_tables(schemas, resolved), buckets[min(buckets)])
+        tables = find_tables(schemas, resolved)
+        is_by_wafer = resolved.columns.join == "wafer" and bucket_count > 1
         reducer = BucketReducer(
             profile=resolved,
-            table_numbers=number_tables(buckets, resolved),
+            tables=tables,
+            may_wait=_may_wait(tables, findings, resolved),
             keep_unmatched=keep_unmatched,
+            lot_groups=_PARTS_PER_BUCKET * bucket_count if is_by_wafer else None,
+            recaller=_recaller(past, pieces, findings, resolved) if past else None,
             folder=folder,
         )
-        parts, counts = _reduce_buckets(reducer, buckets, runner, progress)
-        if not scoring:
-            _check_one_row_per_wafer(resolved, counts)
+        parts, counts, facts = _reduce_buckets(reducer, buckets, runner, progress)
 
+        listing = log_listing.together_with(metrology_listing)
         files = [str(source.data) for source in chosen if isinstance(source.data, Path)]
-        yield Logs(
+        logs = Logs(
             profile=resolved,
             parts=parts,
-            account=build_account(resolved, files, findings, counts),
-            lots_by_file={file: sorted(lots) for file, lots in findings.lots_by_file.items()},
+            account=build_account(resolved, files, listing, findings, counts),
+            listing=listing,
+            findings=findings,
+            counts=counts,
+            facts=facts,
         )
+        if logs.is_mostly_rework and not scoring:
+            remedy = "Complete columns.lot and columns.wafer, or describe the table under traces or long."
+            raise HcmError(logs.describe_rework(), remedy)
+        yield logs
+
+
+def _may_wait(tables: Sequence[Table], findings: Findings, profile: Profile) -> bool:
+    """False if the tables at hand have every input and none has the time: that column is just missing."""
+    if profile.columns.time is None:
+        return False
+    if any(table.is_last_step for table in tables):
+        return True
+    present = {without_prefix(name) for table in tables for name in per_wafer_columns(table.schema.columns)}
+    present.update(findings.available)
+    return any(fold(name) not in present for name in profile.inputs)
+
+
+def _recaller(past: Past, pieces: Sequence[Piece], findings: Findings, profile: Profile) -> Recaller:
+    by_rank = {piece.provenance.rank: piece.provenance for piece in pieces}
+    sources = [by_rank[rank] for rank in sorted(by_rank)]
+    return Recaller(
+        past=past,
+        identity=profile.columns.identity,
+        sources=[str(source.path) if source.path else f"run {past.run}, {source.name}" for source in sources],
+        arrived=line_clock(past.clock, findings.newest_times),
+    )
 
 
 def read_logs(
@@ -181,16 +246,21 @@ def _scan_files(
 
 def _reduce_buckets(
     reducer: BucketReducer, buckets: Buckets, runner: Runner, progress: Progress | None
-) -> tuple[list[Part], WaferCounts]:
+) -> tuple[list[Part], WaferCounts, dict[RowSchema, list[ParkedFrame]]]:
     """Empties `buckets`, so that their rows are freed while the caller works on the parts."""
     tasks = [buckets.pop(number) for number in sorted(buckets)]
-    results = runner(reducer, tasks)
-    parts: list[Part] = []
+    results = _reported(runner(reducer, tasks), progress, stage="Joining", total=len(tasks))
+    pieces = defaultdict(list)  # of each part
     counts = WaferCounts()
-    for bucket_parts, bucket_counts in _reported(results, progress, stage="Joining", total=len(tasks)):
-        parts += bucket_parts
-        counts.merge(bucket_counts)
-    return parts, counts
+    facts = defaultdict(list)
+    for bucket, reduced in enumerate(results):
+        for number, part in reduced.parts.items():
+            pieces[number if reducer.lot_groups else (bucket, number)].append(part)
+        counts.merge(reduced.counts)
+        for schema, rows in reduced.facts.items():
+            facts[schema].append(rows)
+    parts = [replace(first, rest=tuple(rest)) for first, *rest in pieces.values()]
+    return parts, counts, dict(facts)
 
 
 def _reported(
@@ -200,12 +270,3 @@ def _reported(
         if progress:
             progress(stage, done, total)
         yield result
-
-
-def _check_one_row_per_wafer(profile: Profile, counts: WaferCounts) -> None:
-    replaced = counts.set_aside[REWORK]
-    if replaced > max(REWORK_ALWAYS_ALLOWED, MAX_REWORK_PER_ROW_USED * counts.rows_used):
-        raise HcmError(
-            f"{replaced:,} rows repeat another's id ({some(profile.columns.wafer)}) with other values.",
-            "Complete columns.lot and columns.wafer, or describe the table under traces or long.",
-        )

@@ -16,6 +16,7 @@ ID_SCHEMA = pl.Schema(
         "time": pl.Datetime("us"),
         "problem": pl.String(),  # why the wafer cannot be used, in words; null if it can
         "logged": pl.Boolean(),  # false for a wafer known only from the metrology table
+        "revised": pl.Boolean(),  # false for a wafer whose inputs the history already had
     }
 )
 

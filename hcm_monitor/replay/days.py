@@ -83,7 +83,7 @@ def replay(
         results_due = at_gauge & (day_of <= day - wait).to_numpy()
         at_gauge &= ~results_due
         part = _arrivals(unmeasured.take((day_of == day).to_numpy()), wafers.take(results_due))
-        logs = Logs(profile=profile, parts=[part], account=account, lots_by_file={})
+        logs = Logs(profile=profile, parts=[part], account=account)
         run = fresh_folder(folder / ".night")
         with open_history(folder / "history") as history:
             summary = replace(night, history=history, capacity=budget).run(logs, RunFolder(run), scratch=run)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from datetime import MAXYEAR, MINYEAR, date
+from datetime import MAXYEAR, MINYEAR, date, timedelta
 
 import polars as pl
 
@@ -128,6 +128,14 @@ class TimeReader:
         if self.date_order is None:
             self.date_order = _infer_date_order(day_first, month_first, name)
         return month_first if self.date_order == "month_first" else day_first
+
+
+def at_end_of_day(times: pl.Series, cells: pl.Series) -> pl.Series:
+    """Move `times` to the last instant of their day, if the cells that they came from are dates alone."""
+    has_no_clock = cells.dtype == pl.String and not cells.str.contains(":", literal=True).any()
+    if not (cells.dtype == pl.Date or has_no_clock) or not (times == times.dt.truncate("1d")).all():
+        return times
+    return times + timedelta(days=1, microseconds=-1)
 
 
 def looks_like_times(cells: pl.Series) -> bool:

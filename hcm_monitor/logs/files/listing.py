@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -17,28 +18,63 @@ Sources = Source | Sequence[Source]
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _HIDDEN = (".", "_", "~$")  # Spark's bookkeeping, and Excel's lock files
+# What lies beside data, and is not data.
+_NOT_DATA = (".md", ".yaml", ".yml", ".ini", ".crc", ".md5", ".sha256", ".lock")
+
+
+@dataclass
+class Listing:
+    """What some sources hold, and what they seem to hold that will not be read."""
+
+    found: list[Path | pl.DataFrame] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)  # files of other kinds
+    dead_links: list[Path] = field(default_factory=list)
+    empty_patterns: list[str] = field(default_factory=list)
+
+    @property
+    def files(self) -> list[Path]:
+        return [item for item in self.found if isinstance(item, Path)]
+
+    def together_with(self, other: "Listing") -> "Listing":
+        """The metrology may lie in the logs' folder, so both may have met the same file."""
+        read = {*self.files, *other.files}
+        passed_over = dict.fromkeys(self.passed_over + other.passed_over)
+        return Listing(
+            found=self.found + other.found,
+            passed_over=[path for path in passed_over if path not in read],
+            dead_links=list(dict.fromkeys(self.dead_links + other.dead_links)),
+            empty_patterns=self.empty_patterns + other.empty_patterns,
+        )
 
 
 def list_files(sources: Sources) -> list[Path]:
-    """The files behind `sources`, each once: sources in the order given, a folder's files by name."""
-    return [item for item in list_sources(sources) if isinstance(item, Path)]
+    return make_listing(sources).files
 
 
 def list_sources(sources: Sources | None) -> list[Path | pl.DataFrame]:
+    return make_listing(sources).found
+
+
+def make_listing(sources: Sources | Listing | None) -> Listing:
+    """Each file once: sources in the order given, a folder's files by name."""
+    if isinstance(sources, Listing):
+        return sources
+    listing = Listing()
     if sources is None:
-        return []
+        return listing
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     found: dict[object, Path | pl.DataFrame] = {}  # a file by its real path, and a frame by its position
     for source in given:
         if isinstance(source, pl.DataFrame):
             found[len(found)] = source
         elif isinstance(source, str | os.PathLike):
-            for path in _expand(Path(source).expanduser()):
+            for path in _expand(Path(source).expanduser(), listing):
                 found.setdefault(os.path.realpath(path), path)
         else:
             cause = f"Logs cannot be read from a {type(source).__name__}."
             raise HcmError(cause, "Pass paths or polars frames; `polars.from_pandas` converts.")
-    return list(found.values())
+    listing.found = list(found.values())
+    return listing
 
 
 def without_files(
@@ -61,21 +97,24 @@ def partition_values(path: Path) -> dict[str, str | None]:
     return columns
 
 
-def _expand(path: Path) -> list[Path]:
+def _expand(path: Path, listing: Listing) -> list[Path]:
     try:
         if path.is_dir():
-            return _by_name(_walk(path, seen=set()))
+            return _by_name(_walk(path, set(), listing))
         if path.exists():
             return [path]
         if not is_pattern(str(path)):
             raise HcmError("There is no such file or folder.", "Check the path.", path)
-        return _by_name(_matching(path))
+        matched = _by_name(_matching(path, listing))
     except OSError as error:
         cause = f"This cannot be listed ({error.strerror})."
         raise HcmError(cause, "Check its permissions.", error.filename or path) from None
+    if not matched:
+        listing.empty_patterns.append(str(path))
+    return matched
 
 
-def _matching(pattern: Path) -> Iterator[Path]:
+def _matching(pattern: Path, listing: Listing) -> Iterator[Path]:
     first_wild = next(index for index, part in enumerate(pattern.parts) if is_pattern(part))
     root = Path(*pattern.parts[:first_wild])
     if not root.is_dir():
@@ -84,29 +123,43 @@ def _matching(pattern: Path) -> Iterator[Path]:
     names_its_suffix = pattern.suffix and not is_pattern(pattern.suffix)
     for name in glob.iglob(rest, root_dir=root, recursive=True):  # noqa: PTH207 (Path.glob skips links)
         path = root / name
-        if any(part.startswith(_HIDDEN) for part in Path(name).parts):
+        if any(_is_hidden(part) for part in Path(name).parts):
             continue
         if path.is_dir():
-            yield from _walk(path, seen=set())
-        elif _is_table(path) or names_its_suffix:
+            yield from _walk(path, set(), listing)
+        elif (names_its_suffix and path.exists()) or _is_table(path, listing):
             yield path
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, seen: set[Path], listing: Listing) -> Iterator[Path]:
     if folder.resolve() in seen:  # a link can lead back up
         return
     seen.add(folder.resolve())
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(_HIDDEN):
+        if _is_hidden(entry.name):
             continue
         if entry.is_dir():
-            yield from _walk(Path(entry), seen)
-        elif _is_table(Path(entry)):
+            yield from _walk(Path(entry), seen, listing)
+        elif _is_table(Path(entry), listing):
             yield Path(entry)
 
 
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and path.stem.lower() != "readme"
+def _is_hidden(name: str) -> bool:
+    is_partition = name.startswith("_") and "=" in name
+    return name.startswith(_HIDDEN) and not is_partition
+
+
+def _is_table(path: Path, listing: Listing) -> bool:
+    """Whatever is not, and might have been meant as one, goes into the listing."""
+    suffix = path.suffix.lower()
+    if not path.exists():
+        listing.dead_links.append(path)
+        return False
+    if path.stem.lower() in ("readme", "thumbs") or suffix in _NOT_DATA:
+        return False
+    if suffix not in SUFFIXES:
+        listing.passed_over.append(path)
+    return suffix in SUFFIXES
 
 
 def _by_name(paths: Iterator[Path]) -> list[Path]:

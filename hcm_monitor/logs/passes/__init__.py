@@ -1,1 +1,1 @@
-"""Reading in bounded memory: rows are dealt into buckets by lot, then each bucket is reduced."""
+"""Reading in bounded memory: rows are dealt into buckets, then each bucket is reduced to wafers."""

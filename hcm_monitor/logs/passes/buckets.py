@@ -1,4 +1,4 @@
-"""Where typed rows wait to be reduced: in memory, or on disk in buckets that hold whole lots."""
+"""Where typed rows wait to be reduced: in memory, or on disk in buckets that hold whole wafers."""
 
 import zlib
 from collections import defaultdict
@@ -21,6 +21,7 @@ class RowSchema:
     metrology: bool
     kind: LayoutKind
     columns: tuple[str, ...]  # sorted
+    timed: bool  # the files have a time column
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,10 @@ Buckets = dict[int, list[Fragment]]  # by the bucket's number
 
 
 class BucketSorter:
-    """Takes rows as they are read, and deals them into buckets by lot."""
+    """Takes rows as they are read, and deals them into buckets by lot or by wafer."""
 
-    def __init__(self, bucket_count: int, folder: Path | None) -> None:
+    def __init__(self, bucket_count: int, dealt_by: str, folder: Path | None) -> None:
+        self._dealt_by = dealt_by
         self._bucket_count = bucket_count
         self._folder = folder
         self._buckets: Buckets = defaultdict(list)
@@ -59,7 +61,7 @@ class BucketSorter:
         while self._waiting:
             schema, frames = self._waiting.popitem()
             rows = pl.concat(frames)
-            positions = self._positions_by_bucket(rows["lot"])
+            positions = self._positions_by_bucket(rows[self._dealt_by])
             if len(positions) == 1:
                 parked = park([rows], self._folder)
             else:  # a generator, so that one bucket's copy is in memory at a time
@@ -68,12 +70,16 @@ class BucketSorter:
                 self._buckets[number].append(Fragment(schema, bucket_rows))
         self._waiting_bytes = 0
 
-    def _positions_by_bucket(self, lots: pl.Series) -> dict[int, pl.Series]:
-        """The hash is the same in every process and version."""
+    def _positions_by_bucket(self, ids: pl.Series) -> dict[int, pl.Series]:
         if self._bucket_count == 1:
             return {0: pl.Series()}  # a lone bucket takes every row, so its positions are not needed
-        distinct = lots.unique()
-        numbers = pl.Series([zlib.crc32(lot.encode()) % self._bucket_count for lot in distinct])
-        rows = lots.replace_strict(distinct, numbers).to_frame("bucket").with_row_index("position")
+        rows = bucket_numbers(ids, self._bucket_count).to_frame("bucket").with_row_index("position")
         grouped = rows.group_by("bucket").agg("position")
         return dict(zip(grouped["bucket"], grouped["position"], strict=True))
+
+
+def bucket_numbers(ids: pl.Series, count: int) -> pl.Series:
+    """The hash is the same in every process and version."""
+    distinct = ids.unique()
+    numbers = pl.Series([zlib.crc32(text.encode()) % count for text in distinct], dtype=pl.Int64)
+    return ids.replace_strict(distinct, numbers, return_dtype=pl.Int64)

@@ -1,22 +1,28 @@
-"""Which files continue one table, and how different tables are joined by wafer."""
+"""Which files continue one table, and which tables are of the last step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
-import polars as pl
-
-from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name, varying_columns
-from hcm_monitor.logs.passes.buckets import Buckets, RowSchema
-from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
+from hcm_monitor.logs.column_roles import measurement_columns
+from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name, varying_columns, varying_name
+from hcm_monitor.logs.passes.buckets import RowSchema
 from hcm_monitor.profile import Profile
 
-_NO_WAFERS = pl.Schema({name: ID_SCHEMA[name] for name in ("row", *KEY, "time")} | {"rows": pl.Int64})
+
+@dataclass(frozen=True)
+class Table:
+    """Files that share an input or a measurement."""
+
+    schema: RowSchema  # with every column that any of them has
+    members: frozenset[RowSchema]
+    is_last_step: bool  # a wafer is scored once such a table has its row, and takes its lot and time from it
+    is_upstream: bool  # it has inputs or context, and is of another step
 
 
-def number_tables(buckets: Buckets, profile: Profile) -> dict[RowSchema, int]:
-    """Files that share an input or a measurement continue one table, and get the same number."""
-    schemas = {fragment.schema for fragments in buckets.values() for fragment in fragments}
-    context = {per_wafer_name(name) for name in profile.columns.context}
-    readings = {schema: _reading_columns(schema, context) for schema in schemas}
+def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
+    """Those of the last step come first, so that theirs is the value of a column that several have."""
+    labels = {per_wafer_name(name) for name in profile.labels()}
+    readings = {schema: reading_columns(schema, labels) for schema in schemas}
 
     def continues(schema: RowSchema, other: RowSchema) -> bool:
         if schema.metrology != other.metrology or schema.kind != other.kind:
@@ -24,45 +30,39 @@ def number_tables(buckets: Buckets, profile: Profile) -> dict[RowSchema, int]:
         neither_has_readings = not readings[schema] and not readings[other]
         return neither_has_readings or not readings[schema].isdisjoint(readings[other])
 
-    tables: list[list[RowSchema]] = []
-    for schema in sorted(schemas):
+    groups: list[list[RowSchema]] = []
+    for schema in sorted(readings):
         merged = [schema]
         separate = []
-        for table in tables:
-            if any(continues(schema, other) for other in table):
-                merged += table
+        for group in groups:
+            if any(continues(schema, other) for other in group):
+                merged += group
             else:
-                separate.append(table)
-        tables = [*separate, merged]
-    return {schema: number for number, table in enumerate(tables) for schema in table}
+                separate.append(group)
+        groups = [*separate, merged]
+    tables = [_table(group, profile) for group in groups]
+    return sorted(tables, key=lambda table: not table.is_last_step)
 
 
-def _reading_columns(schema: RowSchema, context: Collection[str]) -> set[str]:
+def reading_columns(schema: RowSchema, labels: Collection[str]) -> set[str]:
     if schema.kind == "wide":
-        return {name for name in per_wafer_columns(schema.columns) if name not in context}
+        return {name for name in per_wafer_columns(schema.columns) if name not in labels}
     return set(varying_columns(schema.columns))
 
 
-def side_by_side(tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """Each table has one row per wafer. Of a column that several have, the first value stands."""
-    if not tables:
-        return pl.DataFrame(schema=_NO_WAFERS)
-    if len(tables) == 1:
-        return tables[0]
-    stacked = pl.concat(tables, how="diagonal")
-    return stacked.group_by(KEY).agg(
-        pl.col("row", "time").min(),
-        pl.col("rows").sum(),
-        pl.col(per_wafer_columns(stacked.columns)).drop_nulls().first(),
+def _table(members: list[RowSchema], profile: Profile) -> Table:
+    columns = {name for member in members for name in member.columns}
+    schema = RowSchema(
+        metrology=members[0].metrology,
+        kind=members[0].kind,
+        columns=tuple(sorted(columns)),
+        timed=any(member.timed for member in members),
     )
+    values = set(per_wafer_columns(columns) + varying_columns(columns))
+    results = {per_wafer_name(name) for name in (*measurement_columns(profile), profile.columns.gauge or "")}
+    has_only_results = bool(values) and values <= results
+    is_a_step = not schema.metrology and not has_only_results
 
-
-def with_metrology(logs: pl.DataFrame, metrology: pl.DataFrame) -> pl.DataFrame:
-    """The logged wafers. A value from the metrology replaces the log's own."""
-    measured = logs.select(KEY).join(metrology, on=KEY, how="left", maintain_order="left")
-    columns = logs.to_dict()
-    columns["rows"] = logs["rows"] + measured["rows"].fill_null(0)
-    for name in per_wafer_columns(measured.columns):
-        values = measured.get_column(name)
-        columns[name] = values.fill_null(columns[name]) if name in columns else values
-    return pl.DataFrame(columns)
+    marks = {spell(name) for name in profile.route.last_step for spell in (per_wafer_name, varying_name)}
+    is_last_step = is_a_step and schema.timed and (not marks or not marks.isdisjoint(columns))
+    return Table(schema, frozenset(members), is_last_step, is_upstream=is_a_step and not is_last_step)

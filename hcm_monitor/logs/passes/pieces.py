@@ -9,7 +9,7 @@ import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.files.formats import format_of
-from hcm_monitor.logs.files.listing import Sources, list_sources, without_files
+from hcm_monitor.logs.files.listing import Listing, without_files
 from hcm_monitor.logs.files.parquet import RowGroups, parquet_size
 from hcm_monitor.logs.names import natural_order
 from hcm_monitor.logs.shapes.rows import Provenance
@@ -42,21 +42,27 @@ class Piece:
 
 
 def choose_sources(
-    logs: Sources, metrology: Sources | None, only: Callable[[Path], bool] | None
+    logs: Listing, metrology: Listing, only: Callable[[Path], bool] | None
 ) -> list[ChosenSource]:
     """The logs, then the metrology. `only` picks among the files; frames are always read."""
-    metrology_data = list_sources(metrology)
-    log_data = without_files(list_sources(logs), metrology_data)
+    metrology_data = _picked(metrology.found, only)
+    log_data = without_files(_picked(logs.found, only), metrology_data)
     sources = [ChosenSource(data, metrology=False) for data in log_data]
     sources += [ChosenSource(data, metrology=True) for data in metrology_data]
-    if only is None:
-        return sources
-    return [source for source in sources if not isinstance(source.data, Path) or only(source.data)]
+    return sources
+
+
+def _picked(
+    sources: list[Path | pl.DataFrame], only: Callable[[Path], bool] | None
+) -> list[Path | pl.DataFrame]:
+    return [source for source in sources if only is None or not isinstance(source, Path) or only(source)]
 
 
 def split_into_pieces(sources: Sequence[ChosenSource]) -> list[Piece]:
     names = [_name(source, number) for number, source in enumerate(sources)]
-    by_name = sorted(range(len(sources)), key=lambda number: natural_order(names[number]))
+    by_name = sorted(
+        range(len(sources)), key=lambda number: natural_order(_full_name(sources[number], names[number]))
+    )
     ranks = {number: rank for rank, number in enumerate(by_name)}
     pieces: list[Piece] = []
     for number, source in enumerate(sources):
@@ -68,6 +74,11 @@ def split_into_pieces(sources: Sequence[ChosenSource]) -> list[Piece]:
 
 def _name(source: ChosenSource, number: int) -> str:
     return str(source.data) if isinstance(source.data, Path) else f"frame {number + 1}"
+
+
+def _full_name(source: ChosenSource, name: str) -> str:
+    """Files rank alike from whichever folder the command is run."""
+    return str(source.data.absolute()) if isinstance(source.data, Path) else name
 
 
 def _sized(whole: Piece) -> list[Piece]:

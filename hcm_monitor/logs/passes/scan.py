@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.logs.column_roles import ColumnRoles
+from hcm_monitor.logs.files.aliases import with_own_names
 from hcm_monitor.logs.files.formats import naming_file_in_errors, open_table
 from hcm_monitor.logs.files.raw import IncompleteFileError, RawTable, frame_table
 from hcm_monitor.logs.findings import Findings
@@ -28,7 +29,7 @@ class FileScanner:
 
     def __call__(self, pieces: Sequence[Piece]) -> tuple[Findings, Buckets]:
         findings = Findings()
-        sorter = BucketSorter(self.bucket_count, self.folder)
+        sorter = BucketSorter(self.bucket_count, self.profile.columns.identity[0], self.folder)
         log_roles = ColumnRoles(self.profile, metrology=False)
         metrology_roles = ColumnRoles(self.profile, metrology=True)
         for piece in pieces:
@@ -47,10 +48,18 @@ class FileScanner:
             return
         if table.format == "parquet" and not table.header:  # an empty frame, or a file written from one
             return
+        table = with_own_names(table, roles)
+        if not roles.metrology and roles.is_gauge_table(table.header):
+            roles = ColumnRoles(self.profile, metrology=True)
         reader = RowReader(table, piece.provenance, roles=roles, scoring=self.scoring, findings=findings)
         first_row = piece.row_groups.first_row if piece.row_groups else 0
         for rows in reader.batches(first_row):
-            schema = RowSchema(piece.metrology, reader.layout.kind, tuple(sorted(rows.columns)))
+            schema = RowSchema(
+                metrology=roles.metrology,
+                kind=reader.layout.kind,
+                columns=tuple(sorted(rows.columns)),
+                timed=reader.layout.time is not None,
+            )
             sorter.add(schema, rows)
 
     def _open(self, piece: Piece, roles: ColumnRoles) -> RawTable:

@@ -3,7 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-MAX_UNMATCHED_IDS = 3  # enough to show how the ids are written
+import polars as pl
+
+from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
+
+IDS = pl.Schema({name: ID_SCHEMA[name] for name in KEY})
+WAITING = pl.Schema({**IDS, "since": ID_SCHEMA["time"]})
 
 
 @dataclass
@@ -13,9 +18,11 @@ class WaferCounts:
     wafers: int = 0  # those with a problem included
     usable: int = 0  # logged wafers with no problem
     missing: Counter[str] = field(default_factory=Counter)  # usable wafers with no value, by column
+    recalled_columns: set[str] = field(default_factory=set)  # folded: those that the history supplied
     matched: int = 0  # measured wafers that are in the logs
-    unmatched: int = 0  # and those that are not
-    unmatched_ids: list[str] = field(default_factory=list)  # the first few in the alphabet
+    unmatched: pl.DataFrame = field(default_factory=IDS.to_frame)  # those that are not
+    too_early: pl.DataFrame = field(default_factory=IDS.to_frame)  # measured before they were processed
+    waiting: pl.DataFrame = field(default_factory=WAITING.to_frame)
 
     def merge(self, other: "WaferCounts") -> None:
         self.rows_used += other.rows_used
@@ -23,6 +30,8 @@ class WaferCounts:
         self.wafers += other.wafers
         self.usable += other.usable
         self.missing.update(other.missing)
+        self.recalled_columns |= other.recalled_columns
         self.matched += other.matched
-        self.unmatched += other.unmatched
-        self.unmatched_ids = sorted(self.unmatched_ids + other.unmatched_ids)[:MAX_UNMATCHED_IDS]
+        self.unmatched = pl.concat([self.unmatched, other.unmatched])
+        self.too_early = pl.concat([self.too_early, other.too_early])
+        self.waiting = pl.concat([self.waiting, other.waiting])

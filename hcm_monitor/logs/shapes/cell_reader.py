@@ -100,6 +100,9 @@ class CellReader:
         if self._time_reader.saw_no_zone:
             findings.file_without_zone = findings.file_without_zone or self._file_name
 
+    def count_unreadable(self, columns: Collection[str]) -> int:
+        return sum(self._unreadable[name] for name in columns)
+
     def check_mostly_readable(self, time_columns: Collection[str | None]) -> None:
         """A few unreadable cells are counted as missing; a column of them is a misreading."""
         for name, example in self._first_unreadable.items():

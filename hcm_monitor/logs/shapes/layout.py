@@ -86,10 +86,13 @@ def find_layout(header: Header, roles: ColumnRoles) -> Layout:
 def _ids_only(header: Header, roles: ColumnRoles) -> Layout:
     columns = roles.profile.columns
     wafer = tuple(header.require(name, "columns.wafer") for name in columns.wafer)
-    if roles.metrology and columns.lot and not header.find(columns.lot):
-        cause = f"The metrology has no column {columns.lot!r}, so it cannot be joined on lot and wafer."
-        raise HcmError(cause, "Export it with the lot; or, if wafer ids are unique, remove columns.lot.")
-    lot = None if columns.lot is None else header.require(columns.lot, "columns.lot")
+    lot = header.find(columns.lot)
+    if columns.lot and not lot and columns.join != "wafer":
+        if roles.metrology:
+            cause = f"The metrology has no column {columns.lot!r}, so it cannot be joined on lot and wafer."
+            remedy = "Export it with the lot; or, if wafer ids are unique, set `columns.join: wafer`."
+            raise HcmError(cause, remedy)
+        header.require(columns.lot, "columns.lot")
     measured_at = header.find(columns.measured_at) if roles.metrology else None
     time = measured_at or header.find(columns.time)
     return Layout(kind="wide", lot=lot, wafer=wafer, time=time)

@@ -1,7 +1,8 @@
 """One table's rows to one row per wafer: the rules for duplicates, rework and re-measurement.
 
-Each function returns `row`, `lot`, `wafer`, `time`, `rows` (how many were used) and value columns, and
-counts the other rows in `set_aside`.
+A row's `index` says which wafer it is of, and `rows` how many rows of tonight's files it stands for. Each
+function returns `index`, `row`, `lot`, `wafer`, `time`, `rows` and the value columns, and counts the rows
+that it does not use in `set_aside`.
 """
 
 from collections import Counter
@@ -19,25 +20,30 @@ ColumnTypes = Mapping[str, pl.DataType]  # by `per_wafer_name`
 
 
 def from_wide(rows: pl.DataFrame, *, metrology: bool, set_aside: Counter[str]) -> pl.DataFrame:
-    is_repeated = rows.select(KEY).is_duplicated()
+    is_repeated = rows["index"].is_duplicated()
     if is_repeated.any():
         repeats = _without_duplicates(rows.filter(is_repeated), set_aside)
         if metrology:  # a second visit to the gauge may cover some of the columns only
-            latest = repeats.group_by(KEY).agg(pl.all().drop_nulls().last())
-            set_aside[REMEASURED] += repeats.height - latest.height
+            latest = repeats.group_by("index").agg(pl.all().drop_nulls().last())
         else:
-            latest = repeats.unique(KEY, keep="last")
-            set_aside[REWORK] += repeats.height - latest.height
+            latest = repeats.unique("index", keep="last")
+        set_aside[REMEASURED if metrology else REWORK] += _count(repeats) - _count(latest)
         rows = pl.concat([rows.filter(~is_repeated), latest], how="diagonal")
-    return rows.drop("rank").with_columns(rows=pl.lit(1, pl.Int64))
+    return rows.drop("rank")
 
 
 def from_trace(
     rows: pl.DataFrame, settings: Traces, *, wanted: ColumnTypes, set_aside: Counter[str]
 ) -> pl.DataFrame:
-    rows = traces.latest_pass(_with_wafer_index(rows), settings, set_aside)
-    first_values = pl.col(per_wafer_columns(rows.columns)).drop_nulls().first()
-    wafers = _one_row_per_wafer(rows, first_values)
+    """Also keeps `rank`, since a summary goes on as a row of a wide table."""
+    rows = traces.latest_pass(_densely_indexed(rows), settings, set_aside)
+    wafers = _one_row_per_wafer(
+        rows,
+        pl.col("time").min(),
+        pl.col("rank").max(),
+        pl.col(per_wafer_columns(rows.columns)).drop_nulls().first(),
+        pl.len().cast(pl.Int64).alias("rows"),
+    )
     summaries = traces.summarise(rows, settings, wafers=wafers.height, wanted=wanted)
     return _with_series(wafers, summaries)
 
@@ -47,24 +53,28 @@ def from_long(
 ) -> pl.DataFrame:
     """Repeated readings of a site or parameter are averaged, or else the last one stands."""
     used = rows.filter(pl.col("label").is_in(long.used_labels(rows, wanted)))
-    set_aside[NOT_IN_PROFILE] += rows.height - used.height
+    set_aside[NOT_IN_PROFILE] += _count(rows) - _count(used)
     values = varying_columns(rows.columns)
     if average:
-        rows = _with_wafer_index(_oldest_first(used))
+        rows = _oldest_first(used)
         combined = [_last(name) if name == long.TEXT else _mean(name) for name in values]
-        rows_per_reading = pl.len()
+        combined += [pl.col("rows").sum(), pl.col("time").min()]
     else:
-        rows = _with_wafer_index(_without_duplicates(used, set_aside))
-        combined = [_last(name) for name in values]
-        rows_per_reading = pl.lit(1)
-    readings = rows.group_by("index", "label").agg(*combined, rows=rows_per_reading)
-    rows_per_wafer = readings.group_by("index").agg(pl.col("rows").sum().cast(pl.Int64))
-    rows_used = rows_per_wafer.sort("index")["rows"]
-    set_aside[REMEASURED] += rows.height - int(rows_used.sum())
+        rows = _without_duplicates(used, set_aside)
+        combined = [_last(name) for name in (*values, "rows", "time")]
+    wafer_numbers = rows["index"].unique().sort()
+    rows = _densely_indexed(rows)
+    readings = rows.group_by("index", "label").agg(combined)
+    set_aside[REMEASURED] += _count(rows) - _count(readings)
 
-    last_values = pl.col(per_wafer_columns(rows.columns)).drop_nulls().last()
-    wafers = _one_row_per_wafer(rows, last_values).with_columns(rows=rows_used)
+    standing = readings.group_by("index").agg(pl.col("time").min(), pl.col("rows").sum()).sort("index")
+    wafers = _one_row_per_wafer(rows, pl.col(per_wafer_columns(rows.columns)).drop_nulls().last())
+    wafers = wafers.with_columns(standing["time"], standing["rows"], index=wafer_numbers)
     return _with_series(wafers, long.spread(readings, wafers.height, wanted))
+
+
+def _count(rows: pl.DataFrame) -> int:
+    return int(rows["rows"].sum())
 
 
 def _last(name: str) -> pl.Expr:
@@ -84,31 +94,22 @@ def _oldest_first(rows: pl.DataFrame) -> pl.DataFrame:
 def _without_duplicates(rows: pl.DataFrame, set_aside: Counter[str]) -> pl.DataFrame:
     """Oldest first. Of equal rows the last stands, at the first one's place in the input."""
     ordered = _oldest_first(rows)
-    content = ordered.drop("row", "rank").hash_rows()
+    content = ordered.drop("row", "rank", "rows").hash_rows()
     first_place = pl.col("row").min().over("content")
     distinct = ordered.with_columns(content=content).with_columns(row=first_place)
     distinct = distinct.filter(content.is_last_distinct()).drop("content")
-    set_aside[DUPLICATE] += rows.height - distinct.height
+    set_aside[DUPLICATE] += _count(rows) - _count(distinct)
     return distinct
 
 
-def _with_wafer_index(rows: pl.DataFrame) -> pl.DataFrame:
-    """Add `index`, which numbers the wafers from 0."""
-    ids = rows.select(KEY)
-    wafers = ids.unique().with_row_index("index")
-    index = ids.join(wafers, on=KEY, how="left", maintain_order="left")["index"]
-    return rows.with_columns(index)
+def _densely_indexed(rows: pl.DataFrame) -> pl.DataFrame:
+    """Number the wafers from 0, in the same order."""
+    return rows.with_columns(pl.col("index").rank("dense") - 1)
 
 
-def _one_row_per_wafer(rows: pl.DataFrame, values: pl.Expr) -> pl.DataFrame:
-    wafers = rows.group_by("index").agg(
-        pl.col(KEY).first(),
-        pl.col("row").min(),
-        pl.col("time").min(),
-        values,
-        rows=pl.len().cast(pl.Int64),
-    )
-    return wafers.sort("index").drop("index")
+def _one_row_per_wafer(rows: pl.DataFrame, *more: pl.Expr) -> pl.DataFrame:
+    wafers = rows.group_by("index").agg(pl.col(KEY).drop_nulls().last(), pl.col("row").min(), *more)
+    return wafers.sort("index")
 
 
 def _with_series(wafers: pl.DataFrame, columns: Iterable[pl.Series]) -> pl.DataFrame:

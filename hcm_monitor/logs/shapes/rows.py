@@ -2,7 +2,7 @@
 
 row                 the position in the input
 rank                the same, had the files been given in order of name
-lot, wafer, time
+lot, wafer, time    where wafers are joined by their own id, the lot may be null
 problem             why the row cannot be used; null if it can
 clock               in a trace: seconds
 label               in a trace: the step; in a long table: the site or parameter
@@ -17,13 +17,14 @@ import polars as pl
 
 from hcm_monitor.logs.cells.labels import fold_labels
 from hcm_monitor.logs.cells.numbers import without_sentinels
-from hcm_monitor.logs.cells.times import TIME, looks_like_times, to_seconds
-from hcm_monitor.logs.column_roles import ColumnRoles
+from hcm_monitor.logs.cells.times import TIME, at_end_of_day, looks_like_times, to_seconds
+from hcm_monitor.logs.clock import NEWEST_ROWS
+from hcm_monitor.logs.column_roles import ColumnRoles, measurement_columns
 from hcm_monitor.logs.files.clutter import Cells, find_data_rows
 from hcm_monitor.logs.files.listing import partition_values
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable
-from hcm_monitor.logs.findings import Findings
-from hcm_monitor.logs.names import per_wafer_name, varying_name
+from hcm_monitor.logs.findings import Findings, UnreadColumns
+from hcm_monitor.logs.names import Selection, per_wafer_name, varying_name
 from hcm_monitor.logs.shapes import long
 from hcm_monitor.logs.shapes.cell_reader import CellReader
 from hcm_monitor.logs.shapes.layout import Header, find_layout
@@ -102,6 +103,7 @@ class RowReader:
         self._findings.notes += [f"{self._provenance.name}: {note}" for note in self._table.notes]
         if not self._roles.metrology:
             self._read.report_time_zones()
+        self._findings.lost_results[self._provenance.name] += self._read.count_unreadable(self._results())
         self._read.check_mostly_readable(time_columns=[self.layout.time, self.layout.clock])
 
     def _report_columns(self) -> None:
@@ -113,9 +115,28 @@ class RowReader:
             findings.signals.update(name.strip() for name in layout.varying)
         if layout.time and not self._roles.metrology:
             findings.add_available([layout.time])
-        has_values = layout.text or layout.numbers or layout.kind == "long"
-        if self._roles.metrology and not has_values:
-            findings.notes.append(f"{self._provenance.name} has none of the profile's measurement columns.")
+        has_values = layout.text or layout.numbers or layout.kind != "wide"
+        if not has_values and (self._roles.metrology or not layout.time):
+            findings.files_without_values.append(self._provenance.name)
+        findings.headers.setdefault(self._unread_columns(), self._provenance.name)
+
+    def _results(self) -> list[str]:
+        """The file's columns that hold measurements."""
+        layout = self.layout
+        if self._roles.metrology and layout.kind == "long":
+            return [layout.value] if layout.value else list(layout.varying)
+        sites = Selection(measurement_columns(self._roles.profile))
+        return [name for name in (*layout.numbers, *layout.text) if name in sites]
+
+    def _unread_columns(self) -> UnreadColumns:
+        read = {self._stored_name(name) for name in self.layout.columns()}
+        results = {fold(name) for name in self._results()}
+        sites = measurement_columns(self._roles.profile) if self.layout.kind != "long" else []
+        return UnreadColumns(
+            unread=tuple(name.strip() for name in self._table.header if name.strip() and name not in read),
+            lacking=tuple(site for site in sites if fold(site) not in results),
+            has_results=self._roles.metrology or bool(results),
+        )
 
     def _stored_name(self, name: str) -> str:
         return self._derived_from.get(name, name)
@@ -179,9 +200,26 @@ class RowReader:
         if layout.kind == "long":
             columns |= self._long_columns(cells, numbers)
 
-        if layout.kind != "wide" and not self._roles.metrology and self._provenance.path:
-            self._findings.lots_by_file[self._provenance.name].update(columns["lot"].unique())
+        self._report_rows(columns)
         return pl.DataFrame(columns)
+
+    def _report_rows(self, columns: Cells) -> None:
+        name = self._provenance.name
+        if self._roles.metrology:
+            self._findings.lost_results[name] += columns["problem"].count()
+            return
+        self._findings.add_times(columns["time"].drop_nulls().top_k(NEWEST_ROWS))
+        if self.layout.kind == "trace" and self._provenance.path:
+            dealt_by = self._roles.profile.columns.identity[0]
+            self._findings.lots_by_file[name].update(columns[dealt_by].unique())
+
+    def _times(self, cells: Cells) -> pl.Series | pl.Expr:
+        name = self.layout.time
+        if name is None:
+            return pl.lit(None, TIME)
+        times = self._read.times(cells[name], name)
+        # A result with a date alone may be of any pass of that day.
+        return at_end_of_day(times, cells[name]) if self._roles.metrology else times
 
     def _id_columns(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
         layout = self.layout
@@ -189,23 +227,26 @@ class RowReader:
         parts = [pl.lit(self._read.labels(cells[name], name)) for name in layout.wafer]
         as_read = pl.select(wafer=pl.concat_str(parts, separator="/"), number=batch["number"])
         as_read = as_read.with_columns(
-            lot=self._read.labels(cells[layout.lot], layout.lot) if layout.lot else pl.col("wafer"),
-            time=self._read.times(cells[layout.time], layout.time) if layout.time else pl.lit(None, TIME),
+            lot=self._read.labels(cells[layout.lot], layout.lot) if layout.lot else pl.lit(None, pl.String),
+            time=self._times(cells),
             overflow=batch[OVERFLOW] if OVERFLOW in batch.columns else pl.lit(False),
         )
 
         short_name = provenance.path.name if provenance.path else provenance.name
         file_and_row = pl.concat_str(pl.lit(f"({short_name} row "), pl.col("number") + 1, pl.lit(")"))
         wafer = pl.coalesce("wafer", file_and_row)
+        stated = self._roles.profile.columns
+        needs_lot = stated.lot is not None and stated.join != "wafer"
+        lot = pl.col("lot").fill_null(NO_LOT) if needs_lot else pl.col("lot")
         problem = pl.coalesce(
             pl.when("overflow").then(pl.lit(TOO_MANY_CELLS)),
             pl.when(pl.col("wafer").is_null()).then(pl.lit(NO_WAFER_ID)),
-            pl.when(pl.col("lot").is_null()).then(pl.lit(NO_LOT_ID)),
+            pl.when(pl.col("lot").is_null() & needs_lot).then(pl.lit(NO_LOT_ID)),
         )
         return as_read.select(
             row=pl.col("number") + (provenance.number << ROW_BITS),
             rank=pl.col("number") + (provenance.rank << ROW_BITS),
-            lot=pl.coalesce("lot", pl.lit(NO_LOT)) if layout.lot else wafer,
+            lot=lot if stated.lot else wafer,
             wafer=wafer,
             time="time",
             problem=problem,
@@ -238,6 +279,10 @@ class RowReader:
     def _long_columns(self, cells: Cells, numbers: Cells) -> dict[str, pl.Series]:
         layout = self.layout
         parameter = self._read.labels(cells[layout.parameter], layout.parameter) if layout.parameter else None
+        if parameter is not None and self._roles.profile.aliases:
+            parameter = parameter.replace(
+                {name: self._roles.own_name(name) for name in parameter.drop_nulls().unique()}
+            )
         site = self._read.labels(cells[layout.site], layout.site) if layout.site else None
         xy = [without_sentinels(numbers[name]) for name in layout.xy]
         labelled = long.label_rows(self._roles.profile, parameter=parameter, site=site, xy=xy)

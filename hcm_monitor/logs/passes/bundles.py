@@ -1,0 +1,69 @@
+"""Wafers in parts of whole lots, each of which fits in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from hcm_monitor.logs.column_roles import gauge_columns, value_types
+from hcm_monitor.logs.names import per_wafer_name
+from hcm_monitor.logs.wafers import ID_SCHEMA, Wafers
+from hcm_monitor.profile import Profile
+from hcm_monitor.storage.scratch import ParkedFrame, fetch
+
+
+@dataclass(frozen=True)
+class Part:
+    """Whole lots, in input order."""
+
+    ids: ParkedFrame
+    values: ParkedFrame
+    rest: tuple["Part", ...] = ()  # where wafers are joined by their own id, a lot lies in several buckets
+
+    def load(self) -> Wafers:
+        if not self.rest:
+            return Wafers(fetch(self.ids), fetch(self.values))
+        ids = pl.concat(fetch(piece.ids) for piece in (self, *self.rest))
+        values = pl.concat(fetch(piece.values) for piece in (self, *self.rest))
+        return Wafers(ids, values).take(ids["row"].arg_sort().cast(pl.Int64).to_numpy())
+
+
+def empty_part(profile: Profile) -> Part:
+    """No wafers, and every column."""
+    return Part(ID_SCHEMA.to_frame(), pl.Schema(value_types(profile)).to_frame())
+
+
+def in_whole_lots(wafers: pl.DataFrame, about: int) -> Iterator[pl.DataFrame]:
+    if wafers.is_empty():
+        return
+    if wafers.height <= about:
+        yield wafers
+        return
+    lots = wafers.group_by("lot").agg(wafers=pl.len(), row=pl.col("row").min()).sort("row")
+    lots = lots.with_columns(part=pl.col("wafers").cum_sum() // about)
+    for part in lots.partition_by("part", maintain_order=True):
+        yield wafers.filter(pl.col("lot").is_in(part["lot"].implode()))
+
+
+def values_of(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Every column of the profile, under the user's name."""
+    present = wafers.to_dict()
+    columns = {}
+    for name, dtype in value_types(profile).items():
+        if per_wafer_name(name) in present:
+            columns[name] = present[per_wafer_name(name)]
+        else:
+            columns[name] = pl.repeat(None, wafers.height, dtype=dtype, eager=True)
+    for name in gauge_columns(profile).values():
+        columns[name] = columns[name].replace("", None)
+    for name, measurement in profile.measurements.items():
+        if measurement.range_of:
+            sites = profile.targets(measurement.range_of)
+            columns[name] = _range([columns[site].alias(per_wafer_name(site)) for site in sites])
+    return pl.DataFrame(columns)
+
+
+def _range(sites: Sequence[pl.Series]) -> pl.Series:
+    """Null for a wafer that lacks a reading at any site."""
+    values = pl.DataFrame(sites).to_numpy()  # (wafers, sites), with NaN for no reading
+    return pl.Series(values.max(axis=1) - values.min(axis=1), nan_to_null=True)

@@ -1,0 +1,200 @@
+"""From the rows of every table to wafers. These are the only rules, with or without a history."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+import polars as pl
+
+from hcm_monitor.logs.column_roles import gauge_columns, measurement_columns, value_types
+from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name
+from hcm_monitor.logs.passes.joining import Table
+from hcm_monitor.logs.shapes import repeats
+from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.set_aside import BEFORE_PROCESSING, BEFORE_REWORK
+from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
+from hcm_monitor.profile import Profile
+
+Rows = Mapping[Table, pl.DataFrame]  # typed rows, with each trace as its summaries; the last step's first
+
+_TIME = ID_SCHEMA["time"]
+_NO_WAFERS = pl.Schema(
+    {"index": pl.Int64(), "rows": pl.Int64()} | {name: ID_SCHEMA[name] for name in ("row", *KEY, "time")}
+)
+_OF_HISTORY = ["arrived", "fresh"]  # columns that rows have only with a history
+_CLOCK_SLACK = timedelta(minutes=1)  # a gauge's copy of a time may have lost its seconds
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Each has one row per wafer, with `fresh`: whether any of its rows is new to the history."""
+
+    logged: pl.DataFrame  # with their measurements
+    waiting: pl.DataFrame  # for the last step; with `since`
+    unmatched: pl.DataFrame  # measured, and not among the logged
+    matched: int
+    too_early: pl.DataFrame  # the ids of new measurements that precede every pass of their wafer
+
+
+def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[str]) -> Joined:
+    """`may_wait` says that some step's table is still to come for a wafer that has only upstream rows."""
+    rows = _indexed(rows, profile)
+    steps = {table: of_table for table, of_table in rows.items() if not table.schema.metrology}
+    per_step = {table: _per_wafer(table, of_table, profile, set_aside) for table, of_table in steps.items()}
+    last_step = [wafers for table, wafers in per_step.items() if table.is_last_step]
+    wafers = _side_by_side(list(per_step.values()), timed_by=last_step)
+
+    is_waiting = pl.lit(False)
+    if may_wait:
+        upstream = [of_table for table, of_table in per_step.items() if table.is_upstream]
+        is_waiting = _is_in(upstream) & ~_is_in(last_step)
+    waiting = wafers.filter(is_waiting)
+    logged = wafers.filter(~is_waiting) if waiting.height else wafers
+
+    results = []
+    too_early = [_NO_WAFERS.to_frame().select(KEY)]
+    gauged = {table: of_table for table, of_table in rows.items() if table.schema.metrology}
+    for table, of_table in gauged.items():
+        of_table = _with_passes(of_table, last_step, [steps[each] for each in steps if each.is_last_step])
+        stale = of_table.drop_nulls("stale")
+        set_aside.update(dict(stale.group_by("stale").agg(pl.col("rows").sum()).iter_rows()))
+        too_early.append(stale.filter(_is_fresh(stale), stale=BEFORE_PROCESSING).select(KEY))
+        current = of_table.filter(pl.col("stale").is_null()).drop("stale")
+        results.append(_per_wafer(table, current, profile, set_aside))
+    measured = _side_by_side(results, timed_by=[])
+    unmatched = measured.filter(~_is_in([logged]))
+    return Joined(
+        logged=_with_history(_with_metrology(logged, measured), steps),
+        waiting=_with_history(waiting, steps).with_columns(since=pl.coalesce("time", "arrived")),
+        unmatched=_with_history(unmatched, gauged),
+        matched=measured.height - unmatched.height,
+        too_early=pl.concat(too_early).unique(),
+    )
+
+
+def _indexed(rows: Rows, profile: Profile) -> Rows:
+    """Add `index`, which is the same in every table for the rows of one wafer."""
+    if not rows:
+        return rows
+    ids = pl.concat(of_table.select(*KEY, "time", pl.col("^arrived$")) for of_table in rows.values())
+    numbers = wafer_numbers(ids, profile.columns.identity, profile.route.ids_reused_after)
+    indexed = {}
+    start = 0
+    for table, of_table in rows.items():
+        indexed[table] = of_table.with_columns(index=numbers.slice(start, of_table.height))
+        start += of_table.height
+    return indexed
+
+
+def _per_wafer(table: Table, rows: pl.DataFrame, profile: Profile, set_aside: Counter[str]) -> pl.DataFrame:
+    rows = rows.drop(_OF_HISTORY, strict=False)
+    metrology = table.schema.metrology
+    if table.schema.kind == "trace":  # each summary was made of all that was there by then
+        rows = rows.sort("rank").unique("index", keep="last")
+    if table.schema.kind != "long":
+        return repeats.from_wide(_with_gauges(rows, profile), metrology=metrology, set_aside=set_aside)
+    types = value_types(profile)
+    names = measurement_columns(profile) if metrology else types
+    wanted = {per_wafer_name(name): types[name] for name in names}
+    average = profile.long.repeats == "mean"
+    return _with_gauges(repeats.from_long(rows, average=average, wanted=wanted, set_aside=set_aside), profile)
+
+
+def _with_gauges(rows: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Note a row's gauge under each measurement that it has, since a later row may have only some."""
+    gauge = per_wafer_name(profile.columns.gauge or "")
+    named = pl.col(gauge) if gauge in rows.columns else pl.lit(None, pl.String)
+    gauges = []
+    for name, column in gauge_columns(profile).items():
+        sites = [per_wafer_name(site) for site in profile.targets(name)]
+        present = [pl.col(site).is_not_null() for site in sites if site in rows.columns]
+        if present:
+            by = pl.when(pl.any_horizontal(present)).then(named.fill_null(""))  # an older name must not stand
+            gauges.append(by.alias(per_wafer_name(column)))
+    return rows.with_columns(gauges)
+
+
+def _is_in(tables: Sequence[pl.DataFrame]) -> pl.Expr:
+    numbers = pl.concat([_NO_WAFERS.to_frame()["index"], *(table["index"] for table in tables)])
+    return pl.col("index").is_in(numbers.implode())
+
+
+def _is_fresh(rows: pl.DataFrame) -> pl.Expr:
+    return pl.col("fresh") if "fresh" in rows.columns else pl.lit(True)
+
+
+def _side_by_side(tables: Sequence[pl.DataFrame], timed_by: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """Each table has one row per wafer. Of a column that several have, the first value stands.
+
+    A wafer's time is its earliest in the tables `timed_by`, or else in any.
+    """
+    if not tables:
+        return _NO_WAFERS.to_frame()
+    if len(tables) == 1:
+        return tables[0]
+    stacked = pl.concat(tables, how="diagonal")
+    wafers = stacked.group_by("index").agg(
+        pl.col("row", "time").min(),
+        pl.col("rows").sum(),
+        pl.col(*KEY, *per_wafer_columns(stacked.columns)).drop_nulls().first(),
+    )
+    if not timed_by:
+        return wafers
+    own_times = _times(timed_by, pl.col("time").min().alias("own_time"))
+    wafers = wafers.join(own_times, "index", how="left")
+    return wafers.with_columns(time=pl.when(_is_in(timed_by)).then("own_time").otherwise("time")).drop(
+        "own_time"
+    )
+
+
+def _times(tables: Sequence[pl.DataFrame], time: pl.Expr) -> pl.DataFrame:
+    stacked = pl.concat(table.select("index", "time") for table in (_NO_WAFERS.to_frame(), *tables))
+    return stacked.group_by("index").agg(time)
+
+
+def _with_passes(
+    results: pl.DataFrame, latest: Sequence[pl.DataFrame], every: Sequence[pl.DataFrame]
+) -> pl.DataFrame:
+    """Add `stale`: why a result is not of its wafer's latest pass, or else null.
+
+    A result belongs to the latest pass at or before its time; without a time, to the latest pass.
+    `latest` and `every` are the last step's tables, after and before rework was set aside.
+    """
+    if not results["time"].count():
+        return results.with_columns(stale=pl.lit(None, pl.String))
+    passes = _times(every, pl.col("time").min().alias("first"))
+    passes = passes.join(_times(latest, pl.col("time").max().alias("last")), "index")
+    times = results.select("index", "time").join(passes, "index", how="left", maintain_order="left")
+    time = pl.col("time")
+    is_midnight = time == time.dt.truncate("1d")  # perhaps a date alone
+    at_the_latest = time + pl.when(is_midnight).then(timedelta(days=1)).otherwise(_CLOCK_SLACK)
+    stale = (
+        pl.when(at_the_latest <= pl.col("first"))
+        .then(pl.lit(BEFORE_PROCESSING))
+        .when(pl.max_horizontal(time, "first") < pl.col("last"), time.is_not_null())
+        .then(pl.lit(BEFORE_REWORK))
+    )
+    return results.with_columns(stale=times.select(stale).to_series())
+
+
+def _with_metrology(logs: pl.DataFrame, metrology: pl.DataFrame) -> pl.DataFrame:
+    """A value from the metrology replaces the log's own."""
+    if metrology.is_empty():
+        return logs
+    measured = logs.select("index").join(metrology, "index", how="left", maintain_order="left")
+    columns = logs.to_dict()
+    columns["rows"] = logs["rows"] + measured["rows"].fill_null(0)
+    for name in per_wafer_columns(measured.columns):
+        values = measured.get_column(name)
+        columns[name] = values.fill_null(columns[name]) if name in columns else values
+    return pl.DataFrame(columns)
+
+
+def _with_history(wafers: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+    """Add `fresh`, and when the last of the wafer's rows `arrived`."""
+    known = [each.select("index", *_OF_HISTORY) for each in rows.values() if "fresh" in each.columns]
+    if not known:
+        return wafers.with_columns(fresh=True, arrived=pl.lit(None, _TIME))
+    by_wafer = pl.concat(known).group_by("index").agg(pl.col("fresh").any(), pl.col("arrived").max())
+    return wafers.join(by_wafer, "index", how="left", maintain_order="left")

@@ -1,0 +1,127 @@
+"""Tonight's rows together with those that earlier nights read of the same wafers.
+
+A row that a history keeps is a fact. Beside its ids, time and values it has its `source`, its `position`
+there, the `run` that read it, the line's time when it `arrived`, and whether its file was `reread`: read
+again unchanged, because the profile had changed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Protocol
+
+import polars as pl
+
+from hcm_monitor.logs.names import natural_order, per_wafer_columns, varying_columns
+from hcm_monitor.logs.passes.buckets import RowSchema
+from hcm_monitor.logs.shapes.rows import ROW_BITS
+from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
+
+RECALLED_ROWS = 1 << 61  # a fact's `row` is at least this, so a wafer takes its place from tonight's rows
+FACT_SCHEMA = pl.Schema(
+    {name: ID_SCHEMA[name] for name in (*KEY, "time")}
+    | {"source": pl.String(), "position": pl.Int64(), "run": pl.Int64()}
+    | {"arrived": ID_SCHEMA["time"], "reread": pl.Boolean()}
+)
+
+
+class Past(Protocol):
+    """What a history knows before tonight. It is sent to workers."""
+
+    @property
+    def schemas(self) -> Sequence[RowSchema]:
+        """Of every table that it has facts of."""
+
+    @property
+    def run(self) -> int:
+        """Tonight's number."""
+
+    @property
+    def clock(self) -> datetime | None: ...
+
+    @property
+    def unchanged_files(self) -> frozenset[str]: ...
+
+    @property
+    def inputs(self) -> Sequence[str]:
+        """The inputs and context that the last night read."""
+
+    def facts(self, column: str, values: pl.Series) -> Mapping[RowSchema, pl.DataFrame]:
+        """Those of these lots or wafers."""
+
+
+@dataclass(frozen=True)
+class Recalled:
+    rows: pl.DataFrame  # all that stand, with `arrived` and `fresh`
+    earlier: pl.DataFrame  # the same as of last night
+    news: pl.DataFrame  # the facts to add
+
+
+@dataclass(frozen=True)
+class Recaller:
+    past: Past
+    identity: list[str]
+    sources: list[str]  # tonight's, in the order of their names
+    arrived: datetime | None
+
+    def merge(self, tonight: pl.DataFrame, facts: pl.DataFrame, schema: RowSchema) -> Recalled:
+        """Both are of one table."""
+        recalled = facts.with_columns(row=RECALLED_ROWS + pl.int_range(pl.len()), rows=pl.lit(0, pl.Int64))
+        rows = pl.concat([recalled, self._as_facts(tonight)], how="diagonal")
+        values = per_wafer_columns(rows.columns) + varying_columns(rows.columns)
+        values += ["label"] if schema.kind == "long" else []
+        rows = rows.with_columns(content=rows.select(*KEY, "time", *values).hash_rows())
+
+        is_tonight = pl.col("run") == self.past.run
+        rows = rows.with_columns(
+            arrived=pl.col("arrived").min().over("source", "content"),
+            fresh=is_tonight.all().over("content") & ~pl.col("reread"),
+        )
+        news = rows.filter(is_tonight).join(self._unchanged(rows, schema), self._reading(schema), how="anti")
+        kept = ["row", "rank", *KEY, "time", "rows", "arrived", "fresh", *values]
+        return Recalled(
+            rows=_ranked(self._standing(rows, schema), schema).select(kept),
+            earlier=_ranked(self._standing(rows.filter(~is_tonight), schema), schema).select(kept),
+            news=news.sort("row").select(*FACT_SCHEMA, *values),
+        )
+
+    def _as_facts(self, rows: pl.DataFrame) -> pl.DataFrame:
+        file_number = rows["rank"] // (1 << ROW_BITS)
+        source = pl.Series(self.sources, dtype=pl.String).gather(file_number)
+        return rows.drop("rank").with_columns(
+            source=source,
+            position=rows["rank"] % (1 << ROW_BITS),
+            run=pl.lit(self.past.run, pl.Int64),
+            arrived=pl.lit(self.arrived, FACT_SCHEMA["arrived"]),
+            reread=source.is_in([name for name in self.sources if name in self.past.unchanged_files]),
+        )
+
+    def _reading(self, schema: RowSchema) -> list[str]:
+        """What one file says of one wafer is compared and replaced as a whole. A summary spans files."""
+        return self.identity if schema.kind == "trace" else ["source", *self.identity]
+
+    def _unchanged(self, rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
+        """The readings that are tonight as they were last time, as most are in a file that grows."""
+        reading = self._reading(schema)
+        by_run = rows.sort("run", "position").group_by(*reading, "run", maintain_order=True).agg("content")
+        repeated = pl.col("content") == pl.col("content").shift().over(reading)
+        return by_run.filter(repeated, run=self.past.run)
+
+    def _standing(self, rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
+        """A file that is read again corrects its own rows. One that it has merely dropped stays true."""
+        reading = ["source", *self.identity]
+        run = pl.col("run")
+        last_reread = run.filter("reread").max().over(reading)
+        same_row = [*reading, "time", "label"] if schema.kind == "long" else [*reading, "time"]
+        is_latest = run == run.max().over(same_row)
+        if schema.metrology and schema.kind == "wide":  # with no time, it may be another visit to the gauge
+            is_latest |= pl.col("time").is_null()
+        return rows.filter(is_latest, (run >= last_reread).fill_null(True))
+
+
+def _ranked(rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
+    """Add `rank` as one run over all the files would have it: by name, then by place in the file."""
+    names = sorted(rows["source"].unique(), key=natural_order)
+    by_name = pl.col("source").cast(pl.Enum(names))
+    order = ["run", by_name, "position"] if schema.kind == "trace" else [by_name, "run", "position"]
+    return rows.sort(order).with_columns(rank=pl.int_range(pl.len()))
