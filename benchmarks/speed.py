@@ -22,7 +22,7 @@ from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
 from hcm_monitor.model.model import BLOCK
 from hcm_monitor.model.saved import load_model
-from hcm_monitor.nightly.issuing import Predictor
+from hcm_monitor.nightly.issuing import Issuer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
 
@@ -43,7 +43,7 @@ def ours(folder, train, test):
     hcm_monitor.calibrate(model=folder)
     stored = load_model(folder)
     model, wafers = stored.model, read_logs(test, stored.model.profile)[0]
-    predictor = Predictor(model, load_calibration(stored), model.tail)
+    issuer = Issuer(model, load_calibration(stored), model.tail)
     x = wafers.numbers(INPUTS)
     error = model.predict(wafers, x, model.tail)["thickness"].prediction - test.select(SITES).to_numpy()
 
@@ -61,7 +61,7 @@ def ours(folder, train, test):
             np.sqrt(np.mean(error**2)),
             lambda: model.predict(wafers, x, model.tail),
         ),
-        ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: predictor.issue(wafers)),
+        ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: issuer.issue(wafers)),
         ("floor: bare matrix products", None, None, products_only(model.network, x)),
         ("five of our network", None, None, five_passes),
     ]

@@ -24,6 +24,11 @@ def coefficient(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
+def but_blind(blind_spots: int) -> str:
+    """The end of a verdict that raised no flag."""
+    return "but there is a blind spot" if blind_spots == 1 else f"but there are {blind_spots:,} blind spots"
+
+
 def lots_needing_review(flagged: int, lots: int) -> str:
     verb = "needs" if flagged == 1 else "need"
     return f"{flagged:,} of {counted(lots, 'lot')} {verb} review"

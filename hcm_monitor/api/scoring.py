@@ -12,7 +12,7 @@ from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.logs import Progress, Sources
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.night import Night
-from hcm_monitor.nightly.publishing import NightlyRun, prepare_destination
+from hcm_monitor.nightly.publishing import ScoreCommand, prepare_destination
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Outcome, RunSummary
 from hcm_monitor.reporting import write_report
@@ -66,14 +66,14 @@ def score(
         night = Night(
             saved=saved, calibration=calibration, capacity=capacity or 0, runner=runner, progress=progress
         )
-        run = NightlyRun(
+        command = ScoreCommand(
             night=night,
             logs=logs,
             metrology=metrology,
             destination=destination,
             write_report=write_report if report else None,
         )
-        published = run.publish()
+        published = command.run()
     folder = published.folder
     return ScoreResult(
         outcome=published.summary.outcome,

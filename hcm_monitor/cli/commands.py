@@ -248,6 +248,9 @@ def score(
         int | None, Option(metavar="N", min=1, help="List the N wafers most worth measuring.")
     ] = None,
     fail_on_flag: Annotated[bool, Option("--fail-on-flag", help="Exit with 3 if a lot is flagged.")] = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit with 5 on a blind spot, or if the model needs work.")
+    ] = False,
     no_report: Annotated[bool, Option("--no-report", help="Skip the HTML report.")] = False,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
@@ -273,7 +276,9 @@ def score(
             progress=progress,
         )
     _show(result, results.show_score(result), as_json)
-    end_night(result.outcome, fail_on_flag)
+    end_night(
+        result.outcome, fail_on_flag=fail_on_flag, fails_strictly=strict and result.record.needs_attention
+    )
 
 
 @app.command()

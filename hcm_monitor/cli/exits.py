@@ -14,6 +14,7 @@ FAILED = 1
 WRONG_USAGE = 2
 FLAGGED = 3
 NO_WAFERS = 4
+NEEDS_ATTENTION = 5
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def _code_for(error: HcmError) -> int:
     return NO_WAFERS if isinstance(error, NoWafersError) else FAILED
 
 
-def end_night(outcome: str, fail_on_flag: bool) -> None:
+def end_night(outcome: str, *, fail_on_flag: bool, fails_strictly: bool) -> None:
     if outcome == "failed":
         cause = "over a fifth of the wafers could not be scored."
         say([f"Error: {cause} The note column of wafers.parquet says why."], sys.stderr)
@@ -45,3 +46,5 @@ def end_night(outcome: str, fail_on_flag: bool) -> None:
         raise typer.Exit(NO_WAFERS)
     if outcome == "flagged" and fail_on_flag:
         raise typer.Exit(FLAGGED)
+    if fails_strictly:
+        raise typer.Exit(NEEDS_ATTENTION)

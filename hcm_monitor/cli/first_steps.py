@@ -44,6 +44,8 @@ def show_validate(result: ValidateResult) -> Iterator[str]:
         first, last = result.period
         period = f" from {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M}"
     yield f"{counted(result.wafers, 'wafer')} in {counted(result.lots, 'lot')}{period}."
+    if account.waiting:
+        yield f"{counted(account.waiting, 'wafer')} more have not reached the last step."
     if account.metrology_matched or account.metrology_unmatched:
         matched = counted(account.metrology_matched, "wafer")
         yield f"Metrology: {matched} matched, {account.metrology_unmatched:,} unmatched."

@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 
 from rich import progress as bars
+from rich.table import Column
 
 from hcm_monitor.cli.terminal import as_text, console_for, say
 
@@ -46,8 +47,9 @@ class ProgressDisplay:
     def _draw(self, stage: str, done: int, total: int) -> None:
         if self._bar is None:
             self._bar = _new_bar()
-            self._bar.add_task("", total=total, completed=done)
+            self._bar.add_task(as_text(stage), total=total, completed=done)
             self._bar.start()
+            self._bar.console.show_cursor()  # a kill would leave it hidden
         self._bar.update(self._bar.task_ids[0], description=as_text(stage), completed=done, refresh=True)
 
     def _times(self, done: int, total: int) -> str:
@@ -59,15 +61,17 @@ class ProgressDisplay:
 
 
 def _new_bar() -> bars.Progress:
+    stage = Column(ratio=1, no_wrap=True, overflow="ellipsis")  # it alone gives way on a narrow terminal
     return bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(bar_width=20),
+        bars.TextColumn("{task.description}", markup=False, table_column=stage),
+        bars.BarColumn(bar_width=12),
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
         "elapsed",
         bars.TimeRemainingColumn(),
         "left",
         console=console_for(sys.stderr),
+        expand=True,
         transient=True,
         redirect_stdout=False,
         refresh_per_second=2,

@@ -12,7 +12,7 @@ from hcm_monitor.cli.terminal import Printout, table
 from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.table.kinds import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.reasons import in_words, worst_first
-from hcm_monitor.wording import amount, coefficient, counted, lots_needing_review, percent
+from hcm_monitor.wording import amount, but_blind, coefficient, counted, lots_needing_review, percent
 
 if TYPE_CHECKING:
     from hcm_monitor.calibration.record import Calibration, MeasurementLimits
@@ -46,8 +46,9 @@ def _quality_row(name: str, quality: Quality, kind: Kind, unit: str) -> list[str
 def _quality_table(rows: list[list[str]]) -> Printout:
     return [
         table(["measurement", "wafers", "error", "usual value", "Spearman", "Pearson", "top tenth"], rows),
-        "  error: RMS on lots the model had not seen. usual value: the error of always predicting that.",
-        "  Spearman, Pearson: u against error. top tenth: share of all error in the highest u (chance: 10%).",
+        "  error: RMS on unseen lots. usual value: the error of always predicting that.",
+        "  Spearman, Pearson: u against error.",
+        "  top tenth: the share of all error in the tenth with the highest u.",
     ]
 
 
@@ -126,15 +127,17 @@ def show_score(result: api.ScoreResult) -> Printout:
     yield _verdict(summary)
     if summary.counts.flagged_lots:
         yield from _flagged_lots(result, summary.counts.flagged_lots)
-    if has_wafers:
+    yield from _marked("Blind spot", [spot.text for spot in summary.blind_spots])
+    if has_wafers or summary.counts.measured or summary.counts.waiting:
         yield _wafer_counts(summary.counts)
+    if has_wafers:
         yield from _marked("Warning", summary.calibration.warnings)
     if has_wafers and summary.unchecked:
         yield f"Not checked against a spec: {', '.join(summary.unchecked)}"
     if has_wafers or summary.health.findings:
         yield f"Model health: {summary.health.verdict}."
         yield from (f"  {finding}" for finding in summary.health.findings)
-    yield from _marked("Note", summary.logs.notes)
+    yield from _marked("Note", summary.other_notes)
     if has_wafers and result.report:
         yield f"Next: open {result.report}"
     elif has_wafers and result.out:
@@ -150,6 +153,8 @@ def _verdict(summary: RunSummary) -> str:
             return f"Could not score {counts.unscored:,} of {counted(counts.wafers, 'wafer')}."
         case "flagged":
             return f"{lots_needing_review(counts.flagged_lots, counts.lots)}."
+        case "unflagged" if summary.blind_spots:
+            return f"Nothing flagged, {but_blind(len(summary.blind_spots))}."
         case "unflagged":
             lots = counted(counts.lots, "lot")
             return f"Nothing flagged in {lots}. That is not proof that every wafer is good."
@@ -175,9 +180,11 @@ def _worst_reasons(labels: list[str]) -> str:
 def _wafer_counts(counts: Counts) -> str:
     text = f"Wafers: {counts.scored:,} scored, {counts.unscored:,} not scored, {counts.measured:,} measured"
     if counts.measured_late:
-        text += f" ({counts.measured_late:,} from earlier nights)"
+        text += f" ({counts.measured_late:,} from earlier runs)"
     if counts.updated:
         text += f", {counted(counts.updated, 'earlier verdict')} updated"
+    if counts.waiting:
+        text += f", {counts.waiting:,} waiting for their last step"
     return f"{text}."
 
 

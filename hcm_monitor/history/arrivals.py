@@ -1,22 +1,29 @@
 """Which files a night with a history has to read."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
 from hcm_monitor.cluster import Runner
+from hcm_monitor.history.fact_files import FactSource
 from hcm_monitor.history.runs import FILES, History
-from hcm_monitor.logs import Logs, Progress, Sources, list_files, open_logs
+from hcm_monitor.logs import Logs, Progress, Sources, open_logs
+from hcm_monitor.logs.clock import LineClock
+from hcm_monitor.logs.files.listing import Listing, make_listing, without_files
 from hcm_monitor.profile import Profile
+
+_PASSED_OVER = "passed over"  # the settings of a file that is of no kind that we read
 
 
 @dataclass(frozen=True)
 class Arrivals:
-    logs: Logs
+    logs: Logs  # its findings leave out what was told of the same files on an earlier night
     files: pl.DataFrame  # their entries for the history
+    is_from_known_folder: bool  # some log file lies where the history has read before
 
 
 @dataclass(frozen=True)
@@ -32,53 +39,114 @@ def open_arrivals(
     profile: Profile,
     *,
     metrology: Sources | None,
+    clock: LineClock,
     runner: Runner,
     scratch: Path,
     progress: Progress | None,
 ) -> Iterator[Arrivals]:
-    """Read the new and changed files, and any unchanged one in which a trace of the same lots began."""
-    known = history.files()
-    before = {path: _Stamp(size, modified) for path, size, modified in known.drop("lots").iter_rows()}
+    """Read the files that are new, have changed, or were last read with other settings.
+
+    An unchanged file is read too if a trace of the same lots began in it, since a summary needs it whole.
+    """
+    recorded = history.files()
+    settings = _settings_hash(profile)
+    results = make_listing(metrology)
+    logs = make_listing(sources)
+    logs = replace(logs, found=without_files(logs.found, results.found))
     # Stamped before reading, so that a file which grows meanwhile counts as changed next time.
-    stamps = _stamps(sources) | _stamps([] if metrology is None else metrology)
-    wanted = {path for path, stamp in stamps.items() if before.get(path) != stamp}
+    stamps = _stamps([*logs.files, *logs.passed_over, *results.files, *results.passed_over])
+    unchanged = {
+        path: read_with
+        for path, size, modified, read_with in recorded.select(
+            "path", "size", "modified", "settings"
+        ).iter_rows()
+        if stamps.get(path) == _Stamp(size, modified)
+    }
+    wanted = {path for path in stamps if unchanged.get(path, "") != settings}
+    past = FactSource(history=history, profile=profile, clock=clock, unchanged_files=frozenset(unchanged))
     while True:
         with open_logs(
-            sources,
+            _without_told(logs, unchanged),
             profile,
-            metrology=metrology,
+            metrology=_without_told(results, unchanged),
             scoring=True,
             keep_unmatched=True,
             skip_incomplete=True,
-            only=lambda path: str(path.absolute()) in wanted,
+            only=lambda path: _full(path) in wanted,
             runner=runner,
             scratch=scratch,
             progress=progress,
-        ) as logs:
-            related = _sharing_lots(known, logs) & set(stamps)
+            past=past,
+        ) as read:
+            related = _sharing_lots(recorded, read) & set(stamps)
             if related <= wanted:
-                yield Arrivals(logs, _entries(logs, stamps))
+                entries = _entries(read, stamps, settings)
+                _forget_told_losses(read, recorded)
+                yield Arrivals(read, entries, _has_known_folder(logs, recorded))
                 return
         wanted.update(related)
 
 
-def _stamps(sources: Sources) -> dict[str, _Stamp]:
+def _full(path: Path | str) -> str:
+    return str(Path(path).absolute())
+
+
+def _settings_hash(profile: Profile) -> str:
+    """Of what decides the rows that a file gives. A new model with the same columns reads nothing again."""
+    reading = {"columns", "inputs", "missing", "aliases", "files", "derived", "traces", "long"}
+    measurements = [(each.columns, each.kind, each.origin) for each in profile.measurements.values()]
+    text = profile.model_dump_json(include=reading) + repr(measurements)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _stamps(paths: list[Path]) -> dict[str, _Stamp]:
     stamps = {}
-    for path in list_files(sources):
+    for path in paths:
         status = path.stat()
-        stamps[str(path.absolute())] = _Stamp(status.st_size, status.st_mtime_ns)
+        stamps[_full(path)] = _Stamp(status.st_size, status.st_mtime_ns)
     return stamps
 
 
-def _sharing_lots(known: pl.DataFrame, logs: Logs) -> set[str]:
+def _without_told(listing: Listing, unchanged: dict[str, str | None]) -> Listing:
+    """A file of another kind is named on the night that it comes, not for ever after."""
+    return replace(
+        listing, passed_over=[path for path in listing.passed_over if _full(path) not in unchanged]
+    )
+
+
+def _forget_told_losses(logs: Logs, recorded: pl.DataFrame) -> None:
+    """A growing file shows its old faults again each night."""
+    told = dict(recorded.filter(pl.col("lost_results") > 0).select("path", "lost_results").iter_rows())
+    lost = logs.findings.lost_results
+    for file in lost:
+        if lost[file] == told.get(_full(file)):
+            lost[file] = 0
+
+
+def _sharing_lots(recorded: pl.DataFrame, logs: Logs) -> set[str]:
     lots = pl.Series([lot for of_file in logs.lots_by_file.values() for lot in of_file], dtype=pl.String)
-    sharing = known.explode("lots").filter(pl.col("lots").is_in(lots.implode()))
+    sharing = recorded.explode("lots").filter(pl.col("lots").is_in(lots.implode()))
     return set(sharing["path"])
 
 
-def _entries(logs: Logs, stamps: dict[str, _Stamp]) -> pl.DataFrame:
-    entries = []
-    for file in logs.account.files:
-        path = str(Path(file).absolute())
-        entries.append((path, stamps[path].size, stamps[path].modified, logs.lots_by_file.get(file, [])))
-    return pl.DataFrame(entries, schema=FILES, orient="row")
+def _has_known_folder(logs: Listing, recorded: pl.DataFrame) -> bool:
+    folders = {str(path.absolute().parent) for path in logs.files}
+    return any(str(Path(path).parent) in folders for path in recorded["path"])
+
+
+def _entries(logs: Logs, stamps: dict[str, _Stamp], settings: str) -> pl.DataFrame:
+    lots_by_file = logs.lots_by_file
+    read_with = dict.fromkeys(logs.account.files, settings)
+    read_with |= {str(path): _PASSED_OVER for path in logs.listing.passed_over}
+    entries = [
+        {
+            "path": _full(file),
+            "size": stamps[_full(file)].size,
+            "modified": stamps[_full(file)].modified,
+            "lots": lots_by_file.get(file, []),
+            "settings": read_with[file],
+            "lost_results": logs.findings.lost_results[file],
+        }
+        for file in read_with
+    ]
+    return pl.DataFrame(entries, schema=FILES)

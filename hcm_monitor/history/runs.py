@@ -1,117 +1,175 @@
 """Reading a history. Each run is one folder under runs/, there whole or not at all."""
 
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 import polars as pl
 
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
+from hcm_monitor.history.damage import RunRecord, checked_record, damaged, find_unreadable
+from hcm_monitor.history.state import LineState
 from hcm_monitor.logs import KEY
-from hcm_monitor.storage.atomic import fresh_folder, locked
-from hcm_monitor.storage.documents import read_json, write_json
-from hcm_monitor.storage.tables import scan_parquet
+from hcm_monitor.logs.passes.wafer_counts import WAITING
+from hcm_monitor.storage.atomic import locked
+from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
 
 RECENT_RUNS = 30
+TableName = Literal[
+    "predictions", "measurements", "verdicts", "lot_verdicts", "waiting", "files", "lots", "wafers"
+]
 FILES = pl.Schema(
-    {"path": pl.String(), "size": pl.Int64(), "modified": pl.Int64(), "lots": pl.List(pl.String)}
+    {
+        "path": pl.String(),
+        "size": pl.Int64(),
+        "modified": pl.Int64(),
+        "lots": pl.List(pl.String),  # of a trace
+        "settings": pl.String(),  # a hash of what in the profile decides how a file is read
+        "lost_results": pl.Int64(),
+    }
 )
-LOTS = pl.Schema({"lot": pl.String(), "run": pl.Int64()})
-TableName = Literal["predictions", "measurements"]
+# In which runs to look for a lot or a wafer, so that the others stay closed.
+INDEXES = {column: pl.Schema({column: pl.String(), "run": pl.Int64()}) for column in KEY}
+VERDICTS = pl.Schema(
+    {
+        "lot": pl.String(),
+        "wafer": pl.String(),
+        "time": pl.Datetime("us"),
+        "status": pl.String(),
+        "reasons": pl.List(pl.String),
+        "severity": pl.Float64(),
+        "updated": pl.Boolean(),
+        "run": pl.Int64(),
+    }
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class History:
+    """Rows come oldest first, and in the columns of `schema` whatever columns each run's model had."""
+
     folder: Path
     runs: dict[int, Path]
-    lots: pl.DataFrame  # in which runs to look for a lot, so that the others stay closed
-
-    @property
-    def next_run(self) -> int:
-        return max(self.runs, default=0) + 1
-
-    @property
-    def draft(self) -> Path:
-        """Where the next run is built."""
-        return self.folder / ".draft"
-
-    def draft_table(self, name: TableName) -> Path:
-        return self.draft / f"{name}.parquet"
-
-    def with_draft(self) -> Self:
-        return replace(self, runs=self.runs | {self.next_run: self.draft})
+    next_run: int
+    format_1_runs: frozenset[int]  # they hold no facts or verdicts, and only the changes to measurements
+    last_record: RunRecord | None
+    state: LineState
+    lots: pl.DataFrame  # the index
 
     def files(self) -> pl.DataFrame:
-        """Every file read so far, as it was when last read."""
-        if not self.runs:
-            return FILES.to_frame()
-        every_reading = scan_parquet([run / "files.parquet" for run in self.runs.values()])
-        return every_reading.unique("path", keep="last").collect()
+        """Every file met so far, as it was when last read."""
+        return self._scan("files", self.runs, FILES).unique("path", keep="last").collect()
 
-    def predictions(self, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-        """Everything ever issued for these lots, oldest first."""
-        return self._of_lots("predictions", lots, schema).collect()
+    def waiting(self) -> pl.DataFrame:
+        return self._scan("waiting", list(self.runs)[-1:], WAITING).collect()
 
-    def measurements(self, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-        return latest_values(self._of_lots("measurements", lots, schema)).collect()
+    def of_lots(self, name: TableName, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
+        runs = self.runs_with("lot", lots)
+        return self._scan(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
 
     def recent(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
-        return self._table(name, sorted(self.runs)[-RECENT_RUNS:], schema)
+        return self._scan(name, list(self.runs)[-RECENT_RUNS:], schema)
 
-    def _of_lots(self, name: TableName, lots: pl.Series, schema: pl.Schema) -> pl.LazyFrame:
-        is_wanted = pl.col("lot").is_in(lots.implode())
-        runs = self.lots.filter(is_wanted)["run"].unique()
-        return self._table(name, runs, schema).filter(is_wanted)
+    def runs_with(self, column: str, values: pl.Series) -> list[int]:
+        """Those that mention any of these lots or wafers."""
+        index = self.lots.lazy() if column == "lot" else self._scan("wafers", self.runs, INDEXES["wafer"])
+        found = index.filter(pl.col(column).is_in(values.implode())).select("run").unique()
+        return sorted(found.collect()["run"])
 
-    def _table(self, name: TableName, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
-        """In the columns of `schema`, whatever columns the model of each run had."""
-        paths = [self.runs[run] / f"{name}.parquet" for run in sorted(runs)]
-        paths = [path for path in paths if path.exists()]
-        if not paths:
-            return schema.to_frame().lazy()
-        return pl.scan_parquet(
-            paths,
-            schema=schema,
-            missing_columns="insert",
-            extra_columns="ignore",
-            glob=False,
-            hive_partitioning=False,
-        )
+    def calibration(self, run: int) -> Calibration | None:
+        """The one in force on that run, with its profile. Format 1 did not record it."""
+        if run in self.format_1_runs:
+            return None
+        holder = _read_state(self.runs[run]).calibration_run or run
+        path = run_path(self.folder, holder) / "calibration.json"
+        return read_record(path, "calibration", Calibration, "Restore it from a backup.")
+
+    @property
+    def is_format_1(self) -> pl.Expr:
+        """Of rows with a `run`."""
+        return pl.col("run").is_in(list(self.format_1_runs))
+
+    def _scan(self, name: TableName, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
+        return _scan_runs([self.runs[run] for run in runs], name, schema)
 
 
-def latest_values(rows: pl.LazyFrame) -> pl.LazyFrame:
-    """Per wafer and column, the last value that is not null."""
-    return rows.group_by(KEY).agg(pl.all().drop_nulls().last())
+def _scan_runs(runs: Sequence[Path], name: TableName, schema: pl.Schema) -> pl.LazyFrame:
+    paths = [run / f"{name}.parquet" for run in runs]
+    paths = [path for path in paths if path.exists()]
+    if not paths:
+        return schema.to_frame().lazy()
+    return pl.scan_parquet(
+        paths,
+        schema=schema,
+        missing_columns="insert",
+        extra_columns="ignore",
+        glob=False,
+        hive_partitioning=False,
+    )
+
+
+def run_path(folder: Path, run: int) -> Path:
+    return folder / "runs" / f"{run:06}"
+
+
+def receipt_path(folder: Path, run: int) -> Path:
+    """An empty file for each commit, by which the loss of even the last run shows."""
+    return folder / "receipts" / f"{run:06}"
 
 
 @contextmanager
 def open_history(folder: Path) -> Iterator[History]:
-    """Make it if need be, lock it, and start an empty draft."""
+    """Make it if need be, lock it, and check that it is whole."""
     marker = folder / "history.json"
     if folder.exists() and not marker.exists() and any(folder.glob("[!.]*")):
-        raise HcmError("This exists and is not a history.", "Give --history a new or empty folder.", folder)
+        cause = "This exists and is not a history, or has lost its history.json."
+        raise HcmError(cause, "Give --history a new or empty folder, or restore that file.", folder)
     with locked(folder / ".lock", folder):
         if not marker.exists():
             write_json(marker, "history", {})
         read_json(marker, "history")
-        history = _read(folder)
-        fresh_folder(history.draft)
+        records = _checked_records(folder.resolve())
         try:
-            yield history
-        finally:
-            shutil.rmtree(history.draft, ignore_errors=True)
+            yield _read(folder.resolve(), records)
+        except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+            if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
+                raise
+            runs = [run_path(folder.resolve(), run) for run, record in records.items() if record]
+            raise find_unreadable(reversed(runs)) or error from None
 
 
-def _read(folder: Path) -> History:
-    (folder / "runs").mkdir(exist_ok=True)
-    paths = sorted((folder / "runs").iterdir())
-    runs = {int(path.name): path.resolve() for path in paths if path.name.isdecimal()}
-    indexes = [run / "lots.parquet" for run in runs.values()]
+def _checked_records(folder: Path) -> dict[int, RunRecord | None]:
+    names = []
+    for place in (folder / "runs", folder / "receipts"):
+        place.mkdir(exist_ok=True)
+        names += [path.name for path in place.iterdir()]
+    last_run = max((int(name) for name in names if name.isdecimal()), default=0)
+    return {run: checked_record(run_path(folder, run)) for run in range(1, last_run + 1)}
+
+
+def _read(folder: Path, records: dict[int, RunRecord | None]) -> History:
+    sound = {run: record for run, record in records.items() if record}
+    runs = {run: run_path(folder, run) for run in sound}
+    format_1_runs = frozenset(run for run, record in sound.items() if record.sizes is None)
+    with_state = [path for run, path in runs.items() if run not in format_1_runs]
+    return History(
+        folder=folder,
+        runs=runs,
+        next_run=len(records) + 1,
+        format_1_runs=format_1_runs,
+        last_record=records.get(len(records)),
+        state=_read_state(with_state[-1]) if with_state else LineState(),
+        lots=_scan_runs(list(runs.values()), "lots", INDEXES["lot"]).collect(),
+    )
+
+
+def _read_state(run: Path) -> LineState:
     try:
-        lots = scan_parquet(indexes).collect() if indexes else LOTS.to_frame()
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise HcmError(f"This history is damaged ({error}).", "Restore it from a backup.", folder) from None
-    return History(folder.resolve(), runs, lots)
+        return read_record(run / "state.json", "history state", LineState, "")
+    except NewerFormatError:
+        raise
+    except HcmError:
+        raise damaged(run, "state.json", "file cannot be read") from None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from hcm_monitor.logs.column_roles import origin_columns
+from hcm_monitor.logs.column_roles import gauge_columns, origin_columns
 from hcm_monitor.logs.files.formats import SEARCHED_FOR
 from hcm_monitor.logs.files.listing import Listing
 from hcm_monitor.logs.findings import Findings
@@ -42,7 +42,8 @@ def build_account(
 ) -> Account:
     absent = _absent_columns(profile, findings, counts) if counts.usable else []
     set_aside = dict(sorted((findings.set_aside + counts.set_aside).items()))
-    with_gaps = [name for name, wafers in counts.missing.items() if wafers]
+    gauges = gauge_columns(profile).values()
+    with_gaps = [name for name, wafers in counts.missing.items() if wafers and name not in gauges]
     unread = {name for header in findings.headers for name in header.unread}
 
     notes = list(dict.fromkeys(findings.notes))

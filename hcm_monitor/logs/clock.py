@@ -1,17 +1,28 @@
 """The line's own time, by which ages are judged. The computer's would make every replay look stale."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from typing import Self
 
 NEWEST_ROWS = 200  # the clock is their median, so that one lot with a wrong date cannot move it
-PLAUSIBLE = timedelta(days=730)  # a time further from the clock than this is taken for a mistake
+PLAUSIBLE = timedelta(days=730)  # a time further from the newest known is taken for a mistake
 
 
-def line_clock(before: datetime | None, newest: Sequence[datetime]) -> datetime | None:
-    """`newest` holds the latest times in tonight's logs, in order. The clock never runs backwards."""
-    if before is not None:
-        newest = [time for time in newest if time - before <= PLAUSIBLE]
-    if not newest:
-        return before
-    middle = newest[len(newest) // 2]
-    return middle if before is None else max(before, middle)
+@dataclass(frozen=True)
+class LineClock:
+    now: datetime | None  # None until some logs have had a time
+    trained_until: datetime | None
+
+    @property
+    def newest_known(self) -> datetime | None:
+        return max(filter(None, (self.now, self.trained_until)), default=None)
+
+    def after(self, newest_times: Sequence[datetime]) -> Self:
+        """Given the latest times in tonight's logs, in order. The clock never runs backwards."""
+        known = self.newest_known
+        times = [time for time in newest_times if known is None or abs(time - known) <= PLAUSIBLE]
+        if not times:
+            return self
+        middle = times[len(times) // 2]
+        return replace(self, now=max(middle, self.now or middle))

@@ -60,7 +60,11 @@ def per_wafer_name(name: str) -> str:
 
 def varying_name(name: str) -> str:
     """The reader's name for a user's column that has many values per wafer."""
-    return _VARYING + fold(name)
+    return varying_prefix(fold(name))
+
+
+def varying_prefix(folded: str) -> str:
+    return _VARYING + folded
 
 
 def per_wafer_columns(columns: Iterable[str]) -> list[str]:

@@ -13,7 +13,6 @@ import polars as pl
 from hcm_monitor.cluster import Runner, serial, thread_count
 from hcm_monitor.errors import HcmError, NoWafersError
 from hcm_monitor.logs.account import Account, build_account
-from hcm_monitor.logs.clock import line_clock
 from hcm_monitor.logs.files.formats import SEARCHED_FOR
 from hcm_monitor.logs.files.listing import Listing, Sources, make_listing
 from hcm_monitor.logs.findings import Findings
@@ -165,7 +164,7 @@ def _recaller(past: Past, pieces: Sequence[Piece], findings: Findings, profile: 
         past=past,
         identity=profile.columns.identity,
         sources=[str(source.path) if source.path else f"run {past.run}, {source.name}" for source in sources],
-        arrived=line_clock(past.clock, findings.newest_times),
+        arrived=past.clock.after(findings.newest_times).now,
     )
 
 

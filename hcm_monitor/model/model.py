@@ -11,6 +11,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.earlier import EarlierInputs, known_measurements, merge_known
 from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.model.habits import Habits
 from hcm_monitor.model.network import Network
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import ColumnOrigin, Profile
@@ -35,6 +36,7 @@ class Model:
     targets: dict[str, Target]
     earlier: EarlierInputs | None  # None if earlier metrology is not an input
     network: Network
+    habits: Habits | None  # format 1 did not record them
     tail: pl.DataFrame  # the latest measurements of training, as `known_from` gives them
 
     def known_from(self, wafers: Wafers) -> pl.DataFrame:

@@ -12,6 +12,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.method.novelty import Novelty
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.model.habits import Habits
 from hcm_monitor.model.memory import Memory
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head, Mlp, Network
@@ -40,6 +41,7 @@ def pack_model(model: Model, arrays: Arrays) -> JsonObject:
         "targets": {name: _pack_target(target, arrays) for name, target in model.targets.items()},
         "earlier": _pack_earlier(model.earlier) if model.earlier else None,
         "network": _pack_network(model.network, arrays),
+        "habits": _pack_habits(model.habits, arrays) if model.habits else None,
     }
 
 
@@ -50,6 +52,7 @@ def unpack_model(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Mode
         targets={name: _unpack_target(target, arrays) for name, target in stored["targets"].items()},
         earlier=_unpack_earlier(stored["earlier"]) if stored["earlier"] else None,
         network=_unpack_network(stored["network"], arrays),
+        habits=_unpack_habits(stored["habits"], arrays) if stored["habits"] else None,
         tail=tail,
     )
 
@@ -113,6 +116,14 @@ def _unpack_target(stored: JsonObject, arrays: Arrays) -> Target:
         low=arrays[stored["low"]],
         high=arrays[stored["high"]],
     )
+
+
+def _pack_habits(habits: Habits, arrays: Arrays) -> JsonObject:
+    return {"narrowest": arrays.add(habits.narrowest), "most_blank": arrays.add(habits.most_blank)}
+
+
+def _unpack_habits(stored: JsonObject, arrays: Arrays) -> Habits:
+    return Habits(narrowest=arrays[stored["narrowest"]], most_blank=arrays[stored["most_blank"]])
 
 
 def _pack_earlier(earlier: EarlierInputs) -> JsonObject:

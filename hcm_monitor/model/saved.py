@@ -28,9 +28,9 @@ class SavedModel:
     def id(self) -> str:
         return self.weights_hash[:12]
 
-    def unseen(self) -> pl.DataFrame:
+    def unseen(self, columns: list[str] | None = None) -> pl.DataFrame:
         """Every training wafer, as scored without its lot."""
-        return _read_table(self.folder / "unseen.parquet")
+        return _read_table(self.folder / "unseen.parquet", columns)
 
 
 def save_model(folder: Path, model: Model, unseen: pl.DataFrame, training: TrainingFacts) -> SavedModel:
@@ -70,8 +70,8 @@ def _read_arrays(path: Path, expected_hash: str | None) -> Arrays:
     return Arrays(safetensors.numpy.load(weights))
 
 
-def _read_table(path: Path) -> pl.DataFrame:
+def _read_table(path: Path, columns: list[str] | None = None) -> pl.DataFrame:
     try:
-        return scan_parquet(path).collect()
+        return scan_parquet(path).select(columns or pl.all()).collect()
     except (OSError, pl.exceptions.PolarsError):
         raise HcmError("This file is missing or damaged.", _REMEDY, path) from None

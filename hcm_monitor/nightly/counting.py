@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from hcm_monitor.logs import KEY
 from hcm_monitor.method import metrics
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Counts, Metrics, Outcome
@@ -17,7 +18,7 @@ _MOST_UNSCORED = 0.2  # of the wafers; beyond it the night has failed
 _MOST_RANKED = 100_000  # wafers, since a rank correlation needs them all in memory
 
 
-def count_run(folder: RunFolder, profile: Profile) -> Counts:
+def count_run(folder: RunFolder, profile: Profile, waiting: int) -> Counts:
     status = pl.col("status")
     new = _one_row(
         folder.new_wafers().select(
@@ -32,12 +33,14 @@ def count_run(folder: RunFolder, profile: Profile) -> Counts:
             lots=pl.len(), flagged=(status == "flagged").sum(), doubted=is_doubted().sum()
         )
     )
-    measured_late = _height(folder.late_wafers())
+    counted_as_new = folder.new_wafers().filter(has_any_error(profile))  # by an earlier run of the night
+    measured_late = _height(folder.late_wafers().join(counted_as_new.select(KEY), KEY, how="anti"))
     return Counts(
         wafers=new["wafers"],
         scored=new["wafers"] - new["unscored"],
         unscored=new["unscored"],
         flagged=new["flagged"],
+        waiting=waiting,
         measured=new["measured"] + measured_late,
         measured_late=measured_late,
         updated=_height(scan_parquet(folder.wafers).filter("updated")),
@@ -74,7 +77,7 @@ def without_spec(folder: RunFolder, profile: Profile) -> list[str]:
     for name, measurement in profile.measurements.items():
         spec = measurement.spec
         if isinstance(spec, ByContext):
-            column = limits.deciding_column(spec, profile)
+            column = limits.deciding_column(spec.by, profile)
             values = scan_parquet(folder.wafers).select(pl.col(column).unique().sort())
             has_none = limits.lower_spec(profile, name).is_null() & limits.upper_spec(profile, name).is_null()
             for value in values.collect(engine="streaming").filter(has_none).to_series():

@@ -11,6 +11,7 @@ from hcm_monitor.method import Bools, Floats, Ints, hcm
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head
+from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.table.columns import each_measurement
 
 _MOST_HINTS = 3  # of each kind, per wafer
@@ -78,7 +79,7 @@ def _u_factors(head: Head, features: Floats, inputs: int) -> Floats:
 
 
 def unprecedented_in_words(
-    encoder: Encoder, wafers: Wafers, x: Floats, silent_inputs: list[str]
+    encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault]
 ) -> pl.Series:
     """The first thing about each wafer that training never saw; null if there is none."""
     notes = [pl.lit(None, pl.String)]
@@ -93,8 +94,8 @@ def unprecedented_in_words(
         if applies.any():
             first_input = pl.lit(pl.Series(encoder.inputs).gather(applies.argmax(1)))
             notes.append(pl.when(pl.Series(np.any(applies, axis=1))).then(first_input + text))
-    if silent_inputs:
-        notes.append(pl.lit(f"{silent_inputs[0]} has no reading on any wafer of this run"))
+    for fault in sensor_faults:
+        notes.append(pl.when(pl.Series(fault.applies_to(wafers))).then(pl.lit(fault.note)))
     return wafers.ids.with_columns(note=pl.coalesce(notes))["note"]
 
 

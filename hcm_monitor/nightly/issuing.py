@@ -12,6 +12,7 @@ from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import interval_series, score_series
 from hcm_monitor.nightly import hints
+from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.choosing import priorities
 from hcm_monitor.nightly.feedback import Feedback, context_groups
 from hcm_monitor.table.columns import columns_of, identity
@@ -29,14 +30,14 @@ class Issued:
 
 
 @dataclass(frozen=True)
-class Predictor:
+class Issuer:
     """A calibrated model, with what it knows tonight."""
 
     model: Model
     calibration: Calibration
     known: pl.DataFrame  # earlier metrology
     feedback: dict[str, Feedback] = field(default_factory=dict)
-    silent_inputs: list[str] = field(default_factory=list)  # usually read, and never read tonight
+    sensor_faults: list[SensorFault] = field(default_factory=list)
 
     def issue(self, wafers: Wafers) -> Issued:
         encoder = self.model.encoder
@@ -57,7 +58,7 @@ class Predictor:
         flagged = (table["reasons"].list.len() > 0).to_numpy()
         table = table.with_columns(
             wafers.ids["row"],
-            refusal.fill_null(hints.unprecedented_in_words(encoder, wafers, x, self.silent_inputs)),
+            refusal.fill_null(hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)),
             hints.unusual_inputs(encoder, x, z, scored),
             hints.raises_u(self.model, wafers, x, self.known, table, np.flatnonzero(flagged & scored)),
         )
@@ -70,9 +71,11 @@ class Predictor:
         for name in self.model.targets:
             columns = columns_of(self.calibration.profile, name)
             conditions[Reason.UNCERTAIN.label(name)] = pl.col(columns.u) > pl.col(columns.threshold)
-        unprecedented = scored if self.silent_inputs else scored & self.model.encoder.unprecedented(wafers, x)
+        unprecedented = self.model.encoder.unprecedented(wafers, x)
+        for fault in self.sensor_faults:
+            unprecedented = unprecedented | fault.applies_to(wafers)
         is_novel = pl.col("novelty") > self.calibration.novelty_limit
-        conditions[Reason.UNFAMILIAR.label()] = is_novel | pl.Series(unprecedented)
+        conditions[Reason.UNFAMILIAR.label()] = is_novel | pl.Series(unprecedented & scored)
         conditions[Reason.BAD_DATA.label()] = pl.Series(~scored)
         return labels_where(conditions)
 

@@ -1,9 +1,8 @@
 """One night, step by step: from logs to the tables of the run folder and of the history's draft."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from itertools import compress
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,63 +12,108 @@ import polars as pl
 from hcm_monitor import __version__
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.cluster import Runner, serial
-from hcm_monitor.history.runs import History
-from hcm_monitor.logs import KEY, Account, Logs, Part, Progress, empty_part
-from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.history.runs import VERDICTS, History
+from hcm_monitor.history.transaction import Transaction
+from hcm_monitor.logs import KEY, Logs, Part, Progress, empty_part
+from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.facts import Period
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly import counting
+from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults
+from hcm_monitor.nightly.blind_spots.spot import BlindSpot
+from hcm_monitor.nightly.blind_spots.watch import Watch, Watched
 from hcm_monitor.nightly.choosing import RANDOM, choose
 from hcm_monitor.nightly.feedback import learn_feedback
 from hcm_monitor.nightly.health.check import Health, check_health
 from hcm_monitor.nightly.health.inputs import drifted_inputs, flag_rate
-from hcm_monitor.nightly.issuing import Predictor
-from hcm_monitor.nightly.parts import MetrologyJob, PartResult, ScoringJob
-from hcm_monitor.nightly.recent import as_wafers, recent_in_history, recent_in_run
-from hcm_monitor.nightly.revisions import Recorder
+from hcm_monitor.nightly.issuing import Issuer
+from hcm_monitor.nightly.parts import PartResult, PartSurvey, ScoringJob, SurveyJob
+from hcm_monitor.nightly.recent import Recent, as_wafers, recent_in_history, recent_in_run
+from hcm_monitor.nightly.revisions import Reconciler
 from hcm_monitor.nightly.run_folder import RunFolder, write_tables
 from hcm_monitor.nightly.summary import ModelUsed, RunSummary, write_summary
+from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import fetch
-from hcm_monitor.storage.tables import write_excel_csv, write_frames
+from hcm_monitor.storage.tables import write_excel_csv
 from hcm_monitor.table.columns import context_columns
 from hcm_monitor.table.views import MeasurementView
 
 Result = TypeVar("Result")
-_USUALLY_READ = 0.2  # an input with gaps in a larger share of training is not missed
-_FEWEST_FOR_SILENCE = 10  # wafers
+
+
+@dataclass(frozen=True)
+class NightResult:
+    summary: RunSummary
+    issued: int  # wafers that were given a prediction, for the first time or again
+    overruled: pl.DataFrame  # see `Judged`
 
 
 @dataclass(frozen=True, kw_only=True)
 class Night:
     saved: SavedModel
     calibration: Calibration
-    history: History | None = None
+    transaction: Transaction | None = None  # None without a history
     capacity: int = 0  # wafers to list for measuring
     runner: Runner = serial
     progress: Progress | None = None
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
 
-    def run(self, logs: Logs, folder: RunFolder, scratch: Path, carry: RunFolder | None = None) -> RunSummary:
-        """`carry` is a run from earlier the same night, whose wafers stay in."""
-        spill = scratch if len(logs.parts) > 1 else None  # one part fits in memory
-        predictor = self._predictor(logs, spill)
-        recorder = self._recorder(predictor)
-        job = ScoringJob(predictor, recorder, self.capacity, spill)
+    @property
+    def profile(self) -> Profile:
+        return self.calibration.profile
+
+    @property
+    def history(self) -> History | None:
+        return self.transaction.history if self.transaction else None
+
+    @property
+    def clock(self) -> LineClock:
+        """Before tonight's logs."""
+        trained_until = self.saved.training.period.last
+        return LineClock(
+            now=self.history.state.clock if self.history else None,
+            trained_until=datetime.fromisoformat(trained_until) if trained_until else None,
+        )
+
+    def run(
+        self,
+        logs: Logs,
+        folder: RunFolder,
+        scratch: Path,
+        *,
+        earlier_run: RunFolder | None = None,
+        blind_spots: Sequence[BlindSpot] = (),
+    ) -> NightResult:
+        """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
+        parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
+        survey_job = SurveyJob(self.saved.model, self.profile, self.history, parking)
+        surveys = self._on_each_part(survey_job, logs, "Checking sensors and measurements")
+        if self.transaction:
+            self.transaction.add("measurements", (fetch(survey.measurements) for survey in surveys))
+
+        issuer = self._informed_issuer(logs, surveys)
+        job = ScoringJob(issuer, self._reconciler(issuer), self.capacity, parking)
         parts = self._on_each_part(job, logs, "Scoring")
         if not parts:
-            parts = [job(empty_part(logs.profile))]  # so that the tables have their columns
-
+            parts = [job(empty_part(self.profile))]  # so that the tables have their columns
         shortlisted = pl.concat(part.shortlist for part in parts)
         chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.capacity)
-        if self.history:
-            _record_predictions(self.history, parts, chosen)
-        write_tables(folder, parts, self.calibration.profile, carry)
+        write_tables(folder, parts, self.profile, earlier_run)
         if self.capacity:
             write_excel_csv(folder.measure_next, chosen)
 
-        summary = self._summary(folder, logs.account, self._health(folder, parts, recorder))
+        issued = pl.concat(part.issued_ids for part in parts)
+        with_results = {name for survey in surveys for name in survey.with_results}
+        watch = Watch(logs=logs, saved=self.saved, history=self.history, clock=self.clock)
+        watched = watch.over(issued, issuer.sensor_faults, with_results)
+        if self.transaction:
+            self._record(self.transaction, logs, parts, chosen, watched)
+
+        health = self._health(self._recent(issuer, folder), parts, watched)
+        every_spot = list(dict.fromkeys([*watched.blind_spots, *blind_spots]))
+        summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot))
         write_summary(folder, summary)
-        return summary
+        return NightResult(summary, issued.height, pl.concat(part.overruled for part in parts))
 
     def _on_each_part(self, job: Callable[[Part], Result], logs: Logs, stage: str) -> list[Result]:
         results = []
@@ -79,56 +123,81 @@ class Night:
                 self.progress(stage, len(results), len(logs.parts))
         return results
 
-    def _recorder(self, predictor: Predictor) -> Recorder | None:
-        if self.history is None:
-            return None
-        return Recorder(predictor, self.history, self.saved.id, self.started)
+    def _reconciler(self, issuer: Issuer) -> Reconciler | None:
+        return Reconciler(issuer, self.history, self.saved.id, self.started) if self.history else None
 
-    def _predictor(self, logs: Logs, spill: Path | None) -> Predictor:
-        """Tell the model of tonight's measurements and the history's, and record tonight's."""
+    def _informed_issuer(self, logs: Logs, surveys: list[PartSurvey]) -> Issuer:
+        """One that knows of tonight's sensors and measurements, and of the history's recent errors."""
         model = self.saved.model
-        silent = _silent_inputs(model.encoder, logs)
-        uninformed = Predictor(model, self.calibration, model.tail, silent_inputs=silent)
-        recorder = self._recorder(uninformed)
-        if recorder is None and model.earlier is None:
-            return uninformed
-
-        job = MetrologyJob(model, self.history, spill)
-        metrology = self._on_each_part(job, logs, "Collecting measurements")
-        tonight = [part.known for part in metrology]
-        if recorder is None:
-            return replace(uninformed, known=model.tail_with(tonight))
-
-        write_frames(recorder.history.draft_table("measurements"), (fetch(part.news) for part in metrology))
-        recent = recent_in_history(recorder)
-        past = model.known_from(as_wafers(recent.measured, model.profile))
+        faults = find_sensor_faults([survey.sensors for survey in surveys], logs.account.absent, model)
+        tonight = [survey.earlier_metrology for survey in surveys]
+        issuer = Issuer(model, self.calibration, model.tail_with(tonight), sensor_faults=faults)
+        recent = self._recent_in_history(issuer)
+        if recent is None:
+            return issuer
+        past = model.known_from(as_wafers(recent.measured, self.profile))
         own = recent.of_model(self.saved.id).measured
         feedback = {
-            name: learn_feedback(MeasurementView(own, self.calibration.profile, name), target)
+            name: learn_feedback(MeasurementView(own, self.profile, name), target)
             for name, target in model.targets.items()
         }
-        return replace(uninformed, known=model.tail_with([past, *tonight]), feedback=feedback)
+        return replace(issuer, known=model.tail_with([past, *tonight]), feedback=feedback)
 
-    def _health(self, folder: RunFolder, parts: list[PartResult], recorder: Recorder | None) -> Health:
+    def _recent_in_history(self, issuer: Issuer) -> Recent | None:
+        reconciler = self._reconciler(issuer)
+        if self.transaction is None or reconciler is None:
+            return None
+        return recent_in_history(
+            self.transaction.with_tonight(), reconciler.prediction_schema(), self.profile
+        )
+
+    def _recent(self, issuer: Issuer, folder: RunFolder) -> Recent:
+        """This model's predictions, tonight's included."""
+        recent = self._recent_in_history(issuer)
+        return recent.of_model(self.saved.id) if recent else recent_in_run(folder, self.profile, self.started)
+
+    def _record(
+        self,
+        transaction: Transaction,
+        logs: Logs,
+        parts: list[PartResult],
+        chosen: pl.DataFrame,
+        watched: Watched,
+    ) -> None:
+        transaction.state = watched.state
+        transaction.add_facts(logs.facts)
+        transaction.add_calibration(self.calibration)
+        transaction.add("waiting", [watched.waiting])
+
+        how = pl.when("random").then(pl.lit(RANDOM)).otherwise(pl.lit("priority"))
+        marks = chosen.select(*KEY, how.alias("chosen"), "chance")
+        predictions = (fetch(part.predictions).drop("row") for part in parts)
+        transaction.add(
+            "predictions", (rows.join(marks, KEY, how="left", maintain_order="left") for rows in predictions)
+        )
+
+        run = pl.lit(transaction.history.next_run, pl.Int64)
+        shown = (fetch(rows).with_columns(run=run) for part in parts for rows in part.wafers)
+        transaction.add("verdicts", (rows.select(VERDICTS.names()) for rows in shown))
+        transaction.add("lot_verdicts", (part.lots.with_columns(run=run) for part in parts))
+
+    def _health(self, recent: Recent, parts: list[PartResult], watched: Watched) -> Health:
         model = self.saved.model
-        if recorder:
-            recent = recent_in_history(recorder).of_model(self.saved.id)
-        else:
-            recent = recent_in_run(folder, model.profile, self.started)
         lots = sum(part.lots.height for part in parts)
-        scored = sum(part.scored_count for part in parts)
+        scored = sum(part.issued_ids["novelty"].count() for part in parts)
         mean_departure = np.sum([part.departure for part in parts], axis=0) / max(scored, 1)
         return check_health(
             recent.measured,
             flag_rate=flag_rate(recent.issued, lots, self.calibration),
             drifted=drifted_inputs(model.encoder.inputs, mean_departure, lots),
+            stale=[*watched.quiet, *recent.stale(self.profile, watched.state.clock, watched.stale_after)],
             calibration=self.calibration,
             targets=model.targets,
         )
 
-    def _summary(self, folder: RunFolder, account: Account, health: Health) -> RunSummary:
-        profile = self.calibration.profile
-        counts = counting.count_run(folder, profile)
+    def _summary(self, folder: RunFolder, logs: Logs, health: Health, watched: Watched) -> RunSummary:
+        profile = self.profile
+        counts = counting.count_run(folder, profile, waiting=watched.waiting.height)
         model = ModelUsed(
             id=self.saved.id,
             folder=str(self.saved.folder),
@@ -140,6 +209,7 @@ class Night:
             created_at=self.started.isoformat(timespec="seconds"),
             outcome=counting.outcome_of(counts),
             counts=counts,
+            blind_spots=watched.blind_spots,
             lots_by_reason=counting.lots_by_reason(folder),
             expected_by_chance=self.calibration.chance_rate * counts.lots,
             period=Period.of(folder.new_wafers()),
@@ -149,27 +219,6 @@ class Night:
             unchecked=counting.without_spec(folder, profile),
             metrics={name: counting.metrics_of(folder, profile, name) for name in profile.measurements},
             health=health,
-            logs=account,
+            logs=logs.account,
             calibration=self.calibration,
         )
-
-
-def _silent_inputs(encoder: Encoder, logs: Logs) -> list[str]:
-    """The inputs that the model relies on, and that no wafer has a reading of tonight."""
-    is_usable = pl.col("problem").is_null() & pl.col("logged")
-    wafers = sum(fetch(part.ids).select(is_usable.sum()).item() for part in logs.parts)
-    relied_on = (encoder.gap_share < _USUALLY_READ) & np.isfinite(encoder.scale)
-    silent = []
-    for name in compress(encoder.inputs, relied_on):
-        gaps = logs.account.missing.get(name, 0)
-        if name in logs.account.absent or gaps >= max(wafers, _FEWEST_FOR_SILENCE):
-            silent.append(name)
-    return silent
-
-
-def _record_predictions(history: History, parts: list[PartResult], chosen: pl.DataFrame) -> None:
-    how = pl.when("random").then(pl.lit(RANDOM)).otherwise(pl.lit("priority"))
-    marks = chosen.select(*KEY, how.alias("chosen"), "chance")
-    issued = (fetch(part.issued).drop("row") for part in parts)
-    marked = (rows.join(marks, KEY, how="left", maintain_order="left") for rows in issued)
-    write_frames(history.draft_table("predictions"), marked)

@@ -9,10 +9,12 @@ from pathlib import Path
 from hcm_monitor.errors import HcmError, UsageError
 from hcm_monitor.history.arrivals import open_arrivals
 from hcm_monitor.history.runs import open_history
-from hcm_monitor.history.transaction import commit, pending_folder, recover
+from hcm_monitor.history.transaction import Recovered, begin, recover
 from hcm_monitor.logs import Sources, open_logs
+from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.nightly.run_folder import RunFolder
+from hcm_monitor.nightly.second_line import check_same_line
 from hcm_monitor.nightly.summary import RunSummary, read_summary
 from hcm_monitor.storage.atomic import fresh_folder
 from hcm_monitor.storage.folders import check_replaceable, staged
@@ -38,7 +40,8 @@ def prepare_destination(out: str, overwrite: bool, history: Path | None) -> Dest
     """Fill in {date} and {time}, and refuse a folder that cannot be used before any work is done."""
     now = datetime.now()
     path = Path(out.replace("{date}", f"{now:%Y-%m-%d}").replace("{time}", f"{now:%H%M%S}"))
-    overwrite = overwrite or _is_empty_run(RunFolder(path))
+    existing = _summary_in(RunFolder(path))
+    overwrite = overwrite or (existing is not None and existing.outcome == "empty")
     # With a history, "nothing new" is no failure, so an existing run is an obstacle only later.
     check_replaceable(path, "run", overwrite or history is not None)
     if history is not None and history.resolve().is_relative_to(path.resolve()):
@@ -48,14 +51,14 @@ def prepare_destination(out: str, overwrite: bool, history: Path | None) -> Dest
 
 
 @dataclass(frozen=True, kw_only=True)
-class NightlyRun:
+class ScoreCommand:
     night: Night
     logs: Sources
     metrology: Sources | None
     destination: Destination
     write_report: Callable[[Path, Path], None] | None  # given the run folder and the page
 
-    def publish(self) -> Published:
+    def run(self) -> Published:
         history = self.destination.history
         return self._without_history() if history is None else self._with_history(history)
 
@@ -66,60 +69,88 @@ class NightlyRun:
             scratch = fresh_folder(draft / _SCRATCH)
             with open_logs(
                 self.logs,
-                night.saved.model.profile,
+                night.profile,
                 metrology=self.metrology,
                 scoring=True,
                 runner=night.runner,
                 scratch=scratch,
                 progress=night.progress,
             ) as logs:
-                summary = night.run(logs, RunFolder(draft), scratch)
-            is_kept = self._finish_or_discard(RunFolder(draft), summary)
-        return Published(out if is_kept else None, summary)
+                summary = night.run(logs, RunFolder(draft), scratch).summary
+            if self._would_hide_more(summary):
+                shutil.rmtree(draft)  # so there is nothing to put in place
+                return Published(None, summary)
+            self._finish(RunFolder(draft))
+        return Published(out, summary)
 
     def _with_history(self, folder: Path) -> Published:
         out = self.destination.folder
         place = out.path.resolve()
-        with open_history(folder) as history:
-            night = replace(self.night, history=history)
+        with open_history(folder) as history, begin(history) as transaction:
+            night = replace(self.night, transaction=transaction)
             recovered = recover(history)
-            carry = out if self.destination.is_dated and out.summary.exists() else None
-            with pending_folder(history, place) as draft:
-                scratch = fresh_folder(draft / _SCRATCH)
-                with open_arrivals(
-                    history,
-                    self.logs,
-                    night.saved.model.profile,
-                    metrology=self.metrology,
-                    runner=night.runner,
-                    scratch=scratch,
-                    progress=night.progress,
-                ) as arrivals:
-                    summary = night.run(arrivals.logs, RunFolder(draft), scratch, carry)
-                is_kept = self._finish_or_discard(RunFolder(draft), summary)
-                if is_kept:
-                    check_replaceable(place, "run", self.destination.overwrite)
-                    commit(history, arrivals.files, place, staged=draft)
-                elif arrivals.logs.parts or arrivals.files.height:
-                    commit(history, arrivals.files, place)
-            if recovered and summary.outcome == "empty":  # the killed run's result was never told
-                return Published(RunFolder(recovered), read_summary(RunFolder(recovered)))
-        return Published(out if is_kept else None, summary)
+            earlier = _summary_in(out) if self.destination.is_dated else None
+            known_spots = [*_misplaced(recovered), *(earlier.blind_spots if earlier else [])]
+            draft = RunFolder(transaction.start_run_folder(place))
+            scratch = fresh_folder(draft.path / _SCRATCH)
+            with open_arrivals(
+                history,
+                self.logs,
+                night.profile,
+                metrology=self.metrology,
+                clock=night.clock,
+                runner=night.runner,
+                scratch=scratch,
+                progress=night.progress,
+            ) as arrivals:
+                earlier_run = out if earlier else None
+                result = night.run(
+                    arrivals.logs, draft, scratch, earlier_run=earlier_run, blind_spots=known_spots
+                )
+            check_same_line(history, arrivals, result)
+            transaction.add("files", [arrivals.files])
 
-    def _finish_or_discard(self, draft: RunFolder, summary: RunSummary) -> bool:
-        """Complete the run folder; or remove it, if it is empty and would replace one that is not."""
-        existing = self.destination.folder
-        if summary.outcome == "empty" and existing.summary.exists() and not _is_empty_run(existing):
-            shutil.rmtree(draft.path)
+            summary = result.summary
+            has_folder = not self._would_hide_more(summary)
+            if has_folder:
+                self._finish(draft)
+                check_replaceable(place, "run", self.destination.overwrite)
+                transaction.commit(place)
+            elif arrivals.logs.account.rows_read or arrivals.files.height:
+                transaction.commit()
+            if recovered and summary.outcome == "empty":  # the killed run's result was never told
+                return Published(RunFolder(recovered.folder), read_summary(RunFolder(recovered.folder)))
+        return Published(out if has_folder else None, summary)
+
+    def _would_hide_more(self, summary: RunSummary) -> bool:
+        """A run with no wafers never replaces one that has some, or has more results."""
+        if summary.outcome != "empty" or not self.destination.folder.summary.exists():
             return False
+        existing = _summary_in(self.destination.folder)
+        return (
+            existing is None
+            or existing.outcome != "empty"
+            or existing.counts.measured > summary.counts.measured
+        )
+
+    def _finish(self, draft: RunFolder) -> None:
         shutil.rmtree(draft.path / _SCRATCH)
         if self.write_report:
             self.write_report(draft.path, draft.report)
-        return True
 
 
-def _is_empty_run(folder: RunFolder) -> bool:
+def _summary_in(folder: RunFolder) -> RunSummary | None:
     try:
-        return read_summary(folder).outcome == "empty"
+        return read_summary(folder)
     except (OSError, HcmError):
-        return False
+        return None
+
+
+def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:
+    if recovered is None or recovered.folder == recovered.meant_for:
+        return []
+    text = (
+        f"The last run's folder could not be put in {recovered.meant_for}. "
+        f"Read its report in {recovered.folder}."
+    )
+    return [BlindSpot("misplaced_run", text)]

@@ -1,16 +1,21 @@
 """What feedback and health look back on: the last runs of a history, or else tonight's wafers alone."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import polars as pl
 
-from hcm_monitor.history.runs import latest_values
-from hcm_monitor.logs import KEY, Wafers, empty_part
-from hcm_monitor.nightly.revisions import Recorder
+from hcm_monitor.history.ledger import last_measurements, measurement_schema
+from hcm_monitor.history.runs import History
+from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import context_columns, has_any_error, measured_columns, measured_table
+from hcm_monitor.table.columns import (
+    columns_of,
+    context_columns,
+    has_any_error,
+    measured_columns,
+)
 
 _MOST_MEASURED = 20_000  # wafers
 
@@ -24,17 +29,30 @@ class Recent:
         is_own = pl.col("model") == model_id
         return Recent(self.issued.filter(is_own), self.measured.filter(is_own))
 
+    def stale(self, profile: Profile, now: datetime | None, after: dict[str, timedelta]) -> list[str]:
+        """The measurements whose newest result is of a wafer too old to speak for the line today."""
+        stale = []
+        for name, age in after.items():
+            newest = (
+                self.measured.filter(columns_of(profile, name).is_measured)
+                .select(pl.col("time").max())
+                .item()
+            )
+            if now and newest and now - newest > age:
+                stale.append(name)
+        return stale
 
-def recent_in_history(recorder: Recorder) -> Recent:
-    """Of every model, and with as much of tonight as the history's draft has."""
-    history = recorder.history.with_draft()
-    profile = recorder.predictor.model.profile
-    issued_schema = pl.Schema({**recorder.schema(), "chosen": pl.String(), "chance": pl.Float64()})
+
+def recent_in_history(history: History, prediction_schema: pl.Schema, profile: Profile) -> Recent:
+    """Of every model."""
+    issued_schema = pl.Schema({**prediction_schema, "chosen": pl.String(), "chance": pl.Float64()})
     issued = history.recent("predictions", issued_schema).drop("unusual_inputs", "raises_u")
-    measured_schema = measured_table(empty_part(profile).load(), profile).schema
-    results = latest_values(history.recent("measurements", measured_schema).tail(_MOST_MEASURED))
-    measured = issued.join(results, KEY).collect(engine="streaming").sort("run", "time", *KEY)
-    return Recent(issued, measured.unique(KEY, keep="last", maintain_order=True))
+    rows = history.recent("measurements", measurement_schema(profile)).tail(_MOST_MEASURED)
+    results = last_measurements(rows, history).unique(KEY, keep="last").drop("run").rename({"time": "was"})
+    is_same_pass = (pl.col("time") == pl.col("was")).fill_null(True)
+    measured = issued.join(results, KEY).filter(is_same_pass).drop("was").collect(engine="streaming")
+    measured = measured.sort("run", "time", *KEY).unique(KEY, keep="last", maintain_order=True)
+    return Recent(issued, measured)
 
 
 def recent_in_run(folder: RunFolder, profile: Profile, issued_at: datetime) -> Recent:

@@ -6,113 +6,145 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
-from hcm_monitor.history.runs import History, latest_values
-from hcm_monitor.logs import KEY, NO_INPUTS, Wafers, empty_part
+from hcm_monitor.history.ledger import WHICH, Ledger, has_sound_ids, look_up
+from hcm_monitor.history.runs import History
+from hcm_monitor.logs import KEY, Wafers, empty_part
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.nightly.issuing import Issued, Predictor
+from hcm_monitor.nightly.issuing import Issued, Issuer
 from hcm_monitor.nightly.verdicts import judge
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import each_measurement, has_any_error, measured_table
-from hcm_monitor.table.reasons import Reason, has_label
+from hcm_monitor.table.columns import each_measurement, has_any_error, measured_columns
+from hcm_monitor.table.reasons import Reason, has_label, is_about_other_than
 
 _EARLIER_ROWS = 1 << 62  # added to the row of an earlier night's wafer, which comes last
 _MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose powers spread bits well
+OVERRULED = pl.Schema({"lot": pl.String(), "is_later_pass": pl.Boolean()})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Judged:
     """Some whole lots, as of tonight."""
 
-    issued: Issued  # the rows that the history gains
+    issued: Issued  # the predictions made tonight
     shown: pl.DataFrame  # the new wafers, then earlier ones whose verdict changed
     whole_lots: pl.DataFrame  # every wafer so far of the lots in `shown`
-    measured_late: pl.DataFrame  # earlier wafers, with an error only for what was measured since
+    measured_late: pl.DataFrame  # earlier wafers, with an error only for what is known since
+    overruled: pl.DataFrame  # wafers that another model scored in full, and that came with other inputs
 
 
 @dataclass(frozen=True)
-class Recorder:
-    """Issues predictions in the form in which the history keeps them."""
-
-    predictor: Predictor
+class Reconciler:
+    issuer: Issuer
     history: History
     model_id: str
     issued_at: datetime
 
-    def schema(self) -> pl.Schema:
-        no_wafers = empty_part(self.predictor.model.profile).load()
-        return self._issue(no_wafers).table.drop("row").schema
+    @property
+    def profile(self) -> Profile:
+        return self.issuer.calibration.profile
 
-    def judge(self, wafers: Wafers) -> Judged:
-        profile = self.predictor.calibration.profile
-        lots = wafers.ids["lot"].unique()
-        ever_issued = self.history.predictions(lots, self.schema())
-        standing = ever_issued.unique(KEY, keep="last", maintain_order=True)
-        due = wafers.take(self._is_due(wafers, ever_issued, standing).to_numpy())
+    def prediction_schema(self) -> pl.Schema:
+        return self._issue(empty_part(self.profile).load()).table.drop("row").schema
+
+    def reconcile(self, wafers: Wafers) -> Judged:
+        ledger = look_up(self.history, wafers, self.profile, self.prediction_schema())
+        last = ledger.predictions.unique(WHICH, keep="last", maintain_order=True)
+        is_due = self._is_due(wafers, ledger, last)
+        due = wafers.take(is_due.to_numpy())
         issued = self._issue(due)
-        reissued = issued.table.filter(has_sound_ids(due)).join(standing, KEY, how="semi")
+        tonight = issued.table.with_columns(ledger.which.filter(is_due))
+        is_again = has_sound_ids(due) & tonight[WHICH].is_in(last[WHICH].implode())
+        again = tonight.filter(is_again).drop("row")
 
-        arrived = measured_table(wafers, profile).filter(has_sound_ids(wafers))
-        known_before = self.history.measurements(lots, arrived.schema)
-        known = latest_values(pl.concat([known_before, arrived]).lazy()).collect()
-
-        first_time = issued.table.join(reissued, "row", how="anti", maintain_order="left")
-        new = self._with_verdicts(first_time, known).with_columns(updated=False)
-
-        kept = standing.join(reissued, KEY, how="anti", maintain_order="left")
-        earlier = self._with_verdicts(pl.concat([kept, reissued.drop("row")]).sort(KEY), known)
+        new = self._with_verdicts(tonight.filter(~is_again), ledger.measured_now).with_columns(updated=False)
+        kept = self._with_foreign_reasons(last.join(again, WHICH, how="anti"), ledger)
+        earlier = self._with_verdicts(pl.concat([kept, again]).sort(*KEY, WHICH), ledger.measured_now)
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
-        before = self._with_verdicts(standing.sort(KEY), known_before)  # row for row with `earlier`
-        changed = earlier.filter(earlier["reasons"] != before["reasons"])
+        before = self._as_before(earlier, last, ledger)
 
-        shown = pl.concat([new, changed], how="diagonal")
+        has_news = earlier[WHICH].is_in(pl.concat([again[WHICH], ledger.changes[WHICH]]).implode())
+        has_other_reasons = earlier["reasons"].list.sort() != before["reasons"].list.sort()
+        is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
+        is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
+        shown = pl.concat(
+            [new, earlier.filter(has_news & (has_other_reasons | is_flagged_rework))], how="diagonal"
+        )
+
+        was_whole = before.select(~has_label(Reason.BAD_DATA.label()) & pl.col("note").is_null()).to_series()
+        was_foreign = before.select(
+            (pl.col("model") != self.model_id) & ~self.history.is_format_1
+        ).to_series()
+        is_overruled = earlier[WHICH].is_in(again[WHICH].implode()) & was_whole & was_foreign
         return Judged(
             issued=issued,
             shown=shown,
-            whole_lots=pl.concat([new, earlier.join(shown, "lot", how="semi")], how="diagonal"),
-            measured_late=_measured_since(before, earlier, profile),
+            whole_lots=pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal"),
+            measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
+            overruled=earlier.select("lot", is_later_pass=is_later_pass).filter(is_overruled),
         )
 
-    def _with_verdicts(self, predictions: pl.DataFrame, measured: pl.DataFrame) -> pl.DataFrame:
-        table = predictions.join(measured, KEY, how="left", maintain_order="left")
-        return judge(table, self.predictor.calibration.profile, self.predictor.model.targets)
-
     def _issue(self, wafers: Wafers) -> Issued:
-        issued = self.predictor.issue(wafers)
+        issued = self.issuer.issue(wafers)
         table = issued.table.with_columns(
             model=pl.lit(self.model_id),
             issued_at=pl.lit(self.issued_at),
             run=pl.lit(self.history.next_run, pl.Int64),
-            fingerprint=_fingerprint(wafers, self.predictor.model.encoder),
+            fingerprint=_fingerprint(wafers, self.issuer.model.encoder),
         )
         return Issued(table, issued.departure)
 
-    def _is_due(self, wafers: Wafers, ever_issued: pl.DataFrame, standing: pl.DataFrame) -> pl.Series:
+    def _is_due(self, wafers: Wafers, ledger: Ledger, last: pl.DataFrame) -> pl.Series:
         """New wafers; and known ones whose data changed, or that another model could not score."""
         tonight = wafers.ids.with_columns(
-            fingerprint=_fingerprint(wafers, self.predictor.model.encoder),
+            ledger.which,
+            fingerprint=_fingerprint(wafers, self.issuer.model.encoder),
             has_sound_ids=has_sound_ids(wafers),
         )
-        last = standing.select(*KEY, "model", "reasons", last_fingerprint="fingerprint")
-        tonight = tonight.join(last, KEY, how="left", maintain_order="left")
+        last = last.select(WHICH, "model", "run", "reasons", last_time="time", last_fingerprint="fingerprint")
+        tonight = tonight.join(last, WHICH, how="left", maintain_order="left")
 
-        is_new = pl.col("model").is_null()
         has_changed = pl.col("fingerprint") != pl.col("last_fingerprint")
-        was_unscored = has_label(Reason.BAD_DATA.label())
-        # Fingerprints of two models cannot be compared.
-        is_stale = pl.when(pl.col("model") == self.model_id).then(has_changed).otherwise(was_unscored)
-        due_by_ids = is_new | (is_stale & pl.col("problem").is_null())
+        has_changed |= (pl.col("time") != pl.col("last_time")).fill_null(False)
+        could_be_scored_now = has_label(Reason.BAD_DATA.label()) & pl.col("problem").is_null()
+        # Fingerprints of two models cannot be compared, so there the facts decide.
+        is_own = pl.col("model") == self.model_id
+        is_stale = pl.when(is_own).then(has_changed).otherwise(pl.col("revised") | could_be_scored_now)
+        # Format 1 kept no inputs, so a row with none says nothing against its prediction.
+        is_stale &= pl.col("problem").is_null() | ~self.history.is_format_1
+        due_by_ids = pl.col("model").is_null() | is_stale
 
         # A row with a faulty id can be told from another only by its content.
         content = pl.struct(*KEY, "fingerprint")
-        due_by_content = ~content.is_in(ever_issued.select(content).to_series().implode())
+        due_by_content = ~content.is_in(ledger.predictions.select(content).to_series().implode())
         is_due = pl.when("has_sound_ids").then(due_by_ids).otherwise(due_by_content)
         return tonight.select(pl.col("logged") & is_due).to_series()
 
+    def _with_verdicts(self, predictions: pl.DataFrame, measured: pl.DataFrame) -> pl.DataFrame:
+        values = measured.select(WHICH, *measured_columns(self.profile).values())
+        table = predictions.join(values, WHICH, how="left", maintain_order="left")
+        return judge(table, self.profile, self.issuer.model.targets)
 
-def has_sound_ids(wafers: Wafers) -> pl.Series:
-    """Whether lot and wafer identify each row. Every problem but a lack of inputs is with the ids."""
-    problem = wafers.ids["problem"]
-    return problem.is_null() | problem.eq_missing(NO_INPUTS)
+    def _with_foreign_reasons(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+        """A flag on a measurement that only an earlier model had cannot be judged again, so it stands."""
+        is_foreign = is_about_other_than(pl.element(), self.profile.measurements)
+        foreign = ledger.verdicts.select(WHICH, was=pl.col("reasons").list.filter(is_foreign))
+        table = predictions.join(foreign, WHICH, how="left")
+        reasons = pl.concat_list("reasons", pl.col("was").fill_null([])).list.unique(maintain_order=True)
+        return table.with_columns(reasons=reasons).drop("was")
+
+    def _as_before(self, earlier: pl.DataFrame, last: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+        """Row for row with `earlier`, with the reasons that were last reported if they are on record."""
+        before = earlier.select(WHICH).join(last, WHICH, how="left", maintain_order="left")
+        before = self._with_verdicts(before, ledger.measured_before)
+        reported = before.select(WHICH).join(ledger.verdicts, WHICH, how="left", maintain_order="left")
+        return before.with_columns(reasons=pl.coalesce(reported["reasons"], "reasons"))
+
+    def _lot_mates(self, earlier: pl.DataFrame, shown: pl.DataFrame) -> pl.DataFrame:
+        """The earlier wafers of the lots shown, but not of an older lot that had the same id."""
+        gap = self.profile.route.ids_reused_after
+        spans = shown.group_by("lot").agg(first_time=pl.col("time").min(), last_time=pl.col("time").max())
+        is_near = pl.col("time").is_between(pl.col("first_time") - gap, pl.col("last_time") + gap)
+        return earlier.join(spans, "lot").filter(is_near.fill_null(True)).drop("first_time", "last_time")
 
 
 def _fingerprint(wafers: Wafers, encoder: Encoder) -> pl.Series:
@@ -124,10 +156,12 @@ def _fingerprint(wafers: Wafers, encoder: Encoder) -> pl.Series:
     return pl.Series((bits @ weights).view(np.int64))
 
 
-def _measured_since(before: pl.DataFrame, now: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """Of two tables of the same wafers, the rows of `now` that have a new or changed measurement."""
+def _known_since(before: pl.DataFrame, now: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Of two tables of the same wafers, the rows of `now` with a new result, or first scored since."""
     errors = []
     for columns in each_measurement(profile):
-        is_news = pl.any_horizontal(now[site].ne_missing(before[site]) for site in columns.measured)
-        errors.append(pl.when(is_news).then(columns.error).alias(columns.error))
+        is_new = pl.any_horizontal(now[site].ne_missing(before[site]) for site in columns.measured)
+        errors.append(
+            pl.when(is_new | before[columns.error].is_null()).then(columns.error).alias(columns.error)
+        )
     return now.with_columns(errors).filter(has_any_error(profile))

@@ -11,7 +11,7 @@ from hcm_monitor.nightly.parts import SLICE_ROWS, PartResult
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.storage.tables import scan_parquet, write_excel_csv, write_frames
-from hcm_monitor.table.columns import has_any_error
+from hcm_monitor.table.columns import each_measurement, has_any_error
 
 
 @dataclass(frozen=True)
@@ -57,25 +57,39 @@ class RunFolder:
 
 
 def write_tables(
-    folder: RunFolder, parts: list[PartResult], profile: Profile, carry: RunFolder | None
+    folder: RunFolder, parts: list[PartResult], profile: Profile, earlier_run: RunFolder | None
 ) -> None:
-    """`carry` is a run from earlier the same night, whose wafers stay in."""
+    """`earlier_run` is of the same night, and its wafers stay in."""
     wafers: Iterable[pl.DataFrame] = _in_input_order(parts)
     lots = pl.concat(part.lots for part in parts)
     late: Iterable[pl.DataFrame] = (fetch(part.measured_late) for part in parts)
-    if carry and lots.height:
-        merged = _overlay(scan_parquet(carry.wafers), pl.concat(wafers), KEY)
+    has_wafers = lots.height > 0
+    if earlier_run and has_wafers:
+        merged = _overlay(scan_parquet(earlier_run.wafers), pl.concat(wafers), KEY)
         wafers = [merged.sort("updated", maintain_order=True)]
-        lots = _overlay(scan_parquet(carry.lots), lots, ["lot"])
-        all_late = _overlay(carry.late_wafers(), pl.concat(late), KEY)
-        counted_as_new = merged.filter(~pl.col("updated") & has_any_error(profile))
-        late = [all_late.join(counted_as_new, KEY, how="anti", maintain_order="left")]
+        lots = _overlay(scan_parquet(earlier_run.lots), lots, ["lot"])
+        late = [_late_of_both(earlier_run.late_wafers().collect(), pl.concat(late), merged, profile)]
     write_frames(folder.wafers, wafers)
     write_frames(folder.measured_late, (rows for rows in late if rows.height))
     lots = lots.sort("severity", "lot", descending=[True, False])
     lots.write_parquet(folder.lots)
     flagged = lots.filter(status="flagged").with_columns(pl.col("reasons").list.join("; "))
     write_excel_csv(folder.flagged_lots, flagged)
+
+
+def _late_of_both(
+    earlier: pl.DataFrame, later: pl.DataFrame, wafers: pl.DataFrame, profile: Profile
+) -> pl.DataFrame:
+    """Each wafer's error in each measurement stands once: among the new wafers, or else here."""
+    errors = [columns.error for columns in each_measurement(profile)]
+    both = pl.concat([earlier, later], how="diagonal_relaxed").select(later.columns)
+    late = both.with_columns(pl.col(errors).forward_fill().over(KEY)).unique(
+        KEY, keep="last", maintain_order=True
+    )
+    new = wafers.filter(~pl.col("updated")).unique(KEY, keep="last").select(*KEY, *errors)
+    counted = late.select(KEY).join(new, KEY, how="left", maintain_order="left")
+    late = late.with_columns(pl.when(counted[error].is_null()).then(error) for error in errors)
+    return late.filter(has_any_error(profile))
 
 
 def _overlay(earlier: pl.LazyFrame, later: pl.DataFrame, key: list[str]) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from typing import Literal
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import Account
 from hcm_monitor.model.facts import Period
+from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.health.check import Health
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.storage.documents import read_record, to_json, write_json
@@ -17,10 +18,11 @@ Outcome = Literal["unflagged", "flagged", "failed", "empty"]
 
 @dataclass(frozen=True, kw_only=True)
 class Counts:
-    wafers: int  # new in this run, as are the next three
+    wafers: int  # new in this run: those scored and those unscored
     scored: int
     unscored: int
-    flagged: int
+    flagged: int  # of the scored
+    waiting: int  # for their last step, from this run or an earlier one
     measured: int  # scored wafers whose measurement came with this run
     measured_late: int  # those of them that an earlier run scored
     updated: int  # earlier wafers whose verdict changed
@@ -57,6 +59,7 @@ class RunSummary:
     created_at: str
     outcome: Outcome
     counts: Counts
+    blind_spots: list[BlindSpot]
     lots_by_reason: dict[str, int]
     expected_by_chance: float  # doubted lots
     period: Period
@@ -68,6 +71,16 @@ class RunSummary:
     health: Health
     logs: Account
     calibration: Calibration
+
+    @property
+    def other_notes(self) -> list[str]:
+        """The notes from reading the logs that no blind spot repeats."""
+        return [note for note in self.logs.notes if not any(note in spot.text for spot in self.blind_spots)]
+
+    @property
+    def needs_attention(self) -> bool:
+        """What `--strict` fails on."""
+        return bool(self.blind_spots) or self.health.verdict in ("retrain", "recalibrate")
 
     def as_json(self) -> JsonObject:
         content = to_json(self)

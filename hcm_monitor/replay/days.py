@@ -10,16 +10,18 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.runs import FILES, open_history
-from hcm_monitor.history.transaction import commit
+from hcm_monitor.history.runs import open_history
+from hcm_monitor.history.transaction import begin
 from hcm_monitor.logs import KEY, Account, Logs, Part, Progress, Wafers
+from hcm_monitor.logs.clock import NEWEST_ROWS
+from hcm_monitor.logs.findings import Findings
 from hcm_monitor.method import Bools
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.backtest import ReplayedNight
 from hcm_monitor.storage.atomic import fresh_folder
-from hcm_monitor.storage.tables import scan_parquet
+from hcm_monitor.table.columns import measured_columns
 
 _DAY = timedelta(days=1)
 
@@ -83,13 +85,16 @@ def replay(
         results_due = at_gauge & (day_of <= day - wait).to_numpy()
         at_gauge &= ~results_due
         part = _arrivals(unmeasured.take((day_of == day).to_numpy()), wafers.take(results_due))
-        logs = Logs(profile=profile, parts=[part], account=account)
+        findings = Findings()
+        findings.add_times(wafers.ids["time"].filter(day_of == day).top_k(NEWEST_ROWS))
+        logs = Logs(profile=profile, parts=[part], account=account, findings=findings)
         run = fresh_folder(folder / ".night")
-        with open_history(folder / "history") as history:
-            summary = replace(night, history=history, capacity=budget).run(logs, RunFolder(run), scratch=run)
-            chosen = scan_parquet(history.draft_table("predictions")).drop_nulls("chosen").select(KEY)
+        with open_history(folder / "history") as history, begin(history) as transaction:
+            tonight = replace(night, transaction=transaction, capacity=budget)
+            summary = tonight.run(logs, RunFolder(run), scratch=run).summary
+            chosen = transaction.added("predictions").drop_nulls("chosen").select(KEY)
             at_gauge |= is_among(wafers.ids, chosen.collect())
-            commit(history, FILES.to_frame())
+            transaction.commit()
         shutil.rmtree(run)
         nights.append(
             ReplayedNight(
@@ -107,11 +112,11 @@ def replay(
 
 def _without_measurements(wafers: Wafers, profile: Profile) -> Wafers:
     columns = wafers.values.to_dict()
-    for site in profile.all_targets():
+    for site in measured_columns(profile):
         columns[site] = columns[site].clear(len(wafers))
     return Wafers(wafers.ids, pl.DataFrame(columns))
 
 
 def _arrivals(processed: Wafers, measured: Wafers) -> Part:
-    ids = pl.concat([processed.ids, measured.ids.with_columns(logged=False)])
+    ids = pl.concat([processed.ids, measured.ids.with_columns(revised=False)])
     return Part(ids, pl.concat([processed.values, measured.values]))

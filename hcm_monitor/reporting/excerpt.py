@@ -53,7 +53,7 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
     sampler = _Sampler(summary, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
     for batch in read_batches(folder.wafers, _sampled_columns(profile)):
         sampler.add(batch)
-    if summary.counts.measured_late:
+    if summary.counts.measured_late or folder.measured_late.exists():
         for batch in read_batches(folder.measured_late, _sampled_columns(profile)):
             sampler.add_measured(batch)
     chosen = None

@@ -18,6 +18,8 @@ from hcm_monitor.wording import amount
 def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     """By the worst of `wafers`, which all have this reason. One with no case here just names them."""
     name = measurement_of(label)
+    if name and name not in run.profile.measurements:
+        return "An earlier model raised this, and the present one does not have that measurement."
     view = MeasurementView(wafers, run.profile, name)
     match reason_of(label):
         case Reason.OUT_OF_SPEC:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from hcm_monitor.nightly.summary import RunSummary
+from hcm_monitor.nightly.summary import Counts, RunSummary
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import Excerpt
-from hcm_monitor.wording import counted, lots_needing_review, percent
+from hcm_monitor.wording import but_blind, counted, lots_needing_review, percent
 
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
 
@@ -23,15 +23,16 @@ def of_run(summary: RunSummary) -> Headline:
     counts = summary.counts
     review = lots_needing_review(counts.flagged_lots, counts.lots)
     if summary.outcome == "empty":
-        text = "This run found no new wafers. That is not an all clear: check that the logs are arriving."
-        return Headline("empty", "No data: nothing was checked", text)
+        return _no_new_wafers(counts)
     if summary.outcome == "failed":
         title = f"Could not score {counts.unscored:,} of {counted(counts.wafers, 'wafer')}"
         text = f"Nothing is predicted for them, so treat them as unchecked. {review}."
         return Headline("failed", title, text)
     if summary.outcome == "unflagged":
         return _nothing_flagged(summary)
-    if not counts.wafers:
+    if summary.blind_spots:
+        text = "The other lots are not cleared: read the blind spots below."
+    elif not counts.wafers:
         text = "There are no new wafers. These lots are from earlier nights."
     elif counts.updated:
         text = "That includes earlier lots whose verdict changed. No flag is not proof of a good wafer."
@@ -44,12 +45,31 @@ def of_run(summary: RunSummary) -> Headline:
     return Headline("flagged", review, text)
 
 
+def _no_new_wafers(counts: Counts) -> Headline:
+    text = "This run found no new wafers. That is not an all clear: check that the logs are arriving."
+    if counts.waiting:
+        text += f" Waiting for their last step: {counted(counts.waiting, 'wafer')}."
+    if counts.measured:
+        return Headline("empty", "No new wafers, and late results changed no verdict", text)
+    return Headline("empty", "No data: nothing was checked", text)
+
+
 def _nothing_flagged(summary: RunSummary) -> Headline:
-    title = f"Nothing flagged in {counted(summary.counts.lots, 'lot')}"
-    if summary.health.findings or summary.calibration.warnings:
+    lots = counted(summary.counts.lots, "lot")
+    title = f"Nothing flagged in {lots}"
+    is_in_doubt = summary.health.findings or summary.calibration.warnings
+    if summary.blind_spots:
+        but = but_blind(len(summary.blind_spots))
+        if is_in_doubt:
+            but += ", and the model is in doubt"
+        text = (
+            f"What was seen of {lots} raised no flag. Read what was not seen before you skip any measurement."
+        )
+        return Headline("doubtful", f"Nothing flagged, {but}", text)
+    if is_in_doubt:
         text = "Read the warnings below before you skip any measurement."
         return Headline("doubtful", f"{title}, but the model is in doubt", text)
-    if summary.logs.incomplete or summary.logs.absent:
+    if summary.logs.incomplete or summary.logs.absent:  # format 1 had no other blind spots
         text = "Some files or columns could not be read, so wafers or faults may be missing from this report."
         return Headline("doubtful", f"{title}, but the logs are incomplete", text)
     if not summary.counts.wafers:

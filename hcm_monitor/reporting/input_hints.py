@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
+from hcm_monitor.logs.names import matches
+from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.display import rounded
 
 _MOST_HINTS = 3
@@ -35,7 +37,7 @@ class InputHint:
         return self.remark == _IN_RANGE
 
 
-def commonest_hints(by_wafer: list[list[Reading] | None]) -> list[InputHint]:
+def commonest_hints(by_wafer: list[list[Reading] | None], profile: Profile) -> list[InputHint]:
     """The inputs named most often and earliest over a lot's wafers, each on its median wafer."""
     readings = defaultdict(list)
     votes = defaultdict[str, float](float)
@@ -44,10 +46,14 @@ def commonest_hints(by_wafer: list[list[Reading] | None]) -> list[InputHint]:
             readings[reading["input"]].append(reading)
             votes[reading["input"]] += 1 / place
     commonest = sorted(votes, key=lambda name: -votes[name])
-    return [_hint(readings[name]) for name in commonest[:_MOST_HINTS]]
+    return [_hint(readings[name], _unit_of(name, profile)) for name in commonest[:_MOST_HINTS]]
 
 
-def _hint(readings: list[Reading]) -> InputHint:
+def _unit_of(name: str, profile: Profile) -> str:
+    return next((unit for pattern, unit in profile.units.items() if matches(pattern, name)), "")
+
+
+def _hint(readings: list[Reading], unit: str) -> InputHint:
     by_size = sorted(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
     typical = by_size[len(by_size) // 2]
     low = typical["low"]
@@ -58,7 +64,7 @@ def _hint(readings: list[Reading]) -> InputHint:
     return InputHint(
         input=typical["input"],
         wafers=len(readings),
-        value="no reading" if typical["value"] is None else rounded(typical["value"], noise),
+        value="no reading" if typical["value"] is None else rounded(typical["value"], noise, unit),
         usual=usual_from if usual_from == usual_to else f"{usual_from} to {usual_to}",
         remark=_remark(typical),
     )

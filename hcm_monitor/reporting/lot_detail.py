@@ -44,7 +44,8 @@ class LotDetail:
 def lot_detail(run: Excerpt, lot: str, reasons: list[str]) -> LotDetail:
     wafers = run.wafers.filter(run.wafers["lot"] == lot)
     reasons = worst_first(reasons)
-    flagged_names = [measurement_of(label) for label in reasons if measurement_of(label)]
+    flagged_names = [measurement_of(label) for label in reasons]
+    flagged_names = [name for name in flagged_names if name in run.profile.measurements]
     names = list(dict.fromkeys([*flagged_names, *run.profile.measurements]))
     charts = []
     for name in names[:_MOST_CHARTS]:

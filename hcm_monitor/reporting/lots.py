@@ -93,7 +93,7 @@ def lot_lines(run: Excerpt) -> list[LotLine]:
             unscored_wafers=row["unscored_wafers"],
             measured_wafers=row["measured_wafers"],
             first_time=row["first_time"],
-            context=[row[name] for name in context],
+            context=[row[name] or "" for name in context],
         )
         for row in run.lots.iter_rows(named=True)
     ]
@@ -112,7 +112,7 @@ def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
     for place, line in enumerate(flagged_lines[:MOST_FLAGGED]):
         slots = slots_by_lot[line.lot]
         flagged = [slot for slot in slots if slot.reasons]
-        unusual = commonest_hints([slot.unusual_inputs for slot in flagged])
+        unusual = commonest_hints([slot.unusual_inputs for slot in flagged], run.profile)
         chosen = None if run.chosen is None else run.chosen.filter(lot=line.lot)["wafer"].to_list()
         is_detailed = place < _most_detailed(run.profile) and len(slots) > 0
         found.append(
@@ -123,7 +123,7 @@ def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
                 action=_action(flagged, chosen),
                 lead=_lead(flagged, unusual),
                 unusual=unusual,
-                raising_u=commonest_hints([slot.raises_u for slot in flagged]),
+                raising_u=commonest_hints([slot.raises_u for slot in flagged], run.profile),
                 detail=lot_detail(run, line.lot, line.reasons) if is_detailed else None,
             )
         )

@@ -68,6 +68,8 @@ def publish(draft: Path, folder: Path) -> None:
     folder = folder.resolve()
     if not folder.exists():
         draft.rename(folder)
+    elif folder.is_mount():
+        _refill(folder, draft)
     elif _swap(draft, folder):
         shutil.rmtree(draft)
     else:
@@ -76,6 +78,20 @@ def publish(draft: Path, folder: Path) -> None:
         folder.rename(old)
         draft.rename(folder)
         shutil.rmtree(old)
+
+
+def _refill(folder: Path, draft: Path) -> None:
+    """A mount point cannot be renamed, so its content is replaced, the JSON that marks it as ours last."""
+    for old in folder.iterdir():
+        if old.is_dir() and old.name != "lost+found":
+            shutil.rmtree(old)
+        elif old.is_file() and not (draft / old.name).exists():
+            old.unlink()
+    for new in sorted(draft.iterdir(), key=lambda path: path.suffix == ".json"):
+        copy = shutil.copytree if new.is_dir() else shutil.copyfile
+        copy(new, folder / new.name)
+    flush_folder(folder)
+    shutil.rmtree(draft)
 
 
 def _swap(first: Path, second: Path) -> bool:

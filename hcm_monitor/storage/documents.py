@@ -14,6 +14,10 @@ from hcm_monitor.storage.migrations import FORMAT_VERSION, JsonObject, migrate
 Record = TypeVar("Record")
 
 
+class NewerFormatError(HcmError):
+    """The file is sound, but this release cannot read it."""
+
+
 def write_json(path: Path, kind: str, content: JsonObject) -> None:
     stamp = {"format": f"hcm-monitor {kind}", "format_version": FORMAT_VERSION}
     text = json.dumps(finite(stamp | content), indent=1, ensure_ascii=False)
@@ -22,17 +26,32 @@ def write_json(path: Path, kind: str, content: JsonObject) -> None:
 
 def read_json(path: Path, kind: str) -> JsonObject:
     """The content without its stamp, migrated to today's format."""
+    content, version = read_unmigrated(path, kind)
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-        if content.pop("format") != f"hcm-monitor {kind}":
-            raise ValueError("another kind of file")
-        version = int(content.pop("format_version"))
-        if version > FORMAT_VERSION:
-            raise HcmError(f"A newer release wrote this (format {version}).", "Upgrade hcm-monitor.", path)
         return migrate(content, kind, version)
     except (ValueError, KeyError, TypeError, AttributeError):
-        cause = f"This {kind} file is damaged or not ours."
-        raise HcmError(cause, "Restore it or make it again.", path) from None
+        raise _damaged(path, kind) from None
+
+
+def read_unmigrated(path: Path, kind: str) -> tuple[JsonObject, int]:
+    """The content without its stamp, and its format version."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        is_ours = content.pop("format") == f"hcm-monitor {kind}"
+        version = int(content.pop("format_version"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _damaged(path, kind) from None
+    if not is_ours:
+        raise _damaged(path, kind)
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"A newer release wrote this (format {version}).", "Upgrade hcm-monitor.", path
+        )
+    return content, version
+
+
+def _damaged(path: Path, kind: str) -> HcmError:
+    return HcmError(f"This {kind} file is damaged or not ours.", "Restore it or make it again.", path)
 
 
 def finite(value: Any) -> Any:

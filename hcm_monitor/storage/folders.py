@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.storage.atomic import fresh_folder, hidden_beside, locked, publish
-from hcm_monitor.storage.documents import read_json
+from hcm_monitor.storage.documents import read_unmigrated
 
 # The file by which each kind of folder is known to be ours.
 MARKERS = {"model": "model.json", "run": "summary.json", "backtest": "backtest.json", "demo": "demo.json"}
@@ -19,7 +19,7 @@ def check_replaceable(folder: Path, kind: str, overwrite: bool) -> None:
     if folder.is_dir() and not any(folder.iterdir()):
         return
     try:
-        read_json(folder / MARKERS[kind], kind)
+        read_unmigrated(folder / MARKERS[kind], kind)
     except (OSError, HcmError):
         cause = f"This exists and is not a {kind} folder."
         raise HcmError(cause, "Name a new or empty folder.", folder) from None

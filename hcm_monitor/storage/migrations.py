@@ -21,6 +21,7 @@ def migrate(content: JsonObject, kind: str, version: int) -> JsonObject:
 def _model_from_1(model: JsonObject) -> None:
     for name, part in model.pop("parts").items():
         model[name] = _without_class_names(part)
+    model["habits"] = None
     for head in model["network"]["heads"].values():
         head["side_centre"] = head.pop("clue_centre")
         head["side_spread"] = head.pop("clue_spread")
@@ -40,7 +41,8 @@ def _without_class_names(value: Any) -> Any:
 
 def _run_from_1(summary: JsonObject) -> None:
     """Format 1 counted no late measurements, and kept the share of misses without the counts behind it."""
-    summary["counts"]["measured_late"] = 0
+    summary["counts"] |= {"measured_late": 0, "waiting": 0}
+    summary["blind_spots"] = []
     for metrics in summary["metrics"].values():
         if metrics is not None:
             metrics["misses"] = None
@@ -48,12 +50,17 @@ def _run_from_1(summary: JsonObject) -> None:
 
 def _backtest_from_1(backtest: JsonObject) -> None:
     for night in backtest["nights"]:
-        night["measured_late"] = 0
+        night |= {"measured_late": 0, "waiting": 0}
+
+
+def _history_run_from_1(run: JsonObject) -> None:
+    run["sizes"] = None
 
 
 # By the kind of file and the version that the step starts from. A kind with no step did not change.
 _STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
     ("model", 1): _model_from_1,
     ("run", 1): _run_from_1,
+    ("history run", 1): _history_run_from_1,
     ("backtest", 1): _backtest_from_1,
 }

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import KEY, Wafers
+from hcm_monitor.logs.column_roles import gauge_columns
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.profile import Profile
 
@@ -80,9 +81,13 @@ def each_measurement(profile: Profile) -> list[MeasurementColumns]:
 
 
 def measured_columns(profile: Profile) -> dict[str, str]:
-    """Each site's column in the logs, and the column of its measured value in our tables."""
+    """From each column of `Wafers.values` that metrology fills to its name in our tables."""
     ours = [column for columns in each_measurement(profile) for column in columns.measured]
-    return dict(zip(profile.all_targets(), ours, strict=True))
+    return dict(zip(profile.all_targets(), ours, strict=True)) | _gauges(profile)
+
+
+def _gauges(profile: Profile) -> dict[str, str]:
+    return {column: f"measured_by_{name}" for name, column in gauge_columns(profile).items()}
 
 
 def context_columns(profile: Profile) -> dict[str, str]:
@@ -106,7 +111,7 @@ def public_columns(profile: Profile) -> list[str]:
         names += [columns.widen, columns.shift]
         for site in zip(columns.pred, columns.lower, columns.upper, columns.measured, strict=True):
             names += site
-    return names + _EXPLANATION
+    return [*names, *_gauges(profile).values(), *_EXPLANATION]
 
 
 def has_any_error(profile: Profile) -> pl.Expr:

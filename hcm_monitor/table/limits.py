@@ -23,9 +23,9 @@ def upper_spec(profile: Profile, name: str) -> pl.Expr:
     return _by_wafer(profile.measurements[name].spec, lambda limits: limits.upper, profile)
 
 
-def deciding_column(setting: ByContext[Setting], profile: Profile) -> str:
-    """The column of the wafer table that a setting goes by."""
-    return next(ours for name, ours in context_columns(profile).items() if fold(name) == fold(setting.by))
+def deciding_column(by: str, profile: Profile) -> str:
+    """The column of the wafer table for the context that a setting goes `by`."""
+    return next(ours for name, ours in context_columns(profile).items() if fold(name) == fold(by))
 
 
 def _by_wafer(
@@ -39,5 +39,5 @@ def _by_wafer(
     if not isinstance(setting, ByContext):
         return pl.repeat(number(setting), pl.len(), dtype=pl.Float64)
     numbers = {context: number(value) for context, value in setting.values.items()}
-    column = pl.col(deciding_column(setting, profile))
+    column = pl.col(deciding_column(setting.by, profile))
     return column.replace_strict(numbers, default=number(setting.default), return_dtype=pl.Float64)

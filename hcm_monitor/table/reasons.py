@@ -63,6 +63,12 @@ def has_label(label: str) -> pl.Expr:
     return pl.col("reasons").list.contains(label)
 
 
+def is_about_other_than(label: pl.Expr, measurements: Iterable[str]) -> pl.Expr:
+    """Whether a label names a measurement, and not one of these."""
+    measurement = label.str.splitn(":", 2).struct.field("field_1")
+    return measurement.is_not_null() & ~measurement.is_in(list(measurements))
+
+
 def reason_codes() -> pl.Expr:
     """The labels without their measurements."""
     return pl.col("reasons").list.eval(_code(pl.element()))

@@ -13,6 +13,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.model.earlier import TAIL, merge_known
 from hcm_monitor.model.encoding import Encoder, fit_encoder, lacks_half
 from hcm_monitor.model.facts import WildValue
+from hcm_monitor.model.habits import fit_habits
 from hcm_monitor.model.model import Model, given_origins, in_units
 from hcm_monitor.model.outputs import baseline_series, score_series
 from hcm_monitor.model.targets import Target, fit_usual
@@ -66,7 +67,15 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     with torch.random.fork_rng([problem.device] if problem.device.type == "cuda" else []):
         torch.manual_seed(seed)
         fitted = fit_network(problem, tasks, progress)
-    model = Model(profile, encoder, targets, earlier, fitted.network, pl.DataFrame({"key": [""]}).clear())
+    model = Model(
+        profile=profile,
+        encoder=encoder,
+        targets=targets,
+        earlier=earlier,
+        network=fitted.network,
+        habits=fit_habits(wafers, inputs, context),
+        tail=pl.DataFrame({"key": [""]}).clear(),
+    )
     if earlier:
         model = replace(model, tail=merge_known([model.known_from(wafers)]).tail(TAIL))
 

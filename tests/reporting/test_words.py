@@ -161,7 +161,7 @@ def test_measurements_that_come_a_night_late_count_as_if_they_had_come_at_once(b
     assert (found["counts"]["measured"], found["counts"]["measured_late"]) == (measured, measured)
     text = text_of(late / "report.html")
     assert f"thickness: 4 of {misses['trusted']} measured wafers" in text
-    assert f"{measured} measured ({measured} from earlier nights)" in text
+    assert f"{measured} measured ({measured} from earlier runs)" in text
     assert "of which a random" not in text
 
 

@@ -22,7 +22,7 @@ class Table:
 def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
     """Those of the last step come first, so that theirs is the value of a column that several have."""
     labels = {per_wafer_name(name) for name in profile.labels()}
-    readings = {schema: reading_columns(schema, labels) for schema in schemas}
+    readings = {schema: _reading_columns(schema, labels) for schema in schemas}
 
     def continues(schema: RowSchema, other: RowSchema) -> bool:
         if schema.metrology != other.metrology or schema.kind != other.kind:
@@ -44,7 +44,7 @@ def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
     return sorted(tables, key=lambda table: not table.is_last_step)
 
 
-def reading_columns(schema: RowSchema, labels: Collection[str]) -> set[str]:
+def _reading_columns(schema: RowSchema, labels: Collection[str]) -> set[str]:
     if schema.kind == "wide":
         return {name for name in per_wafer_columns(schema.columns) if name not in labels}
     return set(varying_columns(schema.columns))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from hcm_monitor.logs.names import per_wafer_name, without_prefix
+from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name, varying_columns, without_prefix
 from hcm_monitor.logs.passes.buckets import Fragment
-from hcm_monitor.logs.passes.joining import Table, reading_columns
+from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.passes.table_rows import load_rows
 from hcm_monitor.logs.shapes.long import NUMBER, TEXT
 from hcm_monitor.profile import Profile
@@ -35,7 +35,9 @@ def with_last_step(profile: Profile, tables: Sequence[Table], bucket: Sequence[F
     if not last or last[0][1] < _CLEARLY_LAST * shared.n_unique(identity):
         return profile
 
-    labels = {per_wafer_name(name) for name in (*profile.labels(), *profile.all_targets())}
-    columns = reading_columns(timed[last[0][0]].schema, labels) - {NUMBER, TEXT}
+    last_table = timed[last[0][0]]
+    own = set(per_wafer_columns(last_table.schema.columns) + varying_columns(last_table.schema.columns))
+    elsewhere = {name for table in timed if table != last_table for name in table.schema.columns}
+    columns = own - elsewhere - {NUMBER, TEXT} - {per_wafer_name(name) for name in profile.all_targets()}
     names = tuple(sorted(map(without_prefix, columns))[:_MOST_COLUMNS])
     return profile.model_copy(update={"route": profile.route.model_copy(update={"last_step": names})})

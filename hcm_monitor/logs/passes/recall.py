@@ -12,6 +12,7 @@ from typing import Protocol
 
 import polars as pl
 
+from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.logs.names import natural_order, per_wafer_columns, varying_columns
 from hcm_monitor.logs.passes.buckets import RowSchema
 from hcm_monitor.logs.shapes.rows import ROW_BITS
@@ -37,7 +38,7 @@ class Past(Protocol):
         """Tonight's number."""
 
     @property
-    def clock(self) -> datetime | None: ...
+    def clock(self) -> LineClock: ...
 
     @property
     def unchanged_files(self) -> frozenset[str]: ...

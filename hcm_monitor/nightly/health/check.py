@@ -20,7 +20,7 @@ HealthVerdict = Literal["healthy", "recalibrate", "retrain", "too few measuremen
 class Health:
     verdict: HealthVerdict
     findings: list[str]  # the alarms' texts
-    unchecked: list[str]  # the measurements with too few results
+    unchecked: list[str]  # the measurements with too few recent results
     flag_rate: FlagRate
     drifted_inputs: list[DriftedInput]
     measurements: dict[str, MeasurementHealth]
@@ -31,6 +31,7 @@ def check_health(
     *,
     flag_rate: FlagRate,
     drifted: list[DriftedInput],
+    stale: list[str],
     calibration: Calibration,
     targets: dict[str, Target],
 ) -> Health:
@@ -43,9 +44,10 @@ def check_health(
         residuals = residuals_of(view, calibration.measurements[name])
         if residuals.height:
             figures[name] = figures_of(residuals, calibration.profile, name)
-        if residuals.height >= FEWEST_WAFERS and residuals["lot"].n_unique() >= FEWEST_LOTS:
+        has_enough = residuals.height >= FEWEST_WAFERS and residuals["lot"].n_unique() >= FEWEST_LOTS
+        if has_enough:
             alarms += alarms_of(residuals, calibration, name)
-        else:
+        if not has_enough or name in stale:  # old results can still raise an alarm, but not an all clear
             unchecked.append(name)
     alarms += flag_rate_alarms(flag_rate, drifted, calibration.lots)
     return Health(

@@ -1,0 +1,1 @@
+"""What tonight did not see: anything given but not used, expected but absent, or present but implausible."""

@@ -1,0 +1,123 @@
+"""Files, columns and rows that were given, and gave nothing."""
+
+import difflib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import polars as pl
+
+from hcm_monitor.logs import KEY, Logs
+from hcm_monitor.logs.account import absent_note, file_notes, some_paths, some_wafers, unmatched_note
+from hcm_monitor.logs.findings import UnreadColumns
+from hcm_monitor.logs.names import some
+from hcm_monitor.nightly.blind_spots.spot import BlindKind, BlindSpot
+from hcm_monitor.profile import fold
+from hcm_monitor.wording import counted
+
+_ALIKE = 0.75  # difflib's ratio, from which one name is taken for another's new spelling
+_MOST_RENAMES = 3
+
+
+@dataclass(frozen=True)
+class NewColumns:
+    """Finds the likely new name of a column that has gone."""
+
+    unread_in_training: Collection[str] | None  # None for a model of format 1
+
+    def among(self, unread: Sequence[str]) -> list[str]:
+        old = {fold(name) for name in self.unread_in_training or ()}
+        return [name for name in unread if fold(name) not in old]
+
+    def likeliest(self, name: str, unread: Sequence[str]) -> str | None:
+        spelled = {fold(other): other for other in self.among(unread)}
+        longer = [other for other in spelled if fold(name) in other]
+        close = difflib.get_close_matches(fold(name), longer, n=1, cutoff=0)
+        close = close or difflib.get_close_matches(fold(name), spelled, n=1, cutoff=_ALIKE)
+        return spelled[close[0]] if close else None
+
+    def advice(self, gone: Sequence[str], unread: Sequence[str]) -> str:
+        """A sentence with a space before it, or nothing."""
+        renames = {name: self.likeliest(name, unread) for name in gone[:_MOST_RENAMES]}
+        new = self.among(unread)
+        if len(gone) == len(new) == 1 and self.unread_in_training is not None:
+            renames = {gone[0]: new[0]}
+        aliases = ", ".join(f"{name}: [{other}]" for name, other in renames.items() if other)
+        if not aliases:
+            return ""
+        return (
+            f" If it was renamed, add `aliases: {{{aliases}}}` to the profile, and run `calibrate --profile`."
+        )
+
+
+def of_files(logs: Logs) -> Iterator[BlindSpot]:
+    for kind, text in file_notes(logs.listing, logs.findings).items():
+        yield BlindSpot(cast(BlindKind, kind), text)
+
+
+def of_columns(logs: Logs, new_columns: NewColumns) -> Iterator[BlindSpot]:
+    account = logs.account
+    if account.absent:
+        advice = new_columns.advice(account.absent, account.unread_columns or [])
+        yield BlindSpot("absent_column", absent_note(account.absent) + advice)
+    for name, measurement in logs.profile.measurements.items():
+        text = _renamed_sites(logs, measurement.columns, new_columns) or _dropped_sites(
+            logs, measurement.columns
+        )
+        if text:
+            yield BlindSpot("absent_measurement", f"Results for {name} may have been missed: {text}")
+
+
+def _renamed_sites(logs: Logs, sites: Sequence[str], new_columns: NewColumns) -> str:
+    """A file need not have a measurement, so it takes a new column in its place to say that one is missed."""
+    for header, file in logs.findings.headers.items():
+        lacking = [site for site in sites if site in header.lacking]
+        if lacking and _has_stand_ins(logs, header, lacking, new_columns):
+            new = new_columns.among(header.unread)
+            return f"{file} has no {some(lacking)}, but has {some(new)}." + new_columns.advice(lacking, new)
+    return ""
+
+
+def _has_stand_ins(logs: Logs, header: UnreadColumns, lacking: list[str], new_columns: NewColumns) -> bool:
+    if not header.has_results:  # a sensor's name may well hold a measurement's, as incoming_bow does
+        new = new_columns.among(header.unread)
+        return any(fold(other).startswith(fold(site)) for site in lacking for other in new)
+    if any(new_columns.likeliest(site, header.unread) for site in lacking):
+        return True
+    is_in_no_file = not any(fold(site) in logs.findings.available for site in lacking)
+    has_as_many_new = len(new_columns.among(header.unread)) >= len(lacking)
+    return is_in_no_file and has_as_many_new and new_columns.unread_in_training is not None
+
+
+def _dropped_sites(logs: Logs, sites: Sequence[str]) -> str:
+    absent = [site for site in sites if fold(site) not in logs.findings.available]
+    return (
+        f"its other sites are in the files, but not {some(absent)}." if 0 < len(absent) < len(sites) else ""
+    )
+
+
+def of_rows(logs: Logs, accounted_for: pl.DataFrame) -> Iterator[BlindSpot]:
+    """`accounted_for` holds wafers that have no log row here, and were scored or trained on before."""
+    counts = logs.counts
+    lost = +logs.findings.lost_results
+    if lost:
+        text = (
+            f"Measurements that lack an id or are not a number: {lost.total():,}, "
+            f"in {some_paths(list(lost))}."
+        )
+        yield BlindSpot("unreadable_metrology", text)
+    identity = logs.profile.columns.identity
+    unmatched = counts.unmatched.join(accounted_for.select(KEY), identity, how="anti")
+    if unmatched.height:
+        yield BlindSpot("unmatched_metrology", unmatched_note(unmatched, counts.matched, logs.profile))
+    if counts.too_early.height:
+        text = (
+            f"Results of {counted(counts.too_early.height, 'wafer')} are dated before any "
+            "pass in the logs, and "
+            f"were not used: {some_wafers(counts.too_early, logs.profile)}. "
+            "Check the gauge's clock and time zone."
+        )
+        yield BlindSpot("early_metrology", text)
+    if logs.is_mostly_rework:
+        text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
+        yield BlindSpot("repeated_ids", text)

@@ -1,0 +1,79 @@
+"""What is implausible about tonight's wafers themselves: their times, their specs, or that they are old."""
+
+import difflib
+from collections.abc import Iterator
+
+import polars as pl
+
+from hcm_monitor.logs import KEY
+from hcm_monitor.logs.account import some_wafers
+from hcm_monitor.logs.clock import PLAUSIBLE, LineClock
+from hcm_monitor.logs.names import some
+from hcm_monitor.nightly.blind_spots.spot import BlindSpot
+from hcm_monitor.profile import ByContext, Profile, fold
+from hcm_monitor.table.limits import deciding_column
+from hcm_monitor.wording import counted
+
+_ALIKE = 0.75  # difflib's ratio: P-1 is like P1, and P9 is not like P2
+
+
+def of_times(wafers: pl.DataFrame, clock: LineClock, profile: Profile) -> Iterator[BlindSpot]:
+    untimed = wafers.filter(pl.col("time").is_null())
+    if profile.columns.time and untimed.height:
+        text = (
+            f"{profile.columns.time} is missing for {counted(untimed.height, 'wafer')}, such as "
+            f"{some_wafers(untimed, profile)}, so rework and the order of results cannot be "
+            "told. Check the export."
+        )
+        yield BlindSpot("missing_time", text)
+    if clock.newest_known is None:
+        return
+    far = wafers.filter((pl.col("time") - clock.newest_known).abs() > PLAUSIBLE)
+    if far.height:
+        text = (
+            f"Times are years from the newest known ({clock.newest_known:%Y-%m-%d}) for "
+            f"{counted(far.height, 'wafer')}, such as {far['time'][0]:%Y-%m-%d} in lot {far['lot'][0]}. "
+            "Check the tool's clock and files.date_order; if they are right, train again."
+        )
+        yield BlindSpot("implausible_time", text)
+
+
+def of_training_wafers(
+    wafers: pl.DataFrame, trained_on: pl.DataFrame, profile: Profile
+) -> Iterator[BlindSpot]:
+    seen = wafers.join(trained_on, [*KEY, "time"], how="semi", nulls_equal=True)
+    if seen.height:
+        text = (
+            f"The model was trained on {seen.height:,} of these wafers, "
+            f"such as {some_wafers(seen, profile)}, "
+            "so their errors look smaller than a new wafer's. "
+            "If you meant to score later lots, check the paths."
+        )
+        yield BlindSpot("training_wafers", text)
+
+
+def of_specs(wafers: pl.DataFrame, trained_on: pl.DataFrame, profile: Profile) -> Iterator[BlindSpot]:
+    """A limit set for a value that no wafer has, while some of tonight's go without one of their own.
+
+    It may be for a product still to come, so it counts only if it is a near miss or leaves wafers unchecked.
+    """
+    for name, measurement in profile.measurements.items():
+        for key, setting in {"spec": measurement.spec, "tolerance": measurement.tolerance}.items():
+            if not isinstance(setting, ByContext):
+                continue
+            column = deciding_column(setting.by, profile)
+            tonight = set(wafers[column].drop_nulls())
+            unused = sorted(set(setting.values) - tonight - set(trained_on[column].unique()))
+            without = sorted(tonight - set(setting.values))
+            if setting.default is not None:
+                spellings = [fold(value) for value in without]
+                unused = [
+                    each for each in unused if difflib.get_close_matches(fold(each), spellings, cutoff=_ALIKE)
+                ]
+            if unused and without:
+                text = (
+                    f"The {key} of {name} is set for {setting.by} {some(unused)}, "
+                    "which no wafer has, and not for "
+                    f"{some(without)}. Check the spelling, and run `calibrate --profile`."
+                )
+                yield BlindSpot("unused_spec", text)

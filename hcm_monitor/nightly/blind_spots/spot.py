@@ -1,0 +1,35 @@
+"""One blind spot, as the terminal, the report and summary.json all show it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BlindKind = Literal[
+    "incomplete_file",
+    "unread_file",
+    "dead_link",
+    "empty_pattern",
+    "unused_file",
+    "absent_column",
+    "absent_measurement",
+    "unreadable_metrology",
+    "unmatched_metrology",
+    "early_metrology",
+    "repeated_ids",
+    "blank_sensor",
+    "frozen_sensor",
+    "implausible_sensor",
+    "missing_time",
+    "implausible_time",
+    "overdue_wafers",
+    "quiet_context",
+    "quiet_metrology",
+    "unused_spec",
+    "training_wafers",
+    "misplaced_run",
+]
+
+
+@dataclass(frozen=True)
+class BlindSpot:
+    kind: BlindKind  # users' scripts hold it, so it never changes
+    text: str  # what was not seen, and what to do

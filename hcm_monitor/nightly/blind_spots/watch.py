@@ -1,0 +1,107 @@
+"""Every check for blind spots, run once tonight's tables are written."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import polars as pl
+
+from hcm_monitor.history.ledger import PREDICTION_IDS
+from hcm_monitor.history.runs import History
+from hcm_monitor.history.state import LineState
+from hcm_monitor.logs import KEY, Logs
+from hcm_monitor.logs.clock import PLAUSIBLE, LineClock
+from hcm_monitor.model.saved import SavedModel
+from hcm_monitor.nightly.blind_spots import of_logs, of_wafers, silence
+from hcm_monitor.nightly.blind_spots.sensors import SensorFault, of_sensors
+from hcm_monitor.nightly.blind_spots.spot import BlindSpot
+from hcm_monitor.table.columns import context_columns, each_measurement
+
+_SLOW_GAUGE = timedelta(days=7)  # how long after a wafer's pass its result may still be on its way
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watched:
+    blind_spots: list[BlindSpot]
+    state: LineState  # to hand on to the next night
+    waiting: pl.DataFrame
+    quiet: list[str]  # the measurements whose results have stopped
+    stale_after: dict[str, timedelta]  # by measurement: the age at which its newest result says too little
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watch:
+    logs: Logs
+    saved: SavedModel
+    history: History | None
+    clock: LineClock  # before tonight
+
+    def over(
+        self, issued: pl.DataFrame, sensor_faults: Sequence[SensorFault], with_results: Collection[str]
+    ) -> Watched:
+        """`issued` has the ids, time and context of the wafers that were scored tonight."""
+        profile = self.logs.profile
+        trained_on = self._training_wafers()
+        rhythm = silence.rhythm_of(trained_on, profile)
+        state = self._next_state(issued, rhythm, with_results)
+        before = self.history.waiting() if self.history else self.logs.counts.waiting.clear()
+        waiting = silence.still_waiting(before, self.logs.counts.waiting, issued, state.clock, profile)
+        quiet = silence.quiet_measurements(state, rhythm)
+
+        account = self.logs.account
+        new_columns = of_logs.NewColumns(self.saved.training.logs.unread_columns)
+        blank = list(dict.fromkeys(fault.input for fault in sensor_faults if fault.trouble == "blank_sensor"))
+        is_time_absent = profile.columns.time in account.absent
+        blind_spots = [
+            *of_logs.of_files(self.logs),
+            *of_logs.of_columns(self.logs, new_columns),
+            *of_logs.of_rows(self.logs, pl.concat([trained_on.select(KEY), self._scored_by_format_1()])),
+            *of_sensors(
+                sensor_faults, account.absent, new_columns.advice(blank, account.unread_columns or [])
+            ),
+            *of_wafers.of_times(issued.clear() if is_time_absent else issued, self.clock, profile),
+            *of_wafers.of_specs(issued, trained_on, profile),
+            *of_wafers.of_training_wafers(issued, trained_on, profile),
+            *silence.of_overdue(waiting, state.clock, profile),
+            *silence.of_quiet_context(state, rhythm),
+            *silence.of_quiet_metrology(quiet),
+        ]
+        return Watched(
+            blind_spots=blind_spots,
+            state=state,
+            waiting=waiting,
+            quiet=list(quiet),
+            stale_after={name: pause + _SLOW_GAUGE for name, pause in rhythm.results.items()},
+        )
+
+    def _training_wafers(self) -> pl.DataFrame:
+        profile = self.logs.profile
+        baselines = [columns.baseline for columns in each_measurement(profile)]
+        return self.saved.unseen([*KEY, "time", *context_columns(profile).values(), *baselines])
+
+    def _scored_by_format_1(self) -> pl.DataFrame:
+        """Of the unmatched wafers. Their rows were not kept, but their predictions were."""
+        unmatched = self.logs.counts.unmatched
+        if self.history is None or not self.history.format_1_runs:
+            return unmatched.clear()
+        predictions = self.history.of_lots("predictions", unmatched["lot"].unique(), PREDICTION_IDS)
+        return predictions.filter(self.history.is_format_1).select(KEY)
+
+    def _next_state(
+        self, issued: pl.DataFrame, rhythm: silence.Rhythm, with_results: Collection[str]
+    ) -> LineState:
+        profile = self.logs.profile
+        before = self.history.state if self.history else LineState()
+        clock = self.clock.after(self.logs.findings.newest_times)
+        timed = issued.drop_nulls("time")
+        if clock.newest_known:
+            timed = timed.filter((pl.col("time") - clock.newest_known).abs() <= PLAUSIBLE)
+        state = replace(
+            before,
+            name=profile.name,
+            clock=clock.now,
+            nights=before.nights + 1 if issued.height else before.nights,
+            inputs=[*profile.inputs, *profile.columns.context],
+            last_seen=silence.last_seen(before, timed, rhythm, profile),
+        )
+        return replace(state, last_results=silence.last_results(state, with_results))
