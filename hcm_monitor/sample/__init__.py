@@ -1,1 +1,1 @@
-"""A simulated polishing line, for the demo, the tests and the benchmarks."""
+"""A simulated polishing line, and a fab around it, for the demo, the tests and the benchmarks."""

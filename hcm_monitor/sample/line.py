@@ -23,8 +23,8 @@ LOTS_PER_DAY = 20
 START = datetime(2026, 3, 1)
 TOOLS = np.array(["DSP-1", "DSP-2", "DSP-3", "DSP-4"])
 PRODUCTS = np.array(["P1", "P2"])
-_SHARE_OF_P2 = 0.4
-_SECONDS_PER_DAY = 86400
+SHARE_OF_P2 = 0.4
+SECONDS_PER_DAY = 86400
 
 # The centre, a cross at 70 mm and at 140 mm, and the diagonals at 140 mm.
 _CROSS = np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
@@ -45,32 +45,32 @@ _PAD_HOURS_PER_LOT = _PAD_HOURS_PER_WAFER * SLOTS
 
 
 @dataclass(frozen=True)
-class _SetPoint:
+class SetPoint:
     value: float
     deviation: float
     lot_share: float  # of the variance
 
 
-_SET_POINTS = {
-    "dsp_pressure": _SetPoint(12.0, 0.5, 0.5),
-    "dsp_upper_speed": _SetPoint(18.0, 0.6, 0.5),
-    "dsp_lower_speed": _SetPoint(32.0, 0.8, 0.5),
-    "dsp_slurry_flow": _SetPoint(5.0, 0.25, 0.4),
-    "dsp_slurry_temp": _SetPoint(24.0, 0.7, 0.6),
-    "dsp_slurry_ph": _SetPoint(10.8, 0.1, 0.7),
-    "dsp_polish_time": _SetPoint(1800.0, 25.0, 0.4),
-    "dsp_vibration": _SetPoint(1.0, 0.15, 0.3),
-    "dsp_dresser_load": _SetPoint(80.0, 3.0, 0.6),
-    "dsp_rinse_flow": _SetPoint(9.0, 0.3, 0.2),
-    "dsp_exhaust": _SetPoint(120.0, 4.0, 0.3),
-    "dsp_room_humidity": _SetPoint(45.0, 1.5, 0.8),
-    "incoming_thickness": _SetPoint(795.0, 0.6, 0.4),
-    "incoming_bow": _SetPoint(0.0, 3.0, 0.4),
+SET_POINTS = {
+    "dsp_pressure": SetPoint(12.0, 0.5, 0.5),
+    "dsp_upper_speed": SetPoint(18.0, 0.6, 0.5),
+    "dsp_lower_speed": SetPoint(32.0, 0.8, 0.5),
+    "dsp_slurry_flow": SetPoint(5.0, 0.25, 0.4),
+    "dsp_slurry_temp": SetPoint(24.0, 0.7, 0.6),
+    "dsp_slurry_ph": SetPoint(10.8, 0.1, 0.7),
+    "dsp_polish_time": SetPoint(1800.0, 25.0, 0.4),
+    "dsp_vibration": SetPoint(1.0, 0.15, 0.3),
+    "dsp_dresser_load": SetPoint(80.0, 3.0, 0.6),
+    "dsp_rinse_flow": SetPoint(9.0, 0.3, 0.2),
+    "dsp_exhaust": SetPoint(120.0, 4.0, 0.3),
+    "dsp_room_humidity": SetPoint(45.0, 1.5, 0.8),
+    "incoming_thickness": SetPoint(795.0, 0.6, 0.4),
+    "incoming_bow": SetPoint(0.0, 3.0, 0.4),
 }
 _MOTOR_NOISE = 0.08
 
 # The flaws of a real log. Shares are of the readings.
-_DECIMALS = 3
+DECIMALS = 3
 _SENSORS_WITH_GAPS = ("dsp_slurry_ph", "dsp_exhaust", "dsp_room_humidity", "dsp_platen_temp")
 _GAP_SHARE = 0.015
 _SENTINEL = -999
@@ -94,7 +94,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class _Schedule:
+class Schedule:
     """What is run, and where. Each field is (wafers,)."""
 
     lot: Ints  # from 0 in this simulation
@@ -116,12 +116,12 @@ def simulate(
     """Run `lots` lots. `excursions` maps a lot's position to one of EXCURSIONS."""
     rng = np.random.default_rng([seed, first_lot])
     schedule = _schedule(rng, lots, first_lot, excursions or {})
-    sensors = _sensors(rng, schedule)
-    truth = _thickness(rng, schedule, sensors) | _bow_and_warp(rng, schedule, sensors)
+    sensors = draw_sensors(rng, schedule)
+    truth = draw_thickness(rng, schedule, sensors) | draw_bow_and_warp(rng, schedule, sensors)
     logged = _as_logged(rng, sensors, truth, measured)
 
     wafers_before = schedule.lot_number * SLOTS + schedule.slot
-    seconds = wafers_before * _SECONDS_PER_DAY / (LOTS_PER_DAY * SLOTS)
+    seconds = wafers_before * SECONDS_PER_DAY / (LOTS_PER_DAY * SLOTS)
     ids = {
         "lot_id": [f"L{number + 1:05}" for number in schedule.lot_number],
         "wafer_id": [f"{slot + 1:02}" for slot in schedule.slot],
@@ -135,14 +135,12 @@ def simulate(
     )
 
 
-def _schedule(
-    rng: np.random.Generator, lots: int, first_lot: int, excursions: Mapping[int, str]
-) -> _Schedule:
+def _schedule(rng: np.random.Generator, lots: int, first_lot: int, excursions: Mapping[int, str]) -> Schedule:
     lot = np.repeat(np.arange(lots), SLOTS)
     lot_number = lot + first_lot
-    product_by_lot = (rng.random(lots) < _SHARE_OF_P2).astype(int)
+    product_by_lot = (rng.random(lots) < SHARE_OF_P2).astype(int)
     excursion_by_lot = np.array([excursions.get(position, "") for position in range(lots)])
-    return _Schedule(
+    return Schedule(
         lot=lot,
         lot_number=lot_number,
         slot=np.tile(np.arange(SLOTS), lots),
@@ -152,31 +150,31 @@ def _schedule(
     )
 
 
-def _normal_by_lot(rng: np.random.Generator, lot: Ints, lot_share: float) -> Floats:
+def normal_by_lot(rng: np.random.Generator, lot: Ints, lot_share: float) -> Floats:
     """Standard normal values, with `lot_share` of their variance common to a lot."""
-    common = rng.normal(size=lot[-1] + 1)[lot]
+    common = rng.normal(size=lot.max() + 1)[lot]
     own = rng.normal(size=len(lot))
     return np.asarray(np.sqrt(lot_share) * common + np.sqrt(1 - lot_share) * own)
 
 
-def _z_scores(sensors: Sensors) -> Sensors:
+def z_scores(sensors: Sensors) -> Sensors:
     """How many standard deviations each sensor is from its set point, by its name without `dsp_`."""
     return {
         name.removeprefix("dsp_"): (sensors[name] - set_point.value) / set_point.deviation
-        for name, set_point in _SET_POINTS.items()
+        for name, set_point in SET_POINTS.items()
     }
 
 
-def _pad_wear(sensors: Sensors) -> Floats:
+def pad_wear(sensors: Sensors) -> Floats:
     """From 0 for a new pad to 1 at the end of its life."""
     return sensors["dsp_pad_hours"] / (_PAD_LIFE_LOTS * _PAD_HOURS_PER_LOT)
 
 
-def _sensors(rng: np.random.Generator, schedule: _Schedule) -> Sensors:
+def draw_sensors(rng: np.random.Generator, schedule: Schedule) -> Sensors:
     wafers = len(schedule.lot)
     sensors = {}
-    for name, set_point in _SET_POINTS.items():
-        variation = _normal_by_lot(rng, schedule.lot, set_point.lot_share)
+    for name, set_point in SET_POINTS.items():
+        variation = normal_by_lot(rng, schedule.lot, set_point.lot_share)
         sensors[name] = set_point.value + set_point.deviation * variation
     sensors["dsp_coolant_setpoint"] = np.full(wafers, 14.62)
 
@@ -188,7 +186,7 @@ def _sensors(rng: np.random.Generator, schedule: _Schedule) -> Sensors:
     lots_on_pad = (lots_on_tool + 3 * schedule.tool) % _PAD_LIFE_LOTS  # the tools change pads in turn
     sensors["dsp_pad_hours"] = _PAD_HOURS_PER_LOT * lots_on_pad + _PAD_HOURS_PER_WAFER * schedule.slot
 
-    z = _z_scores(sensors)
+    z = z_scores(sensors)
     load = 0.8 * z["pressure"] + 0.6 * z["lower_speed"]
     current = 40 + 0.4 * schedule.tool + 1.2 * load + rng.normal(0, _MOTOR_NOISE, wafers)
     # A slipping carrier pulls the current towards its usual value: in range, but wrong for the load.
@@ -199,7 +197,7 @@ def _sensors(rng: np.random.Generator, schedule: _Schedule) -> Sensors:
     return sensors
 
 
-def _expected_thickness(schedule: _Schedule, z: Sensors, wear: Floats) -> Floats:
+def expected_thickness(schedule: Schedule, z: Sensors, wear: Floats) -> Floats:
     """(wafers, sites), in µm: a level, a dish towards the edge, and a wedge along x."""
     level_of_tool = np.array([0, 0.15, -0.1, 0.05])[schedule.tool]
     wedge_of_tool = np.array([0.05, -0.08, 0, 0.1])[schedule.tool]
@@ -215,14 +213,14 @@ def _expected_thickness(schedule: _Schedule, z: Sensors, wear: Floats) -> Floats
     return np.asarray(level[:, None] - dish[:, None] * (radius_squared - 0.5) + wedge[:, None] * x)
 
 
-def _thickness(rng: np.random.Generator, schedule: _Schedule, sensors: Sensors) -> Sensors:
+def draw_thickness(rng: np.random.Generator, schedule: Schedule, sensors: Sensors) -> Sensors:
     """The truth about the sites and their range."""
-    z = _z_scores(sensors)
-    wear = _pad_wear(sensors)
-    best = _expected_thickness(schedule, z, wear)  # (wafers, sites)
+    z = z_scores(sensors)
+    wear = pad_wear(sensors)
+    best = expected_thickness(schedule, z, wear)  # (wafers, sites)
     noise = 0.09 * np.exp(0.35 * z["vibration"] + 0.7 * wear**2)  # (wafers,)
 
-    of_wafer = _normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE / _WAFER_SHARE_OF_NOISE)[:, None]
+    of_wafer = normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE / _WAFER_SHARE_OF_NOISE)[:, None]
     of_site = rng.normal(size=best.shape)
     error = np.sqrt(_WAFER_SHARE_OF_NOISE) * of_wafer + np.sqrt(_SITE_SHARE_OF_NOISE) * of_site
     sites = best + noise[:, None] * error
@@ -243,19 +241,19 @@ def _thickness(rng: np.random.Generator, schedule: _Schedule, sensors: Sensors) 
     return truth
 
 
-def _bow_and_warp(rng: np.random.Generator, schedule: _Schedule, sensors: Sensors) -> Sensors:
-    z = _z_scores(sensors)
-    wear = _pad_wear(sensors)
+def draw_bow_and_warp(rng: np.random.Generator, schedule: Schedule, sensors: Sensors) -> Sensors:
+    z = z_scores(sensors)
+    wear = pad_wear(sensors)
     bow = 0.7 * sensors["incoming_bow"] + 1.2 * np.tanh(z["upper_speed"]) + 0.6 * z["slurry_temp"]
     bow += 2 * schedule.product
     warp = 12 + 0.8 * np.hypot(bow, 2) + 1.5 * wear + 0.5 * z["pressure"]
     bow_noise = 0.6 * np.exp(0.3 * z["vibration"] + 0.3 * z["slurry_temp"].clip(-4, 4))
     warp_noise = 0.7 * np.exp(0.3 * z["vibration"] + 0.9 * wear)
     return {
-        "bow": bow + bow_noise * _normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE),
+        "bow": bow + bow_noise * normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE),
         "best_bow": bow,
         "noise_bow": bow_noise,
-        "warp": warp + warp_noise * _normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE),
+        "warp": warp + warp_noise * normal_by_lot(rng, schedule.lot, LOT_SHARE_OF_NOISE),
         "best_warp": warp,
         "noise_warp": warp_noise,
     }
@@ -264,14 +262,14 @@ def _bow_and_warp(rng: np.random.Generator, schedule: _Schedule, sensors: Sensor
 def _as_logged(rng: np.random.Generator, sensors: Sensors, truth: Sensors, measured: float) -> Sensors:
     """Round, and add the gaps, sentinels and unmeasured wafers of a real log."""
     wafers = len(truth["bow"])
-    logged = {name: values.round(_DECIMALS) for name, values in sensors.items()}
+    logged = {name: values.round(DECIMALS) for name, values in sensors.items()}
     for name in _SENSORS_WITH_GAPS:
         logged[name][rng.random(wafers) < _GAP_SHARE] = np.nan
         logged[name][rng.random(wafers) < _SENTINEL_SHARE] = _SENTINEL
     unmeasured = rng.random(wafers) >= measured
     for name in [*SITE_NAMES, "bow", "warp"]:
         gauge_gap = rng.random(wafers) < _GAUGE_GAP_SHARE
-        logged[name] = np.where(unmeasured | gauge_gap, np.nan, truth[name].round(_DECIMALS))
+        logged[name] = np.where(unmeasured | gauge_gap, np.nan, truth[name].round(DECIMALS))
     return logged
 
 
