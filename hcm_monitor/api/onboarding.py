@@ -14,7 +14,7 @@ from hcm_monitor.cluster import connect
 from hcm_monitor.drafting.draft import Draft
 from hcm_monitor.drafting.outlining import outline
 from hcm_monitor.drafting.rendering import as_patterns, render
-from hcm_monitor.drafting.sampling import sample_tables
+from hcm_monitor.drafting.sampling import sample_tables, sources_to_sample
 from hcm_monitor.drafting.screening import screen_inputs
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
@@ -87,10 +87,11 @@ def init(
         raise UsageError("There is no target.", "Name what to predict, as in --target 'thk_*'.")
     if path and path.exists() and not overwrite:
         raise HcmError("The profile exists already.", "Choose another --out, or pass --overwrite.", path)
-    samples = sample_tables(logs, skip=metrology)
+    sources = sources_to_sample(logs, skip=metrology)
+    samples = sample_tables(sources)
     if not samples:
         raise NoWafersError("The logs have no rows.", "Check the paths.")
-    draft = outline(samples, sample_tables(metrology), targets)
+    draft = outline(samples, sample_tables(sources_to_sample(metrology)), targets, sources)
     with connect(scheduler) as runner:
         first_guess = load_profile(draft.as_data())
         with open_logs(

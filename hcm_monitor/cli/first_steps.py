@@ -1,6 +1,7 @@
 """The results of `init` and `validate` as lines of plain text."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 
 from hcm_monitor.api.onboarding import InitResult, ValidateResult
@@ -10,7 +11,10 @@ from hcm_monitor.wording import counted
 
 
 def show_init(result: InitResult) -> Iterator[str]:
-    layouts = "; ".join(result.layouts)
+    tables = Counter(result.layouts)
+    layouts = "; ".join(
+        layout if count == 1 else f"{layout}, in {count} tables" for layout, count in tables.items()
+    )
     yield f"Read {counted(result.wafers, 'wafer')} from {counted(result.rows, 'row')}: {layouts}."
     roles = {role: some(name) if isinstance(name, list) else name for role, name in result.columns.items()}
     yield "Columns: " + "; ".join(f"{role} = {name}" for role, name in roles.items())

@@ -15,8 +15,10 @@ from hcm_monitor.profile import FileSettings
 
 _DATE = r"\d{1,4}[-/. ]+\w+[-/. ,]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
 
+_EPOCH_FROM = 1e9  # seconds since 1970 reached this in 2001; no duration does
 
-@dataclass
+
+@dataclass(eq=False)
 class Sample:
     """Rows of the files that make up one table. `classify_columns` fills `numbers`, `times` and `text`."""
 
@@ -51,6 +53,16 @@ def classify_columns(sample: Sample) -> None:
             sample.unusable[name] = reason
     if set(reader.marks.values()) == {","}:
         sample.settings["decimal"] = ","
+
+
+def find_epoch_times(sample: Sample) -> None:
+    """File under times a column such as `saw_time` that counts from 1970."""
+    for name, numbers in list(sample.numbers.items()):
+        if vocabulary.EPOCH_TIME.fits(name) and numbers.count() and (numbers >= _EPOCH_FROM).all():
+            with suppress(HcmError):
+                _file_as_times(sample, name)
+            if name in sample.times:
+                del sample.numbers[name]
 
 
 def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:

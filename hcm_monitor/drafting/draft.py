@@ -45,6 +45,9 @@ class Draft:
     ids: Ids
     time: str | None = None
     context: list[str] = field(default_factory=list)
+    join: str | None = None
+    measured_at: str | None = None
+    gauge: str | None = None
     inputs: list[str] = field(default_factory=list)  # every candidate, until `screen_inputs`
     measurements: dict[str, MeasurementSection] = field(default_factory=dict)
     missing: dict[str, list[float]] = field(default_factory=dict)
@@ -56,12 +59,22 @@ class Draft:
     layouts: list[str] = field(default_factory=list)  # each table's, in words
     left_out: dict[str, str] = field(default_factory=dict)  # column to reason
     commented_out: list[str] = field(default_factory=list)  # inputs that may not be known in time
+    upstream: list[str] = field(default_factory=list)  # columns of the steps before the last
+    comments: dict[str, str] = field(default_factory=dict)  # on the keys under `columns`
     notes: list[str] = field(default_factory=list)
     all_columns: list[str] = field(default_factory=list)  # to check patterns against
 
     def columns_section(self) -> dict[str, object]:
         wafer = self.ids.wafer[0] if len(self.ids.wafer) == 1 else list(self.ids.wafer)
-        keys = {"lot": self.ids.lot, "wafer": wafer, "time": self.time, "context": self.context}
+        keys = {
+            "lot": self.ids.lot,
+            "wafer": wafer,
+            "join": self.join,
+            "time": self.time,
+            "context": self.context,
+            "measured_at": self.measured_at,
+            "gauge": self.gauge,
+        }
         return {key: value for key, value in keys.items() if value}
 
     def optional_sections(self) -> dict[str, Mapping[str, object]]:

@@ -9,6 +9,7 @@ from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import fold
 
 MAX_CONTEXT = 50  # values; more are more likely ids than tools or products
+MAX_SLOT = 50  # two cassettes; a higher wafer number is a serial number
 MIN_LOTS = 10  # before a column that is not called a lot is taken for one
 
 # Distinct ids per row. A few repeats are rework, but a column joins the id only if it leaves hardly any.
@@ -36,6 +37,10 @@ def find_ids(samples: Sequence[Sample]) -> Ids:
     added = _column_completing_id(sample, names, [lot, wafer] if lot else [wafer])
     wafer_columns = (wafer,) if added is None else (wafer, added)
     return Ids(lot or _lot_stand_in(sample, names, wafer_columns), wafer_columns)
+
+
+def is_numbered_like_slots(sample: Sample, name: str) -> bool:
+    return name in sample.numbers and sample.numbers[name].is_between(0, MAX_SLOT).all()
 
 
 def _find_wafer(sample: Sample, names: list[str], lot: str | None) -> str | None:

@@ -7,9 +7,12 @@ import polars as pl
 from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.classifying import Sample
 from hcm_monitor.drafting.draft import POSITION_INPUT, Draft, SitesSection
-from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids
+from hcm_monitor.drafting.gauge_columns import add_gauge_columns
+from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids, is_numbered_like_slots
+from hcm_monitor.drafting.sampling import Source
 from hcm_monitor.drafting.screening import why_useless
 from hcm_monitor.drafting.sentinels import find_sentinels
+from hcm_monitor.drafting.sequencing import Steps, find_steps
 from hcm_monitor.drafting.structure import Ids, Table, find_table
 from hcm_monitor.drafting.target_columns import add_measurements
 from hcm_monitor.errors import HcmError
@@ -17,27 +20,34 @@ from hcm_monitor.logs.names import Selection
 from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import fold
 
-MAX_SLOT = 50  # two cassettes; a higher wafer number is a serial number
 MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
 _LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
 
 
-def outline(logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str]) -> Draft:
+def outline(
+    logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str], sources: Sequence[Source]
+) -> Draft:
+    """`sources` are those of the logs, in which some wafers are looked up if there are several steps."""
     ids = find_ids([*logs, *metrology])
     if metrology and ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
         raise HcmError(cause, "Give it the same name in both, such as wafer_id.")
+    steps = find_steps(logs, metrology, ids, targets, sources)
+    ids = steps.ids
     log_tables = [find_table(sample, ids) for sample in logs]
     metrology_tables = [find_table(sample, ids) for sample in metrology]
     tables = log_tables + metrology_tables
 
     draft = Draft(ids)
     add_measurements(draft, tables, targets)
-    for table in log_tables:
-        _add_table(draft, table, metrology=False)
+    _add_steps(draft, steps)
+    for table in sorted(log_tables, key=lambda table: table.sample is not steps.last):  # the last step first
+        _add_table(draft, table, steps, metrology=False)
     for table in metrology_tables:
-        _add_table(draft, table, metrology=True)
-    _add_position(draft, logs[0])
+        _add_table(draft, table, steps, metrology=True)
+    add_gauge_columns(draft, logs, metrology)
+    if fold(ids.wafer[0]) not in steps.shared_readings:  # its copy would be an input of every step
+        _add_position(draft, logs[0])
     draft.missing = find_sentinels(_all_readings(tables, ids))
     draft.inputs = list({fold(name): name for name in draft.inputs}.values())
     draft.notes += _id_notes(ids)
@@ -64,7 +74,18 @@ def _id_notes(ids: Ids) -> list[str]:
     return notes
 
 
-def _add_table(draft: Draft, table: Table, *, metrology: bool) -> None:
+def _add_steps(draft: Draft, steps: Steps) -> None:
+    draft.time = steps.time
+    if steps.time_is_shared:
+        draft.comments["time"] = "several steps have it; the last step's counts"
+    elif steps.earlier:
+        draft.comments["time"] = "of the last step, which has the latest times"
+    if steps.why_join_on_wafer:
+        draft.join = "wafer"
+        draft.comments["join"] = f"wafer ids are unique in the fab, and {steps.why_join_on_wafer}"
+
+
+def _add_table(draft: Draft, table: Table, steps: Steps, *, metrology: bool) -> None:
     sample = table.sample
     draft.layouts.append(f"metrology with {table.describe()}" if metrology else table.describe())
     draft.files |= sample.settings
@@ -79,13 +100,18 @@ def _add_table(draft: Draft, table: Table, *, metrology: bool) -> None:
     if not metrology:
         draft.left_out |= sample.unusable
         _add_time(draft, sample)
-        _add_context(draft, table, targets)
+        _add_context(draft, table, targets, steps)
         candidates = [name for name in readings if name not in measured]
+        if sample in steps.earlier:
+            draft.upstream += candidates
+        if steps.last:
+            _leave_out_of_step(draft, candidates, steps)
         if table.kind != "wide":  # a wide table's columns are screened later, on all of its wafers
             for name in candidates:
                 if reason := why_useless(name, readings[name]):
                     draft.left_out[name] = reason
-        candidates = [name for name in candidates if name not in draft.context and name not in draft.left_out]
+        context = {fold(name) for name in draft.context}
+        candidates = [name for name in candidates if fold(name) not in context and name not in draft.left_out]
 
     if table.kind == "trace":
         _add_trace(draft, table, candidates, measured)
@@ -95,17 +121,34 @@ def _add_table(draft: Draft, table: Table, *, metrology: bool) -> None:
         draft.inputs += candidates
 
 
+def _leave_out_of_step(draft: Draft, candidates: list[str], steps: Steps) -> None:
+    context = {fold(name) for name in draft.context}
+    for name in candidates:
+        if fold(name) in context or name in draft.left_out:
+            continue
+        if vocabulary.LOT.fits(name):
+            draft.left_out[name] = "another lot id"
+        elif fold(name) in steps.shared_readings:
+            draft.left_out[name] = "in several steps' tables; to use it, give it a name of its own in each"
+
+
 def _add_time(draft: Draft, sample: Sample) -> None:
     draft.time = draft.time or vocabulary.PROCESS_TIME.best_in(list(sample.times))
-    draft.left_out |= {name: "another time" for name in sample.times if name != draft.time}
+    draft.left_out |= {name: "another time" for name in sample.times if fold(name) != fold(draft.time or "")}
 
 
-def _add_context(draft: Draft, table: Table, targets: Selection) -> None:
+def _add_context(draft: Draft, table: Table, targets: Selection, steps: Steps) -> None:
     sample = table.sample
     ids = draft.ids
     wafers = len(sample) if table.kind == "wide" else sample.count_distinct(*ids.columns_in(sample))
     taken = {fold(name) for name in (ids.lot or "", ids.wafer[0], *table.layout.names(), *draft.context)}
-    numbered = [name for name, column in sample.numbers.items() if _is_numbered_context(name, column)]
+    numbered = [
+        name for name, column in sample.numbers.items() if _is_tool(name, steps) and _is_whole(column)
+    ]
+    if steps.last and steps.last is not sample:
+        taken |= {fold(name) for name in steps.last.names()}  # the reader takes these from that table
+        if any(fold(name) in map(fold, draft.context) for name in sample.names()):
+            draft.comments["context"] = "one that several steps have is the last step's"
     for name in (*sample.text, *numbered):
         if fold(name) in taken or name in targets:
             continue
@@ -115,9 +158,13 @@ def _add_context(draft: Draft, table: Table, targets: Selection) -> None:
             draft.context.append(name)
 
 
-def _is_numbered_context(name: str, column: pl.Series) -> bool:
-    """Such as chambers 1, 2 and 3."""
-    return vocabulary.CONTEXT.fits(name) and (column % 1 == 0).all()
+def _is_tool(name: str, steps: Steps) -> bool:
+    """Or another category that may be numbered, such as chambers 1, 2 and 3."""
+    return vocabulary.CONTEXT.fits(name) or (steps.last is not None and vocabulary.TOOL_OF_STEP.fits(name))
+
+
+def _is_whole(column: pl.Series) -> bool:
+    return (column % 1 == 0).all()
 
 
 def _why_not_context(name: str, table: Table, ids: Ids, wafers: int) -> str | None:
@@ -213,8 +260,7 @@ def _coordinate_unit(name: str, coordinates: pl.Series) -> str:
 def _add_position(draft: Draft, sample: Sample) -> None:
     """A wafer's place in its lot often matters, but an id cannot be an input."""
     name = draft.ids.wafer[0]
-    numbered_like_slots = name in sample.numbers and sample.numbers[name].is_between(0, MAX_SLOT).all()
     named_like_slots = vocabulary.SLOT.fits(name) and not vocabulary.WAFER_ID.fits(name)
-    if draft.ids.lot and draft.inputs and numbered_like_slots and named_like_slots:
+    if draft.ids.lot and draft.inputs and is_numbered_like_slots(sample, name) and named_like_slots:
         draft.derived[POSITION_INPUT] = {"column": name}
         draft.inputs.append(POSITION_INPUT)

@@ -38,7 +38,7 @@ def render(draft: Draft, name: str) -> str:
     lines.append(f"name: {_quoted(name)}")
 
     lines += ["", "columns:"]
-    lines += _entries(draft.columns_section(), indent="  ")
+    lines += _columns(draft)
 
     lines.append("")
     lines += _inputs(draft)
@@ -93,6 +93,13 @@ def _prefix_patterns(name: str) -> list[str]:
 def _columns_matching(pattern: str, columns: Sequence[str]) -> set[str]:
     initial = pattern[0].lower()  # rules most columns out cheaply
     return {column for column in columns if column[:1].lower() == initial and matches(pattern, column)}
+
+
+def _columns(draft: Draft) -> Iterator[str]:
+    for key, value in draft.columns_section().items():
+        first, *others = _entries({key: value}, indent="  ")
+        yield f"{first}  # {draft.comments[key]}" if key in draft.comments else first
+        yield from others
 
 
 def _inputs(draft: Draft) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,28 +17,76 @@ from hcm_monitor.logs.files.raw import RawTable, frame_table
 from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings, fold
 
+Source = Path | pl.DataFrame
+
 # These keep `init` quick however large the logs are.
 MAX_FILES = 60
 MAX_CELLS = 6_000_000  # of all files together
 MAX_ROWS = 100_000  # of each file
 MIN_ROWS = 200  # of each file, however wide
+MAX_OVERLOOKED_SERIES = 10
+FILES_PER_OVERLOOKED_SERIES = 10
 
 SAME_TABLE_SHARE = 0.7  # files with more of their columns in common are one table
+_NO_READINGS = (
+    vocabulary.LOT,
+    vocabulary.SLOT,
+    vocabulary.ID_OR_COUNTER,
+    vocabulary.TIME_AS_NUMBER,
+    vocabulary.CONTEXT,
+)
+_NUMBER = r"^\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*$"
 _KOREAN_WORD = "(?<![A-Za-z])[가-힣]{2}"
 _KOREAN_SEARCH_BYTES = 1 << 20
 
 
-def sample_tables(sources: Sources | None, skip: Sources | None = None) -> list[Sample]:
-    """One sample per kind of table, the one with the most cells first."""
-    skipped = list_sources(skip)
-    chosen = without_files(list_sources(sources), skipped)
-    if len(chosen) > MAX_FILES:
-        stride = math.ceil(len(chosen) / MAX_FILES)
-        chosen = [*chosen[::stride], chosen[-1]]
+def sources_to_sample(sources: Sources | None, skip: Sources | None = None) -> list[Source]:
+    return list(without_files(list_sources(sources), list_sources(skip)))
 
+
+def sample_tables(sources: Sequence[Source]) -> list[Sample]:
+    """One sample per kind of table, the one with the most cells first."""
+    chosen = _evenly_spaced(sources, MAX_FILES)
+    max_cells = MAX_CELLS // max(1, len(chosen))
     tables: list[list[Sample]] = []
+    _add_files(tables, chosen, max_cells)
+
+    # Even spacing can miss a whole table: one with few files, or every third file in folders by day.
+    with_overlooked = [list(table) for table in tables]
+    _add_files(with_overlooked, _overlooked(sources, chosen), max_cells)
+    tables += with_overlooked[len(tables) :]
+
+    samples = [_stacked(table) for table in tables]
+    for sample in samples:
+        classify_columns(sample)
+    return sorted(samples, key=lambda sample: -len(sample) * len(sample.cells))
+
+
+def _evenly_spaced(sources: Sequence[Source], most: int) -> list[Source]:
+    if len(sources) <= most:
+        return list(sources)
+    stride = math.ceil(len(sources) / most)
+    return [*sources[::stride], sources[-1]]
+
+
+def _overlooked(sources: Sequence[Source], chosen: Sequence[Source]) -> list[Source]:
+    """Some files of each series that none was chosen from. A series' paths differ only in their digits."""
+    series = defaultdict(list)
+    for source in sources:
+        series[_series_name(source)].append(source)
     for source in chosen:
-        sample = _sample_file(source, max_cells=MAX_CELLS // len(chosen))
+        series.pop(_series_name(source), None)
+    longest = sorted(series.values(), key=len, reverse=True)[:MAX_OVERLOOKED_SERIES]
+    return [source for files in longest for source in _evenly_spaced(files, FILES_PER_OVERLOOKED_SERIES)]
+
+
+def _series_name(source: Source) -> str:
+    return re.sub(r"\d+", "0", str(source)) if isinstance(source, Path) else str(source.columns)
+
+
+def _add_files(tables: list[list[Sample]], sources: Sequence[Source], max_cells: int) -> None:
+    for source in sources:
+        sample = _sample_file(source, max_cells)
         if sample is None:
             continue
         table = next((table for table in tables if _same_table(sample, table[0])), None)
@@ -47,22 +95,32 @@ def sample_tables(sources: Sources | None, skip: Sources | None = None) -> list[
         else:
             table.append(sample)
 
-    samples = [_stacked(table) for table in tables]
-    for sample in samples:
-        classify_columns(sample)
-    return sorted(samples, key=lambda sample: -len(sample) * len(sample.cells))
-
 
 def _same_table(sample: Sample, other: Sample) -> bool:
     names = {fold(name) for name in sample.cells}
-    shared = names & {fold(name) for name in other.cells}
-    return len(shared) > SAME_TABLE_SHARE * max(len(names), len(other.cells))
+    other_names = {fold(name) for name in other.cells}
+    if len(names & other_names) <= SAME_TABLE_SHARE * max(len(names), len(other_names)):
+        return False
+    if names == other_names:
+        return True
+    # The narrow tables of two steps have most columns in common too: the ids, the time and the tool.
+    shared = names & other_names
+    columns = [*sample.cells.items(), *other.cells.items()]
+    return any(_looks_like_readings(name, cells) for name, cells in columns if fold(name) in shared)
 
 
-def _sample_file(source: Path | pl.DataFrame, max_cells: int) -> Sample | None:
+def _looks_like_readings(name: str, cells: pl.Series) -> bool:
+    if name == FILE_NAME or any(term.fits(name) for term in _NO_READINGS):
+        return False
+    if cells.dtype == pl.String:
+        return cells.str.contains(_NUMBER).any()
+    return cells.dtype.is_numeric()
+
+
+def _sample_file(source: Source, max_cells: int) -> Sample | None:
     """None if the file has no data."""
     with naming_file_in_errors(source if isinstance(source, Path) else "frame"):
-        table, settings = _open(source)
+        table, settings = open_source(source)
         uses = Counter(fold(name) for name in table.header if name.strip())
         positions = [position for position, name in enumerate(table.header) if uses[fold(name)] == 1]
         if not positions:
@@ -78,14 +136,14 @@ def _sample_file(source: Path | pl.DataFrame, max_cells: int) -> Sample | None:
         return None
     repeated = [name for name, count in uses.items() if count > 1]
     return Sample(
-        cells=_path_cells(source, height) | cells,
+        cells=path_cells(source, height) | cells,
         text_file=table.format == "text",
         unusable=dict.fromkeys(repeated, "several columns have this name"),
         settings=settings,
     )
 
 
-def _open(source: Path | pl.DataFrame) -> tuple[RawTable, dict[str, str]]:
+def open_source(source: Source) -> tuple[RawTable, dict[str, str]]:
     """The table, and what the profile must state under `files` to read it the same way."""
     if isinstance(source, pl.DataFrame):
         return frame_table(source), {}
@@ -126,7 +184,7 @@ def _without_clutter(cells: dict[str, pl.Series]) -> dict[str, pl.Series]:
     return {name: column.filter(keep) for name, column in cells.items()}
 
 
-def _path_cells(source: Path | pl.DataFrame, height: int) -> dict[str, pl.Series]:
+def path_cells(source: Source, height: int) -> dict[str, pl.Series]:
     """The columns that `key=value` folders and the file's name stand for."""
     values: dict[str, str | None] = {FILE_NAME: None}
     if isinstance(source, Path):

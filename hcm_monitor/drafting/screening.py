@@ -47,11 +47,12 @@ def screen_inputs(draft: Draft, wafers: Wafers, profile: Profile) -> None:
         if reason := why_useless(name, wafers.column(name)):
             left_out[name] = reason
     candidates = [name for name in candidates if name not in left_out]
-    left_out |= _find_leaks(wafers, candidates, profile)
+    upstream = {name for name in candidates if name in draft.upstream or vocabulary.UPSTREAM.fits(name)}
+    left_out |= _find_leaks(wafers, candidates, upstream, profile)
     candidates = [name for name in candidates if name not in left_out]
 
     draft.left_out |= left_out
-    draft.commented_out += _known_too_late(wafers, candidates, targets)
+    draft.commented_out += _known_too_late(wafers, candidates, upstream, targets)
     draft.inputs = [name for name in draft.inputs if name not in left_out and name not in draft.commented_out]
     if draft.inputs == [POSITION_INPUT]:
         draft.inputs = []
@@ -70,7 +71,9 @@ def why_useless(name: str, column: pl.Series) -> str | None:
     return None
 
 
-def _find_leaks(wafers: Wafers, inputs: Sequence[str], profile: Profile) -> dict[str, str]:
+def _find_leaks(
+    wafers: Wafers, inputs: Sequence[str], upstream: set[str], profile: Profile
+) -> dict[str, str]:
     """Inputs that are a target, or a figure computed from its sites, in other units perhaps."""
     leaks: dict[str, str] = {}
     for measurement_name, measurement in profile.measurements.items():
@@ -90,7 +93,7 @@ def _find_leaks(wafers: Wafers, inputs: Sequence[str], profile: Profile) -> dict
         readings = wafers.take(measured).numbers(inputs)  # (measured, inputs)
         for name, values in zip(inputs, readings.T, strict=True):
             correlations = _correlations(values, stacked)
-            limit = UPSTREAM_LEAK if vocabulary.UPSTREAM.fits(name) else LEAK
+            limit = UPSTREAM_LEAK if name in upstream else LEAK
             if correlations.max() >= limit:
                 closest = labels[int(correlations.argmax())]
                 leaks.setdefault(name, f"leaks the target: it follows {closest}")
@@ -137,7 +140,9 @@ def _correlations_with_first(columns: Floats) -> Floats:
     return np.asarray(np.abs(unit[:, 0] @ unit[:, 1:]))
 
 
-def _known_too_late(wafers: Wafers, inputs: Sequence[str], targets: Sequence[str]) -> list[str]:
+def _known_too_late(
+    wafers: Wafers, inputs: Sequence[str], upstream: set[str], targets: Sequence[str]
+) -> list[str]:
     """Inputs that will not be known before the wafer is measured, going by their names and their gaps."""
     measured = np.any([_has_value(wafers, name) for name in targets], axis=0)
     split_targets = [_stem_and_site(name) for name in targets]
@@ -145,7 +150,7 @@ def _known_too_late(wafers: Wafers, inputs: Sequence[str], targets: Sequence[str
     target_sites = {site for _, site in split_targets if not site.isdigit()}  # sensors are numbered too
 
     def named_like_a_result(name: str) -> bool:
-        if vocabulary.UPSTREAM.fits(name):
+        if name in upstream:
             return False
         stem, site = _stem_and_site(name)
         if site and (stem in target_stems or site in target_sites):

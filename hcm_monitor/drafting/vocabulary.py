@@ -42,6 +42,9 @@ ID_OR_COUNTER = Term(r"(\w+ )*(id|key|serial|uuid)", r"index|idx|row", r"unnamed
 # Times
 PROCESS_TIME = Term(r".*\b(process|processed|start|started)\b.*", r".*")
 TIME_AS_NUMBER = Term(r"(time ?stamp|date ?time|date|time|epoch)", r".*\b(timestamp|date|at)")
+EPOCH_TIME = Term(r".*\b(time|ts|epoch|start|started|end|ended|finished)\b.*")  # if its numbers fit too
+EXPORT_TIME = Term(r".*\b(export|extract|upload|insert|updat|modif)[a-z]*\b.*")
+MEASURED_AT = Term(r".*\b(meas|metro|inspect|gauge|gage)[a-z]*\b.*")
 CLOCK = Term(r"(t|time|elapsed|elapsed time|seconds|timestamp)( (s|sec|seconds))?")
 
 # What a row of a trace or a long table is a reading of
@@ -57,6 +60,12 @@ VALUE = Term(r"(value|val|reading|result)", r"\w+ value")
 # What is known before the wafer is measured, and what is not
 CONTEXT = Term(
     rf"(tool|machine|equipment|eqp|chamber|product|recipe|stage|head|platen|line)( group| type)?{_ID}"
+)
+TOOL_OF_STEP = Term(rf"(\w+ )+(tool|machine|equipment|eqp|chamber|recipe){_ID}")  # such as saw_tool
+GAUGE = Term(
+    rf"(\w+ )*(gauge|gage|instrument){_ID}",
+    rf"(meas|metro|inspect)[a-z]* (tool|machine|equipment|eqp|station|system){_ID}",
+    rf"(tool|machine|equipment|eqp|station|tester){_ID}",
 )
 UPSTREAM = Term(
     r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|in|upstream|target|setpoint|pad|carrier)\b.*"
