@@ -1,7 +1,8 @@
 import shutil
 
 import pytest
-from lines import quick_profile
+from lines import TARGETS, quick_profile
+from nights import Fab
 
 import hcm_monitor
 from hcm_monitor.sample.line import simulate
@@ -29,3 +30,14 @@ def model(past, tmp_path_factory):
 @pytest.fixture
 def own_model(model, tmp_path):
     return shutil.copytree(model, tmp_path / "model")
+
+
+@pytest.fixture
+def fab(model, tmp_path):
+    return Fab(tmp_path, model)
+
+
+@pytest.fixture(scope="session")
+def logs(night):
+    """A night before any of it is measured."""
+    return night.drop(TARGETS)

@@ -40,11 +40,13 @@ def find_steps(
     targets: Sequence[str],
     sources: Sequence[Source],
 ) -> Steps:
-    if len(logs) == 1 or ROW_NUMBER in ids.wafer:
+    if len(logs) + len(metrology) == 1 or ROW_NUMBER in ids.wafer:
         return Steps(ids)
     for sample in (*logs, *metrology):
         find_epoch_times(sample)
     unique = all(_ids_are_unique(sample, ids) for sample in (*logs, *metrology))
+    if len(logs) == 1:
+        return _one_step(logs[0], metrology, ids) if unique else Steps(ids)
     if not unique and ids.lot is None:
         raise _ambiguous_ids_error(ids)
     key = ids.wafer if unique or ids.lot is None else (ids.lot, *ids.wafer)
@@ -69,6 +71,13 @@ def find_steps(
             name for one, other in pairs for name in _shared_readings(one.sample, other.sample, ids)
         ),
     )
+
+
+def _one_step(log: Sample, metrology: Sequence[Sample], ids: Ids) -> Steps:
+    """A lot may still split on its way to the gauge."""
+    lot = _lot_of(log, ids)
+    why_join = _why_join_on_wafer([log], metrology, ids, lot) if lot else None
+    return Steps(Ids(lot, ids.wafer), why_join_on_wafer=why_join) if why_join else Steps(ids)
 
 
 def _last_step(tables: Sequence[Sightings], ids: Ids, targets: Selection) -> Sightings:

@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from lines import IDS, TARGETS, changed, quick_profile, run
+from nights import Fab, result_of
 from pyarrow.parquet import ParquetWriter
 
 import hcm_monitor
@@ -16,52 +17,6 @@ from hcm_monitor import HcmError
 from hcm_monitor.history.runs import open_history
 from hcm_monitor.sample.line import SITE_NAMES, simulate
 from hcm_monitor.storage import atomic
-
-
-class Fab:
-    """Growing folders of logs and metrology, and one unchanged nightly command."""
-
-    def __init__(self, root, model):
-        self.root, self.model, self.nights = root, model, itertools.count()
-        for name in ("logs", "metrology"):
-            (root / name).mkdir(parents=True)
-
-    def put(self, name, table):
-        table.write_parquet(self.root / f"{name}.parquet")
-
-    def score(self, out=None, **options):
-        out = self.root / "runs" / (out or str(next(self.nights)))
-        folders = {name: self.root / name for name in ("history", "metrology")}
-        return hcm_monitor.score(
-            self.root / "logs", model=self.model, out=out, report=False, **folders | options
-        )
-
-    def words(self, out):
-        options = {"model": self.model, "out": self.root / "runs" / out, "history": self.root / "history"}
-        return ["score", str(self.root / "logs"), "--no-report", *(f"--{k}={v}" for k, v in options.items())]
-
-    def table(self, pattern):
-        return pl.read_parquet(sorted(self.root.glob(pattern)))
-
-    def issued(self):
-        return self.table("history/runs/*/predictions.parquet")
-
-    def reported(self):
-        return self.table("runs/[!.]*/wafers.parquet")
-
-
-@pytest.fixture
-def fab(model, tmp_path):
-    return Fab(tmp_path, model)
-
-
-@pytest.fixture(scope="module")
-def logs(night):
-    return night.drop(TARGETS)
-
-
-def result_of(logs, row, **values):
-    return logs[row : row + 1].select(IDS).with_columns(**values)
 
 
 def test_only_new_wafers_are_scored_and_unchanged_files_stay_closed(fab, logs):

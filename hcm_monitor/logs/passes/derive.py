@@ -22,7 +22,7 @@ _TIME = ID_SCHEMA["time"]
 _NO_WAFERS = pl.Schema(
     {"index": pl.Int64(), "rows": pl.Int64()} | {name: ID_SCHEMA[name] for name in ("row", *KEY, "time")}
 )
-_OF_HISTORY = ["arrived", "fresh"]  # columns that rows have only with a history
+_OF_HISTORY = ["arrived", "fresh", "tonight"]  # columns that rows have only with a history
 _CLOCK_SLACK = timedelta(minutes=1)  # a gauge's copy of a time may have lost its seconds
 
 
@@ -40,6 +40,9 @@ class Joined:
 def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[str]) -> Joined:
     """`may_wait` says that some step's table is still to come for a wafer that has only upstream rows."""
     rows = _indexed(rows, profile)
+    mentioned = [each.filter("tonight") for each in rows.values() if "tonight" in each.columns]
+    if mentioned:  # an earlier wafer may have been recalled only because its ids have come round again
+        rows = {table: each.filter(_is_in(mentioned)) for table, each in rows.items()}
     steps = {table: of_table for table, of_table in rows.items() if not table.schema.metrology}
     per_step = {table: _per_wafer(table, of_table, profile, set_aside) for table, of_table in steps.items()}
     last_step = [wafers for table, wafers in per_step.items() if table.is_last_step]
@@ -193,7 +196,7 @@ def _with_metrology(logs: pl.DataFrame, metrology: pl.DataFrame) -> pl.DataFrame
 
 def _with_history(wafers: pl.DataFrame, rows: Rows) -> pl.DataFrame:
     """Add `fresh`, and when the last of the wafer's rows `arrived`."""
-    known = [each.select("index", *_OF_HISTORY) for each in rows.values() if "fresh" in each.columns]
+    known = [each.select("index", "arrived", "fresh") for each in rows.values() if "fresh" in each.columns]
     if not known:
         return wafers.with_columns(fresh=True, arrived=pl.lit(None, _TIME))
     by_wafer = pl.concat(known).group_by("index").agg(pl.col("fresh").any(), pl.col("arrived").max())

@@ -18,7 +18,7 @@ from hcm_monitor.logs.passes.buckets import RowSchema
 from hcm_monitor.logs.shapes.rows import ROW_BITS
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
 
-RECALLED_ROWS = 1 << 61  # a fact's `row` is at least this, so a wafer takes its place from tonight's rows
+_RECALLED_ROWS = 1 << 61  # a fact's `row` is at least this, so a wafer takes its place from tonight's rows
 FACT_SCHEMA = pl.Schema(
     {name: ID_SCHEMA[name] for name in (*KEY, "time")}
     | {"source": pl.String(), "position": pl.Int64(), "run": pl.Int64()}
@@ -53,7 +53,7 @@ class Past(Protocol):
 
 @dataclass(frozen=True)
 class Recalled:
-    rows: pl.DataFrame  # all that stand, with `arrived` and `fresh`
+    rows: pl.DataFrame  # all that stand, with `arrived`, `tonight`, and `fresh` if never seen before
     earlier: pl.DataFrame  # the same as of last night
     news: pl.DataFrame  # the facts to add
 
@@ -67,7 +67,7 @@ class Recaller:
 
     def merge(self, tonight: pl.DataFrame, facts: pl.DataFrame, schema: RowSchema) -> Recalled:
         """Both are of one table."""
-        recalled = facts.with_columns(row=RECALLED_ROWS + pl.int_range(pl.len()), rows=pl.lit(0, pl.Int64))
+        recalled = facts.with_columns(row=_RECALLED_ROWS + pl.int_range(pl.len()), rows=pl.lit(0, pl.Int64))
         rows = pl.concat([recalled, self._as_facts(tonight)], how="diagonal")
         values = per_wafer_columns(rows.columns) + varying_columns(rows.columns)
         values += ["label"] if schema.kind == "long" else []
@@ -76,13 +76,15 @@ class Recaller:
         is_tonight = pl.col("run") == self.past.run
         rows = rows.with_columns(
             arrived=pl.col("arrived").min().over("source", "content"),
+            tonight=is_tonight,
             fresh=is_tonight.all().over("content") & ~pl.col("reread"),
         )
         news = rows.filter(is_tonight).join(self._unchanged(rows, schema), self._reading(schema), how="anti")
-        kept = ["row", "rank", *KEY, "time", "rows", "arrived", "fresh", *values]
+        kept = ["row", "rank", *KEY, "time", "rows", "arrived", "fresh", "tonight", *values]
+        earlier = self._standing(rows.filter(~is_tonight), schema).drop("tonight")
         return Recalled(
             rows=_ranked(self._standing(rows, schema), schema).select(kept),
-            earlier=_ranked(self._standing(rows.filter(~is_tonight), schema), schema).select(kept),
+            earlier=_ranked(earlier, schema).select(name for name in kept if name != "tonight"),
             news=news.sort("row").select(*FACT_SCHEMA, *values),
         )
 

@@ -12,7 +12,7 @@ from hcm_monitor.logs.passes.buckets import Fragment, RowSchema, bucket_numbers
 from hcm_monitor.logs.passes.bundles import Part, in_whole_lots, values_of
 from hcm_monitor.logs.passes.derive import Joined, Rows, derive
 from hcm_monitor.logs.passes.joining import Table
-from hcm_monitor.logs.passes.recall import FACT_SCHEMA, RECALLED_ROWS, Recalled, Recaller
+from hcm_monitor.logs.passes.recall import FACT_SCHEMA, Recalled, Recaller
 from hcm_monitor.logs.passes.table_rows import load_rows
 from hcm_monitor.logs.passes.wafer_counts import WaferCounts
 from hcm_monitor.logs.shapes.rows import NO_LOT
@@ -61,7 +61,7 @@ class BucketReducer:
             logged=True, revised=revised, problem=self._problem(joined.logged)
         )
         wafers = pl.concat([logged, *self._unlogged(joined, counts), *loaded.faulty], how="diagonal")
-        wafers = _read_tonight(wafers).with_columns(pl.col("lot").fill_null(NO_LOT))
+        wafers = wafers.with_columns(pl.col("lot").fill_null(NO_LOT))
         reduced.parts = self._parts(wafers, counts)
         return reduced
 
@@ -125,7 +125,7 @@ class BucketReducer:
 
     def _unlogged(self, joined: Joined, counts: WaferCounts) -> list[pl.DataFrame]:
         """Count the wafers that are not ready or not in the logs, and return any of them that are kept."""
-        waiting = _read_tonight(joined.waiting)
+        waiting = joined.waiting
         counts.waiting = waiting.select(*KEY, "since")
         counts.set_aside[WAITING] += int(waiting["rows"].sum())
         counts.matched = joined.matched
@@ -152,12 +152,6 @@ class BucketReducer:
             frames += [group.select(ID_SCHEMA.names()), values]
         parked = iter(park(frames, self.folder))
         return {number: Part(ids=next(parked), values=next(parked)) for number in groups}
-
-
-def _read_tonight(wafers: pl.DataFrame) -> pl.DataFrame:
-    """Without the earlier wafers that only share their ids with tonight's."""
-    is_recalled = wafers["row"] >= RECALLED_ROWS
-    return wafers.filter(~is_recalled) if is_recalled.any() else wafers
 
 
 def _count(wafers: pl.DataFrame, values: pl.DataFrame, counts: WaferCounts) -> None:
