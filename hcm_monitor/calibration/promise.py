@@ -1,6 +1,7 @@
 """The limits on novelty and u that leave the promised share of healthy lots, or wafers, unflagged."""
 
 import math
+import shlex
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,11 @@ import polars as pl
 
 from hcm_monitor.calibration.record import SettingLot
 from hcm_monitor.errors import HcmError
-from hcm_monitor.method import Floats
-from hcm_monitor.method.thresholds import conformal_quantile, joint_limits, lot_maxima, needed
+from hcm_monitor.method import Bools, Floats
+from hcm_monitor.method.thresholds import conformal_quantile, joint_limits, lot_maxima, needed, outliers
 from hcm_monitor.profile import ByContext, Measurement, Profile
 from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, lot_codes
+from hcm_monitor.wording import amount, counted
 
 _USUAL_PERCENTILE = 95
 _FEWEST_LISTED = 3  # lots that set the limits
@@ -53,11 +55,15 @@ def keep_promise(table: pl.DataFrame, profile: Profile) -> Promise:
     listed = int(np.clip((1 - level) * len(worst) + 1, _FEWEST_LISTED, _MOST_LISTED))
     lots = ordinary["lot"].unique().sort()
     highest = np.argsort(-joint_scores)[:listed].tolist()
+    is_outlier = outliers(worst)
+    # An outlier lifts its own limit with it, so it need not be its lot's score that is nearest to one.
+    nearness = np.where(is_outlier, np.inf, worst / limits)
+    setting_lots = [_setting_lot(lots[at], worst[at], worst, nearness[at], columns) for at in highest]
     return Promise(
         percentile=percentile,
         limits=dict(zip(columns, limits.tolist(), strict=True)),
-        setting_lots=[_setting_lot(lots[at], worst[at], worst, limits, columns) for at in highest],
-        notes=_notes(profile, percentile, size(table)),
+        setting_lots=setting_lots,
+        notes=_notes(profile, percentile, size(table)) + _outlier_notes(lots, worst, is_outlier, columns),
     )
 
 
@@ -66,10 +72,28 @@ def _needs_limit(measurement: Measurement) -> bool:
     return tolerance is None or (isinstance(tolerance, ByContext) and tolerance.default is None)
 
 
-def _setting_lot(lot: str, own: Floats, worst: Floats, limits: Floats, columns: list[str]) -> SettingLot:
-    nearest = int((own / limits).argmax())
+def _setting_lot(lot: str, own: Floats, worst: Floats, nearness: Floats, columns: list[str]) -> SettingLot:
+    nearest = int(nearness.argmax())
     typical = float(np.median(worst[:, nearest]))
     return SettingLot(lot=lot, score=columns[nearest], value=float(own[nearest]), typical=typical)
+
+
+def _outlier_notes(lots: pl.Series, worst: Floats, is_outlier: Bools, columns: list[str]) -> list[str]:
+    """One for each score that has outliers."""
+    notes = []
+    for column, values, is_out in zip(columns, worst.T, is_outlier.T, strict=True):
+        count = int(is_out.sum())
+        if not count:
+            continue
+        highest = np.argsort(-values)[: min(count, _MOST_LISTED)].tolist()
+        named = ", ".join(f"{lots[at]} ({amount(values[at])})" for at in highest)
+        options = " ".join(f"--exclude-lot {shlex.quote(lots[at])}" for at in highest)
+        notes.append(
+            f"In {column}, the other lots stay within {amount(values[~is_out].max())}, and "
+            f"{counted(count, 'lot')} stood far above them: {named}. "
+            f"An excursion can blind that limit; if this was one, use {options}."
+        )
+    return notes
 
 
 def _percentile(profile: Profile, count: int) -> float:

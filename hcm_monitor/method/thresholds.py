@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method import Bools, Floats, Ints
 
 _MANY_LOTS = 100  # from here on, one lot hardly moves the common scale
 _UPPER_QUANTILE = 0.9  # the common scale's unit is the distance from the median to here
@@ -14,16 +14,32 @@ _TINY = 1e-30  # keeps the log of a zero score finite
 _CEILING_SLACK = 1e-9  # rounding must not lift a whole number to the next
 _LIMIT_SLACK = 1e-6  # rounding must not flag the very lot that set a limit
 
+# An outlier is far out on the scale of the lots below it, and a clear step above the highest of them.
+_OUTLIER_UNITS = 3
+_OUTLIER_STEP = 1.3  # a ratio
+_MOST_OUTLIERS = 0.1  # of the lots: more than that are part of the common scale
+_FEWEST_FOR_OUTLIERS = 5  # lots
+
+# A healthy lot can look like an outlier if tails are heavy. These margins keep the promise there.
+_MARGIN_UNITS = 0.5
+_MARGIN_TAILS = 2
+_TAIL_LOTS = 3  # the highest, whose mean excess over the next is the length of a score's tail
+
 
 def needed(level: float) -> int:
     """The fewest calibration values that support a promise at `level`: 19 for 0.95."""
     return math.ceil(level / (1 - level) - _CEILING_SLACK)
 
 
+def _rank(count: int, level: float) -> int:
+    """From 1 for the lowest of `count` values."""
+    rank = math.ceil((count + 1) * level - _CEILING_SLACK)
+    return min(rank, count)
+
+
 def conformal_quantile(values: Floats, level: float) -> float:
     """A new value stays at or below this with probability `level`; the largest if there are too few."""
-    rank = math.ceil((len(values) + 1) * level - _CEILING_SLACK)
-    rank = min(rank, len(values))
+    rank = _rank(len(values), level)
     return float(np.partition(values, rank - 1)[rank - 1])
 
 
@@ -41,14 +57,48 @@ def _common_scale(logs: Floats) -> tuple[Floats, Floats]:
     return middle, spread
 
 
-def _joint_as_if_new(logs: Floats) -> Floats:
-    """Each lot's joint score on the scale of all the others."""
-    joint = np.empty(len(logs), logs.dtype)
+def _scaled_as_if_new(logs: Floats) -> Floats:
+    """Each lot's scores on the scale of all the others."""
+    scaled = np.empty_like(logs)
     for lot, own in enumerate(logs):
         middle, spread = _common_scale(np.delete(logs, lot, axis=0))
-        scaled = (own - middle) / spread
-        joint[lot] = scaled.max()
-    return joint
+        scaled[lot] = (own - middle) / spread
+    return scaled
+
+
+def outliers(worst: Floats) -> Bools:
+    """Which values of `worst` (lots, scores) stand apart from the other lots' in the same score."""
+    logs = np.log(worst.clip(_TINY))
+    is_outlier = np.zeros(logs.shape, dtype=bool)
+    if len(logs) >= _FEWEST_FOR_OUTLIERS:
+        for score, column in enumerate(logs.T):
+            is_outlier[:, score] = column >= _lowest_outlier(np.sort(column))
+    return is_outlier
+
+
+def _lowest_outlier(rising: Floats) -> float:
+    """Of one score's sorted logs. Infinite if there is none."""
+    fewest_ordinary = len(rising) - math.ceil(_MOST_OUTLIERS * len(rising))
+    after_steps = 1 + np.flatnonzero(np.diff(rising) > math.log(_OUTLIER_STEP))
+    for place in after_steps[after_steps >= fewest_ordinary]:
+        middle, spread = _common_scale(rising[:place])
+        if rising[place] > middle + _OUTLIER_UNITS * spread:
+            return float(rising[place])
+    return math.inf
+
+
+def _ceilings(scaled: Floats, as_new: Floats, is_outlier: Bools, level: float) -> Floats:
+    """(scores,): the highest limit for each that owes nothing to another score's outliers."""
+    highest_ordinary = as_new[~is_outlier].max()
+    ceilings: Floats = np.maximum(as_new.max(0), highest_ordinary)
+    if _rank(len(scaled), level) < len(scaled):  # the promise has a lot to spare, which is margin enough
+        return ceilings
+    ceilings = np.maximum(ceilings, highest_ordinary + _MARGIN_UNITS)
+    for score, column in enumerate(scaled.T):
+        highest = np.sort(column[~is_outlier[:, score]])[-_TAIL_LOTS - 1 :]
+        tail = highest[1:].mean() - highest[0]
+        ceilings[score] = max(ceilings[score], highest[-1] + _MARGIN_TAILS * tail)
+    return np.asarray(ceilings)
 
 
 def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
@@ -60,11 +110,15 @@ def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
     logs = np.log(worst.clip(_TINY))
     middle, spread = _common_scale(logs)
     scaled = (logs - middle) / spread
-    joint = scaled.max(1)  # (lots,)
+    as_new = scaled
     if 1 < len(logs) < _MANY_LOTS:
         # A new lot has no say in the scale, so nor may these.
-        unseen = _joint_as_if_new(logs)
-        cap = np.maximum(joint, _MOST_GROWTH * joint)  # a joint score may be negative
-        joint = np.clip(unseen, joint, cap)
-    limits = np.exp(middle + spread * conformal_quantile(joint, level))
+        cap = np.maximum(scaled, _MOST_GROWTH * scaled)  # a scaled score may be negative
+        as_new = np.clip(_scaled_as_if_new(logs), scaled, cap)
+    joint = as_new.max(1)  # (lots,)
+    scaled_limits = np.full(len(middle), conformal_quantile(joint, level))
+    is_outlier = outliers(worst)
+    if is_outlier.any():
+        scaled_limits = np.minimum(scaled_limits, _ceilings(scaled, as_new, is_outlier, level))
+    limits = np.exp(middle + spread * scaled_limits)
     return limits * (1 + _LIMIT_SLACK), joint
