@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.far_sites import site_surprise
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import context_columns, each_measurement, worst_u_over_threshold
@@ -42,7 +43,7 @@ def _against_spec(view: MeasurementView) -> dict[str, pl.Series]:
 def _is_mispredicted(view: MeasurementView, target: Target) -> pl.Series:
     too_far = pl.Series(view.error > view.max_error)
     if not target.classes:
-        return too_far
+        return too_far | pl.Series(site_surprise(view).max(axis=1) > 1)
     is_new_class = pl.Series(view.error > 0) & ~view.measured_class.is_in(target.classes)
     return too_far | is_new_class
 

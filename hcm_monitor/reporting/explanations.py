@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.far_sites import site_surprise
 from hcm_monitor.method import Floats
 from hcm_monitor.profile import Limits
 from hcm_monitor.reporting.display import listed, rounded, setting_in_words
@@ -66,7 +67,11 @@ def _worst_site(view: MeasurementView, past_spec: Floats, noise: float) -> str:
 
 
 def _mispredicted(view: MeasurementView, noise: float) -> str:
+    surprise = site_surprise(view)
     row = _highest(view.error)
+    is_told_by_error = len(view.sites) == 1 and view.error[row] > view.max_error[row]
+    if surprise.max() > 1 and not is_told_by_error:
+        return _far_site(view, surprise, noise)
     wafer = view.table["wafer"][row]
     unit = view.settings.unit
     if view.kind.is_class:
@@ -78,6 +83,20 @@ def _mispredicted(view: MeasurementView, noise: float) -> str:
         measured = rounded(float(view.measured[row, 0]), noise, unit)
         what = f"measured {measured} against a predicted {predicted}"
     return f"Wafer {wafer} {what}. An error over {amount(view.max_error[row], unit)} is a surprise."
+
+
+def _far_site(view: MeasurementView, surprise: Floats, noise: float) -> str:
+    row, site = divmod(int(surprise.argmax()), len(view.sites))
+    unit = view.settings.unit
+    text = f"Wafer {view.table['wafer'][row]} measured {rounded(view.measured[row, site], noise, unit)}"
+    if len(view.sites) > 1:
+        text += f" at {view.sites[site]}"
+    interval = f"{rounded(view.lower[row, site], noise)} to {rounded(view.upper[row, site], noise, unit)}"
+    text += f", far outside its interval of {interval}."
+    far_sites = int((surprise[row] > 1).sum())
+    if far_sites > 1:
+        text += f" {far_sites} of its {len(view.sites)} sites are far outside theirs."
+    return text
 
 
 def _uncertain(view: MeasurementView) -> str:
