@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.calibration.restating import is_current, is_restatable, restated_half_width
 from hcm_monitor.method import Floats, metrics
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
@@ -33,17 +35,14 @@ class Adjustment:
 
 @dataclass(frozen=True)
 class Feedback:
-    widen: float = 1.0
-    widen_by_group: dict[str, float] = field(default_factory=dict)
+    latest: MeasurementView | None = None  # the measured wafers that set the widths, oldest first
     bias_by_group: dict[str, float] = field(default_factory=dict)
     corrects: bool = False
 
-    def for_groups(self, groups: pl.Series) -> Adjustment:
-        widen = groups.replace_strict(self.widen_by_group, default=self.widen, return_dtype=pl.Float64)
+    def for_groups(self, groups: pl.Series, calibration: Calibration) -> Adjustment:
+        widen = np.ones(len(groups)) if self.latest is None else _widths(self.latest, groups, calibration)
         bias = groups.replace_strict(self.bias_by_group, default=0.0, return_dtype=pl.Float64).to_numpy()
-        return Adjustment(
-            widen.to_numpy(), offered=bias, shift=bias if self.corrects else np.zeros_like(bias)
-        )
+        return Adjustment(widen, offered=bias, shift=bias if self.corrects else np.zeros_like(bias))
 
 
 def context_groups(table: pl.DataFrame, profile: Profile) -> pl.Series:
@@ -58,26 +57,35 @@ def learn_feedback(recent: MeasurementView, target: Target) -> Feedback:
     view = target.sound_rows(recent)
     if view.kind.is_class or not len(view):
         return Feedback()
-    # Both as they would have been without the feedback of their own night.
-    calibrated_half_width = view.half_width / view.widen[:, None]
-    error_ratio = np.abs(view.residual) / (calibrated_half_width + 1e-30)
-    level = metrics.site_mean(view.residual) + view.shift
+    level = metrics.site_mean(view.residual) + view.shift  # without the correction of its own night
 
-    coverage = view.profile.calibration.coverage
     groups = context_groups(view.table, view.profile)
-    widen_by_group = {}
+    sets_width = np.zeros(len(view), dtype=bool)
     bias_by_group = {}
     for group in groups.unique():
         rows = np.flatnonzero(groups == group)
         bias_by_group[group] = _bias(level[rows[-_BIAS_WINDOW:]])
+        sets_width[rows[-_WIDTH_WINDOW:]] = True
+    return Feedback(view.filter(sets_width), bias_by_group, corrects=_has_helped(view, level))
+
+
+def _widths(latest: MeasurementView, groups: pl.Series, calibration: Calibration) -> Floats:
+    """For each of `groups`, the factor by which today's intervals would have covered the latest wafers."""
+    past = latest.filter(is_current(is_restatable(latest), calibration))
+    if not len(past):
+        return np.ones(len(groups))
+    half_width = restated_half_width(past, calibration.measurements[past.name])
+    error_ratio = np.abs(past.residual) / (half_width + 1e-30)
+
+    coverage = calibration.profile.calibration.coverage
+    past_groups = context_groups(past.table, past.profile)
+    own = {}
+    for group in groups.unique():
+        rows = np.flatnonzero(past_groups == group)
         if len(rows) >= _OWN_WIDTH:
-            widen_by_group[group] = _width(error_ratio[rows[-_WIDTH_WINDOW:]], coverage)
-    return Feedback(
-        widen=_width(error_ratio[-_WIDTH_WINDOW:], coverage),
-        widen_by_group=widen_by_group,
-        bias_by_group=bias_by_group,
-        corrects=_has_helped(view, level),
-    )
+            own[group] = _width(error_ratio[rows], coverage)
+    shared = _width(error_ratio[-_WIDTH_WINDOW:], coverage)
+    return groups.replace_strict(own, default=shared, return_dtype=pl.Float64).to_numpy()
 
 
 def _bias(level: Floats) -> float:

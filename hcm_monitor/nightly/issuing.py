@@ -82,7 +82,8 @@ class Predictor:
         columns = view.columns
         target = self.model.targets[name]
         limits = self.calibration.measurements[name]
-        adjustment = self.feedback.get(name, Feedback()).for_groups(context_groups(table, view.profile))
+        feedback = self.feedback.get(name, Feedback())
+        adjustment = feedback.for_groups(context_groups(table, view.profile), self.calibration)
 
         sigma = limits.intervals.sigma(raw.sigma) * adjustment.widen
         if view.kind.is_class:
@@ -92,6 +93,7 @@ class Predictor:
         return [
             *score_series(columns, target, scores),
             *interval_series(columns, target, scores, limits.intervals),
+            pl.Series(columns.raw_sigma, raw.sigma, dtype=pl.Float64, nan_to_null=True),
             pl.Series(columns.threshold, thresholds(view, limits.threshold)),
             pl.Series(columns.max_error, max_error),
             pl.Series(columns.widen, adjustment.widen),

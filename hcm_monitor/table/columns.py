@@ -27,6 +27,7 @@ class MeasurementColumns:
 
     u: str
     sigma: str
+    raw_sigma: str  # the network's own, before calibration and feedback
     error: str
     threshold: str  # on u
     max_error: str
@@ -61,6 +62,7 @@ def columns_of(profile: Profile, name: str) -> MeasurementColumns:
     return MeasurementColumns(
         u=f"u_{name}",
         sigma=f"sigma_{name}",
+        raw_sigma=f"raw_sigma_{name}",
         error=f"error_{name}",
         threshold=f"threshold_{name}",
         max_error=f"max_error_{name}",

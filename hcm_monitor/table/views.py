@@ -60,6 +60,10 @@ class MeasurementView:
         return self.table[self.columns.sigma].to_numpy()
 
     @property
+    def raw_sigma(self) -> Floats:
+        return self.table[self.columns.raw_sigma].to_numpy()
+
+    @property
     def threshold(self) -> Floats:
         return self.table[self.columns.threshold].to_numpy()
 

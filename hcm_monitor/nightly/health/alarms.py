@@ -1,5 +1,6 @@
 """The tests on one measurement's residuals. Each counts lots, since a lot's wafers move together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration, MeasurementLimits
+from hcm_monitor.calibration.restating import is_current
 from hcm_monitor.method import Floats
 from hcm_monitor.nightly.health.residuals import grouping_columns
 from hcm_monitor.profile import Profile
@@ -16,6 +18,7 @@ from hcm_monitor.table.kinds import kind_of
 SURE = 4.6  # standard errors
 FEWEST_LOTS = 5
 _RECENT_WAFERS = 300
+_LONGER_WINDOWS = (50, 100)  # lots: 300 wafers can be 12 lots, too few to prove any but a gross fault
 _LOT_WINDOWS = (5, 10, 20, 40)
 _SMALLEST_STEP = 0.6  # standard deviations of a wafer's mean residual
 _MOST_STEPS = 3
@@ -42,15 +45,34 @@ def alarms_of(residuals: pl.DataFrame, calibration: Calibration, name: str) -> l
     """Of the first test that fails: a step also makes errors grow, and that lowers the coverage."""
     profile = calibration.profile
     limits = calibration.measurements[name]
-    by_lot = residuals.tail(_RECENT_WAFERS).group_by("lot")
-    lots = by_lot.agg(pl.col("error", "raw_covered").mean(), pl.col("error_over_u").median())
     if kind_of(profile.measurements[name]).is_class:
-        return _more_mistakes(lots["error"].to_numpy(), limits.quality.error, name)
+        mistakes = _windows(residuals, pl.col("error").mean())
+        return _first(_more_mistakes(rates, limits.quality.error, name) for rates in mistakes)
+    current = residuals.filter(is_current(pl.col("restatable"), calibration))
+    errors = _windows(residuals, pl.col("error_over_u").median())
+    coverages = _windows(current, pl.col("raw_covered").mean())
     return (
-        _steps(residuals, limits, profile, name)
-        or _grown_errors(lots["error_over_u"].to_numpy(), limits, name)
-        or _low_coverage(lots["raw_covered"].to_numpy(), profile.calibration.coverage, name)
+        _steps(current, limits, profile, name)
+        or _first(_grown_errors(error_over_u, limits, name) for error_over_u in errors)
+        or _first(_low_coverage(covered, profile.calibration.coverage, name) for covered in coverages)
     )
+
+
+def _windows(residuals: pl.DataFrame, figure: pl.Expr) -> list[Floats]:
+    """A figure for each lot of the recent wafers; then for more lots, if those wafers fill only a few."""
+    if residuals.is_empty():
+        return []
+    recent = _by_lot(residuals.tail(_RECENT_WAFERS), figure)
+    every_lot = _by_lot(residuals, figure)
+    return [recent, *(every_lot[-lots:] for lots in _LONGER_WINDOWS if lots > len(recent))]
+
+
+def _by_lot(residuals: pl.DataFrame, figure: pl.Expr) -> Floats:
+    return residuals.group_by("lot", maintain_order=True).agg(figure=figure)["figure"].to_numpy()
+
+
+def _first(findings: Iterable[list[Alarm]]) -> list[Alarm]:
+    return next((alarms for alarms in findings if alarms), [])
 
 
 def _is_clear(excess_by_lot: Floats, *, at_least: float, spread: float) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import MeasurementLimits
+from hcm_monitor.calibration.restating import is_restatable, restated_half_width, restated_sigma
 from hcm_monitor.method.metrics import site_mean
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import context_columns
@@ -17,11 +18,11 @@ def grouping_columns(profile: Profile) -> dict[str, str]:
 
 def residuals_of(view: MeasurementView, limits: MeasurementLimits) -> pl.DataFrame:
     """One row per wafer, oldest first. A class has only `error` and `error_over_u`."""
-    # Alarms go by the predictions before feedback, which would otherwise hide a drift.
-    widen = view.widen[:, None]
+    # Alarms go by today's calibration, and by the predictions before feedback, which would hide a drift.
     raw_residual = view.residual + view.shift[:, None]
-    raw_covered = np.where(np.isnan(raw_residual), np.nan, np.abs(raw_residual) <= view.half_width / widen)
-    raw_sigmas = raw_residual * widen / view.sigma[:, None]
+    is_inside = np.abs(raw_residual) <= restated_half_width(view, limits)
+    raw_covered = np.where(np.isnan(raw_residual), np.nan, is_inside)
+    raw_sigmas = raw_residual / restated_sigma(view, limits)[:, None]
     figures = {
         "error": view.error,
         "error_over_u": view.error / np.maximum(view.u, limits.u_floor),
@@ -34,5 +35,5 @@ def residuals_of(view: MeasurementView, limits: MeasurementLimits) -> pl.DataFra
     ours = context_columns(view.profile)
     context = [pl.col(ours[name]).alias(column) for name, column in grouping_columns(view.profile).items()]
     day = pl.coalesce(pl.col("time").dt.date(), pl.col("issued_at").dt.date())
-    table = view.table.select("lot", "chance", *context, day=day)
+    table = view.table.select("lot", "chance", "issued_at", *context, day=day, restatable=is_restatable(view))
     return table.with_columns(pl.Series(name, values, nan_to_null=True) for name, values in figures.items())

@@ -1,0 +1,101 @@
+"""What feedback, health and the verdicts make of measured errors."""
+
+import json
+import re
+
+import polars as pl
+import pytest
+from lines import TARGETS, changed, quick_profile
+
+import hcm_monitor
+from hcm_monitor.sample.line import SITE_NAMES, simulate
+
+
+def noisy(lots, first_lot, factor=1.8):
+    """Every wafer is measured, and the noise in warp has grown by `factor`."""
+    line = simulate(lots, seed=5, first_lot=first_lot, measured=1)
+    best = line.truth["best_warp"]
+    return line.logs.with_columns(warp=best + factor * (line.truth["warp"] - best))
+
+
+def coverage(result, logs):
+    wafers = result.wafers()
+    return logs["warp"].is_between(wafers["lower_warp"], wafers["upper_warp"]).mean()
+
+
+@pytest.fixture
+def score(own_model, tmp_path):
+    folders = {"model": own_model, "out": tmp_path / "run", "history": tmp_path / "history"}
+    return lambda logs, **options: hcm_monitor.score(
+        logs, **folders | {"report": False, "overwrite": True} | options
+    )
+
+
+def as_format_1(history):
+    for path in history.glob("runs/*/predictions.parquet"):
+        old = pl.read_parquet(path).select(pl.exclude("^raw_sigma_.*$"))
+        old.with_columns(pl.col("issued_at") - pl.duration(days=1)).write_parquet(path)
+
+
+def test_calibrating_again_does_not_widen_twice_and_clears_the_verdict(score, own_model):
+    measured = noisy(100, 100)
+    assert score(measured).record.health.verdict == "recalibrate"
+    hcm_monitor.calibrate(measured, model=own_model)
+    logs = noisy(20, 200)
+    result = score(logs.drop(TARGETS))
+    assert coverage(result, logs) == pytest.approx(0.9, abs=0.04)
+    assert result.record.health.verdict == "healthy"
+
+
+def test_a_calibration_that_only_changes_specs_keeps_the_feedback(score, own_model):
+    score(noisy(20, 100))
+    before = score(noisy(8, 200).drop(TARGETS)).wafers()["widen_warp"].mean()
+    profile = quick_profile()
+    profile["measurements"]["warp"]["spec"] = {"upper": 40}
+    hcm_monitor.calibrate(model=own_model, profile=profile)
+    renamed = noisy(8, 200).drop(TARGETS).with_columns(pl.col("lot_id") + "b")
+    assert before > 1.4
+    assert score(renamed).wafers()["widen_warp"].mean() == pytest.approx(before)
+
+
+@pytest.mark.parametrize(("calibrated_at", "is_used"), [("2000-01-01T00:00:00+00:00", True), (None, False)])
+def test_rows_of_format_1_count_only_under_the_calibration_that_issued_them(
+    score, own_model, tmp_path, calibrated_at, is_used
+):
+    score(noisy(100, 100))
+    as_format_1(tmp_path / "history")
+    if calibrated_at:
+        path = own_model / "calibration.json"
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"calibrated_at": calibrated_at}))
+    result = score(noisy(4, 200).drop(TARGETS))
+    widen = result.wafers()["widen_warp"]
+    assert widen.mean() > 1.4 if is_used else set(widen) == {1}
+    assert result.record.health.verdict == ("recalibrate" if is_used else "healthy")
+
+
+@pytest.mark.parametrize("measured_a_lot", [25, 3, 1])
+@pytest.mark.parametrize(("factor", "is_healthy"), [(1, True), (2.1, False)])
+def test_a_hundred_lots_with_twice_the_error_are_not_healthy(score, measured_a_lot, factor, is_healthy):
+    logs = noisy(100, 100, factor).filter(pl.col("wafer_id").cast(int) <= measured_a_lot)
+    health = score(logs, history=None).record.health
+    assert (health.verdict == "healthy") == is_healthy
+
+
+def test_one_site_far_outside_its_interval_is_mispredicted_and_named(score, own_model, night):
+    """Among many sites the RMS hides it. With 13, a lax limit on the RMS does the same."""
+    path = own_model / "calibration.json"
+    calibration = json.loads(path.read_bytes())
+    calibration["measurements"]["thickness"]["error_ratio"] = 100
+    path.write_text(json.dumps(calibration))
+
+    logs = night.head(25).with_columns(pl.lit(None, pl.Float64).alias(name) for name in TARGETS)
+    issued = score(logs, history=None).wafers()
+    for row, half_widths in enumerate([7, 9]):
+        wafer = issued.row(row, named=True)
+        values = {name: wafer[f"pred_{name}"] for name in SITE_NAMES}
+        values["thk_07"] -= half_widths * (wafer["upper_thk_07"] - wafer["pred_thk_07"])
+        logs = changed(logs, row, **values)
+    result = score(logs, history=None, report=True)
+    assert result.wafers()["reasons"].list.contains("mispredicted:thickness").arg_true().to_list() == [1]
+    sentence = r"Wafer 02 measured \S+ µm at thk_07, far outside its interval of \S+ to \S+ µm\."
+    assert re.search(sentence, result.report.read_text(encoding="utf-8"))
