@@ -12,10 +12,11 @@ from hcm_monitor.calibration.procedure import calibrate_table
 from hcm_monitor.calibration.record import Calibration, save_calibration
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
-from hcm_monitor.logs import KEY, Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
+from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
 from hcm_monitor.model.facts import WildValue
 from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.model.saved import SavedModel, load_model
+from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.reporting import write_card
 from hcm_monitor.storage.folders import check_replaceable, staged
@@ -118,7 +119,7 @@ def calibrate(
     """Set thresholds and intervals, from the model's own unseen lots or from new logs."""
     saved = load_model(Path(model))
     base = base_profile(saved, None if profile is None else load_profile(profile))
-    settings = with_options(base, percentile, per, tolerance)
+    settings = with_options(base.profile, percentile, per, tolerance)
     if logs is None and metrology is not None:
         raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
     if logs is None:
@@ -126,13 +127,14 @@ def calibrate(
     else:
         with connect(scheduler) as runner:
             wafers, _, account = read_logs(
-                logs, saved.model.profile, metrology=metrology, scoring=True, runner=runner, progress=progress
+                logs, settings, metrology=metrology, scoring=True, runner=runner, progress=progress
             )
-        table = _as_unseen(saved, wafers, account)
+        table = _as_unseen(saved, settings, wafers, account)
     calibration = calibrate_table(
         table,
         profile=settings,
-        base_profile=base,
+        base_profile=base.profile,
+        notes=base.notes,
         excluded_lots=exclude_lots,
         source="training" if logs is None else "logs",
         weights_hash=saved.weights_hash,
@@ -141,14 +143,14 @@ def calibrate(
     return CalibrateResult(saved.folder, write_card(saved, calibration), calibration)
 
 
-def _as_unseen(saved: SavedModel, wafers: Wafers, account: Account) -> pl.DataFrame:
+def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Account) -> pl.DataFrame:
     if account.absent:
         raise HcmError(
             f"The logs lack {account.absent[0]!r}, which the model uses.",
             "Calibrate on complete logs.",
             account.files[0] if account.files else None,
         )
-    seen = wafers.ids.join(saved.unseen(), KEY, how="semi")
+    seen = wafers.ids.join(saved.unseen(), profile.columns.identity, how="semi")
     if seen.height:
         raise HcmError(
             f"The model was trained on {seen.height:,} of these wafers, "

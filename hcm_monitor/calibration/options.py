@@ -1,39 +1,110 @@
 """The profile that a calibration follows: the model's own, changed by `--profile` and the other options."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from hcm_monitor.calibration.record import load_calibration
+from hcm_monitor.calibration.expanding import expand_like, placed_sites
+from hcm_monitor.calibration.keys import Key, Rule, first_difference, settings_of
+from hcm_monitor.calibration.record import calibration_path, load_calibration
 from hcm_monitor.errors import HcmError, UsageError
+from hcm_monitor.logs.names import some
 from hcm_monitor.model.saved import SavedModel
-from hcm_monitor.profile import Profile
+from hcm_monitor.profile import Profile, fold
 from hcm_monitor.storage.migrations import JsonObject
 
 
-def base_profile(saved: SavedModel, given: Profile | None) -> Profile:
-    """Specs from an earlier `--profile` stay until another is given."""
+@dataclass(frozen=True)
+class BaseProfile:
+    """Before the command line's other options."""
+
+    profile: Profile
+    notes: list[str]  # on the keys that were given and have no effect
+
+
+def base_profile(saved: SavedModel, given: Profile | None) -> BaseProfile:
+    """The keys of an earlier `--profile` stay until another is given."""
+    trained = saved.model.profile
     if given is not None:
-        return _with_limits(saved.model.profile, given)
-    try:
-        return load_calibration(saved).base_profile or saved.model.profile
-    except HcmError:
-        return saved.model.profile
+        _check_measurements(trained, given)
+        expanded = expand_like(trained, given)
+        notes = _check_fixed_keys(saved, expanded)
+        return BaseProfile(_with_taken_keys(trained, expanded), notes)
+    if not calibration_path(saved).exists():
+        return BaseProfile(trained, notes=[])
+    earlier = load_calibration(saved)
+    return BaseProfile(earlier.base_profile or earlier.profile, notes=[])
 
 
-def _with_limits(trained: Profile, new: Profile) -> Profile:
-    """The trained profile with the specs, tolerances, units and promise of `new`."""
-    if set(new.measurements) != set(trained.measurements):
+def _check_measurements(trained: Profile, given: Profile) -> None:
+    if set(given.measurements) != set(trained.measurements):
         raise HcmError(
-            f"The profile measures {', '.join(new.measurements)}, "
-            f"but the model {', '.join(trained.measurements)}.",
-            "Only specs, tolerances and calibration can change without training again.",
+            f"The profile's measurements are {', '.join(given.measurements)}, "
+            f"but the model's are {', '.join(trained.measurements)}.",
+            "To change them, train again.",
         )
+
+
+def _check_fixed_keys(saved: SavedModel, given: Profile) -> list[str]:
+    """Refuse a change that needs training, and return a note for each that may pass."""
+    trained = settings_of(saved.model.profile)
+    notes = []
+    # A measurement's columns go first, since a change in them also changes what a pattern of inputs matches.
+    for key, setting in sorted(settings_of(given).items(), key=lambda item: item[0] == ("inputs",)):
+        if setting.rule is Rule.TAKEN or (setting.rule is not Rule.FIXED and not setting.is_given):
+            continue
+        changed = first_difference(key, trained[key].value, setting.value)
+        if changed is None:
+            continue
+        text = f"{'.'.join(changed)} differs from training{_how(trained[key].value, setting.value)}."
+        if setting.rule is not Rule.NOTED and not _is_set_by_backtest(key, saved):
+            raise HcmError(text, "To change it, train again. Otherwise put it back as model.json has it.")
+        notes.append(f"{text} That has no effect until you train again.")
+    return notes
+
+
+def _is_set_by_backtest(key: Key, saved: SavedModel) -> bool:
+    """A backtest trains for its own --delay and --measure-share, whatever the profile says."""
+    return key[0] == "earlier_metrology" and (saved.folder.resolve().parent / "backtest.json").is_file()
+
+
+def _how(trained: object, given: object) -> str:
+    """The end of a sentence about two values that differ. Empty for whole sections."""
+    if isinstance(trained, tuple) and isinstance(given, tuple):
+        changes = {"adds": _only_in(given, trained), "lacks": _only_in(trained, given)}
+        words = [f"{verb} {some(names)}" for verb, names in changes.items() if names]
+        return f": it {' and '.join(words)}" if words else " in its order"
+    if isinstance(trained, BaseModel | dict) or isinstance(given, BaseModel | dict):
+        return ""
+    return f": it is {_shown(given)}, and was {_shown(trained)}"
+
+
+def _only_in(names: tuple[str, ...], others: tuple[str, ...]) -> list[str]:
+    folded = {fold(name) for name in others}
+    return [name for name in names if fold(name) not in folded]
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else str(value)
+
+
+def _with_taken_keys(trained: Profile, given: Profile) -> Profile:
     plain = trained.model_dump()
-    plain["calibration"] = new.calibration.model_dump()
-    for name, measurement in new.measurements.items():
-        plain["measurements"][name] |= measurement.model_dump(include={"spec", "tolerance", "unit"})
+    for (*place, last), setting in settings_of(given).items():
+        if setting.rule is Rule.TAKEN:
+            _section_at(plain, place)[last] = setting.value
+    for name in trained.measurements:
+        plain["measurements"][name]["sites"] = placed_sites(trained, given, name)
+    if not given.route.last_step:  # training fills it in
+        plain["route"] = given.route.model_copy(update={"last_step": trained.route.last_step})
     return _validated(plain)
+
+
+def _section_at(plain: JsonObject, place: list[str]) -> JsonObject:
+    for key in place:
+        plain = plain[key]
+    return plain
 
 
 def with_options(
@@ -69,4 +140,5 @@ def _validated(plain: JsonObject) -> Profile:
     except ValidationError as error:
         first = error.errors()[0]
         keys = [str(part) for part in first["loc"] if not str(part).startswith("<")]  # not pydantic's tags
-        raise UsageError(f"{first['msg']}.", where=".".join(keys) or None) from None
+        cause = first["msg"].removeprefix("Value error, ")
+        raise UsageError(f"{cause}.", where=".".join(keys) or None) from None

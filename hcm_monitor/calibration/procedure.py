@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.cautions import tolerance_notes, unmatched_context_notes
 from hcm_monitor.calibration.promise import keep_promise
 from hcm_monitor.calibration.record import Calibration, Effect, MeasurementLimits, Points, Source, thresholds
 from hcm_monitor.errors import HcmError, UsageError
@@ -20,7 +21,6 @@ from hcm_monitor.table.views import MeasurementView
 _POINTS = 600
 _U_FLOOR = 0.25  # of the median u: error over u would explode where u happens to be near zero
 _PREDICTED_WELL = 0.99  # the share of healthy lots that have no mispredicted wafer
-_TOO_TIGHT = 0.2  # the share of wafers from which a tolerance gets a note
 
 
 def _without_lots(table: pl.DataFrame, lots: Sequence[str]) -> pl.DataFrame:
@@ -39,10 +39,12 @@ def calibrate_table(
     *,
     profile: Profile,
     base_profile: Profile,
+    notes: list[str],
     excluded_lots: Sequence[str],
     source: Source,
     weights_hash: str,
 ) -> Calibration:
+    notes = notes + unmatched_context_notes(table, profile)
     table = _without_lots(table, excluded_lots)
     promise = keep_promise(table, profile)
     views = [MeasurementView(table, profile, name) for name in profile.measurements]
@@ -70,7 +72,7 @@ def calibrate_table(
         flagged_lots=doubted_lots,
         setting_lots=promise.setting_lots,
         excluded_lots=list(excluded_lots),
-        notes=promise.notes + _tolerance_notes(views),
+        notes=promise.notes + tolerance_notes(views) + notes,
     )
 
 
@@ -102,7 +104,7 @@ def _limits(every_wafer: MeasurementView, threshold: float | None, doubted: Bool
         level_spread=max(float(np.sqrt(np.mean(level**2))), 1e-6),
         lot_share=_lot_share(level, lot),
         quality=assess(view),
-        outcome=_effect(view, doubted[~np.isnan(every_wafer.baseline)]),
+        outcome=_effect(view, threshold, doubted[~np.isnan(every_wafer.baseline)]),
         points=_points(view),
     )
 
@@ -120,12 +122,13 @@ def _lot_share(level: Floats, lot: Ints) -> float:
     return float(np.clip(covariance / variance, 0.05, 1))
 
 
-def _effect(view: MeasurementView, doubted: Bools) -> Effect:
+def _effect(view: MeasurementView, threshold: float | None, doubted: Bools) -> Effect:
+    uncertain = view.u > thresholds(view, threshold)
     undoubted = view.table.with_columns(view.error_series).filter(~doubted)
     error = view.error
     return Effect(
-        flagged_share=float(doubted.mean()),
-        flagged_error_share=defined(error[doubted].sum() / error.sum()) if error.any() else None,
+        flagged_share=float(uncertain.mean()),
+        flagged_error_share=defined(error[uncertain].sum() / error.sum()) if error.any() else None,
         unflagged_over_tolerance=count_misses(undoubted.lazy(), view.profile, view.name).share,
     )
 
@@ -137,13 +140,3 @@ def _points(view: MeasurementView) -> Points:
         return [float(f"{value:.4g}") for value in values[rows]]
 
     return Points(u=short(view.u), error=short(view.error))
-
-
-def _tolerance_notes(views: list[MeasurementView]) -> list[str]:
-    notes = []
-    for view in views:
-        share = np.mean(view.u > view.tolerance)
-        if share > _TOO_TIGHT:
-            text = f"The tolerance of {view.name} flags {share:.0%} of wafers"
-            notes.append(f"{text}: the model is seldom that accurate.")
-    return notes

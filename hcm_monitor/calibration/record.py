@@ -1,6 +1,8 @@
 """What `calibrate` decides, and calibration.json. The fields' names are the file's keys, and are public."""
 
+import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -38,9 +40,9 @@ class SettingLot(TypedDict):
 class Effect:
     """What the thresholds would have done to the measured calibration wafers."""
 
-    flagged_share: float  # uncertain or unfamiliar
+    flagged_share: float  # with this measurement's u over its threshold
     flagged_error_share: float | None  # chance would catch the flagged share
-    unflagged_over_tolerance: float | None
+    unflagged_over_tolerance: float | None  # of the wafers with no doubt of any kind
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,16 +93,32 @@ def thresholds(view: MeasurementView, percentile_limit: float | None) -> Floats:
     return np.where(np.isnan(view.tolerance), percentile_limit or np.inf, view.tolerance)
 
 
+def calibration_path(saved: SavedModel) -> Path:
+    return saved.folder / "calibration.json"
+
+
 def save_calibration(saved: SavedModel, calibration: Calibration) -> None:
-    write_json(saved.folder / "calibration.json", "calibration", to_json(calibration))
+    write_json(calibration_path(saved), "calibration", to_json(calibration))
 
 
 def load_calibration(saved: SavedModel) -> Calibration:
-    path = saved.folder / "calibration.json"
-    remedy = f"Run `hcm-monitor calibrate --model {saved.folder}`."
+    path = calibration_path(saved)
+    command = f"hcm-monitor calibrate --model {shlex.quote(str(saved.folder))}"
     if not path.is_file():
-        raise HcmError("This model is not calibrated.", remedy, saved.folder)
-    calibration = read_record(path, "calibration", Calibration, remedy)
+        raise HcmError("This model is not calibrated.", f"Run `{command}`.", saved.folder)
+    # The file may be the only record of the specs in force, so calibrating alone would not bring them back.
+    remedy = (
+        f"Restore it, or run `{command} --profile FILE` with your current profile. "
+        "To go back to the specs of training, delete it and calibrate."
+    )
+    try:
+        calibration = read_record(path, "calibration", Calibration, remedy)
+    except HcmError as error:
+        if "damaged" not in error.cause:  # a later release's file needs that release
+            raise
+        raise HcmError(error.cause, remedy, path) from None
     if calibration.weights_hash != saved.weights_hash:
         raise HcmError("This calibration belongs to other weights.", remedy, path)
+    if not set(calibration.measurements) == set(calibration.profile.measurements) == set(saved.model.targets):
+        raise HcmError("This file is damaged.", remedy, path)
     return calibration

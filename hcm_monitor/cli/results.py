@@ -102,6 +102,7 @@ def _thresholds(calibration: Calibration) -> Printout:
         ["measurement", "flag if u exceeds", "wafers flagged", "error in them", "unflagged, over tolerance"],
         rows,
     )
+    yield "  wafers flagged: by this measurement's u alone. unflagged: with no doubt of any kind."
     flagged = f"{calibration.flagged_lots:,} of the {counted(calibration.lots, 'lot')}"
     yield f"These thresholds would have flagged {flagged}. Those that set them:"
     rows = [

@@ -72,3 +72,27 @@ def test_specs_and_tolerances_by_product_need_no_training_and_stay(own_model, ni
     )
     assert found.sort("product").rows() == [("P1", 1, 1), ("P2", pytest.approx(0, abs=0.05), 0)]
     assert result.summary["unchecked"] == ["bow on product P2"]
+
+
+@pytest.mark.parametrize("fault", [0.7, 40])
+def test_one_lots_novelty_leaves_the_limits_on_u_alone_and_is_named(own_model, fault):
+    healthy = simulate(25, first_lot=100).logs
+    logs = healthy.with_columns(pl.col("dsp_motor_current") + fault * (pl.col("lot_id") == "L00105"))
+    before = hcm_monitor.calibrate(healthy, model=own_model).calibration
+    after = hcm_monitor.calibrate(logs, model=own_model).calibration
+    for name in ("ttv", "bow", "warp"):
+        assert after.measurements[name].threshold < 1.25 * before.measurements[name].threshold
+    assert after.setting_lots[0].items() >= {"lot": "L00105", "score": "novelty"}.items()
+    assert any("novelty" in note and "--exclude-lot L00105" in note for note in after.notes)
+    assert not any("L00105" in note for note in before.notes)
+
+
+def test_each_measurement_counts_only_the_wafers_that_it_flags(own_model):
+    unseen = pl.read_parquet(own_model / "unseen.parquet").drop_nulls("baseline_bow")
+    tolerance = {"bow": unseen["u_bow"].quantile(0.7), "warp": 100, "thickness": 0.1}
+    found = hcm_monitor.calibrate(model=own_model, tolerance=tolerance).calibration.measurements
+    error = (unseen["measured_bow"] - unseen["pred_bow"]).abs()
+    error_share = error.filter(unseen["u_bow"] > tolerance["bow"]).sum() / error.sum()
+    assert found["bow"].outcome.flagged_share == pytest.approx(0.3, abs=0.005)
+    assert found["bow"].outcome.flagged_error_share == pytest.approx(error_share)
+    assert (found["warp"].outcome.flagged_share, found["warp"].outcome.flagged_error_share) == (0, 0)

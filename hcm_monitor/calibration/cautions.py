@@ -1,0 +1,44 @@
+"""Notes on specs and tolerances that will not do what their author meant."""
+
+import difflib
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.profile import ByContext, Profile, fold
+from hcm_monitor.table.limits import deciding_column
+from hcm_monitor.table.views import MeasurementView
+
+_TOO_TIGHT = 0.2  # the share of wafers from which a tolerance gets a note
+
+
+def tolerance_notes(views: list[MeasurementView]) -> list[str]:
+    notes = []
+    for view in views:
+        share = np.mean(view.u > view.tolerance)
+        if share > _TOO_TIGHT:
+            text = f"The tolerance of {view.name} flags {share:.0%} of wafers"
+            notes.append(f"{text}: the model is seldom that accurate.")
+    return notes
+
+
+def unmatched_context_notes(table: pl.DataFrame, profile: Profile) -> list[str]:
+    """One for each spec or tolerance that is keyed by a context value which no wafer has."""
+    notes = []
+    for name, measurement in profile.measurements.items():
+        settings: dict[str, object] = {"spec": measurement.spec, "tolerance": measurement.tolerance}
+        for key, setting in settings.items():
+            if not isinstance(setting, ByContext):
+                continue
+            seen = table[deciding_column(setting, profile)].drop_nulls().unique().sort().to_list()
+            unmatched = [_with_nearest(value, seen) for value in setting.values if value not in seen]
+            if unmatched:
+                text = f"The {key} of {name} names a {setting.by} that no calibration wafer has"
+                notes.append(f"{text}: {', '.join(unmatched)}.")
+    return notes
+
+
+def _with_nearest(value: str, seen: list[str]) -> str:
+    spelled = {fold(other): other for other in seen}
+    nearest = difflib.get_close_matches(fold(value), spelled, n=1, cutoff=0)
+    return f"{value!r} (the nearest is {spelled[nearest[0]]!r})" if nearest else repr(value)
