@@ -33,7 +33,7 @@ class Fab:
         return ["score", str(self.root / "logs"), "--no-report", *(f"--{k}={v}" for k, v in options.items())]
 
     def table(self, pattern):
-        return pl.read_parquet(sorted(self.root.glob(pattern)))
+        return pl.concat(map(pl.read_parquet, sorted(self.root.glob(pattern))), how="diagonal")
 
     def issued(self):
         return self.table("history/runs/*/predictions.parquet")

@@ -30,7 +30,7 @@ def unmatched_context_notes(table: pl.DataFrame, profile: Profile) -> list[str]:
         for key, setting in settings.items():
             if not isinstance(setting, ByContext):
                 continue
-            seen = table[deciding_column(setting, profile)].drop_nulls().unique().sort().to_list()
+            seen = table[deciding_column(setting.by, profile)].drop_nulls().unique().sort().to_list()
             unmatched = [_with_nearest(value, seen) for value in setting.values if value not in seen]
             if unmatched:
                 text = f"The {key} of {name} names a {setting.by} that no calibration wafer has"

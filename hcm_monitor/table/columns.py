@@ -1,7 +1,7 @@
 """The name of every column of the wafer table. No other module builds one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -20,11 +20,24 @@ _OF_LOTS = ["wafers", "flagged_wafers", "unscored_wafers", "first_time", "last_t
 _OF_HISTORY = ["model", "run", "issued_at", "priority", "why", "chosen", "chance", "fingerprint"]
 _WORKING = ["row", "reason", "day", "was", UNPRECEDENTED]
 _FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
+# Never add to these: it would rename a column in users' files. `*` and `^` start a pattern in polars.
+_RESERVED_STARTS: tuple[str, ...] = (
+    "*",
+    "^",
+    "context_",
+    "u_",
+    "sigma_",
+    "error_",
+    "threshold_",
+    "max_error_",
+    "widen_",
+)
+_RESERVED_STARTS += ("shift_", "offered_", "baseline_", "pred_", "lower_", "upper_", "measured_")
 
 
 @dataclass(frozen=True)
 class MeasurementColumns:
-    """The columns of one measurement. Each field's name is also their prefix in users' files."""
+    """The columns of one measurement."""
 
     u: str
     sigma: str
@@ -94,15 +107,13 @@ def _gauges(profile: Profile) -> dict[str, str]:
 
 def context_columns(profile: Profile) -> dict[str, str]:
     """Each context column's name in our tables: its own, unless that is taken."""
-    return {name: f"context_{name}" if _is_taken(name) else name for name in profile.columns.context}
+    return {name: f"context_{name}" if _is_taken(name, profile) else name for name in profile.columns.context}
 
 
-_PREFIXES = ("context_", *(f"{field.name}_" for field in fields(MeasurementColumns)))
-_PATTERN_STARTS = ("*", "^")  # to polars
-
-
-def _is_taken(name: str) -> bool:
-    return name in _FIXED or name.startswith(_PREFIXES + _PATTERN_STARTS)
+def _is_taken(name: str, profile: Profile) -> bool:
+    if name in _FIXED or name.startswith(_RESERVED_STARTS):
+        return True
+    return any(name in vars(columns).values() for columns in each_measurement(profile))
 
 
 def public_columns(profile: Profile) -> list[str]:

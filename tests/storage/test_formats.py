@@ -39,6 +39,31 @@ def test_a_stored_history_knows_its_wafers_and_takes_a_late_measurement(frozen):
     assert result.wafers().select("wafer", "updated", "measured_bow").rows() == [("02", True, 99)]
 
 
+def test_a_stored_history_takes_a_result_for_a_wafer_whose_log_is_gone(frozen):
+    folders = {name: frozen / name for name in ("model", "history")}
+    before = pl.read_parquet(frozen / "run/wafers.parquet").row(1, named=True)
+    for run, (column, value) in enumerate({"bow": 99.0, "thk_01": 700.0}.items()):
+        late = pl.DataFrame({"lot_id": ["L00007"], "wafer_id": ["02"], column: [value]})
+        result = hcm_monitor.score([], metrology=late, out=frozen / f"run {run}", **folders)
+        assert result.record.blind_spots == [] or column == "thk_01"  # its other site is not there
+    wafer = result.wafers().row(0, named=True)
+    assert (wafer["measured_bow"], wafer["measured_thk_01"]) == (99, 700)
+    assert (wafer["measured_warp"], wafer["pred_bow"]) == (
+        before["measured_warp"],
+        pytest.approx(before["pred_bow"]),
+    )
+    assert result.lots()["wafers"].item() == 6
+
+
+def test_a_damaged_folder_can_be_overwritten(frozen):
+    summary = frozen / "run/summary.json"
+    summary.write_text(json.dumps(json.loads(summary.read_bytes()) | {"counts": None}))
+    result = hcm_monitor.score(
+        frozen / "night.parquet", model=frozen / "model", out=frozen / "run", overwrite=True
+    )
+    assert result.record.counts.wafers == 6
+
+
 def keys_of(value, path=""):
     if isinstance(value, list):
         return {key for item in value for key in keys_of(item, path)}

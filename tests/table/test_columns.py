@@ -14,7 +14,8 @@ def test_no_column_that_we_write_can_be_taken_by_a_context(model, night, tmp_pat
         model / "unseen.parquet",
     ]
     ours = {name for path in tables for name in pl.read_parquet_schema(path)} - {"tool", "product"}
-    settings = quick_profile(["warp"])
+    settings = quick_profile()
+    del settings["measurements"]["bow"]["spec"]
     settings["columns"]["context"] = sorted(ours)
     assert len(ours) > 100
     assert ours.isdisjoint(context_columns(load_profile(settings)).values())

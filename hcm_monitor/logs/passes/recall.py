@@ -56,6 +56,7 @@ class Recalled:
     rows: pl.DataFrame  # all that stand, with `arrived`, `tonight`, and `fresh` if never seen before
     earlier: pl.DataFrame  # the same as of last night
     news: pl.DataFrame  # the facts to add
+    readings: pl.DataFrame  # which file told of which wafer, with `tonight` and `fresh`
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Recaller:
             rows=_ranked(self._standing(rows, schema), schema).select(kept),
             earlier=_ranked(earlier, schema).select(name for name in kept if name != "tonight"),
             news=news.sort("row").select(*FACT_SCHEMA, *values),
+            readings=rows.select("source", *self.identity, "tonight", "fresh"),
         )
 
     def _as_facts(self, rows: pl.DataFrame) -> pl.DataFrame:

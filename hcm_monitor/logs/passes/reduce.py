@@ -68,7 +68,7 @@ class BucketReducer:
     def _derive_with_history(
         self, recaller: Recaller, tonight: Rows, reduced: Reduced
     ) -> tuple[Joined, pl.Series]:
-        """Also says of each logged wafer whether tonight's rows made it, or changed its inputs."""
+        """Also says of each logged wafer whether it was revised."""
         recalled = self._recall(recaller, tonight)
         news = {table.schema: each.news for table, each in recalled.items() if each.news.height}
         reduced.facts = dict(zip(news, park(news.values(), self.folder), strict=True))
@@ -77,25 +77,35 @@ class BucketReducer:
                 name for name in per_wafer_columns(each.earlier.columns) if each.earlier[name].count()
             ]
             reduced.counts.recalled_columns.update(map(without_prefix, supplied))
-
         rows = {table: each.rows for table, each in recalled.items()}
         joined = derive(rows, self.profile, may_wait=self.may_wait, set_aside=reduced.counts.set_aside)
-        now = joined.logged
-        fresh_ids = now.filter("fresh").select(recaller.identity)
+        steps = {table: each for table, each in recalled.items() if not table.schema.metrology}
+        return joined, self._is_revised(joined.logged, steps, recaller)
+
+    def _is_revised(
+        self, wafers: pl.DataFrame, steps: dict[Table, Recalled], recaller: Recaller
+    ) -> pl.Series:
+        """Whether tonight's rows made each wafer or changed its inputs. Reading more columns does not."""
+        identity = recaller.identity
+        with_fresh_rows = wafers.filter("fresh").select(identity)
         earlier = {
-            table: each.earlier.join(fresh_ids, recaller.identity, how="semi")
-            for table, each in recalled.items()
-            if not table.schema.metrology
+            table: each.earlier.join(with_fresh_rows, identity, how="semi") for table, each in steps.items()
         }
-        if not any(
-            of_table.height for table, of_table in earlier.items() if table.is_last_step or not self.may_wait
-        ):
-            return joined, now["fresh"]
+        if not any(rows.height for table, rows in earlier.items() if table.is_last_step or not self.may_wait):
+            return wafers["fresh"]
         before = derive(earlier, self.profile, may_wait=self.may_wait, set_aside=Counter()).logged
-        compared = {per_wafer_name(name) for name in recaller.past.inputs} & set(now.columns)
-        both = pl.concat([before, now], how="diagonal").select(*KEY, "time", *sorted(compared)).hash_rows()
-        is_as_before = both.tail(now.height).is_in(both.head(before.height).implode())
-        return joined, now["fresh"] & ~is_as_before
+        read_then = set(map(per_wafer_name, recaller.past.inputs))
+        compared = sorted(read_then & set(wafers.columns))
+        both = pl.concat([before, wafers], how="diagonal").select(*KEY, "time", *compared).hash_rows()
+        differs = ~both.tail(wafers.height).is_in(both.head(before.height).implode())
+
+        if not read_then.issuperset(map(per_wafer_name, self.profile.inputs)):
+            # A row may have only inputs that were not read then. It is news if its file is new to the wafer.
+            readings = pl.concat(each.readings for each in steps.values())
+            first_told = readings.filter(pl.col("tonight").all().over("source", *identity), "fresh")
+            told = first_told.select(pl.struct(identity)).to_series()
+            differs |= wafers.select(pl.struct(identity).is_in(told.implode())).to_series()
+        return wafers["fresh"] & differs
 
     def _recall(self, recaller: Recaller, tonight: Rows) -> dict[Table, Recalled]:
         ids = pl.concat([_NO_ROWS.to_frame().select(KEY), *(rows.select(KEY) for rows in tonight.values())])

@@ -1,0 +1,164 @@
+"""Night after night with a history: false blind spots, the cost of a night, and the history's size.
+
+python benchmarks/nights.py [--nights 365] [--seeds 1] [--data DIR]
+
+The simulated fab is drafted with `init` from its raw tables. With --data, real streams are replayed too.
+"""
+
+import argparse
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from tables import markdown
+
+import hcm_monitor
+from hcm_monitor.sample.fab import simulate_fab
+
+TRAINING_DAYS = 20
+QUICK = {"steps": 300}  # neither blind spots nor the cost of a night depend on how long a model trained
+REPEATS = 5
+
+
+def sources(root):
+    return {"logs": root / "logs", "metrology": root / "metrology"}
+
+
+def score(root, night, **options):
+    folders = {"model": root / "model", "history": root / "history", "out": root / "runs" / str(night)}
+    return hcm_monitor.score(**sources(root), **folders, capacity=60, **options)
+
+
+def command_seconds(root, history):
+    """CPU time of one night as cron runs it, with its report. The history is put back afterwards."""
+    before = set(history.glob("*/*"))
+    words = ["score", root / "logs", "--metrology", root / "metrology", "--model", root / "model"]
+    words += ["--history", history, "--out", root / "timed", "--overwrite", "--capacity", "60"]
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([sys.executable, "-m", "hcm_monitor", *words], check=True, capture_output=True)
+    now = resource.getrusage(resource.RUSAGE_CHILDREN)
+    undo(history, before)
+    return now.ru_utime + now.ru_stime - used.ru_utime - used.ru_stime
+
+
+def call_seconds(root, history):
+    """The same from Python, so without the cost of starting."""
+    before = set(history.glob("*/*"))
+    start = time.process_time()
+    score(root, "timed", overwrite=True)
+    seconds = time.process_time() - start
+    undo(history, before)
+    return seconds
+
+
+def undo(history, before):
+    for path in set(history.glob("*/*")) - before:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+
+
+def simulated(root, nights, seed, timed):
+    fab = simulate_fab(TRAINING_DAYS + nights, seed)
+    for day in range(TRAINING_DAYS):
+        fab.write_day(day, root)
+    profile = hcm_monitor.init(target=["thk_*", "bow", "warp"], **sources(root)).profile.model_dump()
+    profile["training"] |= QUICK
+    profile["measurements"]["thk"]["spec"] = {"lower": 773, "upper": 776.5}
+    hcm_monitor.train(profile=profile, model=root / "model", **sources(root))
+    hcm_monitor.calibrate(model=root / "model")
+    score(root, 0, report=False)  # the backlog, which is the training wafers and is named so
+
+    results = []
+    costs = []
+    for night in range(1, nights + 1):
+        fab.write_day(TRAINING_DAYS + night - 1, root)
+        if night in timed:
+            times = [
+                [how(root, root / "history") for _ in range(REPEATS)]
+                for how in (command_seconds, call_seconds)
+            ]
+            costs.append((night, *np.min(times, axis=1)))
+        results.append(score(root, night, report=False).record)
+        shutil.rmtree(root / "runs")
+    kinds = Counter(spot.kind for result in results for spot in result.blind_spots)
+    print(
+        f"Simulated fab, seed {seed}: {nights} nights, {sum(r.counts.wafers for r in results):,} wafers, "
+        f"{sum(r.counts.unscored for r in results)} unscored, "
+        f"{sum(r.outcome in ('failed', 'empty') for r in results)} nights failed or empty, "
+        f"{sum(bool(r.blind_spots) for r in results)} with a blind spot {dict(kinds)}. "
+        f"History: {megabytes(root / 'history'):.0f} MB, beside {megabytes(root / 'logs'):.0f} MB of logs."
+    )
+    if costs:
+        table = pl.DataFrame(costs, ["night", "command s", "call s"], orient="row")
+        ratios = (pl.col("^.* s$") / pl.col("^.* s$").first()).name.suffix(" ÷ first")
+        print(markdown(table.with_columns(ratios)))
+
+
+def real(root, path):
+    """Train on the first half, then score a day at a time, with a fifth of the results a day late."""
+    rows = pl.read_parquet(path).sort("time")
+    targets = [name for name in rows.columns if name.startswith("y")]
+    context = [name for name in rows.columns if name == "context"]
+    profile = {
+        "columns": {"lot": "lot", "wafer": "wafer", "time": "time", "context": context},
+        "inputs": ["x_*"],
+        "measurements": {"y": {"columns": targets}},
+        "training": QUICK,
+    }
+    days = rows.with_columns(day=pl.col("time").min().over("lot").dt.date())
+    middle = days["day"].sort()[rows.height // 2]
+    hcm_monitor.train(rows.filter(days["day"] < middle), profile=profile, model=root / "model")
+    hcm_monitor.calibrate(model=root / "model")
+    days = days.filter(pl.col("day") >= middle)
+    measured = days.gather_every(5).select("lot", "wafer", *targets, day=pl.col("day") + timedelta(days=1))
+    nights = days["day"].unique().sort()
+    texts = {}
+    blind = Counter()
+    for night in nights:
+        result = hcm_monitor.score(
+            days.filter(day=night).drop("day", *targets),
+            metrology=measured.filter(pl.col("day") <= night).drop("day"),
+            model=root / "model",
+            history=root / "history",
+            out=root / "run",
+            overwrite=True,
+            report=False,
+        )
+        measured = measured.filter(pl.col("day") > night)
+        blind.update(
+            {spot.kind for spot in result.record.blind_spots}
+            | ({"any"} if result.record.blind_spots else set())
+        )
+        texts |= {spot.text: night for spot in result.record.blind_spots}
+    print(f"{path.stem}: {len(nights)} nights; with a blind spot: {dict(blind)}")
+    for text, night in list(texts.items())[:12]:
+        print(f"  {night}: {text}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nights", type=int, default=365)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--data", type=Path)
+    args = parser.parse_args()
+    for seed in range(args.seeds):
+        with tempfile.TemporaryDirectory() as root:
+            simulated(Path(root), args.nights, seed, timed={10, args.nights} if seed == 0 else set())
+    for path in sorted(args.data.glob("streams/*.parquet")) if args.data else []:
+        with tempfile.TemporaryDirectory() as root:
+            real(Path(root), path)
+
+
+if __name__ == "__main__":
+    main()
