@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from typing import get_args
 
 import duckdb
 import polars as pl
@@ -11,6 +12,7 @@ from polars.testing import assert_frame_equal
 import hcm_monitor
 from hcm_monitor.cli import app
 from hcm_monitor.cli.commands import spread_targets
+from hcm_monitor.nightly.blind_spots.spot import BlindKind
 from hcm_monitor.sample import line
 
 ROOT = Path(__file__).parents[1]
@@ -53,11 +55,18 @@ def test_the_manuals_sql_gives_each_measured_wafer_once_with_its_latest_values(
     hcm_monitor.score(first, model=model, out="a", history="history", report=False)
     corrected = changed(first, 0, bow=40.0, incoming_bow=9.0)
     updated = hcm_monitor.score(corrected, model=model, out="b", history="history", report=False).wafers()
-    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/nightly.md").read_text(encoding="utf-8"), re.S)
+    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/history.md").read_text(encoding="utf-8"), re.S)
     rows = duckdb.connect().sql(query).pl()
     assert rows.height == corrected["bow"].count()
     columns = ["lot", "wafer", "pred_bow", "measured_bow"]
     assert rows.select(columns).row(0) == updated.select(columns).row(0)
+
+
+def test_the_manual_lists_every_kind_of_blind_spot():
+    manual = (ROOT / "docs/outputs.md").read_text(encoding="utf-8")
+    section = manual[manual.index("## Blind spots") : manual.index("## The run folder")]
+    first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == set(get_args(BlindKind))
 
 
 def test_the_sample_in_the_repository_is_the_simulators(tmp_path):

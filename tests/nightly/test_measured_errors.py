@@ -35,6 +35,8 @@ def as_format_1(history):
     for path in history.glob("runs/*/predictions.parquet"):
         old = pl.read_parquet(path).select(pl.exclude("^raw_sigma_.*$"))
         old.with_columns(pl.col("issued_at") - pl.duration(days=1)).write_parquet(path)
+        record = path.with_name("run.json")
+        record.write_text(json.dumps(json.loads(record.read_bytes()) | {"format_version": 1}))
 
 
 def test_calibrating_again_does_not_widen_twice_and_clears_the_verdict(score, own_model):

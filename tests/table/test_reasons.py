@@ -10,7 +10,7 @@ from hcm_monitor.table.reasons import Reason
 
 def test_the_manual_lists_every_reason_worst_first_with_its_words():
     manual = (Path(__file__).parents[2] / "docs/outputs.md").read_text(encoding="utf-8")
-    section = manual[manual.index("## What a flag means") : manual.index("## The run folder")]
+    section = manual[manual.index("## What a flag means") : manual.index("## Blind spots")]
     rows = re.findall(r"^\| `(\S+)` \| (.+?) \| (yes )?\|", section, re.M)
     labels = [label for label, _, _ in rows]
     assert {reasons.reason_of(label) for label in labels} == set(Reason)
