@@ -26,6 +26,7 @@ from hcm_monitor.sample.fab import simulate_fab
 TRAINING_DAYS = 20
 QUICK = {"steps": 300}  # neither blind spots nor the cost of a night depend on how long a model trained
 REPEATS = 5
+EARLY_NIGHT = 10
 
 
 def sources(root):
@@ -37,8 +38,9 @@ def score(root, night, **options):
     return hcm_monitor.score(**sources(root), **folders, capacity=60, **options)
 
 
-def command_seconds(root, history):
+def command_seconds(root):
     """CPU time of one night as cron runs it, with its report. The history is put back afterwards."""
+    history = root / "history"
     before = set(history.glob("*/*"))
     words = ["score", root / "logs", "--metrology", root / "metrology", "--model", root / "model"]
     words += ["--history", history, "--out", root / "timed", "--overwrite", "--capacity", "60"]
@@ -49,8 +51,9 @@ def command_seconds(root, history):
     return now.ru_utime + now.ru_stime - used.ru_utime - used.ru_stime
 
 
-def call_seconds(root, history):
+def call_seconds(root):
     """The same from Python, so without the cost of starting."""
+    history = root / "history"
     before = set(history.glob("*/*"))
     start = time.process_time()
     score(root, "timed", overwrite=True)
@@ -68,8 +71,9 @@ def megabytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
-def simulated(root, nights, seed, timed):
-    fab = simulate_fab(TRAINING_DAYS + nights, seed)
+def run_line(root, nights, seed):
+    """The summaries of so many nights. The next night's files are left waiting."""
+    fab = simulate_fab(TRAINING_DAYS + nights + 1, seed)
     for day in range(TRAINING_DAYS):
         fab.write_day(day, root)
     profile = hcm_monitor.init(target=["thk_*", "bow", "warp"], **sources(root)).profile.model_dump()
@@ -80,17 +84,16 @@ def simulated(root, nights, seed, timed):
     score(root, 0, report=False)  # the backlog, which is the training wafers and is named so
 
     results = []
-    costs = []
     for night in range(1, nights + 1):
         fab.write_day(TRAINING_DAYS + night - 1, root)
-        if night in timed:
-            times = [
-                [how(root, root / "history") for _ in range(REPEATS)]
-                for how in (command_seconds, call_seconds)
-            ]
-            costs.append((night, *np.min(times, axis=1)))
         results.append(score(root, night, report=False).record)
         shutil.rmtree(root / "runs")
+    fab.write_day(TRAINING_DAYS + nights, root)
+    return results
+
+
+def simulated(root, nights, seed):
+    results = run_line(root, nights, seed)
     kinds = Counter(spot.kind for result in results for spot in result.blind_spots)
     print(
         f"Simulated fab, seed {seed}: {nights} nights, {sum(r.counts.wafers for r in results):,} wafers, "
@@ -99,10 +102,14 @@ def simulated(root, nights, seed, timed):
         f"{sum(bool(r.blind_spots) for r in results)} with a blind spot {dict(kinds)}. "
         f"History: {megabytes(root / 'history'):.0f} MB, beside {megabytes(root / 'logs'):.0f} MB of logs."
     )
-    if costs:
-        table = pl.DataFrame(costs, ["night", "command s", "call s"], orient="row")
-        ratios = (pl.col("^.* s$") / pl.col("^.* s$").first()).name.suffix(" ÷ first")
-        print(markdown(table.with_columns(ratios)))
+
+
+def costs(roots):
+    """The nights take turns, so that a busy moment falls on both. Each figure is the least of several."""
+    times = [[(command_seconds(root), call_seconds(root)) for root in roots.values()] for _ in range(REPEATS)]
+    table = pl.DataFrame(np.min(times, axis=0), ["command s", "call s"], orient="row")
+    ratios = (pl.all() / pl.all().first()).name.suffix(" ÷ first")
+    print(markdown(table.with_columns(ratios).insert_column(0, pl.Series("night", list(roots)))))
 
 
 def real(root, path):
@@ -152,9 +159,12 @@ def main():
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--data", type=Path)
     args = parser.parse_args()
-    for seed in range(args.seeds):
-        with tempfile.TemporaryDirectory() as root:
-            simulated(Path(root), args.nights, seed, timed={10, args.nights} if seed == 0 else set())
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(args.seeds):
+            simulated(Path(scratch, str(seed)), args.nights - 1, seed)
+        if args.seeds:
+            run_line(Path(scratch, "young"), EARLY_NIGHT - 1, seed=0)
+            costs({EARLY_NIGHT: Path(scratch, "young"), args.nights: Path(scratch, "0")})
     for path in sorted(args.data.glob("streams/*.parquet")) if args.data else []:
         with tempfile.TemporaryDirectory() as root:
             real(Path(root), path)

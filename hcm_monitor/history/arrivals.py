@@ -88,7 +88,7 @@ def open_arrivals(
 
 
 def _full(path: Path | str) -> str:
-    return str(Path(path).absolute())
+    return str(path.absolute() if isinstance(path, Path) else Path(path).absolute())
 
 
 def _settings_hash(profile: Profile) -> str:

@@ -98,5 +98,6 @@ class FactSource:
         names = _reader_names(stored.columns, self.profile)
         unread = [name for name in stored.columns if name.startswith(_VALUE) and name not in names]
         rows = stored.drop("table", *unread).rename(names)
-        types = {name: dtype for name, dtype in reader_types(self.profile).items() if name in rows.schema}
+        present = set(rows.columns)
+        types = {name: dtype for name, dtype in reader_types(self.profile).items() if name in present}
         return rows.cast(pl.Schema(types), strict=False)

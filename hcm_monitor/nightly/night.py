@@ -147,9 +147,7 @@ class Night:
         reconciler = self._reconciler(issuer)
         if self.transaction is None or reconciler is None:
             return None
-        return recent_in_history(
-            self.transaction.with_tonight(), reconciler.prediction_schema(), self.profile
-        )
+        return recent_in_history(self.transaction.with_tonight(), reconciler.prediction_schema, self.profile)
 
     def _recent(self, issuer: Issuer, folder: RunFolder) -> Recent:
         """This model's predictions, tonight's included."""

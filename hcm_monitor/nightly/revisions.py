@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -43,11 +44,12 @@ class Reconciler:
     def profile(self) -> Profile:
         return self.issuer.calibration.profile
 
+    @cached_property
     def prediction_schema(self) -> pl.Schema:
         return self._issue(empty_part(self.profile).load()).table.drop("row").schema
 
     def reconcile(self, wafers: Wafers) -> Judged:
-        ledger = look_up(self.history, wafers, self.profile, self.prediction_schema())
+        ledger = look_up(self.history, wafers, self.profile, self.prediction_schema)
         last = ledger.predictions.unique(WHICH, keep="last", maintain_order=True)
         is_due = self._is_due(wafers, ledger, last)
         due = wafers.take(is_due.to_numpy())

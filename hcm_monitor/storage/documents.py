@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -65,15 +66,22 @@ def finite(value: Any) -> Any:
     return value
 
 
+@cache
+def _adapter(record_type: type) -> TypeAdapter[Any]:
+    """Building one costs far more than using it."""
+    return TypeAdapter(record_type)
+
+
 def to_json(record: object) -> JsonObject:
     """A dataclass as plain data, with a key for each field."""
-    content: JsonObject = finite(TypeAdapter(type(record)).dump_python(record, mode="json"))
+    content: JsonObject = finite(_adapter(type(record)).dump_python(record, mode="json"))
     return content
 
 
 def from_json(record_type: type[Record], content: JsonObject) -> Record:
     """The reverse of `to_json`. Raises ValueError if the content does not fit."""
-    return TypeAdapter(record_type).validate_python(content)
+    record: Record = _adapter(record_type).validate_python(content)
+    return record
 
 
 def read_record(path: Path, kind: str, record_type: type[Record], remedy: str) -> Record:

@@ -177,11 +177,11 @@ def test_a_sensor_that_two_steps_name_alike_does_not_make_one_the_others_rework(
     assert len(result.inputs) == 5
 
 
-def test_one_table_gains_only_the_gauges_keys():
+def test_one_table_gains_only_the_join_and_the_gauges_keys():
     rows = line(10).with_columns(wafer=pl.format("W{}", ROW))
     measured = rows.select("lot", "wafer", "tool", "thk_1", gage_no=ROW % 2, inspected=pl.col("at"))
     result = init(rows.drop("thk_1", "thk_2"), "thk_1", metrology=measured)
-    before = {"lot": "lot", "wafer": "wafer", "time": "at", "context": ["tool"]}
+    before = {"lot": "lot", "wafer": "wafer", "join": "wafer", "time": "at", "context": ["tool"]}
     assert result.columns == before | {"measured_at": "inspected", "gauge": "gage_no"}
     without = init(rows.drop("thk_1", "thk_2"), "thk_1", metrology=measured.drop("gage_no", "inspected"))
     assert without.columns == before

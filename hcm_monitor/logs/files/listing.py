@@ -81,10 +81,10 @@ def without_files(
     sources: list[Path | pl.DataFrame], others: Sequence[Path | pl.DataFrame]
 ) -> list[Path | pl.DataFrame]:
     """The metrology may lie in the logs' folder, and must not be read as a log too."""
-    excluded = {other.resolve() for other in others if isinstance(other, Path)}
+    excluded = {os.path.realpath(other) for other in others if isinstance(other, Path)}
     if not excluded:
         return sources
-    return [source for source in sources if not isinstance(source, Path) or source.resolve() not in excluded]
+    return [item for item in sources if not isinstance(item, Path) or os.path.realpath(item) not in excluded]
 
 
 def partition_values(path: Path) -> dict[str, str | None]:
