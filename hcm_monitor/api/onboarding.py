@@ -133,7 +133,8 @@ def _profile_name(logs: Sources, path: Path | None) -> str:
         return "line"
     if len(files) == 1:
         return files[0].stem
-    return files[0].absolute().parent.name
+    common_folder = os.path.commonpath([file.absolute().parent for file in files])
+    return Path(common_folder).name or "line"
 
 
 def _write(path: Path, text: str) -> None:

@@ -9,7 +9,8 @@ from hcm_monitor.calibration.expanding import expand_like, placed_sites
 from hcm_monitor.calibration.keys import Key, Rule, first_difference, settings_of
 from hcm_monitor.calibration.record import calibration_path, load_calibration
 from hcm_monitor.errors import HcmError, UsageError
-from hcm_monitor.logs.names import some
+from hcm_monitor.logs.column_roles import origin_columns
+from hcm_monitor.logs.names import some, suggest
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.storage.migrations import JsonObject
@@ -28,6 +29,7 @@ def base_profile(saved: SavedModel, given: Profile | None) -> BaseProfile:
     trained = saved.model.profile
     if given is not None:
         _check_measurements(trained, given)
+        _check_named_columns(trained, given)
         expanded = expand_like(trained, given)
         notes = _check_fixed_keys(saved, expanded)
         return BaseProfile(_with_taken_keys(trained, expanded), notes)
@@ -44,6 +46,25 @@ def _check_measurements(trained: Profile, given: Profile) -> None:
             f"but the model's are {', '.join(trained.measurements)}.",
             "To change them, train again.",
         )
+
+
+def _check_named_columns(trained: Profile, given: Profile) -> None:
+    """A misspelt one would have no effect, or make no table the last step's."""
+    if trained.traces or trained.long.sites or trained.long.parameters:
+        return  # the files' own columns are not all known from the profile
+    known = [
+        *trained.labels(),
+        *given.labels(),
+        *trained.inputs,
+        *trained.all_targets(),
+        *trained.route.last_step,
+    ]
+    known += [*origin_columns(trained), *(rule.column for rule in trained.derived.values())]
+    for key, names in {"aliases": given.aliases, "route.last_step": given.route.last_step}.items():
+        for name in names:
+            if fold(name) not in map(fold, known):
+                cause = f"{key} names {name!r}, which the model does not read. {suggest(name, known)}"
+                raise HcmError(cause, "Use the name that the column had in training.")
 
 
 def _check_fixed_keys(saved: SavedModel, given: Profile) -> list[str]:

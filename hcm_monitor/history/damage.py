@@ -26,9 +26,14 @@ class RunRecord:
 
 
 def damaged(run: Path, name: str, trouble: str) -> HcmError:
+    what = (
+        f"an empty file {run / GIVEN_UP}"
+        if name
+        else f"the folder again, with an empty file {GIVEN_UP} in it"
+    )
     return HcmError(
         f"The history is damaged: this {trouble}.",
-        f"Restore it from a backup; or, to go on without that night, make an empty file {run / GIVEN_UP}.",
+        f"Restore it from a backup; or, to go on without that night, make {what}.",
         run / name,
     )
 

@@ -1,7 +1,7 @@
 """state.json: what a run hands on to the next. Only the last run's is read."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from hcm_monitor.logs.shapes.layout import LayoutKind
 
@@ -22,12 +22,14 @@ class LastResult:
 
     clock: datetime | None
     night: int
+    has_come: bool = True  # or else none has, and this is when the wait began
 
 
 @dataclass(frozen=True, kw_only=True)
 class LineState:
     name: str = ""  # the profile's
     clock: datetime | None = None
+    clock_jump: timedelta | None = None  # its last, which a later night may undo
     nights: int = 0  # runs that had new wafers, which stand in for time where the logs have none
     tables: list[FactTable] = field(default_factory=list)  # a fact's `table` is a place in this list
     inputs: list[str] = field(default_factory=list)  # with the context
@@ -35,3 +37,4 @@ class LineState:
     calibration_hash: str = ""
     last_seen: dict[str, dict[str, datetime]] = field(default_factory=dict)  # by context column and value
     last_results: dict[str, LastResult] = field(default_factory=dict)  # by measurement
+    untold: list[tuple[str, str]] = field(default_factory=list)  # blind spots that reached no run folder

@@ -94,15 +94,18 @@ def file_notes(listing: Listing, findings: Findings) -> dict[str, str]:
         )
     if listing.passed_over:
         notes["unread_file"] = (
-            f"Only {SEARCHED_FOR} files are read, so not {some_paths(listing.passed_over)}."
+            f"Only {SEARCHED_FOR} files are read. Left unread: {some_paths(listing.passed_over)}."
         )
     if listing.dead_links:
         notes["dead_link"] = f"These links lead nowhere: {some_paths(listing.dead_links)}."
     if listing.empty_patterns:
         notes["empty_pattern"] = f"No file matches {some_paths(listing.empty_patterns)}."
-    if findings.files_without_values:
-        files = some_paths(list(dict.fromkeys(findings.files_without_values)))
-        notes["unused_file"] = f"None of the profile's inputs or measurement columns is in {files}."
+    unused = [file for file, has_values in findings.has_values.items() if not has_values]
+    if unused:
+        notes["unused_file"] = (
+            "None of the profile's inputs or measurements has a value, perhaps after a rename, "
+            f"in {some_paths(unused)}."
+        )
     return notes
 
 

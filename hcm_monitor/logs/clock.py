@@ -7,22 +7,31 @@ from typing import Self
 
 NEWEST_ROWS = 200  # the clock is their median, so that one lot with a wrong date cannot move it
 PLAUSIBLE = timedelta(days=730)  # a time further from the newest known is taken for a mistake
+JUMP = timedelta(days=7)  # a longer step may be a stoppage, or a tool's clock that is wrong
 
 
 @dataclass(frozen=True)
 class LineClock:
     now: datetime | None  # None until some logs have had a time
     trained_until: datetime | None
+    last_jump: timedelta | None = None
 
     @property
     def newest_known(self) -> datetime | None:
         return max(filter(None, (self.now, self.trained_until)), default=None)
 
     def after(self, newest_times: Sequence[datetime]) -> Self:
-        """Given the latest times in tonight's logs, in order. The clock never runs backwards."""
+        """Given the latest times in tonight's logs, in order. It runs backwards only to undo a jump."""
         known = self.newest_known
         times = [time for time in newest_times if known is None or abs(time - known) <= PLAUSIBLE]
         if not times:
             return self
         middle = times[len(times) // 2]
-        return replace(self, now=max(middle, self.now or middle))
+        if self.now is None:
+            return replace(self, now=middle)
+        step = middle - self.now
+        if step > JUMP:
+            return replace(self, now=middle, last_jump=step)
+        if self.last_jump and step < -JUMP and abs(step + self.last_jump) <= JUMP:
+            return replace(self, now=middle, last_jump=None)
+        return replace(self, now=max(middle, self.now))

@@ -40,9 +40,10 @@ class Findings:
     # Of traces: the lots, or where wafers are joined by their own id, the wafers.
     lots_by_file: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     headers: dict[UnreadColumns, str] = field(default_factory=dict)  # each with the first file that has it
-    files_without_values: list[str] = field(default_factory=list)
+    has_values: dict[str, bool] = field(default_factory=dict)  # by file: any that the profile reads
     lost_results: Counter[str] = field(default_factory=Counter)  # by file: measurements that cannot be used
     newest_times: list[datetime] = field(default_factory=list)  # of the logs, in order
+    newest_results: dict[str, datetime] = field(default_factory=dict)  # by file of metrology
     incomplete: list[str] = field(default_factory=list)  # files
     notes: list[str] = field(default_factory=list)
 
@@ -73,6 +74,12 @@ class Findings:
     def add_times(self, times: Iterable[datetime]) -> None:
         self.newest_times = sorted([*self.newest_times, *times])[-NEWEST_ROWS:]
 
+    def add_values(self, file: str, has_any: bool) -> None:
+        self.has_values[file] = self.has_values.get(file, False) or has_any
+
+    def add_result_time(self, file: str, time: datetime) -> None:
+        self.newest_results[file] = max(time, self.newest_results.get(file, time))
+
     def merge(self, later: "Findings") -> None:
         self.rows_read += later.rows_read
         self.set_aside += later.set_aside
@@ -92,7 +99,10 @@ class Findings:
         for file, lots in later.lots_by_file.items():
             self.lots_by_file[file] |= lots
         self.headers = later.headers | self.headers
-        self.files_without_values += later.files_without_values
+        for file, has_any in later.has_values.items():
+            self.add_values(file, has_any)
+        for file, time in later.newest_results.items():
+            self.add_result_time(file, time)
         self.lost_results += later.lost_results
         self.add_times(later.newest_times)
         self.incomplete += later.incomplete

@@ -19,6 +19,7 @@ from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.facts import Period
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly import counting
+from hcm_monitor.nightly.blind_spots.of_wafers import of_counts
 from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.blind_spots.watch import Watch, Watched
@@ -73,6 +74,7 @@ class Night:
         return LineClock(
             now=self.history.state.clock if self.history else None,
             trained_until=datetime.fromisoformat(trained_until) if trained_until else None,
+            last_jump=self.history.state.clock_jump if self.history else None,
         )
 
     def run(
@@ -207,7 +209,7 @@ class Night:
             created_at=self.started.isoformat(timespec="seconds"),
             outcome=counting.outcome_of(counts),
             counts=counts,
-            blind_spots=watched.blind_spots,
+            blind_spots=[*watched.blind_spots, *of_counts(counts)],
             lots_by_reason=counting.lots_by_reason(folder),
             expected_by_chance=self.calibration.chance_rate * counts.lots,
             period=Period.of(folder.new_wafers()),

@@ -65,7 +65,7 @@ def _with_new_results(ledger: Ledger, profile: Profile) -> set[str]:
 class PartResult:
     wafers: list[ParkedFrame]  # slices of wafers.parquet, with `row`
     predictions: ParkedFrame  # rows for the history, with `row`
-    issued_ids: pl.DataFrame  # with time and context, of the wafers that were given a prediction
+    issued_ids: pl.DataFrame  # with time, context and `is_new`, of the wafers that were given a prediction
     measured_late: ParkedFrame
     overruled: pl.DataFrame
     lots: pl.DataFrame
@@ -86,7 +86,9 @@ class ScoringJob:
         wafers = part.load()
         judged = self.reconciler.reconcile(wafers) if self.reconciler else self._judge_alone(wafers)
         issued = judged.issued.table
-        measurable = candidates(judged.shown.filter(~pl.col("updated")), profile)
+        new = judged.shown.filter(~pl.col("updated"))
+        is_new = pl.col("row").is_in(new["row"].implode())
+        measurable = candidates(new, profile)
 
         public = judged.shown.select("row", *public_columns(profile))
         slices = list(public.iter_slices(SLICE_ROWS)) if self.scratch and public.height else [public]
@@ -96,7 +98,9 @@ class ScoringJob:
         return PartResult(
             wafers=parked_slices,
             predictions=predictions,
-            issued_ids=issued.select(*KEY, "time", *context_columns(profile).values(), "novelty"),
+            issued_ids=issued.select(
+                *KEY, "time", *context_columns(profile).values(), "novelty", is_new=is_new
+            ),
             measured_late=parked_late,
             overruled=judged.overruled,
             lots=judge_lots(judged.whole_lots, profile),

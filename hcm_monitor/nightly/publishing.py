@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from hcm_monitor.errors import HcmError, UsageError
 from hcm_monitor.history.arrivals import open_arrivals
 from hcm_monitor.history.runs import open_history
+from hcm_monitor.history.state import LineState
 from hcm_monitor.history.transaction import Recovered, begin, recover
 from hcm_monitor.logs import Sources, open_logs
-from hcm_monitor.nightly.blind_spots.spot import BlindSpot
+from hcm_monitor.nightly.blind_spots.spot import TOLD_ONCE, BlindKind, BlindSpot
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.second_line import check_same_line
@@ -90,7 +92,9 @@ class ScoreCommand:
             night = replace(self.night, transaction=transaction)
             recovered = recover(history)
             earlier = _summary_in(out) if self.destination.is_dated else None
-            known_spots = [*_misplaced(recovered), *(earlier.blind_spots if earlier else [])]
+            told = [spot for spot in earlier.blind_spots if spot.kind != "no_new_wafers"] if earlier else []
+            untold = [BlindSpot(cast(BlindKind, kind), text) for kind, text in history.state.untold]
+            known_spots = [*_misplaced(recovered), *told, *untold]
             draft = RunFolder(transaction.start_run_folder(place))
             scratch = fresh_folder(draft.path / _SCRATCH)
             with open_arrivals(
@@ -112,6 +116,8 @@ class ScoreCommand:
 
             summary = result.summary
             has_folder = not self._would_hide_more(summary)
+            unseen = [] if has_folder else [spot for spot in summary.blind_spots if spot not in told]
+            transaction.state = _with_untold(transaction.state, unseen)
             if has_folder:
                 self._finish(draft)
                 check_replaceable(place, "run", self.destination.overwrite)
@@ -144,6 +150,11 @@ def _summary_in(folder: RunFolder) -> RunSummary | None:
         return read_summary(folder)
     except (OSError, HcmError):
         return None
+
+
+def _with_untold(state: LineState, spots: list[BlindSpot]) -> LineState:
+    """What no report shows, and the next night would not find again, is handed on to it."""
+    return replace(state, untold=[(spot.kind, spot.text) for spot in spots if spot.kind in TOLD_ONCE])
 
 
 def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:

@@ -1,8 +1,11 @@
 """Refusing another line's logs, whose wafers a history would take for its own."""
 
+import polars as pl
+
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.arrivals import Arrivals
 from hcm_monitor.history.runs import History
+from hcm_monitor.logs.passes.oddities import Oddity
 from hcm_monitor.nightly.night import NightResult
 
 _OWN_HISTORY = "Give each line a --history of its own."
@@ -20,15 +23,20 @@ def check_same_line(history: History, arrivals: Arrivals, result: NightResult) -
             f"{_OWN_HISTORY} If they are one line, give the model that name with `calibrate --profile`.",
             history.folder,
         )
-    overruled = result.overruled
-    if not (is_elsewhere and arrivals.logs.account.files):  # only then is a later time no sign of rework
-        overruled = overruled.filter(is_later_pass=False)
-    is_most = 2 * overruled.height > result.issued and overruled["lot"].n_unique() > 1
+    # In files from a known folder, or in frames, another time is a sign of rework and not of another line.
+    is_in_strange_files = is_elsewhere and bool(arrivals.logs.account.files)
+    outdated = arrivals.logs.counts.with_oddity(Oddity.OUTDATED)
+    if is_in_strange_files:
+        clashing = pl.concat([result.overruled["lot"], outdated["lot"]])
+        wafers = result.issued + outdated.height
+    else:
+        clashing = result.overruled.filter(is_later_pass=False)["lot"]
+        wafers = result.issued
+    is_most = 2 * len(clashing) > wafers and clashing.n_unique() > 1
     if is_most and (is_renamed or is_elsewhere):
         raise HcmError(
-            f"{overruled.height:,} of these wafers are in the history with other inputs, "
-            "from another model and "
-            "other files, so they seem to be of another line.",
+            f"{len(clashing):,} of these wafers are in the history with other inputs, from other files, "
+            "so they seem to be of another line.",
             f"{_OWN_HISTORY} If they are corrections, put them in the folder of the first logs.",
             history.folder,
         )

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,10 +67,8 @@ def finite(value: Any) -> Any:
     return value
 
 
-@cache
-def _adapter(record_type: type) -> TypeAdapter[Any]:
-    """Building one costs far more than using it."""
-    return TypeAdapter(record_type)
+# Building one costs far more than using it.
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def to_json(record: object) -> JsonObject:

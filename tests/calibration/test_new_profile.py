@@ -66,6 +66,12 @@ def test_every_key_that_needs_no_training_is_taken_and_stays(own_model):
     assert kept == with_keys(Profile.model_validate(kept).model_dump(), **keys)
 
 
+@pytest.mark.parametrize("keys", [{"aliases": {"dsp_presure": ["p"]}}, {"route__last_step": ["dsp_presure"]}])
+def test_a_misspelt_column_is_refused(own_model, keys):
+    with pytest.raises(HcmError, match=r"'dsp_presure', which the model does not read.*dsp_pressure"):
+        hcm_monitor.calibrate(model=own_model, profile=trained_with(**keys))
+
+
 def test_the_last_step_of_training_stays_unless_another_is_named(own_model):
     stored = json.loads((own_model / "model.json").read_bytes())
     stored["profile"]["route"]["last_step"] = ["dsp_pressure"]

@@ -81,6 +81,7 @@ def test_the_simulated_fabs_exports_get_a_profile_that_trains(tmp_path):
     ready = yaml.safe_load(fab.profile.read_text(encoding="utf-8"))["columns"]
     assert set(drafted.pop("context")) == set(ready.pop("context"))
     assert drafted == ready
+    assert "name: logs\n" in path.read_text(encoding="utf-8")  # not the first step's folder
     for key in ("join", "time", "measured_at", "gauge"):
         assert f"  {key}: {ready[key]}  # " in path.read_text(encoding="utf-8")
 

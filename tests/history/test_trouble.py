@@ -58,6 +58,16 @@ def test_a_second_line_is_refused_and_leaves_no_trace(fab, logs, other_model, tm
     assert fab.issued().height == 200
 
 
+def test_a_second_line_whose_times_are_earlier_is_refused(fab, logs, tmp_path):
+    fab.put("logs/a", logs)
+    fab.score()
+    second = Fab(tmp_path / "second", fab.model)
+    earlier = pl.col("processed_at").dt.offset_by("-47m")
+    second.put("logs/a", logs.with_columns(earlier, pl.col("dsp_pressure").reverse()))
+    with pytest.raises(HcmError, match="a --history of its own"):
+        second.score(history=fab.root / "history")
+
+
 def test_a_line_whose_logs_move_carries_on_with_a_new_model(fab, logs, other_model, tmp_path):
     fab.put("logs/a", logs.head(150))
     fab.score()

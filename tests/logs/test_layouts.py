@@ -156,6 +156,14 @@ def test_a_reworked_step_replaces_the_first_pass():
     assert account.set_aside == {"replaced by a later pass (rework)": 8}
 
 
+def test_a_result_from_before_a_traced_rework_belongs_to_the_first_pass():
+    rows, sites = traces(1, 1)
+    measured = sites.with_columns(at=rows["at"][0] + timedelta(days=1))
+    table, account = read([rows.with_columns(LATER), rows], profile(**TRACED), metrology=measured)
+    assert (table.height, table["thk_x0_y0"][0], table["duration"][0]) == (1, None, 11)
+    assert account.set_aside == {"measured before a rework": 2, "replaced by a later pass (rework)": 12}
+
+
 def test_groups_make_steps_and_context():
     rows, sites = traces(1, 1)
     derived = {

@@ -7,7 +7,7 @@ import polars as pl
 import polars.selectors as cs
 import pytest
 from lines import IDS, TARGETS, changed, quick_profile, run
-from nights import blind_spots
+from nights import blind_spots, result_of
 
 import hcm_monitor
 from hcm_monitor.sample.fab import simulate_fab
@@ -31,6 +31,11 @@ def on_one_tool(logs, name, value):
 BROKEN_LOGS = {
     "site renamed": (lambda t: t.rename({"thk_05": "thk_5"}), "absent_measurement", "thk_05: [thk_5]"),
     "site dropped": (lambda t: t.drop("thk_05"), "absent_measurement", "not thk_05"),
+    "site blank": (
+        lambda t: t.with_columns(thk_05=pl.lit(None, pl.Float64)),
+        "absent_measurement",
+        "thk_05 has none",
+    ),
     "result renamed": (lambda t: t.rename({"warp": "sori"}), "absent_measurement", "warp: [sori]"),
     "no time column": (lambda t: t.drop("processed_at"), "absent_column", "processed_at"),
     "a time is blank": (lambda t: changed(t, 0, processed_at=None), "missing_time", "L00061 01"),
@@ -198,3 +203,74 @@ def test_a_healthy_three_step_fab_runs_from_its_raw_tables_with_no_blind_spot(tm
         nights[-1].record.counts.waiting
         == simulated.saw.join(simulated.polish, "wafer_id", how="anti").height
     )
+
+
+def test_metrology_that_never_comes_is_named(fab, logs):
+    found = []
+    for number, days in enumerate([0, 6, 12]):
+        fab.put(
+            f"logs/{number}", logs.with_columns(TIME + timedelta(days=days), pl.col("lot_id") + str(days))
+        )
+        found.append(list(blind_spots(fab.score())))
+    assert found == [[], [], ["quiet_metrology"]]
+
+
+def test_a_scrapped_wafer_is_named_once_and_a_missing_lot_every_night(fab, logs):
+    upstream = ["incoming_thickness", "incoming_bow"]
+    fab.put("logs/saw", logs.select(*IDS, *upstream))
+    fab.put("logs/0", logs.drop(upstream)[26:])
+    texts = []
+    for days in (0, 5, 10, 11):
+        others = logs.with_columns(TIME + timedelta(days=days), pl.col("lot_id") + str(days))
+        fab.put(f"logs/saw_{days}", others.select(*IDS, *upstream))
+        fab.put(f"logs/polish_{days}", others.drop(upstream))
+        texts.append(blind_spots(fab.score()).get("overdue_wafers"))
+    assert texts[:2] == [None, None]
+    assert "26 waiting wafers" in texts[2] and "25 waiting wafers" in texts[3]
+
+
+def test_a_night_that_only_clears_an_old_flag_is_no_all_clear(fab, logs):
+    fab.put("logs/0", logs)
+    fab.put("metrology/0", result_of(logs, 0, bow=99.0))
+    fab.put("metrology/1", result_of(logs, 0, bow=fab.score().wafers()["pred_bow"][0]))
+    result = fab.score()
+    assert (result.record.counts.updated, list(blind_spots(result))) == (1, ["no_new_wafers"])
+
+
+def test_a_blind_spot_of_a_run_that_writes_no_folder_is_told_by_the_next(fab, logs):
+    fab.put("logs/0", logs.head(100))
+    fab.score("today")
+    fab.put("metrology/0", result_of(logs, 0, lot_id=pl.lit("unknown"), bow=99.0))
+    assert fab.score("today", overwrite=True).out is None
+    fab.put("logs/1", logs[100:150])
+    assert list(blind_spots(fab.score())) == ["unmatched_metrology"]
+    fab.put("logs/2", logs[150:])
+    assert blind_spots(fab.score()) == {}
+
+
+@pytest.mark.parametrize(
+    "breaks",
+    [
+        lambda rows: rows.rename({"thk": "reading"}),
+        lambda rows: rows.with_columns(site="point " + pl.col("site")),
+        lambda rows: rows.with_columns(thk=pl.lit("N/A")),
+    ],
+)
+def test_site_rows_that_give_no_result_are_a_blind_spot(long_model, score, night, logs, breaks):
+    assert blind_spots(score(logs, metrology=site_rows(night), model=long_model)) == {}
+    assert "unused_file" in blind_spots(score(logs, metrology=breaks(site_rows(night)), model=long_model))
+
+
+def site_rows(logs):
+    rows = logs.unpivot(cs.starts_with("thk_"), index=IDS, variable_name="site", value_name="thk")
+    return rows.drop_nulls().with_columns(pl.col("site").str.strip_prefix("thk_"))
+
+
+@pytest.fixture(scope="module")
+def long_model(past, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long") / "model"
+    profile = quick_profile(steps=20) | {"long": {"sites": {"name": "site", "values": ["thk"]}}}
+    profile["measurements"] = {"thickness": {"columns": ["thk_*"]}}
+    hcm_monitor.train(past.drop(TARGETS), metrology=site_rows(past), profile=profile, model=folder)
+    hcm_monitor.calibrate(model=folder)
+    return folder

@@ -10,6 +10,7 @@ import polars as pl
 from hcm_monitor.logs.column_roles import gauge_columns, measurement_columns, value_types
 from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name
 from hcm_monitor.logs.passes.joining import Table
+from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity, is_fresh, marked, oddities_in
 from hcm_monitor.logs.shapes import repeats
 from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.logs.shapes.set_aside import BEFORE_PROCESSING, BEFORE_REWORK
@@ -28,13 +29,13 @@ _CLOCK_SLACK = timedelta(minutes=1)  # a gauge's copy of a time may have lost it
 
 @dataclass(frozen=True)
 class Joined:
-    """Each has one row per wafer, with `fresh`: whether any of its rows is new to the history."""
+    """The first three have one row per wafer, with `fresh`: whether any of its rows is new to the history."""
 
     logged: pl.DataFrame  # with their measurements
     waiting: pl.DataFrame  # for the last step; with `since`
     unmatched: pl.DataFrame  # measured, and not among the logged
     matched: int
-    too_early: pl.DataFrame  # the ids of new measurements that precede every pass of their wafer
+    odd: pl.DataFrame  # ids and `oddity`, of wafers with a fresh row that has one
 
 
 def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[str]) -> Joined:
@@ -56,13 +57,13 @@ def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[s
     logged = wafers.filter(~is_waiting) if waiting.height else wafers
 
     results = []
-    too_early = [_NO_WAFERS.to_frame().select(KEY)]
+    odd = [found for table, of_table in rows.items() for found in oddities_in(table, of_table)]
     gauged = {table: of_table for table, of_table in rows.items() if table.schema.metrology}
     for table, of_table in gauged.items():
         of_table = _with_passes(of_table, last_step, [steps[each] for each in steps if each.is_last_step])
         stale = of_table.drop_nulls("stale")
         set_aside.update(dict(stale.group_by("stale").agg(pl.col("rows").sum()).iter_rows()))
-        too_early.append(stale.filter(_is_fresh(stale), stale=BEFORE_PROCESSING).select(KEY))
+        odd.append(marked(stale.filter(is_fresh(stale), stale=BEFORE_PROCESSING), Oddity.TOO_EARLY))
         current = of_table.filter(pl.col("stale").is_null()).drop("stale")
         results.append(_per_wafer(table, current, profile, set_aside))
     measured = _side_by_side(results, timed_by=[])
@@ -72,7 +73,7 @@ def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[s
         waiting=_with_history(waiting, steps).with_columns(since=pl.coalesce("time", "arrived")),
         unmatched=_with_history(unmatched, gauged),
         matched=measured.height - unmatched.height,
-        too_early=pl.concat(too_early).unique(),
+        odd=pl.concat([ODD_WAFERS.to_frame(), *odd]).unique(),
     )
 
 
@@ -94,7 +95,7 @@ def _per_wafer(table: Table, rows: pl.DataFrame, profile: Profile, set_aside: Co
     rows = rows.drop(_OF_HISTORY, strict=False)
     metrology = table.schema.metrology
     if table.schema.kind == "trace":  # each summary was made of all that was there by then
-        rows = rows.sort("rank").unique("index", keep="last")
+        rows = rows.sort("rank", "time").unique("index", keep="last")
     if table.schema.kind != "long":
         return repeats.from_wide(_with_gauges(rows, profile), metrology=metrology, set_aside=set_aside)
     types = value_types(profile)
@@ -121,10 +122,6 @@ def _with_gauges(rows: pl.DataFrame, profile: Profile) -> pl.DataFrame:
 def _is_in(tables: Sequence[pl.DataFrame]) -> pl.Expr:
     numbers = pl.concat([_NO_WAFERS.to_frame()["index"], *(table["index"] for table in tables)])
     return pl.col("index").is_in(numbers.implode())
-
-
-def _is_fresh(rows: pl.DataFrame) -> pl.Expr:
-    return pl.col("fresh") if "fresh" in rows.columns else pl.lit(True)
 
 
 def _side_by_side(tables: Sequence[pl.DataFrame], timed_by: Sequence[pl.DataFrame]) -> pl.DataFrame:

@@ -3,6 +3,9 @@
 A row that a history keeps is a fact. Beside its ids, time and values it has its `source`, its `position`
 there, the `run` that read it, the line's time when it `arrived`, and whether its file was `reread`: read
 again unchanged, because the profile had changed.
+
+Two marks last for one run. `tonight`: this run read the row, perhaps again in a file that grew. `fresh`:
+no earlier run read the same content, in any file.
 """
 
 from collections.abc import Mapping, Sequence
@@ -68,6 +71,8 @@ class Recaller:
 
     def merge(self, tonight: pl.DataFrame, facts: pl.DataFrame, schema: RowSchema) -> Recalled:
         """Both are of one table."""
+        if self.arrived:  # a later time is from a jump of the clock that has been undone
+            facts = facts.with_columns(pl.col("arrived").clip(upper_bound=self.arrived))
         recalled = facts.with_columns(row=_RECALLED_ROWS + pl.int_range(pl.len()), rows=pl.lit(0, pl.Int64))
         rows = pl.concat([recalled, self._as_facts(tonight)], how="diagonal")
         values = per_wafer_columns(rows.columns) + varying_columns(rows.columns)
@@ -113,20 +118,26 @@ class Recaller:
         return by_run.filter(repeated, run=self.past.run)
 
     def _standing(self, rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
-        """A file that is read again corrects its own rows. One that it has merely dropped stays true."""
-        reading = ["source", *self.identity]
+        """A file that is read again corrects its own rows.
+
+        One that it has merely dropped stays true, unless it would overrule what the file says now: then
+        its time was wrong.
+        """
         run = pl.col("run")
-        last_reread = run.filter("reread").max().over(reading)
-        same_row = [*reading, "time", "label"] if schema.kind == "long" else [*reading, "time"]
-        is_latest = run == run.max().over(same_row)
+        time = pl.col("time")
+        of_wafer = ["source", *self.identity]
+        of_reading = [*of_wafer, "label"] if schema.kind == "long" else of_wafer
+        is_replaced = run < run.max().over(*of_reading, "time")
         if schema.metrology and schema.kind == "wide":  # with no time, it may be another visit to the gauge
-            is_latest |= pl.col("time").is_null()
-        return rows.filter(is_latest, (run >= last_reread).fill_null(True))
+            is_replaced &= time.is_not_null()
+        had_wrong_time = time > time.filter(run == run.max()).max().over(of_reading)
+        had_other_settings = run < run.filter("reread").max().over(of_wafer)
+        return rows.filter(~(is_replaced | had_wrong_time | had_other_settings).fill_null(False))
 
 
 def _ranked(rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
     """Add `rank` as one run over all the files would have it: by name, then by place in the file."""
     names = sorted(rows["source"].unique(), key=natural_order)
     by_name = pl.col("source").cast(pl.Enum(names))
-    order = ["run", by_name, "position"] if schema.kind == "trace" else [by_name, "run", "position"]
+    order = ["run", by_name, "position", "time"] if schema.kind == "trace" else [by_name, "run", "position"]
     return rows.sort(order).with_columns(rank=pl.int_range(pl.len()))

@@ -139,7 +139,7 @@ class BucketReducer:
         counts.waiting = waiting.select(*KEY, "since")
         counts.set_aside[WAITING] += int(waiting["rows"].sum())
         counts.matched = joined.matched
-        counts.too_early = joined.too_early
+        counts.odd = joined.odd
         counts.unmatched = joined.unmatched.filter("fresh").select(KEY)
         if not self.keep_unmatched:
             counts.set_aside[UNMATCHED] += int(joined.unmatched["rows"].sum())

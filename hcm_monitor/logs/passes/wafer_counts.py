@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
 
 IDS = pl.Schema({name: ID_SCHEMA[name] for name in KEY})
@@ -21,8 +22,11 @@ class WaferCounts:
     recalled_columns: set[str] = field(default_factory=set)  # folded: those that the history supplied
     matched: int = 0  # measured wafers that are in the logs
     unmatched: pl.DataFrame = field(default_factory=IDS.to_frame)  # those that are not
-    too_early: pl.DataFrame = field(default_factory=IDS.to_frame)  # measured before they were processed
+    odd: pl.DataFrame = field(default_factory=ODD_WAFERS.to_frame)
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame)
+
+    def with_oddity(self, oddity: Oddity) -> pl.DataFrame:
+        return self.odd.filter(oddity=oddity.value)
 
     def merge(self, other: "WaferCounts") -> None:
         self.rows_used += other.rows_used
@@ -33,5 +37,5 @@ class WaferCounts:
         self.recalled_columns |= other.recalled_columns
         self.matched += other.matched
         self.unmatched = pl.concat([self.unmatched, other.unmatched])
-        self.too_early = pl.concat([self.too_early, other.too_early])
+        self.odd = pl.concat([self.odd, other.odd])
         self.waiting = pl.concat([self.waiting, other.waiting])

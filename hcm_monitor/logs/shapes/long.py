@@ -127,6 +127,13 @@ def used_labels(rows: pl.DataFrame, wanted: Collection[str]) -> list[str]:
     return sorted({column.label for column in _spread_columns(rows) if column.name in wanted})
 
 
+def columns_with_values(rows: pl.DataFrame) -> Iterator[str]:
+    """The names of those that `spread` would not leave empty."""
+    for source in varying_columns(rows.columns):
+        filled = rows.select("label", source).drop_nulls()
+        yield from (without_prefix(column.name) for column in _spread_columns(filled))
+
+
 def spread(readings: pl.DataFrame, wafers: int, wanted: Mapping[str, pl.DataType]) -> list[pl.Series]:
     """One column per site or parameter. `readings` has one row per label and `index` of a wafer."""
     padded = pl.concat([readings, readings.clear(1)], rechunk=True)

@@ -36,7 +36,8 @@ def from_trace(
     rows: pl.DataFrame, settings: Traces, *, wanted: ColumnTypes, set_aside: Counter[str]
 ) -> pl.DataFrame:
     """Also keeps `rank`, since a summary goes on as a row of a wide table."""
-    rows = traces.latest_pass(_densely_indexed(rows), settings, set_aside)
+    every_pass = _densely_indexed(rows)
+    rows = traces.latest_pass(every_pass, settings, set_aside)
     wafers = _one_row_per_wafer(
         rows,
         pl.col("time").min(),
@@ -45,7 +46,13 @@ def from_trace(
         pl.len().cast(pl.Int64).alias("rows"),
     )
     summaries = traces.summarise(rows, settings, wafers=wafers.height, wanted=wanted)
-    return _with_series(wafers, summaries)
+    return pl.concat([_with_series(wafers, summaries), _replaced_passes(every_pass, wafers)], how="diagonal")
+
+
+def _replaced_passes(rows: pl.DataFrame, wafers: pl.DataFrame) -> pl.DataFrame:
+    """A row with no values for each reworked wafer's first pass, to which a result may belong."""
+    first = _one_row_per_wafer(rows, pl.col("time", "rank").min())
+    return first.filter(first["time"] < wafers["time"]).with_columns(rows=pl.lit(0, pl.Int64))
 
 
 def from_long(

@@ -24,7 +24,7 @@ from hcm_monitor.logs.files.clutter import Cells, find_data_rows
 from hcm_monitor.logs.files.listing import partition_values
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable
 from hcm_monitor.logs.findings import Findings, UnreadColumns
-from hcm_monitor.logs.names import Selection, per_wafer_name, varying_name
+from hcm_monitor.logs.names import Selection, per_wafer_columns, per_wafer_name, varying_name, without_prefix
 from hcm_monitor.logs.shapes import long
 from hcm_monitor.logs.shapes.cell_reader import CellReader
 from hcm_monitor.logs.shapes.layout import Header, find_layout
@@ -115,9 +115,9 @@ class RowReader:
             findings.signals.update(name.strip() for name in layout.varying)
         if layout.time and not self._roles.metrology:
             findings.add_available([layout.time])
-        has_values = layout.text or layout.numbers or layout.kind != "wide"
-        if not has_values and (self._roles.metrology or not layout.time):
-            findings.files_without_values.append(self._provenance.name)
+        if not self._roles.metrology:
+            has_values = layout.text or layout.numbers or layout.time or layout.kind != "wide"
+            findings.add_values(self._provenance.name, bool(has_values))
         findings.headers.setdefault(self._unread_columns(), self._provenance.name)
 
     def _results(self) -> list[str]:
@@ -207,11 +207,22 @@ class RowReader:
         name = self._provenance.name
         if self._roles.metrology:
             self._findings.lost_results[name] += columns["problem"].count()
+            self._findings.add_values(name, self._has_a_result(columns))
+            for time in columns["time"].drop_nulls().top_k(1):
+                self._findings.add_result_time(name, time)
             return
         self._findings.add_times(columns["time"].drop_nulls().top_k(NEWEST_ROWS))
         if self.layout.kind == "trace" and self._provenance.path:
             dealt_by = self._roles.profile.columns.identity[0]
             self._findings.lots_by_file[name].update(columns[dealt_by].unique())
+
+    def _has_a_result(self, columns: Cells) -> bool:
+        values = {without_prefix(name): columns[name] for name in per_wafer_columns(columns)}
+        names = [name for name, cells in values.items() if cells.count()]
+        if self.layout.kind == "long":
+            names += long.columns_with_values(pl.DataFrame(columns))
+        results = Selection(measurement_columns(self._roles.profile))
+        return any(name in results for name in names)
 
     def _times(self, cells: Cells) -> pl.Series | pl.Expr:
         name = self.layout.time

@@ -8,15 +8,18 @@ from typing import cast
 import polars as pl
 
 from hcm_monitor.logs import KEY, Logs
-from hcm_monitor.logs.account import absent_note, file_notes, some_paths, some_wafers, unmatched_note
+from hcm_monitor.logs.account import Account, absent_note, file_notes, some_paths, some_wafers, unmatched_note
 from hcm_monitor.logs.findings import UnreadColumns
 from hcm_monitor.logs.names import some
+from hcm_monitor.logs.passes.oddities import Oddity
 from hcm_monitor.nightly.blind_spots.spot import BlindKind, BlindSpot
 from hcm_monitor.profile import fold
 from hcm_monitor.wording import counted
 
 _ALIKE = 0.75  # difflib's ratio, from which one name is taken for another's new spelling
 _MOST_RENAMES = 3
+_FEWEST_WAFERS = 5  # from which a pattern is no accident
+_USUALLY_MEASURED = 0.8  # of the wafers that had the measurement's most complete site in training
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,16 @@ def of_files(logs: Logs) -> Iterator[BlindSpot]:
         yield BlindSpot(cast(BlindKind, kind), text)
 
 
-def of_columns(logs: Logs, new_columns: NewColumns) -> Iterator[BlindSpot]:
+def of_columns(logs: Logs, new_columns: NewColumns, in_training: Account) -> Iterator[BlindSpot]:
     account = logs.account
     if account.absent:
         advice = new_columns.advice(account.absent, account.unread_columns or [])
         yield BlindSpot("absent_column", absent_note(account.absent) + advice)
     for name, measurement in logs.profile.measurements.items():
-        text = _renamed_sites(logs, measurement.columns, new_columns) or _dropped_sites(
-            logs, measurement.columns
-        )
+        sites = measurement.columns
+        text = _renamed_sites(logs, sites, new_columns)
+        text = text or _dropped_sites(logs, sites)
+        text = text or _blank_sites(logs, sites, in_training)
         if text:
             yield BlindSpot("absent_measurement", f"Results for {name} may have been missed: {text}")
 
@@ -96,6 +100,16 @@ def _dropped_sites(logs: Logs, sites: Sequence[str]) -> str:
     )
 
 
+def _blank_sites(logs: Logs, sites: Sequence[str], in_training: Account) -> str:
+    read = {site: logs.counts.usable - logs.counts.missing[site] for site in sites}
+    if max(read.values(), default=0) < _FEWEST_WAFERS:
+        return ""
+    usual = {site: in_training.wafers - in_training.missing.get(site, 0) for site in sites}
+    enough = _USUALLY_MEASURED * max(usual.values())
+    blank = [site for site in sites if not read[site] and usual[site] >= enough]
+    return f"its other sites have readings, but {some(blank)} has none." if blank else ""
+
+
 def of_rows(logs: Logs, accounted_for: pl.DataFrame) -> Iterator[BlindSpot]:
     """`accounted_for` holds wafers that have no log row here, and were scored or trained on before."""
     counts = logs.counts
@@ -110,14 +124,40 @@ def of_rows(logs: Logs, accounted_for: pl.DataFrame) -> Iterator[BlindSpot]:
     unmatched = counts.unmatched.join(accounted_for.select(KEY), identity, how="anti")
     if unmatched.height:
         yield BlindSpot("unmatched_metrology", unmatched_note(unmatched, counts.matched, logs.profile))
-    if counts.too_early.height:
+    if logs.is_mostly_rework:
+        text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
+        yield BlindSpot("repeated_ids", text)
+
+
+def of_oddities(logs: Logs) -> Iterator[BlindSpot]:
+    def named(wafers: pl.DataFrame) -> str:
+        return f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, logs.profile)}"
+
+    early = logs.counts.with_oddity(Oddity.TOO_EARLY)
+    if early.height:
         text = (
-            f"Results of {counted(counts.too_early.height, 'wafer')} are dated before any "
-            "pass in the logs, and "
-            f"were not used: {some_wafers(counts.too_early, logs.profile)}. "
+            f"Results dated before any pass in the logs were not used for {named(early)}. "
             "Check the gauge's clock and time zone."
         )
         yield BlindSpot("early_metrology", text)
-    if logs.is_mostly_rework:
-        text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
+    unordered = logs.counts.with_oddity(Oddity.UNORDERED)
+    if unordered.height:
+        text = (
+            f"A result with no time was taken as older than one that has a time, for {named(unordered)}. "
+            "It may be the newer one. Check the time column of the metrology."
+        )
+        yield BlindSpot("missing_time", text)
+    hidden = logs.counts.with_oddity(Oddity.HIDDEN)
+    if hidden.height:
+        text = (
+            f"A new result was not used for {named(hidden)}, because an earlier file has one that is "
+            "dated in the future. Correct the times in that file."
+        )
+        yield BlindSpot("implausible_time", text)
+    resent = logs.counts.with_oddity(Oddity.RESENT)
+    if resent.height >= _FEWEST_WAFERS and not logs.is_mostly_rework:
+        text = (
+            f"The very same readings came under two times for {named(resent)}. That was taken for rework, "
+            "so results from before the later time no longer count. Check the export's time zone."
+        )
         yield BlindSpot("repeated_ids", text)

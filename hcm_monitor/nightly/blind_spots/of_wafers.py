@@ -1,4 +1,4 @@
-"""What is implausible about tonight's wafers themselves: their times, their specs, or that they are old."""
+"""What is implausible about tonight's wafers themselves: their specs, or that they are old."""
 
 import difflib
 from collections.abc import Iterator
@@ -7,35 +7,20 @@ import polars as pl
 
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.account import some_wafers
-from hcm_monitor.logs.clock import PLAUSIBLE, LineClock
 from hcm_monitor.logs.names import some
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
+from hcm_monitor.nightly.summary import Counts
 from hcm_monitor.profile import ByContext, Profile, fold
 from hcm_monitor.table.limits import deciding_column
-from hcm_monitor.wording import counted
 
 _ALIKE = 0.75  # difflib's ratio: P-1 is like P1, and P9 is not like P2
 
 
-def of_times(wafers: pl.DataFrame, clock: LineClock, profile: Profile) -> Iterator[BlindSpot]:
-    untimed = wafers.filter(pl.col("time").is_null())
-    if profile.columns.time and untimed.height:
-        text = (
-            f"{profile.columns.time} is missing for {counted(untimed.height, 'wafer')}, such as "
-            f"{some_wafers(untimed, profile)}, so rework and the order of results cannot be "
-            "told. Check the export."
-        )
-        yield BlindSpot("missing_time", text)
-    if clock.newest_known is None:
-        return
-    far = wafers.filter((pl.col("time") - clock.newest_known).abs() > PLAUSIBLE)
-    if far.height:
-        text = (
-            f"Times are years from the newest known ({clock.newest_known:%Y-%m-%d}) for "
-            f"{counted(far.height, 'wafer')}, such as {far['time'][0]:%Y-%m-%d} in lot {far['lot'][0]}. "
-            "Check the tool's clock and files.date_order; if they are right, train again."
-        )
-        yield BlindSpot("implausible_time", text)
+def of_counts(counts: Counts) -> Iterator[BlindSpot]:
+    """A night with no lots at all is empty, which its exit code says."""
+    if counts.lots and not counts.wafers:
+        text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
+        yield BlindSpot("no_new_wafers", text)
 
 
 def of_training_wafers(

@@ -3,7 +3,7 @@
 One wafer cannot show any of these, so they are found before scoring, and make their wafers unfamiliar.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Literal, Self
@@ -29,7 +29,7 @@ _WORDS: dict[Trouble, str] = {
     "implausible_sensor": "is far outside its usual range",
 }
 _ADVICE: dict[Trouble, str] = {
-    "blank_sensor": "Check the sensor and the export.",
+    "blank_sensor": "Check the sensor, and that its table has these wafers under the same ids.",
     "frozen_sensor": "Check the sensor, and whether its unit has changed.",
     "implausible_sensor": "Check the tool, and whether the unit has changed.",
 }
@@ -183,7 +183,7 @@ def _faults(scope: Scope, extents: Extents, model: Model) -> Iterator[SensorFaul
 
 
 def of_sensors(
-    faults: Sequence[SensorFault], absent: Sequence[str], rename_advice: str
+    faults: Sequence[SensorFault], absent: Sequence[str], rename_advice: Callable[[list[str]], str]
 ) -> Iterator[BlindSpot]:
     """Each input's widest fault, with the inputs that share one in a single line."""
     widest: dict[str, SensorFault] = {}
@@ -197,5 +197,5 @@ def of_sensors(
         text = f"{first} {_WORDS[trouble]} {where}."
         if others:
             text += f" The same goes for {some(others)}."
-        advice = rename_advice if trouble == "blank_sensor" else ""
+        advice = rename_advice([first, *others]) if trouble == "blank_sensor" else ""
         yield BlindSpot(trouble, f"{text} {_ADVICE[trouble]}{advice}")

@@ -26,7 +26,20 @@ BlindKind = Literal[
     "unused_spec",
     "training_wafers",
     "misplaced_run",
+    "no_new_wafers",
 ]
+# With a history, these show only on the night that their rows are read.
+TOLD_ONCE: set[BlindKind] = {
+    "unread_file",
+    "unused_file",
+    "absent_measurement",
+    "unreadable_metrology",
+    "unmatched_metrology",
+    "early_metrology",
+    "missing_time",
+    "implausible_time",
+    "repeated_ids",
+}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 
 import polars as pl
 
@@ -13,11 +14,11 @@ from hcm_monitor.logs import KEY, Logs
 from hcm_monitor.logs.clock import PLAUSIBLE, LineClock
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly.blind_spots import of_logs, of_wafers, silence
+from hcm_monitor.nightly.blind_spots.of_times import TimeCheck, of_missing_times
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault, of_sensors
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
+from hcm_monitor.nightly.blind_spots.waiting import Queue, of_overdue
 from hcm_monitor.table.columns import context_columns, each_measurement
-
-_SLOW_GAUGE = timedelta(days=7)  # how long after a wafer's pass its result may still be on its way
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,39 +40,43 @@ class Watch:
     def over(
         self, issued: pl.DataFrame, sensor_faults: Sequence[SensorFault], with_results: Collection[str]
     ) -> Watched:
-        """`issued` has the ids, time and context of the wafers that were scored tonight."""
+        """`issued` has the ids, time, context and `is_new` of the wafers that were scored tonight."""
         profile = self.logs.profile
         trained_on = self._training_wafers()
         rhythm = silence.rhythm_of(trained_on, profile)
         state = self._next_state(issued, rhythm, with_results)
-        before = self.history.waiting() if self.history else self.logs.counts.waiting.clear()
-        waiting = silence.still_waiting(before, self.logs.counts.waiting, issued, state.clock, profile)
+        found = self.logs.counts.waiting
+        last_queue = Queue(self.history.waiting() if self.history else found.clear(), self.clock.now, profile)
+        queue = last_queue.next_night(found, issued, state.clock)
         quiet = silence.quiet_measurements(state, rhythm)
 
         account = self.logs.account
-        new_columns = of_logs.NewColumns(self.saved.training.logs.unread_columns)
-        blank = list(dict.fromkeys(fault.input for fault in sensor_faults if fault.trouble == "blank_sensor"))
-        is_time_absent = profile.columns.time in account.absent
+        trained_logs = self.saved.training.logs
+        new_columns = of_logs.NewColumns(trained_logs.unread_columns)
+        advice = partial(new_columns.advice, unread=account.unread_columns or [])
+        time = profile.columns.time or ""
+        times = TimeCheck(logs=self.logs, before=self.clock, now=state.clock, longest_pause=rhythm.line)
         blind_spots = [
             *of_logs.of_files(self.logs),
-            *of_logs.of_columns(self.logs, new_columns),
+            *of_logs.of_columns(self.logs, new_columns, trained_logs),
             *of_logs.of_rows(self.logs, pl.concat([trained_on.select(KEY), self._scored_by_format_1()])),
-            *of_sensors(
-                sensor_faults, account.absent, new_columns.advice(blank, account.unread_columns or [])
-            ),
-            *of_wafers.of_times(issued.clear() if is_time_absent else issued, self.clock, profile),
+            *of_logs.of_oddities(self.logs),
+            *of_sensors(sensor_faults, account.absent, advice),
+            *of_missing_times(issued.clear() if time in account.absent else issued, profile, advice([time])),
+            *times.of_wafers(issued.filter("is_new")),
+            *times.of_results(),
             *of_wafers.of_specs(issued, trained_on, profile),
             *of_wafers.of_training_wafers(issued, trained_on, profile),
-            *silence.of_overdue(waiting, state.clock, profile),
-            *silence.of_quiet_context(state, rhythm),
+            *of_overdue(last_queue, queue),
+            *silence.of_quiet_context(state, self.clock.now, rhythm),
             *silence.of_quiet_metrology(quiet),
         ]
         return Watched(
             blind_spots=blind_spots,
             state=state,
-            waiting=waiting,
+            waiting=queue.wafers,
             quiet=list(quiet),
-            stale_after={name: pause + _SLOW_GAUGE for name, pause in rhythm.results.items()},
+            stale_after={name: pause + silence.SLOW_GAUGE for name, pause in rhythm.results.items()},
         )
 
     def _training_wafers(self) -> pl.DataFrame:
@@ -100,8 +105,12 @@ class Watch:
             before,
             name=profile.name,
             clock=clock.now,
+            clock_jump=clock.last_jump,
             nights=before.nights + 1 if issued.height else before.nights,
             inputs=[*profile.inputs, *profile.columns.context],
-            last_seen=silence.last_seen(before, timed, rhythm, profile),
         )
-        return replace(state, last_results=silence.last_results(state, with_results))
+        return replace(
+            state,
+            last_seen=silence.last_seen(state, timed, rhythm, profile),
+            last_results=silence.last_results(state, with_results, profile),
+        )
