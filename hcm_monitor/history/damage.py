@@ -26,11 +26,8 @@ class RunRecord:
 
 
 def damaged(run: Path, name: str, trouble: str) -> HcmError:
-    what = (
-        f"an empty file {run / GIVEN_UP}"
-        if name
-        else f"the folder again, with an empty file {GIVEN_UP} in it"
-    )
+    mark = f"an empty file {run / GIVEN_UP}"
+    what = mark if name else f"its folder again, with {mark}"
     return HcmError(
         f"The history is damaged: this {trouble}.",
         f"Restore it from a backup; or, to go on without that night, make {what}.",

@@ -113,7 +113,7 @@ def replay(
 def _without_measurements(wafers: Wafers, profile: Profile) -> Wafers:
     columns = wafers.values.to_dict()
     for site in measured_columns(profile):
-        columns[site] = columns[site].clear(len(wafers))
+        columns[site] = wafers.column(site).clear(len(wafers))
     return Wafers(wafers.ids, pl.DataFrame(columns))
 
 

@@ -60,21 +60,20 @@ def _nothing_flagged(summary: RunSummary) -> Headline:
     lots = counted(summary.counts.lots, "lot")
     title = f"Nothing flagged in {lots}"
     is_in_doubt = summary.health.findings or summary.calibration.warnings
-    doubted = "model" if summary.health.findings else "calibration"
     if not summary.counts.wafers:
         text = "Only wafers of earlier nights were judged again. If you expected new ones, check the logs."
         return Headline("empty", "No new wafers, and no flag on the updated lots", text)
     if summary.blind_spots:
         but = but_blind(len(summary.blind_spots))
         if is_in_doubt:
-            but += f", and the {doubted} is in doubt"
+            but += ", and the model is in doubt"
         text = (
             f"What was seen of {lots} raised no flag. Read what was not seen before you skip any measurement."
         )
         return Headline("doubtful", f"Nothing flagged, {but}", text)
     if is_in_doubt:
         text = "Read the warnings below before you skip any measurement."
-        return Headline("doubtful", f"{title}, but the {doubted} is in doubt", text)
+        return Headline("doubtful", f"{title}, but the model is in doubt", text)
     if summary.logs.incomplete or summary.logs.absent:  # format 1 had no other blind spots
         text = "Some files or columns could not be read, so wafers or faults may be missing from this report."
         return Headline("doubtful", f"{title}, but the logs are incomplete", text)

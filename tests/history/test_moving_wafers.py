@@ -41,7 +41,7 @@ def test_tables_that_come_on_different_nights_give_the_predictions_of_one_run(fa
     whole = hcm_monitor.score(logs, model=fab.model, out=fab.root / "whole", report=False).wafers()
     issued = fab.issued().unique(["lot", "wafer"], keep="last").sort("lot", "wafer")
     assert issued["pred_bow"].to_list() == pytest.approx(whole["pred_bow"].to_list(), abs=1e-5)
-    assert blind_spots(second) == {}
+    assert list(blind_spots(second)) == ([] if first == "saw" else ["no_new_wafers"])
 
 
 def test_a_wafer_waits_for_its_last_step_and_is_named_when_overdue(fab, logs):
@@ -177,11 +177,12 @@ def test_ids_that_come_round_again_are_new_wafers(fab, logs, same_file):
 
 def test_a_renamed_column_is_named_and_an_alias_mends_it_without_training(own_model, night, tmp_path):
     fab = Fab(tmp_path, own_model)
+    night = night.drop_nulls("dsp_platen_temp")  # a wafer that truly has no reading keeps its flag
     fab.put("logs/a", night.rename({"dsp_platen_temp": "dsp_platen_temp_c", "bow": "bow_um"}))
     broken = fab.score()
     assert "dsp_platen_temp: [dsp_platen_temp_c]" in blind_spots(broken)["absent_column"]
     assert "bow: [bow_um]" in blind_spots(broken)["absent_measurement"]
-    assert broken.record.counts.flagged == 200
+    assert broken.record.counts.flagged == night.height
 
     aliases = {"dsp_platen_temp": ["dsp_platen_temp_c"], "bow": ["bow_um"]}
     hcm_monitor.calibrate(model=own_model, profile=quick_profile() | {"aliases": aliases})

@@ -117,7 +117,7 @@ def test_damage_is_named_and_its_remedy_works(three_nights, logs, tmp_path, plac
     fab.put("logs/new", logs.tail(50))
     failed = run(*fab.words("a"))
     assert (failed.exit_code, f"{place}: The history is damaged" in failed.stderr) == (1, True)
-    mark = Path(failed.stderr.strip().rpartition("make an empty file ")[2].removesuffix("."))
+    mark = Path(failed.stderr.strip().rpartition("an empty file ")[2].removesuffix("."))
     mark.parent.mkdir(exist_ok=True)
     mark.touch()
     assert fab.score().record.counts.wafers == (60 if place.startswith("000001") else 50)

@@ -17,8 +17,8 @@ _ALIKE = 0.75  # difflib's ratio: P-1 is like P1, and P9 is not like P2
 
 
 def of_counts(counts: Counts) -> Iterator[BlindSpot]:
-    """A night with no lots at all is empty, which its exit code says."""
-    if counts.lots and not counts.wafers:
+    """Such a night would read as all clear. One with no lots at all is empty, as its exit code says."""
+    if counts.lots and not counts.flagged_lots and not counts.wafers:
         text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
         yield BlindSpot("no_new_wafers", text)
 
