@@ -177,7 +177,7 @@ def test_ids_that_come_round_again_are_new_wafers(fab, logs, same_file):
 
 def test_a_renamed_column_is_named_and_an_alias_mends_it_without_training(own_model, night, tmp_path):
     fab = Fab(tmp_path, own_model)
-    night = night.drop_nulls("dsp_platen_temp")  # a wafer that truly has no reading keeps its flag
+    night = night.filter(pl.col("dsp_platen_temp") > 0)  # a wafer with no reading keeps its flag
     fab.put("logs/a", night.rename({"dsp_platen_temp": "dsp_platen_temp_c", "bow": "bow_um"}))
     broken = fab.score()
     assert "dsp_platen_temp: [dsp_platen_temp_c]" in blind_spots(broken)["absent_column"]
