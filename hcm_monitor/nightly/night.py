@@ -113,7 +113,7 @@ class Night:
 
         health = self._health(self._recent(issuer, folder), parts, watched)
         every_spot = list(dict.fromkeys([*watched.blind_spots, *blind_spots]))
-        summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot))
+        summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot), issued.height)
         write_summary(folder, summary)
         return NightResult(summary, issued.height, pl.concat(part.overruled for part in parts))
 
@@ -195,7 +195,9 @@ class Night:
             targets=model.targets,
         )
 
-    def _summary(self, folder: RunFolder, logs: Logs, health: Health, watched: Watched) -> RunSummary:
+    def _summary(
+        self, folder: RunFolder, logs: Logs, health: Health, watched: Watched, issued: int
+    ) -> RunSummary:
         profile = self.profile
         counts = counting.count_run(folder, profile, waiting=watched.waiting.height)
         model = ModelUsed(
@@ -209,7 +211,7 @@ class Night:
             created_at=self.started.isoformat(timespec="seconds"),
             outcome=counting.outcome_of(counts),
             counts=counts,
-            blind_spots=[*watched.blind_spots, *of_counts(counts)],
+            blind_spots=[*watched.blind_spots, *of_counts(counts, issued)],
             lots_by_reason=counting.lots_by_reason(folder),
             expected_by_chance=self.calibration.chance_rate * counts.lots,
             period=Period.of(folder.new_wafers()),

@@ -41,7 +41,7 @@ def test_tables_that_come_on_different_nights_give_the_predictions_of_one_run(fa
     whole = hcm_monitor.score(logs, model=fab.model, out=fab.root / "whole", report=False).wafers()
     issued = fab.issued().unique(["lot", "wafer"], keep="last").sort("lot", "wafer")
     assert issued["pred_bow"].to_list() == pytest.approx(whole["pred_bow"].to_list(), abs=1e-5)
-    assert list(blind_spots(second)) == ([] if first == "saw" else ["no_new_wafers"])
+    assert blind_spots(second) == {}
 
 
 def test_a_wafer_waits_for_its_last_step_and_is_named_when_overdue(fab, logs):

@@ -20,6 +20,28 @@ _ALIKE = 0.75  # difflib's ratio, from which one name is taken for another's new
 _MOST_RENAMES = 3
 _FEWEST_WAFERS = 5  # from which a pattern is no accident
 _USUALLY_MEASURED = 0.8  # of the wafers that had the measurement's most complete site in training
+_ODDITIES: dict[Oddity, tuple[BlindKind, str]] = {
+    Oddity.TOO_EARLY: (
+        "early_metrology",
+        "Results dated before any pass in the logs were not used for {wafers}. "
+        "Check the gauge's clock and time zone.",
+    ),
+    Oddity.UNORDERED: (
+        "missing_time",
+        "A result with no time was taken as older than one that has a time, for {wafers}. "
+        "It may be the newer one. Check the time column of the metrology.",
+    ),
+    Oddity.HIDDEN: (
+        "implausible_time",
+        "A new result was not used for {wafers}, because an earlier file has one that is dated in the "
+        "future. Correct the times in that file.",
+    ),
+    Oddity.RESENT: (
+        "repeated_ids",
+        "The very same readings came under two times for {wafers}. That was taken for rework, so results "
+        "from before the later time no longer count. Check the export's time zone.",
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -130,34 +152,9 @@ def of_rows(logs: Logs, accounted_for: pl.DataFrame) -> Iterator[BlindSpot]:
 
 
 def of_oddities(logs: Logs) -> Iterator[BlindSpot]:
-    def named(wafers: pl.DataFrame) -> str:
-        return f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, logs.profile)}"
-
-    early = logs.counts.with_oddity(Oddity.TOO_EARLY)
-    if early.height:
-        text = (
-            f"Results dated before any pass in the logs were not used for {named(early)}. "
-            "Check the gauge's clock and time zone."
-        )
-        yield BlindSpot("early_metrology", text)
-    unordered = logs.counts.with_oddity(Oddity.UNORDERED)
-    if unordered.height:
-        text = (
-            f"A result with no time was taken as older than one that has a time, for {named(unordered)}. "
-            "It may be the newer one. Check the time column of the metrology."
-        )
-        yield BlindSpot("missing_time", text)
-    hidden = logs.counts.with_oddity(Oddity.HIDDEN)
-    if hidden.height:
-        text = (
-            f"A new result was not used for {named(hidden)}, because an earlier file has one that is "
-            "dated in the future. Correct the times in that file."
-        )
-        yield BlindSpot("implausible_time", text)
-    resent = logs.counts.with_oddity(Oddity.RESENT)
-    if resent.height >= _FEWEST_WAFERS and not logs.is_mostly_rework:
-        text = (
-            f"The very same readings came under two times for {named(resent)}. That was taken for rework, "
-            "so results from before the later time no longer count. Check the export's time zone."
-        )
-        yield BlindSpot("repeated_ids", text)
+    for oddity, (kind, words) in _ODDITIES.items():
+        wafers = logs.counts.with_oddity(oddity)
+        fewest = _FEWEST_WAFERS if oddity is Oddity.RESENT else 1
+        if wafers.height >= fewest:
+            named = f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, logs.profile)}"
+            yield BlindSpot(kind, words.format(wafers=named))

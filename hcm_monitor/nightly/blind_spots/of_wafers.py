@@ -16,9 +16,9 @@ from hcm_monitor.table.limits import deciding_column
 _ALIKE = 0.75  # difflib's ratio: P-1 is like P1, and P9 is not like P2
 
 
-def of_counts(counts: Counts) -> Iterator[BlindSpot]:
+def of_counts(counts: Counts, issued: int) -> Iterator[BlindSpot]:
     """Such a night would read as all clear. One with no lots at all is empty, as its exit code says."""
-    if counts.lots and not counts.flagged_lots and not counts.wafers:
+    if counts.lots and not counts.flagged_lots and not counts.wafers and not issued:
         text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
         yield BlindSpot("no_new_wafers", text)
 
