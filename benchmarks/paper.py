@@ -2,7 +2,8 @@
 
     python benchmarks/paper.py [curves] [moons] [digits] [--figures docs]
 
-Each prints a Markdown table and draws a figure. All run on one thread, from fixed seeds.
+Each prints Markdown tables and draws a figure. All run on one thread, from fixed seeds.
+"The authors' code" is github.com/Abandoned-Puppy/HCM; docs/nn.md says where we differ from it.
 """
 
 import argparse
@@ -49,9 +50,11 @@ def main():
     args.figures.mkdir(parents=True, exist_ok=True)
     for name in args.names or EXPERIMENTS:
         start = time.process_time()
-        table, figure = EXPERIMENTS[name]()
+        tables, figure = EXPERIMENTS[name]()
         save(figure, args.figures / f"nn_{name}.png")
-        print(f"## {name} ({time.process_time() - start:.0f} s of CPU)\n\n{markdown(table, '.2f')}\n")
+        print(f"## {name} ({time.process_time() - start:.0f} s of CPU)\n")
+        for table in tables:
+            print(f"{markdown(table, '.2f')}\n")
 
 
 if __name__ == "__main__":

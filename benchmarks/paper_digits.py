@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import torch
 from matplotlib.figure import Figure
-from paper_training import BLUE, GREY, classifier, mean_and_sd
+from paper_training import BLUE, GREY, classifier, mean_and_sd, paired
 from sklearn.covariance import LedoitWolf
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
@@ -47,6 +47,18 @@ def train(x, y, seed, hcm=False, alpha=0.0):
 def hcm_u(network, x):
     out = network(x)
     return out.direction, out.u
+
+
+def hcm_class_u(network, x):
+    out = network(x)
+    return out.direction, out.class_u
+
+
+def hcm_direction(network, x):
+    """Ranks images as the confidence in the authors' CIFAR-10 script does."""
+    out = network(x)
+    norm = out.direction.norm(dim=-1)
+    return out.direction, norm.log().abs()
 
 
 def max_softmax(network, x):
@@ -102,9 +114,10 @@ def mahalanobis(network, seen, y):
 
 def detectors(x, y, seed):
     plain = [train(x, y, seed + SPLITS * member) for member in range(ENSEMBLE)]
+    hcm = {"HCM": train(x, y, seed, hcm=True), "HCM mix": train(x, y, seed, hcm=True, alpha=ALPHA)}
+    scores = {"u": hcm_u, "class_u": hcm_class_u, "‖d̂‖ alone": hcm_direction}
     return {
-        "HCM": partial(hcm_u, train(x, y, seed, hcm=True)),
-        "HCM mix": partial(hcm_u, train(x, y, seed, hcm=True, alpha=ALPHA)),
+        **{f"{name}, {score}": partial(scores[score], hcm[name]) for name in hcm for score in scores},
         "max softmax": partial(max_softmax, plain[0]),
         "max softmax, mixup": partial(max_softmax, train(x, y, seed, alpha=ALPHA)),
         "energy": partial(energy, plain[0]),
@@ -156,7 +169,7 @@ def summary(runs):
 
 
 def draw(by_method):
-    figure = Figure((9.5, 3.2))
+    figure = Figure((9.5, 4.0))
     titles = "AUROC (higher is better)", "FPR at 95% (lower is better)", "CPU time, max softmax = 1"
     panels = figure.subplots(1, 3, sharey=True)
     for axes, column, title in zip(panels, ("AUROC", "FPR at 95%", "latency"), titles, strict=True):
@@ -173,4 +186,8 @@ def draw(by_method):
 def run():
     results = pl.DataFrame([row for seed in range(SPLITS) for row in one_split(seed)])
     by_method = results.partition_by("method")
-    return pl.DataFrame([summary(runs) for runs in by_method]), draw(by_method)
+    runs = {part["method"][0]: part for part in by_method}
+    signs = {"AUROC": 1, "FPR at 95%": -1}
+    gains = [paired(name, runs[f"{name}, u"], runs[f"{name}, class_u"], signs) for name in ("HCM", "HCM mix")]
+    tables = pl.DataFrame([summary(part) for part in by_method]), pl.DataFrame(gains)
+    return tables, draw(by_method)

@@ -7,7 +7,7 @@ The last dimension is the target's; all dimensions before it are free (a batch, 
     head = HCMHead(64, 3)
     out = head(backbone(x))
     HCMLoss()(out, y).backward()
-    out.prediction, out.u, out.sigma
+    out.prediction, out.u, out.sigma, out.class_u
 """
 
 import math
@@ -62,6 +62,15 @@ class HCMOutput(NamedTuple):
         """u = R̂·|‖d̂‖ − 1|"""
         norm: Tensor = self.direction.norm(dim=-1)
         return self.magnitude * (norm - 1).abs()
+
+    @property
+    def class_u(self) -> Tensor:
+        """|‖ŷ‖ − 1|, for one-hot targets only: the score of the HCM authors' two-moons example.
+
+        A blend of classes is shorter than 1, so `mixup` teaches doubt to R̂, where u misses it.
+        """
+        length: Tensor = self.prediction.norm(dim=-1)
+        return (length - 1).abs()
 
     @property
     def sigma(self) -> Tensor:
@@ -171,7 +180,8 @@ class HCMLoss(nn.Module):
 def mixup(x: Tensor, y: Tensor, alpha: float = 1.0, dim: int = 0) -> tuple[Tensor, Tensor]:
     """HCM mix: blend each example along `dim` with a random other, by a Beta(alpha, alpha) weight.
 
-    Classes go in as one-hot floats. The loss decomposes the mixed label like any other target.
+    Classes go in as one-hot floats. The loss decomposes the mixed label like any other target,
+    so read their doubt from `class_u`.
     `dim` counts from the front, where `x` and `y` share their dimensions. `alpha=0` mixes nothing.
     """
     if alpha <= 0:

@@ -124,6 +124,51 @@ def test_the_scores_follow_their_formulas():
     assert_close(out.prediction, double([[0.6, 0.8, 0], [0, 0, -4], [0, 2, 0]]))
     assert_close(out.u, double([1, 2, 0]))
     assert_close(out.sigma**2, double([1 * 2 * 1.5 / 2, 2 * 2 * 3 / 2, 0]))
+    assert_close(out.class_u, double([0, 3, 1]))
+
+
+def best_output(targets):
+    """The optimum of the default loss for one input with these equally likely targets."""
+    length, direction = decompose(targets)
+    weight = length.square() / length.square().sum()
+    raw = torch.cat([length.mean().log()[None], weight @ direction]).requires_grad_()
+    HCMLoss()(HCMOutput.from_raw(raw.expand(len(targets), -1)), targets).backward()
+    assert_close(raw.grad, torch.zeros_like(raw))
+    return HCMOutput.from_raw(raw.detach())
+
+
+@pytest.mark.parametrize(
+    ("labels", "u", "class_u"),
+    [
+        ([[1, 0], [1, 0]], 0, 0),
+        ([[1, 0], [0, 1]], 1 - math.sqrt(0.5), 1 - math.sqrt(0.5)),
+        ([[0.5, 0.5], [0.5, 0.5]], 0, 1 - math.sqrt(0.5)),
+    ],
+    ids=["one class", "either class", "a blend"],
+)
+def test_class_u_sees_a_blend_of_classes_that_u_misses(labels, u, class_u):
+    out = best_output(double(labels))
+    assert float(out.u) == pytest.approx(u)
+    assert float(out.class_u) == pytest.approx(class_u)
+
+
+@pytest.mark.parametrize(
+    ("noise", "ratio"),
+    [
+        (torch.distributions.Normal(0.0, 1.0), 1.13),
+        (torch.distributions.Laplace(0.0, math.sqrt(0.5)), 1.00),
+    ],
+    ids=["Gaussian", "Laplace"],
+)
+def test_a_duplicated_residual_has_a_sigma_of_root_two_mean_absolute_errors(noise, ratio):
+    residual = noise.icdf(torch.linspace(0.0001, 0.9999, 5000, dtype=torch.float64))
+    sigma = float(best_output(duplicate(residual)).sigma)
+    assert sigma == pytest.approx(math.sqrt(2) * float(residual.abs().mean()))
+    assert sigma == pytest.approx(ratio, abs=0.005)
+
+
+def test_a_duplicated_scalar_of_one_sign_has_no_sigma_however_noisy():
+    assert float(best_output(duplicate(double([1, 5, 90]))).sigma) == pytest.approx(0, abs=1e-5)
 
 
 @QUICK
@@ -248,7 +293,7 @@ def test_gradients_are_finite_at_zero_targets_and_perfect_fits(criterion, direct
     assert raw.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("score", ["prediction", "u", "sigma"])
+@pytest.mark.parametrize("score", ["prediction", "u", "class_u", "sigma"])
 def test_scores_have_finite_gradients_at_the_origin_and_on_the_sphere(score):
     raw = torch.tensor([[0.0, 0, 0], [0, 1, 0], [1e3, 0.3, 0.4], [-1e3, 0.3, 0.4]], requires_grad=True)
     getattr(HCMOutput.from_raw(raw), score).sum().backward()
@@ -288,6 +333,7 @@ def test_leading_dimensions_act_as_one_flat_batch(leading):
     out, flat = head(features), head(features.reshape(-1, 8))
     assert_close(out.prediction, flat.prediction.reshape(*leading, 2))
     assert_close(out.u, flat.u.reshape(leading))
+    assert_close(out.class_u, flat.class_u.reshape(leading))
     assert_close(out.sigma, flat.sigma.reshape(leading))
     assert HCMLoss().each(out, duplicate(depth)).shape == leading
     assert_close(HCMLoss()(out, duplicate(depth)), HCMLoss()(flat, duplicate(depth.reshape(-1))))
@@ -342,7 +388,7 @@ def test_the_head_and_loss_never_read_a_value_back_from_the_device(criterion):
     """Meta tensors hold no values, so anything that would stall a GPU for one raises here."""
     x, y = torch.empty(5, 4, device="meta"), torch.empty(5, 3, device="meta")
     out = HCMHead(4, 3).to("meta")(x)
-    (criterion(out, y) + out.sigma.sum()).backward()
+    (criterion(out, y) + out.sigma.sum() + out.class_u.sum()).backward()
 
 
 @pytest.mark.parametrize(
@@ -371,5 +417,5 @@ def test_the_examples_in_the_manual_run():
     names = {}
     for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
         exec(block, names)
-    assert names["u"][1] > 3 * names["u"][0]
+    assert names["class_u"][1] > 3 * names["class_u"][0]
     assert names["doubt"].shape == (4, 24, 32)
