@@ -1,6 +1,6 @@
 """Accuracy and uncertainty of hcm-monitor beside its peers, on the same splits.
 
-OMP_NUM_THREADS=1 python benchmarks/accuracy.py --data DIR [--sets NAME...] [--seeds 3]
+OMP_NUM_THREADS=1 python benchmarks/accuracy.py --data DIR [--sets NAME...] [--seeds 3] [--reuse-peers]
 
 The two tables of ratios go in docs/accuracy.md, and those of each set in accuracy_results.md.
 """
@@ -105,19 +105,32 @@ def against_peers(table, figure):
     return ratios.with_columns(pl.mean_horizontal(pl.col(ours.columns).log()).exp().alias("geometric mean"))
 
 
+def stored_peers(name):
+    """The peers' rows of one set in accuracy_results.md."""
+    section = (HERE / "accuracy_results.md").read_text(encoding="utf-8").split(f"## {name}\n\n")[1]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in section.split("\n\n")[0].splitlines())
+    table = pl.DataFrame(rows, header, orient="row").filter(pl.col("method") != OURS)
+    return table.with_columns(pl.exclude("method").cast(pl.Float64), set=pl.lit(name)).to_dicts()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--sets", nargs="+", default=sets.NAMES, choices=sets.NAMES)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--reuse-peers", action="store_true", help="take their figures from accuracy_results.md"
+    )
     args = parser.parse_args()
     rows = []
     for name in args.sets:
         for seed in range(args.seeds):
             splits = sets.load(name, args.data, seed)
             y = np.concatenate([split.test.select(split.targets).to_numpy() for split in splits])
-            for method in [OURS, *PEERS]:
+            for method in [OURS] if args.reuse_peers else [OURS, *PEERS]:
                 rows.append({"set": name, "method": method} | figures(results(method, name, splits, seed), y))
+        if args.reuse_peers:
+            rows += stored_peers(name)
     table = pl.DataFrame(rows).fill_nan(None).group_by("set", "method", maintain_order=True).mean()
     for figure in ("AURC", "RMSE"):
         print(f"### {figure}: hcm-monitor ÷ peer\n\n{markdown(against_peers(table, figure), '.2f')}\n")

@@ -68,7 +68,7 @@ def _fill_gaps(z: Floats, precision: Floats) -> Floats:
     return z
 
 
-def context_offsets(deviation: Floats, levels: Floats) -> Floats:
+def _context_offsets(deviation: Floats, levels: Floats) -> Floats:
     """The additive effect of each context level on each column; gaps count as no deviation."""
     gram = levels.T.astype(np.float64) @ levels
     ridge = _RIDGE * np.eye(levels.shape[1])
@@ -86,7 +86,7 @@ def fit_novelty(x: Floats, levels: Floats) -> Novelty:
 
     offsets = np.zeros((levels.shape[1], x.shape[1]))
     for _ in range(_OFFSET_ROUNDS if has_gaps else 1):
-        offsets += context_offsets(deviation - levels @ offsets, levels)
+        offsets += _context_offsets(deviation - levels @ offsets, levels)
     centred = deviation - levels @ offsets
 
     spread = np.sqrt(np.nanmean(centred**2, axis=0))
@@ -106,5 +106,8 @@ def fit_novelty(x: Floats, levels: Floats) -> Novelty:
 def _shrunk_precision(z: Floats) -> Floats:
     wafers, inputs = z.shape
     shrinkage = np.clip(_SHRINKAGE * inputs / (inputs + wafers), _LEAST_SHRINKAGE, 1)
+    if wafers < inputs:  # the same inverse from the smaller matrix, by Woodbury's identity
+        among_wafers = z @ z.T + shrinkage * wafers / (1 - shrinkage) * np.eye(wafers)
+        return np.asarray((np.eye(inputs) - z.T @ np.linalg.solve(among_wafers, z)) / shrinkage)
     covariance = (1 - shrinkage) * z.T @ z / wafers + shrinkage * np.eye(inputs)
     return np.linalg.inv(covariance)

@@ -32,6 +32,10 @@ class Encoder:
     def levels(self, wafers: Wafers) -> Floats:
         return one_hot(wafers, self.context)
 
+    def contexts(self, wafers: Wafers) -> list[Floats]:
+        """The levels of each context column apart."""
+        return [one_hot(wafers, {name: seen}) for name, seen in self.context.items()]
+
     def features(self, x: Floats, levels: Floats) -> Floats:
         """Scaled and softly clipped inputs, a mark for each gap, and the context."""
         gaps = np.isnan(x)

@@ -9,6 +9,7 @@ import polars as pl
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
+from hcm_monitor.model.baseline import Baseline
 from hcm_monitor.model.earlier import EarlierInputs, known_measurements, merge_known
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.habits import Habits
@@ -34,6 +35,7 @@ class Model:
     profile: Profile
     encoder: Encoder
     targets: dict[str, Target]
+    baselines: dict[str, Baseline]
     earlier: EarlierInputs | None  # None if earlier metrology is not an input
     network: Network
     habits: Habits | None  # format 1 did not record them
@@ -77,7 +79,8 @@ class Model:
         pieces: dict[str, list[Scores]] = {name: [] for name in self.targets}
         for block in self.blocks(wafers, x, known):
             for name, scores in self.network(block.features, block.given_origins).items():
-                pieces[name].append(in_units(scores, self.targets[name], block.levels))
+                target = self.targets[name]
+                pieces[name].append(in_units(scores, target.centre(block.levels), target.scale))
         return {name: _joined(scores) for name, scores in pieces.items()}
 
 
@@ -102,11 +105,11 @@ def given_origins(
     return origins
 
 
-def in_units(scores: Scores, target: Target, levels: Floats) -> Scores:
+def in_units(scores: Scores, centre: Floats, scale: float) -> Scores:
     return Scores(
-        prediction=target.centre(levels) + target.scale * scores.prediction,
-        u=target.scale * scores.u,
-        sigma=target.scale * scores.sigma,
+        prediction=centre + scale * scores.prediction,
+        u=scale * scores.u,
+        sigma=scale * scores.sigma,
     )
 
 

@@ -72,6 +72,7 @@ class Head:
     published: bool  # R̂ is then a softplus, since an exponential would blow the prediction up
     trunk_outputs: list[int]  # the origin, or else a second opinion on it; empty in the published form
     memory: Memory | None
+    mixed_classes: bool  # HCM mix moved its doubt into R̂, so u is how far ŷ falls short of one class
 
     def features(self, x: Floats, side_inputs: Floats) -> Floats:
         scaled = soft_clip((side_inputs - self.side_centre) / self.side_spread)
@@ -95,11 +96,11 @@ class Head:
         if sites == 1:  # HCM needs two dimensions, so a scalar was duplicated
             correction = correction.mean(1, keepdims=True)
         dims = 2 if self.is_class else max(sites, 2)  # a wrong class is √2 from the right one
-        return hcm.Scores(
-            prediction=origin + self.scale * correction,
-            u=self.scale / np.sqrt(dims) * scores.u,
-            sigma=self.scale * scores.sigma,
-        )
+        prediction = origin + self.scale * correction
+        u = self.scale / np.sqrt(dims) * scores.u
+        if self.mixed_classes:
+            u = np.abs(np.linalg.norm(prediction, axis=1) - 1) / np.sqrt(dims)
+        return hcm.Scores(prediction=prediction, u=u, sigma=self.scale * scores.sigma)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,6 @@ def unseen_table(model: Model, wafers: Wafers, known: pl.DataFrame) -> pl.DataFr
         columns = columns_of(model.profile, name)
         target = model.targets[name]
         y = target.without_wild(target.read(wafers))
-        baseline = baseline_series(columns, target, y, target.usual(levels))
+        baseline = baseline_series(columns, target, y, model.baselines[name](x, levels))
         table = table.with_columns(*score_series(columns, target, scores), baseline)
     return table.filter(model.refusals(wafers, x).is_null())

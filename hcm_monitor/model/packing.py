@@ -10,6 +10,7 @@ import polars as pl
 
 from hcm_monitor.method import Floats
 from hcm_monitor.method.novelty import Novelty
+from hcm_monitor.model.baseline import Baseline
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.habits import Habits
@@ -26,6 +27,10 @@ class Arrays:
     by_key: dict[str, Floats] = field(default_factory=dict)
 
     def add(self, array: Floats) -> str:
+        """An array that two parts share is stored once."""
+        for key, known in self.by_key.items():
+            if known is array:
+                return key
         key = f"{len(self.by_key):04}"
         self.by_key[key] = np.ascontiguousarray(array)
         return key
@@ -39,6 +44,7 @@ def pack_model(model: Model, arrays: Arrays) -> JsonObject:
         "profile": model.profile.model_dump(mode="json"),
         "encoder": _pack_encoder(model.encoder, arrays),
         "targets": {name: _pack_target(target, arrays) for name, target in model.targets.items()},
+        "baselines": {name: _pack_baseline(each, arrays) for name, each in model.baselines.items()},
         "earlier": _pack_earlier(model.earlier) if model.earlier else None,
         "network": _pack_network(model.network, arrays),
         "habits": _pack_habits(model.habits, arrays) if model.habits else None,
@@ -50,6 +56,7 @@ def unpack_model(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Mode
         profile=Profile.model_validate(stored["profile"]),
         encoder=_unpack_encoder(stored["encoder"], arrays),
         targets={name: _unpack_target(target, arrays) for name, target in stored["targets"].items()},
+        baselines={name: _unpack_baseline(each, arrays) for name, each in stored["baselines"].items()},
         earlier=_unpack_earlier(stored["earlier"]) if stored["earlier"] else None,
         network=_unpack_network(stored["network"], arrays),
         habits=_unpack_habits(stored["habits"], arrays) if stored["habits"] else None,
@@ -118,6 +125,24 @@ def _unpack_target(stored: JsonObject, arrays: Arrays) -> Target:
     )
 
 
+def _pack_baseline(baseline: Baseline, arrays: Arrays) -> JsonObject:
+    return {
+        "inputs": baseline.inputs,
+        "values": [arrays.add(values) for values in baseline.values],
+        "mean": arrays.add(baseline.mean),
+        "offsets": arrays.add(baseline.offsets),
+    }
+
+
+def _unpack_baseline(stored: JsonObject, arrays: Arrays) -> Baseline:
+    return Baseline(
+        inputs=stored["inputs"],
+        values=[arrays[key] for key in stored["values"]],
+        mean=arrays[stored["mean"]],
+        offsets=arrays[stored["offsets"]],
+    )
+
+
 def _pack_habits(habits: Habits, arrays: Arrays) -> JsonObject:
     return {"narrowest": arrays.add(habits.narrowest), "most_blank": arrays.add(habits.most_blank)}
 
@@ -165,6 +190,7 @@ def _pack_head(head: Head, arrays: Arrays) -> JsonObject:
         "side_spread": arrays.add(head.side_spread),
         "is_class": head.is_class,
         "published": head.published,
+        "mixed_classes": head.mixed_classes,
         "trunk_outputs": head.trunk_outputs,
         "memory": _pack_memory(head.memory, arrays) if head.memory else None,
     }
@@ -179,6 +205,7 @@ def _unpack_head(stored: JsonObject, arrays: Arrays) -> Head:
         side_spread=arrays[stored["side_spread"]],
         is_class=stored["is_class"],
         published=stored["published"],
+        mixed_classes=stored["mixed_classes"],
         trunk_outputs=stored["trunk_outputs"],
         memory=_unpack_memory(stored["memory"], arrays) if stored["memory"] else None,
     )

@@ -7,7 +7,6 @@ import polars as pl
 
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.novelty import context_offsets
 from hcm_monitor.table.views import MeasurementView
 
 _WILD_SPANS = 8  # of the 10th to 90th percentile: about twenty standard deviations
@@ -27,15 +26,12 @@ class Target:
     def read(self, wafers: Wafers) -> Floats:
         return read_values(wafers, self.columns, self.classes)
 
-    def usual(self, levels: Floats) -> Floats:
-        return self.mean + levels @ self.offsets
-
     def scaled(self, values: Floats, levels: Floats) -> Floats:
         return (values - self.centre(levels)) / self.scale
 
     def centre(self, levels: Floats) -> Floats:
         """Classes stay one-hot."""
-        return np.zeros((len(levels), 1)) if self.classes else self.usual(levels)
+        return np.zeros((len(levels), 1)) if self.classes else self.mean + levels @ self.offsets
 
     def wild(self, values: Floats) -> Bools:
         return np.asarray(((values < self.low) | (values > self.high)).any(1))
@@ -72,14 +68,3 @@ def plausible_range(y: Floats, levels: Floats) -> tuple[Floats, Floats]:
     if are_many and len(np.unique(y[outside])) > 2:
         reach = np.full_like(reach, np.inf)  # so many different values are a population, not faults
     return low - reach, high + reach
-
-
-def fit_usual(y: Floats, levels: Floats) -> tuple[Floats, Floats]:
-    """The mean of each site, and each context level's offset from it."""
-    rows = ~np.isnan(y).all(1)
-    present = np.maximum((~np.isnan(y)).sum(0), 1)
-    mean = np.where(np.isnan(y).all(0), np.nanmean(y), np.nansum(y, axis=0) / present)
-    offsets = np.zeros((levels.shape[1], y.shape[1]))
-    for _ in range(3):  # missing sites pull the first estimate towards zero
-        offsets += context_offsets(y[rows] - mean - levels[rows] @ offsets, levels[rows])
-    return mean, offsets

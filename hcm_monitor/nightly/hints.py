@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import Wafers
-from hcm_monitor.method import Bools, Floats, Ints, hcm
+from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head
@@ -56,7 +56,8 @@ def raises_u(
             name = names[place]
             chosen = nearest[block.rows] == place
             features = head_inputs[name].features[chosen]
-            factors[block.rows][chosen] = _u_factors(model.network.heads[name], features, x.shape[1])
+            origin = head_inputs[name].origin[chosen]
+            factors[block.rows][chosen] = _u_factors(model.network.heads[name], origin, features, x.shape[1])
 
     places, inputs = _highest(factors, above=_RAISES)
     found = _readings(model.encoder, x, rows[places], inputs).with_columns(
@@ -66,14 +67,14 @@ def raises_u(
     return _list_per_wafer(found, len(x)).alias("raises_u")
 
 
-def _u_factors(head: Head, features: Floats, inputs: int) -> Floats:
+def _u_factors(head: Head, origin: Floats, features: Floats, inputs: int) -> Floats:
     """(wafers, inputs): u as it is, over u with that input at its median."""
-    u = hcm.scores(head(features)).u
+    u = head.finish(origin, head(features)).u
     factors = np.ones((len(features), inputs))
     for i in range(inputs):
         kept = features[:, i].copy()
         features[:, i] = 0  # the median, once encoded
-        factors[:, i] = u / np.maximum(hcm.scores(head(features)).u, 1e-30)
+        factors[:, i] = u / np.maximum(head.finish(origin, head(features)).u, 1e-30)
         features[:, i] = kept
     return factors
 

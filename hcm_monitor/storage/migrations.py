@@ -22,9 +22,14 @@ def _model_from_1(model: JsonObject) -> None:
     for name, part in model.pop("parts").items():
         model[name] = _without_class_names(part)
     model["habits"] = None
+    model["baselines"] = {
+        name: {"inputs": [], "values": [], "mean": target["mean"], "offsets": target["offsets"]}
+        for name, target in model["targets"].items()
+    }
     for head in model["network"]["heads"].values():
         head["side_centre"] = head.pop("clue_centre")
         head["side_spread"] = head.pop("clue_spread")
+        head["mixed_classes"] = False
 
 
 def _without_class_names(value: Any) -> Any:

@@ -1,9 +1,11 @@
 """Several networks of one shape, trained at once as batched matrix products."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
@@ -71,6 +73,20 @@ class Regressor(nn.Module):
 
     def export(self, member: int) -> Mlp:
         return export(self.backbone, self.last, member)
+
+
+def projected(mlp: Mlp, first: Floats | None = None, last: Floats | None = None) -> Mlp:
+    """With a matrix before the first layer or after the last folded into it. `first` rules out waves."""
+    weights = list(mlp.weights)
+    biases = list(mlp.biases)
+    if first is not None:
+        weights[0] = (first @ weights[0]).astype(np.float32)
+        no_waves = np.empty((0, len(first)), dtype=np.float32)
+        mlp = replace(mlp, frequency=no_waves, phase=no_waves)
+    if last is not None:
+        weights[-1] = (weights[-1] @ last).astype(np.float32)
+        biases[-1] = (biases[-1] @ last).astype(np.float32)
+    return replace(mlp, weights=weights, biases=biases)
 
 
 def parameter_groups(module: nn.Module, decay: float) -> list[dict[str, Any]]:

@@ -1,88 +1,179 @@
-"""Blend the teachers of one measurement by their error on unseen lots."""
+"""Audition the teachers on one fold, cross-fit those that earn their cost, and blend them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 
-from hcm_monitor.method import Floats, Ints
-from hcm_monitor.training import teachers
-from hcm_monitor.training.kernel import kernel_teacher
-from hcm_monitor.training.problem import Problem, Task, Teacher, in_blocks
+from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.training.problem import Problem, Task, in_blocks, in_row_order
+from hcm_monitor.training.teachers.member import Member
+from hcm_monitor.training.teachers.roster import TEACHERS, Teacher
 
-KERNEL_ROWS, TREE_ROWS = 8192, 20_000  # their cost grows faster than their use
+_BROKEN = 100  # times the squared error of predicting no departure: such a fit has failed
 _WORTH = 0.04  # a teacher with less weight is left out
+_DRAWS = 32  # resamplings of the lots
+_MOST_GROUPS = 500  # of lots, that are resampled
+_SIMPLEX_STEPS = 300
+
+
+@dataclass(frozen=True)
+class Course:
+    """One teacher's members for one measurement, by the fold that each was denied."""
+
+    teacher: Teacher
+    task: Task
+    members: dict[int, Member] = field(default_factory=dict)
+    unseen: dict[int, Floats] = field(default_factory=dict)  # each member's predictions for its fold
+
+    def predict(self, x: Floats) -> Floats:
+        """From all lots, as the final lesson has its sites."""
+        final = self.task.lessons[-1]
+        if not self.teacher.averages:
+            return in_blocks(self.members[final.fold].predict, x)
+        total = np.zeros((len(x), final.y.shape[1]))
+        for fold, member in self.members.items():
+            change_of_basis = final.sites(self.task.lessons[fold].sites.back(np.eye(total.shape[1])))
+            total += in_blocks(member.predict, x) @ change_of_basis
+        return total / len(self.members)
 
 
 @dataclass(frozen=True)
 class Blend:
-    teachers: dict[str, Teacher]
-    weights: dict[str, float]
-    metric: Floats
+    courses: list[Course]
+    weights: Floats
+    unseen: Floats  # (n, sites): every wafer's prediction from members and weights without its fold
+    metric: Floats  # how much each input counts in a distance
 
     @property
-    def unseen(self) -> Floats:
-        return np.asarray(
-            np.sum([w * self.teachers[name].unseen for name, w in self.weights.items()], axis=0)
-        )
+    def named_weights(self) -> dict[str, float]:
+        return {course.teacher.name: float(w) for course, w in zip(self.courses, self.weights, strict=True)}
 
     @property
     def roughness(self) -> float:
-        return sum(w for name, w in self.weights.items() if self.teachers[name].rough)
+        return float(self.weights @ [course.teacher.rough for course in self.courses])
 
     def predict(self, x: Floats) -> Floats:
-        parts = [w * in_blocks(self.teachers[name].predict, x, 8192) for name, w in self.weights.items()]
-        return np.asarray(np.sum(parts, axis=0))
+        return np.tensordot(self.weights, np.stack([course.predict(x) for course in self.courses]), 1)
 
 
-def blend_weights(predictions: list[Floats], y: Floats, lot: Ints) -> Floats:
-    """Least squares on the simplex, averaged over resampled lots so that few lots give even weights."""
-    miss = np.nan_to_num(np.stack(predictions, -1) - y[..., None], posinf=1e6, neginf=-1e6)
-    lot = np.unique(lot, return_inverse=True)[1] % 500
-    by_lot = np.zeros((lot.max() + 1, len(predictions), len(predictions)))
-    np.add.at(by_lot, lot, np.einsum("nsa,nsb->nab", miss, miss))
-    draws = np.random.default_rng(0).exponential(size=(32, len(by_lot)))
-    gram = np.einsum("dl,lab->dab", draws, by_lot)
-    each, weights = np.arange(len(gram)), np.full(gram.shape[:2], 1 / len(predictions))
-    for step in range(500):  # Frank-Wolfe
-        best = np.einsum("dab,db->da", gram, weights).argmin(1)
+def teach(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> dict[str, Blend]:
+    progress("Trying each teacher on one fold")
+    courses = {name: [Course(teacher, task) for teacher in TEACHERS] for name, task in tasks.items()}
+    measured_by_fold = [np.bincount(problem.fold, task.measured) for task in tasks.values()]
+    trial = problem.folds - 1 - int(np.min(measured_by_fold, axis=0)[::-1].argmax())  # the last full one
+    for teacher in TEACHERS:
+        _fit(replace(problem, effort=teacher.trial_effort), _of(teacher, courses), [trial])
+
+    progress("Fitting the best of them without each fold")
+    earning = {name: _earning(problem, each, trial) for name, each in courses.items()}
+    for teacher in TEACHERS:
+        folds = [fold for fold in range(problem.folds) if fold != trial or teacher.trial_effort < 1]
+        _fit(problem, _of(teacher, earning), folds)
+
+    progress("Blending them")
+    return {name: _blend(problem, earning[name], courses[name]) for name in tasks}
+
+
+def _of(teacher: Teacher, courses: dict[str, list[Course]]) -> list[Course]:
+    return [course for each in courses.values() for course in each if course.teacher is teacher]
+
+
+def _fit(problem: Problem, courses: list[Course], folds: list[int]) -> None:
+    """Adds the members for these folds to one teacher's courses. It gets all its lessons at once."""
+    if not courses:
+        return
+    wanted = [(course, course.task.lessons[fold]) for fold in folds for course in courses]
+    members = courses[0].teacher.teach(problem, [lesson for _, lesson in wanted])
+    for (course, lesson), member in zip(wanted, members, strict=True):
+        course.members[lesson.fold] = member
+        if not lesson.is_final:
+            held = problem.x[problem.fold == lesson.fold]
+            course.unseen[lesson.fold] = lesson.sites.back(in_blocks(member.predict, held))
+
+
+def _earning(problem: Problem, courses: list[Course], fold: int) -> list[Course]:
+    """Drops, the dearest first, each teacher that the others can stand in for on this fold."""
+    task = courses[0].task
+    held = problem.fold == fold
+    courses = [course for course in courses if _is_sound(course, course.unseen[fold], task.y[held])]
+    products = _miss_products([course.unseen[fold] for course in courses], task.y[held])
+    grams = _resampled(products, problem.lot[held], task.measured[held])
+
+    def blend_error(chosen: list[int]) -> float:
+        own = grams[:, chosen][:, :, chosen]
+        weights = _simplex_weights(own)
+        return float(np.einsum("da,dab,db->d", weights, own, weights).mean())
+
+    kept = list(range(len(courses)))
+    for dearest in reversed(range(1, len(courses))):
+        teacher = courses[dearest].teacher
+        rest = [i for i in kept if i != dearest]
+        is_cheap = task.measured.sum() < teacher.kept_below
+        if not is_cheap and blend_error(rest) < (1 + teacher.price) * blend_error(kept):
+            kept = rest
+    return [courses[i] for i in kept]
+
+
+def _is_sound(course: Course, predictions: Floats, y: Floats) -> bool:
+    if course.teacher is TEACHERS[0]:  # there has to be one, and this one cannot fail
+        return True
+    limit = _BROKEN * (np.nansum(np.square(y)) + y.size)
+    return bool(np.isfinite(predictions).all() and np.nansum(np.square(predictions - y)) <= limit)
+
+
+def _blend(problem: Problem, earning: list[Course], auditioned: list[Course]) -> Blend:
+    task = earning[0].task
+    unseen = [in_row_order(problem, [course.unseen[k] for k in range(problem.folds)]) for course in earning]
+    is_sound = [_is_sound(course, each, task.y) for course, each in zip(earning, unseen, strict=True)]
+    courses = list(compress(earning, is_sound))
+    unseen = list(compress(unseen, is_sound))
+    products = _miss_products(unseen, task.y)
+    *by_fold, weights = (
+        _worthy(_simplex_weights(_resampled(products, problem.lot, rows)).mean(0))
+        for rows in problem.outside_fold(task.measured)
+    )
+    courses = list(compress(courses, weights > 0))
+    for course in courses:
+        if not course.teacher.averages:
+            _fit(problem, [course], [problem.folds])
+    members = [member for course in auditioned for member in course.members.values()]
+    metrics = [member.metric for member in members if member.metric is not None]
+    return Blend(
+        courses=courses,
+        weights=weights[weights > 0],
+        unseen=np.einsum("nt,tns->ns", np.array(by_fold)[problem.fold], np.stack(unseen)),
+        metric=np.exp(np.log(np.array(metrics).clip(1e-20)).mean(0)),
+    )
+
+
+def _worthy(weights: Floats) -> Floats:
+    kept = np.where(weights >= _WORTH, weights, 0)
+    return np.asarray(kept / kept.sum())
+
+
+def _miss_products(predictions: list[Floats], y: Floats) -> Floats:
+    """(wafers, teachers, teachers): with weights w, a wafer's squared error is wᵀ·this·w."""
+    miss = np.nan_to_num(np.stack(predictions, 1) - y[:, None])
+    return np.asarray(miss @ miss.mT)
+
+
+def _resampled(products: Floats, lot: Ints, rows: Bools) -> Floats:
+    """Their sums over resampled lots. Weights that are averaged over these are even when lots are few."""
+    group = np.unique(lot[rows], return_inverse=True)[1] % _MOST_GROUPS
+    by_group = np.zeros((group.max(initial=0) + 1, *products.shape[1:]))
+    np.add.at(by_group, group, products[rows])
+    draws = np.random.default_rng(0).exponential(size=(_DRAWS, len(by_group)))
+    return np.tensordot(draws, by_group, 1)
+
+
+def _simplex_weights(grams: Floats) -> Floats:
+    """For each matrix, the positive weights that sum to 1 and err least, by Frank-Wolfe steps."""
+    each = np.arange(len(grams))
+    weights = np.full(grams.shape[:2], 1 / grams.shape[1])
+    for step in range(_SIMPLEX_STEPS):
+        best = np.einsum("dab,db->da", grams, weights).argmin(1)
         weights *= 1 - 2 / (step + 3)
         weights[each, best] += 2 / (step + 3)
-    return np.asarray(weights.mean(0))
-
-
-def _tree_teachers(problem: Problem, task: Task, others: list[Teacher]) -> dict[str, Teacher]:
-    """Trees are slow, so with plenty of wafers a few of them must first earn a weight on one fold."""
-    rows = problem.some_rows(task.measured, TREE_ROWS)
-    y, held = teachers.fill_sites(task.y[rows]), np.flatnonzero(task.measured & (problem.fold == 0))
-    kinds: dict[str, Callable[[bool], teachers.Fit]] = {
-        "extra trees": lambda trial: teachers.extra_trees(problem, trial),
-        "boosting": lambda trial: teachers.boosted_trees(problem, trial, 12 if task.is_class else 3),
-    }
-    if len(held) >= 500:
-        tried = [
-            teachers.fit_fold(problem, kind(True), y, rows, 0)(problem.x[held]) for kind in kinds.values()
-        ]
-        weights = blend_weights(tried + [t.unseen[held] for t in others], task.y[held], problem.lot[held])
-        if weights[: len(tried)].sum() < 0.2:
-            return {}
-    return {
-        name: replace(teachers.cross_fit(problem, kind(False), y, rows), rough=True)
-        for name, kind in kinds.items()
-    }
-
-
-def fit_blend(problem: Problem, task: Task, networks: dict[str, Teacher]) -> Blend:
-    measured, few = np.flatnonzero(task.measured), problem.some_rows(task.measured, KERNEL_ROWS)
-    found = networks | {
-        "linear": teachers.linear_teacher(problem, teachers.fill_sites(task.y[measured]), measured)
-    }
-    found["kernel"], metric = kernel_teacher(problem, teachers.fill_sites(task.y[few]), few)
-    found = {name: teacher for name, teacher in found.items() if np.isfinite(teacher.unseen).all()}
-    found |= _tree_teachers(problem, task, list(found.values()))
-    weights = blend_weights(
-        [t.unseen[measured] for t in found.values()], task.y[measured], problem.lot[measured]
-    )
-    kept = {name: float(w) for name, w in zip(found, weights, strict=True) if w >= _WORTH}
-    total = sum(kept.values())
-    return Blend({name: found[name] for name in kept}, {name: w / total for name, w in kept.items()}, metric)
+    return weights

@@ -1,54 +1,129 @@
 """Copy the blended teachers into one network, on real wafers and on mixtures of neighbours."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from scipy.linalg import block_diag
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Floats, Ints
 from hcm_monitor.model.memory import distances
 from hcm_monitor.model.network import Mlp
-from hcm_monitor.training.backbone import Regressor, parameter_groups
+from hcm_monitor.training.backbone import Regressor, parameter_groups, projected
+from hcm_monitor.training.blend import Blend
+from hcm_monitor.training.lessons import Projection, site_weights
 from hcm_monitor.training.loop import optimise, to_tensor
-from hcm_monitor.training.problem import Problem
+from hcm_monitor.training.problem import Problem, Task
+
+_MOST_REAL = 30_000  # wafers
+_MOST_ANCHORS = 8192  # wafers that mixtures start from; finding their neighbours costs their square
+_MIXTURES_PER_WAFER = 40
+_FEWEST_MIXTURES = 10_000
+_MOST_MIXTURES = {False: 15_000, True: 50_000}  # by roughness: steps take more points to pin down
+_NEIGHBOURS = 13  # the wafer itself and a dozen
+_FAR_SHARE = 0.15  # of the mixtures, which move towards any wafer
+_FURTHEST_STEP = 0.6  # of the way there
+_MOST_BORROWED = 0.3  # of a mixture's inputs
+
+_ROUGH = 0.35  # the weight of rough teachers from which the network gets periodic features
+_WAVE_FEATURES = 256  # over all inputs, which bounds the cost of the first layer
+_WAVES = (4, 64)  # for each input
+_SLOWEST, _FASTEST = 2.0, 40.0  # radians for each standard deviation; more waves reach further
+
+_REAL_IN_BATCH, _ANY_IN_BATCH = 48, 208
+_STEPS_PER_WAFER = 0.5  # more steps copy the teachers' noise, and predict no better
+_STEPS = (1500, 4000)
+_RATE = 0.015
+_DECAY = 0.01
+_HUBER_BEND = 0.3  # of the teachers' own error: past that, a miss is a step that cannot be copied
+_GATE_PENALTY = 2e-5
+_LEAST_ERROR = 0.02  # of the target's spread, so that a noise-free target does not take all the effort
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: Floats  # the real wafers first
+    y: Floats
+    real: int
+    unit: Floats  # the teachers' own error in each output, which says how closely it must be copied
+
+
+def fit_trunk(problem: Problem, tasks: list[Task], blends: list[Blend]) -> Mlp:
+    every = np.ones(len(problem.x), dtype=bool)
+    real = problem.x[problem.some_rows(every, _MOST_REAL)]
+    anchors = problem.x[problem.some_rows(every, _MOST_ANCHORS)]
+    finals = [task.lessons[-1] for task in tasks]
+    view = _with_slopes(finals[0].view, blends, real.mean(0))
+    is_rough = view.directions is None and max(blend.roughness for blend in blends) > _ROUGH
+
+    metric = np.mean([blend.metric / blend.metric.mean() for blend in blends], axis=0)
+    count = np.clip(_MIXTURES_PER_WAFER * len(real), _FEWEST_MIXTURES, _MOST_MIXTURES[is_rough])
+    x = np.vstack([real, mixtures(anchors, metric, problem.steps(count), problem.settings.seed)])
+    widths = [lesson.y.shape[1] for lesson in finals]
+    errors = [np.sqrt(np.nanmean((b.unseen - task.y) ** 2)) for b, task in zip(blends, tasks, strict=True)]
+    examples = Examples(
+        x=view(x),
+        y=np.hstack([blend.predict(x) for blend in blends]),
+        real=len(real),
+        unit=(np.repeat(errors, widths) + _LEAST_ERROR) / site_weights(widths),
+    )
+    to_sites = block_diag(*(lesson.sites.back(np.eye(lesson.y.shape[1])) for lesson in finals))
+    return projected(distil(problem, examples, is_rough), first=view.directions, last=to_sites)
+
+
+def _with_slopes(view: Projection, blends: list[Blend], centre: Floats) -> Projection:
+    """A narrow view, widened by the blends' slopes, since a teacher may use inputs that it leaves out."""
+    if view.directions is None:
+        return view
+    steps = np.eye(len(centre), dtype=np.float32)
+    slopes = np.hstack([blend.predict(centre + steps) - blend.predict(centre - steps) for blend in blends])
+    return Projection(np.hstack([view.directions, slopes / 2], dtype=np.float32))
 
 
 def mixtures(x: Floats, metric: Floats, count: int, seed: int) -> Floats:
     """Plausible new wafers: each moves part of the way to a neighbour, along a line or input by input,
     and some borrow a few inputs from any wafer, as a new lot might."""
-    rng, (n, inputs) = np.random.default_rng(seed), x.shape
-    points, most = x * metric, min(13, n)
-    blocks = np.array_split(points, 1 + n // 512)
-    near = np.vstack([np.argpartition(distances(rows, points), most - 1)[:, :most].copy() for rows in blocks])
-    start = rng.integers(n, size=count)
-    end = near[start, rng.integers(most, size=count)]
-    end = np.where(rng.random(count) < 0.15, rng.integers(n, size=count), end)
+    rng = np.random.default_rng(seed)
+    wafers, inputs = x.shape
+    near = _nearest(x * metric, min(_NEIGHBOURS, wafers))
+    start = rng.integers(wafers, size=count)
+    end = near[start, rng.integers(near.shape[1], size=count)]
+    end = np.where(rng.random(count) < _FAR_SHARE, rng.integers(wafers, size=count), end)
 
     def draw(columns: int) -> Floats:
         return rng.random((count, columns), dtype=np.float32)
 
-    share = 0.6 * draw(1)
+    share = _FURTHEST_STEP * draw(1)
     step = np.where(draw(1) < 0.5, share, draw(inputs) < share)
-    borrowed = x[rng.integers(n, size=(count, inputs), dtype=np.int32), np.arange(inputs)]
-    return np.where(draw(inputs) < 0.3 * draw(1) ** 2, borrowed, x[start] + step * (x[end] - x[start]))
+    moved = x[start] + step * (x[end] - x[start])
+    borrowed = x[rng.integers(wafers, size=(count, inputs), dtype=np.int32), np.arange(inputs)]
+    return np.where(draw(inputs) < _MOST_BORROWED * draw(1) ** 2, borrowed, moved)
 
 
-def distil(problem: Problem, x: Floats, y: Floats, real: int, error: Floats, rough: bool) -> Mlp:
-    """The first `real` rows are real wafers. `error` is the teacher's own error in each output,
-    which says how closely that output must be copied."""
-    device, inputs = problem.device, x.shape[1]
-    waves = int(np.clip(256 // inputs, 4, 64)) if rough else 0
-    net = Regressor(1, inputs, y.shape[1], problem.settings, waves, pitch=(2.0, max(waves**2 / 4, 40.0))).to(
-        device
+def _nearest(points: Floats, count: int) -> Ints:
+    blocks = np.array_split(points, 1 + len(points) // 512)
+    return np.vstack(
+        [np.argpartition(distances(rows, points), count - 1)[:, :count].copy() for rows in blocks]
     )
-    rows_x, rows_y, unit = (to_tensor(values, device) for values in (x, y, error))
+
+
+def distil(problem: Problem, examples: Examples, is_rough: bool) -> Mlp:
+    device = problem.device
+    inputs = examples.x.shape[1]
+    waves = int(np.clip(_WAVE_FEATURES // inputs, *_WAVES)) if is_rough else 0
+    pitch = (_SLOWEST, max(waves**2 / 4, _FASTEST))
+    net = Regressor(1, inputs, examples.y.shape[1], problem.settings, waves, pitch).to(device)
+    x, y, unit = (to_tensor(values, device) for values in (examples.x, examples.y, examples.unit))
 
     def loss() -> Tensor:
-        rows = torch.cat(
-            [torch.randint(real, (1, 48), device=device), torch.randint(len(x), (1, 208), device=device)], 1
-        )
-        miss = (net(rows_x[rows]) - rows_y[rows]) / unit
-        fit = torch.nn.functional.huber_loss(miss, torch.zeros_like(miss), delta=0.3)
-        return fit + 2e-5 * net.backbone.gate_penalty().sum()
+        real = torch.randint(examples.real, (1, _REAL_IN_BATCH), device=device)
+        rows = torch.cat([real, torch.randint(len(x), (1, _ANY_IN_BATCH), device=device)], 1)
+        miss = (net(x[rows]) - y[rows]) / unit
+        fit = huber_loss(miss, torch.zeros_like(miss), delta=_HUBER_BEND)
+        return fit + _GATE_PENALTY * net.backbone.gate_penalty().sum()
 
-    optimise(parameter_groups(net, 0.01), loss, problem.steps(np.clip(10 * real, 1500, 4000)), 0.015)
+    steps = problem.steps(np.clip(_STEPS_PER_WAFER * examples.real, *_STEPS))
+    optimise(parameter_groups(net, _DECAY), loss, steps, _RATE)
     return net.export(0)

@@ -14,6 +14,8 @@ from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.fit import FittedModel, fit_model
 from hcm_monitor.training.preparation import MOST_WAFERS, gather
 
+_TEACHING_STAGES = 4  # trying, fitting, blending and distilling
+
 
 def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None) -> SavedModel:
     profile = logs.profile
@@ -40,10 +42,9 @@ def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None)
 def _stage_announcer(profile: Profile, progress: Progress | None) -> Callable[[str], None]:
     """Numbers the stages, which `fit_model` only names."""
     measurements = profile.measurements.values()
-    taught = sum(measurement.origin not in ("zero", "mean") for measurement in measurements)
     stages = len(measurements) + 1  # a head each, then scoring
-    if taught:
-        stages += taught + 2  # the networks, a blend each, then distilling
+    if any(measurement.origin not in ("zero", "mean") for measurement in measurements):
+        stages += _TEACHING_STAGES
     done = count()
 
     def announce(stage: str) -> None:
@@ -55,6 +56,12 @@ def _stage_announcer(profile: Profile, progress: Progress | None) -> Callable[[s
 
 def _notes(logs: Logs, fitted: FittedModel) -> list[str]:
     notes = list(logs.account.notes)
+    if fitted.flattered:
+        notes.append(
+            f"Neighbouring rows or lots are alike in {', '.join(fitted.flattered)}, and the profile gives no "
+            "time. The model was tested between rows that it had seen, so on later wafers it may err far "
+            "more than is shown here. Name columns.time and columns.lot if the logs have them."
+        )
     if fitted.too_sparse:
         notes.append(f"Wafers left out for lacking over half of their inputs: {fitted.too_sparse:,}.")
     if logs.account.wafers > MOST_WAFERS:

@@ -1,4 +1,4 @@
-"""From a table of wafers to what the network is fitted to."""
+"""Gather the wafers, and check and scale each measurement."""
 
 from dataclasses import replace
 
@@ -8,16 +8,15 @@ import polars as pl
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Logs, Wafers
 from hcm_monitor.method import Floats, Ints
-from hcm_monitor.method.metrics import site_mean
-from hcm_monitor.model.earlier import EarlierInputs, known_measurements, merge_known
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.targets import Target, fit_usual, plausible_range, read_values
+from hcm_monitor.model.targets import Target, plausible_range, read_values
 from hcm_monitor.profile import Profile
-from hcm_monitor.training.problem import Problem
-from hcm_monitor.training.teachers import linear_teacher
+from hcm_monitor.table.columns import lot_codes
+from hcm_monitor.training.usual import fit_usual
 
 MOST_WAFERS = 150_000
 FEWEST_LOTS, FEWEST_WAFERS = 3, 20
+_LEAST_SCALE = 1e-3  # of a target's spread, for one that its context fully explains
 
 
 def gather(logs: Logs, seed: int) -> Wafers:
@@ -58,8 +57,11 @@ def require_enough(name: str, y: Floats, lot: Ints) -> None:
         )
 
 
-def fit_target(wafers: Wafers, profile: Profile, name: str, levels: Floats, lot: Ints) -> Target:
-    columns, classes = list(profile.targets(name)), []
+def fit_target(wafers: Wafers, profile: Profile, name: str, encoder: Encoder) -> Target:
+    lot = lot_codes(wafers.ids)
+    levels = encoder.levels(wafers)
+    columns = list(profile.targets(name))
+    classes = []
     if profile.measurements[name].kind == "class":
         classes = wafers.column(columns[0]).drop_nulls().unique().sort().to_list()
         if len(classes) < 2:
@@ -81,53 +83,7 @@ def fit_target(wafers: Wafers, profile: Profile, name: str, levels: Floats, lot:
             f"{name} has the same value on every wafer.",
             "There is nothing to learn; drop it from the profile.",
         )
-    mean, offsets = fit_usual(y, levels * established(levels, y, lot))
+    mean, offsets = fit_usual(y, encoder.contexts(wafers), lot)
     spread = np.sqrt(np.nanmean((y - mean - levels @ offsets) ** 2))
-    scale = 1.0 if classes else float(max(spread, 1e-3 * np.nanstd(y - mean)))
+    scale = 1.0 if classes else float(max(spread, _LEAST_SCALE * np.nanstd(y - mean)))
     return replace(target, mean=mean, offsets=offsets, scale=scale)
-
-
-def established(levels: Floats, y: Floats, lot: Ints) -> Floats:
-    """1 for the context levels measured in three lots or more. Any other's offset would be its own
-    lots' labels, and would flatter the error on unseen lots."""
-    measured = ~np.isnan(y).all(1)
-    return np.array(
-        [len(np.unique(lot[measured & (level > 0)])) >= 3 for level in levels.T], dtype=np.float32
-    )
-
-
-def plan_earlier(
-    wafers: Wafers, profile: Profile, encoder: Encoder, targets: dict[str, Target], problem: Problem
-) -> tuple[EarlierInputs | None, pl.DataFrame]:
-    """Earlier metrology, for the measurements where it helps a linear model on unseen lots.
-
-    Also returns the record, thinned to the share that production will measure.
-    """
-    settings, levels = profile.earlier_metrology, encoder.levels(wafers)
-    numbers = {name: target for name, target in targets.items() if not target.classes}
-    seen = np.random.default_rng(problem.settings.seed).random(len(wafers)) < settings.share
-    record = (
-        merge_known([known_measurements(wafers.take(seen), encoder, numbers)]) if numbers else pl.DataFrame()
-    )
-    if record.height < FEWEST_WAFERS:
-        return None, pl.DataFrame()
-    times = record["time"].dt.epoch("s").to_numpy()
-    gap = max(np.ptp(times), 1) / record.height * record["group"].n_unique()
-    plan = EarlierInputs(
-        [], settings.delay.total_seconds(), float(100 * gap + 4 * settings.delay.total_seconds())
-    )
-
-    def helps(name: str) -> bool:
-        y = site_mean(numbers[name].scaled(numbers[name].without_wild(numbers[name].read(wafers)), levels))[
-            :, None
-        ]
-        rows = problem.some_rows(~np.isnan(y[:, 0]), 20_000)
-        extra = replace(plan, measurements=[name]).features(wafers, list(encoder.context), record)
-        options = (problem, replace(problem, x=np.hstack([problem.x, extra])))
-        before, after = (
-            np.mean((linear_teacher(p, y[rows], rows).unseen[rows] - y[rows]) ** 2) for p in options
-        )
-        return bool(after < 0.99 * before)
-
-    useful = [name for name in numbers if helps(name)]
-    return (replace(plan, measurements=useful), record) if useful else (None, pl.DataFrame())

@@ -8,16 +8,20 @@ import torch
 
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.profile import TrainingSettings
+from hcm_monitor.training.lessons import Lesson
 
 Predictor = Callable[[Floats], Floats]
-FOLDS = 5
+FULL_STEPS = 2500  # the teachers' networks at their longest, which `training.steps` stands for
+_FEWEST_STEPS = 10
+_ROWS_AT_ONCE = 4096  # bounds the memory of a prediction
 
 
 @dataclass(frozen=True)
 class Task:
-    """One measurement, centred and scaled."""
+    """One measurement, scaled, with each wafer centred as a fit without its fold would centre it."""
 
-    y: Floats  # (n, sites), NaN where unmeasured
+    y: Floats  # (n, sites); NaN where unmeasured, or where no other fold has the wafer's context
+    lessons: list[Lesson]  # one without each fold, then one with all of them
     is_class: bool = False
     origin: Floats | None = None  # (n, sites); None to learn it
     published: bool = False  # the origin is a constant, so the head does all the predicting
@@ -34,45 +38,37 @@ class Problem:
     fold: Ints
     settings: TrainingSettings
     device: torch.device
+    effort: float = 1.0  # a share of the usual steps
 
     @property
     def folds(self) -> int:
         return int(self.fold.max()) + 1
 
-    def outside_fold(self, rows: Bools, members: int) -> Bools:
-        """(members, n): the rows that each member may see. A member past the last fold sees all."""
-        return np.asarray((self.fold != np.arange(members)[:, None]) & rows)
+    def outside_fold(self, rows: Bools) -> Bools:
+        """(folds + 1, n): the rows that each member may see. The last member sees all."""
+        return np.asarray((self.fold != np.arange(self.folds + 1)[:, None]) & rows)
 
     def steps(self, usual: float) -> int:
-        """`training.steps` stands for the teachers' 2,500; every other stage keeps its proportion."""
-        return max(10, round(usual * (self.settings.steps or 2500) / 2500))
+        """Every stage keeps its proportion to `training.steps`."""
+        return max(
+            _FEWEST_STEPS, round(usual * self.effort * (self.settings.steps or FULL_STEPS) / FULL_STEPS)
+        )
 
     def some_rows(self, rows: Bools, most: int) -> Ints:
         chosen = np.random.default_rng(self.settings.seed).permutation(np.flatnonzero(rows))
         return np.sort(chosen[:most])
 
 
-@dataclass(frozen=True)
-class Teacher:
-    unseen: Floats  # (n, sites): every wafer's prediction from a fit without its fold
-    predict: Predictor  # from all wafers
-    rough: bool = False  # has steps or ripples, which take periodic features to copy
+def in_blocks(predict: Predictor, x: Floats) -> Floats:
+    starts = range(0, len(x), _ROWS_AT_ONCE)
+    return np.concatenate([predict(x[start : start + _ROWS_AT_ONCE]) for start in starts])
 
 
-def assign_folds(lot: Ints, measured: Bools, seed: int) -> Ints:
-    """Deal lots out like cards, those with the same measurements together so that each is spread."""
-    has = np.zeros((lot.max() + 1, measured.shape[1]), dtype=bool)
-    np.logical_or.at(has, lot, measured)
-    shuffle = np.random.default_rng(seed).permutation(len(has))
-    order = np.lexsort((shuffle, *~has.T))
-    return np.asarray(np.argsort(order) % min(FOLDS, len(has)))[lot]
-
-
-def in_blocks(predict: Predictor, x: Floats, size: int = 1024) -> Floats:
-    return np.concatenate([predict(x[start : start + size]) for start in range(0, len(x), size)])
+def in_row_order(problem: Problem, by_fold: list[Floats]) -> Floats:
+    """Each fold's rows, put back where they came from."""
+    return np.concatenate(by_fold)[np.argsort(np.argsort(problem.fold, kind="stable"))]
 
 
 def cross_predict(problem: Problem, members: list[Predictor], x: Floats) -> Floats:
     """Each row from the member that never saw its lot."""
-    parts = [in_blocks(members[k], x[problem.fold == k]) for k in range(problem.folds)]
-    return np.concatenate(parts)[np.argsort(np.argsort(problem.fold, kind="stable"))]
+    return in_row_order(problem, [in_blocks(members[k], x[problem.fold == k]) for k in range(problem.folds)])

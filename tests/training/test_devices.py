@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,10 @@ from lines import quick_profile, run
 
 import hcm_monitor
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training import backbone, distil, heads, kernel, teachers
+from hcm_monitor.training import backbone, distil, head_members, heads
+from hcm_monitor.training.lessons import make_lesson
 from hcm_monitor.training.problem import Problem, Task
+from hcm_monitor.training.teachers import kernel, neural
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
@@ -27,12 +31,20 @@ def test_cuda_without_a_gpu_is_a_clear_error(past, tmp_path):
     assert (result.exit_code, "no CUDA GPU" in result.stderr) == (1, True)
 
 
+def lessons(y):
+    return [make_lesson(np.arange(len(y)), y, fold=0, is_final=False, is_class=False)]
+
+
+def head(problem, y, published):
+    return heads.fit_head(problem, Task(y, lessons(y), published=published), 0 * y, []).unseen.prediction
+
+
 STAGES = {
-    "teachers": lambda p, y: teachers.network_teacher(p, y, np.ones(2), waves=2).unseen,
-    "kernel": lambda p, y: kernel.kernel_teacher(p, y, np.arange(len(y)))[0].unseen,
-    "trunk": lambda p, y: distil.distil(p, p.x, y, 50, np.ones(2), rough=True)(p.x),
-    "head": lambda p, y: heads.fit_head(p, Task(y), 0 * y, []).unseen.prediction,
-    "published head": lambda p, y: heads.fit_head(p, Task(y, published=True), 0 * y, []).unseen.prediction,
+    "teachers": lambda p, y: neural.fit_networks(p, lessons(y), periodic=True)[0].predict(p.x),
+    "kernel": lambda p, y: kernel.fit_process(p, *lessons(y)).predict(p.x),
+    "trunk": lambda p, y: distil.distil(p, distil.Examples(p.x, y, 50, np.ones(2)), is_rough=True)(p.x),
+    "head": lambda p, y: head(p, y, published=False),
+    "published head": lambda p, y: head(p, y, published=True),
 }
 
 
@@ -55,7 +67,7 @@ def test_training_keeps_every_tensor_on_its_device_and_reads_none_back(stage, mo
         exported.append(values.device.type)
         return np.zeros(values.shape, dtype=np.float32)
 
-    for module in (backbone, kernel, heads):
+    for module in (backbone, kernel, head_members):
         monkeypatch.setattr(module, "to_array", to_array)
     rng, lot = np.random.default_rng(0), np.arange(400) // 10
     problem = Problem(
@@ -64,6 +76,24 @@ def test_training_keeps_every_tensor_on_its_device_and_reads_none_back(stage, mo
     with OneDevice():
         assert STAGES[stage](problem, rng.normal(size=(400, 2))).shape == (400, 2)
     assert set(exported) == {"meta"}
+
+
+def test_the_kernel_factorises_without_tf32_and_puts_the_setting_back(monkeypatch, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    factorise = torch.linalg.cholesky_ex
+    in_force = set()
+
+    def watched(matrix):
+        in_force.add(matmul.fp32_precision)
+        return factorise(matrix)
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", watched)
+    x = np.random.default_rng(0).random((30, 2), dtype=np.float32)
+    lot = np.arange(30)
+    kernel.fit_process(Problem(x, lot, lot % 5, TrainingSettings(steps=10), torch.device("cpu")), *lessons(x))
+    assert (in_force, matmul.fp32_precision) == ({"ieee"}, "tf32")
 
 
 @pytest.mark.gpu

@@ -6,7 +6,6 @@ from lines import IDS, TARGETS, changed, quick_profile
 import hcm_monitor
 from hcm_monitor import HcmError
 from hcm_monitor.sample.line import simulate
-from hcm_monitor.training.problem import assign_folds
 
 
 def fit(logs, folder, profile=None, **options):
@@ -42,13 +41,6 @@ def test_two_lots_are_refused_with_the_number_needed(small, tmp_path):
     with pytest.raises(HcmError, match="in 2 lots; training needs 20 in 3"):
         fit(small.head(50), tmp_path / "model")
     assert not (tmp_path / "model").exists()
-
-
-def test_lots_are_never_split_across_folds():
-    lot = np.random.default_rng(0).integers(17, size=500)
-    fold = assign_folds(lot, np.ones((500, 1), dtype=bool), seed=0)
-    assert all(len(set(fold[lot == each])) == 1 for each in range(17))
-    assert set(fold) == set(range(5))
 
 
 def test_wild_labels_are_listed_and_not_learned(small, tmp_path):

@@ -1,0 +1,34 @@
+"""The list of teachers."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from hcm_monitor.training.teachers import kernel, linear, neural, trees
+from hcm_monitor.training.teachers.member import Teach, one_by_one
+
+
+@dataclass(frozen=True)
+class Teacher:
+    name: str
+    teach: Teach
+    price: float  # the share of the blend's squared error that it must take away to be worth its time
+    rough: bool = False  # has steps or ripples, which take periodic features to copy
+    averages: bool = False  # the mean of its folds' members is as good as one more fit to all lots
+    kept_below: int = 0  # wafers, with which it is too cheap to drop on the word of one fold
+    trial_effort: float = 1.0  # the share of its steps that shows what it is worth
+
+
+def _networks(name: str, periodic: bool) -> Teacher:
+    teach = partial(neural.fit_networks, periodic=periodic)
+    return Teacher(name, teach, price=0.02, rough=periodic, averages=True, trial_effort=0.4)
+
+
+# The cheapest first: of two that do equally well, the later one is dropped. The first is never dropped.
+TEACHERS = [
+    Teacher("linear", one_by_one(linear.fit_ridge), price=0),
+    Teacher("kernel", one_by_one(kernel.fit_process), price=0.01, kept_below=2500),
+    Teacher("extra trees", one_by_one(trees.fit_forest), price=0.002, rough=True, kept_below=1000),
+    Teacher("boosting", one_by_one(trees.fit_boosting), price=0.01, rough=True),
+    _networks("networks", periodic=False),
+    _networks("periodic networks", periodic=True),
+]
