@@ -46,7 +46,7 @@ def _quality_row(name: str, quality: Quality, kind: Kind, unit: str) -> list[str
 def _quality_table(rows: list[list[str]]) -> Printout:
     return [
         table(["measurement", "wafers", "error", "usual value", "Spearman", "Pearson", "top tenth"], rows),
-        "  error: RMS on unseen lots. usual value: the error of always predicting that.",
+        "  error: RMS on unseen lots. usual value: the error of predicting the mean of similar wafers.",
         "  Spearman, Pearson: u against error.",
         "  top tenth: the share of all error in the tenth with the highest u.",
     ]

@@ -1,16 +1,14 @@
 """A layer that looks at the nearest of a bounded set of training wafers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from hcm_monitor.method import Bools, Floats
+from hcm_monitor.method import Floats
 
 NEIGHBOURS = 32
 _FEATURES = 5
 _ROWS_AT_ONCE = 128
-_OUT_OF_REACH = 1e6  # a distance
 
 
 def distances(a: Floats, b: Floats) -> Floats:
@@ -28,16 +26,12 @@ class Memory:
     targets: Floats  # (m, sites)
     errors: Floats  # (m,) out of sample
 
-    def side_inputs(
-        self, x: Floats, origin: Floats, hidden: Callable[[slice], Bools] | None = None
-    ) -> Floats:
-        """What the neighbours tell a head. `hidden` marks the points that some rows may not see."""
+    def side_inputs(self, x: Floats, origin: Floats) -> Floats:
+        """What the neighbours tell a head."""
         features = np.empty((len(x), _FEATURES))
         for start in range(0, len(x), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             distance = distances(x[rows] * self.metric, self.points)
-            if hidden:
-                distance[hidden(rows)] = _OUT_OF_REACH
             features[rows] = self._of_neighbours(distance, origin[rows])
         return features
 

@@ -13,6 +13,9 @@ from hcm_monitor.table.views import MeasurementView
 
 _BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
 _SURE = 1.3  # standard errors, over lots
+_PERIODS = 5
+_FEWEST_FOR_PERIODS = 20  # lots
+_SURE_OVER_PERIODS = 2.1  # standard errors: Student's t at 95%, for five periods
 _WEAKEST_RANKING = 0.1  # Spearman
 
 
@@ -23,7 +26,7 @@ class Quality:
     wafers: int
     lots: int
     error: float
-    baseline_error: float  # of always predicting the usual value for the context
+    baseline_error: float  # of always predicting the usual value for the context and settings
     mean_error: float
     mean_u: float
     spearman: float | None
@@ -68,7 +71,8 @@ def assess(unseen: MeasurementView) -> Quality:
     error = view.kind.overall_error(view.error)
     baseline_error = view.kind.overall_error(view.baseline)
     gain_by_lot = metrics.group_mean(view.baseline**2 - view.error**2, lot)
-    beats_baseline = error < _BETTER * baseline_error and _surely_positive(gain_by_lot)
+    beats_baseline = error < _BETTER * baseline_error and _surely_positive(gain_by_lot, _SURE)
+    beats_baseline = beats_baseline and _gains_throughout(view)
 
     spearman = metrics.spearman(view.u, view.error)
     by_chance = 2 / np.sqrt(len(view))  # two standard errors
@@ -100,6 +104,21 @@ def assess(unseen: MeasurementView) -> Quality:
     )
 
 
-def _surely_positive(by_lot: Floats) -> bool:
-    standard_error = by_lot.std() / np.sqrt(max(len(by_lot) - 1, 1))
-    return bool(by_lot.mean() > _SURE * standard_error)
+def _gains_throughout(view: MeasurementView) -> bool:
+    """Lots that drift together are not independent, so the gain must also hold from period to period."""
+    time = view.table["time"]
+    if time.count() < len(view) / 2 or view.table["lot"].n_unique() < _FEWEST_FOR_PERIODS:
+        return True
+    period = (
+        (time.forward_fill().backward_fill().rank("ordinal").to_numpy().astype(np.intp) - 1)
+        * _PERIODS
+        // len(view)
+    )
+    ours = metrics.group_mean(view.error**2, period)
+    usual = metrics.group_mean(view.baseline**2, period)
+    return _surely_positive((usual - ours) / (usual + ours + 1e-300), _SURE_OVER_PERIODS)
+
+
+def _surely_positive(gains: Floats, standard_errors: float) -> bool:
+    standard_error = gains.std() / np.sqrt(max(len(gains) - 1, 1))
+    return bool(gains.mean() > standard_errors * standard_error)

@@ -13,6 +13,7 @@ from hcm_monitor.training.teachers.roster import TEACHERS, Teacher
 
 _BROKEN = 100  # times the squared error of predicting no departure: such a fit has failed
 _WORTH = 0.04  # a teacher with less weight is left out
+_CHECKED_WAFERS = 256
 _DRAWS = 32  # resamplings of the lots
 _MOST_GROUPS = 500  # of lots, that are resampled
 _SIMPLEX_STEPS = 300
@@ -28,14 +29,14 @@ class Course:
     unseen: dict[int, Floats] = field(default_factory=dict)  # each member's predictions for its fold
 
     def predict(self, x: Floats) -> Floats:
-        """From all lots, as the final lesson has its sites."""
+        """From the final member, or else the mean of the others; with sites as the final lesson has them."""
         final = self.task.lessons[-1]
-        if not self.teacher.averages:
+        if final.fold in self.members:
             return in_blocks(self.members[final.fold].predict, x)
         total = np.zeros((len(x), final.y.shape[1]))
         for fold, member in self.members.items():
-            change_of_basis = final.sites(self.task.lessons[fold].sites.back(np.eye(total.shape[1])))
-            total += in_blocks(member.predict, x) @ change_of_basis
+            own_components = self.task.lessons[fold].sites.back(np.eye(total.shape[1]))  # over the sites
+            total += in_blocks(member.predict, x) @ final.sites(own_components)
         return total / len(self.members)
 
 
@@ -44,7 +45,7 @@ class Blend:
     courses: list[Course]
     weights: Floats
     unseen: Floats  # (n, sites): every wafer's prediction from members and weights without its fold
-    metric: Floats  # how much each input counts in a distance
+    metrics: Floats  # (folds + 1, inputs): how much each counts in a distance, without each fold and with all
 
     @property
     def named_weights(self) -> dict[str, float]:
@@ -59,14 +60,14 @@ class Blend:
 
 
 def teach(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> dict[str, Blend]:
-    progress("Trying each teacher on one fold")
+    progress("Trying several kinds of model")
     courses = {name: [Course(teacher, task) for teacher in TEACHERS] for name, task in tasks.items()}
-    measured_by_fold = [np.bincount(problem.fold, task.measured) for task in tasks.values()]
-    trial = problem.folds - 1 - int(np.min(measured_by_fold, axis=0)[::-1].argmax())  # the last full one
+    fewest = np.min([np.bincount(problem.fold, task.measured) for task in tasks.values()], axis=0)
+    trial = int(np.flatnonzero(fewest == fewest.max())[-1])  # the latest of the best measured folds
     for teacher in TEACHERS:
         _fit(replace(problem, effort=teacher.trial_effort), _of(teacher, courses), [trial])
 
-    progress("Fitting the best of them without each fold")
+    progress("Testing the best of them on unseen lots")
     earning = {name: _earning(problem, each, trial) for name, each in courses.items()}
     for teacher in TEACHERS:
         folds = [fold for fold in range(problem.folds) if fold != trial or teacher.trial_effort < 1]
@@ -137,15 +138,31 @@ def _blend(problem: Problem, earning: list[Course], auditioned: list[Course]) ->
     courses = list(compress(courses, weights > 0))
     for course in courses:
         if not course.teacher.averages:
-            _fit(problem, [course], [problem.folds])
-    members = [member for course in auditioned for member in course.members.values()]
-    metrics = [member.metric for member in members if member.metric is not None]
+            _fit_final(problem, course)
     return Blend(
         courses=courses,
         weights=weights[weights > 0],
         unseen=np.einsum("nt,tns->ns", np.array(by_fold)[problem.fold], np.stack(unseen)),
-        metric=np.exp(np.log(np.array(metrics).clip(1e-20)).mean(0)),
+        metrics=_metrics(problem, auditioned),
     )
+
+
+def _fit_final(problem: Problem, course: Course) -> None:
+    """No fold can judge this member, so it must at least reproduce some of its own wafers."""
+    _fit(problem, [course], [problem.folds])
+    some = course.task.lessons[-1].at_most(_CHECKED_WAFERS, problem.settings.seed)
+    if not _is_sound(course, course.predict(problem.x[some.rows]), some.y):
+        del course.members[problem.folds]
+
+
+def _metrics(problem: Problem, courses: list[Course]) -> Floats:
+    """A fold that has none of its own takes the mean of all. Each gives the wafers the same spread."""
+    members = [each for course in courses for each in course.members.items()]
+    found = {fold: member.metric for fold, member in members if member.metric is not None}
+    mean = np.exp(np.log(np.array(list(found.values())).clip(1e-20)).mean(0))
+    metrics = np.array([found.get(fold, mean) for fold in range(problem.folds)] + [mean])
+    spreads = np.linalg.norm(metrics * problem.x.std(0), axis=1, keepdims=True)
+    return np.asarray(metrics / spreads.clip(1e-20))
 
 
 def _worthy(weights: Floats) -> Floats:

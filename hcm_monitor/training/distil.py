@@ -58,7 +58,7 @@ def fit_trunk(problem: Problem, tasks: list[Task], blends: list[Blend]) -> Mlp:
     view = _with_slopes(finals[0].view, blends, real.mean(0))
     is_rough = view.directions is None and max(blend.roughness for blend in blends) > _ROUGH
 
-    metric = np.mean([blend.metric / blend.metric.mean() for blend in blends], axis=0)
+    metric = np.mean([blend.metrics[-1] for blend in blends], axis=0)
     count = np.clip(_MIXTURES_PER_WAFER * len(real), _FEWEST_MIXTURES, _MOST_MIXTURES[is_rough])
     x = np.vstack([real, mixtures(anchors, metric, problem.steps(count), problem.settings.seed)])
     widths = [lesson.y.shape[1] for lesson in finals]

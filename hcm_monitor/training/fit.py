@@ -24,7 +24,7 @@ from hcm_monitor.training.earlier_plan import plan_earlier
 from hcm_monitor.training.folds import assign_folds, has_times, neighbours_are_alike
 from hcm_monitor.training.importance import importance
 from hcm_monitor.training.loop import pick_device
-from hcm_monitor.training.preparation import fit_target, require_enough
+from hcm_monitor.training.preparation import fit_target, require_enough, with_measured_contexts
 from hcm_monitor.training.problem import Problem, Task
 from hcm_monitor.training.stages import fit_network
 from hcm_monitor.training.tasks import Labels, cross_baseline, make_task, with_views
@@ -40,6 +40,8 @@ class FittedModel:
     unseen: pl.DataFrame
     device: str
     too_sparse: int
+    never_measured: list[str]  # context values whose wafers were left out
+    unjudged: int  # measured wafers whose context no other fold has
     teachers: dict[str, dict[str, float]]
     wild: list[WildValue]
     importance: dict[str, dict[str, float]]
@@ -50,6 +52,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     inputs = list(profile.inputs)
     context = list(profile.columns.context)
     wafers, too_sparse = _with_readings(wafers, inputs)
+    wafers, never_measured = with_measured_contexts(wafers, profile)
     encoder = fit_encoder(wafers, inputs, context)
     if np.isinf(encoder.scale).all():
         raise HcmError(
@@ -63,13 +66,14 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         name: _labels(wafers, profile, name, targets[name], encoder, given.get(name)) for name in targets
     }
 
+    lot = lot_codes(wafers.ids)
+    for name, each in labels.items():
+        require_enough(name, each.values, lot)
     measured = np.column_stack([each.measured for each in labels.values()])
     fold = assign_folds(wafers.ids, measured, levels, profile.training.seed)
     for name, each in labels.items():
         require_enough(name, each.values, fold)
-    problem = Problem(
-        encoder.features(x, levels), lot_codes(wafers.ids), fold, profile.training, pick_device(device)
-    )
+    problem = Problem(encoder.features(x, levels), lot, fold, profile.training, pick_device(device))
     earlier, record = plan_earlier(wafers, profile, encoder, targets, problem)
     if earlier:
         problem = replace(problem, x=np.hstack([problem.x, earlier.features(wafers, context, record)]))
@@ -88,7 +92,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     for name, target in targets.items():
         columns = columns_of(profile, name)
         baselines[name], usual = cross_baseline(problem, labels[name], x)
-        judged = np.where(tasks[name].measured[:, None], labels[name].values, np.nan)
+        judged = np.where(np.isnan(tasks[name].y), np.nan, labels[name].values)
         unseen = unseen.with_columns(
             *score_series(columns, target, in_units(fitted.unseen[name], centres[name], target.scale)),
             baseline_series(columns, target, judged, usual),
@@ -114,6 +118,8 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         unseen=unseen,
         device=problem.device.type,
         too_sparse=too_sparse,
+        never_measured=never_measured,
+        unjudged=max(int((labels[name].measured & ~tasks[name].measured).sum()) for name in tasks),
         teachers=fitted.teachers,
         wild=[row for name, target in targets.items() for row in _wild(wafers, name, target)],
         importance=importance(fitted.network, inputs, problem.x, given),

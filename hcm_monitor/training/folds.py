@@ -4,11 +4,13 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.method import Bools, Floats, Ints
-from hcm_monitor.method.metrics import pearson, site_mean
+from hcm_monitor.method.metrics import pearson
 from hcm_monitor.table.columns import lot_codes
+from hcm_monitor.training.lessons import fill_sites, leading_components
 
 FOLDS = 5  # each fit sees four fifths of the lots, and so errs only a little more than the final one
-_CROWDED = 0.5  # of a measurement's lots: one block that holds more leaves too few to learn it from
+MOST_NEW = 0.5  # the share whose context no other fold has, past which later lots will mostly be new too
+_CROWDED = 0.5  # of a measurement's lots: a block that holds so many leaves too few to learn it from
 _ALIKE = 0.5  # a correlation between neighbours, from which a random fold is much easier than a later lot
 _SURE = 3  # standard errors of that correlation
 
@@ -65,21 +67,26 @@ def _blocks(time: Floats, has_measurement: Bools, has_level: Bools) -> Ints:
     def cut_apart(members: Bools) -> None:
         lots = in_order[members[in_order]]
         parts = min(folds, len(lots))
-        block[lots] = (block[lots[0]] + np.arange(len(lots)) * parts // len(lots)) % folds
+        part = np.arange(len(lots)) * parts // len(lots)
+        block[lots] = (block[lots[0]] + part) % folds  # from their own block on, so that the first stay
 
-    for members in has_level.T:
-        if len(np.unique(block[members])) == 1:
+    brief = [members for members in has_level.T if len(np.unique(block[members])) == 1]
+    if np.any(brief, axis=0).sum() <= MOST_NEW * is_measured.sum():
+        for members in brief:
             cut_apart(members)
     for members in has_measurement.T:
-        if np.bincount(block[members]).max() > _CROWDED * members.sum():
+        if np.bincount(block[members]).max() >= _CROWDED * members.sum():
             cut_apart(members)
     return np.asarray(np.unique(block, return_inverse=True)[1])
 
 
 def neighbours_are_alike(ids: pl.DataFrame, y: Floats) -> bool:
     """Whether each lot's `y` is much like the next one's, in the order of their numbers."""
-    lots = ids.select("lot", level=pl.Series(site_mean(y), nan_to_null=True)).drop_nulls()
-    means = lots.group_by("lot").agg(pl.col("level").mean())
+    rows = np.asarray(~np.isnan(y).all(1))
+    departures = fill_sites(y[rows])
+    departures -= departures.mean(0)
+    level = (departures @ leading_components(departures, 1))[:, 0]
+    means = ids.filter(rows).select("lot", level=pl.Series(level)).group_by("lot").mean()
     stem = pl.col("lot").str.replace(r"\d+$", "")
     number = pl.col("lot").str.extract(r"(\d+)$").cast(pl.Float64, strict=False)
     level = means.sort(stem, number, "lot")["level"].to_numpy()

@@ -14,6 +14,7 @@ from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.fit import FittedModel, fit_model
 from hcm_monitor.training.preparation import MOST_WAFERS, gather
 
+_MOST_NAMED = 5
 _TEACHING_STAGES = 4  # trying, fitting, blending and distilling
 
 
@@ -58,9 +59,20 @@ def _notes(logs: Logs, fitted: FittedModel) -> list[str]:
     notes = list(logs.account.notes)
     if fitted.flattered:
         notes.append(
-            f"Neighbouring rows or lots are alike in {', '.join(fitted.flattered)}, and the profile gives no "
-            "time. The model was tested between rows that it had seen, so on later wafers it may err far "
-            "more than is shown here. Name columns.time and columns.lot if the logs have them."
+            f"Neighbouring rows or lots are alike in {', '.join(fitted.flattered)}, and no time tells them "
+            "apart. The model was tested between rows that it had seen, so on later wafers it may err far "
+            "more than is shown here. Give it each wafer's time (columns.time) and lot (columns.lot)."
+        )
+    if fitted.never_measured:
+        named = ", ".join(fitted.never_measured[:_MOST_NAMED])
+        more = " and others" if len(fitted.never_measured) > _MOST_NAMED else ""
+        notes.append(
+            f"No lot of {named}{more} was measured, so such wafers are left out and stay unfamiliar."
+        )
+    if fitted.unjudged:
+        notes.append(
+            "Wafers learned from but not in the figures, since their context is too rare to test on: "
+            f"{fitted.unjudged:,}. A new context may err far more, and is flagged as unfamiliar."
         )
     if fitted.too_sparse:
         notes.append(f"Wafers left out for lacking over half of their inputs: {fitted.too_sparse:,}.")

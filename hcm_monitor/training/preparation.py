@@ -25,16 +25,14 @@ def gather(logs: Logs, seed: int) -> Wafers:
     Past MOST_WAFERS the step count, not the data, limits the network, so a random share of the lots
     is kept; lots with measurements come first.
     """
-    profile, kept = logs.profile, []
+    kept = []
     share = MOST_WAFERS / max(logs.account.wafers, 1)
-    targets = profile.all_targets()
     for part in logs.parts:
         wafers = part.load()
         wafers = wafers.take(wafers.ids["problem"].is_null().to_numpy())
         if share < 1:
-            measured = np.any([wafers.column(c).is_not_null().to_numpy() for c in targets], axis=0)
             lots = wafers.ids.select(
-                none=~pl.lit(pl.Series(measured)).any().over("lot"), draw=pl.col("lot").hash(seed)
+                none=~_in_measured_lot(wafers, logs.profile), draw=pl.col("lot").hash(seed)
             )
             rank = lots.select(pl.struct("none", "draw").rank("min")).to_series().to_numpy()
             wafers = wafers.take(rank <= share * len(wafers))
@@ -43,6 +41,27 @@ def gather(logs: Logs, seed: int) -> Wafers:
     return wafers.take(
         wafers.ids.select(pl.arg_sort_by("lot", "wafer")).to_series().to_numpy().astype(np.intp)
     )
+
+
+def with_measured_contexts(wafers: Wafers, profile: Profile) -> tuple[Wafers, list[str]]:
+    """Without the context values of which no lot was measured, so that they stay unfamiliar; and those."""
+    measured = _in_measured_lot(wafers, profile)
+    if not measured.any():
+        return wafers, []
+    is_known = np.ones(len(wafers), dtype=bool)
+    unknown = []
+    for name in profile.columns.context:
+        values = wafers.column(name).fill_null("(blank)")
+        is_known_value = values.is_in(values.filter(measured).unique().to_list())
+        is_known &= is_known_value.to_numpy()
+        unknown += [f"{name} {value}" for value in values.filter(~is_known_value).unique().sort()]
+    return wafers.take(is_known), unknown
+
+
+def _in_measured_lot(wafers: Wafers, profile: Profile) -> pl.Series:
+    is_measured = np.any([wafers.column(site).is_not_null() for site in profile.all_targets()], axis=0)
+    table = wafers.ids.select("lot", measured=pl.Series(is_measured, dtype=pl.Boolean))
+    return table.select(pl.col("measured").any().over("lot")).to_series()
 
 
 def require_enough(name: str, y: Floats, lot: Ints) -> None:

@@ -60,14 +60,17 @@ def _learned_head(problem: Problem, task: Task, blend: Blend, outputs: list[int]
     kept = problem.some_rows(task.measured, _MOST_MEMORY)
     y = fill_sites(task.y[kept]).astype(np.float32)
     errors = site_rms(y - origin[kept]).astype(np.float32)
-    memory = Memory(blend.metric, problem.x[kept] * blend.metric, y, errors)
+
+    def memory(fold: int) -> Memory:
+        """Without that fold, as a later wafer will see none of its own time."""
+        others = problem.fold[kept] != fold
+        metric = blend.metrics[fold]
+        return Memory(metric, problem.x[kept[others]] * metric, y[others], errors[others])
 
     def neighbours(rows: Ints) -> Floats:
-        """A wafer sees none of its own fold, as a later one will see none of its own time."""
-        fold = problem.fold[rows]
-        return memory.side_inputs(
-            problem.x[rows], origin[rows], lambda block: fold[block, None] == problem.fold[kept]
-        )
+        by_fold = [rows[problem.fold[rows] == fold] for fold in range(problem.folds)]
+        found = [memory(fold).side_inputs(problem.x[own], origin[own]) for fold, own in enumerate(by_fold)]
+        return np.concatenate(found)[np.argsort(np.concatenate(by_fold))]
 
     if len(kept) > _CHEAP_MEMORY:
         plain = fit_head(problem, task, origin, outputs)
@@ -75,7 +78,8 @@ def _learned_head(problem: Problem, task: Task, blend: Blend, outputs: list[int]
         error = site_rms(task.y[tried] - plain.unseen.prediction[tried])
         if _gain(neighbours(tried), error / plain.unseen.u[tried].clip(1e-12)) < _MEMORY_GAIN:
             return plain
-    return fit_head(problem, task, origin, outputs, Recall(memory, neighbours(np.arange(len(origin)))))
+    recall = Recall(memory(problem.folds), neighbours(np.arange(len(origin))))
+    return fit_head(problem, task, origin, outputs, recall)
 
 
 def _gain(side_inputs: Floats, ratio: Floats) -> float:

@@ -7,11 +7,10 @@ import numpy as np
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.model.baseline import Baseline
 from hcm_monitor.model.targets import Target
+from hcm_monitor.training.folds import MOST_NEW
 from hcm_monitor.training.lessons import is_wide, make_lesson, narrow_view
 from hcm_monitor.training.problem import Problem, Task
 from hcm_monitor.training.usual import few_valued, fit_baseline, fit_usual
-
-_LEAST_JUDGED = 0.5  # of the measured wafers: if fewer have a context that others share, new ones are usual
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Labels:
 
     @property
     def levels(self) -> Floats:
-        return np.hstack([np.empty((len(self.values), 0)), *self.contexts])
+        return np.hstack([np.empty((len(self.values), 0), dtype=np.float32), *self.contexts])
 
     @property
     def measured(self) -> Bools:
@@ -46,12 +45,13 @@ def make_task(problem: Problem, labels: Labels) -> tuple[Task, Floats]:
         mean, offsets = fit_usual(labels.values[seen], contexts, problem.lot[seen])
         own = replace(labels.target, mean=mean, offsets=offsets)
         centre[held] = own.centre(levels[held])
-        # The error on a product that a fit never saw says nothing of the model that ships, which knows it.
+        # The error on a site or product that a fit never saw says nothing of the model that ships.
+        centre[np.ix_(held, np.isnan(labels.values[seen]).all(0))] = np.nan
         is_judged[held] &= ~levels[held][:, ~levels[seen].any(0)].any(1)
         y = own.scaled(labels.values[seen], levels[seen])
         is_final = fold == problem.folds
         lessons.append(make_lesson(np.flatnonzero(seen), y, fold=fold, is_final=is_final, is_class=is_class))
-    if is_judged.sum() < _LEAST_JUDGED * labels.measured.sum():
+    if is_judged.sum() < (1 - MOST_NEW) * labels.measured.sum():
         is_judged = labels.measured
 
     scale = labels.target.scale
@@ -80,10 +80,13 @@ def with_views(problem: Problem, tasks: dict[str, Task]) -> dict[str, Task]:
 def cross_baseline(problem: Problem, labels: Labels, x: Floats) -> tuple[Baseline, Floats]:
     """The baseline, and its value for each wafer from a fit without its fold. `x` is the raw inputs."""
     settings = few_valued(x)
-    usual = np.empty_like(labels.values)
-    for fold, seen in enumerate(problem.outside_fold(labels.measured)):
-        held = problem.fold == fold
+    levels = labels.levels
+
+    def fitted(seen: Bools) -> Baseline:
         contexts = [context[seen] for context in labels.contexts]
-        baseline = fit_baseline(labels.values[seen], x[seen], contexts, problem.lot[seen], settings)
-        usual[held] = baseline(x[held], labels.levels[held])
-    return baseline, usual
+        return fit_baseline(labels.values[seen], x[seen], contexts, problem.lot[seen], settings)
+
+    usual = np.empty_like(labels.values)
+    for held in problem.fold == np.arange(problem.folds)[:, None]:
+        usual[held] = fitted(labels.measured & ~held)(x[held], levels[held])
+    return fitted(labels.measured), usual

@@ -7,7 +7,8 @@ from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.baseline import Baseline, setting_marks
 
-_ROUNDS = 12  # the shrinkage has settled by then
+_ROUNDS = 12  # at most
+_SETTLED = 0.05  # a change in the penalties that no prediction shows
 _PENALTY_RANGE = (1e-6, 1e6)  # the levels of two contexts are collinear, so some penalty must stay
 _FILL_ROUNDS = 3  # missing sites pull the first estimate towards zero
 _MOST_VALUES = 12  # an input with more is a sensor, and not a setting such as a chamber's number
@@ -59,7 +60,10 @@ def _shrunk_offsets(y: Floats, levels: Floats, column: Ints) -> Floats:
         left = squares - np.sum(offsets * (2 * totals - gram @ offsets))
         luck = max(left, 0) / max(len(y) - freedom.sum(), 1e-9)
         spread = np.bincount(column, np.square(offsets).sum(1)) / freedom
+        before = penalty
         penalty = (luck / spread.clip(1e-300)).clip(*_PENALTY_RANGE)[column]
+        if np.allclose(penalty, before, rtol=_SETTLED):
+            break
     return np.asarray(np.linalg.solve(gram + np.diag(penalty), totals))
 
 
@@ -73,7 +77,7 @@ def fit_baseline(
     y: Floats, x: Floats, contexts: list[Floats], lot: Ints, settings: dict[int, Floats]
 ) -> Baseline:
     """Means by context, and by those of the `settings` among the inputs `x` that explain much more."""
-    levels = np.hstack([np.empty((len(y), 0)), *contexts])
+    levels = np.hstack([np.empty((len(y), 0), dtype=np.float32), *contexts])
 
     def fitted(inputs: list[int]) -> Baseline:
         marks = [setting_marks(x[:, i], settings[i]) for i in inputs]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hcm_monitor
+from hcm_monitor.training.teachers import kernel
 from hcm_monitor.training.usual import fit_usual
 
 
@@ -87,6 +88,7 @@ def walk():
 def test_a_random_walk_is_not_predicted_from_other_random_walks(walk, tmp_path):
     result = train(walk, tmp_path, time="time")
     assert result.quality["y"].error > 0.6 * walk["y0"].std()
+    assert not result.quality["y"].beats_baseline
     assert not result.notes
 
 
@@ -95,6 +97,60 @@ def test_without_a_time_alike_neighbours_are_named_and_shuffled_ones_are_not(wal
     assert "Neighbouring rows or lots are alike in y" in result.notes[0]
     assert "Neighbouring rows" in result.card.read_text()
     assert not train(walk.with_columns(pl.col("lot").shuffle(0)), tmp_path).notes
+
+
+def test_a_class_in_streaks_is_named_too(walk, tmp_path):
+    logs = walk.with_columns(
+        y0=pl.when(pl.col("y0") > pl.col("y0").median()).then(pl.lit("a")).otherwise(pl.lit("b"))
+    )
+    profile = {
+        "columns": {"wafer": "wafer"},
+        "inputs": ["x*"],
+        "measurements": {"y": {"columns": ["y0"], "kind": "class"}},
+        "training": {"steps": 50},
+    }
+    assert "are alike in y" in hcm_monitor.train(logs, profile=profile, model=tmp_path).notes[0]
+
+
+def steady(lots, seed=0):
+    """Ten wafers a lot, which the first input explains but for noise of 0.3."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(10 * lots, 3))
+    return x, x[:, 0] + 0.3 * rng.normal(size=len(x)), np.arange(len(x)) // 10
+
+
+@pytest.mark.parametrize("lots_per_pad", [1, 4])
+def test_a_context_that_never_returns_is_tested_as_new(tmp_path, lots_per_pad):
+    x, y, lot = steady(260)
+    pad = lot // lots_per_pad
+    logs = table(x, y + np.random.default_rng(1).normal(size=260)[pad], lot, pad=pad)
+    quality = train(logs.head(600), tmp_path, time="time", context=["pad"]).quality["y"]
+    error, cover = on_later(logs.tail(2000), tmp_path)
+    assert quality.error > 0.6 * error  # fifteen pads give only a rough figure
+    assert cover > 0.7
+    assert quality.spearman < 0.2
+
+
+def test_a_product_that_was_never_measured_stays_unfamiliar_but_an_unmeasured_slot_does_not(tmp_path):
+    x, y, lot = steady(32)
+    slot = np.arange(320) % 10
+    y[(lot >= 29) | (slot > 4)] = np.nan
+    logs = table(x, y, lot, slot=slot, product=np.where((lot == 29) | (lot == 31), "new", "old"))
+    result = train(logs.head(300), tmp_path, steps=50, context=["product", "slot"])
+    assert result.notes == [
+        "No lot of product new was measured, so such wafers are left out and stay unfamiliar."
+    ]
+    hcm_monitor.calibrate(model=result.model)
+    wafers = hcm_monitor.score(logs.tail(20), model=result.model, out=tmp_path / "run", report=False).wafers()
+    assert wafers["note"].is_not_null().to_list() == [False] * 10 + [True] * 10
+
+
+def test_a_site_of_one_lot_does_not_spoil_the_figures(tmp_path):
+    x, y, lot = steady(30)
+    sites = np.column_stack([y + 100, y + 120, np.where(lot == 7, y + 160, np.nan)])
+    result = train(table(x, sites, lot), tmp_path, time="time")
+    assert result.quality["y"].error < 0.4
+    assert hcm_monitor.calibrate(model=result.model).calibration.measurements["y"].quality.error < 0.4
 
 
 def test_the_baseline_knows_a_chamber_that_is_only_an_input(tmp_path):
@@ -132,6 +188,17 @@ def test_the_shipped_network_is_as_good_as_the_teachers_whose_error_is_quoted(tm
     logs = table(x, law(x) + 0.5 * rng.normal(size=3600), np.arange(3600) // 5)
     quoted = train(logs.head(600), tmp_path, steps=800).quality["y"].error
     assert on_later(logs.tail(3000), tmp_path)[0] < 1.06 * quoted
+
+
+def test_a_failed_last_factorisation_gives_way_to_those_of_the_folds(tmp_path, monkeypatch):
+    solve = kernel._solve
+    monkeypatch.setattr(
+        kernel, "_solve", lambda k, x, *rest: solve(k, x, *rest) * (1e6 if len(x) == 300 else 1)
+    )
+    x, y, lot = steady(60)
+    logs = table(x, y + np.sin(2 * x[:, 1]), lot)
+    assert "kernel" in train(logs.head(300), tmp_path, steps=500).card.read_text()
+    assert on_later(logs.tail(300), tmp_path)[0] < 0.6
 
 
 def test_a_failed_factorisation_is_no_teacher(tmp_path, monkeypatch):

@@ -44,6 +44,12 @@ def test_a_measurement_or_a_product_of_one_short_period_is_in_every_fold():
     assert set(folds(range(50), list(range(50)), product=is_late.astype(int))[is_late]) == set(range(5))
 
 
+def test_a_measurement_that_straddles_two_blocks_is_in_every_fold():
+    is_measured = (np.arange(50) >= 35) & (np.arange(50) < 45)
+    measured = np.column_stack([np.ones(50, dtype=bool), is_measured])
+    assert set(folds(range(50), list(range(50)), measured)[is_measured]) == set(range(5))
+
+
 def test_a_few_lots_without_a_time_leave_the_blocks_alone():
     hours = [None if hour in (0, 23) else hour for hour in range(50)]
     assert folds(range(100, 150), hours).tolist() == np.repeat(range(5), 10).tolist()

@@ -5,7 +5,9 @@ from lines import IDS, TARGETS, changed, quick_profile
 
 import hcm_monitor
 from hcm_monitor import HcmError
+from hcm_monitor.model.saved import load_model
 from hcm_monitor.sample.line import simulate
+from hcm_monitor.training import preparation
 
 
 def fit(logs, folder, profile=None, **options):
@@ -41,6 +43,12 @@ def test_two_lots_are_refused_with_the_number_needed(small, tmp_path):
     with pytest.raises(HcmError, match="in 2 lots; training needs 20 in 3"):
         fit(small.head(50), tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def test_of_too_many_wafers_the_measured_lots_are_kept(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparation, "MOST_WAFERS", 150)
+    logs = small.with_columns(bow=pl.when(pl.col("lot_id") > "L00015").then("bow"))
+    assert fit(logs, tmp_path / "model").quality["bow"].lots == 5
 
 
 def test_wild_labels_are_listed_and_not_learned(small, tmp_path):
@@ -116,6 +124,21 @@ def test_a_fabs_own_prediction_gains_u(tmp_path):
     assert np.corrcoef(wafers["u_bow"][:-1], line.truth["noise_bow"][-500:-1])[0, 1] > 0.8
     assert (wafers["pred_bow"] - logs["legacy"][-500:]).abs().max() < 1e-9
     assert wafers.select("status", "note").row(-1) == ("unscored", "the origin of bow is missing")
+
+
+def test_an_origin_that_no_measured_wafer_has_is_refused(small, tmp_path):
+    profile = quick_profile(["bow"])
+    profile["measurements"]["bow"]["origin"] = {"column": "legacy"}
+    with pytest.raises(HcmError, match="bow has 0 measured wafers"):
+        fit(small.with_columns(legacy=pl.lit(None, pl.Float64)), tmp_path / "model", profile)
+
+
+def test_under_hcm_mix_a_class_takes_the_authors_score_and_finds_its_mistakes(small, tmp_path):
+    grade = pl.when(pl.col("bow") > 1).then(pl.lit("high")).otherwise(pl.lit("low"))
+    profile = quick_profile(steps=400, mixup=1)
+    profile["measurements"] = {"grade": {"columns": ["grade"], "kind": "class", "origin": "zero"}}
+    assert fit(small.with_columns(grade=grade), tmp_path / "model", profile).quality["grade"].spearman > 0.25
+    assert load_model(tmp_path / "model").model.network.heads["grade"].mixed_classes
 
 
 def test_classes_beside_geometry_with_a_rare_and_a_new_one(small, night, tmp_path):
