@@ -11,6 +11,7 @@ from hcm_monitor.training.problem import Problem, Task, in_blocks, in_row_order
 from hcm_monitor.training.teachers.member import Member
 from hcm_monitor.training.teachers.roster import TEACHERS, Teacher
 
+_SMALL = 12_000  # cells of a table on which every teacher is cheap, and one fold too noisy to drop any
 _BROKEN = 100  # times the squared error of predicting no departure: such a fit has failed
 _WORTH = 0.04  # a teacher with less weight is left out
 _CHECKED_WAFERS = 256
@@ -99,6 +100,9 @@ def _earning(problem: Problem, courses: list[Course], fold: int) -> list[Course]
     task = courses[0].task
     held = problem.fold == fold
     courses = [course for course in courses if _is_sound(course, course.unseen[fold], task.y[held])]
+    wafers = task.measured.sum()
+    if wafers * (problem.x.shape[1] + task.y.shape[1]) < _SMALL:
+        return courses
     products = _miss_products([course.unseen[fold] for course in courses], task.y[held])
     grams = _resampled(products, problem.lot[held], task.measured[held])
 
@@ -111,8 +115,7 @@ def _earning(problem: Problem, courses: list[Course], fold: int) -> list[Course]
     for dearest in reversed(range(1, len(courses))):
         teacher = courses[dearest].teacher
         rest = [i for i in kept if i != dearest]
-        is_cheap = task.measured.sum() < teacher.kept_below
-        if not is_cheap and blend_error(rest) < (1 + teacher.price) * blend_error(kept):
+        if wafers >= teacher.kept_below and blend_error(rest) < (1 + teacher.price) * blend_error(kept):
             kept = rest
     return [courses[i] for i in kept]
 

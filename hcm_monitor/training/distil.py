@@ -21,7 +21,7 @@ _MOST_REAL = 30_000  # wafers
 _MOST_ANCHORS = 8192  # wafers that mixtures start from; finding their neighbours costs their square
 _MIXTURES_PER_WAFER = 40
 _FEWEST_MIXTURES = 10_000
-_MOST_MIXTURES = {False: 15_000, True: 50_000}  # by roughness: steps take more points to pin down
+_MOST_MIXTURES = {False: 15_000, True: 70_000}  # by roughness: steps take more points to pin down
 _NEIGHBOURS = 13  # the wafer itself and a dozen
 _FAR_SHARE = 0.15  # of the mixtures, which move towards any wafer
 _FURTHEST_STEP = 0.6  # of the way there
@@ -33,7 +33,8 @@ _WAVES = (4, 64)  # for each input
 _SLOWEST, _FASTEST = 2.0, 40.0  # radians for each standard deviation; more waves reach further
 
 _REAL_IN_BATCH, _ANY_IN_BATCH = 48, 208
-_STEPS_PER_WAFER = 0.5  # more steps copy the teachers' noise, and predict no better
+_STEPS_PER_WAFER = 0.5  # more would copy the teachers' noise, and predict no better
+_STEPS_AT_UNIT_ERROR = 900  # teachers that err less have to be copied more closely
 _STEPS = (1500, 4000)
 _RATE = 0.015
 _DECAY = 0.01
@@ -124,6 +125,7 @@ def distil(problem: Problem, examples: Examples, is_rough: bool) -> Mlp:
         fit = huber_loss(miss, torch.zeros_like(miss), delta=_HUBER_BEND)
         return fit + _GATE_PENALTY * net.backbone.gate_penalty().sum()
 
-    steps = problem.steps(np.clip(_STEPS_PER_WAFER * examples.real, *_STEPS))
+    wanted = max(_STEPS_PER_WAFER * examples.real, _STEPS_AT_UNIT_ERROR / examples.unit.mean())
+    steps = problem.steps(np.clip(wanted, *_STEPS))
     optimise(parameter_groups(net, _DECAY), loss, steps, _RATE)
     return net.export(0)

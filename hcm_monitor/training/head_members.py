@@ -39,7 +39,7 @@ class Schedule:
 
 
 # A head that also predicts the target needs more of everything than one that only sizes the error.
-_SIZING = Schedule((Freedom(None), Freedom(0.6), Freedom(0.1)), 1, (150, 400), decay=1.0)
+_SIZING = Schedule((Freedom(None), Freedom(0.3), Freedom(0.05)), 1, (150, 400), decay=1.0)
 _PREDICTING = Schedule((Freedom(0.1), Freedom(0.003)), 3, (600, FULL_STEPS), decay=0.01)
 
 

@@ -27,7 +27,7 @@ def _networks(name: str, periodic: bool) -> Teacher:
 TEACHERS = [
     Teacher("linear", one_by_one(linear.fit_ridge), price=0),
     Teacher("kernel", one_by_one(kernel.fit_process), price=0.01, kept_below=2500),
-    Teacher("extra trees", one_by_one(trees.fit_forest), price=0.002, rough=True, kept_below=1000),
+    Teacher("extra trees", one_by_one(trees.fit_forest), price=0.002, rough=True),
     Teacher("boosting", one_by_one(trees.fit_boosting), price=0.01, rough=True),
     _networks("networks", periodic=False),
     _networks("periodic networks", periodic=True),

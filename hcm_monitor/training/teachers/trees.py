@@ -14,8 +14,8 @@ _MOST_WAFERS = 20_000  # past that, the networks win
 _FOLD_EFFORT = 0.4  # of the final fit's trees: a fold's member is only there to be judged
 
 _FOREST_COMPONENTS = 12
-_FOREST_LEAVES = 200_000  # in all its trees, which bounds the cost
-_FOREST_TREES = (40, 160)
+_FOREST_WORK = 4_500_000  # trees times wafers times inputs tried, which bounds the cost
+_FOREST_TREES = (40, 250)
 _FOREST_TRIES = 20  # inputs for each split, but at least this share of them:
 _FOREST_SHARE = 0.3
 
@@ -44,9 +44,10 @@ def _effort(lesson: Lesson) -> float:
 
 def fit_forest(problem: Problem, lesson: Lesson) -> Member:
     x, y, basis = _inputs_and_components(problem, lesson, _FOREST_COMPONENTS)
+    share = float(np.clip(_FOREST_TRIES / x.shape[1], _FOREST_SHARE, 1))
     forest = ExtraTreesRegressor(
-        problem.steps(_effort(lesson) * np.clip(_FOREST_LEAVES / len(x), *_FOREST_TREES)),
-        max_features=float(np.clip(_FOREST_TRIES / x.shape[1], _FOREST_SHARE, 1)),
+        problem.steps(_effort(lesson) * np.clip(_FOREST_WORK / (share * x.size), *_FOREST_TREES)),
+        max_features=share,
         random_state=problem.settings.seed,
         n_jobs=torch.get_num_threads(),
     )
