@@ -65,13 +65,14 @@ def teach(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], No
     courses = {name: [Course(teacher, task) for teacher in TEACHERS] for name, task in tasks.items()}
     fewest = np.min([np.bincount(problem.fold, task.measured) for task in tasks.values()], axis=0)
     trial = int(np.flatnonzero(fewest == fewest.max())[-1])  # the latest of the best measured folds
+    wafers = int(fewest.sum())
     for teacher in TEACHERS:
-        _fit(replace(problem, effort=teacher.trial_effort), _of(teacher, courses), [trial])
+        _fit(replace(problem, effort=teacher.effort(wafers)), _of(teacher, courses), [trial])
 
     progress("Testing the best of them on unseen lots")
     earning = {name: _earning(problem, each, trial) for name, each in courses.items()}
     for teacher in TEACHERS:
-        folds = [fold for fold in range(problem.folds) if fold != trial or teacher.trial_effort < 1]
+        folds = [fold for fold in range(problem.folds) if fold != trial or teacher.effort(wafers) < 1]
         _fit(problem, _of(teacher, earning), folds)
 
     progress("Blending them")

@@ -1,5 +1,6 @@
 """What training claims is what later lots get. All data is simulated."""
 
+import re
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -143,6 +144,16 @@ def test_a_product_that_was_never_measured_stays_unfamiliar_but_an_unmeasured_sl
     hcm_monitor.calibrate(model=result.model)
     wafers = hcm_monitor.score(logs.tail(20), model=result.model, out=tmp_path / "run", report=False).wafers()
     assert wafers["note"].is_not_null().to_list() == [False] * 10 + [True] * 10
+
+
+def test_a_constant_u_flags_nothing_and_its_pages_are_drawn(tmp_path):
+    logs = table(*steady(300))
+    result = train(logs.head(2600), tmp_path, steps=50)
+    hcm_monitor.calibrate(model=result.model)
+    run = hcm_monitor.score(logs.tail(400), model=result.model, out=tmp_path / "run", capacity=5)
+    assert run.wafers()["u_y"].n_unique() == 1
+    assert "uncertain:y" not in run.wafers()["reasons"].explode()
+    assert not re.search(r"\bnan\b", run.report.read_text() + result.card.read_text(), re.IGNORECASE)
 
 
 def test_a_site_of_one_lot_does_not_spoil_the_figures(tmp_path):

@@ -96,6 +96,16 @@ def test_the_kernel_factorises_without_tf32_and_puts_the_setting_back(monkeypatc
     assert (in_force, matmul.fp32_precision) == ({"ieee"}, "tf32")
 
 
+@pytest.mark.parametrize("in_place_from", [0, 100])
+def test_both_factorisations_solve_and_report_a_failure(monkeypatch, in_place_from):
+    monkeypatch.setattr(kernel, "_IN_PLACE", in_place_from)
+    y = torch.tensor([[6.0], [5.0]])
+    assert kernel._cholesky_solve(torch.tensor([[4.0, 0], [2, 3]]), y).flatten().tolist() == pytest.approx(
+        [1, 1]
+    )
+    assert kernel._cholesky_solve(torch.tensor([[1.0, 0], [2, 1]]), y) is None
+
+
 @pytest.mark.gpu
 @needs_gpu
 def test_a_gpu_model_is_as_good_as_the_cpus_and_scores_without_a_gpu(past, night, tmp_path):

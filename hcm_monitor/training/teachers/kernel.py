@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from scipy.linalg.lapack import sposv
 from torch import Tensor, nn
 
 from hcm_monitor.method import Floats
@@ -20,6 +21,7 @@ _RATE = 0.2
 _METRIC_PRIOR = 0.3  # draws the inputs' weights together, as much as this many wafers would pull them apart
 _JITTER = 2e-4  # of the signal's variance: the least noise that float32 can factorise
 _RETRIES = 4  # of a failed factorisation, each with ten times the jitter
+_IN_PLACE = 2500  # wafers, from which torch's copy of the matrix costs as much as factorising it
 _ROWS_AT_ONCE = {"cpu": 64, "cuda": 4096}  # on a processor, as many as fit in its cache
 
 
@@ -69,10 +71,12 @@ def _tune(x: Tensor, y: Tensor, lot: Tensor, block: int, steps: int) -> Kernel:
         k.diagonal(dim1=-2, dim2=-1).add_(kernel.wafer_noise(_JITTER))
         with torch.no_grad():  # the likelihood's gradient in k, which is cheaper than autograd's
             factor, failed = torch.linalg.cholesky_ex(k)
-            failed = (failed > 0)[:, None, None]
-            inverse = torch.cholesky_inverse(torch.where(failed, torch.eye(size, device=x.device), factor))
+            diagonal = factor.diagonal(dim1=-2, dim2=-1)
+            diagonal.masked_fill_(failed[:, None] > 0, 1)  # so that it can be inverted, and then ignored
+            inverse = torch.cholesky_inverse(factor)
             alpha = inverse @ y[rows]
-            slope = torch.where(failed, 0, inverse - alpha @ alpha.mT / y.shape[1]).nan_to_num(0, 0, 0)
+            slope = inverse.sub_(alpha @ alpha.mT / y.shape[1]).nan_to_num_(0, 0, 0)
+            slope *= (failed == 0)[:, None, None]
         prior = (kernel.log_metric - kernel.log_metric.mean()).square().sum()
         return (slope * k).sum() / rows.numel() + _METRIC_PRIOR * prior / len(x)
 
@@ -89,12 +93,23 @@ def _solve(kernel: Kernel, points: Tensor, lot: Tensor, y: Tensor) -> Tensor:
             rows = slice(start, start + size)
             k[rows, start:] = kernel.with_lot_noise(points[rows], points[start:], lot[rows], lot[start:])
         k.diagonal().add_(kernel.wafer_noise(_JITTER * 10**retry))
-        factor, failed = torch.linalg.cholesky_ex(k.T)
-        if not to_array(failed):
-            halfway = torch.linalg.solve_triangular(factor, y, upper=False)
-            solved: Tensor = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
-            return solved
+        weights = _cholesky_solve(k.T, y)
+        if weights is not None:
+            return weights
     return torch.full_like(y, torch.nan)
+
+
+def _cholesky_solve(lower: Tensor, y: Tensor) -> Tensor | None:
+    """None if the factorisation fails. `lower` may be overwritten."""
+    if lower.is_cpu and len(lower) > _IN_PLACE:
+        _, solution, status = sposv(lower.numpy(), y.numpy(), lower=True, overwrite_a=True)
+        return None if status else torch.from_numpy(solution)
+    factor, failed = torch.linalg.cholesky_ex(lower)
+    if to_array(failed):
+        return None
+    halfway = torch.linalg.solve_triangular(factor, y, upper=False)
+    solved: Tensor = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+    return solved
 
 
 @full_precision()

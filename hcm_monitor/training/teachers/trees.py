@@ -65,7 +65,7 @@ def fit_boosting(problem: Problem, lesson: Lesson) -> Member:
     rounds = min(rounds * max(1, len(x) / _LARGE_LESSON) ** 0.7, _MOST_ROUNDS)
     model = HistGradientBoostingRegressor(
         max_iter=problem.steps(_effort(lesson) * rounds),
-        learning_rate=_RATE / _effort(lesson),
+        learning_rate=_RATE / (_effort(lesson) * problem.effort),  # fewer rounds take longer strides
         max_leaf_nodes=int(np.clip(len(x) // _WAFERS_PER_LEAF, *_LEAVES)),
         min_samples_leaf=5,
         max_features=float(np.clip(_BOOSTING_TRIES / x.shape[1], *_BOOSTING_SHARE)),
