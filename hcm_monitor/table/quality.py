@@ -109,11 +109,9 @@ def _gains_throughout(view: MeasurementView) -> bool:
     time = view.table["time"]
     if time.count() < len(view) / 2 or view.table["lot"].n_unique() < _FEWEST_FOR_PERIODS:
         return True
-    period = (
-        (time.forward_fill().backward_fill().rank("ordinal").to_numpy().astype(np.intp) - 1)
-        * _PERIODS
-        // len(view)
-    )
+    filled = time.forward_fill().backward_fill()
+    place = filled.rank("ordinal").to_numpy().astype(np.intp) - 1
+    period = place * _PERIODS // len(view)
     ours = metrics.group_mean(view.error**2, period)
     usual = metrics.group_mean(view.baseline**2, period)
     return _surely_positive((usual - ours) / (usual + ours + 1e-300), _SURE_OVER_PERIODS)

@@ -30,9 +30,11 @@ _MOST_BORROWED = 0.3  # of a mixture's inputs
 _ROUGH = 0.35  # the weight of rough teachers from which the network gets periodic features
 _WAVE_FEATURES = 256  # over all inputs, which bounds the cost of the first layer
 _WAVES = (4, 64)  # for each input
-_SLOWEST, _FASTEST = 2.0, 40.0  # radians for each standard deviation; more waves reach further
+_SLOWEST = 2.0  # radians for each standard deviation
+_FASTEST = 40.0  # at least; more waves reach further
 
-_REAL_IN_BATCH, _ANY_IN_BATCH = 48, 208
+_REAL_IN_BATCH = 48
+_ANY_IN_BATCH = 208
 _STEPS_PER_WAFER = 0.5  # more would copy the teachers' noise, and predict no better
 _STEPS_AT_UNIT_ERROR = 900  # teachers that err less have to be copied more closely
 _STEPS = (1500, 4000)

@@ -77,7 +77,8 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     earlier, record = plan_earlier(wafers, profile, encoder, targets, problem)
     if earlier:
         problem = replace(problem, x=np.hstack([problem.x, earlier.features(wafers, context, record)]))
-    tasks, centres = {}, {}
+    tasks: dict[str, Task] = {}
+    centres: dict[str, Floats] = {}
     for name, each in labels.items():
         tasks[name], centres[name] = make_task(problem, each)
 

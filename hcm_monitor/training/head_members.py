@@ -39,8 +39,10 @@ class Schedule:
 
 
 # A head that also predicts the target needs more of everything than one that only sizes the error.
-_SIZING = Schedule((Freedom(None), Freedom(0.3), Freedom(0.05)), 1, (150, 400), decay=1.0)
-_PREDICTING = Schedule((Freedom(0.1), Freedom(0.003)), 3, (600, FULL_STEPS), decay=0.01)
+_SIZING = Schedule(
+    (Freedom(None), Freedom(0.3), Freedom(0.05)), steps_per_wafer=1, steps=(150, 400), decay=1.0
+)
+_PREDICTING = Schedule((Freedom(0.1), Freedom(0.003)), steps_per_wafer=3, steps=(600, FULL_STEPS), decay=0.01)
 
 
 def schedule(task: Task) -> Schedule:
@@ -76,7 +78,7 @@ class Members(nn.Module):
         if not task.published:
             self.backbone.gate.data = torch.as_tensor(gates[:, None], dtype=torch.float32)
         admitted = np.vstack([picked | (freedom.gate_penalty is not None) for freedom in ladder])
-        penalties = np.vstack([~picked * (freedom.gate_penalty or 0) for freedom in ladder])
+        penalties = np.vstack([np.where(picked, 0, freedom.gate_penalty or 0) for freedom in ladder])
         self.admitted = to_tensor(admitted[:, None], device)
         self.gate_penalty = to_tensor(penalties[:, None] / np.sqrt(wafers), device)
 

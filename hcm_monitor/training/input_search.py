@@ -31,7 +31,7 @@ def telling_inputs(x: Floats, y: Floats, least_z: float, most: int, lot: Ints | 
         finalists = np.argsort(-z, kind="stable")[:_FINALISTS]
         z = z[finalists]
         if lot is not None:
-            z = np.minimum(z, [lot_z(left * shapes[:, i], lot, either_way=True) for i in finalists])
+            z = np.minimum(z, [abs(lot_z(left * shapes[:, i], lot)) for i in finalists])
         if z.max() < least_z:
             break
         chosen.append(int(finalists[z.argmax()]))
@@ -39,11 +39,10 @@ def telling_inputs(x: Floats, y: Floats, least_z: float, most: int, lot: Ints | 
     return list(dict.fromkeys(i for shape in chosen for i in owners[shape]))
 
 
-def lot_z(values: Floats, lot: Ints, either_way: bool = False) -> float:
+def lot_z(values: Floats, lot: Ints) -> float:
     """How many standard errors the sum is above zero, where only lots are independent."""
     sums = np.bincount(lot, values)
-    z = float(sums.sum() / np.sqrt(np.square(sums).sum() + 1e-20))
-    return abs(z) if either_way else z
+    return float(sums.sum() / np.sqrt(np.square(sums).sum() + 1e-20))
 
 
 def _shapes(x: Floats, y: Floats) -> tuple[Floats, list[list[int]]]:

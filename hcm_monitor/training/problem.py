@@ -50,9 +50,8 @@ class Problem:
 
     def steps(self, usual: float) -> int:
         """Every stage keeps its proportion to `training.steps`."""
-        return max(
-            _FEWEST_STEPS, round(usual * self.effort * (self.settings.steps or FULL_STEPS) / FULL_STEPS)
-        )
+        chosen = self.settings.steps or FULL_STEPS
+        return max(_FEWEST_STEPS, round(usual * self.effort * chosen / FULL_STEPS))
 
     def some_rows(self, rows: Bools, most: int) -> Ints:
         chosen = np.random.default_rng(self.settings.seed).permutation(np.flatnonzero(rows))

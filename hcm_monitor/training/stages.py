@@ -31,7 +31,7 @@ class FittedNetwork:
 def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> FittedNetwork:
     learned = {name: task for name, task in tasks.items() if not task.published}
     trunk = None
-    blends = {}
+    blends: dict[str, Blend] = {}
     if learned:
         blends = teach(problem, learned, progress)
         progress("Distilling them into one network")
@@ -39,7 +39,7 @@ def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[st
     ranges = column_ranges([task.y.shape[1] for task in learned.values()])
     outputs = {name: list(range(own.start, own.stop)) for name, own in zip(learned, ranges, strict=True)}
 
-    heads = {}
+    heads: dict[str, Candidate] = {}
     for name, task in tasks.items():
         progress(f"Learning how far to trust {name}")
         if task.origin is None:

@@ -16,7 +16,8 @@ from hcm_monitor.training.teachers.member import Member
 MOST_WAFERS = 8192  # the cost grows with their cube
 _BLOCK = 320  # wafers in one step of tuning
 _STEPS = 70
-_FOLD_BLOCK, _FOLD_STEPS = 192, 40  # a fold's member is only there to be judged
+_FOLD_BLOCK = 192  # a fold's member is only there to be judged
+_FOLD_STEPS = 40
 _RATE = 0.2
 _METRIC_PRIOR = 0.3  # draws the inputs' weights together, as much as this many wafers would pull them apart
 _JITTER = 2e-4  # of the signal's variance: the least noise that float32 can factorise
@@ -76,7 +77,7 @@ def _tune(x: Tensor, y: Tensor, lot: Tensor, block: int, steps: int) -> Kernel:
             inverse = torch.cholesky_inverse(factor)
             alpha = inverse @ y[rows]
             slope = inverse.sub_(alpha @ alpha.mT / y.shape[1]).nan_to_num_(0, 0, 0)
-            slope *= (failed == 0)[:, None, None]
+            slope.masked_fill_(failed[:, None, None] > 0, 0)
         prior = (kernel.log_metric - kernel.log_metric.mean()).square().sum()
         return (slope * k).sum() / rows.numel() + _METRIC_PRIOR * prior / len(x)
 
