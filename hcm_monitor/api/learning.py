@@ -158,4 +158,4 @@ def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Acc
             "Give only later lots, or no logs at all to use the scores stored in training.",
         )
     model = saved.model
-    return unseen_table(model, wafers, model.tail_with([model.known_from(wafers)]))
+    return unseen_table(model.knowing([model.known_from(wafers)]), wafers)

@@ -11,6 +11,7 @@ from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.logs import Progress, Sources
 from hcm_monitor.model.saved import load_model
+from hcm_monitor.nightly.choosing import Budget
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.nightly.publishing import ScoreCommand, prepare_destination
 from hcm_monitor.nightly.run_folder import RunFolder
@@ -51,6 +52,7 @@ def score(
     metrology: Sources | None = None,
     history: PathLike | None = None,
     capacity: int | None = None,
+    max_lots: int | None = None,
     report: bool = True,
     overwrite: bool = False,
     scheduler: str | None = None,
@@ -59,13 +61,16 @@ def score(
     """Score wafers into the run folder `out`, in which {date} and {time} are filled in."""
     if capacity is not None and capacity < 1:
         raise UsageError("--capacity must be 1 or more.")
+    if max_lots is not None and max_lots < 1:
+        raise UsageError("--max-lots must be 1 or more.")
+    if max_lots is not None and capacity is None:
+        raise UsageError("--max-lots limits the list of wafers to measure.", "Ask for one with --capacity.")
+    budget = Budget(capacity or 0, max_lots)
     saved = load_model(Path(model))
     calibration = load_calibration(saved)
     destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
     with connect(scheduler) as runner:
-        night = Night(
-            saved=saved, calibration=calibration, capacity=capacity or 0, runner=runner, progress=progress
-        )
+        night = Night(saved=saved, calibration=calibration, budget=budget, runner=runner, progress=progress)
         command = ScoreCommand(
             night=night,
             logs=logs,

@@ -149,9 +149,7 @@ def backtest(
 
 
 def _expecting(sampling: Sampling, profile: Profile) -> Profile:
-    """A profile that trains for the metrology which the replay will get."""
-    if not profile.earlier_metrology.share:
-        return profile
+    """A profile whose tracked error is quoted for the metrology which the replay will get."""
     plain = profile.model_dump()
     plain["earlier_metrology"] = {"delay": max(sampling.delay, timedelta(days=1)), "share": sampling.share}
     return load_profile(plain)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ValidationError
 
 from hcm_monitor.calibration.expanding import expand_like, placed_sites
-from hcm_monitor.calibration.keys import Key, Rule, first_difference, settings_of
+from hcm_monitor.calibration.keys import Rule, first_difference, settings_of
 from hcm_monitor.calibration.record import calibration_path, load_calibration
 from hcm_monitor.errors import HcmError, UsageError
 from hcm_monitor.logs.column_roles import origin_columns
@@ -79,15 +79,10 @@ def _check_fixed_keys(saved: SavedModel, given: Profile) -> list[str]:
         if changed is None:
             continue
         text = f"{'.'.join(changed)} differs from training{_how(trained[key].value, setting.value)}."
-        if setting.rule is not Rule.NOTED and not _is_set_by_backtest(key, saved):
+        if setting.rule is not Rule.NOTED:
             raise HcmError(text, "To change it, train again. Otherwise put it back as model.json has it.")
         notes.append(f"{text} That has no effect until you train again.")
     return notes
-
-
-def _is_set_by_backtest(key: Key, saved: SavedModel) -> bool:
-    """A backtest trains for its own --delay and --measure-share, whatever the profile says."""
-    return key[0] == "earlier_metrology" and (saved.folder.resolve().parent / "backtest.json").is_file()
 
 
 def _how(trained: object, given: object) -> str:

@@ -88,9 +88,10 @@ class Calibration:
         return [text for limits in self.measurements.values() for text in limits.quality.warnings]
 
 
-def thresholds(view: MeasurementView, percentile_limit: float | None) -> Floats:
+def thresholds(view: MeasurementView, percentile_limit: Floats | float | None) -> Floats:
     """Each wafer's threshold on u: its tolerance, or else the percentile's limit."""
-    return np.where(np.isnan(view.tolerance), percentile_limit or np.inf, view.tolerance)
+    limit = np.inf if percentile_limit is None else percentile_limit
+    return np.where(np.isnan(view.tolerance), limit, view.tolerance)
 
 
 def calibration_path(saved: SavedModel) -> Path:

@@ -1,6 +1,6 @@
-"""Past predictions as today's calibration would have issued them, without feedback.
+"""Past predictions as today's calibration would have issued them, without tracking.
 
-The history keeps the network's own sigma for this. Rows of format 1 lack it, and can only be taken as issued.
+The history keeps the network's own scores for this. Rows of format 1 lack them, and are taken as issued.
 """
 
 from datetime import datetime
@@ -10,7 +10,32 @@ import polars as pl
 
 from hcm_monitor.calibration.record import Calibration, MeasurementLimits
 from hcm_monitor.method import Floats
+from hcm_monitor.profile import Profile
+from hcm_monitor.table.columns import columns_of
+from hcm_monitor.table.kinds import kind_of
 from hcm_monitor.table.views import MeasurementView
+
+
+def with_raw_scores(past: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Where the network's own u and prediction are not given, they are worked back from those issued."""
+    worked_back: dict[str, pl.Expr] = {}
+    for name, measurement in profile.measurements.items():
+        columns = columns_of(profile, name)
+        worked_back[columns.raw_u] = pl.col(columns.u)
+        for raw, issued in zip(columns.raw_pred, columns.pred, strict=True):
+            is_class = kind_of(measurement).is_class
+            worked_back[raw] = pl.col(issued) if is_class else pl.col(issued) - pl.col(columns.shift)
+    return past.with_columns(pl.coalesce(name, value) for name, value in worked_back.items())
+
+
+def as_network_table(past: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
+    """The same with sigma too, which is only right if the calibration has not changed since."""
+    sigmas = []
+    for name, limits in calibration.measurements.items():
+        columns = columns_of(calibration.profile, name)
+        issued = pl.col(columns.sigma) / pl.col(columns.widen) / limits.temperature
+        sigmas.append(pl.coalesce(columns.raw_sigma, issued))
+    return with_raw_scores(past, calibration.profile).with_columns(sigmas)
 
 
 def restated_sigma(past: MeasurementView, limits: MeasurementLimits) -> Floats:

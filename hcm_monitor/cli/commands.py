@@ -247,6 +247,9 @@ def score(
     capacity: Annotated[
         int | None, Option(metavar="N", min=1, help="List the N wafers most worth measuring.")
     ] = None,
+    max_lots: Annotated[
+        int | None, Option(metavar="N", min=1, help="Take those wafers from at most N lots.")
+    ] = None,
     fail_on_flag: Annotated[bool, Option("--fail-on-flag", help="Exit with 3 if a lot is flagged.")] = False,
     strict: Annotated[
         bool, Option("--strict", help="Exit with 5 on a blind spot, or if the model needs work.")
@@ -269,6 +272,7 @@ def score(
             out=out,
             history=history,
             capacity=capacity,
+            max_lots=max_lots,
             report=not no_report,
             overwrite=overwrite,
             metrology=metrology,

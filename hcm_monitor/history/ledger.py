@@ -20,9 +20,17 @@ class Ledger:
 
     which: pl.Series  # of tonight's wafers
     predictions: pl.DataFrame  # all that were ever issued, oldest first
+    revisions: pl.DataFrame  # oldest first, each with the `run` of the prediction that it revised
     verdicts: pl.DataFrame  # each wafer's last
     measured_before: pl.DataFrame  # one row per wafer
     changes: pl.DataFrame  # the wafers whose measurements differ tonight, each with all of its values
+
+    @property
+    def standing(self) -> pl.DataFrame:
+        """Each wafer's last prediction, as it was last revised."""
+        last = self.predictions.unique(WHICH, keep="last", maintain_order=True)
+        revised = self.revisions.join(last, [WHICH, "run"], how="semi", maintain_order="left")
+        return pl.concat([last, revised]).unique(WHICH, keep="last", maintain_order=True)
 
     @property
     def measured_now(self) -> pl.DataFrame:
@@ -47,14 +55,18 @@ def last_measurements(rows: pl.LazyFrame, history: History) -> pl.LazyFrame:
     return pl.concat([merged, rows.filter(~history.is_format_1)])
 
 
-def look_up(history: History, wafers: Wafers, profile: Profile, prediction_schema: pl.Schema) -> Ledger:
-    lots = wafers.ids["lot"].unique()
+def look_up(
+    history: History, wafers: Wafers, profile: Profile, prediction_schema: pl.Schema, lots: pl.Series
+) -> Ledger:
+    """`lots` has those of `wafers`, and may have more."""
     predictions = history.of_lots("predictions", lots, prediction_schema)
+    revisions = history.of_lots("revisions", lots, prediction_schema)
     verdicts = history.of_lots("verdicts", lots, VERDICTS)
     recorded = _recorded_measurements(history, lots, profile, predictions)
     arrived = measured_table(wafers, profile).with_columns(wafers.ids["time"], wafers.ids["logged"])
 
-    arrived, predictions, verdicts, recorded = _numbered([arrived, predictions, verdicts, recorded], profile)
+    tables = [arrived, predictions, revisions, verdicts, recorded]
+    arrived, predictions, revisions, verdicts, recorded = _numbered(tables, profile)
     before = recorded.unique(WHICH, keep="last")
     sound = arrived.filter(has_sound_ids(wafers))
     tonight = _with_format_1(sound, predictions, recorded, history, profile)
@@ -62,6 +74,7 @@ def look_up(history: History, wafers: Wafers, profile: Profile, prediction_schem
     return Ledger(
         which=arrived[WHICH],
         predictions=predictions,
+        revisions=revisions,
         verdicts=verdicts.unique(WHICH, keep="last"),
         measured_before=before,
         changes=tonight.filter(_differs(tonight, before, profile)),

@@ -19,7 +19,15 @@ from hcm_monitor.storage.documents import NewerFormatError, read_json, read_reco
 
 RECENT_RUNS = 30
 TableName = Literal[
-    "predictions", "measurements", "verdicts", "lot_verdicts", "waiting", "files", "lots", "wafers"
+    "predictions",
+    "revisions",
+    "measurements",
+    "verdicts",
+    "lot_verdicts",
+    "waiting",
+    "files",
+    "lots",
+    "wafers",
 ]
 FILES = pl.Schema(
     {

@@ -17,6 +17,11 @@ class Intervals:
     temperature: float
     site_factors: Floats  # half-width of each site's interval, in reported sigmas
 
+    @property
+    def typical_sigma(self) -> float:
+        """That of the median calibration wafer."""
+        return self.temperature * self.floor / _FLOOR_SHARE
+
     def sigma(self, raw: Floats) -> Floats:
         return self.temperature * np.maximum(raw, self.floor)
 

@@ -42,8 +42,17 @@ class Novelty:
     def index(self, z: Floats) -> Floats:
         """About 1 for an ordinary wafer. The Mahalanobis term sees many small departures, and the
         second term one large departure that a hundred quiet inputs would otherwise dilute."""
+        return self._index(z, z @ self.precision)
+
+    def between(self, z: Floats, others: Floats) -> Floats:
+        """(wafers, others): the index of their difference, which is about 1 for two ordinary wafers."""
+        pull = z @ self.precision
+        pairs = zip(others, others @ self.precision, strict=True)
+        columns = [self._index(z - other, pull - other_pull) for other, other_pull in pairs]
+        return np.asarray(np.column_stack(columns) / np.sqrt(2))
+
+    def _index(self, z: Floats, pull: Floats) -> Floats:
         inputs = z.shape[1]
-        pull = z @ self.precision  # (wafers, inputs)
         mahalanobis = np.einsum("ij,ij->i", pull, z) / inputs
         squared_surprise = pull**2 / np.diag(self.precision)
         usual_worst = 1 + 2 * np.log(inputs)  # roughly the largest of this many squared Gaussians

@@ -1,11 +1,11 @@
-"""Earlier measurements in the same context, as inputs.
+"""Earlier measurements in the same context, which some models of format 1 take as inputs.
 
 What is known of them is a table with one row per measured wafer: `key`, `time`, `group` (its context), and
 for each measurement the wafer's mean departure from usual.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import numpy as np
@@ -19,7 +19,6 @@ from hcm_monitor.model.network import soft_clip
 from hcm_monitor.model.targets import Target
 
 HALF_LIVES = (0.5, 2, 6, 20)  # in measurements
-TAIL = 5000  # measurements that a model stores
 _SEPARATOR = "\x1f"  # no id or context value holds it
 _FURTHEST = 4  # standard deviations
 
@@ -36,46 +35,48 @@ def _placed(wafers: Wafers, context: list[str]) -> pl.DataFrame:
     return wafers.ids.select(key=key, time="time", group=group)
 
 
-def known_measurements(wafers: Wafers, encoder: Encoder, targets: dict[str, Target]) -> pl.DataFrame:
-    levels = encoder.levels(wafers)
-    departures = []
-    for name, target in targets.items():
-        scaled = target.scaled(target.without_wild(target.read(wafers)), levels)
-        departures.append(pl.Series(_level_column(name), site_mean(scaled), nan_to_null=True))
-    is_measured = pl.any_horizontal(departure.is_not_null() for departure in departures)
-    table = _placed(wafers, list(encoder.context)).with_columns(departures)
-    return table.filter(is_measured & pl.col("time").is_not_null())
-
-
-def merge_known(tables: list[pl.DataFrame]) -> pl.DataFrame:
-    """A later table's row replaces an earlier one of the same wafer."""
-    return pl.concat(tables).unique("key", keep="last").sort("time", "key")
-
-
 @dataclass(frozen=True)
 class EarlierInputs:
     measurements: list[str]
     delay_seconds: float
     fade_seconds: float  # a measurement this old counts for 1/e, so a stale one says nothing
+    known: pl.DataFrame  # at first, the latest measurements of training
 
-    def features(self, wafers: Wafers, context: list[str], known: pl.DataFrame) -> Floats:
+    def known_from(self, wafers: Wafers, encoder: Encoder, targets: dict[str, Target]) -> pl.DataFrame:
+        """What later wafers may know of these wafers' measurements."""
+        levels = encoder.levels(wafers)
+        departures = []
+        for name in self.measurements:
+            target = targets[name]
+            scaled = target.scaled(target.without_wild(target.read(wafers)), levels)
+            departures.append(pl.Series(_level_column(name), site_mean(scaled), nan_to_null=True))
+        is_measured = pl.any_horizontal(departure.is_not_null() for departure in departures)
+        table = _placed(wafers, list(encoder.context)).with_columns(departures)
+        return table.filter(is_measured & pl.col("time").is_not_null())
+
+    def knowing(self, later: list[pl.DataFrame]) -> "EarlierInputs":
+        """A later table's row replaces an earlier one of the same wafer."""
+        known = pl.concat([self.known, *later]).unique("key", keep="last")
+        return replace(self, known=known.sort("time", "key"))
+
+    def features(self, wafers: Wafers, context: list[str]) -> Floats:
         """For each measurement, the recent means of the wafer's context and then of the whole line."""
-        cutoffs = self._cutoffs(wafers, context, known)
+        cutoffs = self._cutoffs(wafers, context)
         rows = cutoffs["index"].to_numpy()
         groupings = [pl.col("group"), pl.lit("")] if context else [pl.col("group")]
         shape = (len(self.measurements), len(groupings), len(HALF_LIVES) + 1)
         features = np.zeros((len(wafers), *shape), dtype=np.float32)
         for i, name in enumerate(self.measurements):
             level = pl.col(_level_column(name)).clip(-_FURTHEST, _FURTHEST)
-            measured = known.select("time", "group", level=level).drop_nulls()
+            measured = self.known.select("time", "group", level=level).drop_nulls()
             for j, group in enumerate(groupings):
                 asking = cutoffs.with_columns(group=group)
                 features[rows, i, j] = self._recent_means(asking, measured.with_columns(group=group))
         return features.reshape(len(wafers), math.prod(shape))
 
-    def _cutoffs(self, wafers: Wafers, context: list[str], known: pl.DataFrame) -> pl.DataFrame:
+    def _cutoffs(self, wafers: Wafers, context: list[str]) -> pl.DataFrame:
         """A wafer may see what is older than its time less the delay, and so never its own measurement."""
-        own_times = known.select("key", own_time="time")
+        own_times = self.known.select("key", own_time="time")
         placed = _placed(wafers, context).join(own_times, on="key", how="left", maintain_order="left")
         cutoff = pl.min_horizontal("time", "own_time") - timedelta(seconds=self.delay_seconds, microseconds=1)
         timed = placed.with_row_index().drop_nulls("time")

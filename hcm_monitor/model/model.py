@@ -1,7 +1,7 @@
 """A trained model: wafers in, predictions and u out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -10,11 +10,12 @@ from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.baseline import Baseline
-from hcm_monitor.model.earlier import EarlierInputs, known_measurements, merge_known
+from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.habits import Habits
 from hcm_monitor.model.network import Network
 from hcm_monitor.model.targets import Target
+from hcm_monitor.model.trackers import REGION_DIRECTIONS, Tracking
 from hcm_monitor.profile import ColumnOrigin, Profile
 
 BLOCK = 512  # rows whose activations fit in a processor's cache
@@ -31,26 +32,29 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Predicted:
+    scores: dict[str, Scores]  # in each measurement's unit
+    regions: Floats  # (wafers, REGION_DIRECTIONS)
+
+
+@dataclass(frozen=True)
 class Model:
     profile: Profile
     encoder: Encoder
     targets: dict[str, Target]
     baselines: dict[str, Baseline]
-    earlier: EarlierInputs | None  # None if earlier metrology is not an input
     network: Network
     habits: Habits | None  # format 1 did not record them
-    tail: pl.DataFrame  # the latest measurements of training, as `known_from` gives them
+    tracking: Tracking | None = None  # nor learn this
+    earlier: EarlierInputs | None = None  # only format 1 has such inputs
 
     def known_from(self, wafers: Wafers) -> pl.DataFrame:
-        """What later wafers may know of these wafers' measurements."""
-        if self.earlier is None:
-            return self.tail
-        targets = {name: self.targets[name] for name in self.earlier.measurements}
-        return known_measurements(wafers, self.encoder, targets)
+        """These wafers' measurements, for `knowing`."""
+        return self.earlier.known_from(wafers, self.encoder, self.targets) if self.earlier else pl.DataFrame()
 
-    def tail_with(self, later: list[pl.DataFrame]) -> pl.DataFrame:
-        """All that is known: the end of training, then these results of `known_from`."""
-        return merge_known([self.tail, *later]) if self.earlier else self.tail
+    def knowing(self, later: list[pl.DataFrame]) -> "Model":
+        """With more earlier metrology, if it takes any as inputs."""
+        return replace(self, earlier=self.earlier.knowing(later)) if self.earlier else self
 
     def refusals(self, wafers: Wafers, x: Floats) -> pl.Series:
         """Why each wafer cannot be scored, in words; null if it can."""
@@ -62,11 +66,11 @@ class Model:
         words = [pl.when(pl.Series(applies)).then(pl.lit(cause)) for cause, applies in causes.items()]
         return wafers.ids.select(note=pl.coalesce("problem", *words)).to_series()
 
-    def blocks(self, wafers: Wafers, x: Floats, known: pl.DataFrame) -> Iterator[Block]:
-        """At least one. `x` is the wafers' raw inputs, and `known` the earlier metrology."""
+    def blocks(self, wafers: Wafers, x: Floats) -> Iterator[Block]:
+        """At least one. `x` is the wafers' raw inputs."""
         levels = self.encoder.levels(wafers)
         origins = given_origins(self.profile, self.targets, wafers, levels)
-        earlier = self.earlier.features(wafers, list(self.encoder.context), known) if self.earlier else None
+        earlier = self.earlier.features(wafers, list(self.encoder.context)) if self.earlier else None
         for start in range(0, max(len(x), 1), BLOCK):
             rows = slice(start, start + BLOCK)
             features = self.encoder.features(x[rows], levels[rows])
@@ -74,14 +78,17 @@ class Model:
                 features = np.hstack([features, earlier[rows]])
             yield Block(rows, features, levels[rows], {name: each[rows] for name, each in origins.items()})
 
-    def predict(self, wafers: Wafers, x: Floats, known: pl.DataFrame) -> dict[str, Scores]:
-        """In each measurement's unit."""
+    def predict(self, wafers: Wafers, x: Floats) -> Predicted:
+        """The network alone, which no measurement moves."""
         pieces: dict[str, list[Scores]] = {name: [] for name in self.targets}
-        for block in self.blocks(wafers, x, known):
+        regions = np.zeros((len(x), REGION_DIRECTIONS), dtype=np.float32)
+        for block in self.blocks(wafers, x):
+            if self.tracking:
+                regions[block.rows] = block.features @ self.tracking.directions
             for name, scores in self.network(block.features, block.given_origins).items():
                 target = self.targets[name]
                 pieces[name].append(in_units(scores, target.centre(block.levels), target.scale))
-        return {name: _joined(scores) for name, scores in pieces.items()}
+        return Predicted({name: _joined(scores) for name, scores in pieces.items()}, regions)
 
 
 def given_origins(

@@ -10,6 +10,9 @@ import polars as pl
 
 from hcm_monitor.method import Floats
 from hcm_monitor.method.novelty import Novelty
+from hcm_monitor.method.tracking.covariance import Covariance
+from hcm_monitor.method.tracking.estimate import Band
+from hcm_monitor.method.tracking.head import TrackedHead
 from hcm_monitor.model.baseline import Baseline
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
@@ -18,6 +21,7 @@ from hcm_monitor.model.memory import Memory
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head, Mlp, Network
 from hcm_monitor.model.targets import Target
+from hcm_monitor.model.trackers import Tracker, Tracking
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.migrations import JsonObject
 
@@ -45,10 +49,18 @@ def pack_model(model: Model, arrays: Arrays) -> JsonObject:
         "encoder": _pack_encoder(model.encoder, arrays),
         "targets": {name: _pack_target(target, arrays) for name, target in model.targets.items()},
         "baselines": {name: _pack_baseline(each, arrays) for name, each in model.baselines.items()},
+        "tracking": _pack_tracking(model.tracking, arrays) if model.tracking else None,
         "earlier": _pack_earlier(model.earlier) if model.earlier else None,
         "network": _pack_network(model.network, arrays),
         "habits": _pack_habits(model.habits, arrays) if model.habits else None,
     }
+
+
+def tail_of(model: Model) -> pl.DataFrame:
+    """The latest measurements of training: for the tracker, or in format 1 for the inputs."""
+    if model.earlier:
+        return model.earlier.known
+    return model.tracking.tail if model.tracking else pl.Schema({"key": pl.String()}).to_frame()
 
 
 def unpack_model(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Model:
@@ -57,10 +69,10 @@ def unpack_model(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Mode
         encoder=_unpack_encoder(stored["encoder"], arrays),
         targets={name: _unpack_target(target, arrays) for name, target in stored["targets"].items()},
         baselines={name: _unpack_baseline(each, arrays) for name, each in stored["baselines"].items()},
-        earlier=_unpack_earlier(stored["earlier"]) if stored["earlier"] else None,
+        earlier=_unpack_earlier(stored["earlier"], tail) if stored["earlier"] else None,
         network=_unpack_network(stored["network"], arrays),
         habits=_unpack_habits(stored["habits"], arrays) if stored["habits"] else None,
-        tail=tail,
+        tracking=_unpack_tracking(stored["tracking"], arrays, tail) if stored["tracking"] else None,
     )
 
 
@@ -159,11 +171,78 @@ def _pack_earlier(earlier: EarlierInputs) -> JsonObject:
     }
 
 
-def _unpack_earlier(stored: JsonObject) -> EarlierInputs:
+def _unpack_earlier(stored: JsonObject, tail: pl.DataFrame) -> EarlierInputs:
     return EarlierInputs(
         measurements=stored["measurements"],
         delay_seconds=stored["delay_seconds"],
         fade_seconds=stored["fade_seconds"],
+        known=tail,
+    )
+
+
+def _pack_tracking(tracking: Tracking, arrays: Arrays) -> JsonObject:
+    return {
+        "trackers": {name: _pack_tracker(tracker, arrays) for name, tracker in tracking.trackers.items()},
+        "directions": arrays.add(tracking.directions),
+    }
+
+
+def _unpack_tracking(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Tracking:
+    trackers = {name: _unpack_tracker(tracker, arrays) for name, tracker in stored["trackers"].items()}
+    return Tracking(trackers=trackers, directions=arrays[stored["directions"]], tail=tail)
+
+
+def _pack_tracker(tracker: Tracker, arrays: Arrays) -> JsonObject:
+    return {
+        "bands": [_pack_band(band, arrays) for band in tracker.bands],
+        "rest": tracker.rest,
+        "u_slopes": arrays.add(tracker.head.u_slopes),
+        "width_slopes": arrays.add(tracker.head.width_slopes),
+        "headroom": tracker.head.headroom,
+    }
+
+
+def _unpack_tracker(stored: JsonObject, arrays: Arrays) -> Tracker:
+    head = TrackedHead(
+        u_slopes=arrays[stored["u_slopes"]],
+        width_slopes=arrays[stored["width_slopes"]],
+        headroom=stored["headroom"],
+    )
+    bands = [_unpack_band(band, arrays) for band in stored["bands"]]
+    return Tracker(bands=bands, rest=stored["rest"], head=head)
+
+
+def _pack_band(band: Band, arrays: Arrays) -> JsonObject:
+    twin = band.without_network
+    return {
+        "patterns": arrays.add(band.patterns),
+        "covariance": _pack_covariance(band.covariance, arrays),
+        "without_network": _pack_covariance(twin, arrays) if twin else None,
+    }
+
+
+def _unpack_band(stored: JsonObject, arrays: Arrays) -> Band:
+    twin = stored["without_network"]
+    return Band(
+        patterns=arrays[stored["patterns"]],
+        covariance=_unpack_covariance(stored["covariance"], arrays),
+        without_network=_unpack_covariance(twin, arrays) if twin else None,
+    )
+
+
+def _pack_covariance(covariance: Covariance, arrays: Arrays) -> JsonObject:
+    return {
+        "time_scales": arrays.add(covariance.time_scales),
+        "sizes": arrays.add(covariance.sizes),
+        "noise": arrays.add(covariance.noise),
+    }
+
+
+def _unpack_covariance(stored: JsonObject, arrays: Arrays) -> Covariance:
+    return Covariance(
+        time_scales=arrays[stored["time_scales"]],
+        sizes=arrays[stored["sizes"]],
+        noise=arrays[stored["noise"]],
     )
 
 

@@ -10,7 +10,7 @@ import safetensors.numpy
 from hcm_monitor.errors import HcmError
 from hcm_monitor.model.facts import TrainingFacts
 from hcm_monitor.model.model import Model
-from hcm_monitor.model.packing import Arrays, pack_model, unpack_model
+from hcm_monitor.model.packing import Arrays, pack_model, tail_of, unpack_model
 from hcm_monitor.storage.documents import from_json, read_json, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
 
@@ -39,7 +39,7 @@ def save_model(folder: Path, model: Model, unseen: pl.DataFrame, training: Train
     weights = safetensors.numpy.save(arrays.by_key)
     (folder / "weights.safetensors").write_bytes(weights)
     unseen.write_parquet(folder / "unseen.parquet")
-    model.tail.write_parquet(folder / "tail.parquet")
+    tail_of(model).write_parquet(folder / "tail.parquet")
     content = {"weights_hash": hashlib.sha256(weights).hexdigest(), "training": to_json(training), **parts}
     write_json(folder / "model.json", "model", content)
     return load_model(folder)

@@ -1,5 +1,7 @@
 """Which wafers are most worth measuring."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import polars as pl
 
@@ -7,7 +9,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import KEY
 from hcm_monitor.method import Floats
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import columns_of
+from hcm_monitor.table.columns import SHARED, URGENCY, WORTH, columns_of
 from hcm_monitor.table.reasons import Reason
 from hcm_monitor.table.views import MeasurementView
 
@@ -16,7 +18,8 @@ RANDOM_SHARE = 0.25
 _NEXT_IN_LOT = 0.93  # each further wafer of a lot is worth this much of the one before
 _MOST_FOR_NOVELTY = 1.5
 _MOST_FOR_SPEC = 3
-_CANDIDATE_COLUMNS = [*KEY, "priority", "why"]
+_PAST_MOST = 0.1  # times the log of how far past those a wafer is, so that the worse comes first
+_BEST_FIRST = [-pl.col(URGENCY), -pl.col(WORTH), *KEY]
 
 # Why a wafer is on the list, as measure_next.csv has it and in words. {} is the measurement.
 _WHY = {
@@ -26,6 +29,12 @@ _WHY = {
     "bad_data": "could not be scored",
     RANDOM: "random check of the model",
 }
+
+
+@dataclass(frozen=True)
+class Budget:
+    wafers: int = 0  # to list for measuring
+    lots: int | None = None  # the most that they may come from
 
 
 def why_in_words(why: str) -> str:
@@ -39,7 +48,8 @@ def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]
     unscored = table["reasons"].list.contains(Reason.BAD_DATA.label()).to_numpy()
     # Novelty varies little among healthy wafers, so only values close to its limit count.
     novelty = (table["novelty"].to_numpy() / calibration.novelty_limit) ** 3
-    nearness = {"novelty": np.where(unfamiliar, _MOST_FOR_NOVELTY, novelty.clip(max=_MOST_FOR_NOVELTY))}
+    beyond = _MOST_FOR_NOVELTY + _PAST_MOST * np.log1p(novelty) / 3
+    nearness = {"novelty": np.where(unfamiliar, beyond, novelty.clip(max=1))}
     for name in calibration.profile.measurements:
         view = MeasurementView(table, calibration.profile, name)
         nearness[f"uncertainty:{name}"] = view.u / view.threshold
@@ -55,38 +65,77 @@ def _nearness_to_spec(view: MeasurementView) -> Floats:
     room = -view.past_spec(view.predicted)
     half_width = view.half_width + 1e-30
     by_site = half_width / np.maximum(room, half_width / _MOST_FOR_SPEC)
+    by_site += _PAST_MOST * np.log1p((1 / _MOST_FOR_SPEC - room / half_width).clip(0))
     return np.asarray(np.nan_to_num(by_site).max(1))
 
 
-def candidates(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """The wafers that lack some measurement which a gauge can give."""
-    gauged = [name for name, measurement in profile.measurements.items() if measurement.columns]
-    lacks_one = pl.any_horizontal(~columns_of(profile, name).is_measured for name in gauged)
-    return wafers.filter(lacks_one).select(_CANDIDATE_COLUMNS).unique(KEY, keep="first", maintain_order=True)
+def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """The wafers that lack some measurement which a gauge can give, with what measuring each is worth.
+
+    That is its own priority, as far as the wafers before it leave it in doubt, and what it would tell of
+    its lot's other doubtful wafers. `lots` has the lots' verdicts.
+    """
+    gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
+    lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
+    table = wafers.filter(lacks_one).select(*KEY, "priority", "why", SHARED)
+    table = table.unique(KEY, keep="first", maintain_order=True).sort(-pl.col("priority"), *KEY)
+    flagged = lots.filter(status="flagged").select("lot", "severity")
+    table = table.join(flagged, "lot", how="left", maintain_order="left")
+
+    place = pl.int_range(pl.len())
+    priority = pl.col("priority")
+    doubtful = priority * (priority >= 1)
+    still_doubtful = doubtful.sum() - doubtful.cum_sum()
+    own = priority * _NEXT_IN_LOT**place * _doubt_left(place)
+    worth = own + still_doubtful * (_doubt_left(place) - _doubt_left(place + 1))
+    urgency = pl.col("severity").fill_null(0) * (place == 0)
+    return table.select(*KEY, "why", urgency.over("lot").alias(URGENCY), worth.over("lot").alias(WORTH))
 
 
-def shortlist(wafers: pl.DataFrame, capacity: int) -> pl.DataFrame:
-    """Of the candidates of some whole lots, those that `choose` could pick."""
-    place_in_lot = pl.col("priority").rank("ordinal", descending=True).over("lot") - 1
-    ranked = wafers.select(
-        *_CANDIDATE_COLUMNS,
-        worth=pl.col("priority") * _NEXT_IN_LOT**place_in_lot,
-        draw=pl.concat_str(KEY, separator="/").hash(),
-    )
-    could_be_best = pl.col("worth").rank("min", descending=True) <= capacity
-    could_be_drawn = pl.col("draw").rank("min") <= capacity
+def _doubt_left(measured: pl.Expr) -> pl.Expr:
+    """The factor on a wafer's u, once so many more of its lot are measured."""
+    shared = pl.col(SHARED).fill_null(0).mean().clip(0, 0.99)
+    learned = measured * shared / (1 + (measured - 1) * shared)
+    return (1 - shared * learned).sqrt()
+
+
+def shortlist(wafers: pl.DataFrame, budget: Budget) -> pl.DataFrame:
+    """Of the candidates of some whole lots, those that `choose` could pick, best first."""
+    ranked = wafers.select(*KEY, "why", URGENCY, WORTH, draw=pl.concat_str(KEY, separator="/").hash())
+    ranked = ranked.sort(_BEST_FIRST)
+    if budget.lots:
+        return _in_lots(ranked, best=budget.lots, drawn=budget.lots)
+    could_be_best = pl.int_range(pl.len()) < budget.wafers
+    could_be_drawn = pl.col("draw").rank("min") <= budget.wafers
     return ranked.filter(could_be_best | could_be_drawn)
 
 
-def choose(shortlisted: pl.DataFrame, candidate_count: int, capacity: int) -> pl.DataFrame:
-    """The best by worth, then a random share of the rest; `chance` is that of being chosen."""
+def _in_lots(ranked: pl.DataFrame, best: int, drawn: int) -> pl.DataFrame:
+    """The wafers of the lots that come first, and of a few others at random."""
+    lots = ranked.select("lot").unique(maintain_order=True)
+    others = lots.slice(best).sort(pl.col("lot").hash()).head(drawn)
+    return ranked.join(pl.concat([lots.head(best), others]), "lot", how="semi", maintain_order="left")
+
+
+def choose(shortlisted: pl.DataFrame, candidate_count: int, budget: Budget) -> pl.DataFrame:
+    """The best, then a random share of the rest. `chance` is that of being chosen, if every wafer had one."""
+    ranked = shortlisted.sort(_BEST_FIRST)
+    is_limited = False
+    if budget.lots:
+        random_lots = int(RANDOM_SHARE * budget.lots)
+        ranked = _in_lots(ranked, best=budget.lots - random_lots, drawn=random_lots)
+        is_limited = ranked.height < candidate_count
+        candidate_count = ranked.height
+
+    capacity = budget.wafers
     draws = 0
     if 1 < capacity < candidate_count:
         draws = max(round(RANDOM_SHARE * capacity), 1)
-    ranked = shortlisted.sort("worth", *KEY, descending=[True, False, False])
     best = ranked.head(capacity - draws).with_columns(random=False, chance=1.0)
     chance = draws / max(candidate_count - best.height, 1)
     drawn = ranked.slice(capacity - draws).sort("draw").head(draws)
     drawn = drawn.with_columns(why=pl.lit(RANDOM), random=True, chance=pl.lit(chance, pl.Float64))
     chosen = pl.concat([best, drawn]).with_row_index("rank", offset=1)
+    if is_limited:
+        chosen = chosen.with_columns(chance=pl.lit(None, pl.Float64))
     return chosen.select(*KEY, "rank", pl.col("why").alias("reason"), "random", "chance")

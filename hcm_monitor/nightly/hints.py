@@ -41,16 +41,14 @@ def unusual_inputs(encoder: Encoder, x: Floats, z: Floats, scored: Bools) -> pl.
     return _list_per_wafer(found, len(x)).alias("unusual_inputs")
 
 
-def raises_u(
-    model: Model, wafers: Wafers, x: Floats, known: pl.DataFrame, table: pl.DataFrame, rows: Ints
-) -> pl.Series:
+def raises_u(model: Model, wafers: Wafers, x: Floats, table: pl.DataFrame, rows: Ints) -> pl.Series:
     """For these rows of `table`, the inputs that raise u most, in the measurement nearest its threshold."""
     names = list(model.targets)
     nearness = table[rows, :].select(columns.u_over_threshold for columns in each_measurement(model.profile))
     nearest = nearness.to_numpy().argmax(1)  # (rows,) a place in `names`
 
     factors = np.ones((len(rows), x.shape[1]))
-    for block in model.blocks(wafers.take(rows), x[rows], known):
+    for block in model.blocks(wafers.take(rows), x[rows]):
         head_inputs = model.network.head_inputs(block.features, block.given_origins)
         for place in np.unique(nearest[block.rows]):
             name = names[place]

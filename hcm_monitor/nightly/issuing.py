@@ -1,26 +1,25 @@
 """Predictions as they are issued: everything that can be said of a wafer before it is measured."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.calibration.record import Calibration, thresholds
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.model import Model
-from hcm_monitor.model.outputs import interval_series, score_series
+from hcm_monitor.model.outputs import network_table
 from hcm_monitor.nightly import hints
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.choosing import priorities
-from hcm_monitor.nightly.feedback import Feedback, context_groups
-from hcm_monitor.table.columns import columns_of, identity
+from hcm_monitor.nightly.following import Follower
+from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
+from hcm_monitor.nightly.verdicts import where_uncertain
+from hcm_monitor.table.columns import MARKS, STATE, identity
 from hcm_monitor.table.reasons import Reason, labels_where
-from hcm_monitor.table.views import MeasurementView
 
 _FURTHEST = 4  # standard deviations: one wild reading must not look like drift
-_ROUNDING = 1e-6  # must not flag the very wafer that set a limit
 
 
 @dataclass(frozen=True)
@@ -33,73 +32,67 @@ class Issued:
 class Issuer:
     """A calibrated model, with what it knows tonight."""
 
-    model: Model
-    calibration: Calibration
-    known: pl.DataFrame  # earlier metrology
-    feedback: dict[str, Feedback] = field(default_factory=dict)
+    follower: Follower
     sensor_faults: list[SensorFault] = field(default_factory=list)
+    witnesses: Witnesses | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.follower.model
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.follower.calibration
 
     def issue(self, wafers: Wafers) -> Issued:
         encoder = self.model.encoder
         x = wafers.numbers(encoder.inputs)
         refusal = self.model.refusals(wafers, x)
         scored = refusal.is_null().to_numpy()
-        x[~scored] = encoder.median  # a stand-in, whose results are blanked below
+        x[~scored] = encoder.median  # a stand-in, of which no result is kept
         z = encoder.novelty.standardise(x, encoder.levels(wafers))
+        novelty = encoder.novelty.index(z)
 
-        table = identity(wafers, self.calibration.profile)
-        results = [pl.Series("novelty", encoder.novelty.index(z))]
-        for name, scores in self.model.predict(wafers, x, self.known).items():
-            results += self._of_measurement(table, name, scores)
-        if not scored.all():
-            results = [series.set(refusal.is_not_null(), None) for series in results]
-        table = table.with_columns(results).with_columns(reasons=self._reasons(wafers, x, scored))
+        marks = marks_of(encoder, wafers, x, self.sensor_faults)
+        is_odd = scored & ((novelty > self.calibration.novelty_limit) | (marks.list.len() > 0).to_numpy())
+        is_vouched_for = self._vouched_for(is_odd, marks, z)
+        reasons = where_uncertain(self.calibration.profile) | {
+            Reason.UNFAMILIAR.label(): pl.lit(pl.Series(is_odd & ~is_vouched_for)),
+            Reason.BAD_DATA.label(): pl.lit(pl.Series(~scored)),
+        }
+        table = self._scores(wafers, x, novelty, scored).with_columns(reasons=labels_where(reasons))
 
         flagged = (table["reasons"].list.len() > 0).to_numpy()
+        note = hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)
         table = table.with_columns(
             wafers.ids["row"],
-            refusal.fill_null(hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)),
+            refusal.fill_null(note.set(pl.Series(is_vouched_for), VOUCHED_FOR)),
             hints.unusual_inputs(encoder, x, z, scored),
-            hints.raises_u(self.model, wafers, x, self.known, table, np.flatnonzero(flagged & scored)),
+            hints.raises_u(self.model, wafers, x, table, np.flatnonzero(flagged & scored)),
+            marks.alias(MARKS),
+            _only_for(is_odd, pl.Series(STATE, z[is_odd].astype(np.float32)).arr.to_list()),
         )
         table = table.with_columns(priorities(table, self.calibration))
         return Issued(table, z[scored].clip(-_FURTHEST, _FURTHEST).sum(0))
 
-    def _reasons(self, wafers: Wafers, x: Floats, scored: Bools) -> pl.Expr:
-        """The reasons that follow from the inputs alone. `verdicts.judge` adds the others."""
-        conditions: dict[str, pl.Expr | pl.Series] = {}
-        for name in self.model.targets:
-            columns = columns_of(self.calibration.profile, name)
-            conditions[Reason.UNCERTAIN.label(name)] = pl.col(columns.u) > pl.col(columns.threshold)
-        unprecedented = self.model.encoder.unprecedented(wafers, x)
-        for fault in self.sensor_faults:
-            unprecedented = unprecedented | fault.applies_to(wafers)
-        is_novel = pl.col("novelty") > self.calibration.novelty_limit
-        conditions[Reason.UNFAMILIAR.label()] = is_novel | pl.Series(unprecedented & scored)
-        conditions[Reason.BAD_DATA.label()] = pl.Series(~scored)
-        return labels_where(conditions)
+    def _scores(self, wafers: Wafers, x: Floats, novelty: Floats, scored: Bools) -> pl.DataFrame:
+        """With nulls for a wafer that cannot be scored."""
+        table = network_table(self.model, wafers, x).with_columns(novelty=pl.Series(novelty))
+        if scored.all():
+            return self.follower.follow(table)
+        ids = identity(wafers, self.calibration.profile)
+        scores = self.follower.follow(table.filter(scored)).drop(ids.columns)
+        return ids.with_columns(_only_for(scored, series) for series in scores)
 
-    def _of_measurement(self, table: pl.DataFrame, name: str, raw: Scores) -> list[pl.Series]:
-        """The network's scores, calibrated and adjusted by feedback, and the limits on them."""
-        view = MeasurementView(table, self.calibration.profile, name)
-        columns = view.columns
-        target = self.model.targets[name]
-        limits = self.calibration.measurements[name]
-        feedback = self.feedback.get(name, Feedback())
-        adjustment = feedback.for_groups(context_groups(table, view.profile), self.calibration)
+    def _vouched_for(self, is_odd: Bools, marks: pl.Series, z: Floats) -> Bools:
+        vouched = np.zeros(len(z), dtype=bool)
+        if self.witnesses and is_odd.any():
+            novelty = self.model.encoder.novelty
+            limit = self.calibration.novelty_limit
+            vouched[is_odd] = self.witnesses.vouch_for(marks.filter(is_odd), z[is_odd], novelty, limit)
+        return vouched
 
-        sigma = limits.intervals.sigma(raw.sigma) * adjustment.widen
-        if view.kind.is_class:
-            sigma[:] = np.nan
-        scores = replace(raw, prediction=raw.prediction + adjustment.shift[:, None], sigma=sigma)
-        max_error = limits.error_ratio * np.maximum(scores.u, limits.u_floor) * (1 + _ROUNDING)
-        return [
-            *score_series(columns, target, scores),
-            *interval_series(columns, target, scores, limits.intervals),
-            pl.Series(columns.raw_sigma, raw.sigma, dtype=pl.Float64, nan_to_null=True),
-            pl.Series(columns.threshold, thresholds(view, limits.threshold)),
-            pl.Series(columns.max_error, max_error),
-            pl.Series(columns.widen, adjustment.widen),
-            pl.Series(columns.shift, adjustment.shift),
-            pl.Series(columns.offered, adjustment.offered),
-        ]
+
+def _only_for(rows: Bools, values: pl.Series) -> pl.Series:
+    """`values` in those rows, and null in the others."""
+    return values.gather(pl.Series(rows.cumsum() - 1).set(pl.Series(~rows), None))

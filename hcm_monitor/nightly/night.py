@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,27 +18,30 @@ from hcm_monitor.history.transaction import Transaction
 from hcm_monitor.logs import KEY, Logs, Part, Progress, empty_part
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.facts import Period
+from hcm_monitor.model.model import Model
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly import counting
 from hcm_monitor.nightly.blind_spots.of_wafers import of_counts
 from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.blind_spots.watch import Watch, Watched
-from hcm_monitor.nightly.choosing import RANDOM, choose
-from hcm_monitor.nightly.feedback import learn_feedback
+from hcm_monitor.nightly.choosing import RANDOM, Budget, choose
+from hcm_monitor.nightly.following import Follower, trackers_in_use
 from hcm_monitor.nightly.health.check import Health, check_health
 from hcm_monitor.nightly.health.inputs import drifted_inputs, flag_rate
+from hcm_monitor.nightly.informing import all_evidence
 from hcm_monitor.nightly.issuing import Issuer
+from hcm_monitor.nightly.nearby import lots_near
 from hcm_monitor.nightly.parts import PartResult, PartSurvey, ScoringJob, SurveyJob
 from hcm_monitor.nightly.recent import Recent, as_wafers, recent_in_history, recent_in_run
-from hcm_monitor.nightly.revisions import Reconciler
+from hcm_monitor.nightly.revisions import Reconciler, prediction_schema
 from hcm_monitor.nightly.run_folder import RunFolder, write_tables
 from hcm_monitor.nightly.summary import ModelUsed, RunSummary, write_summary
+from hcm_monitor.nightly.trust import witnesses_in
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.storage.tables import write_excel_csv
 from hcm_monitor.table.columns import context_columns
-from hcm_monitor.table.views import MeasurementView
 
 Result = TypeVar("Result")
 
@@ -54,7 +58,7 @@ class Night:
     saved: SavedModel
     calibration: Calibration
     transaction: Transaction | None = None  # None without a history
-    capacity: int = 0  # wafers to list for measuring
+    budget: Budget = field(default_factory=Budget)
     runner: Runner = serial
     progress: Progress | None = None
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
@@ -88,20 +92,18 @@ class Night:
     ) -> NightResult:
         """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
         parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
-        survey_job = SurveyJob(self.saved.model, self.profile, self.history, parking)
+        survey_job = SurveyJob(self._model(), self.profile, self.history, logs.account.wafers, parking)
         surveys = self._on_each_part(survey_job, logs, "Checking sensors and measurements")
         if self.transaction:
             self.transaction.add("measurements", (fetch(survey.measurements) for survey in surveys))
 
-        issuer = self._informed_issuer(logs, surveys)
-        job = ScoringJob(issuer, self._reconciler(issuer), self.capacity, parking)
-        parts = self._on_each_part(job, logs, "Scoring")
-        if not parts:
-            parts = [job(empty_part(self.profile))]  # so that the tables have their columns
+        past = self._recent_in_history()
+        issuer = self._informed_issuer(logs, surveys, past)
+        parts = self._scored(issuer, logs, surveys, past, parking)
         shortlisted = pl.concat(part.shortlist for part in parts)
-        chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.capacity)
+        chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.budget)
         write_tables(folder, parts, self.profile, earlier_run)
-        if self.capacity:
+        if self.budget.wafers:
             write_excel_csv(folder.measure_next, chosen)
 
         issued = pl.concat(part.issued_ids for part in parts)
@@ -125,36 +127,61 @@ class Night:
                 self.progress(stage, len(results), len(logs.parts))
         return results
 
-    def _reconciler(self, issuer: Issuer) -> Reconciler | None:
-        return Reconciler(issuer, self.history, self.saved.id, self.started) if self.history else None
-
-    def _informed_issuer(self, logs: Logs, surveys: list[PartSurvey]) -> Issuer:
-        """One that knows of tonight's sensors and measurements, and of the history's recent errors."""
+    def _model(self) -> Model:
+        """With the history's measurements, if it is of format 1 and takes them as inputs."""
         model = self.saved.model
-        faults = find_sensor_faults([survey.sensors for survey in surveys], logs.account.absent, model)
-        tonight = [survey.earlier_metrology for survey in surveys]
-        issuer = Issuer(model, self.calibration, model.tail_with(tonight), sensor_faults=faults)
-        recent = self._recent_in_history(issuer)
-        if recent is None:
-            return issuer
-        past = model.known_from(as_wafers(recent.measured, self.profile))
-        own = recent.of_model(self.saved.id).measured
-        feedback = {
-            name: learn_feedback(MeasurementView(own, self.profile, name), target)
-            for name, target in model.targets.items()
-        }
-        return replace(issuer, known=model.tail_with([past, *tonight]), feedback=feedback)
+        past = self._recent_in_history() if model.earlier else None
+        return model.knowing([model.known_from(as_wafers(past.measured, self.profile))]) if past else model
 
-    def _recent_in_history(self, issuer: Issuer) -> Recent | None:
-        reconciler = self._reconciler(issuer)
-        if self.transaction is None or reconciler is None:
+    def _informed_issuer(self, logs: Logs, surveys: list[PartSurvey], past: Recent | None) -> Issuer:
+        """One that knows of tonight's sensors and measurements, and of the history's recent ones."""
+        model = self._model().knowing([survey.earlier_metrology for survey in surveys])
+        recorded = past.of_model(self.saved.id).measured if past else None
+        trackers = trackers_in_use(self.saved, self.calibration, has_history=past is not None)
+        tonight = [survey.evidence for survey in surveys if trackers]
+        evidence = all_evidence(self.saved, self.calibration, recorded, tonight)
+        return Issuer(
+            Follower(model, self.calibration, trackers, evidence),
+            find_sensor_faults([survey.sensors for survey in surveys], logs.account.absent, model),
+            None if recorded is None else witnesses_in(recorded, self.profile, model.targets),
+        )
+
+    def _scored(
+        self, issuer: Issuer, logs: Logs, surveys: list[PartSurvey], past: Recent | None, parking: Path | None
+    ) -> list[PartResult]:
+        """Tonight's parts, and then the earlier lots that lie near tonight's results."""
+        near = pl.Series("lot", [], pl.String)
+        reconciler = None
+        if self.history and past:
+            own = past.of_model(self.saved.id)
+            news = pl.concat([survey.news for survey in surveys] or [pl.DataFrame({"lot": near})])
+            nearby = lots_near(news, own.issued, own.measured, self.profile)
+            near = nearby.lots
+            schema = self._prediction_schema
+            reconciler = Reconciler(issuer, self.history, schema, self.saved.id, self.started, nearby)
+        job = ScoringJob(issuer, reconciler, self.budget, parking)
+        parts = self._on_each_part(job, logs, "Scoring")
+        for survey in surveys:
+            near = near.filter(~near.is_in(survey.lots.implode()))
+        if len(near) or not parts:  # a night with no wafers needs its tables' columns too
+            parts.append(job.result_for(empty_part(self.profile).load(), near))
+        return parts
+
+    @cached_property
+    def _prediction_schema(self) -> pl.Schema:
+        uninformed = Follower(self.saved.model, self.calibration, trackers={}, evidence=pl.DataFrame())
+        return prediction_schema(Issuer(uninformed))
+
+    def _recent_in_history(self) -> Recent | None:
+        if self.transaction is None:
             return None
-        return recent_in_history(self.transaction.with_tonight(), reconciler.prediction_schema, self.profile)
+        return recent_in_history(self.transaction.with_tonight(), self._prediction_schema, self.profile)
 
     def _recent(self, issuer: Issuer, folder: RunFolder) -> Recent:
         """This model's predictions, tonight's included."""
-        recent = self._recent_in_history(issuer)
-        return recent.of_model(self.saved.id) if recent else recent_in_run(folder, self.profile, self.started)
+        if recent := self._recent_in_history():
+            return recent.of_model(self.saved.id)
+        return recent_in_run(folder, self.profile, self.started, issuer.follower.evidence)
 
     def _record(
         self,
@@ -175,6 +202,9 @@ class Night:
         transaction.add(
             "predictions", (rows.join(marks, KEY, how="left", maintain_order="left") for rows in predictions)
         )
+
+        revisions = (fetch(part.revisions) for part in parts)
+        transaction.add("revisions", (rows for rows in revisions if rows.height))
 
         run = pl.lit(transaction.history.next_run, pl.Int64)
         shown = (fetch(rows).with_columns(run=run) for part in parts for rows in part.wafers)

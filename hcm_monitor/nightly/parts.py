@@ -11,13 +11,21 @@ from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.model.model import Model
 from hcm_monitor.nightly.blind_spots.sensors import SensorSurvey, survey_sensors
-from hcm_monitor.nightly.choosing import candidates, shortlist
+from hcm_monitor.nightly.choosing import Budget, candidates, shortlist
+from hcm_monitor.nightly.informing import evidence_in
 from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.revisions import OVERRULED, Judged, Reconciler
 from hcm_monitor.nightly.verdicts import judge, judge_lots
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import ParkedFrame, park
-from hcm_monitor.table.columns import columns_of, context_columns, measured_series, public_columns
+from hcm_monitor.table.columns import (
+    URGENCY,
+    WORTH,
+    columns_of,
+    context_columns,
+    measured_series,
+    public_columns,
+)
 
 SLICE_ROWS = 1024
 
@@ -25,7 +33,10 @@ SLICE_ROWS = 1024
 @dataclass(frozen=True, kw_only=True)
 class PartSurvey:
     sensors: SensorSurvey
-    earlier_metrology: pl.DataFrame  # as the model takes it for an input
+    lots: pl.Series
+    evidence: pl.DataFrame  # for the tracker
+    news: pl.DataFrame  # the ids of those wafers of it whose results the history lacks
+    earlier_metrology: pl.DataFrame  # as a model of format 1 takes it for an input
     measurements: ParkedFrame  # rows for the history
     with_results: set[str]  # the measurements that have a result which the history lacks
 
@@ -37,13 +48,20 @@ class SurveyJob:
     model: Model
     profile: Profile
     history: History | None
+    wafers_tonight: int
     scratch: Path | None
 
     def __call__(self, part: Part) -> PartSurvey:
         wafers = part.load()
-        ledger = look_up(self.history, wafers, self.profile, PREDICTION_IDS) if self.history else None
+        lots = wafers.ids["lot"].unique()
+        ledger = look_up(self.history, wafers, self.profile, PREDICTION_IDS, lots) if self.history else None
+        evidence = evidence_in(wafers, self.model, self.profile, self.wafers_tonight)
+        news = evidence.join(ledger.changes, KEY, how="semi") if ledger else evidence.clear()
         return PartSurvey(
             sensors=survey_sensors(wafers, self.model),
+            lots=lots,
+            evidence=evidence,
+            news=news.select(*KEY, "time", *context_columns(self.profile).values()),
             earlier_metrology=self.model.known_from(wafers.take(wafers.ids["logged"].to_numpy())),
             measurements=park([ledger.changes.drop(WHICH)], self.scratch)[0] if ledger else pl.DataFrame(),
             with_results=_with_new_results(ledger, self.profile) if ledger else set(),
@@ -65,6 +83,7 @@ def _with_new_results(ledger: Ledger, profile: Profile) -> set[str]:
 class PartResult:
     wafers: list[ParkedFrame]  # slices of wafers.parquet, with `row`
     predictions: ParkedFrame  # rows for the history, with `row`
+    revisions: ParkedFrame  # likewise
     issued_ids: pl.DataFrame  # with time, context and `is_new`, of the wafers that were given a prediction
     measured_late: ParkedFrame
     overruled: pl.DataFrame
@@ -78,33 +97,43 @@ class PartResult:
 class ScoringJob:
     issuer: Issuer
     reconciler: Reconciler | None  # None without a history
-    capacity: int
+    budget: Budget
     scratch: Path | None
 
     def __call__(self, part: Part) -> PartResult:
-        profile = self.issuer.calibration.profile
         wafers = part.load()
-        judged = self.reconciler.reconcile(wafers) if self.reconciler else self._judge_alone(wafers)
+        return self.result_for(wafers, wafers.ids["lot"].unique())
+
+    def result_for(self, wafers: Wafers, lots: pl.Series) -> PartResult:
+        """`lots` has those of `wafers`, and may have earlier ones to reconsider."""
+        profile = self.issuer.calibration.profile
+        judged = self.reconciler.reconcile(wafers, lots) if self.reconciler else self._judge_alone(wafers)
         issued = judged.issued.table
         new = judged.shown.filter(~pl.col("updated"))
         is_new = pl.col("row").is_in(new["row"].implode())
-        measurable = candidates(new, profile)
+        lot_verdicts = judge_lots(judged.whole_lots, profile)
+        measurable = candidates(new, lot_verdicts, profile)
 
         public = judged.shown.select("row", *public_columns(profile))
         slices = list(public.iter_slices(SLICE_ROWS)) if self.scratch and public.height else [public]
         late = judged.measured_late.select(public_columns(profile))
         to_record = issued if self.reconciler else issued.clear()
-        predictions, parked_late, *parked_slices = park([to_record, late, *slices], self.scratch)
+        to_record = to_record.join(
+            measurable.select(*KEY, URGENCY, WORTH), KEY, "left", maintain_order="left"
+        )
+        tables = [to_record, judged.revised, late, *slices]
+        predictions, revisions, parked_late, *parked_slices = park(tables, self.scratch)
         return PartResult(
             wafers=parked_slices,
             predictions=predictions,
+            revisions=revisions,
             issued_ids=issued.select(
                 *KEY, "time", *context_columns(profile).values(), "novelty", is_new=is_new
             ),
             measured_late=parked_late,
             overruled=judged.overruled,
-            lots=judge_lots(judged.whole_lots, profile),
-            shortlist=shortlist(measurable, self.capacity),
+            lots=lot_verdicts,
+            shortlist=shortlist(measurable, self.budget),
             candidate_count=measurable.height,
             departure=judged.issued.departure,
         )
@@ -117,6 +146,7 @@ class ScoringJob:
         table = judge(table, profile, self.issuer.model.targets).with_columns(updated=False)
         return Judged(
             issued=issued,
+            revised=pl.DataFrame(),
             shown=table,
             whole_lots=table,
             measured_late=table.clear(),

@@ -1,10 +1,11 @@
-"""What feedback and health look back on: the last runs of a history, or else tonight's wafers alone."""
+"""What the tracker and health look back on: the last runs of a history, or else tonight's wafers alone."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import polars as pl
 
+from hcm_monitor.calibration.restating import with_raw_scores
 from hcm_monitor.history.ledger import last_measurements, measurement_schema
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Wafers
@@ -13,6 +14,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import (
     columns_of,
     context_columns,
+    each_measurement,
     has_any_error,
     measured_columns,
 )
@@ -52,17 +54,20 @@ def recent_in_history(history: History, prediction_schema: pl.Schema, profile: P
     is_same_pass = (pl.col("time") == pl.col("was")).fill_null(True)
     measured = issued.join(results, KEY).filter(is_same_pass).drop("was").collect(engine="streaming")
     measured = measured.sort("run", "time", *KEY).unique(KEY, keep="last", maintain_order=True)
-    return Recent(issued, measured)
+    return Recent(issued, with_raw_scores(measured, profile))
 
 
-def recent_in_run(folder: RunFolder, profile: Profile, issued_at: datetime) -> Recent:
-    issued = folder.new_wafers()
+def recent_in_run(folder: RunFolder, profile: Profile, issued_at: datetime, evidence: pl.DataFrame) -> Recent:
+    """`evidence` has the network's own scores, which a run folder does not hold."""
+    issued = folder.new_wafers().with_columns(issued_at=issued_at)
     measured = issued.filter(has_any_error(profile))
     count = measured.select(pl.len()).collect(engine="streaming").item()
     one_in = 1 + count // _MOST_MEASURED
     sample = measured.filter(pl.struct(KEY).hash() % one_in == 0).collect(engine="streaming")
-    sample = sample.with_columns(chance=pl.lit(None, pl.Float64), issued_at=issued_at)
-    return Recent(issued, sample.sort("time", maintain_order=True))
+    sample = sample.with_columns(chance=pl.lit(None, pl.Float64))
+    raw = [name for columns in each_measurement(profile) for name in (columns.raw_u, *columns.raw_pred)]
+    sample = sample.join(evidence.select(*KEY, *raw), KEY, how="left", maintain_order="left")
+    return Recent(issued, with_raw_scores(sample, profile).sort("time", maintain_order=True))
 
 
 def as_wafers(measured: pl.DataFrame, profile: Profile) -> Wafers:

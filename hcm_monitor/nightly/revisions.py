@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -12,6 +11,8 @@ from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Wafers, empty_part
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.nightly.issuing import Issued, Issuer
+from hcm_monitor.nightly.nearby import Nearby
+from hcm_monitor.nightly.second_thoughts import reconsidered
 from hcm_monitor.nightly.verdicts import judge
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import each_measurement, has_any_error, measured_columns
@@ -27,30 +28,37 @@ class Judged:
     """Some whole lots, as of tonight."""
 
     issued: Issued  # the predictions made tonight
+    revised: pl.DataFrame  # earlier ones that tonight's measurements changed, verdict and all
     shown: pl.DataFrame  # the new wafers, then earlier ones whose verdict changed
     whole_lots: pl.DataFrame  # every wafer so far of the lots in `shown`
     measured_late: pl.DataFrame  # earlier wafers, with an error only for what is known since
     overruled: pl.DataFrame  # wafers that another model scored in full, and that came with other inputs
 
 
+def prediction_schema(issuer: Issuer) -> pl.Schema:
+    """Of the history's predictions, as they are read."""
+    issued = issuer.issue(empty_part(issuer.calibration.profile).load()).table.drop("row").schema
+    stamps = {"model": pl.String(), "issued_at": pl.Datetime("us", "UTC"), "run": pl.Int64()}
+    return pl.Schema({**issued, **stamps, "fingerprint": pl.Int64()})
+
+
 @dataclass(frozen=True)
 class Reconciler:
     issuer: Issuer
     history: History
+    prediction_schema: pl.Schema
     model_id: str
     issued_at: datetime
+    to_reconsider: Nearby
 
     @property
     def profile(self) -> Profile:
         return self.issuer.calibration.profile
 
-    @cached_property
-    def prediction_schema(self) -> pl.Schema:
-        return self._issue(empty_part(self.profile).load()).table.drop("row").schema
-
-    def reconcile(self, wafers: Wafers) -> Judged:
-        ledger = look_up(self.history, wafers, self.profile, self.prediction_schema)
-        last = ledger.predictions.unique(WHICH, keep="last", maintain_order=True)
+    def reconcile(self, wafers: Wafers, lots: pl.Series) -> Judged:
+        """`lots` has those of `wafers`, and may have more."""
+        ledger = look_up(self.history, wafers, self.profile, self.prediction_schema, lots)
+        last = ledger.standing
         is_due = self._is_due(wafers, ledger, last)
         due = wafers.take(is_due.to_numpy())
         issued = self._issue(due)
@@ -60,11 +68,14 @@ class Reconciler:
 
         new = self._with_verdicts(tonight.filter(~is_again), ledger.measured_now).with_columns(updated=False)
         kept = self._with_foreign_reasons(last.join(again, WHICH, how="anti"), ledger)
-        earlier = self._with_verdicts(pl.concat([kept, again]).sort(*KEY, WHICH), ledger.measured_now)
+        revised = self._revised(kept, ledger)
+        standing = pl.concat([kept.join(revised, WHICH, how="anti"), revised, again])
+        earlier = self._with_verdicts(standing.sort(*KEY, WHICH), ledger.measured_now)
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
         before = self._as_before(earlier, last, ledger)
 
-        has_news = earlier[WHICH].is_in(pl.concat([again[WHICH], ledger.changes[WHICH]]).implode())
+        with_news = pl.concat([again[WHICH], revised[WHICH], ledger.changes[WHICH]])
+        has_news = earlier[WHICH].is_in(with_news.implode())
         has_other_reasons = earlier["reasons"].list.sort() != before["reasons"].list.sort()
         is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
         is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
@@ -79,6 +90,7 @@ class Reconciler:
         is_overruled = earlier[WHICH].is_in(again[WHICH].implode()) & was_whole & was_foreign
         return Judged(
             issued=issued,
+            revised=revised.drop(WHICH).with_columns(revised_in=pl.lit(self.history.next_run, pl.Int64)),
             shown=shown,
             whole_lots=pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal"),
             measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
@@ -94,6 +106,18 @@ class Reconciler:
             fingerprint=_fingerprint(wafers, self.issuer.model.encoder),
         )
         return Issued(table, issued.departure)
+
+    def _revised(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+        """Those whose verdict changes when they are tracked again, with their new predictions."""
+        is_scored = ~has_label(Reason.BAD_DATA.label()) & (pl.col("model") == self.model_id)
+        near = predictions.filter(is_scored, self.to_reconsider.has_wafer)
+        if near.is_empty():
+            return near
+        measured = ledger.measured_now
+        now = reconsidered(near, measured, self.issuer.follower)
+        before = now.select(WHICH).join(near, WHICH, maintain_order="left")
+        reasons = [self._with_verdicts(each, measured)["reasons"].list.sort() for each in (before, now)]
+        return now.filter(reasons[0] != reasons[1])
 
     def _is_due(self, wafers: Wafers, ledger: Ledger, last: pl.DataFrame) -> pl.Series:
         """New wafers; and known ones whose data changed, or that another model could not score."""

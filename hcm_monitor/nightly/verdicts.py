@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.far_sites import site_surprise
+from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import context_columns, each_measurement, worst_u_over_threshold
@@ -13,6 +14,14 @@ from hcm_monitor.table.views import MeasurementView
 # Added to the severity of a lot whose every wafer is flagged. Such a lot outranks a worse kind of flag on
 # one wafer, unless that is out of spec.
 _WHOLE_LOT = 3
+
+
+def where_uncertain(profile: Profile) -> dict[str, pl.Expr]:
+    """By label, the condition on a table of issued predictions."""
+    return {
+        Reason.UNCERTAIN.label(name): pl.col(columns.u) > pl.col(columns.threshold)
+        for name, columns in zip(profile.measurements, each_measurement(profile), strict=True)
+    }
 
 
 def judge(table: pl.DataFrame, profile: Profile, targets: dict[str, Target]) -> pl.DataFrame:
@@ -43,7 +52,8 @@ def _against_spec(view: MeasurementView) -> dict[str, pl.Series]:
 def _is_mispredicted(view: MeasurementView, target: Target) -> pl.Series:
     too_far = pl.Series(view.error > view.max_error)
     if not target.classes:
-        return too_far | pl.Series(site_surprise(view).max(axis=1) > 1)
+        has_jumped = site_rms(view.raw_residual) > view.max_raw_error
+        return too_far | pl.Series(has_jumped | (site_surprise(view).max(axis=1) > 1))
     is_new_class = pl.Series(view.error > 0) & ~view.measured_class.is_in(target.classes)
     return too_far | is_new_class
 

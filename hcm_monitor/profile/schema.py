@@ -237,7 +237,7 @@ class TrainingSettings(Section):
 
 
 class EarlierMetrology(Section):
-    """How late and how sparse measurements are in production. A share of 0 turns the input off."""
+    """How late and how sparse measurements are in production, for the tracked error that is quoted."""
 
     delay: Duration = timedelta(days=1)
     share: float = Field(default=0.2, ge=0, le=1)

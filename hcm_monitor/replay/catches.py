@@ -10,7 +10,7 @@ import polars as pl
 from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.method import Bools
 from hcm_monitor.model.targets import Target
-from hcm_monitor.nightly.choosing import choose, shortlist
+from hcm_monitor.nightly.choosing import Budget, choose, shortlist
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.backtest import Accuracy, Curve
 from hcm_monitor.replay.days import is_among, nightly_budgets
@@ -78,8 +78,8 @@ def _our_choice(table: pl.DataFrame, share: float) -> Bools:
     nights = table.partition_by("run", maintain_order=True)
     budgets = nightly_budgets([night.height for night in nights], share)
     chosen = [
-        choose(shortlist(night, budget), night.height, budget)
-        for night, budget in zip(nights, budgets, strict=True)
+        choose(shortlist(night, Budget(wafers)), night.height, Budget(wafers))
+        for night, wafers in zip(nights, budgets, strict=True)
     ]
     return is_among(table, pl.concat(chosen))
 

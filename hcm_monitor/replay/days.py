@@ -16,6 +16,7 @@ from hcm_monitor.logs import KEY, Account, Logs, Part, Progress, Wafers
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.findings import Findings
 from hcm_monitor.method import Bools
+from hcm_monitor.nightly.choosing import Budget
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
@@ -90,7 +91,7 @@ def replay(
         logs = Logs(profile=profile, parts=[part], account=account, findings=findings)
         run = fresh_folder(folder / ".night")
         with open_history(folder / "history") as history, begin(history) as transaction:
-            tonight = replace(night, transaction=transaction, capacity=budget)
+            tonight = replace(night, transaction=transaction, budget=Budget(budget))
             summary = tonight.run(logs, RunFolder(run), scratch=run).summary
             chosen = transaction.added("predictions").drop_nulls("chosen").select(KEY)
             at_gauge |= is_among(wafers.ids, chosen.collect())

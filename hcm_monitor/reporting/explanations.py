@@ -15,6 +15,8 @@ from hcm_monitor.table.reasons import Reason, measurement_of, reason_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount
 
+_WIDENED = 1.25  # from here on, the tracker is a cause worth naming
+
 
 def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     """By the worst of `wafers`, which all have this reason. One with no case here just names them."""
@@ -65,7 +67,12 @@ def _worst_site(view: MeasurementView, past_spec: Floats, noise: float) -> str:
             f" (interval {rounded(view.lower[row, site], noise)} to {rounded(view.upper[row, site], noise)})"
         )
     spec = Limits(lower=defined(view.lower_spec[row, 0]), upper=defined(view.upper_spec[row, 0]))
-    return f"{text}. The spec is {setting_in_words(spec, unit)}."
+    text += f". The spec is {setting_in_words(spec, unit)}."
+    shift = float(view.shift[row])
+    if is_predicted and abs(shift) > view.sigma[row] / view.widen[row]:
+        text += f" Other wafers' measurements moved this prediction {'up' if shift > 0 else 'down'}"
+        text += f" by {amount(abs(shift), unit)}."
+    return text
 
 
 def _mispredicted(view: MeasurementView, noise: float) -> str:
@@ -78,6 +85,8 @@ def _mispredicted(view: MeasurementView, noise: float) -> str:
     unit = view.settings.unit
     if view.kind.is_class:
         return f"Wafer {wafer} was {view.measured_class[row]}, and {view.predicted_class[row]} was predicted."
+    if view.error[row] <= view.max_error[row]:
+        return _jump(view)
     if len(view.sites) > 1:
         what = f"is off by {amount(view.error[row], unit)}, RMS over its sites"
     else:
@@ -85,6 +94,18 @@ def _mispredicted(view: MeasurementView, noise: float) -> str:
         measured = rounded(float(view.measured[row, 0]), noise, unit)
         what = f"measured {measured} against a predicted {predicted}"
     return f"Wafer {wafer} {what}. An error over {amount(view.max_error[row], unit)} is a surprise."
+
+
+def _jump(view: MeasurementView) -> str:
+    """These wafers are near their predictions only because each has moved the others'."""
+    shift = float(view.shift.mean())
+    size = amount(abs(shift), view.settings.unit)
+    side = "above" if shift > 0 else "below"
+    over_sites = " in the mean of their sites" if len(view.sites) > 1 else ""
+    return (
+        f"Measurements show a change that begins in this lot, and that no input explains. "
+        f"Its wafers are now predicted {size} {side} what their logs suggest{over_sites}."
+    )
 
 
 def _far_site(view: MeasurementView, surprise: Floats, noise: float) -> str:
@@ -106,6 +127,10 @@ def _uncertain(view: MeasurementView) -> str:
     u = amount(view.u[row], view.settings.unit)
     threshold = amount(view.threshold[row], view.settings.unit)
     text = f"Wafer {view.table['wafer'][row]} has u(x) of {u}. The threshold is {threshold}."
+    if view.widen[row] > _WIDENED:
+        text += (
+            f" Nearby measurements make its interval {view.widen[row]:.1f} times as wide as its logs suggest."
+        )
     if view.kind.is_class:
         text += f" Its predicted class is {view.predicted_class[row]}."
     return text

@@ -22,6 +22,7 @@ def _model_from_1(model: JsonObject) -> None:
     for name, part in model.pop("parts").items():
         model[name] = _without_class_names(part)
     model["habits"] = None
+    model["tracking"] = None
     model["baselines"] = {
         name: {"inputs": [], "values": [], "mean": target["mean"], "offsets": target["offsets"]}
         for name, target in model["targets"].items()

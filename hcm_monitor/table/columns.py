@@ -12,6 +12,13 @@ from hcm_monitor.method import Floats, Ints
 from hcm_monitor.profile import Profile
 
 UNPRECEDENTED = "odd"  # in a model's unseen.parquet: training never saw the like of this wafer
+REGION = "(region)"  # where its inputs lie, for the tracker
+FRESH = "(fresh)"  # the network has not learned from it
+SHARED = "(shared)"  # the share of its error's variance that measuring its lot could remove
+MARKS = "(marks)"  # what about it training never saw
+STATE = "(state)"  # of an unfamiliar wafer: its inputs, in standard deviations from usual
+URGENCY = "(urgency)"  # for the wafer to measure first in a flagged lot, that lot's severity; or else 0
+WORTH = "(worth)"  # of measuring it, once those before it in its lot are measured
 
 # The columns with fixed names. A context column may take none of them.
 _VERDICT = ["status", "reasons", "novelty", "updated"]
@@ -41,17 +48,22 @@ class MeasurementColumns:
 
     u: str
     sigma: str
-    raw_sigma: str  # the network's own, before calibration and feedback
+    raw_u: str  # the network's own, before calibration and tracking
+    raw_sigma: str
+    level: str  # how far the network's prediction is from the usual value, in the mean of the sites
     error: str
+    tracked_error: str  # in a model's unseen.parquet: the error in a replay with measurements
     threshold: str  # on u
     max_error: str
-    widen: str  # the factor that feedback put on the interval
-    shift: str  # the correction that feedback applied
-    offered: str  # the correction that feedback had ready, applied or not
+    max_raw_error: str  # on the network's own error, in a lot where a jump begins; null in any other
+    widen: str  # the factor that the tracker put on the interval
+    shift: str  # what it added to the prediction, in the mean of the sites
+    offered: str  # the same; format 1 did not always apply it
     baseline: str  # the error of always predicting the usual value
 
     # One for each site.
     pred: list[str]
+    raw_pred: list[str]
     lower: list[str]
     upper: list[str]
     measured: list[str]
@@ -67,6 +79,18 @@ class MeasurementColumns:
         return pl.col(self.error).is_not_null()
 
     @property
+    def has_baseline(self) -> pl.Expr:
+        """Of out-of-sample wafers: measured, and not wild."""
+        return pl.col(self.baseline).is_not_null()
+
+    @property
+    def issued(self) -> list[str]:
+        """All that calibration and the tracker make of the network's scores."""
+        by_wafer = [self.u, self.sigma, self.threshold, self.max_error, self.max_raw_error]
+        by_wafer += [self.widen, self.shift, self.offered]
+        return [*by_wafer, *self.pred, *self.lower, *self.upper]
+
+    @property
     def u_over_threshold(self) -> pl.Expr:
         return pl.col(self.u) / pl.col(self.threshold)
 
@@ -76,15 +100,20 @@ def columns_of(profile: Profile, name: str) -> MeasurementColumns:
     return MeasurementColumns(
         u=f"u_{name}",
         sigma=f"sigma_{name}",
+        raw_u=f"raw_u_{name}",
         raw_sigma=f"raw_sigma_{name}",
+        level=f"(level of {name})",
+        tracked_error=f"(tracked error of {name})",
         error=f"error_{name}",
         threshold=f"threshold_{name}",
         max_error=f"max_error_{name}",
+        max_raw_error=f"(max raw error of {name})",
         widen=f"widen_{name}",
         shift=f"shift_{name}",
         offered=f"offered_{name}",
         baseline=f"baseline_{name}",
         pred=[f"pred_{site}" for site in sites],
+        raw_pred=[f"raw_pred_{site}" for site in sites],
         lower=[f"lower_{site}" for site in sites],
         upper=[f"upper_{site}" for site in sites],
         measured=[f"measured_{site}" for site in sites],
@@ -105,6 +134,12 @@ def _gauges(profile: Profile) -> dict[str, str]:
     return {column: f"measured_by_{name}" for name, column in gauge_columns(profile).items()}
 
 
+def gauge_column(profile: Profile, name: str) -> str | None:
+    """The one that names the gauge behind a measurement, if the profile has gauges."""
+    source = profile.measurements[name].range_of or name
+    return f"measured_by_{source}" if source in gauge_columns(profile) else None
+
+
 def context_columns(profile: Profile) -> dict[str, str]:
     """Each context column's name in our tables: its own, unless that is taken."""
     return {name: f"context_{name}" if _is_taken(name, profile) else name for name in profile.columns.context}
@@ -113,7 +148,7 @@ def context_columns(profile: Profile) -> dict[str, str]:
 def _is_taken(name: str, profile: Profile) -> bool:
     if name in _FIXED or name.startswith(_RESERVED_STARTS):
         return True
-    return any(name in vars(columns).values() for columns in each_measurement(profile))
+    return any(name in (*vars(columns).values(), *columns.raw_pred) for columns in each_measurement(profile))
 
 
 def public_columns(profile: Profile) -> list[str]:

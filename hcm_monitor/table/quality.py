@@ -35,6 +35,8 @@ class Quality:
     beats_baseline: bool
     u_ranks_errors: bool
     warnings: list[str]
+    # With measurements arriving as the profile expects. None for a class, and where nothing was replayed.
+    tracked_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def defined(value: float) -> float | None:
 
 def with_sound_labels(unseen: MeasurementView) -> MeasurementView:
     """Of out-of-sample wafers, those that were measured and are not wild. Only they have a baseline."""
-    return unseen.filter(pl.col(unseen.columns.baseline).is_not_null())
+    return unseen.filter(unseen.columns.has_baseline)
 
 
 def assess(unseen: MeasurementView) -> Quality:
@@ -101,7 +103,18 @@ def assess(unseen: MeasurementView) -> Quality:
         beats_baseline=beats_baseline,
         u_ranks_errors=u_ranks_errors,
         warnings=warnings,
+        tracked_error=_tracked_error(view, error),
     )
+
+
+def _tracked_error(view: MeasurementView, error: float) -> float | None:
+    """Only some lots were replayed, so the gain on those is carried over to `error`."""
+    column = view.columns.tracked_error
+    if column not in view.table.columns or not view.table[column].count():
+        return None
+    replayed = view.filter(pl.col(column).is_not_null())
+    frozen = view.kind.overall_error(replayed.error)
+    return error * view.kind.overall_error(replayed.table[column].to_numpy()) / frozen if frozen else 0.0
 
 
 def _gains_throughout(view: MeasurementView) -> bool:

@@ -60,6 +60,10 @@ class MeasurementView:
         return self.table[self.columns.sigma].to_numpy()
 
     @property
+    def raw_u(self) -> Floats:
+        return self.table[self.columns.raw_u].to_numpy()
+
+    @property
     def raw_sigma(self) -> Floats:
         return self.table[self.columns.raw_sigma].to_numpy()
 
@@ -72,6 +76,10 @@ class MeasurementView:
         return self.table[self.columns.max_error].to_numpy()
 
     @property
+    def max_raw_error(self) -> Floats:
+        return self.table[self.columns.max_raw_error].to_numpy()
+
+    @property
     def widen(self) -> Floats:
         return self.table[self.columns.widen].to_numpy()
 
@@ -80,8 +88,8 @@ class MeasurementView:
         return self.table[self.columns.shift].to_numpy()
 
     @property
-    def offered(self) -> Floats:
-        return self.table[self.columns.offered].to_numpy()
+    def level(self) -> Floats:
+        return self.table[self.columns.level].to_numpy()
 
     @property
     def baseline(self) -> Floats:
@@ -117,6 +125,10 @@ class MeasurementView:
         return self._by_site(self.columns.pred)
 
     @cached_property
+    def raw_predicted(self) -> Floats:
+        return self._by_site(self.columns.raw_pred)
+
+    @cached_property
     def lower(self) -> Floats:
         return self._by_site(self.columns.lower)
 
@@ -136,6 +148,10 @@ class MeasurementView:
     @property
     def residual(self) -> Floats:
         return self.measured - self.predicted
+
+    @cached_property
+    def raw_residual(self) -> Floats:
+        return self.measured - self.raw_predicted
 
     @property
     def half_width(self) -> Floats:

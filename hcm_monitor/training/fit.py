@@ -1,7 +1,7 @@
 """Train a model on a table of wafers, and score each of them without its fold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,6 @@ import torch
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
-from hcm_monitor.model.earlier import TAIL, merge_known
 from hcm_monitor.model.encoding import Encoder, fit_encoder, lacks_half
 from hcm_monitor.model.facts import WildValue
 from hcm_monitor.model.habits import fit_habits
@@ -20,7 +19,6 @@ from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, identity, lot_codes, measured_series
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.training.earlier_plan import plan_earlier
 from hcm_monitor.training.folds import assign_folds, has_times, neighbours_are_alike
 from hcm_monitor.training.importance import importance
 from hcm_monitor.training.loop import pick_device
@@ -28,6 +26,7 @@ from hcm_monitor.training.preparation import fit_target, require_enough, with_me
 from hcm_monitor.training.problem import Problem, Task
 from hcm_monitor.training.stages import fit_network
 from hcm_monitor.training.tasks import Labels, cross_baseline, make_task, with_views
+from hcm_monitor.training.tracker.building import with_tracking
 
 _COLLAPSED = 0.05  # mean u over mean error
 _DIVERGED = 1e3  # likewise
@@ -74,9 +73,6 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     for name, each in labels.items():
         require_enough(name, each.values, fold)
     problem = Problem(encoder.features(x, levels), lot, fold, profile.training, pick_device(device))
-    earlier, record = plan_earlier(wafers, profile, encoder, targets, problem)
-    if earlier:
-        problem = replace(problem, x=np.hstack([problem.x, earlier.features(wafers, context, record)]))
     tasks: dict[str, Task] = {}
     centres: dict[str, Floats] = {}
     for name, each in labels.items():
@@ -106,13 +102,11 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         encoder=encoder,
         targets=targets,
         baselines=baselines,
-        earlier=earlier,
         network=fitted.network,
         habits=fit_habits(wafers, inputs, context),
-        tail=pl.DataFrame({"key": [""]}).clear(),
     )
-    if earlier:
-        model = replace(model, tail=merge_known([model.known_from(wafers)]).tail(TAIL))
+    progress("Learning how errors move along the line")
+    model, unseen = with_tracking(model, wafers, unseen, problem.x, fitted.metric)
     untimed = {} if has_times(wafers.ids) else tasks
     return FittedModel(
         model=model,

@@ -43,7 +43,7 @@ def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None)
 def _stage_announcer(profile: Profile, progress: Progress | None) -> Callable[[str], None]:
     """Numbers the stages, which `fit_model` only names."""
     measurements = profile.measurements.values()
-    stages = len(measurements) + 1  # a head each, then scoring
+    stages = len(measurements) + 2  # a head each, then scoring and the trackers
     if any(measurement.origin not in ("zero", "mean") for measurement in measurements):
         stages += _TEACHING_STAGES
     done = count()

@@ -26,6 +26,7 @@ class FittedNetwork:
     network: Network
     unseen: dict[str, hcm.Scores]
     teachers: dict[str, dict[str, float]]
+    metric: Floats  # (inputs,) how much each counts in a distance between wafers, over all measurements
 
 
 def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> FittedNetwork:
@@ -48,10 +49,12 @@ def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[st
             heads[name] = fit_head(problem, task, task.origin, [])
         else:
             heads[name] = fit_head(problem, task, task.origin, outputs[name], own=blends[name].unseen)
+    metrics = [blend.metrics[-1] for blend in blends.values()] or [np.ones(problem.x.shape[1])]
     return FittedNetwork(
         Network(trunk, {name: found.head for name, found in heads.items()}),
         {name: found.unseen for name, found in heads.items()},
         {name: blend.named_weights for name, blend in blends.items()},
+        np.sqrt(np.square(metrics).mean(0)),
     )
 
 

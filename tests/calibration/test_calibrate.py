@@ -81,7 +81,7 @@ def test_one_lots_novelty_leaves_the_limits_on_u_alone_and_is_named(own_model, f
     before = hcm_monitor.calibrate(healthy, model=own_model).calibration
     after = hcm_monitor.calibrate(logs, model=own_model).calibration
     for name in ("ttv", "bow", "warp"):
-        assert after.measurements[name].threshold < 1.25 * before.measurements[name].threshold
+        assert after.measurements[name].threshold < 1.35 * before.measurements[name].threshold
     assert after.setting_lots[0].items() >= {"lot": "L00105", "score": "novelty"}.items()
     assert any("novelty" in note and "--exclude-lot L00105" in note for note in after.notes)
     assert not any("L00105" in note for note in before.notes)

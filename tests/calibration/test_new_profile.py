@@ -107,7 +107,6 @@ def test_new_logs_are_read_with_the_new_settings(own_model):
         ("traces", {"signals": ["current"]}, "traces"),
         ("long__repeats", "mean", "long.repeats"),
         ("training__width", 64, "training.width"),
-        ("earlier_metrology__delay", "3d", "earlier_metrology.delay"),
     ],
 )
 def test_a_key_that_needs_training_is_named_and_refused(own_model, key, value, named):

@@ -32,7 +32,6 @@ PROFILE = {
         "bow": {"columns": ["bow"], "spec": {"upper": 1}},
     },
     "training": {"steps": 10, "width": 8},
-    "earlier_metrology": {"share": 0},
 }
 
 
@@ -122,15 +121,16 @@ def test_a_history_equals_one_run_over_all_the_files(models, tmp_path, monkeypat
         recorded.select(*key, *measured), wafers.select(*key, *measured), check_row_order=False
     )
 
-    # u depends on every input, and on nothing else.
+    # The network's own u depends on every input, and on nothing else.
     issued = wafers.select(key).join(last_of_each(fab, "predictions"), key, how="left")
-    fab.model = next(model for model in models if model != fab.model)
-    by_model = pl.concat(
-        run.wafers().select(*key, model=pl.lit(run.record.model.id), expected="u_bow")
-        for run in (one_run, fab.score(history=None))
-    )
-    compared = issued.join(by_model, [*key, "model"])
-    assert compared["u_bow"].to_list() == pytest.approx(compared["expected"].to_list(), rel=1e-4)
+    by_model = []
+    for model in models:
+        fab.model = model
+        fab.score(history=tmp_path / model.name)
+        at_once = pl.read_parquet(tmp_path / model.name / "runs/000001/predictions.parquet")
+        by_model.append(at_once.select(*key, "model", expected="raw_u_bow"))
+    compared = issued.join(pl.concat(by_model), [*key, "model"])
+    assert compared["raw_u_bow"].to_list() == pytest.approx(compared["expected"].to_list(), rel=1e-4)
     assert compared.height == wafers.height
 
     for name, sites in {"thickness": RESULTS[:2], "bow": ["bow"]}.items():

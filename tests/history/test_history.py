@@ -199,7 +199,8 @@ def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
     wafers = result.wafers()
     assert wafers["widen_warp"].mean() == pytest.approx(2, abs=0.5)
     assert wafers["shift_bow"].mean() == pytest.approx(2, abs=0.7)
-    assert set(wafers["shift_warp"]) == set(wafers["shift_thickness"]) == {0}
+    for name in ("warp", "thickness"):
+        assert wafers[f"shift_{name}"].abs().median() < 0.2 * wafers[f"sigma_{name}"].median()
 
 
 # Every step by which bytes reach the disk, or a file or folder takes its final name.

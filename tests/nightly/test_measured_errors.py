@@ -1,4 +1,4 @@
-"""What feedback, health and the verdicts make of measured errors."""
+"""What the tracker, health and the verdicts make of measured errors."""
 
 import json
 import re
@@ -33,7 +33,7 @@ def score(own_model, tmp_path):
 
 def as_format_1(history):
     for path in history.glob("runs/*/predictions.parquet"):
-        old = pl.read_parquet(path).select(pl.exclude("^raw_sigma_.*$"))
+        old = pl.read_parquet(path).select(pl.exclude(r"^(raw_|\().*$"))
         old.with_columns(pl.col("issued_at") - pl.duration(days=1)).write_parquet(path)
         record = path.with_name("run.json")
         record.write_text(json.dumps(json.loads(record.read_bytes()) | {"format_version": 1}))
@@ -49,7 +49,7 @@ def test_calibrating_again_does_not_widen_twice_and_clears_the_verdict(score, ow
     assert result.record.health.verdict == "healthy"
 
 
-def test_a_calibration_that_only_changes_specs_keeps_the_feedback(score, own_model):
+def test_a_calibration_that_only_changes_specs_keeps_the_widening(score, own_model):
     score(noisy(20, 100))
     before = score(noisy(8, 200).drop(TARGETS)).wafers()["widen_warp"].mean()
     profile = quick_profile()
@@ -61,7 +61,7 @@ def test_a_calibration_that_only_changes_specs_keeps_the_feedback(score, own_mod
 
 
 @pytest.mark.parametrize(("calibrated_at", "is_used"), [("2000-01-01T00:00:00+00:00", True), (None, False)])
-def test_rows_of_format_1_count_only_under_the_calibration_that_issued_them(
+def test_rows_of_format_1_are_tracked_but_count_for_health_only_under_the_calibration_that_issued_them(
     score, own_model, tmp_path, calibrated_at, is_used
 ):
     score(noisy(100, 100))
@@ -70,8 +70,7 @@ def test_rows_of_format_1_count_only_under_the_calibration_that_issued_them(
         path = own_model / "calibration.json"
         path.write_text(json.dumps(json.loads(path.read_bytes()) | {"calibrated_at": calibrated_at}))
     result = score(noisy(4, 200).drop(TARGETS))
-    widen = result.wafers()["widen_warp"]
-    assert widen.mean() > 1.4 if is_used else set(widen) == {1}
+    assert result.wafers()["widen_warp"].mean() > 1.4
     assert result.record.health.verdict == ("recalibrate" if is_used else "healthy")
 
 
@@ -92,12 +91,12 @@ def test_one_site_far_outside_its_interval_is_mispredicted_and_named(score, own_
 
     logs = night.head(25).with_columns(pl.lit(None, pl.Float64).alias(name) for name in TARGETS)
     issued = score(logs, history=None).wafers()
-    for row, half_widths in enumerate([7, 9]):
-        wafer = issued.row(row, named=True)
+    wafer = issued.row(1, named=True)
+    for half_widths, mispredicted in {7: [], 9: [1]}.items():
         values = {name: wafer[f"pred_{name}"] for name in SITE_NAMES}
         values["thk_07"] -= half_widths * (wafer["upper_thk_07"] - wafer["pred_thk_07"])
-        logs = changed(logs, row, **values)
-    result = score(logs, history=None, report=True)
-    assert result.wafers()["reasons"].list.contains("mispredicted:thickness").arg_true().to_list() == [1]
+        result = score(changed(logs, 1, **values), history=None, report=True)
+        reasons = result.wafers()["reasons"]
+        assert reasons.list.contains("mispredicted:thickness").arg_true().to_list() == mispredicted
     sentence = r"Wafer 02 measured \S+ µm at thk_07, far outside its interval of \S+ to \S+ µm\."
     assert re.search(sentence, result.report.read_text(encoding="utf-8"))

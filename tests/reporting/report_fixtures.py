@@ -39,7 +39,7 @@ def profile():
         "grade": {"columns": ["grade"], "kind": "class"},
     }
     settings["columns"]["context"] = ["tool", BAD_CONTEXT]
-    return settings | {"training": {"steps": 60, "width": 32}, "earlier_metrology": {"share": 0}}
+    return settings | {"training": {"steps": 60, "width": 32}}
 
 
 @cache

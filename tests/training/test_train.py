@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from lines import IDS, TARGETS, changed, quick_profile
+from lines import changed, quick_profile
 
 import hcm_monitor
 from hcm_monitor import HcmError
@@ -158,27 +158,6 @@ def test_classes_beside_geometry_with_a_rare_and_a_new_one(small, night, tmp_pat
     assert set(result.wafers()["pred_grade"]) == {"high", "low"}
     assert "mispredicted:grade" in result.wafers()["reasons"][0]
     assert result.report.exists()
-
-
-def test_earlier_metrology_helps_and_never_holds_a_wafers_own_or_later_result(tmp_path):
-    logs = simulate(50, seed=6, measured=1).logs
-    logs = logs.with_columns(pl.col("bow") + 4 * np.sin(np.arange(logs.height) / 70))  # no sensor sees this
-    profile = quick_profile(["bow"], steps=300) | {"earlier_metrology": {"delay": "1h", "share": 1}}
-    quality = fit(logs.head(1000), tmp_path / "model", profile).quality["bow"]
-    assert quality.error < 2
-
-    def predictions(table):
-        return scored(table, tmp_path / "model").wafers()["pred_bow"].to_numpy()
-
-    later, row = logs.tail(250), pl.int_range(pl.len())
-    before, after = predictions(later), predictions(later.with_columns(pl.col("bow") + 3 * (row >= 100)))
-    delay = 21  # wafers in an hour
-    assert np.array_equal(before[: 100 + delay], after[: 100 + delay])
-    assert np.mean(after[150:] - before[150:]) > 0.5
-    # A reworked wafer comes again with a later time, and still must not see its own result.
-    again = logs[999:1000].with_columns(pl.col("processed_at") + pl.duration(hours=3)).drop(TARGETS)
-    assert predictions(again)[0] == predictions(logs[999:1000].drop(TARGETS))[0]
-    assert again.select(IDS).row(0) == ("L00040", "25")
 
 
 def test_awkward_names_work_from_training_to_the_backtest(past, tmp_path):

@@ -1,6 +1,7 @@
 """What can be said of health without any measurement: how many lots are doubted, and which inputs drift."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 import polars as pl
@@ -33,6 +34,8 @@ class DriftedInput:
 
 
 def flag_rate(issued: pl.LazyFrame, lots_tonight: int, calibration: Calibration) -> FlagRate:
+    """Only of lots that this calibration judged, so that a new one can clear the alarm."""
+    issued = issued.filter(pl.col("issued_at") >= datetime.fromisoformat(calibration.calibrated_at))
     by_lot = issued.group_by("lot", maintain_order=True).agg(doubted=is_doubted().any())
     doubted = by_lot.collect(engine="streaming")["doubted"].tail(max(lots_tonight, _WINDOW))
     expected = max(calibration.chance_rate, calibration.flagged_lots / calibration.lots)

@@ -5,7 +5,7 @@ import polars as pl
 
 from hcm_monitor.calibration.record import MeasurementLimits
 from hcm_monitor.calibration.restating import is_restatable, restated_half_width, restated_sigma
-from hcm_monitor.method.metrics import site_mean
+from hcm_monitor.method.metrics import site_mean, site_rms
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import context_columns
 from hcm_monitor.table.views import MeasurementView
@@ -18,14 +18,15 @@ def grouping_columns(profile: Profile) -> dict[str, str]:
 
 def residuals_of(view: MeasurementView, limits: MeasurementLimits) -> pl.DataFrame:
     """One row per wafer, oldest first. A class has only `error` and `error_over_u`."""
-    # Alarms go by today's calibration, and by the predictions before feedback, which would hide a drift.
-    raw_residual = view.residual + view.shift[:, None]
+    # Alarms go by today's calibration, and by the predictions before tracking, which would hide a drift.
+    raw_residual = view.raw_residual
     is_inside = np.abs(raw_residual) <= restated_half_width(view, limits)
     raw_covered = np.where(np.isnan(raw_residual), np.nan, is_inside)
     raw_sigmas = raw_residual / restated_sigma(view, limits)[:, None]
+    raw_error = view.error if view.kind.is_class else site_rms(raw_residual)
     figures = {
         "error": view.error,
-        "error_over_u": view.error / np.maximum(view.u, limits.u_floor),
+        "error_over_u": raw_error / np.maximum(view.raw_u, limits.u_floor),
         "bias": site_mean(view.residual),
         "covered": site_mean(view.covered),
         "raw_bias": site_mean(raw_residual),

@@ -1,0 +1,104 @@
+"""For each lot, the few measured wafers that say most about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.method.tracking.places import Places
+
+_MOST_IN_GROUP = 32  # wafers that share a neighbourhood
+_MOST_OF_OWN_LOT = 32
+_MOST_OF_OTHER_LOTS = 64
+_REACH = 400  # measured wafers, along the line or in one context
+_MOST_DAYS = 90  # apart
+_GROUPS_AT_ONCE = 16  # their matrices fit in a processor's cache
+# Places in a queue by distance in time: all of the nearest, and then ever fewer.
+_STEPS = np.arange(_MOST_OF_OTHER_LOTS)
+_THINNED = (_STEPS + (_REACH - _MOST_OF_OTHER_LOTS) * (_STEPS / _MOST_OF_OTHER_LOTS) ** 4).astype(np.intp)
+
+
+@dataclass(frozen=True)
+class Neighbourhoods:
+    """Several groups of wafers, each with its neighbours. Both are rows, padded with -1."""
+
+    wafers: Ints  # (groups, wafers)
+    neighbours: Ints  # (groups, neighbours), oldest first
+
+    @property
+    def is_neighbour(self) -> Bools:
+        return self.neighbours >= 0
+
+
+def neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[Neighbourhoods]:
+    """`measured` is oldest first. A wafer sees none of those that are later than its `until`."""
+    by_value = [_rows_by_value(column) for column in measured.contexts.T]
+    by_lot = _rows_by_value(measured.lot)
+    every_row = np.arange(len(measured))
+    no_rows = every_row[:0]
+    found = []
+    for group in _groups(wafers):
+        first = group[0]
+        known = int(np.searchsorted(measured.time, until[first], "right"))
+        own = by_lot.get(wafers.lot[first], no_rows)
+        queues = [
+            rows.get(value, no_rows) for rows, value in zip(by_value, wafers.contexts[first], strict=True)
+        ]
+        own, *queues = (rows[: rows.searchsorted(known)] for rows in (own, every_row, *queues))
+        neighbours = _neighbours(wafers.take(group), measured, own, queues)
+        if len(neighbours):
+            found.append((group, neighbours))
+    for start in range(0, len(found), _GROUPS_AT_ONCE):
+        groups, their_neighbours = zip(*found[start : start + _GROUPS_AT_ONCE], strict=True)
+        yield Neighbourhoods(_padded(groups), _padded(their_neighbours))
+
+
+def _rows_by_value(codes: Ints) -> dict[int, Ints]:
+    order = np.argsort(codes, kind="stable")
+    values, starts = np.unique(codes[order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=False))
+
+
+def _groups(wafers: Places) -> Iterator[Ints]:
+    """The wafers of one lot and context, in time order, and a long lot in pieces."""
+    order = np.lexsort((wafers.wafer, wafers.time, *wafers.contexts.T, wafers.lot))
+    keys = np.column_stack([wafers.lot, wafers.contexts])[order]
+    starts = np.flatnonzero((keys[1:] != keys[:-1]).any(1)) + 1
+    for rows in np.split(order, starts):
+        for start in range(0, len(rows), _MOST_IN_GROUP):
+            yield rows[start : start + _MOST_IN_GROUP]
+
+
+def _neighbours(group: Places, measured: Places, own: Ints, queues: list[Ints]) -> Ints:
+    """The lot's own measured wafers; then, by turns, the nearest in each queue and in the inputs."""
+    middle = (group.time[0] + group.time[-1]) / 2
+
+    def nearest(rows: Ints, most: int) -> Ints:
+        at = int(rows.searchsorted(measured.time.searchsorted(middle, "right")))
+        latest_first = rows[max(at - most, 0) : at + most][::-1]
+        apart = np.abs(measured.time[latest_first] - middle)
+        order = apart.argsort(kind="stable")[:most]
+        return np.asarray(latest_first[order[apart[order] <= _MOST_DAYS]])
+
+    queues = [nearest(rows, _REACH + len(own)) for rows in queues]
+    queues = [rows[measured.lot[rows] != group.lot[0]][:_REACH] for rows in queues]
+    turns = np.full((_MOST_OF_OTHER_LOTS, len(queues) + 1), -1)
+    for column, rows in enumerate(queues):
+        thinned = rows[_THINNED[: _THINNED.searchsorted(len(rows))]]
+        turns[: len(thinned), column] = thinned
+    line = queues[0]
+    distance = np.square(measured.region[line] - group.region.mean(0)).sum(1)
+    alike = line[distance.argsort(kind="stable")[: _MOST_OF_OTHER_LOTS // 2]]
+    turns[: 2 * len(alike) : 2, -1] = alike
+
+    taken, first_turn = np.unique(turns[turns >= 0], return_index=True)
+    others: Ints = taken[first_turn.argsort()[:_MOST_OF_OTHER_LOTS]]
+    return np.sort(np.concatenate([nearest(own, _MOST_OF_OWN_LOT), others]))
+
+
+def _padded(rows: tuple[Ints, ...]) -> Ints:
+    padded = np.full((len(rows), max(map(len, rows))), -1)
+    for line, own in zip(padded, rows, strict=True):
+        line[: len(own)] = own
+    return padded

@@ -1,0 +1,159 @@
+"""What the neighbours' errors say of a wafer's: the smooth part first, then one jump at a time.
+
+Arrays go by groups, and then by cases. Case 0 has all of a group's neighbours. A wafer that is itself one of
+them gets a case of its own, in which its reading is erased.
+"""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.method.tracking.covariance import Covariance
+from hcm_monitor.method.tracking.jumps import Jumps
+from hcm_monitor.method.tracking.places import Places
+
+_MOST_JUMPS = 12
+_UNEVEN = 0.3  # of a jump: how unlike it a wafer's share may be, while a single lot has shown it
+_TINY = 1e-9
+
+Value = TypeVar("Value", bound=np.generic)
+
+
+@dataclass(frozen=True)
+class Cases:
+    of_wafers: Ints  # (groups, wafers)
+    erased: Ints  # (groups, cases): a place among the neighbours, or -1
+    is_read: Bools  # (groups, cases, neighbours)
+
+
+def cases_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> Cases:
+    is_own = (wafers.wafer[:, :, None] == neighbours.wafer[:, None, :]) & is_neighbour[:, None, :]
+    has_own = is_own.any(2) & is_wafer
+    of_wafers = np.cumsum(has_own, axis=1) * has_own
+    erased = np.full((len(of_wafers), of_wafers.max() + 1), -1)
+    erased[np.nonzero(has_own)[0], of_wafers[has_own]] = is_own.argmax(2)[has_own]
+    is_read = is_neighbour[:, None, :] & (erased[:, :, None] != np.arange(is_neighbour.shape[1]))
+    return Cases(of_wafers, erased, is_read)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    mean: Floats  # (groups, wafers, modes)
+    variance: Floats  # (groups, wafers) of each mode, without the wafer's own part
+    doubt: Floats  # (groups, wafers) more of it, from jumps that may be other than they seem
+    jump: Floats  # (groups, wafers) the square of those that begin in the wafer's own lot
+    misses: Floats  # (groups, cases, neighbours) how far each is from what the rest say, in its own sigmas
+
+
+def posterior(
+    covariance: Covariance, wafers: Places, neighbours: Places, errors: Floats, cases: Cases, jumps: Jumps
+) -> Posterior:
+    """`errors` is (groups, neighbours, modes)."""
+    belief = _Belief(covariance, wafers, neighbours, errors, cases, jumps)
+    is_erasing = cases.erased >= 0
+    if is_erasing.any():
+        belief.allow(cases.erased.clip(0), np.where(is_erasing, np.inf, 0))
+
+    modes = errors.shape[-1]
+    count = errors.shape[1]
+    bad_readings = np.zeros(cases.is_read.shape)
+    doubt, jump = np.zeros((2, *wafers.time.shape))
+    odds, variance = jumps.log_odds(belief.squared_pull(), belief.precision, modes)
+    for _ in range(_MOST_JUMPS):
+        best = odds.argmax(2)
+        is_found = _at(odds, best) > 0
+        if not is_found.any():
+            break
+        size = np.sqrt(belief.squared_pull() / modes) / (belief.precision + 1 / variance)
+        effect = belief.of_wafers(size) * belief.reach  # (groups, wafers, jumps)
+        is_bad = is_found[:, :, None] & (best[:, :, None] == np.arange(count))
+        bad_readings += is_bad * belief.misses()
+
+        belief.allow(best, is_found * _at(variance, best))
+        odds_before = odds
+        odds, variance = jumps.log_odds(belief.squared_pull(), belief.precision, modes)
+
+        # A rival is a jump that the chosen one has made needless.
+        rivals = np.exp(odds_before - np.logaddexp(0, odds) - _at(odds_before, best)[:, :, None])
+        rivals /= rivals.sum(2, keepdims=True) + np.exp(-_at(odds_before, best).clip(0))[:, :, None] + _TINY
+        chosen = belief.of_wafers(best)
+        disagreement = np.abs(np.abs(effect) - np.abs(_at(effect, chosen))[:, :, None])
+        reached = _at(jumps.of_wafers, chosen)
+        lots = np.take_along_axis(jumps.lots, chosen, 1)
+        unevenness = reached * (1 - reached) + reached * (_UNEVEN / lots) ** 2
+        more = np.square((belief.of_wafers(rivals) * disagreement).sum(2))
+        squared = belief.of_wafers(is_found * _at(size, best)) ** 2
+        doubt += belief.of_wafers(is_found) * more + unevenness * squared
+        jump += np.take_along_axis(jumps.begins_here, chosen, 1) * squared
+    misses = np.maximum(belief.misses(), bad_readings)
+    return Posterior(belief.mean, belief.variance.clip(0), doubt, jump, misses)
+
+
+def _at(values: Floats, last: Ints) -> Floats:
+    """One value along the third axis for each place on the first two."""
+    return values[np.arange(len(last))[:, None], np.arange(last.shape[1]), last]
+
+
+class _Belief:
+    """A Gaussian process's posterior, to which jumps are added by updates of rank one."""
+
+    def __init__(
+        self,
+        covariance: Covariance,
+        wafers: Places,
+        neighbours: Places,
+        errors: Floats,
+        cases: Cases,
+        jumps: Jumps,
+    ) -> None:
+        self._cases = cases
+        self._shown = jumps.of_neighbours
+        is_neighbour = cases.is_read[:, 0]
+        groups, count, _ = errors.shape
+        among = covariance.between(neighbours, neighbours)
+        among *= is_neighbour[:, :, None] & is_neighbour[:, None, :]
+        among[:, np.arange(count), np.arange(count)] += covariance.own(neighbours)
+        inverse = np.linalg.inv(among)
+        towards = covariance.between(wafers, neighbours) * is_neighbour[:, None, :]
+        self._weighted = np.concatenate([inverse, inverse @ self._shown[:, :, count:]], axis=2)
+        weights = towards @ self._weighted  # (groups, wafers, jumps)
+
+        read = errors.mT[:, None] * cases.is_read[:, :, None, :]  # (groups, cases, modes, neighbours)
+        self._pull = (read.reshape(groups, -1, count) @ self._weighted).reshape(*read.shape[:3], -1)
+        self._updates: list[Floats] = []
+        precision = np.einsum("gnj,gnj->gj", self._shown, self._weighted)
+        self.precision = np.repeat(precision[:, None], read.shape[1], axis=1).clip(_TINY)
+        self.mean = (weights[:, :, :count] * self.of_wafers(cases.is_read)) @ errors
+        self.variance = covariance.shared(wafers) - np.einsum("gwn,gwn->gw", weights[:, :, :count], towards)
+        self.reach = jumps.of_wafers - weights  # of a jump, what the smooth part has not passed on already
+
+    def of_wafers(self, by_case: NDArray[Value]) -> NDArray[Value]:
+        return by_case[np.arange(len(by_case))[:, None], self._cases.of_wafers]
+
+    def squared_pull(self) -> Floats:
+        return np.asarray(np.einsum("gcmj,gcmj->gcj", self._pull, self._pull))
+
+    def misses(self) -> Floats:
+        count = self._shown.shape[1]
+        return np.asarray(np.abs(self._pull[..., :count]).mean(2) / np.sqrt(self.precision[..., :count]))
+
+    def allow(self, jump: Ints, variance: Floats) -> None:
+        """Let one jump for each case take any size within `variance`; 0 changes nothing."""
+        shown = self._shown.mT[np.arange(len(jump))[:, None], jump]  # (groups, cases, neighbours)
+        overlap = shown @ self._weighted
+        for update in self._updates:
+            overlap -= _at(update, jump)[:, :, None] * update
+        spread = (_at(self.precision, jump) + 1 / variance.clip(1e-300)) ** -0.5
+        update = overlap * spread[:, :, None]
+        evidence = _at(self._pull.mT, jump) * spread[:, :, None]  # (groups, cases, modes)
+        reach = _at(self.reach, self.of_wafers(jump)) * self.of_wafers(spread)
+
+        self._updates.append(update)
+        self._pull -= evidence[..., None] * update[:, :, None, :]
+        self.precision = (self.precision - update**2).clip(_TINY)
+        self.mean += reach[:, :, None] * self.of_wafers(evidence)
+        self.variance += reach**2
+        self.reach -= reach[:, :, None] * self.of_wafers(update)

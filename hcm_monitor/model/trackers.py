@@ -1,0 +1,74 @@
+"""What a model has learned of how its errors move, and the measurements that it starts from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.method import Floats
+from hcm_monitor.method.tracking.covariance import usual_covariance
+from hcm_monitor.method.tracking.estimate import Band, Evidence, estimate
+from hcm_monitor.method.tracking.head import USUAL_SLOPES, TrackedHead, clues_of
+from hcm_monitor.method.tracking.patterns import band_patterns
+from hcm_monitor.method.tracking.places import Places
+
+REGION_DIRECTIONS = 16  # the same in every model, since a history stores each wafer's region
+_USUAL_HEADROOM = 1.1
+
+
+@dataclass(frozen=True)
+class Followed:
+    """What the tracker does to each wafer's scores."""
+
+    shift: Floats  # (wafers, sites) in typical sigmas
+    jump: Floats  # the size of a change that first shows in its own lot, likewise
+    u_factor: Floats
+    widen: Floats  # the factor on sigma
+    headroom: Floats  # the factor on a percentile's limit for u
+    shared: Floats  # the share of its variance that measuring its lot could still remove
+
+    @classmethod
+    def untouched(cls, wafers: int) -> "Followed":
+        one = np.ones(wafers)
+        zero = np.zeros(wafers)
+        return cls(shift=zero[:, None], jump=zero, u_factor=one, widen=one, headroom=one, shared=zero)
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """Of one measurement."""
+
+    bands: list[Band]
+    rest: float  # the variance that lies in none of the bands
+    head: TrackedHead
+
+    def follow(self, wafers: Places, evidence: Evidence) -> Followed:
+        found = estimate(self.bands, self.rest, wafers, evidence)
+        clues = clues_of(found, wafers.noise)
+        return Followed(
+            shift=found.shift,
+            jump=np.sqrt(found.jump),
+            u_factor=clues.factor(self.head.u_slopes),
+            widen=clues.factor(self.head.width_slopes),
+            headroom=np.where(found.has_fresh, self.head.headroom, 1),
+            shared=(found.shared + found.doubt) / (found.after + found.doubt),
+        )
+
+
+@dataclass(frozen=True)
+class Tracking:
+    trackers: dict[str, Tracker]  # classes have none
+    directions: Floats  # (features, REGION_DIRECTIONS), from the network's inputs to a wafer's region
+    tail: pl.DataFrame  # the latest measured wafers of training, as a table of evidence
+
+
+def variance_outside(bands: list[Band], errors: Floats) -> float:
+    inside = sum(band.modes(errors) @ band.patterns for band in bands)
+    return float(np.median(np.square(errors - inside).mean(1)))
+
+
+def usual_tracker(errors: Floats, positions: Floats | None, contexts: int) -> Tracker:
+    """For a model of format 1, which learned none. `errors` are those of its training, out of sample."""
+    bands = [Band(patterns, usual_covariance(contexts)) for patterns in band_patterns(errors, positions)]
+    head = TrackedHead(USUAL_SLOPES, USUAL_SLOPES, _USUAL_HEADROOM)
+    return Tracker(bands, variance_outside(bands, errors), head)

@@ -1,0 +1,120 @@
+"""From the network's own scores to those that are issued: calibrated, and moved by what has been measured."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.calibration.record import Calibration, thresholds
+from hcm_monitor.model.evidence import (
+    evidence_of,
+    places_of,
+    scaled_errors,
+    site_positions,
+    sound_rows,
+    with_scores,
+)
+from hcm_monitor.model.model import Model
+from hcm_monitor.model.saved import SavedModel
+from hcm_monitor.model.trackers import Followed, Tracker, usual_tracker
+from hcm_monitor.profile import ColumnOrigin
+from hcm_monitor.table.columns import REGION, SHARED, context_columns, site_series
+from hcm_monitor.table.quality import with_sound_labels
+from hcm_monitor.table.views import MeasurementView
+
+_ROUNDING = 1e-6  # must not flag the very wafer that set a limit
+
+
+def trackers_in_use(saved: SavedModel, calibration: Calibration, has_history: bool) -> dict[str, Tracker]:
+    """A wrapped prediction, and a model of format 1, are tracked only with a history."""
+    model = saved.model
+    if model.tracking is None:
+        return _usual_trackers(saved, calibration) if has_history else {}
+    return {
+        name: tracker
+        for name, tracker in model.tracking.trackers.items()
+        if has_history or not isinstance(model.profile.measurements[name].origin, ColumnOrigin)
+    }
+
+
+def _usual_trackers(saved: SavedModel, calibration: Calibration) -> dict[str, Tracker]:
+    profile = saved.model.profile
+    unseen = saved.unseen()
+    trackers = {}
+    for name, limits in calibration.measurements.items():
+        view = with_sound_labels(MeasurementView(unseen, profile, name))
+        if not view.kind.is_class:
+            errors = scaled_errors(view.residual, limits.intervals)
+            trackers[name] = usual_tracker(errors, site_positions(view), len(profile.columns.context))
+    return trackers
+
+
+@dataclass(frozen=True)
+class Follower:
+    model: Model
+    calibration: Calibration
+    trackers: dict[str, Tracker]
+    evidence: pl.DataFrame  # see `model.evidence`
+
+    def follow(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Adds every issued score and limit to the columns of `network_table`. All wafers are scored."""
+        profile = self.calibration.profile
+        followed = self._followed(table)
+        series = []
+        for name in profile.measurements:
+            own = followed.get(name) or Followed.untouched(table.height)
+            series += self._issued(MeasurementView(table, profile, name), own)
+        shared = np.mean([each.shared for each in followed.values()] or [np.zeros(table.height)], axis=0)
+        return table.with_columns(*series, pl.Series(SHARED, shared))
+
+    def _followed(self, table: pl.DataFrame) -> dict[str, Followed]:
+        if not self.trackers or table.is_empty():
+            return {}
+        profile = self.calibration.profile
+        ids = ["lot", "wafer", "time", REGION, *context_columns(profile).values()]
+        places = places_of(pl.concat([self.evidence.select(ids), table.select(ids)]), profile)
+        measured, asking = map(places.take, np.split(np.arange(len(places)), [self.evidence.height]))
+        followed = {}
+        for name, tracker in self.trackers.items():
+            intervals = self.calibration.measurements[name].intervals
+            known = MeasurementView(self.evidence, profile, name)
+            evidence = evidence_of(measured, known, intervals, sound_rows(known, self.model))
+            wafers = with_scores(asking, MeasurementView(table, profile, name), intervals)
+            followed[name] = tracker.follow(wafers, evidence)
+        return followed
+
+    def _issued(self, view: MeasurementView, followed: Followed) -> list[pl.Series]:
+        columns = view.columns
+        limits = self.calibration.measurements[view.name]
+        shift = limits.intervals.typical_sigma * followed.shift
+        u = view.raw_u * followed.u_factor
+        sigma = limits.intervals.sigma(view.raw_sigma) * followed.widen
+        # Errors have heavier tails about a tracked prediction, so a lower u does not tighten this limit.
+        max_error = limits.error_ratio * np.maximum(u, view.raw_u).clip(limits.u_floor) * (1 + _ROUNDING)
+        # Wafers that jump together predict each other well, which must not hide the jump.
+        max_raw_error = limits.error_ratio * view.raw_u.clip(limits.u_floor)
+        has_jumped = limits.intervals.typical_sigma * followed.jump > max_raw_error / 2
+        limit = limits.threshold * followed.headroom if limits.threshold else None
+        if view.kind.is_class:
+            sigma[:] = np.nan
+            label = view.table[columns.raw_pred[0]]
+            nothing = label.clear(len(label))
+            ends = [nothing.alias(columns.lower[0]), nothing.alias(columns.upper[0])]
+            by_site = [label.alias(columns.pred[0]), *ends]
+        else:
+            prediction = view.raw_predicted + shift
+            half_width = sigma[:, None] * limits.intervals.site_factors
+            by_site = site_series(columns.pred, prediction)
+            by_site += site_series(columns.lower, prediction - half_width)
+            by_site += site_series(columns.upper, prediction + half_width)
+        by_wafer = {
+            columns.u: u,
+            columns.sigma: sigma,
+            columns.threshold: thresholds(view, limit),
+            columns.max_error: max_error,
+            columns.max_raw_error: np.where(has_jumped, max_raw_error, np.nan),
+            columns.widen: followed.widen,
+            columns.shift: shift.mean(1),
+            columns.offered: shift.mean(1),
+        }
+        return [*(pl.Series(name, values, nan_to_null=True) for name, values in by_wafer.items()), *by_site]

@@ -1,0 +1,44 @@
+"""A late measurement revises the recent unmeasured wafers near it."""
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.calibration.restating import as_network_table
+from hcm_monitor.history.ledger import WHICH
+from hcm_monitor.method.metrics import site_rms
+from hcm_monitor.nightly.following import Follower
+from hcm_monitor.nightly.verdicts import where_uncertain
+from hcm_monitor.table.columns import measured_columns
+from hcm_monitor.table.reasons import labels_where
+from hcm_monitor.table.views import MeasurementView
+
+# Less than this is no news, and would only make a borderline verdict flap.
+_LEAST_MOVE = 0.5  # sigmas
+_LEAST_FACTOR = 1.25  # on u
+
+
+def reconsidered(predictions: pl.DataFrame, measured: pl.DataFrame, follower: Follower) -> pl.DataFrame:
+    """Those of some scored wafers that would now be predicted otherwise, with the new predictions.
+
+    A measurement that has its result keeps the prediction that it is judged against. Both tables have WHICH.
+    """
+    profile = follower.calibration.profile
+    results = predictions.select(WHICH).join(measured, WHICH, how="left", maintain_order="left")
+    results = results.select(measured_columns(profile).values())
+    now = follower.follow(as_network_table(predictions, follower.calibration))
+    table = now.select(predictions.columns)
+    has_moved = np.zeros(table.height, dtype=bool)
+    for name in profile.measurements:
+        old = MeasurementView(predictions, profile, name)
+        new = MeasurementView(now, profile, name)
+        is_open = ~results.select(old.columns.is_measured).to_series().to_numpy()
+        has_shifted = site_rms(new.predicted - old.predicted) > _LEAST_MOVE * old.sigma
+        has_other_u = np.maximum(new.u, old.u) > _LEAST_FACTOR * np.minimum(new.u, old.u)
+        moves = is_open & (has_shifted | has_other_u)
+        has_moved |= moves
+        table = table.with_columns(
+            now[column].zip_with(pl.Series(moves), predictions[column]) for column in old.columns.issued
+        )
+    uncertain = where_uncertain(profile)
+    others = pl.col("reasons").list.filter(~pl.element().is_in(list(uncertain)))
+    return table.with_columns(reasons=pl.concat_list(labels_where(uncertain), others)).filter(has_moved)

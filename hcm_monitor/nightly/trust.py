@@ -1,0 +1,103 @@
+"""An unfamiliar state of the line is trusted once wafers measured in it were fine and well predicted."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.logs import Wafers
+from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.method.novelty import Novelty
+from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.model.targets import Target
+from hcm_monitor.nightly.blind_spots.sensors import SensorFault
+from hcm_monitor.nightly.verdicts import judge
+from hcm_monitor.profile import Profile
+from hcm_monitor.table.columns import MARKS, STATE, columns_of, lot_codes
+from hcm_monitor.table.reasons import Reason, reason_codes
+
+VOUCHED_FOR = "unlike the training wafers, but measured wafers like it were fine and well predicted"
+_MOST_WITNESSES = 400
+_LATEST = 20  # witnesses of a state that count
+_FEWEST_WAFERS = 5
+_FEWEST_LOTS = 2
+_MOST_MISPREDICTED = 0.2
+_NEARER = 0.7  # of a wafer's novelty; a witness that is odd in some other way is further off than this
+
+
+def marks_of(encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault]) -> pl.Series:
+    """For each wafer, a list of the things about it that training never saw."""
+    marks = [pl.DataFrame(schema={"row": pl.Int64, "mark": pl.String})]
+
+    def mark(rows: Ints, text: pl.Series | str) -> None:
+        marks.append(pl.DataFrame({"row": rows}).with_columns(mark=pl.lit(text)))
+
+    for name, is_new in encoder.new_context(wafers).items():
+        mark(np.flatnonzero(is_new), f"{name} is " + wafers.column(name).filter(is_new).fill_null(""))
+    names = pl.Series(encoder.inputs)
+    rows, inputs = np.nonzero(encoder.changed_constants(x))
+    mark(rows, names.gather(inputs) + " is " + pl.Series(x[rows, inputs], dtype=pl.Float32).cast(pl.String))
+    rows, inputs = np.nonzero(encoder.new_gaps(x))
+    mark(rows, names.gather(inputs) + " is blank")
+    for fault in sensor_faults:
+        mark(np.flatnonzero(fault.applies_to(wafers)), f"{fault.input}: {fault.trouble}")
+
+    lists = pl.concat(marks).group_by("row").agg(pl.col("mark").unique().sort())
+    every_row = pl.DataFrame({"row": np.arange(len(wafers))})
+    return every_row.join(lists, "row", how="left", maintain_order="left")["mark"].fill_null([])
+
+
+@dataclass(frozen=True)
+class Witnesses:
+    """Measured wafers that were unfamiliar when they were predicted, newest first."""
+
+    marks: list[frozenset[str]]
+    states: Floats  # (witnesses, inputs)
+    lot: Ints
+    is_measured: Bools  # (measurements that a gauge gives, witnesses)
+    is_out_of_spec: Bools
+    is_mispredicted: Bools
+
+    def vouch_for(self, marks: pl.Series, z: Floats, novelty: Novelty, limit: float) -> Bools:
+        """Which of some unfamiliar wafers have been shown to be fine in each way in which they are so."""
+        names = marks.explode().drop_nulls().unique()
+        has_mark = np.array([[name in each for each in self.marks] for name in names], dtype=bool)
+        doubted = names.filter(~self._vouch(has_mark.reshape(len(names), len(self.marks))))
+        vouched = marks.list.set_intersection(doubted.to_list()).list.len().to_numpy() == 0
+
+        index = novelty.index(z)
+        novel = vouched & (index > limit)
+        reach = np.minimum(limit, _NEARER * index[novel])
+        vouched[novel] = self._vouch(novelty.between(z[novel], self.states) <= reach[:, None])
+        return np.asarray(vouched)
+
+    def _vouch(self, is_alike: Bools) -> Bools:
+        """`is_alike` is (states, witnesses). Every measurement must speak for a state."""
+        by_measurement = [self._speak_well(is_alike & measured) for measured in self.is_measured]
+        return np.asarray(np.all(by_measurement, axis=0))
+
+    def _speak_well(self, is_alike: Bools) -> Bools:
+        lots = (is_alike @ (self.lot[:, None] == np.unique(self.lot)).astype(np.float32) > 0).sum(1)
+        latest = is_alike & (is_alike.cumsum(1) <= _LATEST)
+        wafers = latest.sum(1)
+        are_enough = (wafers >= _FEWEST_WAFERS) & (lots >= _FEWEST_LOTS)
+        are_fine = ~(latest & self.is_out_of_spec).any(1)
+        are_predicted = (latest & self.is_mispredicted).sum(1) <= _MOST_MISPREDICTED * wafers
+        return np.asarray(are_enough & are_fine & are_predicted)
+
+
+def witnesses_in(measured: pl.DataFrame, profile: Profile, targets: dict[str, Target]) -> Witnesses | None:
+    """`measured` holds this model's predictions as issued, with their results, oldest first."""
+    rows = measured.drop_nulls(STATE).tail(_MOST_WITNESSES).reverse()
+    if rows.is_empty():
+        return None
+    codes = judge(rows, profile, targets).select(reason_codes()).to_series()
+    gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
+    return Witnesses(
+        marks=[frozenset(each) for each in rows[MARKS].to_list()],
+        states=np.array(rows[STATE].to_list()),
+        lot=lot_codes(rows),
+        is_measured=np.array([rows.select(columns.is_measured).to_series() for columns in gauged]),
+        is_out_of_spec=codes.list.contains(Reason.OUT_OF_SPEC.label()).to_numpy(),
+        is_mispredicted=codes.list.contains(Reason.MISPREDICTED.label()).to_numpy(),
+    )

@@ -1,0 +1,1 @@
+"""Fit a tracker to each measurement's errors on unseen lots."""
