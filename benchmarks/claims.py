@@ -23,7 +23,7 @@ PROFILE = {
     "inputs": ["x_*"],
     "measurements": {"y": {"columns": ["y"]}},
 }
-UNMEASURED = PROFILE | {"earlier_metrology": {"share": 0}}  # for later lots that come with no measurement
+MEASURED = PROFILE | {"earlier_metrology": {"delay": 0, "share": 0.2}}
 
 
 def table_of(x, y, lot, context):
@@ -47,13 +47,13 @@ def train_and_score(past, later, profile, seed, metrology=None):
         return quality, truth.join(run.wafers(), on=["lot", "wafer"], maintain_order="left")
 
 
-def against_later(quality, wafers, targets):
+def against_later(quality, wafers, targets, is_tracked=False):
     wafers = wafers.filter(pl.col("status") != "unscored")
     y, pred, upper = (wafers.select(kind + y for y in targets).to_numpy() for kind in ("", "pred_", "upper_"))
     is_doubted = pl.col("reasons").list.join(" ").str.contains("uncertain|unfamiliar")
     error = np.sqrt(np.nanmean((y - pred) ** 2))
     return {
-        "claimed ÷ later error": quality.error / error,
+        "claimed ÷ later error": (quality.tracked_error if is_tracked else quality.error) / error,
         "90% cover": np.mean((np.abs(y - pred) <= upper - pred)[~np.isnan(y)]),
         "lots flagged": wafers.group_by("lot").agg(is_doubted.any())["reasons"].mean(),
     }
@@ -101,9 +101,9 @@ def line(name, seed, measuring):
     table = table_of(x, y, lot, recipe)
     past, later = table.head(PAST_LOTS * SLOTS), table.tail(LATER_LOTS * SLOTS)
     if not measuring:
-        return against_later(*train_and_score(past, later, UNMEASURED, seed), ["y"])
+        return against_later(*train_and_score(past, later, PROFILE, seed), ["y"])
     metrology = later.filter(rng.random(later.height) < 0.2).select("lot", "wafer", "y")
-    return against_later(*train_and_score(past, later, PROFILE, seed, metrology), ["y"])
+    return against_later(*train_and_score(past, later, MEASURED, seed, metrology), ["y"], is_tracked=True)
 
 
 LAW_WAFERS, LAW_LATER = 7500, 20_000
@@ -141,7 +141,7 @@ def law_wafers(name, seed):
 def law(name, seed):
     table, noise = law_wafers(name, seed)
     past = table.head(300 if "300 wafers" in name else LAW_WAFERS)
-    _, wafers = train_and_score(past, table.tail(LAW_LATER), UNMEASURED, seed)
+    _, wafers = train_and_score(past, table.tail(LAW_LATER), PROFILE, seed)
     return against_law(wafers["u_y"].to_numpy(), (wafers["y"] - wafers["pred_y"]).abs().to_numpy(), noise)
 
 
@@ -162,7 +162,7 @@ def stream(path):
     rows = pl.read_parquet(path).sort("time")
     targets = [name for name in rows.columns if name.startswith("y")]
     columns = PROFILE["columns"] | {"context": ["context"] if "context" in rows.columns else []}
-    profile = UNMEASURED | {"columns": columns, "measurements": {"y": {"columns": targets}}}
+    profile = PROFILE | {"columns": columns, "measurements": {"y": {"columns": targets}}}
     is_past = pl.col("time").min().over("lot") < rows["time"][int(0.6 * rows.height)]
     return against_later(*train_and_score(rows.filter(is_past), rows.filter(~is_past), profile, 0), targets)
 

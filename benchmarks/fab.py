@@ -16,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
+from hcm_monitor.logs import read_logs
 from hcm_monitor.method.metrics import spearman
 from hcm_monitor.profile.loading import load_profile
 
@@ -33,14 +34,21 @@ def fit_and_score(train, test, profile, seed=0, metrology=None, known=None):
 
 
 def bosch(data, profile="bosch_etch.yaml"):
-    """Leaving one lot out."""
+    """Leaving one lot out, with none of its wafers measured."""
     table = pl.read_parquet(data / "bosch_etch/wafers.parquet")
-    name, errors = next(iter(load_profile(PROFILES / profile).measurements)), []
+    [sites] = (
+        each.columns for each in read_logs(table, load_profile(PROFILES / profile))[1].measurements.values()
+    )
+    errors = []
     for lot in table["lot_number"].unique():
-        held = table["lot_number"] == lot
-        wafers, _ = fit_and_score(table.filter(~held), table.filter(held), PROFILES / profile)
-        errors.extend(wafers[f"error_{name}"])
-    return {"RMSE µm": np.sqrt(np.mean(np.square(errors)))}
+        held = table.filter(lot_number=lot)
+        wafers, _ = fit_and_score(
+            table.filter(pl.col("lot_number") != lot), held.drop(sites), PROFILES / profile
+        )
+        errors.append(
+            wafers.select(f"pred_{site}" for site in sites).to_numpy() - held.select(sites).to_numpy()
+        )
+    return {"RMSE µm": np.sqrt(np.nanmean(np.square(np.vstack(errors))))}
 
 
 def bosch_nine_sites(data):
@@ -57,15 +65,16 @@ def _cmp_mse(wafers, folder):
 
 
 def cmp_table(data):
-    """Official split, wild labels included. No test label is given to `score`."""
+    """Official split, wild labels included. The tracker has the training labels, and no test label."""
     folder = data / "phm2016_cmp"
     test = pl.read_parquet(folder / "wafers_test.parquet").drop("AVG_REMOVAL_RATE")
-    wafers, trained = fit_and_score(folder / "wafers_train.parquet", test, PROFILES / "phm_cmp.yaml")
-    return {"test MSE": _cmp_mse(wafers, folder), "wild labels": len(trained.wild)}
+    files = folder / "wafers_train.parquet", test
+    runs = (fit_and_score(*files, PROFILES / "phm_cmp.yaml", seed) for seed in SEEDS)
+    return {f"test MSE, seed {seed}": _cmp_mse(wafers, folder) for seed, (wafers, _) in enumerate(runs)}
 
 
 def cmp_traces(data):
-    """Official split. A test wafer sees the training labels of earlier wafers, with no delay."""
+    """Official split. Likewise, from the traces."""
     folder, profile = data / "phm2016_cmp", PROFILES / "phm_cmp_traces.yaml"
     files = folder / "trace_train.parquet", folder / "trace_test.parquet"
     runs = (fit_and_score(*files, profile, seed, folder / "CMP-training-removalrate.csv") for seed in SEEDS)

@@ -21,7 +21,7 @@ class Split:
     context: tuple[str, ...] = ()
 
     def profile(self, **measurement):
-        """No time column: earlier metrology stays out, so every method sees the same inputs."""
+        """No time column: the tracker then has nothing to follow, so every method sees the same data."""
         return {
             "columns": {"lot": self.lot, "wafer": "row", "context": list(self.context)},
             "inputs": self.inputs,

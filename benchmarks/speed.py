@@ -22,6 +22,7 @@ from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
 from hcm_monitor.model.model import BLOCK
 from hcm_monitor.model.saved import load_model
+from hcm_monitor.nightly.following import Follower
 from hcm_monitor.nightly.issuing import Issuer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
@@ -43,9 +44,9 @@ def ours(folder, train, test):
     hcm_monitor.calibrate(model=folder)
     stored = load_model(folder)
     model, wafers = stored.model, read_logs(test, stored.model.profile)[0]
-    issuer = Issuer(model, load_calibration(stored), model.tail)
+    issuer = Issuer(Follower(model, load_calibration(stored), trackers={}, evidence=pl.DataFrame()))
     x = wafers.numbers(INPUTS)
-    error = model.predict(wafers, x, model.tail)["thickness"].prediction - test.select(SITES).to_numpy()
+    error = model.predict(wafers, x).scores["thickness"].prediction - test.select(SITES).to_numpy()
 
     def five_passes():
         """An ensemble of our own network: encoded once, run five times."""
@@ -59,7 +60,7 @@ def ours(folder, train, test):
             "hcm-monitor: prediction and u",
             seconds,
             np.sqrt(np.mean(error**2)),
-            lambda: model.predict(wafers, x, model.tail),
+            lambda: model.predict(wafers, x),
         ),
         ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: issuer.issue(wafers)),
         ("floor: bare matrix products", None, None, products_only(model.network, x)),

@@ -36,6 +36,7 @@ def _quality_row(name: str, quality: Quality, kind: Kind, unit: str) -> list[str
         name,
         f"{quality.wafers:,}",
         kind.error_in_words(quality.error, unit),
+        kind.error_in_words(quality.tracked_error, unit),
         kind.error_in_words(quality.baseline_error, unit),
         coefficient(quality.spearman),
         coefficient(quality.pearson),
@@ -44,9 +45,11 @@ def _quality_row(name: str, quality: Quality, kind: Kind, unit: str) -> list[str
 
 
 def _quality_table(rows: list[list[str]]) -> Printout:
+    header = ["measurement", "wafers", "error", "tracked", "usual value", "Spearman", "Pearson", "top tenth"]
     return [
-        table(["measurement", "wafers", "error", "usual value", "Spearman", "Pearson", "top tenth"], rows),
-        "  error: RMS on unseen lots. usual value: the error of predicting the mean of similar wafers.",
+        table(header, rows),
+        "  error: RMS on unseen lots, with no new measurement. tracked: as measurements come in.",
+        "  usual value: the error of predicting the mean of similar wafers.",
         "  Spearman, Pearson: u against error.",
         "  top tenth: the share of all error in the tenth with the highest u.",
     ]

@@ -51,7 +51,7 @@ class Tracker:
             u_factor=clues.factor(self.head.u_slopes),
             widen=clues.factor(self.head.width_slopes),
             headroom=np.where(found.has_fresh, self.head.headroom, 1),
-            shared=(found.shared + found.doubt) / (found.after + found.doubt),
+            shared=(found.shared.clip(0) + found.doubt) / (found.after + found.doubt),
         )
 
 

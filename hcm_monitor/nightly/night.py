@@ -15,7 +15,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.history.runs import VERDICTS, History
 from hcm_monitor.history.transaction import Transaction
-from hcm_monitor.logs import KEY, Logs, Part, Progress, empty_part
+from hcm_monitor.logs import KEY, Logs, Progress, empty_part
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.facts import Period
 from hcm_monitor.model.model import Model
@@ -32,7 +32,7 @@ from hcm_monitor.nightly.health.inputs import drifted_inputs, flag_rate
 from hcm_monitor.nightly.informing import all_evidence
 from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.nearby import lots_near
-from hcm_monitor.nightly.parts import PartResult, PartSurvey, ScoringJob, SurveyJob
+from hcm_monitor.nightly.parts import PartResult, PartSurvey, Portion, ScoringJob, SurveyJob
 from hcm_monitor.nightly.recent import Recent, as_wafers, recent_in_history, recent_in_run
 from hcm_monitor.nightly.revisions import Reconciler, prediction_schema
 from hcm_monitor.nightly.run_folder import RunFolder, write_tables
@@ -43,6 +43,7 @@ from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.storage.tables import write_excel_csv
 from hcm_monitor.table.columns import context_columns
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -93,7 +94,7 @@ class Night:
         """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
         parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
         survey_job = SurveyJob(self._model(), self.profile, self.history, logs.account.wafers, parking)
-        surveys = self._on_each_part(survey_job, logs, "Checking sensors and measurements")
+        surveys = self._on_each(survey_job, logs.parts, "Checking sensors and measurements")
         if self.transaction:
             self.transaction.add("measurements", (fetch(survey.measurements) for survey in surveys))
 
@@ -119,12 +120,12 @@ class Night:
         write_summary(folder, summary)
         return NightResult(summary, issued.height, pl.concat(part.overruled for part in parts))
 
-    def _on_each_part(self, job: Callable[[Part], Result], logs: Logs, stage: str) -> list[Result]:
+    def _on_each(self, job: Callable[[Item], Result], items: Sequence[Item], stage: str) -> list[Result]:
         results = []
-        for result in self.runner(job, logs.parts):
+        for result in self.runner(job, items):
             results.append(result)
             if self.progress:
-                self.progress(stage, len(results), len(logs.parts))
+                self.progress(stage, len(results), len(items))
         return results
 
     def _model(self) -> Model:
@@ -149,7 +150,7 @@ class Night:
     def _scored(
         self, issuer: Issuer, logs: Logs, surveys: list[PartSurvey], past: Recent | None, parking: Path | None
     ) -> list[PartResult]:
-        """Tonight's parts, and then the earlier lots that lie near tonight's results."""
+        """Tonight's parts, and the earlier lots that lie near tonight's results."""
         near = pl.Series("lot", [], pl.String)
         reconciler = None
         if self.history and past:
@@ -159,13 +160,11 @@ class Night:
             near = nearby.lots
             schema = self._prediction_schema
             reconciler = Reconciler(issuer, self.history, schema, self.saved.id, self.started, nearby)
-        job = ScoringJob(issuer, reconciler, self.budget, parking)
-        parts = self._on_each_part(job, logs, "Scoring")
         for survey in surveys:
             near = near.filter(~near.is_in(survey.lots.implode()))
-        if len(near) or not parts:  # a night with no wafers needs its tables' columns too
-            parts.append(job.result_for(empty_part(self.profile).load(), near))
-        return parts
+        first, *others = logs.parts or [empty_part(self.profile)]  # so that the tables have their columns
+        portions = [Portion(first, near), *(Portion(part, near.clear()) for part in others)]
+        return self._on_each(ScoringJob(issuer, reconciler, self.budget, parking), portions, "Scoring")
 
     @cached_property
     def _prediction_schema(self) -> pl.Schema:

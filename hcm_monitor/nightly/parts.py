@@ -94,19 +94,22 @@ class PartResult:
 
 
 @dataclass(frozen=True)
+class Portion:
+    part: Part
+    earlier_lots: pl.Series  # to reconsider, of which no part has a wafer
+
+
+@dataclass(frozen=True)
 class ScoringJob:
     issuer: Issuer
     reconciler: Reconciler | None  # None without a history
     budget: Budget
     scratch: Path | None
 
-    def __call__(self, part: Part) -> PartResult:
-        wafers = part.load()
-        return self.result_for(wafers, wafers.ids["lot"].unique())
-
-    def result_for(self, wafers: Wafers, lots: pl.Series) -> PartResult:
-        """`lots` has those of `wafers`, and may have earlier ones to reconsider."""
+    def __call__(self, portion: Portion) -> PartResult:
         profile = self.issuer.calibration.profile
+        wafers = portion.part.load()
+        lots = pl.concat([wafers.ids["lot"].unique(), portion.earlier_lots])
         judged = self.reconciler.reconcile(wafers, lots) if self.reconciler else self._judge_alone(wafers)
         issued = judged.issued.table
         new = judged.shown.filter(~pl.col("updated"))

@@ -29,6 +29,8 @@ def write(saved: SavedModel, calibration: Calibration | None, page: Path) -> Non
         quality = {name: limits.quality for name, limits in calibration.measurements.items()}
     unseen = saved.unseen().with_columns(status=pl.lit("unflagged"))
     charted = [MeasurementView(unseen, profile, name) for name in profile.measurements][:MOST_MEASUREMENTS]
+    expected = saved.model.profile.earlier_metrology
+    hours = expected.delay.total_seconds() / 3600
     write_page(
         page,
         "card.html",
@@ -37,6 +39,8 @@ def write(saved: SavedModel, calibration: Calibration | None, page: Path) -> Non
         c=calibration,
         profile=profile,
         quality=quality,
+        expected=expected,
+        delay=f"{hours:g} hours late" if hours else "in by the night's run",
         headline=_headline(quality, is_calibrated=calibration is not None),
         measurements={view.name: _accuracy(view, calibration) for view in charted},
     )

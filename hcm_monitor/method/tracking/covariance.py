@@ -4,6 +4,7 @@ Places come in groups, (groups, wafers), and every result is for each pair withi
 """
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -28,15 +29,14 @@ class Covariance:
         lasting = sizes[LINE] + sizes[REGION] + sizes[CONTEXTS:].sum()
         return float(lasting / (lasting + sizes[LOT] + self.noise.sum()))
 
-    def between(self, a: Places, b: Places) -> Floats:
+    def between(self, pairs: "Pairs") -> Floats:
         """Without the wafers' own parts."""
-        paces = np.flatnonzero(self.sizes.any(0))
         ties = np.flatnonzero(self.sizes.any(1))
-        fades = fading(a, b, self.time_scales[paces])
-        curves = np.tensordot(self.sizes[np.ix_(ties, paces)].astype(np.float32), fades, 1)
+        fades = pairs.fades(self.time_scales)
+        curves = np.tensordot(self.sizes[ties].astype(np.float32), fades, 1)
         total = np.zeros(fades.shape[1:], dtype=np.float32)
         for tie, curve in zip(ties.tolist(), curves, strict=True):
-            curve *= closeness(a, b, tie)
+            curve *= pairs.closeness(tie)
             total += curve
         return total.astype(np.float64)
 
@@ -63,17 +63,28 @@ def usual_covariance(contexts: int) -> Covariance:
     return Covariance(time_scales=np.array([1.0, 10.0]), sizes=sizes, noise=np.array([0.03, 0.6]))
 
 
-def fading(a: Places, b: Places, time_scales: Floats) -> Floats:
+class Pairs:
+    """Of two sets of places. What is worked out for one band is kept for the next."""
+
+    def __init__(self, a: Places, b: Places) -> None:
+        self.closeness = cache(partial(_closeness, a, b))
+        self._fades = cache(partial(_fading, a, b))
+
+    def fades(self, time_scales: Floats) -> Floats:
+        return self._fades(tuple(time_scales))
+
+
+def _fading(a: Places, b: Places, time_scales: tuple[float, ...]) -> Floats:
     """(paces, groups, a, b): Matérn's 3/2, which is smooth. Several paces together can be rough."""
     apart = np.abs(a.time[:, :, None] - b.time[:, None, :]).astype(np.float32)
-    scaled = np.multiply.outer((-1 / time_scales).astype(np.float32), apart)
+    scaled = np.multiply.outer(-1 / np.array(time_scales, dtype=np.float32), apart)
     np.maximum(scaled, -40, out=scaled)  # smaller numbers are slow to work with
     fades = np.exp(scaled)
     fades *= np.subtract(1, scaled, out=scaled)
     return np.asarray(fades)
 
 
-def closeness(a: Places, b: Places, tie: int) -> Floats:
+def _closeness(a: Places, b: Places, tie: int) -> Floats:
     if tie == LINE:
         return np.ones((1, 1, 1), dtype=np.float32)
     if tie == LOT:

@@ -6,10 +6,9 @@ import numpy as np
 
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.tracking.covariance import Covariance
-from hcm_monitor.method.tracking.jumps import possible_jumps
 from hcm_monitor.method.tracking.neighbourhoods import neighbourhoods
 from hcm_monitor.method.tracking.places import Places
-from hcm_monitor.method.tracking.posterior import Cases, Posterior, cases_of, posterior
+from hcm_monitor.method.tracking.posterior import Cases, Posterior, posterior, scene_of
 
 _OTHER_CONTEXT = 0.1  # what a neighbour counts for in the size of the errors, for each value that differs
 _HALF_WEIGHT = 24  # nearer neighbours in time, behind which one counts half
@@ -88,17 +87,17 @@ def estimate(
         rows = near.wafers[is_wafer]
         asking = wafers.take(near.wafers)
         neighbours = evidence.places.take(near.neighbours)
-        cases = cases_of(asking, neighbours, is_wafer, near.is_neighbour)
-        jumps = possible_jumps(asking, neighbours, near.is_neighbour)
+        scene = scene_of(asking, neighbours, is_wafer, near.is_neighbour)
+        cases = scene.cases
         weights = _say_in_size(asking, neighbours, cases) * evidence.is_fresh[near.neighbours][:, None]
         own_case = np.nonzero(is_wafer)[0], cases.of_wafers[is_wafer]
         has_fresh[rows] = weights[own_case].any(1)
         for at, band in enumerate(bands):
             errors = modes[at][near.neighbours]
-            found = posterior(band.covariance, asking, neighbours, errors, cases, jumps)
+            found = posterior(band.covariance, scene, errors)
             if band.without_network:
                 departures = errors + band.levels(neighbours)
-                alone = posterior(band.without_network, asking, neighbours, departures, cases, jumps)
+                alone = posterior(band.without_network, scene, departures)
                 alone = replace(alone, mean=alone.mean - band.levels(asking))
                 found = _blended(band.covariance, found, band.without_network, alone, asking)
             shift[rows] += found.mean[is_wafer] @ band.patterns
@@ -136,10 +135,12 @@ def _blended(
     explained = 1 - without / (of_levels.shared(wafers) + of_levels.own(wafers))
     weight = explained.clip(0) / (1 + (without / with_network) ** _DECISIVE)
     difference = alone.mean - found.mean
+    between = with_network + weight * (without - with_network)
+    if_alone_is_right = without + np.square((1 - weight) * difference[..., 0])
     return replace(
         found,
         mean=found.mean + weight[..., None] * difference,
-        variance=found.variance + weight * (without - with_network),
+        variance=np.minimum(between, if_alone_is_right) - of_errors.own(wafers),
         doubt=found.doubt + weight * (1 - weight) * difference[..., 0] ** 2 / 2,
     )
 

@@ -10,10 +10,11 @@ from hcm_monitor.method.tracking.places import Places
 
 _MOST_IN_GROUP = 32  # wafers that share a neighbourhood
 _MOST_OF_OWN_LOT = 32
-_MOST_OF_OTHER_LOTS = 64
+_MOST_OF_OTHER_LOTS = 32
+_MOST_OF_EACH_OTHER = 8  # or one fully measured lot would crowd out the rest
 _REACH = 400  # measured wafers, along the line or in one context
 _MOST_DAYS = 90  # apart
-_GROUPS_AT_ONCE = 16  # their matrices fit in a processor's cache
+_GROUPS_AT_ONCE = 40  # their matrices fit in a processor's cache
 # Places in a queue by distance in time: all of the nearest, and then ever fewer.
 _STEPS = np.arange(_MOST_OF_OTHER_LOTS)
 _THINNED = (_STEPS + (_REACH - _MOST_OF_OTHER_LOTS) * (_STEPS / _MOST_OF_OTHER_LOTS) ** 4).astype(np.intp)
@@ -33,10 +34,10 @@ class Neighbourhoods:
 
 def neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[Neighbourhoods]:
     """`measured` is oldest first. A wafer sees none of those that are later than its `until`."""
-    by_value = [_rows_by_value(column) for column in measured.contexts.T]
-    by_lot = _rows_by_value(measured.lot)
-    every_row = np.arange(len(measured))
-    no_rows = every_row[:0]
+    by_lot = _rows_by_value(measured.lot, np.arange(len(measured)))
+    line = _spread_over_lots(by_lot)
+    by_value = [_rows_by_value(column[line], line) for column in measured.contexts.T]
+    no_rows = line[:0]
     found = []
     for group in _groups(wafers):
         first = group[0]
@@ -45,19 +46,29 @@ def neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[
         queues = [
             rows.get(value, no_rows) for rows, value in zip(by_value, wafers.contexts[first], strict=True)
         ]
-        own, *queues = (rows[: rows.searchsorted(known)] for rows in (own, every_row, *queues))
-        neighbours = _neighbours(wafers.take(group), measured, own, queues)
+        own, *queues = (rows[: rows.searchsorted(known)] for rows in (own, line, *queues))
+        neighbours = _neighbours(group, wafers, measured, own, queues)
         if len(neighbours):
             found.append((group, neighbours))
+    found.sort(key=lambda each: len(each[1]))  # so that there is little padding
     for start in range(0, len(found), _GROUPS_AT_ONCE):
         groups, their_neighbours = zip(*found[start : start + _GROUPS_AT_ONCE], strict=True)
         yield Neighbourhoods(_padded(groups), _padded(their_neighbours))
 
 
-def _rows_by_value(codes: Ints) -> dict[int, Ints]:
+def _rows_by_value(codes: Ints, rows: Ints) -> dict[int, Ints]:
     order = np.argsort(codes, kind="stable")
     values, starts = np.unique(codes[order], return_index=True)
-    return dict(zip(values.tolist(), np.split(order, starts[1:]), strict=False))
+    return dict(zip(values.tolist(), np.split(rows[order], starts[1:]), strict=False))
+
+
+def _spread_over_lots(by_lot: dict[int, Ints]) -> Ints:
+    """The rows that other lots may see, in order: a few of each lot, from its first to its last."""
+    kept = [np.empty(0, dtype=np.intp)]
+    for rows in by_lot.values():
+        is_large = len(rows) > _MOST_OF_EACH_OTHER
+        kept.append(rows[np.linspace(0, len(rows) - 1, _MOST_OF_EACH_OTHER, dtype=int)] if is_large else rows)
+    return np.sort(np.concatenate(kept))
 
 
 def _groups(wafers: Places) -> Iterator[Ints]:
@@ -70,25 +81,27 @@ def _groups(wafers: Places) -> Iterator[Ints]:
             yield rows[start : start + _MOST_IN_GROUP]
 
 
-def _neighbours(group: Places, measured: Places, own: Ints, queues: list[Ints]) -> Ints:
+def _neighbours(group: Ints, wafers: Places, measured: Places, own: Ints, queues: list[Ints]) -> Ints:
     """The lot's own measured wafers; then, by turns, the nearest in each queue and in the inputs."""
-    middle = (group.time[0] + group.time[-1]) / 2
+    middle = (wafers.time[group[0]] + wafers.time[group[-1]]) / 2
+    split = measured.time.searchsorted(middle, "right")
 
     def nearest(rows: Ints, most: int) -> Ints:
-        at = int(rows.searchsorted(measured.time.searchsorted(middle, "right")))
+        at = int(rows.searchsorted(split))
         latest_first = rows[max(at - most, 0) : at + most][::-1]
         apart = np.abs(measured.time[latest_first] - middle)
         order = apart.argsort(kind="stable")[:most]
         return np.asarray(latest_first[order[apart[order] <= _MOST_DAYS]])
 
-    queues = [nearest(rows, _REACH + len(own)) for rows in queues]
-    queues = [rows[measured.lot[rows] != group.lot[0]][:_REACH] for rows in queues]
+    queues = [nearest(rows, _REACH + _MOST_OF_EACH_OTHER) for rows in queues]
+    queues = [rows[measured.lot[rows] != wafers.lot[group[0]]][:_REACH] for rows in queues]
     turns = np.full((_MOST_OF_OTHER_LOTS, len(queues) + 1), -1)
     for column, rows in enumerate(queues):
         thinned = rows[_THINNED[: _THINNED.searchsorted(len(rows))]]
         turns[: len(thinned), column] = thinned
     line = queues[0]
-    distance = np.square(measured.region[line] - group.region.mean(0)).sum(1)
+    away = measured.region.take(line, 0) - wafers.region[group].mean(0)
+    distance = np.einsum("nd,nd->n", away, away)
     alike = line[distance.argsort(kind="stable")[: _MOST_OF_OTHER_LOTS // 2]]
     turns[: 2 * len(alike) : 2, -1] = alike
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hcm_monitor.method import Bools, Floats, Ints
-from hcm_monitor.method.tracking.covariance import Covariance
-from hcm_monitor.method.tracking.jumps import Jumps
+from hcm_monitor.method.tracking.covariance import Covariance, Pairs
+from hcm_monitor.method.tracking.jumps import Jumps, possible_jumps
 from hcm_monitor.method.tracking.places import Places
 
 _MOST_JUMPS = 12
@@ -29,7 +29,7 @@ class Cases:
     is_read: Bools  # (groups, cases, neighbours)
 
 
-def cases_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> Cases:
+def _cases_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> Cases:
     is_own = (wafers.wafer[:, :, None] == neighbours.wafer[:, None, :]) & is_neighbour[:, None, :]
     has_own = is_own.any(2) & is_wafer
     of_wafers = np.cumsum(has_own, axis=1) * has_own
@@ -37,6 +37,29 @@ def cases_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: 
     erased[np.nonzero(has_own)[0], of_wafers[has_own]] = is_own.argmax(2)[has_own]
     is_read = is_neighbour[:, None, :] & (erased[:, :, None] != np.arange(is_neighbour.shape[1]))
     return Cases(of_wafers, erased, is_read)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Several groups of wafers with their neighbours: all that is the same for every band."""
+
+    wafers: Places
+    neighbours: Places
+    among_neighbours: Pairs
+    towards_neighbours: Pairs
+    cases: Cases
+    jumps: Jumps
+
+
+def scene_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> Scene:
+    return Scene(
+        wafers=wafers,
+        neighbours=neighbours,
+        among_neighbours=Pairs(neighbours, neighbours),
+        towards_neighbours=Pairs(wafers, neighbours),
+        cases=_cases_of(wafers, neighbours, is_wafer, is_neighbour),
+        jumps=possible_jumps(wafers, neighbours, is_neighbour),
+    )
 
 
 @dataclass(frozen=True)
@@ -48,11 +71,11 @@ class Posterior:
     misses: Floats  # (groups, cases, neighbours) how far each is from what the rest say, in its own sigmas
 
 
-def posterior(
-    covariance: Covariance, wafers: Places, neighbours: Places, errors: Floats, cases: Cases, jumps: Jumps
-) -> Posterior:
+def posterior(covariance: Covariance, scene: Scene, errors: Floats) -> Posterior:
     """`errors` is (groups, neighbours, modes)."""
-    belief = _Belief(covariance, wafers, neighbours, errors, cases, jumps)
+    cases = scene.cases
+    jumps = scene.jumps
+    belief = _Belief(covariance, scene, errors)
     is_erasing = cases.erased >= 0
     if is_erasing.any():
         belief.allow(cases.erased.clip(0), np.where(is_erasing, np.inf, 0))
@@ -60,7 +83,7 @@ def posterior(
     modes = errors.shape[-1]
     count = errors.shape[1]
     bad_readings = np.zeros(cases.is_read.shape)
-    doubt, jump = np.zeros((2, *wafers.time.shape))
+    doubt, jump = np.zeros((2, *scene.wafers.time.shape))
     odds, variance = jumps.log_odds(belief.squared_pull(), belief.precision, modes)
     for _ in range(_MOST_JUMPS):
         best = odds.argmax(2)
@@ -100,24 +123,18 @@ def _at(values: Floats, last: Ints) -> Floats:
 class _Belief:
     """A Gaussian process's posterior, to which jumps are added by updates of rank one."""
 
-    def __init__(
-        self,
-        covariance: Covariance,
-        wafers: Places,
-        neighbours: Places,
-        errors: Floats,
-        cases: Cases,
-        jumps: Jumps,
-    ) -> None:
+    def __init__(self, covariance: Covariance, scene: Scene, errors: Floats) -> None:
+        cases = scene.cases
+        jumps = scene.jumps
         self._cases = cases
         self._shown = jumps.of_neighbours
         is_neighbour = cases.is_read[:, 0]
         groups, count, _ = errors.shape
-        among = covariance.between(neighbours, neighbours)
+        among = covariance.between(scene.among_neighbours)
         among *= is_neighbour[:, :, None] & is_neighbour[:, None, :]
-        among[:, np.arange(count), np.arange(count)] += covariance.own(neighbours)
+        among[:, np.arange(count), np.arange(count)] += covariance.own(scene.neighbours)
         inverse = np.linalg.inv(among)
-        towards = covariance.between(wafers, neighbours) * is_neighbour[:, None, :]
+        towards = covariance.between(scene.towards_neighbours) * is_neighbour[:, None, :]
         self._weighted = np.concatenate([inverse, inverse @ self._shown[:, :, count:]], axis=2)
         weights = towards @ self._weighted  # (groups, wafers, jumps)
 
@@ -127,7 +144,9 @@ class _Belief:
         precision = np.einsum("gnj,gnj->gj", self._shown, self._weighted)
         self.precision = np.repeat(precision[:, None], read.shape[1], axis=1).clip(_TINY)
         self.mean = (weights[:, :, :count] * self.of_wafers(cases.is_read)) @ errors
-        self.variance = covariance.shared(wafers) - np.einsum("gwn,gwn->gw", weights[:, :, :count], towards)
+        self.variance = covariance.shared(scene.wafers) - np.einsum(
+            "gwn,gwn->gw", weights[:, :, :count], towards
+        )
         self.reach = jumps.of_wafers - weights  # of a jump, what the smooth part has not passed on already
 
     def of_wafers(self, by_case: NDArray[Value]) -> NDArray[Value]:

@@ -26,7 +26,7 @@ from hcm_monitor.training.tracker.slopes import Scored, fit_tracked_head
 
 _REGION_SPREAD = 1.5  # the RMS distance between two wafers
 _MOST_FOR_REGIONS = 5000  # wafers
-_DRIFTING = 0.15  # the share of the variance that lots have in common, from which a line drifts
+_DRIFTING = 0.25  # the share of the variance that lots have in common, from which a line drifts
 _WORTH_A_TWIN = 0.99  # of the squared error without it
 _QUOTED_LOTS = 200
 _TAIL_WAFERS = 5000

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hcm_monitor.method import Floats, Ints
-from hcm_monitor.method.tracking.covariance import CONTEXTS, Covariance, closeness, fading
+from hcm_monitor.method.tracking.covariance import CONTEXTS, LINE, REGION, Covariance, Pairs
 from hcm_monitor.method.tracking.places import Places
 
 _PACES = 7
@@ -34,9 +34,10 @@ def fit_covariance(places: Places, modes: Floats, rng: np.random.Generator) -> C
     errors = (modes / np.sqrt(variance)).clip(-_WILDEST, _WILDEST)[rows]
     count, size = rows.shape
     shape = (count, size, size)
-    fades = fading(blocks, blocks, scales).reshape(len(scales), -1)
+    pairs = Pairs(blocks, blocks)
+    fades = pairs.fades(scales).reshape(len(scales), -1)
     ties = range(CONTEXTS + places.contexts.shape[1])
-    close = np.array([np.broadcast_to(closeness(blocks, blocks, tie), shape).ravel() for tie in ties])
+    close = np.array([np.broadcast_to(pairs.closeness(tie), shape).ravel() for tie in ties])
     own = np.array([np.ones(rows.shape), blocks.noise**2])
     diagonal = (slice(None), np.arange(size), np.arange(size))
 
@@ -56,6 +57,8 @@ def fit_covariance(places: Places, modes: Floats, rng: np.random.Generator) -> C
         sizes *= (more.clip(0) / less.clip(1e-9)).clip(0.1, 3)
         noise *= np.tensordot(own, seen[diagonal]) / np.tensordot(own, expected[diagonal])
     sizes[strengths * sizes < _NEGLIGIBLE * noise.sum() / len(fades)] = 0
+    # Training cannot show a drift that outlasts it. That is taken to be as large as all that it did show.
+    sizes[LINE, -1] += sizes[[LINE, REGION]].sum() + sizes[CONTEXTS:].sum()
     return Covariance(scales, variance * sizes, variance * (noise + _LEAST_NOISE))
 
 

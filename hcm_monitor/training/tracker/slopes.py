@@ -20,7 +20,7 @@ _WILDEST = 10  # times the usual error: one wafer must not set a slope
 _MOST_SITES = 16
 _SMOOTHING = 0.05  # of the quantile's loss, in logs
 _QUANTILE_WEIGHT = 4  # makes that loss about as steep as u's, so that one ridge suits both
-_HIGH_LOTS = 0.95
+_HIGH_LOTS = 0.98  # about where one score's limit lies, when several share the usual percentile
 _TINY = 1e-9
 
 Loss = Callable[[Floats], tuple[Floats, Floats]]  # from log factors to each wafer's loss and its slope
