@@ -22,7 +22,7 @@ from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
 from hcm_monitor.model.model import BLOCK
 from hcm_monitor.model.saved import load_model
-from hcm_monitor.nightly.following import Follower
+from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.issuing import Issuer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]

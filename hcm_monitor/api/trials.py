@@ -125,22 +125,22 @@ def backtest(
         trained = train_on(past, draft / "model", device=device, overwrite=False, progress=progress)
         calibration = calibrate(model=trained.model).calibration
         night = Night(saved=load_model(trained.model), calibration=calibration)
-        nights = replay(night, later, account=account, sampling=sampling, folder=draft, progress=progress)
+        replayed = replay(night, later, account=account, sampling=sampling, folder=draft, progress=progress)
 
         table = catches.replayed_table(draft, later, settings)
         shares = sorted({*catches.SHARES, measure_share})
         result = Backtest(
             wafers=table.height,
             lots=table["lot"].n_unique(),
-            measured_share=table["chosen"].count() / table.height,
+            measured_share=replayed.asked.height / table.height,
             shares=shares,
-            curves=catches.curves(table, calibration.profile, shares),
+            curves=catches.curves(table, replayed.asked, calibration.profile, shares),
             measurements=catches.accuracies(table, calibration.profile, night.saved.model.targets),
             train_share=train_share,
             measure_share=measure_share,
             delay_hours=sampling.delay / timedelta(hours=1),
             trained_on=TrainedOn(trained.wafers, trained.lots),
-            nights=nights,
+            nights=replayed.nights,
             calibration=calibration,
         )
         save_backtest(draft, result)

@@ -48,7 +48,8 @@ def _quality_table(rows: list[list[str]]) -> Printout:
     header = ["measurement", "wafers", "error", "tracked", "usual value", "Spearman", "Pearson", "top tenth"]
     return [
         table(header, rows),
-        "  error: RMS on unseen lots, with no new measurement. tracked: as measurements come in.",
+        "  error: RMS on unseen lots, with no new measurement.",
+        "  tracked: with those that earlier_metrology expects; by default a fifth, a day late.",
         "  usual value: the error of predicting the mean of similar wafers.",
         "  Spearman, Pearson: u against error.",
         "  top tenth: the share of all error in the tenth with the highest u.",

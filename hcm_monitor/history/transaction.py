@@ -46,9 +46,6 @@ class Transaction:
     def add(self, name: TableName, frames: Iterable[pl.DataFrame]) -> None:
         write_frames(self.draft / f"{name}.parquet", frames)
 
-    def added(self, name: TableName) -> pl.LazyFrame:
-        return scan_parquet(self.draft / f"{name}.parquet")
-
     def add_facts(self, facts: Mapping[RowSchema, Sequence[ParkedFrame]]) -> None:
         tables = list(self.state.tables)
         for schema, parked in facts.items():

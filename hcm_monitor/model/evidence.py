@@ -1,6 +1,6 @@
 """From tables of wafers to the tracker's arrays.
 
-A table of evidence has a row for each measured wafer: what `network_table` gives, its results, and FRESH.
+A table of evidence has a row for each measured pass: what `network_table` gives, its results, and FRESH.
 """
 
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs.shapes.lives import wafer_numbers
-from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.intervals import Intervals
 from hcm_monitor.method.metrics import site_mean
 from hcm_monitor.method.tracking.estimate import Evidence
@@ -21,25 +21,36 @@ from hcm_monitor.table.columns import FRESH, REGION, context_columns, gauge_colu
 from hcm_monitor.table.views import MeasurementView
 
 _MICROSECONDS_A_DAY = 86_400e6
-_FURTHEST = 300  # typical sigmas: a larger error says no more, and would cost precision
+_FAULTY = 300  # typical sigmas, beyond which a wild value is a faulty record however many agree
+_FURTHEST = 1e4  # likewise; more would cost precision
 
 
 def places_of(table: pl.DataFrame, profile: Profile) -> Places:
     """With what is the same for all measurements. A wafer with no time takes its lot's, or the newest."""
-    time = pl.col("time").dt.epoch("us") / _MICROSECONDS_A_DAY
-    time = pl.coalesce(time, time.max().over("lot"), time.max(), 0.0)
+    days = pl.col("time").dt.epoch("us") / _MICROSECONDS_A_DAY
+    time = table.with_columns(time=pl.coalesce(days, days.max().over("lot"), days.max(), 0.0))["time"]
+    wafer = _codes(table, pl.struct(profile.columns.identity))
     contexts = [_codes(table, pl.col(name).fill_null("")) for name in context_columns(profile).values()]
     nowhere = pl.Series([np.zeros(REGION_DIRECTIONS)], dtype=table[REGION].dtype)
     return Places(
-        time=table.with_columns(time=time)["time"].to_numpy(),
-        lot=wafer_numbers(table, ["lot"], profile.route.ids_reused_after).to_numpy(),
-        wafer=_codes(table, pl.struct(profile.columns.identity)),
+        time=time.to_numpy(),
+        lot=_lots(time, wafer_numbers(table, ["lot"], profile.route.ids_reused_after), wafer),
+        wafer=wafer,
         contexts=np.array(contexts, dtype=np.intp).reshape(len(contexts), table.height).T,
         gauge=np.zeros(table.height, dtype=np.intp),
         region=table[REGION].fill_null(nowhere).to_numpy(),
         level=np.zeros(table.height),
         noise=np.ones(table.height),
     )
+
+
+def _lots(time: pl.Series, lot: pl.Series, wafer: Ints) -> Ints:
+    """Rework has not the first pass's luck, so from halfway to a wafer's second pass it is another lot."""
+    table = pl.DataFrame({"time": time, "lot": lot, "wafer": wafer})
+    first = pl.col("time").min().over("lot", "wafer")
+    table = table.with_columns(halfway=pl.when(pl.col("time") > first).then((first + pl.col("time")) / 2))
+    is_rework = (pl.col("time") > pl.col("halfway").min().over("lot")).fill_null(False)
+    return table.select(2 * pl.col("lot") + is_rework).to_series().to_numpy()
 
 
 def _codes(table: pl.DataFrame, values: pl.Expr) -> Ints:
@@ -49,28 +60,31 @@ def _codes(table: pl.DataFrame, values: pl.Expr) -> Ints:
 def with_scores(places: Places, view: MeasurementView, intervals: Intervals) -> Places:
     """For one measurement. A wafer that could not be scored stands as a typical one."""
     unit = intervals.typical_sigma
-    level = np.nan_to_num(view.level / unit).clip(-_FURTHEST, _FURTHEST)
-    noise = np.nan_to_num(intervals.sigma(view.raw_sigma) / unit, nan=1).clip(max=_FURTHEST)
+    level = np.nan_to_num(view.level / unit).clip(-_FAULTY, _FAULTY)
+    noise = np.nan_to_num(intervals.sigma(view.raw_sigma) / unit, nan=1).clip(max=_FAULTY)
     return replace(places, level=level, noise=noise)
 
 
-def sound_rows(view: MeasurementView, model: Model) -> Bools:
-    """Scored and measured, and not wild. Training cannot say what is wild for a product that is new."""
-    is_wild = model.targets[view.name].wild(view.measured)
+def sound_residuals(view: MeasurementView, model: Model, intervals: Intervals) -> Floats:
+    """The network's, with NaN for a faulty record. Training cannot say what is wild for a new product."""
+    target = model.targets[view.name]
+    is_faulty = (view.measured < target.low) | (view.measured > target.high)
+    is_faulty &= np.abs(view.raw_residual) > _FAULTY * intervals.typical_sigma
     for name, column in context_columns(view.profile).items():
-        is_wild &= view.table[column].fill_null("").is_in(model.encoder.context[name]).to_numpy()
-    return np.asarray(~np.isnan(view.raw_residual).all(1) & ~is_wild)
+        is_faulty &= view.table[column].fill_null("").is_in(model.encoder.context[name]).to_numpy()[:, None]
+    return np.where(is_faulty, np.nan, view.raw_residual)
 
 
-def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, rows: Bools) -> Evidence:
-    """Of these rows of a table of evidence."""
+def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, residual: Floats) -> Evidence:
+    """From a table of evidence: the rows that have a residual, and of a wafer the last in each lot."""
     places = with_scores(places, view, intervals)
     if gauge := gauge_column(view.profile, view.name):
         codes = _codes(view.table, pl.col(gauge))
         places = replace(places, gauge=codes * view.table[gauge].is_not_null().to_numpy())
-    kept = np.flatnonzero(rows)
-    kept = kept[np.argsort(places.time[kept], kind="stable")]
-    errors = scaled_errors(view.raw_residual[kept], intervals)
+    rows = pl.DataFrame({"time": places.time, "lot": places.lot, "wafer": places.wafer}).with_row_index()
+    rows = rows.filter(~np.isnan(site_mean(residual))).sort("time", "index")
+    kept = rows.unique(["lot", "wafer"], keep="last", maintain_order=True)["index"].cast(pl.Int64).to_numpy()
+    errors = scaled_errors(residual[kept], intervals)
     return Evidence(places.take(kept), errors, view.table[FRESH].to_numpy()[kept])
 
 

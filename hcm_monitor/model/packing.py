@@ -213,20 +213,20 @@ def _unpack_tracker(stored: JsonObject, arrays: Arrays) -> Tracker:
 
 
 def _pack_band(band: Band, arrays: Arrays) -> JsonObject:
-    twin = band.without_network
+    second = band.without_network
     return {
         "patterns": arrays.add(band.patterns),
         "covariance": _pack_covariance(band.covariance, arrays),
-        "without_network": _pack_covariance(twin, arrays) if twin else None,
+        "without_network": _pack_covariance(second, arrays) if second else None,
     }
 
 
 def _unpack_band(stored: JsonObject, arrays: Arrays) -> Band:
-    twin = stored["without_network"]
+    second = stored["without_network"]
     return Band(
         patterns=arrays[stored["patterns"]],
         covariance=_unpack_covariance(stored["covariance"], arrays),
-        without_network=_unpack_covariance(twin, arrays) if twin else None,
+        without_network=_unpack_covariance(second, arrays) if second else None,
     )
 
 

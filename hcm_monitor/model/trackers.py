@@ -8,12 +8,11 @@ import polars as pl
 from hcm_monitor.method import Floats
 from hcm_monitor.method.tracking.covariance import usual_covariance
 from hcm_monitor.method.tracking.estimate import Band, Evidence, estimate
-from hcm_monitor.method.tracking.head import USUAL_SLOPES, TrackedHead, clues_of
-from hcm_monitor.method.tracking.patterns import band_patterns
+from hcm_monitor.method.tracking.head import LEAST_HEADROOM, USUAL_SLOPES, TrackedHead, clues_of
+from hcm_monitor.method.tracking.patterns import band_patterns, modes_of
 from hcm_monitor.method.tracking.places import Places
 
 REGION_DIRECTIONS = 16  # the same in every model, since a history stores each wafer's region
-_USUAL_HEADROOM = 1.1
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,13 @@ class Tracker:
     def follow(self, wafers: Places, evidence: Evidence) -> Followed:
         found = estimate(self.bands, self.rest, wafers, evidence)
         clues = clues_of(found, wafers.noise)
+        u_factor = clues.factor(self.head.u_slopes)
         return Followed(
             shift=found.shift,
             jump=np.sqrt(found.jump),
-            u_factor=clues.factor(self.head.u_slopes),
+            u_factor=u_factor,
             widen=clues.factor(self.head.width_slopes),
-            headroom=np.where(found.has_fresh, self.head.headroom, 1),
+            headroom=u_factor.clip(1, self.head.headroom),
             shared=(found.shared.clip(0) + found.doubt) / (found.after + found.doubt),
         )
 
@@ -63,12 +63,12 @@ class Tracking:
 
 
 def variance_outside(bands: list[Band], errors: Floats) -> float:
-    inside = sum(band.modes(errors) @ band.patterns for band in bands)
+    inside = sum(modes_of(band.patterns, errors) @ band.patterns for band in bands)
     return float(np.median(np.square(errors - inside).mean(1)))
 
 
 def usual_tracker(errors: Floats, positions: Floats | None, contexts: int) -> Tracker:
     """For a model of format 1, which learned none. `errors` are those of its training, out of sample."""
     bands = [Band(patterns, usual_covariance(contexts)) for patterns in band_patterns(errors, positions)]
-    head = TrackedHead(USUAL_SLOPES, USUAL_SLOPES, _USUAL_HEADROOM)
+    head = TrackedHead(USUAL_SLOPES, USUAL_SLOPES, LEAST_HEADROOM)
     return Tracker(bands, variance_outside(bands, errors), head)

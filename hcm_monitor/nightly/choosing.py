@@ -73,11 +73,11 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     """The wafers that lack some measurement which a gauge can give, with what measuring each is worth.
 
     That is its own priority, as far as the wafers before it leave it in doubt, and what it would tell of
-    its lot's other doubtful wafers. `lots` has the lots' verdicts.
+    its lot's other doubtful wafers. An earlier night's wafer counts only as the first of a flagged lot.
     """
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
-    table = wafers.filter(lacks_one).select(*KEY, "priority", "why", SHARED)
+    table = wafers.filter(lacks_one).select(*KEY, "priority", "why", "updated", SHARED)
     table = table.unique(KEY, keep="first", maintain_order=True).sort(-pl.col("priority"), *KEY)
     flagged = lots.filter(status="flagged").select("lot", "severity")
     table = table.join(flagged, "lot", how="left", maintain_order="left")
@@ -89,7 +89,8 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     own = priority * _NEXT_IN_LOT**place * _doubt_left(place)
     worth = own + still_doubtful * (_doubt_left(place) - _doubt_left(place + 1))
     urgency = pl.col("severity").fill_null(0) * (place == 0)
-    return table.select(*KEY, "why", urgency.over("lot").alias(URGENCY), worth.over("lot").alias(WORTH))
+    table = table.with_columns(urgency.over("lot").alias(URGENCY), worth.over("lot").alias(WORTH))
+    return table.filter(~pl.col("updated") | (pl.col(URGENCY) > 0)).select(*KEY, "why", URGENCY, WORTH)
 
 
 def _doubt_left(measured: pl.Expr) -> pl.Expr:
@@ -128,9 +129,7 @@ def choose(shortlisted: pl.DataFrame, candidate_count: int, budget: Budget) -> p
         candidate_count = ranked.height
 
     capacity = budget.wafers
-    draws = 0
-    if 1 < capacity < candidate_count:
-        draws = max(round(RANDOM_SHARE * capacity), 1)
+    draws = round(RANDOM_SHARE * capacity) if capacity < candidate_count else 0
     best = ranked.head(capacity - draws).with_columns(random=False, chance=1.0)
     chance = draws / max(candidate_count - best.height, 1)
     drawn = ranked.slice(capacity - draws).sort("draw").head(draws)

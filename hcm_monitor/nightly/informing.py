@@ -28,7 +28,7 @@ def evidence_in(wafers: Wafers, model: Model, profile: Profile, wafers_tonight: 
 def all_evidence(
     saved: SavedModel, calibration: Calibration, recorded: pl.DataFrame | None, tonight: list[pl.DataFrame]
 ) -> pl.DataFrame:
-    """One row per wafer. `recorded` holds this model's measured predictions from the history."""
+    """One row per pass. `recorded` holds this model's measured predictions from the history."""
     model = saved.model
     profile = calibration.profile
     none = evidence_table(model, empty_part(profile).load(), profile)
@@ -43,5 +43,4 @@ def all_evidence(
     table = table.with_columns(pl.col(FRESH).fill_null(True))
     if model.tracking:
         table = pl.concat([model.tracking.tail, table], how="diagonal")
-    table = table.sort("time", maintain_order=True)
-    return table.unique(profile.columns.identity, keep="last", maintain_order=True)
+    return table.unique([*profile.columns.identity, "time"], keep="last", maintain_order=True)

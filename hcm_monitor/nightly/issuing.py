@@ -13,7 +13,7 @@ from hcm_monitor.model.outputs import network_table
 from hcm_monitor.nightly import hints
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.choosing import priorities
-from hcm_monitor.nightly.following import Follower
+from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
 from hcm_monitor.nightly.verdicts import where_uncertain
 from hcm_monitor.table.columns import MARKS, STATE, identity

@@ -26,7 +26,7 @@ from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.blind_spots.watch import Watch, Watched
 from hcm_monitor.nightly.choosing import RANDOM, Budget, choose
-from hcm_monitor.nightly.following import Follower, trackers_in_use
+from hcm_monitor.nightly.follower import Follower, trackers_in_use
 from hcm_monitor.nightly.health.check import Health, check_health
 from hcm_monitor.nightly.health.inputs import drifted_inputs, flag_rate
 from hcm_monitor.nightly.informing import all_evidence
@@ -51,6 +51,7 @@ Result = TypeVar("Result")
 class NightResult:
     summary: RunSummary
     issued: int  # wafers that were given a prediction, for the first time or again
+    chosen: pl.DataFrame  # the list to measure
     overruled: pl.DataFrame  # see `Judged`
 
 
@@ -93,7 +94,7 @@ class Night:
     ) -> NightResult:
         """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
         parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
-        survey_job = SurveyJob(self._model(), self.profile, self.history, logs.account.wafers, parking)
+        survey_job = SurveyJob(self._model, self.profile, self.history, logs.account.wafers, parking)
         surveys = self._on_each(survey_job, logs.parts, "Checking sensors and measurements")
         if self.transaction:
             self.transaction.add("measurements", (fetch(survey.measurements) for survey in surveys))
@@ -118,7 +119,7 @@ class Night:
         every_spot = list(dict.fromkeys([*watched.blind_spots, *blind_spots]))
         summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot), issued.height)
         write_summary(folder, summary)
-        return NightResult(summary, issued.height, pl.concat(part.overruled for part in parts))
+        return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
 
     def _on_each(self, job: Callable[[Item], Result], items: Sequence[Item], stage: str) -> list[Result]:
         results = []
@@ -128,6 +129,7 @@ class Night:
                 self.progress(stage, len(results), len(items))
         return results
 
+    @cached_property
     def _model(self) -> Model:
         """With the history's measurements, if it is of format 1 and takes them as inputs."""
         model = self.saved.model
@@ -136,7 +138,7 @@ class Night:
 
     def _informed_issuer(self, logs: Logs, surveys: list[PartSurvey], past: Recent | None) -> Issuer:
         """One that knows of tonight's sensors and measurements, and of the history's recent ones."""
-        model = self._model().knowing([survey.earlier_metrology for survey in surveys])
+        model = self._model.knowing([survey.earlier_metrology for survey in surveys])
         recorded = past.of_model(self.saved.id).measured if past else None
         trackers = trackers_in_use(self.saved, self.calibration, has_history=past is not None)
         tonight = [survey.evidence for survey in surveys if trackers]

@@ -115,7 +115,7 @@ class ScoringJob:
         new = judged.shown.filter(~pl.col("updated"))
         is_new = pl.col("row").is_in(new["row"].implode())
         lot_verdicts = judge_lots(judged.whole_lots, profile)
-        measurable = candidates(new, lot_verdicts, profile)
+        measurable = candidates(judged.whole_lots, lot_verdicts, profile)
 
         public = judged.shown.select("row", *public_columns(profile))
         slices = list(public.iter_slices(SLICE_ROWS)) if self.scratch and public.height else [public]

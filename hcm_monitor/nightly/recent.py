@@ -12,6 +12,7 @@ from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import (
+    RESULT_RUN,
     columns_of,
     context_columns,
     each_measurement,
@@ -25,7 +26,7 @@ _MOST_MEASURED = 20_000  # wafers
 @dataclass(frozen=True)
 class Recent:
     issued: pl.LazyFrame  # every prediction, oldest first
-    measured: pl.DataFrame  # those that have been measured since, with `chance` and `issued_at`
+    measured: pl.DataFrame  # the passes that have been measured since, with `chance` and `issued_at`
 
     def of_model(self, model_id: str) -> "Recent":
         is_own = pl.col("model") == model_id
@@ -50,10 +51,11 @@ def recent_in_history(history: History, prediction_schema: pl.Schema, profile: P
     issued_schema = pl.Schema({**prediction_schema, "chosen": pl.String(), "chance": pl.Float64()})
     issued = history.recent("predictions", issued_schema).drop("unusual_inputs", "raises_u")
     rows = history.recent("measurements", measurement_schema(profile)).tail(_MOST_MEASURED)
-    results = last_measurements(rows, history).unique(KEY, keep="last").drop("run").rename({"time": "was"})
+    results = last_measurements(rows, history).rename({"time": "was", "run": RESULT_RUN})
     is_same_pass = (pl.col("time") == pl.col("was")).fill_null(True)
-    measured = issued.join(results, KEY).filter(is_same_pass).drop("was").collect(engine="streaming")
-    measured = measured.sort("run", "time", *KEY).unique(KEY, keep="last", maintain_order=True)
+    measured = issued.join(results, KEY).filter(is_same_pass).collect(engine="streaming")
+    measured = measured.sort("run", "time", *KEY, RESULT_RUN).drop("was", RESULT_RUN)
+    measured = measured.unique([*KEY, "time"], keep="last", maintain_order=True)
     return Recent(issued, with_raw_scores(measured, profile))
 
 

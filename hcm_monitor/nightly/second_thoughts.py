@@ -6,7 +6,7 @@ import polars as pl
 from hcm_monitor.calibration.restating import as_network_table
 from hcm_monitor.history.ledger import WHICH
 from hcm_monitor.method.metrics import site_rms
-from hcm_monitor.nightly.following import Follower
+from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.verdicts import where_uncertain
 from hcm_monitor.table.columns import measured_columns
 from hcm_monitor.table.reasons import labels_where

@@ -50,9 +50,9 @@ class _Plans:
         )
 
 
-def curves(table: pl.DataFrame, profile: Profile, shares: list[float]) -> list[Curve]:
+def curves(table: pl.DataFrame, asked: pl.DataFrame, profile: Profile, shares: list[float]) -> list[Curve]:
     plans = _Plans(
-        replayed=table["chosen"].is_not_null().to_numpy(),
+        replayed=is_among(table, asked),
         ours=[_our_choice(table, share) for share in shares],
         fixed_slots=[_fixed_slots(table, share) for share in shares],
     )

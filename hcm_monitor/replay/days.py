@@ -33,6 +33,12 @@ class Sampling:
     delay: timedelta  # until the results are in
 
 
+@dataclass(frozen=True)
+class Replayed:
+    nights: list[ReplayedNight]
+    asked: pl.DataFrame  # the ids of the wafers that were listed for measuring, on their night or later
+
+
 def split_by_time(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers, Wafers]:
     """The earlier lots, and those wafers of the later lots whose truth is known."""
     is_usable = wafers.ids["problem"].is_null() & wafers.ids["time"].is_not_null()
@@ -70,7 +76,7 @@ def replay(
     sampling: Sampling,
     folder: Path,
     progress: Progress | None,
-) -> list[ReplayedNight]:
+) -> Replayed:
     """Fill `folder`/history as `score --history --capacity` would have."""
     profile = night.calibration.profile
     day_of = wafers.ids["time"].dt.date()
@@ -81,6 +87,7 @@ def replay(
     account = replace(account, missing={})  # those counts are of all the nights together
 
     at_gauge = np.zeros(len(wafers), dtype=bool)
+    is_asked = at_gauge.copy()
     nights = []
     for day, budget in zip(days, budgets, strict=True):
         results_due = at_gauge & (day_of <= day - wait).to_numpy()
@@ -92,10 +99,11 @@ def replay(
         run = fresh_folder(folder / ".night")
         with open_history(folder / "history") as history, begin(history) as transaction:
             tonight = replace(night, transaction=transaction, budget=Budget(budget))
-            summary = tonight.run(logs, RunFolder(run), scratch=run).summary
-            chosen = transaction.added("predictions").drop_nulls("chosen").select(KEY)
-            at_gauge |= is_among(wafers.ids, chosen.collect())
+            result = tonight.run(logs, RunFolder(run), scratch=run)
             transaction.commit()
+        summary = result.summary
+        at_gauge |= is_among(wafers.ids, result.chosen)
+        is_asked |= at_gauge
         shutil.rmtree(run)
         nights.append(
             ReplayedNight(
@@ -108,7 +116,7 @@ def replay(
         )
         if progress:
             progress("Replaying nights", len(nights), len(days))
-    return nights
+    return Replayed(nights, asked=wafers.ids.filter(is_asked).select(KEY))
 
 
 def _without_measurements(wafers: Wafers, profile: Profile) -> Wafers:

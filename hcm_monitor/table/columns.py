@@ -19,6 +19,7 @@ MARKS = "(marks)"  # what about it training never saw
 STATE = "(state)"  # of an unfamiliar wafer: its inputs, in standard deviations from usual
 URGENCY = "(urgency)"  # for the wafer to measure first in a flagged lot, that lot's severity; or else 0
 WORTH = "(worth)"  # of measuring it, once those before it in its lot are measured
+RESULT_RUN = "(run of result)"
 
 # The columns with fixed names. A context column may take none of them.
 _VERDICT = ["status", "reasons", "novelty", "updated"]
@@ -26,6 +27,7 @@ _EXPLANATION = ["severity", "note", "unusual_inputs", "raises_u"]
 _OF_LOTS = ["wafers", "flagged_wafers", "unscored_wafers", "first_time", "last_time"]
 _OF_HISTORY = ["model", "run", "issued_at", "priority", "why", "chosen", "chance", "fingerprint"]
 _WORKING = ["row", "reason", "day", "was", UNPRECEDENTED]
+_WORKING += [REGION, FRESH, SHARED, MARKS, STATE, URGENCY, WORTH, RESULT_RUN, "revised_in"]
 _FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
 # Never add to these: it would rename a column in users' files. `*` and `^` start a pattern in polars.
 _RESERVED_STARTS: tuple[str, ...] = (

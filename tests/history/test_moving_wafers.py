@@ -100,8 +100,9 @@ def test_an_old_row_in_a_growing_file_does_not_clear_a_flag(own_model, logs, tmp
         pl.concat([good, result_of(logs, 4, bow=40.0, measured_at=time, gauge=pl.lit("A"))]),
     )
     result = fab.score()
-    assert result.wafers().select("wafer", "status").rows() == [("05", "flagged")]
-    assert result.lots()["flagged_wafers"].item() == 2
+    assert result.wafers().drop_nulls("measured_bow").select("wafer", "status").rows() == [("05", "flagged")]
+    first_lot = result.lots().filter(lot=logs["lot_id"][0])
+    assert first_lot["flagged_wafers"].item() == 25  # the two that were measured, and so the rest
 
 
 def test_a_growing_log_undoes_neither_a_rework_nor_the_metrology(fab, logs):
@@ -156,7 +157,7 @@ def test_a_measurement_stays_with_the_pass_before_it(own_model, logs, tmp_path):
         ("04", "unflagged", None)
     ]
     fab.put("metrology/b", result_of(logs, 3, thk_01=760.0, measured_at=(time + timedelta(days=1)).date()))
-    assert fab.score().wafers().select("status", "measured_thk_01").rows() == [("flagged", 760)]
+    assert fab.score().wafers().select("status", "measured_thk_01").drop_nulls().rows() == [("flagged", 760)]
     assert fab.score(history=None).wafers()["measured_thk_01"].drop_nulls().to_list() == [760]
 
 

@@ -13,7 +13,7 @@ def measured(line, rows=True, shift=0):
     return line.truth.with_columns(pl.col(SITE_NAMES) + shift).filter(SAMPLED, rows).select(*IDS, *TARGETS)
 
 
-def test_a_late_result_revises_its_lot_once_and_the_first_prediction_stays_on_record(fab):
+def test_a_late_result_revises_its_lot_and_the_first_prediction_stays_on_record(fab):
     line = simulate(8, seed=1, first_lot=60)
     fab.put("logs/a", line.logs.drop(TARGETS))
     first = fab.score().wafers()
@@ -30,11 +30,11 @@ def test_a_late_result_revises_its_lot_once_and_the_first_prediction_stays_on_re
     assert revisions.select("run", "revised_in").unique().rows() == [(1, 2)]
     assert revisions["shift_thickness"].mean() == pytest.approx(5, abs=0.5)
 
-    # The revision stands: a result that confirms it is no surprise, and brings no other wafer back.
+    # The revision stands: a result that confirms it is no surprise, and clears no wafer.
     one_more = line.truth.filter(lot_id="L00063", wafer_id="07").with_columns(pl.col(SITE_NAMES) + 5)
     fab.put("metrology/b", one_more.select(*IDS, *TARGETS))
     result = fab.score()
-    assert set(result.wafers()["wafer"]) <= {"07"}
+    assert result.wafers().filter(lot="L00063", status="unflagged").is_empty()
     assert result.record.metrics["thickness"].error < 1
 
 
@@ -46,6 +46,29 @@ def test_a_late_result_revises_the_tools_unmeasured_lots_but_not_other_tools(fab
     fab.put("metrology/a", measured(line, pl.col("lot_id") != "L00073", shift=5 * stepped))
     out = fab.score().wafers().filter(pl.col("reasons").list.contains("out_of_spec:thickness"))
     assert dict(out.group_by("lot").len().iter_rows()) == {"L00065": 25, "L00069": 25, "L00073": 25}
+
+
+def test_reworking_the_sampled_wafers_does_not_clear_the_rest_of_a_bad_lot(fab):
+    line = simulate(8, seed=1, first_lot=60)
+    is_bad = pl.col("lot_id") == "L00063"
+    fab.put("logs/a", line.logs.drop(TARGETS).join(measured(line, shift=5 * is_bad), IDS, how="left"))
+    fab.score()
+    again = line.logs.drop(TARGETS).join(measured(line, is_bad), IDS)
+    fab.put("logs/b", again.with_columns(pl.col("processed_at") + pl.duration(hours=20)))
+    result = fab.score()
+    assert result.lots().filter(lot="L00063")["flagged_wafers"].item() >= 22
+    reworked = result.wafers().filter(lot="L00063")
+    assert set(reworked["wafer"]) == {"03", "13", "23"}
+    assert reworked["shift_thickness"].abs().max() < 0.5
+
+
+def test_a_lot_that_a_late_result_flags_is_first_on_the_list_to_measure(fab):
+    line = simulate(8, seed=1, first_lot=60)
+    fab.put("logs/a", line.logs.drop(TARGETS))
+    fab.score()
+    fab.put("metrology/a", measured(line, shift=5 * (pl.col("lot_id") == "L00063")))
+    fab.put("logs/b", simulate(4, seed=1, first_lot=68).logs.drop(TARGETS))
+    assert pl.read_csv(fab.score(capacity=4).out / "measure_next.csv")["lot"][0] == "L00063"
 
 
 def test_late_results_from_a_healthy_line_bring_few_wafers_back(fab):

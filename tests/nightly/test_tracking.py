@@ -64,7 +64,7 @@ def test_no_prediction_depends_on_its_own_wafers_measurement(score, shift):
     own = (LOT == 21) & (pl.col("wafer_id") == "13")
     before = score(results(in_a_step)).wafers().select(ISSUED)
     after = score(results(in_a_step + shift * own)).wafers().select(ISSUED)
-    rounding = 1e-6 if shift < 100 else 1e-2  # a wild value makes room for another neighbour
+    rounding = 1e-6 if shift < 100 else 2e-2  # a faulty record makes room for another neighbour
     assert_frame_equal(after.filter(where(own)), before.filter(where(own)), rel_tol=rounding)
     assert not after.filter(where(~own)).equals(before.filter(where(~own)))
 
@@ -94,8 +94,12 @@ def test_three_wafers_that_agree_move_their_lot_and_flag_it_but_leave_other_tool
     assert widening(wafers, healthy, other_tools) < 1.1
 
 
-def test_a_lots_unmeasured_wafers_are_flagged_when_its_sample_is_out_of_spec(score):
-    wafers = score(results(30 * (LOT == 10))).wafers()
+@pytest.mark.parametrize(("shift", "has_dead_site"), [(30, False), (150, False), (30, True)])
+def test_a_lots_unmeasured_wafers_are_flagged_when_its_sample_is_out_of_spec(score, shift, has_dead_site):
+    readings = results(shift * (LOT == 10))
+    wafers = score(
+        readings.with_columns(thk_03=pl.col("thk_03") * (~(LOT == 10) | (not has_dead_site)))
+    ).wafers()
     assert has(wafers, "out_of_spec:thickness")[where(LOT == 10)].all()
     assert not has(wafers, "out_of_spec:thickness")[where(LOT != 10)].any()
 
@@ -105,6 +109,21 @@ def test_a_step_in_one_tool_reaches_its_next_lot_which_nobody_measured(score, he
     wafers = score(results(5 * stepped, rows=SAMPLED & (LOT < 23))).wafers()
     assert moves(wafers, healthy)[where(LOT == 23)].mean() == pytest.approx(5, abs=1)
     assert np.abs(moves(wafers, healthy)[where(LOT == 22)]).mean() < 0.3
+
+
+def test_a_step_that_is_followed_well_does_not_keep_u_high(score, healthy):
+    wafers = score(results(5 * (pl.col("tool") == "DSP-4"))).wafers()
+    assert (wafers["u_thickness"] / healthy["u_thickness"]).filter(where(LOT == 23)).mean() < 1.2
+
+
+def test_one_tools_noise_widens_its_intervals_alone(score, healthy):
+    noisy = pl.col("tool") == "DSP-4"
+    truth = LINE.truth.with_columns(
+        pl.col(s) + 2 * (pl.col(s) - pl.col(f"best_{s}")) * noisy for s in SITE_NAMES
+    )
+    wafers = score(truth.filter(SAMPLED).select(*IDS, *TARGETS)).wafers()
+    assert widening(wafers, healthy, noisy) > 1.7
+    assert widening(wafers, healthy, ~noisy) < 1.15
 
 
 def test_a_fault_at_the_edge_moves_the_edge_alone(score, healthy):
@@ -120,14 +139,30 @@ def test_one_bad_reading_moves_nothing(score, healthy):
     assert has(wafers, "mispredicted:thickness")[where(bad)].all()
 
 
-def test_a_gauges_offset_stays_out_of_the_predictions(score, own_model, healthy):
+def test_a_bad_reading_that_is_the_only_evidence_flags_no_other_wafer(score):
+    bad = (LOT == 12) & (pl.col("wafer_id") == "13")
+    statuses = [score(each).wafers()["status"] for each in (None, results(60, rows=bad))]
+    assert (statuses[0] != statuses[1]).filter(where(~bad)).mean() < 0.005
+
+
+@pytest.fixture
+def with_gauges(own_model):
     profile = quick_profile()
     profile["columns"]["gauge"] = "gauge"
-    hcm_monitor.calibrate(model=own_model, profile=profile)
+    return hcm_monitor.calibrate(model=own_model, profile=profile).model
+
+
+def test_a_gauge_is_not_blamed_for_a_step_while_the_other_one_is_idle(score, with_gauges, healthy):
+    gauge = pl.when(LOT < 6, LOT % 2 == 0).then(pl.lit("A")).otherwise(pl.lit("B"))
+    wafers = score(results(10 * (LOT >= 16)).with_columns(gauge=gauge), model=with_gauges).wafers()
+    assert moves(wafers, healthy)[where(LOT >= 16)].mean() == pytest.approx(10, abs=1)
+
+
+def test_a_gauges_offset_stays_out_of_the_predictions(score, with_gauges, healthy):
     on_b = LOT % 3 == 0
     gauge = pl.when(on_b).then(pl.lit("B")).otherwise(pl.lit("A"))
     readings = results(5 * (on_b & (LOT >= 9))).with_columns(gauge=gauge)
-    wafers = score(readings, model=own_model).wafers()
+    wafers = score(readings, model=with_gauges).wafers()
     assert np.abs(moves(wafers, healthy).mean(1)).max() < 1
 
 

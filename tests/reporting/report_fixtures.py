@@ -71,10 +71,12 @@ def night(base):
 
 @cache
 def quiet(base):
-    """The unflagged wafers of `night`, scored by themselves."""
-    wafers = pl.read_parquet(night(base) / "wafers.parquet").filter(status="unflagged")
+    """The wafers of `night` that stay unflagged when they are scored by themselves."""
     names = {"left_on": ["lot_id", "wafer_id"], "right_on": ["lot", "wafer"]}
-    return score(base, _faulty().join(wafers, how="semi", **names))
+    run = night(base)
+    while "flagged" in (wafers := pl.read_parquet(run / "wafers.parquet"))["status"]:
+        run = score(base, _faulty().join(wafers.filter(status="unflagged"), how="semi", **names))
+    return run
 
 
 def text_of(page: Path):

@@ -1,7 +1,7 @@
 import polars as pl
-from lines import quick_profile
 
 import hcm_monitor
+from hcm_monitor.model.saved import load_model
 from hcm_monitor.profile.loading import load_profile
 from hcm_monitor.table.columns import context_columns
 
@@ -14,7 +14,7 @@ def test_no_column_that_we_write_can_be_taken_by_a_context(model, night, tmp_pat
         model / "unseen.parquet",
     ]
     ours = {name for path in tables for name in pl.read_parquet_schema(path)} - {"tool", "product"}
-    settings = quick_profile()
+    settings = load_model(model).model.profile.model_dump()
     del settings["measurements"]["bow"]["spec"]
     settings["columns"]["context"] = sorted(ours)
     assert len(ours) > 100

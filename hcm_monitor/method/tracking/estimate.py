@@ -7,17 +7,14 @@ import numpy as np
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.tracking.covariance import Covariance
 from hcm_monitor.method.tracking.neighbourhoods import neighbourhoods
+from hcm_monitor.method.tracking.patterns import modes_of
 from hcm_monitor.method.tracking.places import Places
-from hcm_monitor.method.tracking.posterior import Cases, Posterior, posterior, scene_of
+from hcm_monitor.method.tracking.posterior import Posterior, posterior, scene_of
+from hcm_monitor.method.tracking.surprise import Record, lasting_growth, neighbours_say, of_neighbours
 
-_OTHER_CONTEXT = 0.1  # what a neighbour counts for in the size of the errors, for each value that differs
-_HALF_WEIGHT = 24  # nearer neighbours in time, behind which one counts half
-_IMAGINED = 3  # neighbours of the expected size
-_FURTHEST = 2.5  # a larger miss counts as this
-_MEAN_MISS = 0.794  # of a standard normal, so limited
-_MISS_SPREAD = 0.74  # its standard deviation over that mean
-_SCALE_ROUNDS = 6
+_CLEAR = 3  # standard errors, from which a long stretch can overrule the neighbours on the errors' size
 _DECISIVE = 3  # the power of their variances by which two opinions are weighed
+_NETWORK_ODDS = 1 / 3  # where the variances are equal; on real processes the measurements alone do better
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Band:
 
     patterns: Floats  # (modes, sites) orthogonal, each as large as it usually is in the errors
     covariance: Covariance
-    # Of the level's departure from usual, with the network left out. None where that is of no help.
+    # Of the level's departure from usual, with the network left out. None on a steady line.
     without_network: Covariance | None = None
 
     @property
@@ -36,13 +33,6 @@ class Band:
     def levels(self, wafers: Places) -> Floats:
         """The network's own departure from usual, as this band's one mode."""
         return np.asarray(wafers.level[..., None] / self.patterns.mean())
-
-    def modes(self, errors: Floats) -> Floats:
-        return self.modes_of(self.patterns, errors)
-
-    @staticmethod
-    def modes_of(patterns: Floats, errors: Floats) -> Floats:
-        return np.asarray(errors @ patterns.T / np.square(patterns).sum(1))
 
 
 @dataclass(frozen=True)
@@ -66,7 +56,6 @@ class Estimate:
     shared: Floats  # the part of `after` that measuring other wafers could remove
     surprise: Floats  # the log of how much larger the neighbours' misses are than expected
     sureness: Floats  # that, in standard errors
-    has_fresh: Bools  # some neighbour is fresh
 
 
 def estimate(
@@ -79,19 +68,23 @@ def estimate(
     prior = np.array([band.covariance.shared(wafers) for band in bands])
     shared = prior.copy()
     doubt, jump, surprise, sureness = np.zeros((4, len(bands), count))
-    has_fresh = np.zeros(count, dtype=bool)
-    modes = [band.modes(evidence.errors) for band in bands]
+    modes = [modes_of(band.patterns, evidence.errors) for band in bands]
+    record = Record(evidence.places, np.flatnonzero(evidence.is_fresh))
+    differences = [record.differences(band.covariance, own) for band, own in zip(bands, modes, strict=True)]
+    until = np.full(count, np.inf) if until is None else until
 
-    for near in neighbourhoods(wafers, evidence.places, np.full(count, np.inf) if until is None else until):
+    for near in neighbourhoods(wafers, evidence.places, until):
         is_wafer = near.wafers >= 0
         rows = near.wafers[is_wafer]
-        asking = wafers.take(near.wafers)
+        asking = wafers.take(np.where(is_wafer, near.wafers, near.wafers[:, :1]))
         neighbours = evidence.places.take(near.neighbours)
         scene = scene_of(asking, neighbours, is_wafer, near.is_neighbour)
         cases = scene.cases
-        weights = _say_in_size(asking, neighbours, cases) * evidence.is_fresh[near.neighbours][:, None]
+        weights = (
+            neighbours_say(asking, neighbours, cases.is_read) * evidence.is_fresh[near.neighbours][:, None]
+        )
+        stretch, stretch_weights = record.stretches(asking, until[near.wafers[:, 0]])
         own_case = np.nonzero(is_wafer)[0], cases.of_wafers[is_wafer]
-        has_fresh[rows] = weights[own_case].any(1)
         for at, band in enumerate(bands):
             errors = modes[at][near.neighbours]
             found = posterior(band.covariance, scene, errors)
@@ -104,9 +97,12 @@ def estimate(
             shared[at, rows] = found.variance[is_wafer]
             doubt[at, rows] = found.doubt[is_wafer]
             jump[at, rows] = found.jump[is_wafer]
-            log_size, standard_errors = _surprise(found.misses, weights)
-            surprise[at, rows] = log_size[own_case]
-            sureness[at, rows] = standard_errors[own_case]
+            local = of_neighbours(found.misses, weights)
+            variance = found.variance + band.covariance.own(asking)
+            lasting = lasting_growth(differences[at], stretch, stretch_weights, variance)
+            is_surer = lasting.sureness[is_wafer] > np.maximum(local.sureness[own_case], _CLEAR)
+            surprise[at, rows] = np.where(is_surer, lasting.log_size[is_wafer], local.log_size[own_case])
+            sureness[at, rows] = np.where(is_surer, lasting.sureness[is_wafer], local.sureness[own_case])
 
     sizes = np.array([band.variance for band in bands])
     own = np.array([band.covariance.own(wafers) for band in bands])
@@ -122,7 +118,6 @@ def estimate(
         shared=sizes @ shared,
         surprise=np.log((shares * np.exp(2 * surprise)).sum(0) / inside) / 2,
         sureness=sureness.max(0),
-        has_fresh=has_fresh,
     )
 
 
@@ -133,7 +128,7 @@ def _blended(
     with_network = found.variance + of_errors.own(wafers)
     without = alone.variance + of_levels.own(wafers)
     explained = 1 - without / (of_levels.shared(wafers) + of_levels.own(wafers))
-    weight = explained.clip(0) / (1 + (without / with_network) ** _DECISIVE)
+    weight = explained.clip(0) / (1 + _NETWORK_ODDS * (without / with_network) ** _DECISIVE)
     difference = alone.mean - found.mean
     between = with_network + weight * (without - with_network)
     if_alone_is_right = without + np.square((1 - weight) * difference[..., 0])
@@ -143,37 +138,3 @@ def _blended(
         variance=np.minimum(between, if_alone_is_right) - of_errors.own(wafers),
         doubt=found.doubt + weight * (1 - weight) * difference[..., 0] ** 2 / 2,
     )
-
-
-def _say_in_size(wafers: Places, neighbours: Places, cases: Cases) -> Floats:
-    """(groups, cases, neighbours): those of the same context count most, and the nearest in time."""
-    differences = (wafers.contexts[:, :1] != neighbours.contexts).sum(2)
-    alike = _OTHER_CONTEXT ** differences[:, None].astype(float) * cases.is_read
-    order = np.abs(neighbours.time - wafers.time[:, :1]).argsort(1, kind="stable")[:, None]
-    nearer = np.take_along_axis(np.take_along_axis(alike, order, 2).cumsum(2), order.argsort(2), 2)
-    return np.asarray(alike * 0.5 ** (nearer / _HALF_WEIGHT))
-
-
-def _surprise(misses: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """The log of the misses' scale in the wafers' context, and that in standard errors.
-
-    It is as sure as a change along the whole line is, if the context has at least half of that change.
-    """
-    log_size, standard_error = _size_of(misses, weights)
-    of_line, line_error = _size_of(misses, (weights > 0).astype(float))
-    follows_line = log_size * of_line > of_line**2 / 2
-    return log_size, np.maximum(
-        np.abs(log_size) / standard_error, follows_line * np.abs(of_line) / line_error
-    )
-
-
-def _size_of(misses: Floats, weights: Floats) -> tuple[Floats, Floats]:
-    """The log of the misses' scale, which a few large ones cannot move, and its standard error."""
-    total = weights.sum(2) + 1e-30
-    wafers = total**2 / (np.square(weights).sum(2) + 1e-30)
-    scale = np.ones(total.shape)
-    for _ in range(_SCALE_ROUNDS):
-        limited = np.minimum(misses, _FURTHEST * scale[:, :, None])
-        mean = (weights * limited).sum(2) / total / _MEAN_MISS
-        scale = (wafers * mean + _IMAGINED) / (wafers + _IMAGINED)
-    return np.log(scale), _MISS_SPREAD / np.sqrt(wafers + _IMAGINED)

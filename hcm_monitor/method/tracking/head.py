@@ -8,9 +8,11 @@ from hcm_monitor.method import Floats
 from hcm_monitor.method.tracking.estimate import Estimate
 
 # What the Gaussian process itself would say, one for each of the clues. Replays move the slopes from here.
-USUAL_SLOPES = np.array([1, 1, 0.25, 1, 0, 0.3])
+USUAL_SLOPES = np.array([1, 1, 0.25, 1, 0, 0.1])
+LEAST_HEADROOM = 1.1  # or a u that hardly varies would cross its limit at the least evidence
 _HALF_INFORMED = 0.1  # evidence that removes this share of the variance gives the tracker half the say
 _SURE_LOG_ODDS = 6  # against a lasting change in the size of the errors
+_MOST_SHIFT = 1  # variances: a larger shift is a step, and says no more of how unsteady the line is
 _MOST_FACTOR = 1e3
 
 
@@ -40,7 +42,7 @@ def clues_of(found: Estimate, noise: Floats) -> Clues:
         (1 - is_sure) * found.surprise,
         informed * np.log(np.sqrt(found.before) / noise),  # trades the network's sigma for the tracker's
         informed,
-        np.log1p(np.square(found.shift).mean(1) / found.before) / 2,
+        np.log1p((np.square(found.shift).mean(1) / found.before).clip(max=_MOST_SHIFT)) / 2,
     ]
     return Clues(np.column_stack(values), is_sure * found.surprise)
 
@@ -49,4 +51,4 @@ def clues_of(found: Estimate, noise: Floats) -> Clues:
 class TrackedHead:
     u_slopes: Floats
     width_slopes: Floats  # u is a mean error and an interval a quantile, so they may differ
-    headroom: float  # on a percentile's limit for u, which varies more once it follows measurements
+    headroom: float  # up to this factor on u, a percentile's limit rises with it: that much is usual

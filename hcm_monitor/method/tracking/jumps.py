@@ -10,8 +10,8 @@ from hcm_monitor.method.tracking.places import Places
 # The chance of each: for a reading, or else for a lot.
 _BAD_READING = 1e-2
 _BAD_LOT = 1e-2
-_CONTEXT_STEP = 1e-3
-_GAUGE_STEP = 1e-3
+_CONTEXT_STEP = 5e-4
+_GAUGE_STEP = 5e-4  # no likelier, so that a tool with a gauge of its own gets the blame
 _LINE_STEP = 1e-4
 
 _USUAL_VARIANCE = 16  # of a jump, summed over a band's modes
@@ -26,7 +26,7 @@ class Jumps:
     of_neighbours: Floats  # (groups, neighbours, jumps): 1 where the jump shows
     of_wafers: Floats  # (groups, wafers, jumps): the chance that it has reached the wafer
     log_prior: Floats  # (groups, jumps)
-    lots: Floats  # (groups, jumps) in how many it shows
+    sightings: Floats  # (groups, jumps) in how many neighbours it shows
     begins_here: Bools  # (groups, jumps) in the wafers' own lot
 
     def log_odds(self, pull: Floats, precision: Floats, modes: int) -> tuple[Floats, Floats]:
@@ -71,10 +71,10 @@ def possible_jumps(wafers: Places, neighbours: Places, is_neighbour: Bools) -> J
         kinds.append((_CONTEXT_STEP, *step(neighbours.contexts[..., column], wafers.contexts[..., column])))
     if neighbours.gauge.any():
         shows, reached = step(neighbours.gauge, wafers.gauge)
-        # A gauge can only be blamed where another one is there to disagree with it.
+        # A gauge can only be blamed if another one has been read since, and so can disagree.
         is_named = (neighbours.gauge != 0) & is_neighbour
         is_other = neighbours.gauge[:, :, None] != at_start(neighbours.gauge)
-        has_rival = (is_named[:, :, None] & is_other).any(1)
+        has_rival = (is_named[:, :, None] & is_other & is_later).any(1)
         can_be_blamed = has_rival[:, None] & (at_start(neighbours.gauge) != 0)
         kinds.append((_GAUGE_STEP, shows & can_be_blamed, 0 * reached))
 
@@ -82,11 +82,9 @@ def possible_jumps(wafers: Places, neighbours: Places, is_neighbour: Bools) -> J
     shown: Floats = np.concatenate([readings, *(shows for _, shows, _ in kinds)], axis=2)
     reached = np.concatenate([np.zeros((*wafers.time.shape, count)), *(each for _, _, each in kinds)], axis=2)
     chances = np.hstack([_BAD_READING * is_neighbour, *(chance * is_start for chance, _, _ in kinds)])
-    in_lots = np.take_along_axis(shown, firsts[:, :, None], 1)
-    lots = np.einsum("gl,glj->gj", is_start, in_lots)
     is_own_lot = lot[:, 0] == wafers.lot[:, :1]
     begins_here = np.hstack([np.zeros((groups, count), dtype=bool), *[is_own_lot] * len(kinds)])
-    return Jumps(shown, reached, np.log(chances.clip(1e-300)), lots.clip(1), begins_here)
+    return Jumps(shown, reached, np.log(chances.clip(1e-300)), shown.sum(1).clip(1), begins_here)
 
 
 def _first_of_each_lot(neighbours: Places, is_neighbour: Bools) -> tuple[Ints, Bools]:

@@ -106,7 +106,9 @@ def _neighbours(group: Ints, wafers: Places, measured: Places, own: Ints, queues
     turns[: 2 * len(alike) : 2, -1] = alike
 
     taken, first_turn = np.unique(turns[turns >= 0], return_index=True)
-    others: Ints = taken[first_turn.argsort()[:_MOST_OF_OTHER_LOTS]]
+    taken = taken[first_turn.argsort()]
+    is_other_wafer = (measured.wafer[taken, None] != wafers.wafer[group]).all(1)  # not an earlier pass
+    others: Ints = taken[is_other_wafer][:_MOST_OF_OTHER_LOTS]
     return np.sort(np.concatenate([nearest(own, _MOST_OF_OWN_LOT), others]))
 
 

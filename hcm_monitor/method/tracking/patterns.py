@@ -32,6 +32,11 @@ def band_patterns(errors: Floats, positions: Floats | None) -> list[Floats]:
     return [band for band in bands if len(band)]
 
 
+def modes_of(patterns: Floats, errors: Floats) -> Floats:
+    """(wafers, modes): how much of each pattern the errors have."""
+    return np.asarray(errors @ patterns.T / np.square(patterns).sum(1))
+
+
 def _usual_faults(positions: Floats) -> list[Floats]:
     """A bowl, an edge, a centre, two tilts and two saddles."""
     radius = np.linalg.norm(positions, axis=1)

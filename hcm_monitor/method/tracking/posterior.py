@@ -16,7 +16,7 @@ from hcm_monitor.method.tracking.jumps import Jumps, possible_jumps
 from hcm_monitor.method.tracking.places import Places
 
 _MOST_JUMPS = 12
-_UNEVEN = 0.3  # of a jump: how unlike it a wafer's share may be, while a single lot has shown it
+_UNEVEN = 0.3  # of a jump: how unlike it a wafer's share may be, while a single wafer has shown it
 _TINY = 1e-9
 
 Value = TypeVar("Value", bound=np.generic)
@@ -77,7 +77,7 @@ def posterior(covariance: Covariance, scene: Scene, errors: Floats) -> Posterior
     jumps = scene.jumps
     belief = _Belief(covariance, scene, errors)
     is_erasing = cases.erased >= 0
-    if is_erasing.any():
+    if is_erasing.any():  # a bad reading of unbounded size leaves nothing of the wafer's own
         belief.allow(cases.erased.clip(0), np.where(is_erasing, np.inf, 0))
 
     modes = errors.shape[-1]
@@ -105,8 +105,8 @@ def posterior(covariance: Covariance, scene: Scene, errors: Floats) -> Posterior
         chosen = belief.of_wafers(best)
         disagreement = np.abs(np.abs(effect) - np.abs(_at(effect, chosen))[:, :, None])
         reached = _at(jumps.of_wafers, chosen)
-        lots = np.take_along_axis(jumps.lots, chosen, 1)
-        unevenness = reached * (1 - reached) + reached * (_UNEVEN / lots) ** 2
+        seen = np.take_along_axis(jumps.sightings, chosen, 1)
+        unevenness = reached * (1 - reached) + reached * (_UNEVEN / seen) ** 2
         more = np.square((belief.of_wafers(rivals) * disagreement).sum(2))
         squared = belief.of_wafers(is_found * _at(size, best)) ** 2
         doubt += belief.of_wafers(is_found) * more + unevenness * squared

@@ -11,7 +11,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import fit_intervals
 from hcm_monitor.method.metrics import site_mean, site_rms
 from hcm_monitor.method.tracking.estimate import Band, Evidence
-from hcm_monitor.method.tracking.patterns import band_patterns
+from hcm_monitor.method.tracking.patterns import band_patterns, modes_of
 from hcm_monitor.model.evidence import evidence_of, places_of, site_positions
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table, region_series
@@ -20,14 +20,13 @@ from hcm_monitor.table.columns import FRESH, columns_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.folds import has_times
 from hcm_monitor.training.lessons import leading_components
-from hcm_monitor.training.tracker.replays import Planner, Replay
+from hcm_monitor.training.tracker.replays import Planner
 from hcm_monitor.training.tracker.sizes import fit_covariance
 from hcm_monitor.training.tracker.slopes import Scored, fit_tracked_head
 
 _REGION_SPREAD = 1.5  # the RMS distance between two wafers
 _MOST_FOR_REGIONS = 5000  # wafers
 _DRIFTING = 0.25  # the share of the variance that lots have in common, from which a line drifts
-_WORTH_A_TWIN = 0.99  # of the squared error without it
 _QUOTED_LOTS = 200
 _TAIL_WAFERS = 5000
 _TAIL_CELLS = 500_000
@@ -85,7 +84,7 @@ def _fit(every_wafer: MeasurementView) -> _Fitted:
     rows = rows[np.argsort(places.time[rows], kind="stable")]
     view = replace(every_wafer, table=every_wafer.table[rows, :])
     intervals = fit_intervals(view.residual, view.sigma, profile.calibration.coverage)
-    evidence = evidence_of(places.take(rows), view, intervals, np.ones(len(rows), dtype=bool))
+    evidence = evidence_of(places.take(rows), view, intervals, view.raw_residual)
 
     rng = np.random.default_rng(profile.training.seed)
     planner = Planner(evidence, len(view) / len(every_wafer), rng)
@@ -94,7 +93,7 @@ def _fit(every_wafer: MeasurementView) -> _Fitted:
     lasting = sum(band.variance * band.covariance.lasting_share for band in bands)
     drifts = lasting > _DRIFTING * sum(band.variance for band in bands)
     if drifts:
-        bands[0] = _with_twin(bands[0], evidence, replays, rng)
+        bands[0] = _with_second_opinion(bands[0], evidence, rng)
     rest = variance_outside(bands, evidence.errors)
 
     half_width = evidence.places.noise[:, None] * intervals.site_factors
@@ -113,23 +112,16 @@ def _fit(every_wafer: MeasurementView) -> _Fitted:
 def _bands(evidence: Evidence, positions: Floats | None, rng: np.random.Generator) -> list[Band]:
     bands = []
     for patterns in band_patterns(evidence.errors, positions):
-        modes = Band.modes_of(patterns, evidence.errors)
+        modes = modes_of(patterns, evidence.errors)
         bands.append(Band(patterns, fit_covariance(evidence.places, modes, rng)))
     return bands
 
 
-def _with_twin(level: Band, evidence: Evidence, replays: list[Replay], rng: np.random.Generator) -> Band:
-    """With a second opinion that leaves the network out, if that helps in the replays."""
+def _with_second_opinion(level: Band, evidence: Evidence, rng: np.random.Generator) -> Band:
     places = evidence.places
-    departures = level.modes(evidence.errors) + level.levels(places)
+    departures = modes_of(level.patterns, evidence.errors) + level.levels(places)
     covariance = fit_covariance(replace(places, level=np.zeros(len(places))), departures, rng)
-    twinned = replace(level, without_network=covariance)
-
-    def error(band: Band) -> float:
-        misses = [evidence.errors[each.rows] - each.run([band], 0, evidence).shift for each in replays]
-        return float(np.mean([np.log(np.square(miss.mean(1)).mean() + 1e-12) for miss in misses]))
-
-    return twinned if error(twinned) < error(level) + np.log(_WORTH_A_TWIN) else level
+    return replace(level, without_network=covariance)
 
 
 def _tail(model: Model, wafers: Wafers, unseen: pl.DataFrame, drifting: list[str]) -> pl.DataFrame:

@@ -11,7 +11,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.method.thresholds import lot_maxima
 from hcm_monitor.method.tracking.estimate import Estimate, Evidence
-from hcm_monitor.method.tracking.head import USUAL_SLOPES, Clues, TrackedHead, clues_of
+from hcm_monitor.method.tracking.head import LEAST_HEADROOM, USUAL_SLOPES, Clues, TrackedHead, clues_of
 from hcm_monitor.training.tracker.replays import Replay
 
 _RIDGE = 0.01  # towards the usual slopes
@@ -61,7 +61,9 @@ def fit_tracked_head(scored: Scored, replays: list[Replay], estimates: list[Esti
         np.nanquantile(lot_maxima(both[is_late == late], lot[is_late == late]), _HIGH_LOTS, axis=0)
         for late in np.unique(is_late)
     ]
-    return TrackedHead(u_slopes, width_slopes, headroom=max(1.0, *(float(a / b) for a, b in highs)))
+    return TrackedHead(
+        u_slopes, width_slopes, headroom=max(LEAST_HEADROOM, *(float(a / b) for a, b in highs))
+    )
 
 
 def _mean_loss(tracked: Floats, frozen: Floats) -> Loss:

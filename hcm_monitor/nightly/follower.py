@@ -11,7 +11,7 @@ from hcm_monitor.model.evidence import (
     places_of,
     scaled_errors,
     site_positions,
-    sound_rows,
+    sound_residuals,
     with_scores,
 )
 from hcm_monitor.model.model import Model
@@ -78,7 +78,7 @@ class Follower:
         for name, tracker in self.trackers.items():
             intervals = self.calibration.measurements[name].intervals
             known = MeasurementView(self.evidence, profile, name)
-            evidence = evidence_of(measured, known, intervals, sound_rows(known, self.model))
+            evidence = evidence_of(measured, known, intervals, sound_residuals(known, self.model, intervals))
             wafers = with_scores(asking, MeasurementView(table, profile, name), intervals)
             followed[name] = tracker.follow(wafers, evidence)
         return followed
