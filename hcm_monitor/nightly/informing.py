@@ -10,7 +10,7 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import FRESH
+from hcm_monitor.table.columns import FRESH, measured_columns
 
 _MOST_EVIDENCE = 50_000  # wafers of one run, so that its memory stays bounded
 _FEWEST_OF_LOT = 3
@@ -43,4 +43,8 @@ def all_evidence(
     table = table.with_columns(pl.col(FRESH).fill_null(True))
     if model.tracking:
         table = pl.concat([model.tracking.tail, table], how="diagonal")
-    return table.unique([*profile.columns.identity, "time"], keep="last", maintain_order=True)
+    identity = profile.columns.identity
+    table = table.unique([*identity, "time"], keep="last", maintain_order=True)
+    # A result with no date moves to a wafer's latest pass, and must not count for both.
+    result = pl.struct(*identity, *measured_columns(profile).values())
+    return table.filter(result.is_first_distinct())

@@ -158,12 +158,13 @@ def test_a_gauge_is_not_blamed_for_a_step_while_the_other_one_is_idle(score, wit
     assert moves(wafers, healthy)[where(LOT >= 16)].mean() == pytest.approx(10, abs=1)
 
 
-def test_a_gauges_offset_stays_out_of_the_predictions(score, with_gauges, healthy):
-    on_b = LOT % 3 == 0
+@pytest.mark.parametrize("on_b", [LOT % 3 == 0, pl.col("wafer_id") == "13"], ids=["by lot", "by wafer"])
+def test_a_gauges_offset_stays_out_of_the_predictions(score, with_gauges, healthy, on_b):
     gauge = pl.when(on_b).then(pl.lit("B")).otherwise(pl.lit("A"))
     readings = results(5 * (on_b & (LOT >= 9))).with_columns(gauge=gauge)
     wafers = score(readings, model=with_gauges).wafers()
     assert np.abs(moves(wafers, healthy).mean(1)).max() < 1
+    assert widening(wafers, healthy, LOT >= 9) < 1.2
 
 
 def test_a_new_product_leaves_the_others_intervals_alone(score, healthy):

@@ -61,15 +61,16 @@ class Differences:
 
 
 class Record:
-    """The differences between successive measured wafers of one context, which a shift hardly touches.
+    """The differences between successive wafers of one context and gauge, which a shift hardly touches.
 
     A neighbourhood is too small to prove that errors have grown by half. A long stretch of these can.
     """
 
     def __init__(self, measured: Places, rows: Ints) -> None:
         """`rows` are those that count, oldest first."""
-        rows = rows[np.lexsort((rows, *measured.contexts[rows].T))]
-        is_pair = (measured.contexts[rows[1:]] == measured.contexts[rows[:-1]]).all(1)
+        kinds = np.column_stack([measured.contexts, measured.gauge])
+        rows = rows[np.lexsort((rows, *kinds[rows].T))]
+        is_pair = (kinds[rows[1:]] == kinds[rows[:-1]]).all(1)
         order = rows[1:][is_pair].argsort()
         self._later = rows[1:][is_pair][order]
         self._earlier = rows[:-1][is_pair][order]
