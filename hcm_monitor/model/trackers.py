@@ -9,6 +9,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.method.tracking.covariance import usual_covariance
 from hcm_monitor.method.tracking.estimate import Band, Evidence, estimate
 from hcm_monitor.method.tracking.head import LEAST_HEADROOM, USUAL_SLOPES, TrackedHead, clues_of
+from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.method.tracking.patterns import band_patterns, modes_of
 from hcm_monitor.method.tracking.places import Places
 
@@ -41,8 +42,8 @@ class Tracker:
     rest: float  # the variance that lies in none of the bands
     head: TrackedHead
 
-    def follow(self, wafers: Places, evidence: Evidence) -> Followed:
-        found = estimate(self.bands, self.rest, wafers, evidence)
+    def follow(self, wafers: Places, evidence: Evidence, finder: Finder) -> Followed:
+        found = estimate(self.bands, self.rest, wafers, evidence, finder)
         clues = clues_of(found, wafers.noise)
         u_factor = clues.factor(self.head.u_slopes)
         return Followed(

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration, thresholds
+from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.model.evidence import (
     evidence_of,
     places_of,
@@ -74,13 +75,14 @@ class Follower:
         ids = ["lot", "wafer", "time", REGION, *context_columns(profile).values()]
         places = places_of(pl.concat([self.evidence.select(ids), table.select(ids)]), profile)
         measured, asking = map(places.take, np.split(np.arange(len(places)), [self.evidence.height]))
+        finder = Finder(asking)
         followed = {}
         for name, tracker in self.trackers.items():
             intervals = self.calibration.measurements[name].intervals
             known = MeasurementView(self.evidence, profile, name)
             evidence = evidence_of(measured, known, intervals, sound_residuals(known, self.model, intervals))
             wafers = with_scores(asking, MeasurementView(table, profile, name), intervals)
-            followed[name] = tracker.follow(wafers, evidence)
+            followed[name] = tracker.follow(wafers, evidence, finder)
         return followed
 
     def _issued(self, view: MeasurementView, followed: Followed) -> list[pl.Series]:

@@ -20,7 +20,10 @@ def frozen(request, tmp_path):
 
 
 def test_a_stored_model_scores_as_it_did_and_can_be_calibrated_again(frozen):
-    result = hcm_monitor.score(frozen / "night.parquet", model=frozen / "model", out=frozen / "again")
+    # Each example's run had a new history, which in format 1 changed no number.
+    is_format_1 = json.loads((frozen / "model/model.json").read_bytes())["format_version"] == 1
+    folders = {"model": frozen / "model", "history": None if is_format_1 else frozen / "new history"}
+    result = hcm_monitor.score(frozen / "night.parquet", out=frozen / "again", **folders)
     expected = pl.read_parquet(frozen / "run/wafers.parquet")
     assert_frame_equal(result.wafers().select(expected.columns), expected, rel_tol=1e-3, abs_tol=1e-4)
     assert hcm_monitor.calibrate(model=frozen / "model").calibration.lots == 6

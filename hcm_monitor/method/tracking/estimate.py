@@ -6,7 +6,7 @@ import numpy as np
 
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.tracking.covariance import Covariance
-from hcm_monitor.method.tracking.neighbourhoods import neighbourhoods
+from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.method.tracking.patterns import modes_of
 from hcm_monitor.method.tracking.places import Places
 from hcm_monitor.method.tracking.posterior import Posterior, posterior, scene_of
@@ -58,10 +58,8 @@ class Estimate:
     sureness: Floats  # that, in standard errors
 
 
-def estimate(
-    bands: list[Band], rest: float, wafers: Places, evidence: Evidence, until: Floats | None = None
-) -> Estimate:
-    """`rest` is the variance outside the bands. Each wafer sees the evidence up to its time in `until`."""
+def estimate(bands: list[Band], rest: float, wafers: Places, evidence: Evidence, finder: Finder) -> Estimate:
+    """`rest` is the variance outside the bands."""
     count = len(wafers)
     wafers = replace(wafers, gauge=np.zeros(count, dtype=np.intp))  # we predict the wafer, not its reading
     shift = np.zeros((count, evidence.errors.shape[1]))
@@ -71,9 +69,8 @@ def estimate(
     modes = [modes_of(band.patterns, evidence.errors) for band in bands]
     record = Record(evidence.places, np.flatnonzero(evidence.is_fresh))
     differences = [record.differences(band.covariance, own) for band, own in zip(bands, modes, strict=True)]
-    until = np.full(count, np.inf) if until is None else until
 
-    for near in neighbourhoods(wafers, evidence.places, until):
+    for near in finder.among(evidence.places):
         is_wafer = near.wafers >= 0
         rows = near.wafers[is_wafer]
         asking = wafers.take(np.where(is_wafer, near.wafers, near.wafers[:, :1]))
@@ -83,7 +80,7 @@ def estimate(
         weights = (
             neighbours_say(asking, neighbours, cases.is_read) * evidence.is_fresh[near.neighbours][:, None]
         )
-        stretch, stretch_weights = record.stretches(asking, until[near.wafers[:, 0]])
+        stretch, stretch_weights = record.stretches(asking, finder.until[near.wafers[:, 0]])
         own_case = np.nonzero(is_wafer)[0], cases.of_wafers[is_wafer]
         for at, band in enumerate(bands):
             errors = modes[at][near.neighbours]

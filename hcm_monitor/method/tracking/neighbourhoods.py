@@ -13,6 +13,7 @@ _MOST_OF_OWN_LOT = 32
 _MOST_OF_OTHER_LOTS = 32
 _MOST_OF_EACH_OTHER = 8  # or one fully measured lot would crowd out the rest
 _REACH = 400  # measured wafers, along the line or in one context
+_NEARLY_ALL = 0.9
 _MOST_DAYS = 90  # apart
 _GROUPS_AT_ONCE = 40  # their matrices fit in a processor's cache
 # Places in a queue by distance in time: all of the nearest, and then ever fewer.
@@ -31,9 +32,36 @@ class Neighbourhoods:
     def is_neighbour(self) -> Bools:
         return self.neighbours >= 0
 
+    def only(self, is_kept: Bools) -> "Neighbourhoods":
+        """Among those of the measured wafers that are kept."""
+        stays = self.is_neighbour & is_kept[self.neighbours]
+        rows = np.where(stays, is_kept.cumsum()[self.neighbours] - 1, -1)
+        return Neighbourhoods(self.wafers, np.take_along_axis(rows, (~stays).argsort(1, kind="stable"), 1))
 
-def neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[Neighbourhoods]:
-    """`measured` is oldest first. A wafer sees none of those that are later than its `until`."""
+
+class Finder:
+    """Of some wafers' neighbourhoods. A measurement that was taken on nearly all the wafers of an earlier
+    one, and on no others, makes do with what was found for that."""
+
+    def __init__(self, wafers: Places, until: Floats | None = None) -> None:
+        """A wafer sees no measured wafer that is later than its `until`."""
+        self.until = np.full(len(wafers), np.inf) if until is None else until
+        self._wafers = wafers
+        self._earlier: list[tuple[Ints, list[Neighbourhoods]]] = []
+
+    def among(self, measured: Places) -> list[Neighbourhoods]:
+        """`measured` is oldest first, with no wafer twice in a lot."""
+        codes = measured.wafer ^ measured.lot
+        for earlier_codes, found in self._earlier:
+            is_kept = np.isin(earlier_codes, codes)
+            if len(codes) >= _NEARLY_ALL * len(is_kept) and np.array_equal(earlier_codes[is_kept], codes):
+                return [each.only(is_kept) for each in found]
+        found = list(_neighbourhoods(self._wafers, measured, self.until))
+        self._earlier.append((codes, found))
+        return found
+
+
+def _neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[Neighbourhoods]:
     by_lot = _rows_by_value(measured.lot, np.arange(len(measured)))
     line = _spread_over_lots(by_lot)
     by_value = [_rows_by_value(column[line], line) for column in measured.contexts.T]

@@ -7,6 +7,7 @@ import numpy as np
 
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.tracking.estimate import Band, Estimate, Evidence, estimate
+from hcm_monitor.method.tracking.neighbourhoods import Finder
 
 _SHARES = (0.05, 0.2, 0.2, 0.7)  # of the wafers that are measured; a fifth is the commonest
 _LOTS = 60  # in each replay
@@ -23,7 +24,8 @@ class Replay:
 
     def run(self, bands: list[Band], rest: float, every: Evidence) -> Estimate:
         known = Evidence(every.places.take(self.known), every.errors[self.known], every.is_fresh[self.known])
-        return estimate(bands, rest, every.places.take(self.rows), known, self.until)
+        wafers = every.places.take(self.rows)
+        return estimate(bands, rest, wafers, known, Finder(wafers, self.until))
 
 
 @dataclass(frozen=True)
