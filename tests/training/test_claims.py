@@ -150,8 +150,8 @@ def test_a_constant_u_flags_nothing_and_its_pages_are_drawn(tmp_path):
     logs = table(*steady(300))
     result = train(logs.head(2600), tmp_path, steps=50)
     hcm_monitor.calibrate(model=result.model)
-    run = hcm_monitor.score(logs.tail(400).drop("y"), model=result.model, out=tmp_path / "run", capacity=5)
-    assert pl.read_parquet(result.model / "unseen.parquet")["u_y"].std() < 0.01 * run.wafers()["u_y"].mean()
+    run = hcm_monitor.score(logs.tail(400).drop("y0"), model=result.model, out=tmp_path / "run", capacity=5)
+    assert run.wafers()["u_y"].n_unique() == 1
     assert "uncertain:y" not in run.wafers()["reasons"].explode()
     assert not re.search(r"\bnan\b", run.report.read_text() + result.card.read_text(), re.IGNORECASE)
 

@@ -9,7 +9,7 @@ from hcm_monitor.method.tracking.covariance import Covariance
 from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.method.tracking.patterns import modes_of
 from hcm_monitor.method.tracking.places import Places
-from hcm_monitor.method.tracking.posterior import Posterior, posterior, scene_of
+from hcm_monitor.method.tracking.posterior import Posterior, Scene, posterior, scene_of
 from hcm_monitor.method.tracking.surprise import Record, lasting_growth, neighbours_say, of_neighbours
 
 _CLEAR = 3  # standard errors, from which a long stretch can overrule the neighbours on the errors' size
@@ -76,24 +76,17 @@ def estimate(bands: list[Band], rest: float, wafers: Places, evidence: Evidence,
         asking = wafers.take(np.where(is_wafer, near.wafers, near.wafers[:, :1]))
         neighbours = evidence.places.take(near.neighbours)
         scene = scene_of(asking, neighbours, is_wafer, near.is_neighbour)
-        cases = scene.cases
-        weights = (
-            neighbours_say(asking, neighbours, cases.is_read) * evidence.is_fresh[near.neighbours][:, None]
-        )
+        is_fresh = evidence.is_fresh[near.neighbours]
+        weights = neighbours_say(asking, neighbours, scene.cases.is_read) * is_fresh[:, None]
         stretch, stretch_weights = record.stretches(asking, finder.until[near.wafers[:, 0]])
-        own_case = np.nonzero(is_wafer)[0], cases.of_wafers[is_wafer]
+        own_case = np.nonzero(is_wafer)[0], scene.cases.of_wafers[is_wafer]
         for at, band in enumerate(bands):
-            errors = modes[at][near.neighbours]
-            found = posterior(band.covariance, scene, errors)
-            if band.without_network:
-                departures = errors + band.levels(neighbours)
-                alone = posterior(band.without_network, scene, departures)
-                alone = replace(alone, mean=alone.mean - band.levels(asking))
-                found = _blended(band.covariance, found, band.without_network, alone, asking)
+            found = _opinion(band, scene, modes[at][near.neighbours])
             shift[rows] += found.mean[is_wafer] @ band.patterns
             shared[at, rows] = found.variance[is_wafer]
             doubt[at, rows] = found.doubt[is_wafer]
             jump[at, rows] = found.jump[is_wafer]
+
             local = of_neighbours(found.misses, weights)
             variance = found.variance + band.covariance.own(asking)
             lasting = lasting_growth(differences[at], stretch, stretch_weights, variance)
@@ -116,6 +109,15 @@ def estimate(bands: list[Band], rest: float, wafers: Places, evidence: Evidence,
         surprise=np.log((shares * np.exp(2 * surprise)).sum(0) / inside) / 2,
         sureness=sureness.max(0),
     )
+
+
+def _opinion(band: Band, scene: Scene, errors: Floats) -> Posterior:
+    found = posterior(band.covariance, scene, errors)
+    if band.without_network is None:
+        return found
+    alone = posterior(band.without_network, scene, errors + band.levels(scene.neighbours))
+    alone = replace(alone, mean=alone.mean - band.levels(scene.wafers))
+    return _blended(band.covariance, found, band.without_network, alone, scene.wafers)
 
 
 def _blended(

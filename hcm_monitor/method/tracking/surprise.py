@@ -87,9 +87,8 @@ class Record:
         """For each group, the differences around it, and what each counts for: 0 if its own lot is in it."""
         measured = self._measured
         time = measured.time[self._later]
-        end = np.minimum(
-            time.searchsorted(wafers.time[:, 0]) + _STRETCH // 2, time.searchsorted(until, "right")
-        )
+        middle = time.searchsorted(wafers.time[:, 0], "right")
+        end = np.minimum(middle + _STRETCH // 2, time.searchsorted(until, "right"))
         places = end[:, None] - 1 - np.arange(min(_STRETCH, len(time)))
         counts = places >= 0
         places = places.clip(0)
