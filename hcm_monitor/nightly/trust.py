@@ -22,27 +22,32 @@ _LATEST = 20  # witnesses of a state that count
 _FEWEST_WAFERS = 5
 _FEWEST_LOTS = 2
 _MOST_MISPREDICTED = 0.2
+_LARGEST = 1e38  # that float32 holds
 _NEARER = 0.7  # of a wafer's novelty; a witness that is odd in some other way is further off than this
 
 
 def marks_of(encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault]) -> pl.Series:
-    """For each wafer, a list of the things about it that training never saw."""
-    marks = [pl.DataFrame(schema={"row": pl.Int64, "mark": pl.String})]
+    """For each wafer, a list of the things about it that training never saw: `what`, and its `size`."""
+    marks = []
 
-    def mark(rows: Ints, text: pl.Series | str) -> None:
-        marks.append(pl.DataFrame({"row": rows}).with_columns(mark=pl.lit(text)))
+    def mark(rows: Ints, what: pl.Series | str, size: Floats | None = None) -> None:
+        sizes = np.ones(len(rows)) if size is None else size
+        table = pl.DataFrame({"row": rows, "size": sizes.astype(np.float32)})
+        marks.append(table.with_columns(what=pl.lit(what)))
 
     for name, is_new in encoder.new_context(wafers).items():
         mark(np.flatnonzero(is_new), f"{name} is " + wafers.column(name).filter(is_new).fill_null(""))
     names = pl.Series(encoder.inputs)
     rows, inputs = np.nonzero(encoder.changed_constants(x))
-    mark(rows, names.gather(inputs) + " is " + pl.Series(x[rows, inputs], dtype=pl.Float32).cast(pl.String))
+    change = x[rows, inputs] - encoder.median[inputs]
+    direction = pl.Series(np.where(change > 0, " has risen", " has fallen"), dtype=pl.String)
+    mark(rows, names.gather(inputs) + direction, np.abs(change).clip(max=_LARGEST))
     rows, inputs = np.nonzero(encoder.new_gaps(x))
     mark(rows, names.gather(inputs) + " is blank")
     for fault in sensor_faults:
         mark(np.flatnonzero(fault.applies_to(wafers)), f"{fault.input}: {fault.trouble}")
 
-    lists = pl.concat(marks).group_by("row").agg(pl.col("mark").unique().sort())
+    lists = pl.concat(marks).unique().sort("what").group_by("row").agg(mark=pl.struct("what", "size"))
     every_row = pl.DataFrame({"row": np.arange(len(wafers))})
     return every_row.join(lists, "row", how="left", maintain_order="left")["mark"].fill_null([])
 
@@ -51,7 +56,7 @@ def marks_of(encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[Se
 class Witnesses:
     """Measured wafers that were unfamiliar when they were predicted, newest first."""
 
-    marks: list[frozenset[str]]
+    marks: list[dict[str, float]]  # the size of each
     states: Floats  # (witnesses, inputs)
     lot: Ints
     is_measured: Bools  # (measurements that a gauge gives, witnesses)
@@ -60,16 +65,19 @@ class Witnesses:
 
     def vouch_for(self, marks: pl.Series, z: Floats, novelty: Novelty, limit: float) -> Bools:
         """Which of some unfamiliar wafers have been shown to be fine in each way in which they are so."""
-        names = marks.explode().drop_nulls().unique()
-        has_mark = np.array([[name in each for each in self.marks] for name in names], dtype=bool)
-        doubted = names.filter(~self._vouch(has_mark.reshape(len(names), len(self.marks))))
-        vouched = marks.list.set_intersection(doubted.to_list()).list.len().to_numpy() == 0
+        each = pl.DataFrame({"mark": marks}).with_row_index().explode("mark").drop_nulls().unnest("mark")
+        kinds = each.select("what", "size").unique()
+        # A constant that has moved further speaks for every value on the way there.
+        is_alike = [[own.get(what, 0) >= size for own in self.marks] for what, size in kinds.iter_rows()]
+        is_shown = self._vouch(np.array(is_alike, dtype=bool).reshape(kinds.height, len(self.marks)))
+        vouched = np.ones(len(marks), dtype=bool)
+        vouched[each.join(kinds.filter(~is_shown), ["what", "size"])["index"].to_numpy()] = False
 
         index = novelty.index(z)
         novel = vouched & (index > limit)
         reach = np.minimum(limit, _NEARER * index[novel])
         vouched[novel] = self._vouch(novelty.between(z[novel], self.states) <= reach[:, None])
-        return np.asarray(vouched)
+        return vouched
 
     def _vouch(self, is_alike: Bools) -> Bools:
         """`is_alike` is (states, witnesses). Every measurement must speak for a state."""
@@ -94,7 +102,7 @@ def witnesses_in(measured: pl.DataFrame, profile: Profile, targets: dict[str, Ta
     codes = judge(rows, profile, targets).select(reason_codes()).to_series()
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     return Witnesses(
-        marks=[frozenset(each) for each in rows[MARKS].to_list()],
+        marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],
         states=np.array(rows[STATE].to_list()),
         lot=lot_codes(rows),
         is_measured=np.array([rows.select(columns.is_measured).to_series() for columns in gauged]),

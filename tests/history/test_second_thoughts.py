@@ -103,6 +103,14 @@ def test_a_state_that_measures_fine_is_trusted_and_a_further_change_is_not(fab, 
         assert unfamiliar_share(fab, night, [NEW_STATES["a new tool"], further]) == 1
 
 
+def test_trust_in_a_constants_new_value_covers_those_on_the_way_to_it_and_no_others(fab):
+    constant = pl.col("dsp_coolant_setpoint")
+    unfamiliar_share(fab, 0, constant + 1)
+    assert unfamiliar_share(fab, 1, constant + 0.5, is_measured=False) < 0.1
+    assert unfamiliar_share(fab, 2, constant + 1.2, is_measured=False) == 1
+    assert unfamiliar_share(fab, 3, constant - 0.5, is_measured=False) == 1
+
+
 @pytest.mark.parametrize(("shift", "is_measured"), [(0, False), (5, True)])
 def test_a_state_that_is_unmeasured_or_out_of_spec_earns_no_trust(fab, shift, is_measured):
     for night in range(3):
