@@ -22,14 +22,19 @@ DELAYS = {"same night": 0, "next night": 1}
 IDS = ["lot", "wafer"]
 
 
-def train(stream, model, seed):
+def profile_of(stream, **settings):
     context = [name for name in stream.rows.columns if name == "context"]
-    profile = {
+    return {
         "columns": {"lot": "lot", "wafer": "wafer", "time": "time", "context": context},
         "inputs": ["x_*"],
-        "measurements": {"y": {"columns": stream.targets}},
+        "measurements": {"y": {"columns": stream.targets, **settings}},
     }
-    hcm_monitor.train(stream.rows.filter(stream.night < 0), profile=profile, model=model, seed=seed)
+
+
+def train(stream, model, seed):
+    hcm_monitor.train(
+        stream.rows.filter(stream.night < 0), profile=profile_of(stream), model=model, seed=seed
+    )
     hcm_monitor.calibrate(model=model)
 
 

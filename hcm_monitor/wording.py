@@ -32,3 +32,22 @@ def but_blind(blind_spots: int) -> str:
 def lots_needing_review(flagged: int, lots: int) -> str:
     verb = "needs" if flagged == 1 else "need"
     return f"{flagged:,} of {counted(lots, 'lot')} {verb} review"
+
+
+def after_holds(held_lots: int | None, verdict: str) -> str:
+    """The lots to hold come before anything else."""
+    return f"Hold {counted(held_lots, 'lot')}. {verdict}" if held_lots else verdict
+
+
+def chance(risk: float) -> str:
+    """Of a prediction, which is never certain."""
+    if risk < 0.001:
+        return "under 0.1%"
+    return "over 99%" if risk > 0.99 else percent(risk)
+
+
+def expected(wafers: float | None) -> str:
+    """A sum of risks."""
+    if wafers is None:
+        return "-"
+    return "under 0.1" if wafers < 0.1 else f"{wafers:,.{1 if wafers < 100 else 0}f}"

@@ -50,3 +50,8 @@ measurements:
       si_etch_x76_y38: [76, 38], si_etch_x76_y57: [76, 57], si_etch_x95_y-19: [95, -19],
       si_etch_x95_y0: [95, 0], si_etch_x95_y19: [95, 19],
     }
+    zones:  # the data set states no spec
+      edge: {radius: {lower: 80}}
+      centre: {radius: {upper: 40}}
+  roll_off: {difference_of: [si_etch.edge, si_etch.centre]}
+  uniformity: {std_of: si_etch}

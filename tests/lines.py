@@ -11,8 +11,18 @@ TARGETS = [*SITE_NAMES, "bow", "warp"]
 IDS = ["lot_id", "wafer_id"]
 
 
-def quick_profile(only=None, **training):
+def lenient_profile():
+    """The sample's, with no zones, and with specs that no healthy wafer comes near."""
     profile = yaml.safe_load(PROFILE.read_text(encoding="utf-8"))
+    found = profile["measurements"]
+    del found["thickness"]["zones"], found["roll_off"]
+    found["thickness"]["spec"] = {"lower": 772, "upper": 778}
+    found["ttv"]["spec"] = {"upper": 2}
+    return profile
+
+
+def quick_profile(only=None, **training):
+    profile = lenient_profile()
     if only:
         profile["measurements"] = {name: profile["measurements"][name] for name in only}
     return profile | {"training": {"steps": 100} | training}

@@ -16,6 +16,7 @@ from hcm_monitor.drafting.outlining import outline
 from hcm_monitor.drafting.rendering import as_patterns, render
 from hcm_monitor.drafting.sampling import sample_tables, sources_to_sample
 from hcm_monitor.drafting.screening import screen_inputs
+from hcm_monitor.drafting.zoning import suggested_zones
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.files.clutter import BLANK_ROW
@@ -103,7 +104,7 @@ def init(
             progress=progress,
         ) as read:
             screen_inputs(draft, _wafers_to_screen(read), read.profile)
-    text = render(draft, _profile_name(logs, path))
+    text = render(draft, _profile_name(logs, path), suggested_zones(read.profile))
     profile = parse_profile(text) if draft.inputs else None
     if path:
         _write(path, text)

@@ -16,9 +16,9 @@ from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.replay import catches
-from hcm_monitor.replay.backtest import Backtest, TrainedOn, save_backtest
-from hcm_monitor.replay.days import Sampling, replay, split_by_time
+from hcm_monitor.replay.backtest import Backtest, save_backtest
+from hcm_monitor.replay.days import Sampling, split_by_time
+from hcm_monitor.replay.procedure import run_backtest
 from hcm_monitor.reporting import write_backtest
 from hcm_monitor.sample.line import write_sample
 from hcm_monitor.storage.documents import from_json, to_json, write_json
@@ -105,8 +105,8 @@ def backtest(
     """Train on the earlier lots, and replay the rest with a measurement budget and a delay."""
     folder = Path(out)
     sampling = Sampling(measure_share, parse_duration(delay))
-    if not isinstance(sampling.delay, timedelta):
-        raise UsageError(f"{delay!r} is not a delay.", "Write it like 12h or 2d.")
+    if not isinstance(sampling.delay, timedelta) or sampling.delay < timedelta(0):
+        raise UsageError(f"{delay!r} is not a delay.", "Write it like 12h or 2d, or 0 for the same night.")
     if not (0 < train_share < 1 and 0 <= measure_share <= 1):
         raise UsageError("--train-share and --measure-share must lie between 0 and 1.")
     stated = _expecting(sampling, load_profile(profile))
@@ -125,23 +125,14 @@ def backtest(
         trained = train_on(past, draft / "model", device=device, overwrite=False, progress=progress)
         calibration = calibrate(model=trained.model).calibration
         night = Night(saved=load_model(trained.model), calibration=calibration)
-        replayed = replay(night, later, account=account, sampling=sampling, folder=draft, progress=progress)
-
-        table = catches.replayed_table(draft, later, settings)
-        shares = sorted({*catches.SHARES, measure_share})
-        result = Backtest(
-            wafers=table.height,
-            lots=table["lot"].n_unique(),
-            measured_share=replayed.asked.height / table.height,
-            shares=shares,
-            curves=catches.curves(table, replayed.asked, calibration.profile, shares),
-            measurements=catches.accuracies(table, calibration.profile, night.saved.model.targets),
+        result = run_backtest(
+            night,
+            later,
+            account=account,
+            sampling=sampling,
             train_share=train_share,
-            measure_share=measure_share,
-            delay_hours=sampling.delay / timedelta(hours=1),
-            trained_on=TrainedOn(trained.wafers, trained.lots),
-            nights=replayed.nights,
-            calibration=calibration,
+            folder=draft,
+            progress=progress,
         )
         save_backtest(draft, result)
         write_backtest(draft)
@@ -151,5 +142,5 @@ def backtest(
 def _expecting(sampling: Sampling, profile: Profile) -> Profile:
     """A profile whose tracked error is quoted for the metrology which the replay will get."""
     plain = profile.model_dump()
-    plain["earlier_metrology"] = {"delay": max(sampling.delay, timedelta(days=1)), "share": sampling.share}
+    plain["earlier_metrology"] = {"delay": sampling.wait, "share": sampling.share}
     return load_profile(plain)

@@ -5,7 +5,7 @@ import difflib
 import numpy as np
 import polars as pl
 
-from hcm_monitor.profile import ByContext, Profile, fold
+from hcm_monitor.profile import Profile, fold
 from hcm_monitor.table.limits import deciding_column
 from hcm_monitor.table.views import MeasurementView
 
@@ -22,14 +22,24 @@ def tolerance_notes(views: list[MeasurementView]) -> list[str]:
     return notes
 
 
+def reject_notes(views: list[MeasurementView]) -> list[str]:
+    """One for each class whose spec rejects a label that no wafer has."""
+    notes = []
+    for view in [view for view in views if view.kind.is_class]:
+        seen = view.measured_class.drop_nulls().unique().sort().to_list()
+        rejected = dict.fromkeys(label for limits in view.settings.all_limits for label in limits.reject)
+        unmatched = [_with_nearest(label, seen) for label in rejected if fold(label) not in map(fold, seen)]
+        if unmatched:
+            text = f"The spec of {view.name} rejects a class that no calibration wafer has"
+            notes.append(f"{text}: {', '.join(unmatched)}. Only a measurement can find it.")
+    return notes
+
+
 def unmatched_context_notes(table: pl.DataFrame, profile: Profile) -> list[str]:
     """One for each spec or tolerance that is keyed by a context value which no wafer has."""
     notes = []
     for name, measurement in profile.measurements.items():
-        settings: dict[str, object] = {"spec": measurement.spec, "tolerance": measurement.tolerance}
-        for key, setting in settings.items():
-            if not isinstance(setting, ByContext):
-                continue
+        for key, setting in measurement.by_context.items():
             seen = table[deciding_column(setting.by, profile)].drop_nulls().unique().sort().to_list()
             unmatched = [_with_nearest(value, seen) for value in setting.values if value not in seen]
             if unmatched:

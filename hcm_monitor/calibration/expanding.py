@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.column_roles import measurement_columns, origin_columns, range_measurements
+from hcm_monitor.logs.column_roles import derived_measurements, measurement_columns, origin_columns
 from hcm_monitor.logs.names import matches, natural_order, some
-from hcm_monitor.profile import ByContext, ColumnOrigin, Measurement, Profile, fold
+from hcm_monitor.profile import ColumnOrigin, Profile, fold
 
 
 def expand_like(trained: Profile, given: Profile) -> Profile:
@@ -15,7 +15,7 @@ def expand_like(trained: Profile, given: Profile) -> Profile:
     """
     used = [*origin_columns(trained), *trained.inputs, *measurement_columns(trained)]
     known = {fold(column): column for column in used}
-    reserved = {fold(name) for name in (*given.labels(), *range_measurements(given))}
+    reserved = {fold(name) for name in (*given.labels(), *derived_measurements(given))}
     named = {fold(name) for name in (*measurement_columns(given), *given.inputs, *origin_columns(given))}
     targets = {
         name: _expand(measurement.columns, known, reserved | named)
@@ -30,7 +30,7 @@ def expand_like(trained: Profile, given: Profile) -> Profile:
             origins = _expand(stated.origin.column, known, taken)
             sites = trained.measurements[name].columns
             update["origin"] = ColumnOrigin(column=_in_order_of(sites, targets[name], origins))
-        measurements[name] = stated.model_copy(update=update | _with_trained_context(stated, trained))
+        measurements[name] = stated.model_copy(update=update).with_context_spelt_as(trained.columns.context)
     inputs = _expand(given.inputs, known, taken)
     return given.model_copy(update={"inputs": inputs, "measurements": measurements})
 
@@ -54,16 +54,6 @@ def _in_order_of(sites: Sequence[str], targets: Sequence[str], origins: tuple[st
         return origins
     origin_of = dict(zip(targets, origins, strict=True))
     return tuple(origin_of[site] for site in sites)
-
-
-def _with_trained_context(stated: Measurement, trained: Profile) -> dict[str, object]:
-    """The spec and tolerance that go by a context column, with its trained spelling."""
-    spelling = {fold(column): column for column in trained.columns.context}
-    update: dict[str, object] = {}
-    for key, setting in {"spec": stated.spec, "tolerance": stated.tolerance}.items():
-        if isinstance(setting, ByContext):
-            update[key] = setting.model_copy(update={"by": spelling.get(fold(setting.by), setting.by)})
-    return update
 
 
 def placed_sites(trained: Profile, given: Profile, name: str) -> dict[str, tuple[float, float]]:

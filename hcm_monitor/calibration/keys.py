@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from hcm_monitor.profile import Profile, fold
+from hcm_monitor.profile.measurement import DERIVATIONS
 
 Key = tuple[str, ...]  # such as ("measurements", "bow", "spec")
 
@@ -34,6 +35,7 @@ RULES = {
     "measurements.spec": Rule.TAKEN,
     "measurements.tolerance": Rule.TAKEN,
     "measurements.sites": Rule.TAKEN,
+    "measurements.zones": Rule.TAKEN,
     "inputs": Rule.FIXED,
     "derived": Rule.FIXED,
     "traces": Rule.FIXED,
@@ -44,7 +46,7 @@ RULES = {
     "columns.context": Rule.FIXED,
     "measurements.columns": Rule.FIXED,
     "measurements.kind": Rule.FIXED,
-    "measurements.range_of": Rule.FIXED,
+    **{f"measurements.{key}": Rule.FIXED for key in DERIVATIONS},
     "measurements.origin": Rule.FIXED,
     "earlier_metrology.delay": Rule.NOTED,
     "earlier_metrology.share": Rule.NOTED,
@@ -117,5 +119,5 @@ def _meaning(key: Key, value: Any) -> Any:
 
 
 def _is_ordered(key: Key) -> bool:
-    """A wafer's id is joined in the order of its columns, and origins go with the sites in theirs."""
-    return key == ("columns", "wafer") or key[-2:] == ("origin", "column")
+    """A wafer's id is joined in the order of its columns, origins go with the sites, and a sign matters."""
+    return key == ("columns", "wafer") or key[-2:] == ("origin", "column") or key[-1] == "difference_of"

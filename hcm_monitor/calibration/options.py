@@ -1,15 +1,17 @@
 """The profile that a calibration follows: the model's own, changed by `--profile` and the other options."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from hcm_monitor.calibration.expanding import expand_like, placed_sites
 from hcm_monitor.calibration.keys import Rule, first_difference, settings_of
 from hcm_monitor.calibration.record import calibration_path, load_calibration
 from hcm_monitor.errors import HcmError, UsageError
-from hcm_monitor.logs.column_roles import origin_columns
+from hcm_monitor.logs.column_roles import derived_measurements, origin_columns
+from hcm_monitor.logs.geometry import figure_of, with_geometry
 from hcm_monitor.logs.names import some, suggest
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile, fold
@@ -32,7 +34,9 @@ def base_profile(saved: SavedModel, given: Profile | None) -> BaseProfile:
         _check_named_columns(trained, given)
         expanded = expand_like(trained, given)
         notes = _check_fixed_keys(saved, expanded)
-        return BaseProfile(_with_taken_keys(trained, expanded), notes)
+        profile = with_geometry(_with_taken_keys(trained, expanded))
+        _check_figures(trained, profile)
+        return BaseProfile(profile, notes)
     if not calibration_path(saved).exists():
         return BaseProfile(trained, notes=[])
     earlier = load_calibration(saved)
@@ -83,6 +87,19 @@ def _check_fixed_keys(saved: SavedModel, given: Profile) -> list[str]:
             raise HcmError(text, "To change it, train again. Otherwise put it back as model.json has it.")
         notes.append(f"{text} That has no effect until you train again.")
     return notes
+
+
+def _check_figures(trained: Profile, given: Profile) -> None:
+    """Zones and coordinates may change, but not the meaning of a figure that was learned."""
+    for name in derived_measurements(trained):
+        before = figure_of(trained, name)
+        now = figure_of(given, name)
+        pairs = zip(astuple(before.formula), astuple(now.formula), strict=True)
+        if before.sites != now.sites or not all(np.array_equal(*pair) for pair in pairs):
+            cause = f"measurements.{name} would be made from other sites or coordinates than in training."
+            raise HcmError(
+                cause, "To change them, train again. Otherwise put them back as model.json has them."
+            )
 
 
 def _how(trained: object, given: object) -> str:

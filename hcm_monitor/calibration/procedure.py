@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
-from hcm_monitor.calibration.cautions import tolerance_notes, unmatched_context_notes
+from hcm_monitor.calibration.cautions import reject_notes, tolerance_notes, unmatched_context_notes
+from hcm_monitor.calibration.odds import fit_odds
 from hcm_monitor.calibration.promise import keep_promise
 from hcm_monitor.calibration.record import Calibration, Effect, MeasurementLimits, Points, Source, thresholds
 from hcm_monitor.errors import HcmError, UsageError
@@ -55,6 +56,7 @@ def calibrate_table(
     lots = table["lot"].n_unique()
     doubted_lots = table["lot"].filter(doubted).n_unique()
     per_lot = profile.calibration.per == "lot"
+    limits = {view.name: _limits(view, promise.limits.get(view.columns.u), doubted) for view in views}
     return Calibration(
         weights_hash=weights_hash,
         calibrated_at=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -65,14 +67,13 @@ def calibrate_table(
         wafers=table.height,
         percentile=promise.percentile,
         novelty_limit=promise.limits["novelty"],
-        measurements={
-            view.name: _limits(view, promise.limits.get(view.columns.u), doubted) for view in views
-        },
+        measurements=limits,
         chance_rate=1 - promise.percentile / 100 if per_lot else doubted_lots / lots,
         flagged_lots=doubted_lots,
         setting_lots=promise.setting_lots,
         excluded_lots=list(excluded_lots),
-        notes=promise.notes + tolerance_notes(views) + notes,
+        notes=promise.notes + tolerance_notes(views) + reject_notes(views) + notes,
+        odds=fit_odds(table, profile, {name: own.intervals for name, own in limits.items()}),
     )
 
 

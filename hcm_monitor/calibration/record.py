@@ -1,13 +1,14 @@
 """What `calibrate` decides, and calibration.json. The fields' names are the file's keys, and are public."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from typing_extensions import TypedDict
 
+from hcm_monitor.calibration.odds import Odds, fit_odds
 from hcm_monitor.errors import HcmError
 from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import Intervals
@@ -81,6 +82,7 @@ class Calibration:
     setting_lots: list[SettingLot]
     excluded_lots: list[str]
     notes: list[str]
+    odds: Odds | None = field(default=None, repr=False)  # large, so not in summaries
 
     @property
     def warnings(self) -> list[str]:
@@ -122,4 +124,7 @@ def load_calibration(saved: SavedModel) -> Calibration:
         raise HcmError("This calibration belongs to other weights.", remedy, path)
     if not set(calibration.measurements) == set(calibration.profile.measurements) == set(saved.model.targets):
         raise HcmError("This file is damaged.", remedy, path)
+    if calibration.odds is None:  # format 1 kept none
+        intervals = {name: limits.intervals for name, limits in calibration.measurements.items()}
+        return replace(calibration, odds=fit_odds(saved.unseen(), calibration.profile, intervals))
     return calibration

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,16 @@ from hcm_monitor.cli.terminal import Printout, table
 from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.table.kinds import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.reasons import in_words, worst_first
-from hcm_monitor.wording import amount, but_blind, coefficient, counted, lots_needing_review, percent
+from hcm_monitor.wording import (
+    after_holds,
+    amount,
+    but_blind,
+    coefficient,
+    counted,
+    expected,
+    lots_needing_review,
+    percent,
+)
 
 if TYPE_CHECKING:
     from hcm_monitor.calibration.record import Calibration, MeasurementLimits
@@ -56,6 +65,12 @@ def _quality_table(rows: list[list[str]]) -> Printout:
     ]
 
 
+def _verdicts(quality: Mapping[str, Quality]) -> Printout:
+    for name, found in quality.items():
+        if found.verdict:
+            yield f"{name}: {found.verdict.words}. {found.verdict.why}"
+
+
 def show_train(result: api.TrainResult) -> Printout:
     yield f"Trained on {counted(result.wafers, 'wafer')} in {counted(result.lots, 'lot')} ({result.device})."
     rows = []
@@ -63,6 +78,7 @@ def show_train(result: api.TrainResult) -> Printout:
         kind = CLASS if name in result.classes else NUMBER
         rows.append(_quality_row(name, quality, kind, result.units[name]))
     yield from _quality_table(rows)
+    yield from _verdicts(result.quality)
     for quality in result.quality.values():
         yield from _marked("Warning", quality.warnings)
     if result.wild:
@@ -87,6 +103,7 @@ def show_calibrate(result: api.CalibrateResult) -> Printout:
         for name, measurement in calibration.profile.measurements.items()
     ]
     yield from _quality_table(rows)
+    yield from _verdicts({name: limits.quality for name, limits in calibration.measurements.items()})
     yield from _marked("Warning", calibration.warnings)
     yield from _thresholds(calibration)
     advice = "If one of these was a known excursion, leave it out with --exclude-lot."
@@ -129,14 +146,16 @@ def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> 
 def show_score(result: api.ScoreResult) -> Printout:
     summary = result.record
     has_wafers = summary.outcome != "empty"
-    yield _verdict(summary)
+    yield after_holds(summary.counts.held_lots, _verdict(summary))
     if summary.counts.flagged_lots:
         yield from _flagged_lots(result, summary.counts.flagged_lots)
     yield from _marked("Blind spot", [spot.text for spot in summary.blind_spots])
     if has_wafers or summary.counts.measured or summary.counts.waiting:
         yield _wafer_counts(summary.counts)
-    if has_wafers:
-        yield from _marked("Warning", summary.calibration.warnings)
+    if summary.risk and (has_wafers or summary.counts.measured):
+        yield from summary.risk.lines
+    if has_wafers or summary.counts.measured:
+        yield from _marked("Warning", summary.warnings)
     if has_wafers and summary.unchecked:
         yield f"Not checked against a spec: {', '.join(summary.unchecked)}"
     if has_wafers or summary.health.findings:
@@ -169,14 +188,16 @@ def _flagged_lots(result: api.ScoreResult, count: int) -> Printout:
     rows = []
     for lot in result.lots().filter(status="flagged").head(_MOST_ROWS).iter_rows(named=True):
         wafers = f"{lot['flagged_wafers'] + lot['unscored_wafers']} of {lot['wafers']}"
-        rows.append([lot["lot"], wafers, _worst_reasons(lot["reasons"])])
-    yield table(["lot", "wafers", "why"], rows)
+        why = _worst_reasons(lot["reasons"], lot["out_as_measured"])
+        rows.append([lot["lot"], lot["action"], wafers, expected(lot["expected_out"]), why])
+    yield table(["lot", "action", "flagged", "expected out", "why"], rows)
     if count > _MOST_ROWS:
         yield "  The rest are in flagged_lots.csv."
 
 
-def _worst_reasons(labels: list[str]) -> str:
-    words = [in_words(label) for label in worst_first(labels)[:_MOST_REASONS]]
+def _worst_reasons(labels: list[str], out_as_measured: list[str]) -> str:
+    worst = worst_first(labels, out_as_measured)[:_MOST_REASONS]
+    words = [in_words(label, out_as_measured) for label in worst]
     if len(labels) > _MOST_REASONS:
         words.append(f"{len(labels) - _MOST_REASONS} more")
     return "; ".join(words)
@@ -218,20 +239,27 @@ def show_demo(result: api.DemoResult) -> Printout:
 
 
 def show_backtest(result: api.BacktestResult) -> Printout:
+    from hcm_monitor.replay.answer import answer_of, share_in_words
+
     backtest = result.record
-    share = percent(backtest.measured_share)
     size = f"{counted(backtest.wafers, 'wafer')} over {counted(len(backtest.nights), 'night')}"
-    yield f"Replayed {size}, measuring {share} of them."
+    yield f"Replayed {size}, measuring {percent(backtest.measured_share)} of them."
+    if escapes := backtest.escapes:
+        answer = answer_of(escapes, backtest.measure_share)
+        yield from filter(None, [answer.proviso, answer.sentence])
+        rows = [
+            [share_in_words(row.share), f"{row.ours:,}", f"{row.random:,.1f}", f"{row.fixed_slots:,}"]
+            for row in escapes.rows
+        ]
+        yield table(["measured", "escape with our choice", "at random", "with fixed slots"], rows)
     rows = []
-    for curve in backtest.curves:
-        fixed_slots = percent(backtest.caught_by_fixed_slots(curve))
-        rows.append([curve.label, f"{curve.events:,}", percent(curve.caught), share, fixed_slots])
-    yield table(["to catch", "wafers", "our choice", "at random", "fixed slots"], rows)
-    covered = [
-        f"{name} {percent(accuracy.coverage)}"
-        for name, accuracy in backtest.measurements.items()
-        if accuracy.coverage is not None
-    ]
-    if covered:
-        yield f"Intervals covered: {', '.join(covered)}"
+    for name, accuracy in backtest.measurements.items():
+        measurement = backtest.calibration.profile.measurements[name]
+        errors = [
+            kind_of(measurement).error_in_words(each, measurement.unit)
+            for each in (accuracy.error, accuracy.ewma_error)
+        ]
+        rows.append([name, *errors, percent(accuracy.coverage)])
+    yield table(["measurement", "our error", "EWMA's error", "intervals covered"], rows)
+    yield "  EWMA: a moving average of the same share of measurements, with no model."
     yield f"Next: open {result.report}"

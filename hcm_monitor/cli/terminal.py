@@ -61,7 +61,7 @@ def say_json(result: object) -> None:
 
 def _plain(value: object) -> object:
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
     if hasattr(value, "model_dump"):  # a profile
         return value.model_dump(mode="json")
     return str(value)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from hcm_monitor.drafting.draft import Draft, MeasurementSection
+from hcm_monitor.drafting.zoning import Zones
 from hcm_monitor.logs.names import is_pattern, matches, some
 
 LINE_WIDTH = 100
@@ -31,7 +32,7 @@ _SECTION_COMMENTS = {
 _END_OF_PREFIX = r"[_ ]|^[A-Za-z]+(?=\d)"  # after `thk_` in thk_01, and after `s` in s1
 
 
-def render(draft: Draft, name: str) -> str:
+def render(draft: Draft, name: str, zones: Mapping[str, Zones]) -> str:
     lines = ["# Drafted by `hcm-monitor init`. docs/profile.md lists every key."]
     for note in draft.notes:
         lines += _comment(note)
@@ -51,6 +52,8 @@ def render(draft: Draft, name: str) -> str:
         lines.append(f"  {_quoted(measurement_name)}:")
         lines += _entries(measurement, indent="    ")
         lines += _keys_to_fill_in(measurement)
+        if measurement_name in zones:
+            lines += _zones_and_figures(measurement_name, zones[measurement_name])
 
     for section_name, section in draft.optional_sections().items():
         lines += ["", f"# {_SECTION_COMMENTS[section_name]}", f"{section_name}:"]
@@ -120,11 +123,24 @@ def _inputs(draft: Draft) -> Iterator[str]:
 
 def _keys_to_fill_in(measurement: MeasurementSection) -> Iterator[str]:
     if measurement.get("kind") == "class":
+        yield "    # spec: {reject: [...]}  # the classes that are out of spec"
         return
     if "unit" not in measurement:
         yield "    # unit: µm"
     yield "    # spec: {lower: ..., upper: ...}  # applies to every site"
     yield "    # tolerance: ...  # the largest acceptable expected error"
+
+
+def _zones_and_figures(name: str, zones: Zones) -> Iterator[str]:
+    yield "    # zones:  # by mm from the centre; each can have a spec of its own"
+    for line in _entries(zones, indent="  "):
+        yield f"    # {line}"
+    figures = {
+        f"{name}_range": {"range_of": name},
+        f"{name}_roll_off": {"difference_of": [f"{name}.{zone}" for zone in zones]},
+    }
+    for figure, formula in figures.items():
+        yield f"  # {_quoted(figure)}: {_inline(formula)}"
 
 
 def _comment(text: str) -> list[str]:

@@ -50,6 +50,7 @@ VERDICTS = pl.Schema(
         "reasons": pl.List(pl.String),
         "severity": pl.Float64(),
         "updated": pl.Boolean(),
+        "risk": pl.Float64(),
         "run": pl.Int64(),
     }
 )

@@ -25,7 +25,7 @@ class ColumnRoles:
         self.numbers = Selection(numbers)
         self.text = Selection(text)
         self.labels = {fold(name) for name in profile.labels()}
-        self._ranges = {fold(name) for name in range_measurements(profile)}
+        self._derived = {fold(name) for name in derived_measurements(profile)}
         self._wafer_ids = _stored_wafer_ids(profile)
         self._raw_readings = Selection(_raw_readings(profile, metrology))
         self._own_names = {fold(other): name for name, others in profile.aliases.items() for other in others}
@@ -46,7 +46,7 @@ class ColumnRoles:
         return not any(name in process and name not in results for name in header if name.strip())
 
     def is_number(self, name: str) -> bool:
-        if fold(name) in self.labels or fold(name) in self._ranges:
+        if fold(name) in self.labels or fold(name) in self._derived:
             return False
         return name in self.numbers and name not in self.text
 
@@ -107,9 +107,9 @@ def origin_columns(profile: Profile) -> list[str]:
     return columns
 
 
-def range_measurements(profile: Profile) -> list[str]:
+def derived_measurements(profile: Profile) -> list[str]:
     """These are computed from another measurement's sites, and never read from a column."""
-    return [name for name, measurement in profile.measurements.items() if measurement.range_of]
+    return [name for name, measurement in profile.measurements.items() if measurement.derivation]
 
 
 def measurement_columns(profile: Profile) -> list[str]:

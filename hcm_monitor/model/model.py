@@ -1,15 +1,18 @@
 """A trained model: wafers in, predictions and u out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.geometry import Figure, figure_of
 from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.baseline import Baseline
+from hcm_monitor.model.derived import Derivation, Sites
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.habits import Habits
@@ -47,6 +50,15 @@ class Model:
     habits: Habits | None  # format 1 did not record them
     tracking: Tracking | None = None  # nor learn this
     earlier: EarlierInputs | None = None  # only format 1 has such inputs
+    derivations: dict[str, Derivation] = field(default_factory=dict)  # of the measurements that have no head
+
+    @cached_property
+    def figures(self) -> dict[str, Figure]:
+        return {name: figure_of(self.profile, name) for name in self.derivations}
+
+    def head_behind(self, name: str) -> str:
+        """The measurement whose head gives this one its u."""
+        return self.figures[name].sources[0] if name in self.figures else name
 
     def known_from(self, wafers: Wafers) -> pl.DataFrame:
         """These wafers' measurements, for `knowing`."""
@@ -85,10 +97,19 @@ class Model:
         for block in self.blocks(wafers, x):
             if self.tracking:
                 regions[block.rows] = block.features @ self.tracking.directions
-            for name, scores in self.network(block.features, block.given_origins).items():
-                target = self.targets[name]
-                pieces[name].append(in_units(scores, target.centre(block.levels), target.scale))
+            for name, scores in self.scores_of(block).items():
+                pieces[name].append(scores)
         return Predicted({name: _joined(scores) for name, scores in pieces.items()}, regions)
+
+    def scores_of(self, block: Block) -> dict[str, Scores]:
+        """In each measurement's unit."""
+        scores = {}
+        for name, scaled in self.network(block.features, block.given_origins).items():
+            target = self.targets[name]
+            scores[name] = in_units(scaled, target.centre(block.levels), target.scale)
+        for name, figure in self.figures.items():
+            scores[name] = self.derivations[name](figure, Sites.of(figure, scores, block.features))
+        return scores
 
 
 def given_origins(

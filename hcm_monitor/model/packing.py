@@ -14,6 +14,7 @@ from hcm_monitor.method.tracking.covariance import Covariance
 from hcm_monitor.method.tracking.estimate import Band
 from hcm_monitor.method.tracking.head import TrackedHead
 from hcm_monitor.model.baseline import Baseline
+from hcm_monitor.model.derived import Derivation, Expectation, Roughness
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.habits import Habits
@@ -53,6 +54,7 @@ def pack_model(model: Model, arrays: Arrays) -> JsonObject:
         "earlier": _pack_earlier(model.earlier) if model.earlier else None,
         "network": _pack_network(model.network, arrays),
         "habits": _pack_habits(model.habits, arrays) if model.habits else None,
+        "derivations": {name: _pack_derivation(each, arrays) for name, each in model.derivations.items()},
     }
 
 
@@ -73,6 +75,7 @@ def unpack_model(stored: JsonObject, arrays: Arrays, tail: pl.DataFrame) -> Mode
         network=_unpack_network(stored["network"], arrays),
         habits=_unpack_habits(stored["habits"], arrays) if stored["habits"] else None,
         tracking=_unpack_tracking(stored["tracking"], arrays, tail) if stored["tracking"] else None,
+        derivations={name: _unpack_derivation(each, arrays) for name, each in stored["derivations"].items()},
     )
 
 
@@ -153,6 +156,40 @@ def _unpack_baseline(stored: JsonObject, arrays: Arrays) -> Baseline:
         mean=arrays[stored["mean"]],
         offsets=arrays[stored["offsets"]],
     )
+
+
+def _pack_derivation(derivation: Derivation, arrays: Arrays) -> JsonObject:
+    expectation = derivation.expectation
+    return {
+        "usual_sigma": derivation.usual_sigma,
+        "usual_value": derivation.usual_value,
+        "expectation": _pack_expectation(expectation, arrays) if expectation else None,
+        "u_slopes": arrays.add(derivation.u_slopes),
+    }
+
+
+def _unpack_derivation(stored: JsonObject, arrays: Arrays) -> Derivation:
+    expectation = stored["expectation"]
+    return Derivation(
+        usual_sigma=stored["usual_sigma"],
+        usual_value=stored["usual_value"],
+        expectation=_unpack_expectation(expectation, arrays) if expectation else None,
+        u_slopes=arrays[stored["u_slopes"]],
+    )
+
+
+def _pack_expectation(expectation: Expectation, arrays: Arrays) -> JsonObject:
+    return {
+        "errors": arrays.add(expectation.roughness.errors),
+        "power": expectation.roughness.power,
+        "slopes": arrays.add(expectation.slopes),
+        "intercept": expectation.intercept,
+    }
+
+
+def _unpack_expectation(stored: JsonObject, arrays: Arrays) -> Expectation:
+    roughness = Roughness(errors=arrays[stored["errors"]], power=stored["power"])
+    return Expectation(roughness=roughness, slopes=arrays[stored["slopes"]], intercept=stored["intercept"])
 
 
 def _pack_habits(habits: Habits, arrays: Arrays) -> JsonObject:

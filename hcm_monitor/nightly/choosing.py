@@ -8,6 +8,8 @@ import polars as pl
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import KEY
 from hcm_monitor.method import Floats
+from hcm_monitor.nightly.actions import is_open, lot_urgency
+from hcm_monitor.nightly.verdicts import NEAR_RISK
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import SHARED, URGENCY, WORTH, columns_of
 from hcm_monitor.table.reasons import Reason
@@ -19,6 +21,7 @@ _NEXT_IN_LOT = 0.93  # each further wafer of a lot is worth this much of the one
 _MOST_FOR_NOVELTY = 1.5
 _MOST_FOR_SPEC = 3
 _PAST_MOST = 0.1  # times the log of how far past those a wafer is, so that the worse comes first
+_RISK_POWER = 1 / 4  # at low risks this stays below what one site with Gaussian errors gives
 _BEST_FIRST = [-pl.col(URGENCY), -pl.col(WORTH), *KEY]
 
 # Why a wafer is on the list, as measure_next.csv has it and in words. {} is the measurement.
@@ -53,7 +56,7 @@ def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]
     for name in calibration.profile.measurements:
         view = MeasurementView(table, calibration.profile, name)
         nearness[f"uncertainty:{name}"] = view.u / view.threshold
-        if view.settings.spec:
+        if view.settings.has_spec:
             nearness[f"spec_risk:{name}"] = _nearness_to_spec(view)
     nearness["bad_data"] = unscored.astype(float)
     values = np.nan_to_num(np.column_stack(list(nearness.values())))
@@ -61,26 +64,30 @@ def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]
 
 
 def _nearness_to_spec(view: MeasurementView) -> Floats:
-    """The interval's half-width over the room left to the limit, at the worst site."""
+    """The interval's half-width over the room left to the limit at the worst site, or as the risk has it."""
     room = -view.past_spec(view.predicted)
     half_width = view.half_width + 1e-30
     by_site = half_width / np.maximum(room, half_width / _MOST_FOR_SPEC)
     by_site += _PAST_MOST * np.log1p((1 / _MOST_FOR_SPEC - room / half_width).clip(0))
-    return np.asarray(np.nan_to_num(by_site).max(1))
+    by_risk = (view.risk / NEAR_RISK) ** _RISK_POWER
+    return np.asarray(np.fmax(np.nan_to_num(by_site).max(1), by_risk))
 
 
 def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     """The wafers that lack some measurement which a gauge can give, with what measuring each is worth.
 
     That is its own priority, as far as the wafers before it leave it in doubt, and what it would tell of
-    its lot's other doubtful wafers. An earlier night's wafer counts only as the first of a flagged lot.
+    its lot's other doubtful wafers. An earlier night's wafer counts only as the first of a lot in doubt.
     """
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
-    table = wafers.filter(lacks_one).select(*KEY, "priority", "why", "updated", SHARED)
-    table = table.unique(KEY, keep="first", maintain_order=True).sort(-pl.col("priority"), *KEY)
-    flagged = lots.filter(status="flagged").select("lot", "severity")
-    table = table.join(flagged, "lot", how="left", maintain_order="left")
+    table = wafers.filter(lacks_one).select(
+        *KEY, "priority", "why", "updated", SHARED, is_open=is_open(profile)
+    )
+    table = table.unique(KEY, keep="first", maintain_order=True)
+    table = table.sort(~pl.col("is_open"), -pl.col("priority"), *KEY)
+    urgencies = lots.select("lot", lot_urgency().alias(URGENCY))
+    table = table.join(urgencies, "lot", how="left", maintain_order="left")
 
     place = pl.int_range(pl.len())
     priority = pl.col("priority")
@@ -88,7 +95,7 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     still_doubtful = doubtful.sum() - doubtful.cum_sum()
     own = priority * _NEXT_IN_LOT**place * _doubt_left(place)
     worth = own + still_doubtful * (_doubt_left(place) - _doubt_left(place + 1))
-    urgency = pl.col("severity").fill_null(0) * (place == 0)
+    urgency = pl.col(URGENCY) * ((place == 0) & pl.col("is_open"))
     table = table.with_columns(urgency.over("lot").alias(URGENCY), worth.over("lot").alias(WORTH))
     return table.filter(~pl.col("updated") | (pl.col(URGENCY) > 0)).select(*KEY, "why", URGENCY, WORTH)
 

@@ -1,18 +1,23 @@
 """The figures of a run's summary, from the tables in its folder."""
 
+import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import KEY
+from hcm_monitor.logs.names import some
 from hcm_monitor.method import metrics
 from hcm_monitor.nightly.run_folder import RunFolder
-from hcm_monitor.nightly.summary import Counts, Metrics, Outcome
-from hcm_monitor.profile import ByContext, Limits, Profile
+from hcm_monitor.nightly.summary import Check, Counts, Metrics, Outcome, Outlook
+from hcm_monitor.nightly.verdicts import views_with_spec
+from hcm_monitor.profile import Profile
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table import limits
-from hcm_monitor.table.columns import columns_of, has_any_error
+from hcm_monitor.table.columns import CLEAR, OUT_AS_MEASURED, columns_of, has_any_error
 from hcm_monitor.table.kinds import kind_of
 from hcm_monitor.table.quality import Misses, count_misses, defined
 from hcm_monitor.table.reasons import is_doubted, reason_codes
+from hcm_monitor.table.views import MeasurementView
 
 _MOST_UNSCORED = 0.2  # of the wafers; beyond it the night has failed
 _MOST_RANKED = 100_000  # wafers, since a rank correlation needs them all in memory
@@ -30,7 +35,10 @@ def count_run(folder: RunFolder, profile: Profile, waiting: int) -> Counts:
     )
     lots = _one_row(
         scan_parquet(folder.lots).select(
-            lots=pl.len(), flagged=(status == "flagged").sum(), doubted=is_doubted().sum()
+            lots=pl.len(),
+            flagged=(status == "flagged").sum(),
+            doubted=is_doubted().sum(),
+            held=(pl.col("action") == "hold").sum(),
         )
     )
     counted_as_new = folder.new_wafers().filter(has_any_error(profile))  # by an earlier run of the night
@@ -47,6 +55,7 @@ def count_run(folder: RunFolder, profile: Profile, waiting: int) -> Counts:
         lots=lots["lots"],
         flagged_lots=lots["flagged"],
         doubted_lots=lots["doubted"],
+        held_lots=lots["held"],
     )
 
 
@@ -71,20 +80,58 @@ def lots_by_reason(folder: RunFolder) -> dict[str, int]:
     return dict(codes.group_by("code").len().sort("code").collect().iter_rows())
 
 
-def without_spec(folder: RunFolder, profile: Profile) -> list[str]:
-    """The measurements, or their values of a context, that could have a spec and have none."""
+def without_spec(folder: RunFolder, calibration: Calibration) -> list[str]:
+    """The measurements, their values of a context, or their sites, that could have a spec and have none."""
+    profile = calibration.profile
     unchecked = []
     for name, measurement in profile.measurements.items():
-        spec = measurement.spec
-        if isinstance(spec, ByContext):
-            column = limits.deciding_column(spec.by, profile)
-            values = scan_parquet(folder.wafers).select(pl.col(column).unique().sort())
-            has_none = limits.lower_spec(profile, name).is_null() & limits.upper_spec(profile, name).is_null()
-            for value in values.collect(engine="streaming").filter(has_none).to_series():
-                unchecked.append(f"{name} on {spec.by} {value or '(none)'}")
-        elif spec in (None, Limits()) and not kind_of(measurement).is_class:
-            unchecked.append(name)
-    return unchecked
+        if not measurement.has_spec:
+            unchecked += [] if kind_of(measurement).is_class else [name]
+            continue
+        specs = [setting for key, setting in measurement.by_context.items() if key != "tolerance"]
+        by = list(dict.fromkeys(spec.by for spec in specs))
+        columns = [limits.deciding_column(context, profile) for context in by]
+        values = scan_parquet(folder.wafers).select(columns or ["updated"]).unique().sort(pl.all())
+        view = MeasurementView(values.collect(engine="streaming"), profile, name)
+        for row, has_limit in zip(view.table.iter_rows(), view.has_limit, strict=True):
+            places = [f" on {context} {value or '(none)'}" for context, value in zip(by, row, strict=False)]
+            if has_limit.all():
+                continue
+            if has_limit.any():
+                places.append(f" at {some(np.array(view.sites)[~has_limit], most=3)}")
+            unchecked.append(name + "".join(places))
+    for name, by_predicted in calibration.odds.classes.items() if calibration.odds else ():
+        if not any(odds.shares for odds in by_predicted.values()):
+            unchecked.append(f"{name}, unless measured")  # calibration had none of the rejected classes
+    return list(dict.fromkeys(unchecked))
+
+
+def outlook_of(folder: RunFolder, profile: Profile, recent: pl.DataFrame) -> Outlook | None:
+    """`recent` holds predictions as they were issued, with their results."""
+    if not any(measurement.has_spec for measurement in profile.measurements.values()):
+        return None
+    is_unflagged = pl.col("status") == "unflagged"
+    totals = folder.new_wafers().select(
+        expected_out=pl.col("risk").sum(),
+        measured_out=(pl.col(OUT_AS_MEASURED).list.len() > 0).sum(),
+        unflagged_wafers=(is_unflagged & pl.col("risk").is_not_null()).sum(),
+        expected_unflagged=pl.col("risk").filter(is_unflagged).sum(),
+    )
+    return Outlook(**totals.collect(engine="streaming").row(0, named=True), check=_check(recent, profile))
+
+
+def _check(recent: pl.DataFrame, profile: Profile) -> Check:
+    """A wafer that has only some of its results is expected to fail by those alone."""
+    if CLEAR not in recent.columns:  # without a history
+        return Check(wafers=0, expected=0, found=0)
+    clear = recent.filter(CLEAR)
+    views = views_with_spec(clear, profile)
+    risks = [pl.when(view.columns.is_measured).then(view.columns.risk) for view in views]
+    has_result = pl.any_horizontal(risk.is_not_null() for risk in risks)
+    expected = pl.min_horizontal(pl.sum_horizontal(risks), "risk")
+    wafers, total = clear.select(wafers=has_result.sum(), total=expected.sum()).row(0)
+    found = np.any([view.is_out_as_measured for view in views], axis=0).sum()
+    return Check(wafers=wafers, expected=total, found=int(found))
 
 
 def _measured_in_run(folder: RunFolder, profile: Profile, name: str) -> pl.LazyFrame:

@@ -1,11 +1,12 @@
 """From the network's own scores to those that are issued: calibrated, and moved by what has been measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration, thresholds
+from hcm_monitor.method import Floats
 from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.model.evidence import (
     evidence_of,
@@ -34,7 +35,8 @@ def trackers_in_use(saved: SavedModel, calibration: Calibration, has_history: bo
     return {
         name: tracker
         for name, tracker in model.tracking.trackers.items()
-        if has_history or not isinstance(model.profile.measurements[name].origin, ColumnOrigin)
+        if has_history
+        or not isinstance(model.profile.measurements[model.head_behind(name)].origin, ColumnOrigin)
     }
 
 
@@ -61,10 +63,12 @@ class Follower:
         """Adds every issued score and limit to the columns of `network_table`. All wafers are scored."""
         profile = self.calibration.profile
         followed = self._followed(table)
-        series = []
-        for name in profile.measurements:
-            own = followed.get(name) or Followed.untouched(table.height)
-            series += self._issued(MeasurementView(table, profile, name), own)
+        views = {name: MeasurementView(table, profile, name) for name in profile.measurements}
+        moved = {name: followed.get(name) or Followed.untouched(table.height) for name in views}
+        for name, figure in self.model.figures.items():
+            sites = {source: self._prediction(views[source], moved[source]) for source in figure.sources}
+            moved[name] = self._in_line_with(figure.of(sites), views[name], moved[name])
+        series = [column for name, view in views.items() for column in self._issued(view, moved[name])]
         shared = np.mean([each.shared for each in followed.values()] or [np.zeros(table.height)], axis=0)
         return table.with_columns(*series, pl.Series(SHARED, shared))
 
@@ -85,6 +89,19 @@ class Follower:
             followed[name] = tracker.follow(wafers, evidence, finder)
         return followed
 
+    def _prediction(self, view: MeasurementView, followed: Followed) -> Floats:
+        intervals = self.calibration.measurements[view.name].intervals
+        return view.raw_predicted + intervals.typical_sigma * followed.shift
+
+    def _in_line_with(self, of_sites: Floats, view: MeasurementView, followed: Followed) -> Followed:
+        """A figure must agree with its sites. Where its own tracker does not, the interval covers both."""
+        intervals = self.calibration.measurements[view.name].intervals
+        gap = of_sites - self._prediction(view, followed)
+        if not self.model.figures[view.name].is_linear:
+            gap = gap.clip(0)  # a real wafer is rougher than its prediction
+        widen = np.hypot(followed.widen, gap[:, 0] / intervals.sigma(view.raw_sigma))
+        return replace(followed, shift=followed.shift + gap / intervals.typical_sigma, widen=widen)
+
     def _issued(self, view: MeasurementView, followed: Followed) -> list[pl.Series]:
         columns = view.columns
         limits = self.calibration.measurements[view.name]
@@ -104,7 +121,7 @@ class Follower:
             ends = [nothing.alias(columns.lower[0]), nothing.alias(columns.upper[0])]
             by_site = [label.alias(columns.pred[0]), *ends]
         else:
-            prediction = view.raw_predicted + shift
+            prediction = self._prediction(view, followed)
             half_width = sigma[:, None] * limits.intervals.site_factors
             by_site = site_series(columns.pred, prediction)
             by_site += site_series(columns.lower, prediction - half_width)

@@ -51,7 +51,7 @@ def raises_u(model: Model, wafers: Wafers, x: Floats, table: pl.DataFrame, rows:
     for block in model.blocks(wafers.take(rows), x[rows]):
         head_inputs = model.network.head_inputs(block.features, block.given_origins)
         for place in np.unique(nearest[block.rows]):
-            name = names[place]
+            name = model.head_behind(names[place])
             chosen = nearest[block.rows] == place
             features = head_inputs[name].features[chosen]
             origin = head_inputs[name].origin[chosen]

@@ -115,9 +115,11 @@ class Night:
         if self.transaction:
             self._record(self.transaction, logs, parts, chosen, watched)
 
-        health = self._health(self._recent(issuer, folder), parts, watched)
+        recent = self._recent(issuer, folder)
+        health = self._health(recent, parts, watched)
         every_spot = list(dict.fromkeys([*watched.blind_spots, *blind_spots]))
         summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot), issued.height)
+        summary = replace(summary, risk=counting.outlook_of(folder, self.profile, recent.measured))
         write_summary(folder, summary)
         return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
 
@@ -146,7 +148,7 @@ class Night:
         return Issuer(
             Follower(model, self.calibration, trackers, evidence),
             find_sensor_faults([survey.sensors for survey in surveys], logs.account.absent, model),
-            None if recorded is None else witnesses_in(recorded, self.profile, model.targets),
+            None if recorded is None else witnesses_in(recorded, self.calibration, model.targets),
         )
 
     def _scored(
@@ -249,7 +251,7 @@ class Night:
             model=model,
             history_run=self.history.next_run if self.history else None,
             context_columns=context_columns(profile),
-            unchecked=counting.without_spec(folder, profile),
+            unchecked=counting.without_spec(folder, self.calibration),
             metrics={name: counting.metrics_of(folder, profile, name) for name in profile.measurements},
             health=health,
             logs=logs.account,

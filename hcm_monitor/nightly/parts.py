@@ -10,12 +10,13 @@ from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.method import Floats
 from hcm_monitor.model.model import Model
+from hcm_monitor.nightly.actions import judge_lots
 from hcm_monitor.nightly.blind_spots.sensors import SensorSurvey, survey_sensors
 from hcm_monitor.nightly.choosing import Budget, candidates, shortlist
 from hcm_monitor.nightly.informing import evidence_in
 from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.revisions import OVERRULED, Judged, Reconciler
-from hcm_monitor.nightly.verdicts import judge, judge_lots
+from hcm_monitor.nightly.verdicts import judge
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import (
@@ -146,7 +147,7 @@ class ScoringJob:
         profile = self.issuer.calibration.profile
         issued = self.issuer.issue(wafers)
         table = issued.table.with_columns(measured_series(wafers, profile))
-        table = judge(table, profile, self.issuer.model.targets).with_columns(updated=False)
+        table = judge(table, self.issuer.calibration, self.issuer.model.targets).with_columns(updated=False)
         return Judged(
             issued=issued,
             revised=pl.DataFrame(),

@@ -148,7 +148,7 @@ class Reconciler:
     def _with_verdicts(self, predictions: pl.DataFrame, measured: pl.DataFrame) -> pl.DataFrame:
         values = measured.select(WHICH, *measured_columns(self.profile).values())
         table = predictions.join(values, WHICH, how="left", maintain_order="left")
-        return judge(table, self.profile, self.issuer.model.targets)
+        return judge(table, self.issuer.calibration, self.issuer.model.targets)
 
     def _with_foreign_reasons(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """A flag on a measurement that only an earlier model had cannot be judged again, so it stands."""

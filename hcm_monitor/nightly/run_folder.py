@@ -7,11 +7,13 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.logs import KEY
+from hcm_monitor.nightly.actions import lot_urgency
+from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
 from hcm_monitor.nightly.parts import SLICE_ROWS, PartResult
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.storage.tables import scan_parquet, write_excel_csv, write_frames
-from hcm_monitor.table.columns import each_measurement, has_any_error
+from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, has_any_error
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,18 @@ def write_tables(
     late: Iterable[pl.DataFrame] = (fetch(part.measured_late) for part in parts)
     has_wafers = lots.height > 0
     if earlier_run and has_wafers:
-        merged = _overlay(scan_parquet(earlier_run.wafers), pl.concat(wafers), KEY)
+        earlier = with_spec_columns(scan_parquet(earlier_run.wafers).collect(), profile)
+        merged = _overlay(earlier, pl.concat(wafers), KEY)
         wafers = [merged.sort("updated", maintain_order=True)]
-        lots = _overlay(scan_parquet(earlier_run.lots), lots, ["lot"])
+        lots = _overlay(
+            with_actions(scan_parquet(earlier_run.lots).collect(), earlier, profile), lots, ["lot"]
+        )
         late = [_late_of_both(earlier_run.late_wafers().collect(), pl.concat(late), merged, profile)]
     write_frames(folder.wafers, wafers)
     write_frames(folder.measured_late, (rows for rows in late if rows.height))
-    lots = lots.sort("severity", "lot", descending=[True, False])
+    lots = lots.sort(lot_urgency(), "lot", descending=[True, False])
     lots.write_parquet(folder.lots)
-    flagged = lots.filter(status="flagged").with_columns(pl.col("reasons").list.join("; "))
+    flagged = lots.filter(status="flagged").with_columns(pl.col("reasons", OUT_AS_MEASURED).list.join("; "))
     write_excel_csv(folder.flagged_lots, flagged)
 
 
@@ -92,9 +97,9 @@ def _late_of_both(
     return late.filter(has_any_error(profile))
 
 
-def _overlay(earlier: pl.LazyFrame, later: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+def _overlay(earlier: pl.DataFrame, later: pl.DataFrame, key: list[str]) -> pl.DataFrame:
     """The rows of `earlier` that `later` does not replace, then `later`."""
-    kept = earlier.collect().join(later, key, how="anti", maintain_order="left")
+    kept = earlier.join(later, key, how="anti", maintain_order="left")
     return pl.concat([kept, later], how="diagonal_relaxed").select(later.columns)
 
 

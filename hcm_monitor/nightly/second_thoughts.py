@@ -6,9 +6,10 @@ import polars as pl
 from hcm_monitor.calibration.restating import as_network_table
 from hcm_monitor.history.ledger import WHICH
 from hcm_monitor.method.metrics import site_rms
+from hcm_monitor.nightly.choosing import priorities
 from hcm_monitor.nightly.follower import Follower
-from hcm_monitor.nightly.verdicts import where_uncertain
-from hcm_monitor.table.columns import measured_columns
+from hcm_monitor.nightly.verdicts import before_measuring, where_uncertain
+from hcm_monitor.table.columns import columns_of, measured_columns
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
 
@@ -26,19 +27,22 @@ def reconsidered(predictions: pl.DataFrame, measured: pl.DataFrame, follower: Fo
     results = predictions.select(WHICH).join(measured, WHICH, how="left", maintain_order="left")
     results = results.select(measured_columns(profile).values())
     now = follower.follow(as_network_table(predictions, follower.calibration))
-    table = now.select(predictions.columns)
-    has_moved = np.zeros(table.height, dtype=bool)
+    has_moved = np.zeros(now.height, dtype=bool)
+    is_open = {}
     for name in profile.measurements:
         old = MeasurementView(predictions, profile, name)
         new = MeasurementView(now, profile, name)
-        is_open = ~results.select(old.columns.is_measured).to_series().to_numpy()
+        is_open[name] = ~results.select(old.columns.is_measured).to_series()
         has_shifted = site_rms(new.predicted - old.predicted) > _LEAST_MOVE * old.sigma
         has_other_u = np.maximum(new.u, old.u) > _LEAST_FACTOR * np.minimum(new.u, old.u)
-        moves = is_open & (has_shifted | has_other_u)
-        has_moved |= moves
-        table = table.with_columns(
-            now[column].zip_with(pl.Series(moves), predictions[column]) for column in old.columns.issued
-        )
+        has_moved |= is_open[name].to_numpy() & (has_shifted | has_other_u)
+    table = now.select(predictions.columns).with_columns(
+        now[column].zip_with(rows, predictions[column])
+        for name, rows in is_open.items()
+        for column in columns_of(profile, name).issued
+    )
     uncertain = where_uncertain(profile)
     others = pl.col("reasons").list.filter(~pl.element().is_in(list(uncertain)))
-    return table.with_columns(reasons=pl.concat_list(labels_where(uncertain), others)).filter(has_moved)
+    table = table.with_columns(reasons=pl.concat_list(labels_where(uncertain), others)).filter(has_moved)
+    table = before_measuring(table, follower.calibration)
+    return table.with_columns(priorities(table, follower.calibration))

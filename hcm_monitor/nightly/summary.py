@@ -1,5 +1,6 @@
 """summary.json: all that a report needs beside the run's tables. The fields' names are its keys."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,8 +13,10 @@ from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.table.quality import Misses
+from hcm_monitor.wording import counted, expected
 
 Outcome = Literal["unflagged", "flagged", "failed", "empty"]
+_SURELY_MORE = 3  # wafers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,48 @@ class Counts:
     lots: int
     flagged_lots: int
     doubted_lots: int
+    held_lots: int | None = None  # those whose action is hold; format 1 had no actions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check:
+    """Recent wafers that were predicted with no flag, and have been measured."""
+
+    wafers: int
+    expected: float  # out of spec, by their risks before that
+    found: int
+
+    @property
+    def is_alarming(self) -> bool:
+        """Far more were found than chance explains, even though bad wafers come in clumps."""
+        return self.found > _SURELY_MORE + 2 * self.expected + 3 * math.sqrt(self.expected)
+
+    @property
+    def in_words(self) -> str:
+        wafers = counted(self.wafers, "recent wafer")
+        found = f"{self.found:,} found out of spec, {expected(self.expected)} expected"
+        return f"Of {wafers} predicted with no flag and then measured: {found}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlook:
+    """How many of this run's new wafers are expected to be out of spec."""
+
+    expected_out: float  # the measured ones included
+    measured_out: int
+    unflagged_wafers: int
+    expected_unflagged: float
+    check: Check
+
+    @property
+    def lines(self) -> list[str]:
+        lines = []
+        if self.unflagged_wafers:
+            wafers = counted(self.unflagged_wafers, "unflagged wafer")
+            lines.append(f"Expected out of spec among the {wafers}: {expected(self.expected_unflagged)}.")
+        if self.check.wafers and not self.check.is_alarming:
+            lines.append(self.check.in_words)
+        return lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +112,7 @@ class RunSummary:
     history_run: int | None
     context_columns: dict[str, str]
     unchecked: list[str]  # what no spec was applied to
+    risk: Outlook | None = None  # None without a spec, and in format 1
     metrics: dict[str, Metrics | None]
     health: Health
     logs: Account
@@ -82,9 +128,18 @@ class RunSummary:
         """What `--strict` fails on."""
         return bool(self.blind_spots) or self.health.verdict in ("retrain", "recalibrate")
 
+    @property
+    def warnings(self) -> list[str]:
+        """About the model, beside the findings of its health check."""
+        if self.risk and self.risk.check.is_alarming:
+            too_low = f"{self.risk.check.in_words} The risks are too low: measure more, and find the cause."
+            return [too_low, *self.calibration.warnings]
+        return self.calibration.warnings
+
     def as_json(self) -> JsonObject:
         content = to_json(self)
         del content["calibration"]["base_profile"]
+        del content["calibration"]["odds"]
         return content
 
 

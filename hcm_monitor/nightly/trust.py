@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.method.novelty import Novelty
@@ -12,7 +13,6 @@ from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.targets import Target
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.verdicts import judge
-from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import MARKS, STATE, columns_of, lot_codes
 from hcm_monitor.table.reasons import Reason, reason_codes
 
@@ -94,12 +94,15 @@ class Witnesses:
         return np.asarray(are_enough & are_fine & are_predicted)
 
 
-def witnesses_in(measured: pl.DataFrame, profile: Profile, targets: dict[str, Target]) -> Witnesses | None:
+def witnesses_in(
+    measured: pl.DataFrame, calibration: Calibration, targets: dict[str, Target]
+) -> Witnesses | None:
     """`measured` holds this model's predictions as issued, with their results, oldest first."""
     rows = measured.drop_nulls(STATE).tail(_MOST_WITNESSES).reverse()
     if rows.is_empty():
         return None
-    codes = judge(rows, profile, targets).select(reason_codes()).to_series()
+    profile = calibration.profile
+    codes = judge(rows, calibration, targets).select(reason_codes()).to_series()
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     return Witnesses(
         marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],

@@ -1,19 +1,20 @@
-"""From issued predictions and whatever was measured, to the verdict on each wafer and lot."""
+"""From issued predictions and whatever was measured, to the verdict on each wafer."""
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.far_sites import site_surprise
+from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.method import Bools
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
+from hcm_monitor.nightly.risks import risk_series
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import context_columns, each_measurement, worst_u_over_threshold
+from hcm_monitor.table.columns import CLEAR, OUT_AS_MEASURED, each_measurement, worst_u_over_threshold
 from hcm_monitor.table.reasons import Reason, has_label, labels_where, worst_severity
 from hcm_monitor.table.views import MeasurementView
 
-# Added to the severity of a lot whose every wafer is flagged. Such a lot outranks a worse kind of flag on
-# one wafer, unless that is out of spec.
-_WHOLE_LOT = 3
+NEAR_RISK = 0.1
 
 
 def where_uncertain(profile: Profile) -> dict[str, pl.Expr]:
@@ -24,29 +25,59 @@ def where_uncertain(profile: Profile) -> dict[str, pl.Expr]:
     }
 
 
-def judge(table: pl.DataFrame, profile: Profile, targets: dict[str, Target]) -> pl.DataFrame:
-    """Add the errors, the reasons that depend on specs and measurements, the status and the severity."""
-    conditions: dict[str, pl.Expr | pl.Series] = {}
-    errors = []
-    for name, target in targets.items():
-        view = MeasurementView(table, profile, name)
-        errors.append(view.error_series)
-        if view.settings.spec:
-            conditions |= _against_spec(view)
-        conditions[Reason.MISPREDICTED.label(name)] = _is_mispredicted(view, target)
-    table = table.with_columns(errors)
-    table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(conditions)))
+def before_measuring(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
+    """Adds to issued predictions their risks, and whether they are CLEAR of every flag."""
+    profile = calibration.profile
+    nothing = [
+        table[predicted].clear(table.height).alias(measured)
+        for columns in each_measurement(profile)
+        for predicted, measured in zip(columns.pred, columns.measured, strict=True)
+    ]
+    judged = _against_specs(table.with_columns(nothing), calibration)
+    risks = [columns.risk for columns in each_measurement(profile)]
+    return table.with_columns(judged.select(*risks, "risk", (pl.col("reasons").list.len() == 0).alias(CLEAR)))
+
+
+def judge(table: pl.DataFrame, calibration: Calibration, targets: dict[str, Target]) -> pl.DataFrame:
+    """Adds errors, risks, the reasons that depend on specs and measurements, status and severity."""
+    profile = calibration.profile
+    views = [MeasurementView(table, profile, name) for name in targets]
+    surprises = {
+        Reason.MISPREDICTED.label(view.name): _is_mispredicted(view, targets[view.name]) for view in views
+    }
+    table = _against_specs(table, calibration).with_columns(view.error_series for view in views)
+    table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(surprises)))
     return table.with_columns(status=_status(), severity=_severity(profile))
 
 
-def _against_spec(view: MeasurementView) -> dict[str, pl.Series]:
-    is_out = np.any(view.outside_spec(view.best_known), axis=1)
+def _against_specs(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
+    profile = calibration.profile
+    table = table.with_columns(risk_series(table, calibration))
+    conditions = {}
+    for view in views_with_spec(table, profile):
+        is_out = view.is_out_as_measured | view.is_out_as_predicted
+        conditions[Reason.OUT_OF_SPEC.label(view.name)] = pl.Series(is_out)
+        conditions[Reason.NEAR_SPEC.label(view.name)] = pl.Series(_is_near_spec(view) & ~is_out)
+    reasons = pl.concat_list("reasons", labels_where(conditions))
+    return table.with_columns(out_as_measured(table, profile), reasons=reasons)
+
+
+def views_with_spec(table: pl.DataFrame, profile: Profile) -> list[MeasurementView]:
+    return [
+        MeasurementView(table, profile, name) for name, each in profile.measurements.items() if each.has_spec
+    ]
+
+
+def out_as_measured(table: pl.DataFrame, profile: Profile) -> pl.Expr:
+    conditions = {view.name: pl.Series(view.is_out_as_measured) for view in views_with_spec(table, profile)}
+    return labels_where(conditions).alias(OUT_AS_MEASURED)
+
+
+def _is_near_spec(view: MeasurementView) -> Bools:
+    """Many sites can add up to a high risk, though the interval of none crosses a limit."""
     interval_crosses = (view.lower < view.lower_spec) | (view.upper > view.upper_spec)
-    is_near = np.any(np.isnan(view.measured) & interval_crosses, axis=1)
-    return {
-        Reason.OUT_OF_SPEC.label(view.name): pl.Series(is_out),
-        Reason.NEAR_SPEC.label(view.name): pl.Series(is_near & ~is_out),
-    }
+    is_open = np.isnan(view.measured) & ~view.lacks_some_sites[:, None]
+    return np.asarray(np.any(is_open & interval_crosses, axis=1) | (view.risk >= NEAR_RISK))
 
 
 def _is_mispredicted(view: MeasurementView, target: Target) -> pl.Series:
@@ -69,30 +100,7 @@ def _status() -> pl.Expr:
 
 
 def _severity(profile: Profile) -> pl.Expr:
-    """That of the worst reason, plus a fraction that breaks ties by u and novelty."""
+    """That of the worst reason, plus a fraction that breaks ties by u, novelty and risk."""
     excess = worst_u_over_threshold(profile).fill_null(0) + pl.col("novelty").fill_null(0)
+    excess += pl.col("risk").fill_null(0) / NEAR_RISK
     return worst_severity() + excess / (1 + excess)
-
-
-def judge_lots(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """A lot is flagged if any of its wafers is flagged or unscored."""
-    status = pl.col("status")
-    needs_review = status != "unflagged"
-    measurements = each_measurement(profile)
-    is_measured = pl.any_horizontal(columns.is_measured for columns in measurements)
-    context = [pl.col(name).drop_nulls().unique().sort() for name in context_columns(profile).values()]
-    worst = [pl.col(columns.u, columns.error).max() for columns in measurements]
-    return wafers.group_by("lot").agg(
-        pl.when(needs_review.any()).then(pl.lit("flagged")).otherwise(pl.lit("unflagged")).alias("status"),
-        pl.col("reasons").explode().drop_nulls().unique().sort(),
-        pl.len().alias("wafers"),
-        (status == "flagged").sum().alias("flagged_wafers"),
-        (status == "unscored").sum().alias("unscored_wafers"),
-        is_measured.sum().alias("measured_wafers"),
-        pl.col("time").min().alias("first_time"),
-        pl.col("time").max().alias("last_time"),
-        *(values.str.join(", ") for values in context),
-        pl.col("severity").max() + _WHOLE_LOT * needs_review.mean(),
-        pl.col("novelty").max(),
-        *worst,
-    )

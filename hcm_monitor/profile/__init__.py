@@ -1,17 +1,8 @@
 """The profile: which columns mean what, and the limits that wafers are judged by."""
 
-from hcm_monitor.profile.schema import (
-    ByContext,
-    ColumnOrigin,
-    Derived,
-    FileSettings,
-    Limits,
-    Measurement,
-    Profile,
-    Section,
-    Traces,
-    TrainingSettings,
-)
+from hcm_monitor.profile.forms import ByContext, Limits, Section
+from hcm_monitor.profile.measurement import ColumnOrigin, Measurement, Region, SpecLimits, Zone
+from hcm_monitor.profile.schema import Derived, FileSettings, Profile, Traces, TrainingSettings
 from hcm_monitor.profile.spelling import fold, parse_duration
 
 __all__ = [
@@ -22,9 +13,12 @@ __all__ = [
     "Limits",
     "Measurement",
     "Profile",
+    "Region",
     "Section",
+    "SpecLimits",
     "Traces",
     "TrainingSettings",
+    "Zone",
     "fold",
     "parse_duration",
 ]

@@ -12,7 +12,8 @@ import yaml
 from pydantic import ValidationError
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.profile.schema import BRANCH_TAGS, Profile, Section
+from hcm_monitor.profile.forms import BRANCH_TAGS, Limits, Section
+from hcm_monitor.profile.schema import Profile
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -137,7 +138,8 @@ class _Converter:
 
 def _known_keys() -> set[str]:
     """Every key of any section."""
-    return {key for section in Section.__subclasses__() for key in section.model_fields}
+    sections = [*Section.__subclasses__(), *Limits.__subclasses__()]
+    return {key for section in sections for key in section.model_fields}
 
 
 def _validate(data: dict[str, object], where: object) -> Profile:

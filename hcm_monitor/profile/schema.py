@@ -2,13 +2,11 @@
 
 from collections import Counter
 from datetime import timedelta
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Discriminator,
     Field,
     Tag,
@@ -16,40 +14,24 @@ from pydantic import (
     model_validator,
 )
 
-from hcm_monitor.profile.spelling import fold, parse_duration
+from hcm_monitor.profile.forms import (
+    MAPPING,
+    PLAIN,
+    Duration,
+    Limits,
+    Names,
+    Section,
+    listed,
+    plain_or_mapping,
+)
+from hcm_monitor.profile.measurement import Measurement, Region
+from hcm_monitor.profile.spelling import fold
 
-T = TypeVar("T")
-
-# Some keys take a value in one of two forms. Telling them apart first makes a faulty value fail in one
-# branch, and so with one message.
-_PLAIN = "<plain>"
-_BY_CONTEXT = "<by>"
-_MAPPING = "<mapping>"
-BRANCH_TAGS = (_PLAIN, _BY_CONTEXT, _MAPPING)
-
-
-def _listed(value: Any) -> Any:
-    """One value may stand for a list of one."""
-    return (value,) if isinstance(value, str | int | float) else value
-
-
-def _plain_or_by_context(value: Any) -> str:
-    has_its_keys = isinstance(value, dict) and ("by" in value or "values" in value)
-    return _BY_CONTEXT if has_its_keys or isinstance(value, ByContext) else _PLAIN
-
-
-def _plain_or_mapping(value: Any) -> str:
-    return _MAPPING if isinstance(value, dict | BaseModel) else _PLAIN
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Statistic = Literal["mean", "std", "min", "max", "median", "first", "last", "slope"]
-Duration = Annotated[timedelta, BeforeValidator(parse_duration), Field(ge=timedelta(0))]
-Positive = Annotated[float, Field(gt=0)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+Group = Annotated[
+    Annotated[Names, Tag(PLAIN)] | Annotated[Limits, Tag(MAPPING)],
+    Discriminator(plain_or_mapping),
+]
 
 
 class Columns(Section):
@@ -73,68 +55,6 @@ class Route(Section):
     last_step: Names = ()  # columns of its table; needed only if other steps' tables have the time too
     overdue_after: Duration = timedelta(days=7)
     ids_reused_after: Annotated[Duration, Field(ge=timedelta(days=1))] = timedelta(days=90)
-
-
-class Limits(Section):
-    lower: float | None = None
-    upper: float | None = None
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.lower is not None and self.upper is not None and self.lower >= self.upper:
-            raise ValueError(f"lower ({self.lower:g}) must be below upper ({self.upper:g})")
-        return self
-
-
-class ByContext(Section, Generic[T]):
-    """A setting that differs by the value of one context column."""
-
-    by: str
-    values: dict[str, T]
-    default: T | None = None
-
-
-class ColumnOrigin(Section):
-    column: Names = Field(min_length=1)
-
-
-Spec = Annotated[
-    Annotated[Limits, Tag(_PLAIN)] | Annotated[ByContext[Limits], Tag(_BY_CONTEXT)],
-    Discriminator(_plain_or_by_context),
-]
-Tolerance = Annotated[
-    Annotated[Positive, Tag(_PLAIN)] | Annotated[ByContext[Positive], Tag(_BY_CONTEXT)],
-    Discriminator(_plain_or_by_context),
-]
-Origin = Annotated[
-    Annotated[Literal["learned", "mean", "zero"], Tag(_PLAIN)] | Annotated[ColumnOrigin, Tag(_MAPPING)],
-    Discriminator(_plain_or_mapping),
-]
-Group = Annotated[
-    Annotated[Names, Tag(_PLAIN)] | Annotated[Limits, Tag(_MAPPING)],
-    Discriminator(_plain_or_mapping),
-]
-
-
-class Measurement(Section):
-    columns: Names = ()
-    range_of: str | None = None
-    kind: Literal["number", "class"] = "number"
-    unit: str = ""
-    spec: Spec | None = None
-    tolerance: Tolerance | None = None
-    sites: dict[str, tuple[float, float]] = {}
-    origin: Origin = "learned"
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if bool(self.columns) == (self.range_of is not None):
-            raise ValueError("give either columns or range_of")
-        if self.kind == "class" and (self.spec or self.sites or isinstance(self.origin, ColumnOrigin)):
-            raise ValueError("a class has no spec, sites or origin column")
-        if self.kind == "class" and len(self.columns) != 1:
-            raise ValueError("a class takes exactly one column")
-        return self
 
 
 class FileSettings(Section):
@@ -180,7 +100,7 @@ class Traces(Section):
     signals: Names = Field(min_length=1)
     clock: str | None = None
     step: str | None = None
-    statistics: Annotated[tuple[Statistic, ...], BeforeValidator(_listed)] = ("mean", "std", "min", "max")
+    statistics: Annotated[tuple[Statistic, ...], BeforeValidator(listed)] = ("mean", "std", "min", "max")
     rework_gap: Duration = timedelta(hours=12)
 
 
@@ -247,7 +167,7 @@ class Profile(Section):
     name: str = ""
     columns: Columns
     inputs: Names = Field(min_length=1)
-    missing: dict[str, Annotated[tuple[float, ...], BeforeValidator(_listed)]] = {}
+    missing: dict[str, Annotated[tuple[float, ...], BeforeValidator(listed)]] = {}
     aliases: dict[str, Names] = {}
     units: dict[str, str] = {}  # of inputs, by name or pattern
     route: Route = Route()
@@ -305,16 +225,36 @@ class Profile(Section):
                     raise ValueError(f"aliases.{column}: {name!r} already stands for another column")
         return self
 
+    def region(self, reference: str) -> Region | None:
+        """What `thickness` or `thickness.edge` names, if that is a gauge's numbers. Names may have dots."""
+        regions: dict[str, Region] = {}
+        for name, measurement in self.measurements.items():
+            if measurement.columns and measurement.kind == "number":
+                for zone in measurement.zones:
+                    regions.setdefault(f"{name}.{zone}", Region(name, zone))
+                regions[name] = Region(name, None)
+        return regions.get(reference)
+
+    def regions_of(self, derived: str) -> list[Region]:
+        """Empty for a measurement that a gauge gives."""
+        regions = map(self.region, self.measurements[derived].references)
+        return [region for region in regions if region]
+
+    def sources(self, name: str) -> list[str]:
+        """The measurements from whose sites this one is derived."""
+        return list(dict.fromkeys(region.measurement for region in self.regions_of(name)))
+
     @model_validator(mode="after")
     def _references_exist(self) -> Self:
         context = {fold(name) for name in self.columns.context}
         for name, measurement in self.measurements.items():
-            range_of = measurement.range_of
-            if range_of is not None:
-                source = self.measurements.get(range_of)
-                if not (source and source.columns and source.kind == "number"):
-                    raise ValueError(f"measurements.{name}.range_of: no numeric measurement is {range_of!r}")
-            for setting in (measurement.spec, measurement.tolerance):
-                if isinstance(setting, ByContext) and fold(setting.by) not in context:
+            for reference in measurement.references:
+                if self.region(reference) is None:
+                    raise ValueError(
+                        f"measurements.{name}.{measurement.derivation}: no numeric measurement is "
+                        f"{reference!r}; name one that has columns, or a zone of one as MEASUREMENT.ZONE"
+                    )
+            for setting in measurement.by_context.values():
+                if fold(setting.by) not in context:
                     raise ValueError(f"measurements.{name} goes by {setting.by!r}; add it to columns.context")
         return self

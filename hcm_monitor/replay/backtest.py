@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.nightly.health.check import HealthVerdict
 from hcm_monitor.nightly.summary import Counts
 from hcm_monitor.storage.documents import read_record, to_json, write_json
+
+# From which the ways of sampling can be compared.
+FEWEST_EVENTS = 10  # wafers
+FEWEST_LOTS = 5  # that they are in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,37 @@ class Curve:
 class Accuracy:
     error: float | None
     coverage: float | None
+    ewma_error: float | None = None  # None for a class, and in format 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class EscapeRow:
+    """The wafers that escape when this share is measured."""
+
+    share: float
+    ours: int
+    random: float  # on average
+    fixed_slots: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    """The share at which our choice lets no more escape than today's sampling, and its 90% range."""
+
+    today: Literal["random", "fixed_slots"]  # whichever does better at `measure_share`
+    share: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Escapes:
+    counted: Literal["out_of_spec", "large_errors"]  # the second, if there are too few of the first
+    wafers: int  # of that kind
+    out_of_spec_wafers: int | None  # None without a spec
+    out_of_spec_lots: int | None
+    rows: list[EscapeRow]
+    match: Match | None  # None if there are too few even of the second
 
 
 @dataclass(frozen=True)
@@ -47,6 +83,7 @@ class Backtest:
     measured_share: float  # what the replay reached of `measure_share`
     shares: list[float]  # the budgets along each curve
     curves: list[Curve]
+    escapes: Escapes | None = None  # format 1 did not count them
     measurements: dict[str, Accuracy]
     train_share: float
     measure_share: float

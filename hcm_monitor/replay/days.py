@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -12,17 +13,18 @@ import polars as pl
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.runs import open_history
 from hcm_monitor.history.transaction import begin
-from hcm_monitor.logs import KEY, Account, Logs, Part, Progress, Wafers
+from hcm_monitor.logs import KEY, Account, Logs, Part, Wafers
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.findings import Findings
 from hcm_monitor.method import Bools
 from hcm_monitor.nightly.choosing import Budget
-from hcm_monitor.nightly.night import Night
+from hcm_monitor.nightly.night import Night, NightResult
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.backtest import ReplayedNight
 from hcm_monitor.storage.atomic import fresh_folder
-from hcm_monitor.table.columns import measured_columns
+from hcm_monitor.storage.tables import scan_parquet
+from hcm_monitor.table.columns import URGENCY, WORTH, measured_columns
 
 _DAY = timedelta(days=1)
 
@@ -32,11 +34,17 @@ class Sampling:
     share: float  # of each night's wafers that is measured
     delay: timedelta  # until the results are in
 
+    @property
+    def wait(self) -> timedelta:
+        """In whole nights. With none, the night's run already has the results."""
+        return math.ceil(self.delay / _DAY) * _DAY
+
 
 @dataclass(frozen=True)
 class Replayed:
     nights: list[ReplayedNight]
     asked: pl.DataFrame  # the ids of the wafers that were listed for measuring, on their night or later
+    rankings: list[pl.DataFrame]  # each night's wafers, with what measuring them seemed worth
 
 
 def split_by_time(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers, Wafers]:
@@ -75,57 +83,73 @@ def replay(
     account: Account,
     sampling: Sampling,
     folder: Path,
-    progress: Progress | None,
+    progress: Callable[[int, int], None],
 ) -> Replayed:
     """Fill `folder`/history as `score --history --capacity` would have."""
-    profile = night.calibration.profile
     day_of = wafers.ids["time"].dt.date()
     days = day_of.unique().sort().to_list()
     budgets = nightly_budgets([int((day_of == day).sum()) for day in days], sampling.share)
-    wait = max(1, math.ceil(sampling.delay / _DAY)) * _DAY
-    unmeasured = _without_measurements(wafers, profile)
-    account = replace(account, missing={})  # those counts are of all the nights together
+    line = _Line(night, wafers, replace(account, missing={}), folder)  # those counts are of all nights
 
     at_gauge = np.zeros(len(wafers), dtype=bool)
     is_asked = at_gauge.copy()
     nights = []
+    rankings = []
     for day, budget in zip(days, budgets, strict=True):
-        results_due = at_gauge & (day_of <= day - wait).to_numpy()
-        at_gauge &= ~results_due
-        part = _arrivals(unmeasured.take((day_of == day).to_numpy()), wafers.take(results_due))
-        findings = Findings()
-        findings.add_times(wafers.ids["time"].filter(day_of == day).top_k(NEWEST_ROWS))
-        logs = Logs(profile=profile, parts=[part], account=account, findings=findings)
-        run = fresh_folder(folder / ".night")
-        with open_history(folder / "history") as history, begin(history) as transaction:
-            tonight = replace(night, transaction=transaction, budget=Budget(budget))
-            result = tonight.run(logs, RunFolder(run), scratch=run)
-            transaction.commit()
-        summary = result.summary
-        at_gauge |= is_among(wafers.ids, result.chosen)
-        is_asked |= at_gauge
-        shutil.rmtree(run)
+        is_new = (day_of == day).to_numpy()
+        is_due = at_gauge & (day_of <= day - sampling.wait).to_numpy()
+        result, ranking = line.score(is_new, is_due, Budget(budget), keep=bool(sampling.wait))
+        is_chosen = is_among(wafers.ids, result.chosen)
+        is_asked |= is_chosen
+        if sampling.wait:
+            at_gauge = (at_gauge & ~is_due) | is_chosen
+        else:  # that run only made the list, and this one has its results
+            result, _ = line.score(is_new, is_chosen, Budget(), keep=True)
+        rankings.append(ranking)
         nights.append(
             ReplayedNight(
-                **asdict(summary.counts),
+                **asdict(result.summary.counts),
                 day=str(day),
                 asked=budget,
-                health=summary.health.verdict,
-                findings=summary.health.findings,
+                health=result.summary.health.verdict,
+                findings=result.summary.health.findings,
             )
         )
-        if progress:
-            progress("Replaying nights", len(nights), len(days))
-    return Replayed(nights, asked=wafers.ids.filter(is_asked).select(KEY))
+        progress(len(nights), len(days))
+    return Replayed(nights, asked=wafers.ids.filter(is_asked).select(KEY), rankings=rankings)
 
 
-def _without_measurements(wafers: Wafers, profile: Profile) -> Wafers:
-    columns = wafers.values.to_dict()
-    for site in measured_columns(profile):
-        columns[site] = wafers.column(site).clear(len(wafers))
-    return Wafers(wafers.ids, pl.DataFrame(columns))
+@dataclass(frozen=True)
+class _Line:
+    night: Night
+    wafers: Wafers  # of all nights, with their true measurements
+    account: Account
+    folder: Path
 
+    def score(
+        self, is_new: Bools, is_due: Bools, budget: Budget, keep: bool
+    ) -> tuple[NightResult, pl.DataFrame]:
+        """One run on the logs that are new and the results that are due, and its ranking."""
+        findings = Findings()
+        findings.add_times(self.wafers.ids["time"].filter(is_new).top_k(NEWEST_ROWS))
+        part = self._arrivals(is_new, is_due)
+        logs = Logs(profile=self.night.profile, parts=[part], account=self.account, findings=findings)
+        run = fresh_folder(self.folder / ".night")
+        with open_history(self.folder / "history") as history, begin(history) as transaction:
+            tonight = replace(self.night, transaction=transaction, budget=budget)
+            result = tonight.run(logs, RunFolder(run), scratch=run)
+            issued = scan_parquet(transaction.draft / "predictions.parquet")
+            ranking = issued.select(*KEY, "why", URGENCY, WORTH).collect()
+            if keep:
+                transaction.commit()
+        shutil.rmtree(run)
+        return result, ranking
 
-def _arrivals(processed: Wafers, measured: Wafers) -> Part:
-    ids = pl.concat([processed.ids, measured.ids.with_columns(revised=False)])
-    return Part(ids, pl.concat([processed.values, measured.values]))
+    def _arrivals(self, is_new: Bools, is_due: Bools) -> Part:
+        rows = is_new | is_due
+        wafers = self.wafers.take(rows)
+        columns = wafers.values.to_dict()
+        for site in measured_columns(self.night.profile):
+            columns[site] = wafers.column(site).set(pl.Series(~is_due[rows]), None)
+        ids = wafers.ids.with_columns(wafers.ids["revised"] & pl.Series(is_new[rows]))
+        return Part(ids, pl.DataFrame(columns))

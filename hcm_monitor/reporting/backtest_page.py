@@ -1,17 +1,15 @@
-"""The backtest's page: had we used this, what would we have caught?"""
+"""The backtest's page: had we used this, how many bad wafers would have escaped?"""
 
 import math
 from pathlib import Path
 
 import numpy as np
 
-from hcm_monitor.replay.backtest import Backtest, Curve, load_backtest
-from hcm_monitor.reporting.chart import Chart, share_axis
+from hcm_monitor.replay.answer import answer_of, share_in_words
+from hcm_monitor.replay.backtest import FEWEST_EVENTS, Backtest, Curve, Escapes, load_backtest
+from hcm_monitor.reporting.chart import Chart, number_axis, share_axis
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.templating import write_page
-from hcm_monitor.wording import counted, percent
-
-FEWEST_EVENTS = 10
 
 
 def write(folder: Path) -> None:
@@ -21,7 +19,9 @@ def write(folder: Path) -> None:
         "backtest.html",
         s=backtest,
         profile=backtest.calibration.profile,
-        headline=_headline(backtest.curves, backtest.measured_share),
+        headline=_headline(backtest),
+        share_in_words=share_in_words,
+        escape_chart=_escape_chart(backtest.escapes, backtest.measure_share) if backtest.escapes else None,
         judgements=[_judgement(curve, backtest.measured_share) for curve in backtest.curves],
         charts=[_chart(curve, backtest) for curve in backtest.curves if curve.events],
     )
@@ -39,24 +39,25 @@ def _judgement(curve: Curve, share: float) -> str:
     return "better" if curve.caught > share else "worse"
 
 
-def _headline(curves: list[Curve], share: float) -> Headline:
-    judged = [_judgement(curve, share) for curve in curves if curve.events >= FEWEST_EVENTS]
-    if not judged:
-        text = f"No kind of problem occurred on {FEWEST_EVENTS} wafers or more. Replay a longer period."
-        return Headline("empty", "Too few problems to judge the model by", text)
-    better = judged.count("better")
-    budget = f"Measuring {percent(share)} of the wafers"
-    if not better:
-        text = f"{budget} at random would have caught about as much, or more."
-        return Headline("doubtful", "The model's choice did not clearly beat random sampling", text)
-    caught = sum(round(curve.events * (curve.caught or 0)) for curve in curves)
-    events = sum(curve.events for curve in curves)
-    title = f"{budget} would have caught {percent(caught / events)} of the problems"
-    text = (
-        f"Random sampling catches {percent(share)}. The model's choice was clearly better for {better}"
-        f" of {counted(len(judged), 'kind')} of problem."
-    )
-    return Headline("unflagged" if better == len(judged) else "doubtful", title, text)
+def _headline(backtest: Backtest) -> Headline:
+    if backtest.escapes is None:
+        text = "An earlier version made it. Run the backtest again to have them."
+        return Headline("empty", "This backtest did not count the wafers that escape", text)
+    answer = answer_of(backtest.escapes, backtest.measure_share)
+    text = f"{answer.proviso} {answer.sentence}".strip()
+    if backtest.escapes.match is None:
+        return Headline("empty", answer.title, text)
+    return Headline("unflagged" if answer.saves_metrology else "doubtful", answer.title, text)
+
+
+def _escape_chart(escapes: Escapes, today: float) -> Chart:
+    shares = [0, *(row.share for row in escapes.rows)]
+    chart = Chart("Wafers that escape", share_axis("wafers measured"), number_axis("", 0, escapes.wafers))
+    chart.line(shares, [escapes.wafers, *(row.random for row in escapes.rows)], "chance", "at random")
+    chart.line(shares, [escapes.wafers, *(row.fixed_slots for row in escapes.rows)], "past", "fixed slots")
+    chart.line(shares, [escapes.wafers, *(row.ours for row in escapes.rows)], "plain", "the model's choice")
+    chart.rule(today, "today", upright=True)
+    return chart
 
 
 def _chart(curve: Curve, backtest: Backtest) -> Chart:

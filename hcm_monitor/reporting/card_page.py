@@ -18,6 +18,7 @@ from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.templating import write_page
 from hcm_monitor.table.quality import Quality, with_sound_labels
+from hcm_monitor.table.usefulness import USES, Use
 from hcm_monitor.table.views import MeasurementView
 
 
@@ -47,15 +48,23 @@ def write(saved: SavedModel, calibration: Calibration | None, page: Path) -> Non
 
 
 def _headline(quality: dict[str, Quality], is_calibrated: bool) -> Headline:
-    next_step = "" if is_calibrated else " It cannot score until you run hcm-monitor calibrate."
+    """Leads with the least useful measurements."""
+    by_use: dict[Use, list[str]] = {use: [] for use in reversed(USES)}
+    for name, found in quality.items():
+        assert found.verdict, "only a stored quality can lack one"
+        by_use[found.verdict.use].append(name)
+    said = [f"{USES[use].capitalize()}: {listed(names)}" for use, names in by_use.items() if names]
     if weak := [name for name, found in quality.items() if not found.beats_baseline]:
-        text = "On lots it had not seen, it did no better than always predicting the usual value."
-        return Headline("doubtful", f"This model cannot predict {listed(weak)}", text + next_step)
-    if blind := [name for name, found in quality.items() if found.warnings]:
-        text = "Its predictions beat the usual value, but u(x) does not tell the good ones from the bad."
-        return Headline("doubtful", f"u(x) is no guide to the errors of {listed(blind)}", text + next_step)
-    text = "On lots it had not seen, it beat always predicting the usual value."
-    return Headline("unflagged", f"This model predicts {listed(list(quality))}", text + next_step)
+        said.insert(0, f"This model cannot predict {listed(weak)}")
+    elif blind := [name for name, found in quality.items() if found.warnings]:
+        said.append(f"u(x) is no guide to the errors of {listed(blind)}")
+    title, *others = said
+    sentences = [f"{other}." for other in others]
+    if not is_calibrated:
+        sentences.append("It cannot score until you run hcm-monitor calibrate.")
+    is_good = len(by_use["skip"]) == len(quality) and not any(found.warnings for found in quality.values())
+    text = " ".join(sentences) or "That is on lots it had not seen. Keep a routine sample, to check it."
+    return Headline("unflagged" if is_good else "doubtful", title, text)
 
 
 def _accuracy(unseen: MeasurementView, calibration: Calibration | None) -> AccuracyCharts:

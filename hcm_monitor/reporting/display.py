@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from hcm_monitor.model.facts import Period
-from hcm_monitor.profile import ByContext, Limits, Measurement
+from hcm_monitor.profile import ByContext, Limits, Measurement, SpecLimits
 from hcm_monitor.table.kinds import kind_of
 
-Setting = float | Limits | ByContext[float] | ByContext[Limits] | None
+Setting = float | Limits | ByContext[float] | ByContext[SpecLimits] | None
 
 
 def rounded(value: float | None, noise: float, unit: str = "") -> str:
@@ -56,8 +56,16 @@ def setting_in_words(setting: Setting, unit: str) -> str:
         return f"by {setting.by}. {listed(each, 8)}; others: {setting_in_words(setting.default, unit)}"
     if not isinstance(setting, Limits):
         return f"{setting:.10g} {unit}".rstrip()
+    if isinstance(setting, SpecLimits) and setting.reject:
+        return f"not {listed(setting.reject)}"
     if setting.lower is None:
         return "none" if setting.upper is None else f"at most {setting_in_words(setting.upper, unit)}"
     if setting.upper is None:
         return f"at least {setting_in_words(setting.lower, unit)}"
     return f"{setting.lower:.10g} to {setting_in_words(setting.upper, unit)}"
+
+
+def specs_in_words(measurement: Measurement) -> list[str]:
+    """Its own, and then its zones'."""
+    specs = {"": measurement.spec} | {f"{name}: ": zone.spec for name, zone in measurement.zones.items()}
+    return [label + setting_in_words(spec, measurement.unit) for label, spec in specs.items() if spec]

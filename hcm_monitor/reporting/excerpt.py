@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.nightly.counting import misses_of
+from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import RunSummary, read_summary
+from hcm_monitor.nightly.verdicts import out_as_measured
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
 from hcm_monitor.reporting.batches import read_batches, read_rows
@@ -59,10 +61,12 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
     chosen = None
     if folder.measure_next.is_file():
         chosen = read_excel_csv(folder.measure_next).select("lot", "wafer", "reason")
+    wafers = read_rows(folder.wafers, sampler.worst_wafers["row"].cast(pl.Int64).to_numpy())
+    wafers = with_spec_columns(wafers, profile)
     return Excerpt(
         summary=summary,
-        lots=lots,
-        wafers=read_rows(folder.wafers, sampler.worst_wafers["row"].cast(pl.Int64).to_numpy()),
+        lots=with_actions(lots, wafers, profile),
+        wafers=wafers,
         wafers_in_run=sampler.wafers_in_run,
         updated=sampler.updated,
         timeline=sampler.timeline,
@@ -110,7 +114,8 @@ class _Sampler:
         batch = batch.with_row_index("row", self.rows_seen)
         self.rows_seen += batch.height
         self._add_worst(batch)
-        updated = batch.filter(batch["updated"]).select("lot", "wafer", "reasons")
+        updated = batch.filter(batch["updated"]).head(MOST_SLOTS)
+        updated = updated.select("lot", "wafer", "reasons", out_as_measured(updated, self.profile))
         self.updated = _extended(self.updated, updated).head(MOST_SLOTS)
         new = batch.filter(~batch["updated"])
         self._add_to_timeline(new)

@@ -7,10 +7,9 @@ import polars as pl
 
 from hcm_monitor.calibration.far_sites import site_surprise
 from hcm_monitor.method import Floats
-from hcm_monitor.profile import Limits
-from hcm_monitor.reporting.display import listed, rounded, setting_in_words
+from hcm_monitor.reporting import against_spec
+from hcm_monitor.reporting.display import listed, rounded
 from hcm_monitor.reporting.excerpt import Excerpt
-from hcm_monitor.table.quality import defined
 from hcm_monitor.table.reasons import Reason, measurement_of, reason_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount
@@ -26,9 +25,9 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     view = MeasurementView(wafers, run.profile, name)
     match reason_of(label):
         case Reason.OUT_OF_SPEC:
-            return _out_of_spec(view, run.noise(name))
+            return against_spec.out_of_spec(view, run.noise(name))
         case Reason.NEAR_SPEC:
-            return _near_spec(view, run.noise(name))
+            return against_spec.near_spec(view, run.noise(name))
         case Reason.MISPREDICTED:
             return _mispredicted(view, run.noise(name))
         case Reason.UNCERTAIN:
@@ -38,41 +37,6 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     names = listed(wafers["wafer"].to_list())
     notes = _notes(wafers)
     return f"{names}: {notes}." if notes else f"{names}."
-
-
-def _out_of_spec(view: MeasurementView, noise: float) -> str:
-    distance = view.past_spec(view.measured)
-    if not (distance > 0).any():  # a measurement outranks any prediction
-        distance = view.past_spec(view.best_known)
-    return _worst_site(view, distance, noise)
-
-
-def _near_spec(view: MeasurementView, noise: float) -> str:
-    reach = np.maximum(view.past_spec(view.lower), view.past_spec(view.upper))
-    return _worst_site(view, np.where(np.isnan(view.measured), reach, -np.inf), noise)
-
-
-def _worst_site(view: MeasurementView, past_spec: Floats, noise: float) -> str:
-    row, site = divmod(int(past_spec.argmax()), len(view.sites))
-    if past_spec[row, site] > 0:
-        noise = min(noise, 10 * past_spec[row, site])  # never round it back into the spec
-    unit = view.settings.unit
-    is_predicted = np.isnan(view.measured[row, site])
-    verb = "is predicted at" if is_predicted else "measured"
-    text = f"Wafer {view.table['wafer'][row]} {verb} {rounded(view.best_known[row, site], noise, unit)}"
-    if len(view.sites) > 1:
-        text += f" at {view.sites[site]}"
-    if is_predicted:
-        text += (
-            f" (interval {rounded(view.lower[row, site], noise)} to {rounded(view.upper[row, site], noise)})"
-        )
-    spec = Limits(lower=defined(view.lower_spec[row, 0]), upper=defined(view.upper_spec[row, 0]))
-    text += f". The spec is {setting_in_words(spec, unit)}."
-    shift = float(view.shift[row])
-    if is_predicted and abs(shift) > view.sigma[row] / view.widen[row]:
-        text += f" Other wafers' measurements moved this prediction {'up' if shift > 0 else 'down'}"
-        text += f" by {amount(abs(shift), unit)}."
-    return text
 
 
 def _mispredicted(view: MeasurementView, noise: float) -> str:

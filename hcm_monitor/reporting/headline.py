@@ -1,14 +1,15 @@
 """The first screen: the verdict, and whatever limits it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
 from hcm_monitor.nightly.summary import Counts, RunSummary
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import Excerpt
-from hcm_monitor.wording import but_blind, counted, lots_needing_review, percent
+from hcm_monitor.wording import after_holds, but_blind, counted, lots_needing_review, percent
 
+_MOST_NAMED = 6
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
 
 
@@ -19,7 +20,19 @@ class Headline:
     text: str
 
 
-def of_run(summary: RunSummary) -> Headline:
+def of_run(run: Excerpt) -> Headline:
+    headline = _of_outcome(run.summary)
+    held = run.lots.filter(action="hold")["lot"].to_list()
+    if not held:
+        return headline
+    count = run.summary.counts.held_lots or len(held)
+    names = ", ".join(held[:_MOST_NAMED]) + (" and more" if count > _MOST_NAMED else "")
+    return replace(
+        headline, title=after_holds(count, headline.title), text=f"To hold: {names}. {headline.text}"
+    )
+
+
+def _of_outcome(summary: RunSummary) -> Headline:
     counts = summary.counts
     review = lots_needing_review(counts.flagged_lots, counts.lots)
     if summary.outcome == "empty":
@@ -39,7 +52,8 @@ def of_run(summary: RunSummary) -> Headline:
     elif counts.updated:
         text = "That includes earlier lots whose verdict changed. No flag is not proof of a good wafer."
     elif counts.flagged_lots < counts.lots:
-        text = "The rest raised no flag, which is not proof that every wafer is good."
+        others = counted(counts.lots - counts.flagged_lots, "lot")
+        text = f"The other {others} raised no flag, which is not proof that every wafer is good."
     elif counts.lots >= _MANY_LOTS:
         text = "Every lot is flagged. Look first for a common cause: a sensor, the export or a new recipe."
     else:
@@ -59,7 +73,7 @@ def _no_new_wafers(counts: Counts) -> Headline:
 def _nothing_flagged(summary: RunSummary) -> Headline:
     lots = counted(summary.counts.lots, "lot")
     title = f"Nothing flagged in {lots}"
-    is_in_doubt = summary.health.findings or summary.calibration.warnings
+    is_in_doubt = summary.health.findings or summary.warnings
     if not summary.counts.wafers:
         text = "Only wafers of earlier nights were judged again. If you expected new ones, check the logs."
         return Headline("empty", "No new wafers, and no flag on the updated lots", text)
@@ -99,12 +113,13 @@ def _days_between(earlier: str | None, later: str | None) -> int:
 
 def not_proven(run: Excerpt) -> list[str]:
     """What is known about the wafers that raised no flag."""
-    lines = []
+    lines = run.summary.risk.lines if run.summary.risk else []
     if run.summary.unchecked:
         lines.append(f"Not checked against a spec: {listed(run.summary.unchecked, 12)}.")
     for name, counts in run.predicted_classes.items():
         predicted = listed([f"{label} ({wafers:,})" for label, wafers in counts.most_common()], 8)
-        lines.append(f"A bad class of {name} raises no flag by itself. Predicted: {predicted or 'none'}.")
+        if not run.profile.measurements[name].has_spec:
+            lines.append(f"No class of {name} is set to be rejected. Predicted: {predicted or 'none'}.")
     no_tolerance = []
     for name, measurement in run.profile.measurements.items():
         if measurement.tolerance is None:

@@ -4,16 +4,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
-import polars as pl
-
+from hcm_monitor.nightly.actions import HOLD_RISK, is_open
 from hcm_monitor.nightly.choosing import RANDOM, why_in_words
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import MOST_FLAGGED, Excerpt
 from hcm_monitor.reporting.input_hints import InputHint, Reading, commonest_hints
 from hcm_monitor.reporting.lot_detail import LotDetail, lot_detail
-from hcm_monitor.table.columns import columns_of, context_columns
-from hcm_monitor.table.reasons import Reason, labels_where, measurement_of
+from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns
+from hcm_monitor.table.reasons import labels_where
 
 _MOST_SUGGESTED = 3  # wafers of a lot
 _MOST_PICKS = 6  # of those that are on the list to measure
@@ -23,7 +22,10 @@ _MOST_PICKS = 6  # of those that are on the list to measure
 class LotLine:
     lot: str
     status: str
+    action: str
     reasons: list[str]
+    out_as_measured: list[str]
+    expected_out: float | None
     wafers: int
     flagged_wafers: int
     unscored_wafers: int
@@ -45,18 +47,9 @@ class Slot:
     unusual_inputs: list[Reading] | None
     raises_u: list[Reading] | None
     measured: list[str]  # the measurements that it has
-
-    @property
-    def is_open(self) -> bool:
-        """Whether a measurement could still settle one of its flags."""
-        if not self.measured:
-            return bool(self.reasons)
-        about = {measurement_of(label) for label in self.reasons}
-        return bool(about - {"", *self.measured})
-
-    @property
-    def is_measured_out_of_spec(self) -> bool:
-        return any(Reason.OUT_OF_SPEC.label(name) in self.reasons for name in self.measured)
+    out_as_measured: list[str]
+    risk: float | None
+    is_open: bool  # whether a measurement could still settle one of its flags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +57,7 @@ class FlaggedLot:
     line: LotLine
     slots: list[Slot]
     wafers_in_run: int
-    action: str
+    advice: str
     lead: str  # the one hint that fits on the lot's line
     unusual: list[InputHint]
     raising_u: list[InputHint]
@@ -76,6 +69,7 @@ class Pick:
     """The wafers of one lot that are on the list for one reason."""
 
     lot: str
+    action: str | None  # the lot's, if it has a line
     why: str
     wafers: list[str]
     random: bool
@@ -87,7 +81,10 @@ def lot_lines(run: Excerpt) -> list[LotLine]:
         LotLine(
             lot=row["lot"],
             status=row["status"],
+            action=row["action"],
             reasons=row["reasons"],
+            out_as_measured=row[OUT_AS_MEASURED],
+            expected_out=row["expected_out"],
             wafers=row["wafers"],
             flagged_wafers=row["flagged_wafers"],
             unscored_wafers=row["unscored_wafers"],
@@ -99,10 +96,16 @@ def lot_lines(run: Excerpt) -> list[LotLine]:
     ]
 
 
-def measure_next(chosen: pl.DataFrame) -> list[Pick]:
+def measure_next(run: Excerpt) -> list[Pick]:
     """In the order of their best rank."""
-    picks = chosen.group_by("lot", "reason", maintain_order=True).agg("wafer")
-    return [Pick(lot, why_in_words(why), wafers, why == RANDOM) for lot, why, wafers in picks.iter_rows()]
+    if run.chosen is None:
+        return []
+    actions = dict(run.lots.select("lot", "action").iter_rows())
+    picks = run.chosen.group_by("lot", "reason", maintain_order=True).agg("wafer")
+    return [
+        Pick(lot, actions.get(lot), why_in_words(why), wafers, why == RANDOM)
+        for lot, why, wafers in picks.iter_rows()
+    ]
 
 
 def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
@@ -120,11 +123,11 @@ def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
                 line=line,
                 slots=slots,
                 wafers_in_run=run.wafers_in_run[line.lot],
-                action=_action(flagged, chosen),
+                advice=_advice(line.action, flagged, chosen),
                 lead=_lead(flagged, unusual),
                 unusual=unusual,
                 raising_u=commonest_hints([slot.raises_u for slot in flagged], run.profile),
-                detail=lot_detail(run, line.lot, line.reasons) if is_detailed else None,
+                detail=lot_detail(run, line.lot, line.reasons, line.out_as_measured) if is_detailed else None,
             )
         )
     return found
@@ -132,40 +135,51 @@ def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
 
 def _most_detailed(profile: Profile) -> int:
     """Many measurements take the room, in a page that must stay under 1 MB."""
-    return 20 if len(profile.measurements) <= 4 else 8
+    return min(max(80 // len(profile.measurements), 8), 20)
 
 
 def _slots_by_lot(run: Excerpt) -> dict[str, list[Slot]]:
     is_measured = {name: columns_of(run.profile, name).is_measured for name in run.profile.measurements}
     kept = ("lot", "wafer", "status", "reasons", "severity", "updated", "note", "unusual_inputs", "raises_u")
     slots = defaultdict(list)
-    for row in run.wafers.select(*kept, measured=labels_where(is_measured)).iter_rows(named=True):
+    wafers = run.wafers.select(
+        *kept, OUT_AS_MEASURED, "risk", measured=labels_where(is_measured), is_open=is_open(run.profile)
+    )
+    for row in wafers.iter_rows(named=True):
         lot = row.pop("lot")
         slots[lot].append(Slot(**row))
     return slots
 
 
-def _action(flagged: list[Slot], chosen: list[str] | None) -> str:
+def _advice(action: str, flagged: list[Slot], chosen: list[str] | None) -> str:
     """`chosen` holds the lot's wafers in measure_next.csv, if there is one."""
     steps = []
-    out_of_spec = [slot.wafer for slot in flagged if slot.is_measured_out_of_spec]
-    if out_of_spec:
-        steps.append(f"Review {_named(out_of_spec)}.")
+    if action == "hold":
+        steps.append(f"Hold the lot: {_why_held(flagged)}.")
+    elif action == "review" and flagged:
+        steps.append(f"Review {_named([slot.wafer for slot in flagged])}, already measured.")
 
     worst_first = sorted(flagged, key=lambda slot: -slot.severity)
     still_open = [slot.wafer for slot in worst_first if slot.is_open]
-    picks = [wafer for wafer in chosen or [] if wafer in still_open]
-    if picks:
-        steps.append(f"Measure {_named(picks, _MOST_PICKS)}.")
+    if chosen and action == "review":
+        steps.append(f"On the list to measure: {_named(chosen, _MOST_PICKS)}.")
+    elif chosen:
+        steps.append(f"Measure {_named(chosen, _MOST_PICKS)}.")
     elif still_open:
         proviso = "" if chosen is None else " if capacity allows"
         steps.append(f"Measure {_named(sorted(still_open[:_MOST_SUGGESTED]))}{proviso}.")
 
     if any(slot.status == "unscored" for slot in flagged):
         steps.append("Check its logs.")
-    if flagged and not steps:
-        steps.append(f"Review {_named([slot.wafer for slot in flagged])}, already measured.")
     return " ".join(steps) or "See the report of the night that flagged it."
+
+
+def _why_held(flagged: list[Slot]) -> str:
+    if measured := [slot.wafer for slot in flagged if slot.out_as_measured]:
+        return f"{_named(measured)} measured out of spec"
+    if predicted := [slot.wafer for slot in flagged if (slot.risk or 0) >= HOLD_RISK]:
+        return f"{_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
+    return "see the report of the night that flagged it"
 
 
 def _named(wafers: list[str], most: int = _MOST_SUGGESTED) -> str:

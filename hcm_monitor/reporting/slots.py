@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Bools, Floats
 from hcm_monitor.reporting.chart import Chart, number_axis, slot_axis
+from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView
 
 
@@ -13,26 +14,32 @@ def charts(view: MeasurementView, is_uncertain: bool) -> list[Chart]:
     has_u = not np.isnan(view.u).all()
     found = []
     if has_values:
-        found.append(_against_spec(view))
+        found += [_against_spec(view, *zone) for zone in sites_by_zone(view.settings).items()]
     if is_uncertain or (has_u and not has_values):
         found.append(_against_threshold(view))
     return found
 
 
-def _against_spec(view: MeasurementView) -> Chart:
-    title = f"{view.name}, lowest to highest site" if len(view.sites) > 1 else view.name
-    y = number_axis(
-        view.settings.unit, view.lower, view.upper, view.measured, view.lower_spec, view.upper_spec
+def _against_spec(view: MeasurementView, zone: str, sites: Bools) -> Chart:
+    title = view.name
+    if zone or not sites.all():
+        title += f" ({zone or 'other sites'})"
+    if sites.sum() > 1:
+        title += ", lowest to highest site"
+    lower, upper, predicted, measured = (
+        values[:, sites] for values in (view.lower, view.upper, view.predicted, view.measured)
     )
+    lower_spec, upper_spec = (ends[:, sites.argmax()] for ends in view.spec_at_every_site)
+    y = number_axis(view.settings.unit, lower, upper, measured, lower_spec, upper_spec)
     chart = Chart(title, slot_axis(view.table["wafer"].to_list()), y)
     slots = np.arange(len(view), dtype=float)
     interval = f"{view.profile.calibration.coverage:.0%} interval"
-    chart.spans(slots, _lowest(view.lower), _highest(view.upper), "interval", interval)
-    chart.spans(slots, _lowest(view.predicted), _highest(view.predicted), "predicted", "predicted")
-    measured_ends = np.concatenate([_lowest(view.measured), _highest(view.measured)])
+    chart.spans(slots, _lowest(lower), _highest(upper), "interval", interval)
+    chart.spans(slots, _lowest(predicted), _highest(predicted), "predicted", "predicted")
+    measured_ends = np.concatenate([_lowest(measured), _highest(measured)])
     chart.dots(np.tile(slots, 2), measured_ends, "measured", "measured")
-    _draw_limit(chart, view.lower_spec[:, 0], "lower spec", ".10g")
-    _draw_limit(chart, view.upper_spec[:, 0], "upper spec", ".10g")
+    _draw_limit(chart, lower_spec, "lower spec", ".10g")
+    _draw_limit(chart, upper_spec, "upper spec", ".10g")
     return chart
 
 

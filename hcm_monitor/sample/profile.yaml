@@ -11,7 +11,10 @@ measurements:
   thickness:
     columns: ["thk_*"]
     unit: µm
-    spec: {lower: 772, upper: 778}
+    spec: {lower: 773.3, upper: 777.0}
+    zones:
+      edge: {radius: {lower: 120}, spec: {lower: 773.2, upper: 776.7}}
+      centre: {radius: {upper: 75}}
     sites:
       thk_01: [0, 0]
       thk_02: [70, 0]
@@ -30,7 +33,10 @@ measurements:
   ttv:
     range_of: thickness
     unit: µm
-    spec: {upper: 2.0}
+    spec: {upper: 1.5}
+  roll_off:
+    difference_of: [thickness.edge, thickness.centre]
+    spec: {lower: -0.9, upper: 0.5}
   bow:
     columns: [bow]
     unit: µm

@@ -23,6 +23,7 @@ def _model_from_1(model: JsonObject) -> None:
         model[name] = _without_class_names(part)
     model["habits"] = None
     model["tracking"] = None
+    model["derivations"] = {}
     model["baselines"] = {
         name: {"inputs": [], "values": [], "mean": target["mean"], "offsets": target["offsets"]}
         for name, target in model["targets"].items()

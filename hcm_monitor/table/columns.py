@@ -17,18 +17,29 @@ FRESH = "(fresh)"  # the network has not learned from it
 SHARED = "(shared)"  # the share of its error's variance that measuring its lot could remove
 MARKS = "(marks)"  # what about it training never saw
 STATE = "(state)"  # of an unfamiliar wafer: its inputs, in standard deviations from usual
-URGENCY = "(urgency)"  # for the wafer to measure first in a flagged lot, that lot's severity; or else 0
+URGENCY = "(urgency)"  # for the wafer to measure first in a lot with an open flag, that lot's; or else 0
 WORTH = "(worth)"  # of measuring it, once those before it in its lot are measured
 RESULT_RUN = "(run of result)"
+CLEAR = "(clear)"  # it had no flag before its own measurement
+OUT_AS_MEASURED = "out_as_measured"  # the measurements that a gauge found out of spec
 
 # The columns with fixed names. A context column may take none of them.
 _VERDICT = ["status", "reasons", "novelty", "updated"]
 _EXPLANATION = ["severity", "note", "unusual_inputs", "raises_u"]
-_OF_LOTS = ["wafers", "flagged_wafers", "unscored_wafers", "first_time", "last_time"]
+_OF_SPECS = ["risk", OUT_AS_MEASURED]
+_OF_LOTS = [
+    "wafers",
+    "flagged_wafers",
+    "unscored_wafers",
+    "first_time",
+    "last_time",
+    "action",
+    "expected_out",
+]
 _OF_HISTORY = ["model", "run", "issued_at", "priority", "why", "chosen", "chance", "fingerprint"]
 _WORKING = ["row", "reason", "day", "was", UNPRECEDENTED]
-_WORKING += [REGION, FRESH, SHARED, MARKS, STATE, URGENCY, WORTH, RESULT_RUN, "revised_in"]
-_FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
+_WORKING += [REGION, FRESH, SHARED, MARKS, STATE, URGENCY, WORTH, RESULT_RUN, CLEAR, "revised_in"]
+_FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_SPECS, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
 # Never add to these: it would rename a column in users' files. `*` and `^` start a pattern in polars.
 _RESERVED_STARTS: tuple[str, ...] = (
     "*",
@@ -62,6 +73,7 @@ class MeasurementColumns:
     shift: str  # what it added to the prediction, in the mean of the sites
     offered: str  # the same; format 1 did not always apply it
     baseline: str  # the error of always predicting the usual value
+    risk: str  # of being out of spec
 
     # One for each site.
     pred: list[str]
@@ -114,6 +126,7 @@ def columns_of(profile: Profile, name: str) -> MeasurementColumns:
         shift=f"shift_{name}",
         offered=f"offered_{name}",
         baseline=f"baseline_{name}",
+        risk=f"risk_{name}",
         pred=[f"pred_{site}" for site in sites],
         raw_pred=[f"raw_pred_{site}" for site in sites],
         lower=[f"lower_{site}" for site in sites],
@@ -138,7 +151,7 @@ def _gauges(profile: Profile) -> dict[str, str]:
 
 def gauge_column(profile: Profile, name: str) -> str | None:
     """The one that names the gauge behind a measurement, if the profile has gauges."""
-    source = profile.measurements[name].range_of or name
+    source = next(iter(profile.sources(name)), name)
     return f"measured_by_{source}" if source in gauge_columns(profile) else None
 
 
@@ -161,7 +174,8 @@ def public_columns(profile: Profile) -> list[str]:
         names += [columns.widen, columns.shift]
         for site in zip(columns.pred, columns.lower, columns.upper, columns.measured, strict=True):
             names += site
-    return [*names, *_gauges(profile).values(), *_EXPLANATION]
+    risks = [columns.risk for columns in each_measurement(profile)]
+    return [*names, *_gauges(profile).values(), *_EXPLANATION, *_OF_SPECS, *risks]
 
 
 def has_any_error(profile: Profile) -> pl.Expr:

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 import polars as pl
 
-from hcm_monitor.profile import ByContext, Profile, fold
+from hcm_monitor.method import Bools, Floats
+from hcm_monitor.profile import ByContext, Measurement, Profile, SpecLimits, fold
+from hcm_monitor.profile.measurement import Spec
 from hcm_monitor.table.columns import context_columns
 
 Setting = TypeVar("Setting")
@@ -15,12 +18,49 @@ def tolerance(profile: Profile, name: str) -> pl.Expr:
     return _by_wafer(profile.measurements[name].tolerance, float, profile)
 
 
-def lower_spec(profile: Profile, name: str) -> pl.Expr:
-    return _by_wafer(profile.measurements[name].spec, lambda limits: limits.lower, profile)
+def spec_by_site(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floats, Floats]:
+    """The lower and upper limits, NaN for none: (wafers, sites), or (wafers, 1) if no zone has a spec.
+
+    A zone's spec replaces the measurement's for the wafers that it covers. Where zones overlap, all hold.
+    """
+    measurement = profile.measurements[name]
+    lower, upper = _ends(table, measurement.spec, profile)
+    zones = [zone for zone in measurement.zones.values() if zone.spec]
+    if not zones:
+        return lower, upper
+    zone_lower, zone_upper = np.full((2, table.height, len(measurement.columns)), np.nan)
+    for zone in zones:
+        sites = np.isin(measurement.columns, zone.sites)
+        own_lower, own_upper = _ends(table, zone.spec, profile)
+        zone_lower[:, sites] = np.fmax(zone_lower[:, sites], own_lower)
+        zone_upper[:, sites] = np.fmin(zone_upper[:, sites], own_upper)
+    is_left = np.isnan(zone_lower) & np.isnan(zone_upper)
+    return np.where(is_left, lower, zone_lower), np.where(is_left, upper, zone_upper)
 
 
-def upper_spec(profile: Profile, name: str) -> pl.Expr:
-    return _by_wafer(profile.measurements[name].spec, lambda limits: limits.upper, profile)
+def sites_by_zone(measurement: Measurement) -> dict[str, Bools]:
+    """The sites that share their limits, under their zones' names. "" has those of no zone with a spec."""
+    zones = {name: set(zone.sites) for name, zone in measurement.zones.items() if zone.spec}
+    names = [" and ".join(name for name in zones if site in zones[name]) for site in measurement.columns]
+    labels = np.array(names or [""])
+    return {name: labels == name for name in dict.fromkeys(labels.tolist())}
+
+
+def _ends(table: pl.DataFrame, spec: Spec | None, profile: Profile) -> tuple[Floats, Floats]:
+    ends = table.select(
+        lower=_by_wafer(spec, lambda limits: limits.lower, profile),
+        upper=_by_wafer(spec, lambda limits: limits.upper, profile),
+    ).to_numpy()
+    return ends[:, :1], ends[:, 1:]
+
+
+def rejects(profile: Profile, name: str, label: str | None = None) -> pl.Expr:
+    """Whether a wafer's spec rejects this class, whatever its case; or without one, any class."""
+
+    def count(limits: SpecLimits) -> float:
+        return sum(label is None or fold(label) == fold(each) for each in limits.reject)
+
+    return _by_wafer(profile.measurements[name].spec, count, profile).fill_null(0) > 0
 
 
 def deciding_column(by: str, profile: Profile) -> str:

@@ -9,6 +9,7 @@ from hcm_monitor.method import Floats, metrics
 from hcm_monitor.profile import Profile
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import columns_of, lot_codes
+from hcm_monitor.table.usefulness import Usefulness, usefulness_of
 from hcm_monitor.table.views import MeasurementView
 
 _BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
@@ -37,6 +38,7 @@ class Quality:
     warnings: list[str]
     # With measurements arriving as the profile expects. None for a class, and where nothing was replayed.
     tracked_error: float | None = None
+    verdict: Usefulness | None = None  # format 1 gave none
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ def assess(unseen: MeasurementView) -> Quality:
         u_ranks_errors=u_ranks_errors,
         warnings=warnings,
         tracked_error=_tracked_error(view, error),
+        verdict=usefulness_of(view, error, beats_baseline, u_ranks_errors),
     )
 
 

@@ -3,7 +3,7 @@
 A table holds a reason as a label: its code, then the measurement if it is about one (`near_spec:bow`).
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
@@ -19,7 +19,7 @@ class Meaning:
 
 
 class Reason(Enum):
-    OUT_OF_SPEC = Meaning(code="out_of_spec", severity=9, words="{} out of spec")
+    OUT_OF_SPEC = Meaning(code="out_of_spec", severity=9, words="{} predicted out of spec")
     MISPREDICTED = Meaning(code="mispredicted", severity=5, words="{} far from its prediction")
     BAD_DATA = Meaning(code="bad_data", severity=4, words="could not be scored")
     UNFAMILIAR = Meaning(code="unfamiliar", severity=3, words="unfamiliar inputs", is_doubt=True)
@@ -42,12 +42,22 @@ def measurement_of(label: str) -> str:
     return label.partition(":")[2]
 
 
-def in_words(label: str) -> str:
+def is_measured_out(label: str, out_as_measured: Collection[str]) -> bool:
+    return reason_of(label) is Reason.OUT_OF_SPEC and measurement_of(label) in out_as_measured
+
+
+def in_words(label: str, out_as_measured: Collection[str]) -> str:
+    """A measurement and a prediction share the label of being out of spec, but never its words."""
+    if is_measured_out(label, out_as_measured):
+        return f"{measurement_of(label)} measured out of spec"
     return reason_of(label).value.words.format(measurement_of(label))
 
 
-def worst_first(labels: Iterable[str]) -> list[str]:
-    return sorted(labels, key=lambda label: -reason_of(label).value.severity)
+def worst_first(labels: Iterable[str], out_as_measured: Collection[str]) -> list[str]:
+    def badness(label: str) -> tuple[bool, int]:
+        return is_measured_out(label, out_as_measured), reason_of(label).value.severity
+
+    return sorted(labels, key=badness, reverse=True)
 
 
 # Expressions on the `reasons` column of a table of wafers or lots.
@@ -56,7 +66,7 @@ def worst_first(labels: Iterable[str]) -> list[str]:
 def labels_where(conditions: Mapping[str, pl.Expr | pl.Series]) -> pl.Expr:
     """For each row, the list of the labels whose condition holds."""
     labels = [pl.when(condition).then(pl.lit(label)) for label, condition in conditions.items()]
-    return pl.concat_list(labels).list.drop_nulls()
+    return pl.concat_list(labels or [pl.repeat(None, pl.len(), dtype=pl.String)]).list.drop_nulls()
 
 
 def has_label(label: str) -> pl.Expr:

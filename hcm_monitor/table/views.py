@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from hcm_monitor.logs.geometry import Figure, figure_of
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.profile import Measurement, Profile
@@ -92,6 +93,10 @@ class MeasurementView:
         return self.table[self.columns.level].to_numpy()
 
     @property
+    def risk(self) -> Floats:
+        return self.table[self.columns.risk].to_numpy()
+
+    @property
     def baseline(self) -> Floats:
         return self.table[self.columns.baseline].to_numpy()
 
@@ -140,10 +145,56 @@ class MeasurementView:
     def measured(self) -> Floats:
         return self._by_site(self.columns.measured)
 
-    @property
+    @cached_property
     def best_known(self) -> Floats:
-        """The measured value, or else the predicted one."""
-        return np.where(np.isnan(self.measured), self.predicted, self.measured)
+        """The measured value, or else the predicted one. A figure draws on such of its sites as it has."""
+        values = np.where(np.isnan(self.measured), self.predicted, self.measured)
+        rows = self.lacks_some_sites
+        if rows.any():
+            figure, sources = self._made_from
+            partly = {name: source.filter(rows) for name, source in sources.items()}
+            of_predicted = figure.of({name: source.predicted for name, source in partly.items()})
+            roughness = (1 - self.share_measured[rows, None]) * (self.predicted[rows] - of_predicted)
+            values[rows] = figure.of({name: source.completed for name, source in partly.items()}) + roughness
+        return values
+
+    @property
+    def completed(self) -> Floats:
+        """The measured sites, and the others as predicted but moved along with those."""
+        count = np.sum(~np.isnan(self.residual), axis=1, keepdims=True)
+        along = np.nansum(self.residual, axis=1, keepdims=True) / (count + 1)
+        return np.where(np.isnan(self.measured), self.predicted + along, self.measured)
+
+    # A derived figure has no measured value if one of its sites has none.
+
+    @cached_property
+    def _made_from(self) -> tuple[Figure, dict[str, Self]]:
+        figure = figure_of(self.profile, self.name)
+        return figure, {source: replace(self, name=source) for source in figure.sources}
+
+    @cached_property
+    def _measured_sites(self) -> Floats:
+        figure, sources = self._made_from
+        return figure.pick({name: source.measured for name, source in sources.items()})
+
+    @cached_property
+    def share_measured(self) -> Floats:
+        """(wafers,): of a derived figure's sites, and 0 for any other measurement."""
+        if not self.settings.derivation:
+            return np.zeros(len(self))
+        return np.asarray(np.mean(~np.isnan(self._measured_sites), axis=1))
+
+    @property
+    def lacks_some_sites(self) -> Bools:
+        return (self.share_measured > 0) & (self.share_measured < 1)
+
+    @property
+    def least_range(self) -> Floats:
+        """(wafers, 1): a range is at least that of the sites measured. NaN for any other measurement."""
+        if self.settings.range_of is None:
+            return np.full((len(self), 1), np.nan)
+        sites = self._measured_sites
+        return np.asarray(np.fmax.reduce(sites, 1, keepdims=True) - np.fmin.reduce(sites, 1, keepdims=True))
 
     @property
     def residual(self) -> Floats:
@@ -163,15 +214,54 @@ class MeasurementView:
         residual = self.residual
         return np.where(np.isnan(residual), np.nan, np.abs(residual) <= self.half_width)
 
-    # The spec limits are (wafers, 1), to compare with sites.
+    # The spec limits are (wafers, sites), or (wafers, 1) where all sites have the same.
 
     @cached_property
+    def _spec(self) -> tuple[Floats, Floats]:
+        return limits.spec_by_site(self.table, self.profile, self.name)
+
+    @property
     def lower_spec(self) -> Floats:
-        return self._evaluate(limits.lower_spec(self.profile, self.name))[:, None]
+        return self._spec[0]
+
+    @property
+    def upper_spec(self) -> Floats:
+        return self._spec[1]
+
+    @property
+    def spec_at_every_site(self) -> tuple[Floats, Floats]:
+        shape = (len(self), len(self.sites))
+        return np.broadcast_to(self.lower_spec, shape), np.broadcast_to(self.upper_spec, shape)
+
+    @property
+    def has_limit(self) -> Bools:
+        if self.kind.is_class:
+            return self.table.select(limits.rejects(self.profile, self.name)).to_numpy()
+        return ~np.isnan(self.lower_spec) | ~np.isnan(self.upper_spec)
 
     @cached_property
-    def upper_spec(self) -> Floats:
-        return self._evaluate(limits.upper_spec(self.profile, self.name))[:, None]
+    def is_out_as_measured(self) -> Bools:
+        """(wafers,)."""
+        if self.kind.is_class:
+            return self.is_rejected(self.measured_class)
+        return np.asarray((self.outside_spec(self.measured) | (self.least_range > self.upper_spec)).any(1))
+
+    @property
+    def is_out_as_predicted(self) -> Bools:
+        """(wafers,): in what has not been measured."""
+        if self.kind.is_class:
+            is_open = self.measured_class.is_null().to_numpy()
+            return np.asarray(self.is_rejected(self.predicted_class) & is_open)
+        return np.asarray((self.outside_spec(self.best_known) & np.isnan(self.measured)).any(1))
+
+    def is_rejected(self, labels: pl.Series) -> Bools:
+        """(wafers,), of a class."""
+        by_label = [
+            pl.lit(labels).eq_missing(label) & limits.rejects(self.profile, self.name, label)
+            for label in labels.drop_nulls().unique()
+        ]
+        is_any = pl.any_horizontal(pl.repeat(False, pl.len()), *by_label)
+        return self.table.select(is_any).to_series().to_numpy()
 
     def outside_spec(self, values: Floats) -> Bools:
         return (values < self.lower_spec) | (values > self.upper_spec)

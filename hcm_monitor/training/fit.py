@@ -9,7 +9,9 @@ import torch
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.geometry import figure_of
 from hcm_monitor.method import Floats
+from hcm_monitor.model.derived import Sites, is_computed
 from hcm_monitor.model.encoding import Encoder, fit_encoder, lacks_half
 from hcm_monitor.model.facts import WildValue
 from hcm_monitor.model.habits import fit_habits
@@ -19,6 +21,7 @@ from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, identity, lot_codes, measured_series
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.training.deriving import fit_derivation
 from hcm_monitor.training.folds import assign_folds, has_times, neighbours_are_alike
 from hcm_monitor.training.importance import importance
 from hcm_monitor.training.loop import pick_device
@@ -76,26 +79,38 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     tasks: dict[str, Task] = {}
     centres: dict[str, Floats] = {}
     for name, each in labels.items():
-        tasks[name], centres[name] = make_task(problem, each)
+        if not is_computed(profile, name):
+            tasks[name], centres[name] = make_task(problem, each)
 
     with torch.random.fork_rng([problem.device] if problem.device.type == "cuda" else []):
         torch.manual_seed(profile.training.seed)
         fitted = fit_network(problem, with_views(problem, tasks), progress)
 
     progress("Scoring every lot as if it were new")
+    scores = {name: in_units(fitted.unseen[name], centres[name], targets[name].scale) for name in tasks}
+    judged = {name: np.where(np.isnan(task.y), np.nan, labels[name].values) for name, task in tasks.items()}
+    derivations = {}
+    for name in [name for name in targets if name not in tasks]:
+        figure = figure_of(profile, name)
+        sites = np.where(np.isnan(labels[name].values), np.nan, figure.pick(judged))
+        judged[name] = figure.formula(sites)[:, None]
+        require_enough(name, judged[name], lot)
+        predicted = Sites.of(figure, scores, problem.x)
+        derivations[name], scores[name] = fit_derivation(problem, figure, predicted, sites)
+
     unseen = identity(wafers, profile).with_columns(_unseen_novelty(wafers, encoder, problem))
     unseen = unseen.with_columns(measured_series(wafers, profile))
     baselines = {}
     for name, target in targets.items():
         columns = columns_of(profile, name)
         baselines[name], usual = cross_baseline(problem, labels[name], x)
-        judged = np.where(np.isnan(tasks[name].y), np.nan, labels[name].values)
         unseen = unseen.with_columns(
-            *score_series(columns, target, in_units(fitted.unseen[name], centres[name], target.scale)),
-            baseline_series(columns, target, judged, usual),
+            *score_series(columns, target, scores[name]),
+            baseline_series(columns, target, judged[name], usual),
         )
+    for name, task in tasks.items():
         view = MeasurementView(unseen, profile, name)
-        _check_u(name, view.u, view.error, tasks[name])
+        _check_u(name, view.u, view.error, task)
 
     model = Model(
         profile=profile,
@@ -104,6 +119,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         baselines=baselines,
         network=fitted.network,
         habits=fit_habits(wafers, inputs, context),
+        derivations=derivations,
     )
     progress("Learning how errors move along the line")
     model, unseen = with_tracking(model, wafers, unseen, problem.x, fitted.metric)
@@ -117,7 +133,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
         unjudged=max(int((labels[name].measured & ~tasks[name].measured).sum()) for name in tasks),
         teachers=fitted.teachers,
         wild=[row for name, target in targets.items() for row in _wild(wafers, name, target)],
-        importance=importance(fitted.network, inputs, problem.x, given),
+        importance=importance(model, wafers),
         flattered=[name for name, task in untimed.items() if neighbours_are_alike(wafers.ids, task.y)],
     )
 

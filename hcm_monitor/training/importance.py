@@ -1,8 +1,12 @@
 """Which inputs move a model's predictions most, for its card."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from hcm_monitor.logs import Wafers
 from hcm_monitor.method import Floats
+from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Network
 
 _WAFERS = 128
@@ -10,20 +14,19 @@ _MOST_TRIED = 100  # inputs: those with the heaviest weights in the first layer
 _LISTED = 10
 
 
-def importance(
-    network: Network, inputs: list[str], x: Floats, given: dict[str, Floats]
-) -> dict[str, dict[str, float]]:
+def importance(model: Model, wafers: Wafers) -> dict[str, dict[str, float]]:
     """Per measurement: how far the prediction moves when an input is shuffled, as shares of the total."""
-    rows = np.random.default_rng(0).permutation(len(x))[:_WAFERS]
-    x = x[rows]
-    given = {name: origin[rows] for name, origin in given.items()}
-    before = network(x, given)
-    tried = np.argsort(-_first_layer_weight(network, x.shape[1])[: len(inputs)], kind="stable")[:_MOST_TRIED]
-    moves = {name: np.zeros(len(inputs)) for name in before}
-    for i in tried:
+    inputs = model.encoder.inputs
+    wafers = wafers.take(np.random.default_rng(0).permutation(len(wafers))[:_WAFERS])
+    block = next(model.blocks(wafers, wafers.numbers(inputs)))
+    x = block.features
+    before = model.scores_of(block)
+    weights = _first_layer_weight(model.network, x.shape[1])[: len(inputs)]
+    moves = {name: np.zeros(len(inputs)) for name in model.targets}
+    for i in np.argsort(-weights, kind="stable")[:_MOST_TRIED]:
         shuffled = x.copy()
         shuffled[:, i] = np.roll(x[:, i], 1)
-        for name, after in network(shuffled, given).items():
+        for name, after in model.scores_of(replace(block, features=shuffled)).items():
             moves[name][i] = np.sqrt(np.mean((after.prediction - before[name].prediction) ** 2))
     return {
         name: {inputs[i]: float(move[i] / max(move.sum(), 1e-30)) for i in np.argsort(-move)[:_LISTED]}

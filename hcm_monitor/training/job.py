@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from hcm_monitor.logs import Logs, Progress
+from hcm_monitor.model.derived import is_computed
 from hcm_monitor.model.facts import Period, TrainingFacts
 from hcm_monitor.model.saved import SavedModel, save_model
 from hcm_monitor.profile import Profile
@@ -42,7 +43,7 @@ def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None)
 
 def _stage_announcer(profile: Profile, progress: Progress | None) -> Callable[[str], None]:
     """Numbers the stages, which `fit_model` only names."""
-    measurements = profile.measurements.values()
+    measurements = [each for name, each in profile.measurements.items() if not is_computed(profile, name)]
     stages = len(measurements) + 2  # a head each, then scoring and the trackers
     if any(measurement.origin not in ("zero", "mean") for measurement in measurements):
         stages += _TEACHING_STAGES

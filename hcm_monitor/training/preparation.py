@@ -88,6 +88,11 @@ def fit_target(wafers: Wafers, profile: Profile, name: str, encoder: Encoder) ->
                 f"{name} has fewer than two classes.", "Give logs with more, or drop it from the profile."
             )
     y = read_values(wafers, columns, classes)
+    if profile.sources(name) and (whole := int(np.sum(~np.isnan(y)))) < FEWEST_WAFERS:
+        raise HcmError(
+            f"Only {whole} wafers have a value at every site of {name}; training needs {FEWEST_WAFERS}.",
+            "Derive it from a zone that leaves out the sites which are seldom measured, or give more logs.",
+        )
     require_enough(name, y, lot)
     if len(empty := np.flatnonzero(np.isnan(y).all(0))):
         raise HcmError(

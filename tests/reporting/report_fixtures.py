@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 import polars as pl
-import yaml
+from lines import lenient_profile
 
 import hcm_monitor
-from hcm_monitor.sample.line import PROFILE, simulate
+from hcm_monitor.sample.line import simulate
 from hcm_monitor.storage.documents import read_json, write_json
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -28,7 +28,7 @@ def logs(lots, first_lot=0, **options):
 
 
 def profile():
-    settings = yaml.safe_load(PROFILE.read_text(encoding="utf-8"))
+    settings = lenient_profile()
     found = settings["measurements"]
     found["bow"]["spec"] = {"by": BAD_CONTEXT, "values": {"P1": {"lower": -12, "upper": 12}}}
     found["bow"]["tolerance"] = {"by": BAD_CONTEXT, "values": {"P1": 3}, "default": 4}

@@ -62,7 +62,9 @@ def test_a_table_sorts_numbers_as_numbers(browser, pages):
         orders = []
         for _ in range(2):
             table.get_by_role("button", name="Wafers flagged").click()
-            orders.append([int(text.split()[0]) for text in table.locator("td.n").all_inner_texts()])
+            orders.append(
+                [int(text.split()[0]) for text in table.locator("td.n:not(.expected)").all_inner_texts()]
+            )
         assert orders[0] == sorted(orders[0]) == orders[1][::-1] != orders[1]
 
 

@@ -24,8 +24,8 @@ from report_fixtures import (
 
 import hcm_monitor
 from hcm_monitor.model.saved import load_model
-from hcm_monitor.reporting import write_backtest, write_card
-from hcm_monitor.storage.documents import read_json, write_json
+from hcm_monitor.reporting import write_card
+from hcm_monitor.storage.documents import read_json
 
 
 @pytest.fixture
@@ -36,15 +36,19 @@ def base(tmp_path_factory):
 def test_the_page_opens_with_the_verdict_and_lists_lots_worst_first(base):
     text = text_of(night(base) / "report.html")
     lots = pl.read_parquet(night(base) / "lots.parquet").filter(status="flagged")["lot"]
-    assert text.startswith(f"{len(lots)} of 12 lots need review")
-    table = text[text.index("Lots to review") :]
+    assert text.startswith(f"Hold 1 lot. {len(lots)} of 12 lots need review")
+    assert "To hold: L00108." in text
+    table = text[text.index("What to do with each lot") :]
     assert lots.to_list() == sorted(lots, key=table.index)
 
 
 def test_a_flag_is_explained_in_units_rounded_to_what_can_be_resolved(base):
     text = text_of(night(base) / "report.html")
-    assert "Wafer 03 measured 781.23 µm at thk_07. The spec is 772 to 778 µm." in text
-    assert "Review wafer 03." in text
+    assert (
+        "Wafer 03 measured 781.23 µm at thk_07, 3.23 µm above the upper limit. The spec is 772 to 778 µm."
+        in text
+    )
+    assert "Hold the lot: wafer 03 measured out of spec." in text
     assert f"Hint: {BAD_INPUT} at " in text
     assert "dsp_coolant_setpoint at 16.12, usually 14.62" in text
     assert "not causes" in text
@@ -56,12 +60,13 @@ def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp
     card = hcm_monitor.calibrate(logs(20, 300), model=model, profile=settings).card
     assert "from separate logs" in text_of(card)
     text = text_of(hcm_monitor.score(logs(4, 100, measured=0), model=model, out=tmp_path / "run").report)
-    for reason in ("out of spec", "near its spec limit"):
+    for reason, side in {"predicted out of spec": "above", "near its spec limit": "below"}.items():
         assert re.search(
-            rf"bow {reason} \(\d+ wafers?\)\. Wafer \d+ is predicted at \S+ µm \(interval \S+ to \S+\)\."
-            " The spec is at most 2 µm",
+            rf"bow {reason} \(\d+ wafers?\)\. Wafer \d+ is predicted at \S+ µm, \S+ µm {side} the upper"
+            r" limit\. The spec is at most 2 µm\. Its interval is \S+ to \S+ µm\. Its risk of being out",
             text,
         )
+    assert "bow measured out of spec" not in text
 
 
 def test_the_list_to_measure_shows_names_without_excels_apostrophe(base):
@@ -80,7 +85,7 @@ def test_a_class_gets_its_mistake_rate_and_a_confusion_table(base):
     text = text_of(night(base) / "report.html")
     assert "Mistake rate against u(x)" in text
     assert BAD_CLASS in text[text.index("Measured class (rows)") :]
-    assert "A bad class of grade raises no flag by itself" in text
+    assert "No class of grade is set to be rejected" in text
 
 
 def test_the_report_comes_from_the_run_folder_alone_and_never_names_it(base, tmp_path):
@@ -219,20 +224,3 @@ def test_the_card_of_a_model_that_cannot_predict_says_so_first(base, tmp_path):
     text = text_of(write_card(stored, None))
     assert text.startswith("This model cannot predict bow")
     assert "L7 02 bow 4,000" in text
-
-
-@pytest.mark.parametrize(
-    ("events", "caught", "verdict"),
-    [
-        (100, 0.6, "Measuring 20% of the wafers would have caught 60% of the problems"),
-        (100, 0.25, "The model's choice did not clearly beat random sampling"),
-        (3, 1.0, "Too few problems to judge the model by"),
-    ],
-)
-def test_the_backtest_claims_no_more_than_luck_allows(base, tmp_path, events, caught, verdict):
-    summary = read_json(backtest(base) / "backtest.json", "backtest")
-    line = summary["shares"]
-    curve = {"label": "bow", "events": events, "caught": caught, "ours": line, "fixed_slots": line}
-    write_json(tmp_path / "backtest.json", "backtest", summary | {"curves": [curve]})
-    write_backtest(tmp_path)
-    assert text_of(tmp_path / "report.html").startswith(verdict)

@@ -14,9 +14,9 @@ def test_the_manual_lists_every_reason_worst_first_with_its_words():
     rows = re.findall(r"^\| `(\S+)` \| (.+?) \| (yes )?\|", section, re.M)
     labels = [label for label, _, _ in rows]
     assert {reasons.reason_of(label) for label in labels} == set(Reason)
-    assert labels == reasons.worst_first(labels)
+    assert labels == reasons.worst_first(labels, [])
     for label, words, doubt in rows:
-        assert (reasons.in_words(label), reasons.reason_of(label).value.is_doubt) == (words, bool(doubt))
+        assert (reasons.in_words(label, []), reasons.reason_of(label).value.is_doubt) == (words, bool(doubt))
 
 
 @pytest.mark.parametrize("reason", Reason)

@@ -1,11 +1,13 @@
 """Wafers in parts of whole lots, each of which fits in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.column_roles import gauge_columns, value_types
+from hcm_monitor.logs.column_roles import derived_measurements, gauge_columns, value_types
+from hcm_monitor.logs.geometry import figure_of
 from hcm_monitor.logs.names import per_wafer_name
 from hcm_monitor.logs.wafers import ID_SCHEMA, Wafers
 from hcm_monitor.profile import Profile
@@ -56,14 +58,8 @@ def values_of(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
             columns[name] = pl.repeat(None, wafers.height, dtype=dtype, eager=True)
     for name in gauge_columns(profile).values():
         columns[name] = columns[name].replace("", None)
-    for name, measurement in profile.measurements.items():
-        if measurement.range_of:
-            sites = profile.targets(measurement.range_of)
-            columns[name] = _range([columns[site].alias(per_wafer_name(site)) for site in sites])
+    for name in derived_measurements(profile):
+        figure = figure_of(profile, name)
+        sites = np.column_stack([columns[site].to_numpy() for site in figure.sites])  # NaN for no reading
+        columns[name] = pl.Series(figure.formula(sites), nan_to_null=True)
     return pl.DataFrame(columns)
-
-
-def _range(sites: Sequence[pl.Series]) -> pl.Series:
-    """Null for a wafer that lacks a reading at any site."""
-    values = pl.DataFrame(sites).to_numpy()  # (wafers, sites), with NaN for no reading
-    return pl.Series(values.max(axis=1) - values.min(axis=1), nan_to_null=True)

@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.column_roles import measurement_columns, origin_columns, range_measurements
+from hcm_monitor.logs.column_roles import derived_measurements, measurement_columns, origin_columns
 from hcm_monitor.logs.findings import Findings
+from hcm_monitor.logs.geometry import with_geometry
 from hcm_monitor.logs.names import is_pattern, matches, natural_order, some, suggest
-from hcm_monitor.profile import ByContext, ColumnOrigin, Measurement, Profile, fold
+from hcm_monitor.profile import ColumnOrigin, Measurement, Profile, fold
 
 
 def resolve_patterns(profile: Profile, findings: Findings, *, allow_absent: bool) -> Profile:
@@ -15,12 +16,14 @@ def resolve_patterns(profile: Profile, findings: Findings, *, allow_absent: bool
     resolver = _Resolver(profile, findings, allow_absent)
     resolver.check_time_and_context()
 
-    reserved = {fold(name) for name in (*profile.labels(), *range_measurements(profile))}
+    reserved = {fold(name) for name in (*profile.labels(), *derived_measurements(profile))}
     targets = resolver.targets(reserved)
     taken = reserved | {fold(column) for columns in targets.values() for column in columns}
     inputs = resolver.expand(profile.inputs, "inputs", taken)
     measurements = {name: resolver.measurement(name, targets[name], taken) for name in profile.measurements}
-    return profile.model_copy(update={"inputs": inputs, "measurements": measurements})
+    resolved = profile.model_copy(update={"inputs": inputs, "measurements": measurements})
+    has_no_columns = allow_absent and not findings.available  # so a pattern may still stand for the sites
+    return resolved if has_no_columns else with_geometry(resolved)
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,7 @@ class _Resolver:
                 remedy = "Give one column, or one for each site, and none that is a target or an id."
                 raise HcmError(f"The origin of {name} is {some(origin)}.", remedy)
             update["origin"] = ColumnOrigin(column=origin)
-
-        context_spelling = {fold(column): column for column in self.profile.columns.context}
-        for key, setting in {"spec": stated.spec, "tolerance": stated.tolerance}.items():
-            if isinstance(setting, ByContext):
-                update[key] = setting.model_copy(update={"by": context_spelling[fold(setting.by)]})
-        return stated.model_copy(update=update)
+        return stated.model_copy(update=update).with_context_spelt_as(self.profile.columns.context)
 
     def _sites(self, name: str, targets: Sequence[str]) -> dict[str, tuple[float, float]]:
         """Each target's position: as the profile states it, or else as the logs do."""

@@ -10,7 +10,7 @@ from hcm_monitor.logs.account import some_wafers
 from hcm_monitor.logs.names import some
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.summary import Counts
-from hcm_monitor.profile import ByContext, Profile, fold
+from hcm_monitor.profile import Profile, fold
 from hcm_monitor.table.limits import deciding_column
 
 _ALIKE = 0.75  # difflib's ratio: P-1 is like P1, and P9 is not like P2
@@ -43,9 +43,7 @@ def of_specs(wafers: pl.DataFrame, trained_on: pl.DataFrame, profile: Profile) -
     It may be for a product still to come, so it counts only if it is a near miss or leaves wafers unchecked.
     """
     for name, measurement in profile.measurements.items():
-        for key, setting in {"spec": measurement.spec, "tolerance": measurement.tolerance}.items():
-            if not isinstance(setting, ByContext):
-                continue
+        for key, setting in measurement.by_context.items():
             column = deciding_column(setting.by, profile)
             tonight = set(wafers[column].drop_nulls())
             unused = sorted(set(setting.values) - tonight - set(trained_on[column].unique()))

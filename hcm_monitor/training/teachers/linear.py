@@ -12,13 +12,16 @@ _MOST_WAFERS = 40_000  # the slopes have settled by then
 
 
 def fit_ridge(problem: Problem, lesson: Lesson) -> Member:
-    """The penalty is the best one on the lesson's own folds, each held out in turn."""
     lesson = lesson.at_most(_MOST_WAFERS, problem.settings.seed)
-    x = problem.x[lesson.rows]
-    best = held_out_errors(x, lesson.filled, problem.fold[lesson.rows]).argmin()
-    [(slopes, intercept)] = _ridge_path(x, lesson.filled, _PENALTIES[[best]])
-    slopes = slopes.astype(np.float32)
+    slopes, intercept = best_ridge(problem.x[lesson.rows], lesson.filled, problem.fold[lesson.rows])
     return Member(lambda rows: rows @ slopes + intercept)
+
+
+def best_ridge(x: Floats, y: Floats, fold: Ints) -> tuple[Floats, Floats]:
+    """Slopes and intercept, at the penalty that is best on the folds, each held out in turn."""
+    best = held_out_errors(x, y, fold).argmin()
+    [(slopes, intercept)] = _ridge_path(x, y, _PENALTIES[[best]])
+    return slopes.astype(np.float32), intercept
 
 
 def held_out_errors(x: Floats, y: Floats, fold: Ints) -> Floats:

@@ -1,0 +1,99 @@
+"""What the calibration wafers say of the chance that a prediction hides a wafer out of spec."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.method import Floats
+from hcm_monitor.method.intervals import Intervals
+from hcm_monitor.method.risk import scenarios_from
+from hcm_monitor.profile import Profile, fold
+from hcm_monitor.table.views import MeasurementView
+
+_MOST_WAFERS = 4096
+_FEWEST_WAFERS = 128  # however many sites they have
+_MOST_CELLS = 200_000
+_STORED = "<f2"
+_FURTHEST = 1e4  # sigmas, which that type holds
+_WAFERS_IN_STEP = 60  # of u, for a class
+_MOST_STEPS = 8
+
+
+@dataclass(frozen=True)
+class ClassOdds:
+    """Of the wafers that were predicted to be in one class."""
+
+    u: list[float]  # rising
+    shares: dict[str, list[float]]  # at each u, those that were in each rejected class; its name is folded
+
+
+@dataclass(frozen=True)
+class Odds:
+    """Of the measurements that have a spec."""
+
+    wafers: dict[str, int]  # how many were measured, for each number
+    errors: str  # (wafers, sites of those numbers) in sigmas, as base64
+    classes: dict[str, dict[str, ClassOdds]]  # by measurement, and by predicted class
+
+    def scenarios(self, profile: Profile) -> dict[str, Floats]:
+        """By measurement. A row is the same wafer in each."""
+        if not self.wafers:
+            return {}
+        ends = np.cumsum([len(profile.targets(name)) for name in self.wafers])
+        errors = np.frombuffer(base64.b64decode(self.errors), _STORED).reshape(-1, ends[-1])
+        return dict(zip(self.wafers, np.hsplit(scenarios_from(errors), ends[:-1]), strict=True))
+
+
+def fit_odds(unseen: pl.DataFrame, profile: Profile, intervals: Mapping[str, Intervals]) -> Odds:
+    errors = {}
+    classes = {}
+    for name, measurement in profile.measurements.items():
+        view = MeasurementView(unseen, profile, name)
+        if measurement.has_spec and view.kind.is_class:
+            classes[name] = _class_odds(view.filter(view.columns.has_baseline))
+        elif measurement.has_spec:
+            in_sigmas = view.residual / intervals[name].sigma(view.sigma)[:, None]
+            errors[name] = np.where(np.isnan(view.baseline)[:, None], np.nan, in_sigmas)
+    wafers = {name: int(np.sum(~np.isnan(own).all(1))) for name, own in errors.items()}
+    together = _side_by_side(list(errors.values())) if errors else np.empty(0)
+    stored = together.clip(-_FURTHEST, _FURTHEST).astype(_STORED)
+    return Odds(wafers, base64.b64encode(stored.tobytes()).decode(), classes)
+
+
+def _side_by_side(errors: list[Floats]) -> Floats:
+    """Some wafers in a random order, with no gaps: what one lacks is taken from another."""
+    rng = np.random.default_rng(0)
+    is_measured = [np.asarray(~np.isnan(own).all(1)) for own in errors]
+    most = np.clip(_MOST_CELLS // sum(own.shape[1] for own in errors), _FEWEST_WAFERS, _MOST_WAFERS)
+    rows = rng.permutation(np.flatnonzero(np.any(is_measured, axis=0)))[:most]
+    filled = []
+    for own, measured in zip(errors, is_measured, strict=True):
+        others = np.resize(rng.permutation(np.flatnonzero(measured)), len(rows))
+        chosen = own[np.where(measured[rows], rows, others)]
+        for site in np.flatnonzero(np.isnan(chosen).any(0)):
+            known = own[~np.isnan(own[:, site]), site]
+            gaps = np.isnan(chosen[:, site])
+            chosen[gaps, site] = rng.choice(known if len(known) else own[~np.isnan(own)], gaps.sum())
+        filled.append(chosen)
+    return np.hstack(filled)
+
+
+def _class_odds(view: MeasurementView) -> dict[str, ClassOdds]:
+    rejected = {fold(label) for limits in view.settings.all_limits for label in limits.reject}
+    truth = np.array([fold(label) for label in view.measured_class])
+    seen = sorted(rejected.intersection(truth))
+    odds = {}
+    for predicted in view.predicted_class.unique().sort():
+        rows = np.flatnonzero(view.predicted_class == predicted)
+        step_count = np.clip(len(rows) // _WAFERS_IN_STEP, 1, _MOST_STEPS)
+        steps = np.array_split(rows[np.argsort(view.u[rows])], step_count)
+        shares = {}
+        for label in seen:
+            is_label = truth == label
+            imagined = is_label.mean()  # one more wafer, like any, keeps a share off 0 and 1
+            shares[label] = [float((is_label[step].sum() + imagined) / (len(step) + 1)) for step in steps]
+        odds[predicted] = ClassOdds([float(np.median(view.u[step])) for step in steps], shares)
+    return odds

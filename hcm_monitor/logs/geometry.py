@@ -1,0 +1,129 @@
+"""The sites of each zone, and the formula of each derived figure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.names import matches, some
+from hcm_monitor.method import Floats
+from hcm_monitor.method.formulas import Deviation, Flatness, Formula, Range, WeightedSum
+from hcm_monitor.profile import Limits, Measurement, Profile, Region, Zone, fold
+
+_FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
+_ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A derived measurement."""
+
+    sources: list[str]  # measurements
+    sites: list[str]  # of theirs, in the order that the formula takes
+    places: list[int]  # of those among all sites of the sources
+    formula: Formula
+
+    @property
+    def is_linear(self) -> bool:
+        return isinstance(self.formula, WeightedSum)
+
+    def pick(self, by_source: Mapping[str, Floats]) -> Floats:
+        """From each source's (wafers, sites) to the formula's."""
+        return np.hstack([by_source[source] for source in self.sources])[:, self.places]
+
+    def of(self, by_source: Mapping[str, Floats]) -> Floats:
+        """(wafers, 1)."""
+        return self.formula(self.pick(by_source))[:, None]
+
+
+def figure_of(profile: Profile, name: str) -> Figure:
+    """Of a profile that has been through `with_geometry`."""
+    regions = profile.regions_of(name)
+    by_region = [_sites_of(profile, region) for region in regions]
+    sites = [site for own in by_region for site in own]
+    formula: Formula
+    match profile.measurements[name].derivation:
+        case "std_of":
+            formula = Deviation()
+        case "range_of":
+            formula = Range()
+        case "flatness_of":
+            placed = profile.measurements[regions[0].measurement].sites
+            formula = Flatness(np.array([placed[site] for site in sites]))
+        case _:  # a mean, or one mean less another
+            means = [
+                np.full(len(own), sign / len(own)) for sign, own in zip((1, -1), by_region, strict=False)
+            ]
+            formula = WeightedSum(np.concatenate(means))
+    sources = profile.sources(name)
+    every_site = [site for source in sources for site in profile.targets(source)]
+    place_of = {site: place for place, site in enumerate(every_site)}
+    return Figure(sources, sites, [place_of[site] for site in sites], formula)
+
+
+def _sites_of(profile: Profile, region: Region) -> tuple[str, ...]:
+    measurement = profile.measurements[region.measurement]
+    return measurement.columns if region.zone is None else measurement.zones[region.zone].sites
+
+
+def with_geometry(profile: Profile) -> Profile:
+    """Names each zone's sites, and gives derived figures their unit. Columns are expanded already."""
+    measurements = {}
+    for name, stated in profile.measurements.items():
+        zones = {
+            zone: _located(each, stated, f"measurements.{name}.zones.{zone}")
+            for zone, each in stated.zones.items()
+        }
+        units = [stated.unit, *(profile.measurements[source].unit for source in profile.sources(name))]
+        measurements[name] = stated.model_copy(update={"zones": zones, "unit": next(filter(None, units), "")})
+    profile = profile.model_copy(update={"measurements": measurements})
+    for name, measurement in measurements.items():
+        if measurement.derivation:
+            _check_figure(profile, name, measurement.derivation)
+    return profile
+
+
+def _located(zone: Zone, measurement: Measurement, key: str) -> Zone:
+    columns = measurement.columns
+    sites = _within(zone.radius, measurement, key) if zone.radius else set()
+    spelling = {fold(column): column for column in columns}
+    for name in zone.sites:
+        is_exact = fold(name) in spelling
+        found = [spelling[fold(name)]] if is_exact else [site for site in columns if matches(name, site)]
+        if not found:
+            cause = f"{key}: {name!r} matches none of the measurement's columns, which are {some(columns)}."
+            raise HcmError(cause, "Correct the zone's sites.")
+        sites.update(found)
+    return Zone(sites=tuple(site for site in columns if site in sites), spec=zone.spec)
+
+
+def _within(radius: Limits, measurement: Measurement, key: str) -> set[str]:
+    _require_positions(measurement.columns, measurement, f"{key}.radius")
+    distances = {site: float(np.hypot(*position)) for site, position in measurement.sites.items()}
+    inner = (radius.lower or 0) - _ON_THE_CIRCLE
+    outer = np.inf if radius.upper is None else radius.upper + _ON_THE_CIRCLE
+    sites = {site for site, distance in distances.items() if inner <= distance <= outer}
+    if not sites:
+        span = f"{min(distances.values()):.4g} to {max(distances.values()):.4g} mm"
+        raise HcmError(f"{key} has no site: they lie {span} from the centre.", "Correct its radius.")
+    return sites
+
+
+def _require_positions(sites: tuple[str, ...], measurement: Measurement, key: str) -> None:
+    if unplaced := [site for site in sites if site not in measurement.sites]:
+        cause = f"{key} needs each site's coordinates, and there are none for {some(unplaced)}."
+        raise HcmError(cause, "Give them under the measurement's sites, as in {thk_01: [0, 70]}.")
+
+
+def _check_figure(profile: Profile, name: str, derivation: str) -> None:
+    key = f"measurements.{name}.{derivation}"
+    regions = profile.regions_of(name)
+    sites = _sites_of(profile, regions[0])
+    fewest = _FEWEST_SITES.get(derivation, 1)
+    if len(sites) < fewest:
+        raise HcmError(
+            f"{key} needs {fewest} sites, and has only {some(sites)}.", "Give it more, or drop it."
+        )
+    if derivation == "flatness_of":
+        _require_positions(sites, profile.measurements[regions[0].measurement], key)

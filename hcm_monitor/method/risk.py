@@ -1,0 +1,61 @@
+"""The chance of crossing a limit, by trying past wafers' errors on each new one.
+
+A scenario is one past wafer's errors at all its sites, so it has their ties, their skew and their tails.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hcm_monitor.method import Floats
+
+_MOST_SCENARIOS = 4096
+_FEWEST_SCENARIOS = 512
+_MOST_CELLS = 400_000  # scenarios times sites
+_SMOOTHING = 0.6  # over the cube root of the wafers: the spread of the log of a scenario's size
+_TAIL_POWER = 4  # by which the chance falls beyond the worst scenario, as under Student's t
+_BITS = 64
+
+
+def scenarios_from(errors: Floats) -> Floats:
+    """(scenarios, sites) from (wafers, sites). Few wafers are each used at several sizes."""
+    wafers, sites = errors.shape
+    count = int(np.clip(_MOST_CELLS // max(sites, 1), _FEWEST_SCENARIOS, _MOST_SCENARIOS)) // _BITS * _BITS
+    sizes = np.random.default_rng(0).lognormal(sigma=_SMOOTHING / np.cbrt(wafers), size=(count, 1))
+    return np.asarray(errors[np.arange(count) % wafers] * sizes)
+
+
+@dataclass(frozen=True)
+class Crossings:
+    """In which scenarios each wafer is out of spec."""
+
+    bits: NDArray[np.uint64]  # (wafers, scenarios / 64)
+    beyond: Floats  # (wafers,) the chance from errors larger than any scenario's
+
+    def __or__(self, other: "Crossings") -> "Crossings":
+        return Crossings(self.bits | other.bits, np.maximum(self.beyond, other.beyond))
+
+    @property
+    def chance(self) -> Floats:
+        """Never quite 1, which only a measurement can show."""
+        scenarios = _BITS * self.bits.shape[1]
+        share = np.bitwise_count(self.bits).sum(1) / (scenarios + 1)
+        return np.asarray(np.maximum(share, self.beyond))
+
+
+def crossings(scenarios: Floats, room: Floats, past_wafers: int) -> Crossings:
+    """Where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
+    bits = np.zeros((len(room), len(scenarios) // _BITS), dtype=np.uint64)
+    worst = scenarios.max(0)
+    for site in np.flatnonzero((room < worst).any(0)):
+        rows = np.flatnonzero(room[:, site] < worst[site])
+        rising = np.sort(scenarios[:, site])
+        # Wafers whose limit lies between the same two scenarios cross in the same ones.
+        places, which = np.unique(rising.searchsorted(room[rows, site], "right"), return_inverse=True)
+        crosses = scenarios[:, site] >= rising[places, None]
+        bits[rows] |= np.packbits(crosses, axis=1).view(np.uint64)[which]
+
+    reach = np.abs(scenarios).max(0).clip(1)
+    nearness = (reach / np.maximum(room, reach)).max(1)
+    return Crossings(bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, len(scenarios)) + 2))

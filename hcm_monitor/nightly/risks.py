@@ -1,0 +1,88 @@
+"""Each wafer's chance of being out of spec, from its predictions and whatever was measured."""
+
+import operator
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.calibration.odds import ClassOdds
+from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.method import Bools, Floats
+from hcm_monitor.method.risk import Crossings, crossings
+from hcm_monitor.table import limits
+from hcm_monitor.table.columns import each_measurement
+from hcm_monitor.table.views import MeasurementView
+
+
+@dataclass(frozen=True)
+class _Risk:
+    """Of one measurement."""
+
+    chance: Floats  # 0 where there is no limit, and NaN for a wafer that is neither predicted nor measured
+    has_limit: Bools
+    crossings: Crossings | None  # None for a class
+
+
+def risk_series(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]:
+    """That of each measurement, and of any. Null where there is no spec, or nothing to go by."""
+    profile = calibration.profile
+    odds = calibration.odds
+    assert odds is not None, "only a summary leaves them out"
+    scenarios = odds.scenarios(profile)
+    risks = {}
+    for name in profile.measurements:
+        view = MeasurementView(table, profile, name)
+        if name in scenarios:
+            risks[view.columns.risk] = _of_number(view, scenarios[name], odds.wafers[name])
+        elif name in odds.classes:
+            risks[view.columns.risk] = _of_class(view, odds.classes[name])
+
+    unknown = np.full(table.height, np.nan)
+    chances = {columns.risk: unknown for columns in each_measurement(profile)}
+    chances |= {column: np.where(risk.has_limit, risk.chance, np.nan) for column, risk in risks.items()}
+    chances["risk"] = _of_any(list(risks.values())) if risks else unknown
+    return [pl.Series(column, values, nan_to_null=True) for column, values in chances.items()]
+
+
+def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int) -> _Risk:
+    centre = view.best_known if view.settings.derivation else view.completed
+    sigma = (view.sigma * np.sqrt(1 - view.share_measured))[:, None]
+    is_open = np.isnan(view.measured) & view.has_limit
+
+    def room(distance: Floats) -> Floats:
+        return np.where(is_open & ~np.isnan(distance), distance / np.fmax(sigma, 1e-30), np.inf)
+
+    above = crossings(scenarios, room(view.upper_spec - centre), past_wafers)
+    below = crossings(-scenarios, room(centre - view.lower_spec), past_wafers)
+    either = above | below
+    chance = np.where((is_open & np.isnan(centre)).any(1), np.nan, either.chance)
+    has_limit = np.asarray(view.has_limit.any(1))
+    return _Risk(np.where(view.is_out_as_measured, 1, chance), has_limit, either)
+
+
+def _of_class(view: MeasurementView, by_predicted: dict[str, ClassOdds]) -> _Risk:
+    # This stands for a class that was never predicted at calibration.
+    chance = view.is_rejected(view.predicted_class) / 2
+    for predicted, odds in by_predicted.items():
+        rows = view.predicted_class.eq_missing(predicted).to_numpy()
+        chance[rows] = 0
+        for label, shares in odds.shares.items():
+            is_rejected = view.table.select(limits.rejects(view.profile, view.name, label)).to_series()
+            chance += rows * is_rejected.to_numpy() * np.interp(np.nan_to_num(view.u), odds.u, shares)
+    has_limit = view.has_limit[:, 0]
+    chance[has_limit & view.predicted_class.is_null().to_numpy()] = np.nan
+    is_measured = view.measured_class.is_not_null().to_numpy()
+    return _Risk(np.where(is_measured, view.is_out_as_measured, chance), has_limit, None)
+
+
+def _of_any(risks: list[_Risk]) -> Floats:
+    """Numbers share their scenarios, and so their ties. A class is taken to be independent of the rest."""
+    apart = [risk.chance for risk in risks if risk.crossings is None]
+    if numbers := [risk.crossings for risk in risks if risk.crossings is not None]:
+        apart.append(reduce(operator.or_, numbers).chance)
+    each = np.array([risk.chance for risk in risks])
+    chance = np.maximum(1 - np.prod(1 - np.array(apart), axis=0), each.max(0))  # NaN if one is unknown
+    chance[(each == 1).any(0)] = 1
+    return np.where(np.any([risk.has_limit for risk in risks], axis=0), chance, np.nan)

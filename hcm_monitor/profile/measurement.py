@@ -1,0 +1,156 @@
+"""One entry under `measurements`: its columns or formula, its zones, and its limits."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from hcm_monitor.profile.forms import (
+    BY_CONTEXT,
+    MAPPING,
+    PLAIN,
+    ByContext,
+    Limits,
+    Names,
+    Positive,
+    Section,
+    plain_or_by_context,
+    plain_or_mapping,
+)
+from hcm_monitor.profile.spelling import fold
+
+DERIVATIONS = ("mean_of", "std_of", "range_of", "flatness_of", "difference_of")
+
+
+class SpecLimits(Limits):
+    reject: Names = ()  # the classes that are out of spec
+
+
+class ColumnOrigin(Section):
+    column: Names = Field(min_length=1)
+
+
+Spec = Annotated[
+    Annotated[SpecLimits, Tag(PLAIN)] | Annotated[ByContext[SpecLimits], Tag(BY_CONTEXT)],
+    Discriminator(plain_or_by_context),
+]
+Tolerance = Annotated[
+    Annotated[Positive, Tag(PLAIN)] | Annotated[ByContext[Positive], Tag(BY_CONTEXT)],
+    Discriminator(plain_or_by_context),
+]
+Origin = Annotated[
+    Annotated[Literal["learned", "mean", "zero"], Tag(PLAIN)] | Annotated[ColumnOrigin, Tag(MAPPING)],
+    Discriminator(plain_or_mapping),
+]
+
+
+@dataclass(frozen=True)
+class Region:
+    measurement: str
+    zone: str | None  # None for all of its sites
+
+
+class Zone(Section):
+    """Some of a measurement's sites. Once the logs are read, `sites` names each and `radius` is gone."""
+
+    sites: Names = ()
+    radius: Limits | None = None  # mm from the centre
+    spec: Spec | None = None
+
+    @model_validator(mode="after")
+    def _located(self) -> Self:
+        if bool(self.sites) == (self.radius is not None):
+            raise ValueError("give either sites or radius")
+        return self
+
+
+class Measurement(Section):
+    columns: Names = ()
+    mean_of: str | None = None
+    std_of: str | None = None
+    range_of: str | None = None
+    flatness_of: str | None = None
+    difference_of: Names | None = None
+    kind: Literal["number", "class"] = "number"
+    unit: str = ""
+    spec: Spec | None = None
+    tolerance: Tolerance | None = None
+    sites: dict[str, tuple[float, float]] = {}
+    zones: dict[str, Zone] = {}
+    origin: Origin = "learned"
+
+    @property
+    def derivation(self) -> str | None:
+        """Which of DERIVATIONS it has, if any."""
+        return next((key for key in DERIVATIONS if getattr(self, key) is not None), None)
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        """The measurements or zones that it is derived from."""
+        if self.difference_of is not None:
+            return self.difference_of
+        return (getattr(self, self.derivation),) if self.derivation else ()
+
+    @property
+    def all_limits(self) -> list[SpecLimits]:
+        """Of its spec and its zones', for every value of a context."""
+        found: list[SpecLimits | None] = []
+        for spec in (self.spec, *(zone.spec for zone in self.zones.values())):
+            found += [*spec.values.values(), spec.default] if isinstance(spec, ByContext) else [spec]
+        return [limits for limits in found if limits and limits != SpecLimits()]
+
+    @property
+    def has_spec(self) -> bool:
+        return bool(self.all_limits)
+
+    @property
+    def by_context(self) -> dict[str, ByContext[Any]]:
+        """The settings that go by a context column, under their names in a message."""
+        settings: dict[str, object] = {"spec": self.spec, "tolerance": self.tolerance}
+        settings |= {f"{name} spec": zone.spec for name, zone in self.zones.items()}
+        return {name: setting for name, setting in settings.items() if isinstance(setting, ByContext)}
+
+    def with_context_spelt_as(self, columns: Iterable[str]) -> Self:
+        spelling = {fold(column): column for column in columns}
+
+        def spelt(setting: object) -> object:
+            if not isinstance(setting, ByContext):
+                return setting
+            return setting.model_copy(update={"by": spelling.get(fold(setting.by), setting.by)})
+
+        zones = {
+            name: zone.model_copy(update={"spec": spelt(zone.spec)}) for name, zone in self.zones.items()
+        }
+        settings = {"spec": spelt(self.spec), "tolerance": spelt(self.tolerance), "zones": zones}
+        return self.model_copy(update=settings)
+
+    @model_validator(mode="after")
+    def _defined_once(self) -> Self:
+        given = [key for key in DERIVATIONS if getattr(self, key) is not None]
+        if bool(self.columns) + len(given) != 1:
+            raise ValueError(f"give either columns or one of {', '.join(DERIVATIONS)}")
+        if (
+            self.difference_of is not None
+            and not len(self.difference_of) == len(set(self.difference_of)) == 2
+        ):
+            raise ValueError("difference_of takes two different measurements or zones")
+        if given and self.zones:
+            raise ValueError(
+                "a derived figure has no zones; give them to the measurement that it is made from"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_kind(self) -> Self:
+        if self.kind == "number":
+            if any(limits.reject for limits in self.all_limits):
+                raise ValueError("reject is for kind: class; a number takes lower and upper")
+            return self
+        if self.sites or self.zones or isinstance(self.origin, ColumnOrigin):
+            raise ValueError("a class has no sites, zones or origin column")
+        if any(limits.lower is not None or limits.upper is not None for limits in self.all_limits):
+            raise ValueError("a class has no lower or upper limit; list the bad classes under spec.reject")
+        if len(self.columns) != 1:
+            raise ValueError("a class takes exactly one column")
+        return self

@@ -1,0 +1,72 @@
+"""A backtest from its trained model on: the replays, and what is made of them."""
+
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import polars as pl
+
+from hcm_monitor.logs import Account, Progress, Wafers
+from hcm_monitor.nightly.night import Night
+from hcm_monitor.replay import catches
+from hcm_monitor.replay.backtest import Accuracy, Backtest, TrainedOn
+from hcm_monitor.replay.days import Replayed, Sampling, replay
+from hcm_monitor.replay.escapes import count_escapes
+from hcm_monitor.replay.ewma import ewma_error
+from hcm_monitor.replay.plans import SHARES, plans_of
+from hcm_monitor.table.views import MeasurementView
+
+
+def run_backtest(
+    night: Night,
+    wafers: Wafers,
+    *,
+    account: Account,
+    sampling: Sampling,
+    train_share: float,
+    folder: Path,
+    progress: Progress | None,
+) -> Backtest:
+    def replay_at(share: float, into: Path, stage: str) -> Replayed:
+        def on_night(done: int, total: int) -> None:
+            if progress:
+                progress(stage, done, total)
+
+        own = replace(sampling, share=share)
+        return replay(night, wafers, account=account, sampling=own, folder=into, progress=on_night)
+
+    replayed = replay_at(sampling.share, folder, "Replaying nights")
+    replays = {sampling.share: replayed}
+    if sampling.share > SHARES[0]:
+        with TemporaryDirectory(dir=folder) as aside:
+            replays[SHARES[0]] = replay_at(SHARES[0], Path(aside), "Replaying them with less metrology")
+
+    table = catches.replayed_table(folder, wafers, night.profile)
+    plans = plans_of(table, replays)
+    return Backtest(
+        wafers=table.height,
+        lots=table["lot"].n_unique(),
+        measured_share=replayed.asked.height / table.height,
+        shares=plans.shares,
+        curves=catches.curves(table, night.profile, plans, sampling.share),
+        escapes=count_escapes(table, night.profile, plans, sampling.share),
+        measurements=_accuracies(table, night, sampling),
+        train_share=train_share,
+        measure_share=sampling.share,
+        delay_hours=sampling.delay / timedelta(hours=1),
+        trained_on=TrainedOn(night.saved.training.wafers, night.saved.training.lots),
+        nights=replayed.nights,
+        calibration=replace(night.calibration, odds=None),
+    )
+
+
+def _accuracies(table: pl.DataFrame, night: Night, sampling: Sampling) -> dict[str, Accuracy]:
+    trained_on = night.saved.unseen()
+    found = {}
+    for name, target in night.saved.model.targets.items():
+        past = target.sound_rows(MeasurementView(trained_on, night.profile, name))
+        later = target.sound_rows(MeasurementView(table, night.profile, name))
+        if len(later):
+            found[name] = catches.accuracy_of(later, ewma_error(past, later, sampling))
+    return found
