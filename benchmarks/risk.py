@@ -175,7 +175,7 @@ def expected_and_found(stream, model, spec):
     for name, delay in replay.DELAYS.items():
         risk = replay.replay(stream, model, delay)["risk"].to_numpy()
         rows = stream.is_judged & ~np.isnan(risk)
-        row |= {"found": is_out[rows].sum(), f"expected, {name}": risk[rows].sum()}
+        row |= {"found": is_out[rows].sum(), f"expected, {name}": round(risk[rows].sum())}
     return row
 
 

@@ -9,8 +9,9 @@ import polars as pl
 
 from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import Intervals
-from hcm_monitor.method.risk import scenarios_from
+from hcm_monitor.method.risk import fit_slack, scenarios_from
 from hcm_monitor.profile import Profile, fold
+from hcm_monitor.table.columns import lot_codes
 from hcm_monitor.table.views import MeasurementView
 
 _MOST_WAFERS = 4096
@@ -31,10 +32,19 @@ class ClassOdds:
 
 
 @dataclass(frozen=True)
+class Slack:
+    """In sigmas: how much further away each limit acts than it is."""
+
+    lower: float
+    upper: float
+
+
+@dataclass(frozen=True)
 class Odds:
     """Of the measurements that have a spec."""
 
     wafers: dict[str, int]  # how many were measured, for each number
+    slack: dict[str, Slack]
     errors: str  # (wafers, sites of those numbers) in sigmas, as base64
     classes: dict[str, dict[str, ClassOdds]]  # by measurement, and by predicted class
 
@@ -48,19 +58,25 @@ class Odds:
 
 
 def fit_odds(unseen: pl.DataFrame, profile: Profile, intervals: Mapping[str, Intervals]) -> Odds:
+    lot = lot_codes(unseen)
     errors = {}
+    slack = {}
     classes = {}
     for name, measurement in profile.measurements.items():
         view = MeasurementView(unseen, profile, name)
         if measurement.has_spec and view.kind.is_class:
             classes[name] = _class_odds(view.filter(view.columns.has_baseline))
         elif measurement.has_spec:
-            in_sigmas = view.residual / intervals[name].sigma(view.sigma)[:, None]
-            errors[name] = np.where(np.isnan(view.baseline)[:, None], np.nan, in_sigmas)
+            sigma = intervals[name].sigma(view.sigma)[:, None]
+            errors[name] = np.where(np.isnan(view.baseline)[:, None], np.nan, view.residual / sigma)
+            slack[name] = Slack(
+                lower=fit_slack(-errors[name], (view.predicted - view.lower_spec) / sigma, lot),
+                upper=fit_slack(errors[name], (view.upper_spec - view.predicted) / sigma, lot),
+            )
     wafers = {name: int(np.sum(~np.isnan(own).all(1))) for name, own in errors.items()}
     together = _side_by_side(list(errors.values())) if errors else np.empty(0)
     stored = together.clip(-_FURTHEST, _FURTHEST).astype(_STORED)
-    return Odds(wafers, base64.b64encode(stored.tobytes()).decode(), classes)
+    return Odds(wafers, slack, base64.b64encode(stored.tobytes()).decode(), classes)
 
 
 def _side_by_side(errors: list[Floats]) -> Floats:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Floats, Ints
 
 _MOST_SCENARIOS = 4096
 _FEWEST_SCENARIOS = 512
@@ -16,6 +16,9 @@ _MOST_CELLS = 400_000  # scenarios times sites
 _SMOOTHING = 0.6  # over the cube root of the wafers: the spread of the log of a scenario's size
 _TAIL_POWER = 4  # by which the chance falls beyond the worst scenario, as under Student's t
 _BITS = 64
+_SLACKS = np.linspace(-1, 1.5, 51)  # sigmas
+_USUAL_SLACK = 0.3  # the spread of its prior
+_LEAST_GAIN = 2  # in log likelihood, which is two standard errors
 
 
 def scenarios_from(errors: Floats) -> Floats:
@@ -59,3 +62,34 @@ def crossings(scenarios: Floats, room: Floats, past_wafers: int) -> Crossings:
     reach = np.abs(scenarios).max(0).clip(1)
     nearness = (reach / np.maximum(room, reach)).max(1)
     return Crossings(bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, len(scenarios)) + 2))
+
+
+def fit_slack(errors: Floats, room: Floats, lot: Ints) -> float:
+    """How much further an upper limit acts than it is, by how often past wafers did cross it.
+
+    Errors near a limit can differ from the rest, as above a floor that the process cannot go below.
+    Both tables are (wafers, sites) in sigmas, with NaN where there is no error or no limit.
+    """
+    room = np.where(np.isnan(errors + room), np.inf, room)
+    rows = np.flatnonzero(np.isfinite(room).any(1))
+    if not len(rows):
+        return 0.0
+    nearest = room[rows].argmin(1)
+    error = errors[rows, nearest]
+    room = room[rows, nearest]
+    crossed = error > room
+    rising = np.sort(error)
+
+    def chance(slack: float) -> Floats:
+        larger = len(rising) - rising.searchsorted(room + slack, "right")
+        return np.asarray((larger + 0.3) / (len(rising) + 0.6))
+
+    surprise = crossed - chance(0)
+    clumping = max(1.0, np.sum(np.bincount(lot[rows], surprise) ** 2) / np.sum(surprise**2))
+
+    def log_posterior(slack: float) -> float:
+        likelihood = np.where(crossed, chance(slack), 1 - chance(slack))
+        return float(np.log(likelihood).sum() / clumping - (slack / _USUAL_SLACK) ** 2 / 2)
+
+    best = float(max(_SLACKS, key=log_posterior))
+    return round(best, 2) if log_posterior(best) - log_posterior(0) >= _LEAST_GAIN else 0.0

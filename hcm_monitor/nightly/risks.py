@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 import polars as pl
 
-from hcm_monitor.calibration.odds import ClassOdds
+from hcm_monitor.calibration.odds import ClassOdds, Slack
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.risk import Crossings, crossings
@@ -35,7 +35,7 @@ def risk_series(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series
     for name in profile.measurements:
         view = MeasurementView(table, profile, name)
         if name in scenarios:
-            risks[view.columns.risk] = _of_number(view, scenarios[name], odds.wafers[name])
+            risks[view.columns.risk] = _of_number(view, scenarios[name], odds.wafers[name], odds.slack[name])
         elif name in odds.classes:
             risks[view.columns.risk] = _of_class(view, odds.classes[name])
 
@@ -46,7 +46,7 @@ def risk_series(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series
     return [pl.Series(column, values, nan_to_null=True) for column, values in chances.items()]
 
 
-def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int) -> _Risk:
+def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int, slack: Slack) -> _Risk:
     centre = view.best_known if view.settings.derivation else view.completed
     sigma = (view.sigma * np.sqrt(1 - view.share_measured))[:, None]
     is_open = np.isnan(view.measured) & view.has_limit
@@ -54,8 +54,8 @@ def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int) -> _R
     def room(distance: Floats) -> Floats:
         return np.where(is_open & ~np.isnan(distance), distance / np.fmax(sigma, 1e-30), np.inf)
 
-    above = crossings(scenarios, room(view.upper_spec - centre), past_wafers)
-    below = crossings(-scenarios, room(centre - view.lower_spec), past_wafers)
+    above = crossings(scenarios, room(view.upper_spec - centre) + slack.upper, past_wafers)
+    below = crossings(-scenarios, room(centre - view.lower_spec) + slack.lower, past_wafers)
     either = above | below
     chance = np.where((is_open & np.isnan(centre)).any(1), np.nan, either.chance)
     has_limit = np.asarray(view.has_limit.any(1))
