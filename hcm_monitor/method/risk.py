@@ -18,7 +18,6 @@ _TAIL_POWER = 4  # by which the chance falls beyond the worst scenario, as under
 _BITS = 64
 _SLACKS = np.linspace(-1, 1.5, 51)  # sigmas
 _USUAL_SLACK = 0.3  # the spread of its prior
-_LEAST_GAIN = 2  # in log likelihood, which is two standard errors
 
 
 def scenarios_from(errors: Floats) -> Floats:
@@ -91,5 +90,4 @@ def fit_slack(errors: Floats, room: Floats, lot: Ints) -> float:
         likelihood = np.where(crossed, chance(slack), 1 - chance(slack))
         return float(np.log(likelihood).sum() / clumping - (slack / _USUAL_SLACK) ** 2 / 2)
 
-    best = float(max(_SLACKS, key=log_posterior))
-    return round(best, 2) if log_posterior(best) - log_posterior(0) >= _LEAST_GAIN else 0.0
+    return round(float(max(_SLACKS, key=log_posterior)), 2)
