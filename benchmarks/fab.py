@@ -5,6 +5,7 @@ python benchmarks/fab.py --data DIR [CHECK...]
 
 import argparse
 import tempfile
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ import hcm_monitor
 from hcm_monitor.logs import read_logs
 from hcm_monitor.method.metrics import spearman
 from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.replay.answer import answer_of
 
 PROFILES = Path(__file__).parents[1] / "profiles"
 SEEDS = range(3)
@@ -36,19 +38,31 @@ def fit_and_score(train, test, profile, seed=0, metrology=None, known=None):
 def bosch(data, profile="bosch_etch.yaml"):
     """Leaving one lot out, with none of its wafers measured."""
     table = pl.read_parquet(data / "bosch_etch/wafers.parquet")
-    [sites] = (
-        each.columns for each in read_logs(table, load_profile(PROFILES / profile))[1].measurements.values()
-    )
-    errors = []
+    settings = read_logs(table, load_profile(PROFILES / profile))[1]
+    sites = settings.targets("si_etch")
+    scored = []
     for lot in table["lot_number"].unique():
         held = table.filter(lot_number=lot)
-        wafers, _ = fit_and_score(
-            table.filter(pl.col("lot_number") != lot), held.drop(sites), PROFILES / profile
+        with tempfile.TemporaryDirectory() as folder:
+            model = Path(folder, "model")
+            hcm_monitor.train(table.filter(pl.col("lot_number") != lot), profile=settings, model=model)
+            hcm_monitor.calibrate(model=model)
+            blind, seen = (
+                hcm_monitor.score(logs, model=model, out=Path(folder, name), report=False).wafers()
+                for name, logs in {"blind": held.drop(sites), "seen": held}.items()
+            )
+        scored.append(blind.with_columns(seen.select("^measured_.*$")))
+    wafers = pl.concat(scored)
+    found = {}
+    for name in settings.measurements:
+        measured, predicted, upper = (
+            wafers.select(f"{kind}_{site}" for site in settings.targets(name)).to_numpy()
+            for kind in ("measured", "pred", "upper")
         )
-        errors.append(
-            wafers.select(f"pred_{site}" for site in sites).to_numpy() - held.select(sites).to_numpy()
-        )
-    return {"RMSE µm": np.sqrt(np.nanmean(np.square(np.vstack(errors))))}
+        error = np.abs(measured - predicted)
+        found[f"{name}: RMSE µm"] = np.sqrt(np.nanmean(error**2))
+        found[f"{name}: 90% cover"] = (error <= upper - predicted)[~np.isnan(error)].mean()
+    return found
 
 
 def bosch_nine_sites(data):
@@ -82,16 +96,18 @@ def cmp_traces(data):
 
 
 def cmp_backtest(data):
-    logs, found = [data / f"phm2016_cmp/wafers_{part}.parquet" for part in ("train", "test")], {}
-    for share in (0.2, 0.1):
+    """The data set has no spec. The second replay takes limits at the 2.5th and 97.5th percentiles."""
+    logs = [data / f"phm2016_cmp/wafers_{part}.parquet" for part in ("train", "test")]
+    lower, upper = np.quantile(pl.read_parquet(logs)["AVG_REMOVAL_RATE"].to_numpy(), [0.025, 0.975])
+    found = {}
+    for name, spec in {"no spec": None, "with limits": {"lower": lower, "upper": upper}}.items():
+        profile = load_profile(PROFILES / "phm_cmp.yaml").model_dump()
+        profile["measurements"]["removal_rate"]["spec"] = spec
         with tempfile.TemporaryDirectory() as out:
-            summary = hcm_monitor.backtest(
-                logs, profile=PROFILES / "phm_cmp.yaml", out=out, measure_share=share
-            ).summary
-        found[f"{share:.0%} measured: 90% cover"] = summary["measurements"]["removal_rate"]["coverage"]
-        found[f"{share:.0%} measured: largest errors caught ÷ random"] = (
-            summary["curves"][0]["caught"] / share
-        )
+            backtest = hcm_monitor.backtest(logs, profile=profile, out=out).record
+        found[f"{name}: answer"] = answer_of(backtest.escapes, backtest.measure_share).sentence
+        found[f"{name}: escapes"] = [astuple(row) for row in backtest.escapes.rows]
+        found[f"{name}: accuracy"] = backtest.measurements["removal_rate"]
     return found
 
 

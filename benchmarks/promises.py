@@ -28,9 +28,12 @@ def score(logs, model, **options):
 
 
 def percentile_only():
-    """The sample's profile without its tolerance, so that every flag falls under the promise."""
+    """The sample's profile with wide specs and no tolerance, so that every flag falls under the promise."""
     profile = load_profile(PROFILE).model_dump()
-    profile["measurements"]["thickness"]["tolerance"] = None
+    found = profile["measurements"]
+    del found["roll_off"]
+    found["thickness"] |= {"tolerance": None, "zones": {}, "spec": {"lower": 772, "upper": 778}}
+    found["ttv"]["spec"] = {"upper": 2}
     return profile
 
 
