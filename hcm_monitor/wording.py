@@ -1,5 +1,7 @@
 """Numbers in words, alike in the terminal and in the reports."""
 
+from collections.abc import Mapping
+
 
 def counted(number: int, noun: str) -> str:
     plural = "" if number == 1 else "s"
@@ -29,14 +31,18 @@ def but_blind(blind_spots: int) -> str:
     return "but there is a blind spot" if blind_spots == 1 else f"but there are {blind_spots:,} blind spots"
 
 
-def lots_needing_review(flagged: int, lots: int) -> str:
-    verb = "needs" if flagged == 1 else "need"
-    return f"{flagged:,} of {counted(lots, 'lot')} {verb} review"
+def what_to_do(lots_by_action: Mapping[str, int], lots: int) -> str:
+    """As in "Hold 2 of 40 lots, measure 5, review 1". Empty if there is nothing to do."""
+    steps = [f"{action} {count:,}" for action, count in lots_by_action.items() if count and action != "none"]
+    if steps:
+        steps[0] = f"{steps[0].capitalize()} of {counted(lots, 'lot')}"
+    return ", ".join(steps)
 
 
-def after_holds(held_lots: int | None, verdict: str) -> str:
-    """The lots to hold come before anything else."""
-    return f"Hold {counted(held_lots, 'lot')}. {verdict}" if held_lots else verdict
+def could_not_score(unscored: int, wafers: int, held_lots: int) -> str:
+    """The lots to hold come even before that."""
+    failure = f"Could not score {unscored:,} of {counted(wafers, 'wafer')}"
+    return f"Hold {counted(held_lots, 'lot')}. {failure}" if held_lots else failure
 
 
 def chance(risk: float) -> str:
@@ -46,8 +52,9 @@ def chance(risk: float) -> str:
     return "over 99%" if risk > 0.99 else percent(risk)
 
 
-def expected(wafers: float | None) -> str:
-    """A sum of risks."""
-    if wafers is None:
-        return "-"
-    return "under 0.1" if wafers < 0.1 else f"{wafers:,.{1 if wafers < 100 else 0}f}"
+def expected(wafers: float | None, unrated: int = 0) -> str:
+    """A sum of risks, which leaves out `unrated` wafers."""
+    if wafers is None or wafers < 0.1:
+        return "unknown" if wafers is None or unrated else "under 0.1"
+    number = f"{wafers:,.1f}" if wafers < 100 else f"{wafers:,.0f}"
+    return f"at least {number}" if unrated else number

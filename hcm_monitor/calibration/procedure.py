@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.cautions import reject_notes, tolerance_notes, unmatched_context_notes
+from hcm_monitor.calibration.far_sites import fit_far_site
 from hcm_monitor.calibration.odds import fit_odds
 from hcm_monitor.calibration.promise import keep_promise
 from hcm_monitor.calibration.record import Calibration, Effect, MeasurementLimits, Points, Source, thresholds
@@ -102,6 +103,7 @@ def _limits(every_wafer: MeasurementView, threshold: float | None, doubted: Bool
         site_factors=intervals.site_factors.tolist(),
         u_floor=u_floor,
         error_ratio=conformal_quantile(worst_ratios, _PREDICTED_WELL),
+        far_site=fit_far_site(view, intervals),
         level_spread=max(float(np.sqrt(np.mean(level**2))), 1e-6),
         lot_share=_lot_share(level, lot),
         quality=assess(view),

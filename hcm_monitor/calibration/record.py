@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from typing_extensions import TypedDict
 
+from hcm_monitor.calibration.far_sites import ALWAYS_FAR
 from hcm_monitor.calibration.odds import Odds, fit_odds
 from hcm_monitor.errors import HcmError
 from hcm_monitor.method import Floats
@@ -54,6 +55,7 @@ class MeasurementLimits:
     site_factors: list[float]
     u_floor: float
     error_ratio: float  # error over u, beyond which a wafer is mispredicted
+    far_site: float = ALWAYS_FAR  # the same for one site, in half-widths; format 1 fitted none
     level_spread: float  # of a wafer's mean residual, in sigmas
     lot_share: float  # of that variance, the part that a lot's wafers share
     quality: Quality

@@ -13,14 +13,14 @@ from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.table.kinds import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.reasons import in_words, worst_first
 from hcm_monitor.wording import (
-    after_holds,
     amount,
     but_blind,
     coefficient,
+    could_not_score,
     counted,
     expected,
-    lots_needing_review,
     percent,
+    what_to_do,
 )
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> 
 def show_score(result: api.ScoreResult) -> Printout:
     summary = result.record
     has_wafers = summary.outcome != "empty"
-    yield after_holds(summary.counts.held_lots, _verdict(summary))
+    yield _verdict(summary)
     if summary.counts.flagged_lots:
         yield from _flagged_lots(result, summary.counts.flagged_lots)
     yield from _marked("Blind spot", [spot.text for spot in summary.blind_spots])
@@ -174,9 +174,9 @@ def _verdict(summary: RunSummary) -> str:
         case "empty":
             return "No new wafers: nothing was checked."
         case "failed":
-            return f"Could not score {counts.unscored:,} of {counted(counts.wafers, 'wafer')}."
+            return could_not_score(counts.unscored, counts.wafers, summary.lots_by_action["hold"]) + "."
         case "flagged":
-            return f"{lots_needing_review(counts.flagged_lots, counts.lots)}."
+            return f"{what_to_do(summary.lots_by_action, counts.lots)}."
         case "unflagged" if summary.blind_spots:
             return f"Nothing flagged, {but_blind(len(summary.blind_spots))}."
         case "unflagged":
@@ -189,7 +189,8 @@ def _flagged_lots(result: api.ScoreResult, count: int) -> Printout:
     for lot in result.lots().filter(status="flagged").head(_MOST_ROWS).iter_rows(named=True):
         wafers = f"{lot['flagged_wafers'] + lot['unscored_wafers']} of {lot['wafers']}"
         why = _worst_reasons(lot["reasons"], lot["out_as_measured"])
-        rows.append([lot["lot"], lot["action"], wafers, expected(lot["expected_out"]), why])
+        bad_wafers = expected(lot["expected_out"], lot["unrated_wafers"])
+        rows.append([lot["lot"], lot["action"], wafers, bad_wafers, why])
     yield table(["lot", "action", "flagged", "expected out", "why"], rows)
     if count > _MOST_ROWS:
         yield "  The rest are in flagged_lots.csv."

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations, product
 
 import numpy as np
 
@@ -9,7 +10,8 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.names import matches, some
 from hcm_monitor.method import Floats
 from hcm_monitor.method.formulas import Deviation, Flatness, Formula, Range, WeightedSum
-from hcm_monitor.profile import Limits, Measurement, Profile, Region, Zone, fold
+from hcm_monitor.profile import ByContext, Limits, Measurement, Profile, Region, Zone, fold
+from hcm_monitor.profile.measurement import Spec, limits_in
 
 _FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
 _ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies
@@ -75,6 +77,7 @@ def with_geometry(profile: Profile) -> Profile:
             zone: _located(each, stated, f"measurements.{name}.zones.{zone}")
             for zone, each in stated.zones.items()
         }
+        _check_overlaps(name, zones)
         units = [stated.unit, *(profile.measurements[source].unit for source in profile.sources(name))]
         measurements[name] = stated.model_copy(update={"zones": zones, "unit": next(filter(None, units), "")})
     profile = profile.model_copy(update={"measurements": measurements})
@@ -96,6 +99,29 @@ def _located(zone: Zone, measurement: Measurement, key: str) -> Zone:
             raise HcmError(cause, "Correct the zone's sites.")
         sites.update(found)
     return Zone(sites=tuple(site for site in columns if site in sites), spec=zone.spec)
+
+
+def _check_overlaps(name: str, zones: dict[str, Zone]) -> None:
+    for (first, one), (second, other) in combinations(zones.items(), 2):
+        shared = sorted(set(one.sites) & set(other.sites))
+        if shared and any(_exclude_each_other(*pair) for pair in _limits_together(one.spec, other.spec)):
+            cause = f"measurements.{name}.zones {first} and {second} share {some(shared)}"
+            raise HcmError(f"{cause}, and no value meets both specs.", "Correct their sites or their specs.")
+
+
+def _limits_together(one: Spec | None, other: Spec | None) -> list[tuple[Limits | None, Limits | None]]:
+    """The pairs that can hold for the same wafer."""
+    if not (isinstance(one, ByContext) and isinstance(other, ByContext) and fold(one.by) == fold(other.by)):
+        return list(product(limits_in(one), limits_in(other)))
+    keys = one.values | other.values
+    pairs = [(one.values.get(key, one.default), other.values.get(key, other.default)) for key in keys]
+    return [*pairs, (one.default, other.default)]
+
+
+def _exclude_each_other(*both: Limits | None) -> bool:
+    lower = [limits.lower for limits in both if limits and limits.lower is not None]
+    upper = [limits.upper for limits in both if limits and limits.upper is not None]
+    return max(lower, default=-np.inf) >= min(upper, default=np.inf)
 
 
 def _within(radius: Limits, measurement: Measurement, key: str) -> set[str]:

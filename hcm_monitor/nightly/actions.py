@@ -14,8 +14,22 @@ HOLD_RISK = 0.9
 _WHOLE_LOT = 3
 
 
+def known_risk(profile: Profile) -> pl.Expr:
+    """A wafer's risk. If that of one measurement is unknown, the others' still set a floor."""
+    return pl.max_horizontal("risk", *(columns.risk for columns in each_measurement(profile)))
+
+
+def is_surely_out(profile: Profile) -> pl.Expr:
+    return (pl.col(OUT_AS_MEASURED).list.len() > 0) | (known_risk(profile) >= HOLD_RISK).fill_null(False)
+
+
+def verdict(profile: Profile) -> pl.Expr:
+    """Of a wafer: all that people must be told of again if it changes."""
+    return pl.struct(pl.col("reasons", OUT_AS_MEASURED).list.sort(), holds=is_surely_out(profile))
+
+
 def is_open(profile: Profile) -> pl.Expr:
-    """Whether measuring a wafer could settle one of its flags."""
+    """Whether measuring a wafer could settle one of its flags. A doubt takes one site, and a spec all."""
     gauged = {
         name: columns_of(profile, name).is_measured
         for name, each in profile.measurements.items()
@@ -23,17 +37,17 @@ def is_open(profile: Profile) -> pl.Expr:
     }
     questions = [(pl.col("reasons").list.len() > 0) & ~pl.any_horizontal(gauged.values())]
     for name in profile.measurements:
-        is_flagged = pl.any_horizontal(has_label(reason.label(name)) for reason in Reason)
         has_result = pl.all_horizontal(gauged[source] for source in profile.sources(name) or [name])
-        questions.append(is_flagged & ~has_result)
+        questions.append(has_label(Reason.UNCERTAIN.label(name)) & ~has_result)
+        may_be_out = has_label(Reason.NEAR_SPEC.label(name)) | has_label(Reason.OUT_OF_SPEC.label(name))
+        questions.append(may_be_out & ~pl.col(OUT_AS_MEASURED).list.contains(pl.lit(name)))
     return pl.any_horizontal(questions)
 
 
 def lot_action(profile: Profile) -> pl.Expr:
     """Over the wafers of a lot."""
-    is_out = (pl.col(OUT_AS_MEASURED).list.len() > 0) | (pl.col("risk") >= HOLD_RISK)
     return (
-        pl.when(is_out.any())
+        pl.when(is_surely_out(profile).any())
         .then(pl.lit("hold"))
         .when(is_open(profile).any())
         .then(pl.lit("measure"))
@@ -45,10 +59,11 @@ def lot_action(profile: Profile) -> pl.Expr:
 
 def of_specs(profile: Profile) -> list[pl.Expr]:
     """The last columns of a table of lots, from those of its wafers."""
-    risk = pl.col("risk")
+    risk = known_risk(profile)
     return [
         lot_action(profile).alias("action"),
         pl.when(risk.count() > 0).then(risk.sum()).alias("expected_out"),
+        pl.col("risk").null_count().alias("unrated_wafers"),
         pl.col(OUT_AS_MEASURED).explode().drop_nulls().unique().sort(),
     ]
 

@@ -81,9 +81,8 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     """
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
-    table = wafers.filter(lacks_one).select(
-        *KEY, "priority", "why", "updated", SHARED, is_open=is_open(profile)
-    )
+    table = wafers.with_columns(is_open=is_open(profile)).filter(lacks_one | pl.col("is_open"))
+    table = table.select(*KEY, "priority", "why", "updated", SHARED, "is_open")
     table = table.unique(KEY, keep="first", maintain_order=True)
     table = table.sort(~pl.col("is_open"), -pl.col("priority"), *KEY)
     urgencies = lots.select("lot", lot_urgency().alias(URGENCY))

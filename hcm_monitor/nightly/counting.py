@@ -7,13 +7,14 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.names import some
 from hcm_monitor.method import metrics
+from hcm_monitor.nightly.actions import ACTIONS, known_risk
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Check, Counts, Metrics, Outcome, Outlook
-from hcm_monitor.nightly.verdicts import views_with_spec
+from hcm_monitor.nightly.verdicts import as_if_unmeasured, views_with_spec
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table import limits
-from hcm_monitor.table.columns import CLEAR, OUT_AS_MEASURED, columns_of, has_any_error
+from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, each_measurement, has_any_error
 from hcm_monitor.table.kinds import kind_of
 from hcm_monitor.table.quality import Misses, count_misses, defined
 from hcm_monitor.table.reasons import is_doubted, reason_codes
@@ -35,10 +36,7 @@ def count_run(folder: RunFolder, profile: Profile, waiting: int) -> Counts:
     )
     lots = _one_row(
         scan_parquet(folder.lots).select(
-            lots=pl.len(),
-            flagged=(status == "flagged").sum(),
-            doubted=is_doubted().sum(),
-            held=(pl.col("action") == "hold").sum(),
+            lots=pl.len(), flagged=(status == "flagged").sum(), doubted=is_doubted().sum()
         )
     )
     counted_as_new = folder.new_wafers().filter(has_any_error(profile))  # by an earlier run of the night
@@ -55,7 +53,6 @@ def count_run(folder: RunFolder, profile: Profile, waiting: int) -> Counts:
         lots=lots["lots"],
         flagged_lots=lots["flagged"],
         doubted_lots=lots["doubted"],
-        held_lots=lots["held"],
     )
 
 
@@ -78,6 +75,11 @@ def outcome_of(counts: Counts) -> Outcome:
 def lots_by_reason(folder: RunFolder) -> dict[str, int]:
     codes = scan_parquet(folder.lots).select(code=reason_codes().list.unique()).explode("code").drop_nulls()
     return dict(codes.group_by("code").len().sort("code").collect().iter_rows())
+
+
+def lots_by_action(lots: pl.LazyFrame) -> dict[str, int]:
+    """The most urgent first."""
+    return _one_row(lots.select((pl.col("action") == action).sum().alias(action) for action in ACTIONS))
 
 
 def without_spec(folder: RunFolder, calibration: Calibration) -> list[str]:
@@ -106,25 +108,28 @@ def without_spec(folder: RunFolder, calibration: Calibration) -> list[str]:
     return list(dict.fromkeys(unchecked))
 
 
-def outlook_of(folder: RunFolder, profile: Profile, recent: pl.DataFrame) -> Outlook | None:
-    """`recent` holds predictions as they were issued, with their results."""
+def outlook_of(folder: RunFolder, calibration: Calibration, past: pl.DataFrame | None) -> Outlook | None:
+    """`past` holds a history's recent predictions as they were issued, with their results."""
+    profile = calibration.profile
     if not any(measurement.has_spec for measurement in profile.measurements.values()):
         return None
     is_unflagged = pl.col("status") == "unflagged"
     totals = folder.new_wafers().select(
-        expected_out=pl.col("risk").sum(),
+        expected_out=known_risk(profile).sum(),
         measured_out=(pl.col(OUT_AS_MEASURED).list.len() > 0).sum(),
         unflagged_wafers=(is_unflagged & pl.col("risk").is_not_null()).sum(),
         expected_unflagged=pl.col("risk").filter(is_unflagged).sum(),
     )
-    return Outlook(**totals.collect(engine="streaming").row(0, named=True), check=_check(recent, profile))
+    check = Check(wafers=0, expected=0, found=0) if past is None else _check(past, calibration)
+    return Outlook(**totals.collect(engine="streaming").row(0, named=True), check=check)
 
 
-def _check(recent: pl.DataFrame, profile: Profile) -> Check:
-    """A wafer that has only some of its results is expected to fail by those alone."""
-    if CLEAR not in recent.columns:  # without a history
-        return Check(wafers=0, expected=0, found=0)
-    clear = recent.filter(CLEAR)
+def _check(past: pl.DataFrame, calibration: Calibration) -> Check:
+    """By today's specs. A wafer that has only some of its results is expected to fail by those alone."""
+    profile = calibration.profile
+    blind = as_if_unmeasured(past, calibration)
+    given = blind.select("risk", *(columns.risk for columns in each_measurement(profile)))
+    clear = past.with_columns(given).filter(blind["reasons"].list.len() == 0)
     views = views_with_spec(clear, profile)
     risks = [pl.when(view.columns.is_measured).then(view.columns.risk) for view in views]
     has_result = pl.any_horizontal(risk.is_not_null() for risk in risks)

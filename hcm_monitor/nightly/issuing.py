@@ -15,7 +15,7 @@ from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.choosing import priorities
 from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
-from hcm_monitor.nightly.verdicts import before_measuring, where_uncertain
+from hcm_monitor.nightly.verdicts import where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import MARKS, STATE, identity
 from hcm_monitor.table.reasons import Reason, labels_where
 
@@ -72,7 +72,7 @@ class Issuer:
             marks.alias(MARKS),
             _only_for(is_odd, pl.Series(STATE, z[is_odd].astype(np.float32)).arr.to_list()),
         )
-        table = before_measuring(table, self.calibration)
+        table = with_issued_risks(table, self.calibration)
         table = table.with_columns(priorities(table, self.calibration))
         return Issued(table, z[scored].clip(-_FURTHEST, _FURTHEST).sum(0))
 

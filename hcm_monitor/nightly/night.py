@@ -40,7 +40,7 @@ from hcm_monitor.nightly.summary import ModelUsed, RunSummary, write_summary
 from hcm_monitor.nightly.trust import witnesses_in
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import fetch
-from hcm_monitor.storage.tables import write_excel_csv
+from hcm_monitor.storage.tables import scan_parquet, write_excel_csv
 from hcm_monitor.table.columns import context_columns
 
 Item = TypeVar("Item")
@@ -119,7 +119,8 @@ class Night:
         health = self._health(recent, parts, watched)
         every_spot = list(dict.fromkeys([*watched.blind_spots, *blind_spots]))
         summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot), issued.height)
-        summary = replace(summary, risk=counting.outlook_of(folder, self.profile, recent.measured))
+        outlook = counting.outlook_of(folder, self.calibration, recent.measured if self.history else None)
+        summary = replace(summary, risk=outlook)
         write_summary(folder, summary)
         return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
 
@@ -246,6 +247,7 @@ class Night:
             counts=counts,
             blind_spots=[*watched.blind_spots, *of_counts(counts, issued)],
             lots_by_reason=counting.lots_by_reason(folder),
+            lots_by_action=counting.lots_by_action(scan_parquet(folder.lots)),
             expected_by_chance=self.calibration.chance_rate * counts.lots,
             period=Period.of(folder.new_wafers()),
             model=model,

@@ -10,6 +10,7 @@ from hcm_monitor.history.ledger import WHICH, Ledger, has_sound_ids, look_up
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Wafers, empty_part
 from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.nightly.actions import verdict
 from hcm_monitor.nightly.issuing import Issued, Issuer
 from hcm_monitor.nightly.nearby import Nearby
 from hcm_monitor.nightly.second_thoughts import reconsidered
@@ -76,11 +77,11 @@ class Reconciler:
 
         with_news = pl.concat([again[WHICH], revised[WHICH], ledger.changes[WHICH]])
         has_news = earlier[WHICH].is_in(with_news.implode())
-        has_other_reasons = earlier["reasons"].list.sort() != before["reasons"].list.sort()
+        has_other_verdict = self._differ(earlier, before)
         is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
         is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
         shown = pl.concat(
-            [new, earlier.filter(has_news & (has_other_reasons | is_flagged_rework))], how="diagonal"
+            [new, earlier.filter(has_news & (has_other_verdict | is_flagged_rework))], how="diagonal"
         )
 
         was_whole = before.select(~has_label(Reason.BAD_DATA.label()) & pl.col("note").is_null()).to_series()
@@ -116,8 +117,12 @@ class Reconciler:
         measured = ledger.measured_now
         now = reconsidered(near, measured, self.issuer.follower)
         before = now.select(WHICH).join(near, WHICH, maintain_order="left")
-        reasons = [self._with_verdicts(each, measured)["reasons"].list.sort() for each in (before, now)]
-        return now.filter(reasons[0] != reasons[1])
+        return now.filter(self._differ(*(self._with_verdicts(each, measured) for each in (before, now))))
+
+    def _differ(self, one: pl.DataFrame, other: pl.DataFrame) -> pl.Series:
+        """Row for row, in their verdicts."""
+        first, second = (table.select(verdict(self.profile)).to_series() for table in (one, other))
+        return first != second
 
     def _is_due(self, wafers: Wafers, ledger: Ledger, last: pl.DataFrame) -> pl.Series:
         """New wafers; and known ones whose data changed, or that another model could not score."""

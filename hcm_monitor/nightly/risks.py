@@ -37,7 +37,7 @@ def risk_series(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series
         if name in scenarios:
             risks[view.columns.risk] = _of_number(view, scenarios[name], odds.wafers[name], odds.slack[name])
         elif name in odds.classes:
-            risks[view.columns.risk] = _of_class(view, odds.classes[name])
+            risks[view.columns.risk] = _of_class(view, odds.classes[name], calibration.wafers)
 
     unknown = np.full(table.height, np.nan)
     chances = {columns.risk: unknown for columns in each_measurement(profile)}
@@ -62,7 +62,7 @@ def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int, slack
     return _Risk(np.where(view.is_out_as_measured, 1, chance), has_limit, either)
 
 
-def _of_class(view: MeasurementView, by_predicted: dict[str, ClassOdds]) -> _Risk:
+def _of_class(view: MeasurementView, by_predicted: dict[str, ClassOdds], past_wafers: int) -> _Risk:
     # This stands for a class that was never predicted at calibration.
     chance = view.is_rejected(view.predicted_class) / 2
     for predicted, odds in by_predicted.items():
@@ -72,6 +72,8 @@ def _of_class(view: MeasurementView, by_predicted: dict[str, ClassOdds]) -> _Ris
             is_rejected = view.table.select(limits.rejects(view.profile, view.name, label)).to_series()
             chance += rows * is_rejected.to_numpy() * np.interp(np.nan_to_num(view.u), odds.u, shares)
     has_limit = view.has_limit[:, 0]
+    least = 1 / (2 * past_wafers + 2)  # only a measurement is certain
+    chance = chance.clip(least, 1 - least) * has_limit
     chance[has_limit & view.predicted_class.is_null().to_numpy()] = np.nan
     is_measured = view.measured_class.is_not_null().to_numpy()
     return _Risk(np.where(is_measured, view.is_out_as_measured, chance), has_limit, None)

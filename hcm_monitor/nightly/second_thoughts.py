@@ -8,7 +8,7 @@ from hcm_monitor.history.ledger import WHICH
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.nightly.choosing import priorities
 from hcm_monitor.nightly.follower import Follower
-from hcm_monitor.nightly.verdicts import before_measuring, where_uncertain
+from hcm_monitor.nightly.verdicts import where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import columns_of, measured_columns
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
@@ -44,5 +44,5 @@ def reconsidered(predictions: pl.DataFrame, measured: pl.DataFrame, follower: Fo
     uncertain = where_uncertain(profile)
     others = pl.col("reasons").list.filter(~pl.element().is_in(list(uncertain)))
     table = table.with_columns(reasons=pl.concat_list(labels_where(uncertain), others)).filter(has_moved)
-    table = before_measuring(table, follower.calibration)
+    table = with_issued_risks(table, follower.calibration)
     return table.with_columns(priorities(table, follower.calibration))

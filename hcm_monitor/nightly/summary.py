@@ -32,7 +32,6 @@ class Counts:
     lots: int
     flagged_lots: int
     doubted_lots: int
-    held_lots: int | None = None  # those whose action is hold; format 1 had no actions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +105,7 @@ class RunSummary:
     counts: Counts
     blind_spots: list[BlindSpot]
     lots_by_reason: dict[str, int]
+    lots_by_action: dict[str, int]  # empty in format 1
     expected_by_chance: float  # doubted lots
     period: Period
     model: ModelUsed

@@ -10,7 +10,7 @@ from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
 from hcm_monitor.nightly.risks import risk_series
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import CLEAR, OUT_AS_MEASURED, each_measurement, worst_u_over_threshold
+from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, worst_u_over_threshold
 from hcm_monitor.table.reasons import Reason, has_label, labels_where, worst_severity
 from hcm_monitor.table.views import MeasurementView
 
@@ -25,26 +25,29 @@ def where_uncertain(profile: Profile) -> dict[str, pl.Expr]:
     }
 
 
-def before_measuring(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
-    """Adds to issued predictions their risks, and whether they are CLEAR of every flag."""
-    profile = calibration.profile
+def as_if_unmeasured(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
+    """Issued predictions with their risks, and with the reasons that specs give before any measurement."""
     nothing = [
         table[predicted].clear(table.height).alias(measured)
-        for columns in each_measurement(profile)
+        for columns in each_measurement(calibration.profile)
         for predicted, measured in zip(columns.pred, columns.measured, strict=True)
     ]
-    judged = _against_specs(table.with_columns(nothing), calibration)
-    risks = [columns.risk for columns in each_measurement(profile)]
-    return table.with_columns(judged.select(*risks, "risk", (pl.col("reasons").list.len() == 0).alias(CLEAR)))
+    return _against_specs(table.with_columns(nothing), calibration)
+
+
+def with_issued_risks(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
+    risks = [columns.risk for columns in each_measurement(calibration.profile)]
+    return table.with_columns(as_if_unmeasured(table, calibration).select(*risks, "risk"))
 
 
 def judge(table: pl.DataFrame, calibration: Calibration, targets: dict[str, Target]) -> pl.DataFrame:
     """Adds errors, risks, the reasons that depend on specs and measurements, status and severity."""
     profile = calibration.profile
     views = [MeasurementView(table, profile, name) for name in targets]
-    surprises = {
-        Reason.MISPREDICTED.label(view.name): _is_mispredicted(view, targets[view.name]) for view in views
-    }
+    surprises = {}
+    for view in views:
+        far_site = calibration.measurements[view.name].far_site
+        surprises[Reason.MISPREDICTED.label(view.name)] = _is_mispredicted(view, targets[view.name], far_site)
     table = _against_specs(table, calibration).with_columns(view.error_series for view in views)
     table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(surprises)))
     return table.with_columns(status=_status(), severity=_severity(profile))
@@ -80,11 +83,11 @@ def _is_near_spec(view: MeasurementView) -> Bools:
     return np.asarray(np.any(is_open & interval_crosses, axis=1) | (view.risk >= NEAR_RISK))
 
 
-def _is_mispredicted(view: MeasurementView, target: Target) -> pl.Series:
+def _is_mispredicted(view: MeasurementView, target: Target, far_site: float) -> pl.Series:
     too_far = pl.Series(view.error > view.max_error)
     if not target.classes:
         has_jumped = site_rms(view.raw_residual) > view.max_raw_error
-        return too_far | pl.Series(has_jumped | (site_surprise(view).max(axis=1) > 1))
+        return too_far | pl.Series(has_jumped | (site_surprise(view, far_site).max(axis=1) > 1))
     is_new_class = pl.Series(view.error > 0) & ~view.measured_class.is_in(target.classes)
     return too_far | is_new_class
 

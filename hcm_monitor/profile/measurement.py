@@ -45,6 +45,12 @@ Origin = Annotated[
 ]
 
 
+def limits_in(spec: Spec | None) -> list[SpecLimits]:
+    """For every value of its context, if it goes by one."""
+    found = [*spec.values.values(), spec.default] if isinstance(spec, ByContext) else [spec]
+    return [limits for limits in found if limits and limits != SpecLimits()]
+
+
 @dataclass(frozen=True)
 class Region:
     measurement: str
@@ -62,6 +68,8 @@ class Zone(Section):
     def _located(self) -> Self:
         if bool(self.sites) == (self.radius is not None):
             raise ValueError("give either sites or radius")
+        if self.radius == Limits():
+            raise ValueError("radius needs lower, upper or both")
         return self
 
 
@@ -95,10 +103,8 @@ class Measurement(Section):
     @property
     def all_limits(self) -> list[SpecLimits]:
         """Of its spec and its zones', for every value of a context."""
-        found: list[SpecLimits | None] = []
-        for spec in (self.spec, *(zone.spec for zone in self.zones.values())):
-            found += [*spec.values.values(), spec.default] if isinstance(spec, ByContext) else [spec]
-        return [limits for limits in found if limits and limits != SpecLimits()]
+        specs = [self.spec, *(zone.spec for zone in self.zones.values())]
+        return [limits for spec in specs for limits in limits_in(spec)]
 
     @property
     def has_spec(self) -> bool:
@@ -119,9 +125,7 @@ class Measurement(Section):
                 return setting
             return setting.model_copy(update={"by": spelling.get(fold(setting.by), setting.by)})
 
-        zones = {
-            name: zone.model_copy(update={"spec": spelt(zone.spec)}) for name, zone in self.zones.items()
-        }
+        zones = {key: zone.model_copy(update={"spec": spelt(zone.spec)}) for key, zone in self.zones.items()}
         settings = {"spec": spelt(self.spec), "tolerance": spelt(self.tolerance), "zones": zones}
         return self.model_copy(update=settings)
 
@@ -130,10 +134,7 @@ class Measurement(Section):
         given = [key for key in DERIVATIONS if getattr(self, key) is not None]
         if bool(self.columns) + len(given) != 1:
             raise ValueError(f"give either columns or one of {', '.join(DERIVATIONS)}")
-        if (
-            self.difference_of is not None
-            and not len(self.difference_of) == len(set(self.difference_of)) == 2
-        ):
+        if given == ["difference_of"] and not len(self.references) == len(set(self.references)) == 2:
             raise ValueError("difference_of takes two different measurements or zones")
         if given and self.zones:
             raise ValueError(

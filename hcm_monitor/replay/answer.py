@@ -23,6 +23,11 @@ def share_in_words(share: float) -> str:
 def answer_of(escapes: Escapes, today: float) -> Answer:
     match = escapes.match
     proviso = _proviso(escapes)
+    if not today:
+        sentence = (
+            "With --measure-share 0 there is no sampling to match. Give the share that you measure today."
+        )
+        return Answer("Nothing to compare with", sentence, proviso, saves_metrology=False)
     if match is None:
         sentence = "Too few wafers had a large error to compare the ways of sampling. Replay a longer period."
         return Answer("Too few problems to judge the model by", sentence, proviso, saves_metrology=False)

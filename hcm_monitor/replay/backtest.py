@@ -67,7 +67,7 @@ class Escapes:
     out_of_spec_wafers: int | None  # None without a spec
     out_of_spec_lots: int | None
     rows: list[EscapeRow]
-    match: Match | None  # None if there are too few even of the second
+    match: Match | None  # None if there are too few even of the second, or nothing is measured today
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,14 @@ def count_escapes(table: pl.DataFrame, profile: Profile, plans: Plans, today: fl
     ]
 
     match = None
-    if _are_enough(is_event, lot):
+    if today > 0 and _are_enough(is_event, lot):
         now = plans.shares.index(today)
         is_fixed_better = rows[now].fixed_slots < rows[now].random
-        low, high = _range_of_match(plans.shares, ours, (fixed if is_fixed_better else random)[now])
+        theirs = (fixed if is_fixed_better else random)[now]
+        # One more lot, in which our choice is no better than chance: no escape so far is no proof of none.
+        imagined = (1 - np.array(plans.shares)) * is_event.sum() / len(np.unique(lot[is_event]))
+        ours = np.column_stack([ours, imagined])
+        low, high = _range_of_match(plans.shares, ours, np.append(theirs, imagined[now]))
         to_match = min(rows[now].fixed_slots, rows[now].random)
         share = _matching_share(plans.shares, np.array([row.ours for row in rows]), to_match)
         match = Match(
@@ -74,12 +78,11 @@ def _matching_share(shares: list[float], ours: Floats, to_match: float) -> float
 
 
 def _range_of_match(shares: list[float], ours: Floats, theirs: Floats) -> tuple[float, float]:
-    """Over resamples of whole lots, since bad wafers come in clumps."""
+    """By the Bayesian bootstrap of whole lots, since bad wafers come in clumps."""
     rng = np.random.default_rng(0)
-    lots = len(theirs)
     found = []
     for _ in range(_RESAMPLES):
-        drawn = np.bincount(rng.integers(lots, size=lots), minlength=lots)
-        found.append(_matching_share(shares, ours @ drawn, float(theirs @ drawn)))
+        weights = rng.exponential(size=len(theirs))
+        found.append(_matching_share(shares, ours @ weights, float(theirs @ weights)))
     low, high = np.quantile(found, _RANGE, method="nearest")
     return float(low), float(high)

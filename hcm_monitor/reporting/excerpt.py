@@ -1,12 +1,12 @@
 """As much of a run folder as a page can show. One pass over the wafers keeps a bounded number of them."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.nightly.counting import misses_of
+from hcm_monitor.nightly.counting import lots_by_action, misses_of
 from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import RunSummary, read_summary
@@ -63,9 +63,10 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
         chosen = read_excel_csv(folder.measure_next).select("lot", "wafer", "reason")
     wafers = read_rows(folder.wafers, sampler.worst_wafers["row"].cast(pl.Int64).to_numpy())
     wafers = with_spec_columns(wafers, profile)
+    lots = with_actions(lots, wafers, profile)
     return Excerpt(
-        summary=summary,
-        lots=with_actions(lots, wafers, profile),
+        summary=_with_action_counts(summary, lots),
+        lots=lots,
         wafers=wafers,
         wafers_in_run=sampler.wafers_in_run,
         updated=sampler.updated,
@@ -76,6 +77,15 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
         misses=_misses(folder, summary),
         chosen=chosen,
     )
+
+
+def _with_action_counts(summary: RunSummary, lots: pl.DataFrame) -> RunSummary:
+    """Format 1 has none. Its flagged lots that are not on the page are left to review."""
+    if summary.lots_by_action:
+        return summary
+    counts = lots_by_action(lots.lazy())
+    counts["review"] = summary.counts.flagged_lots - counts["hold"] - counts["measure"]
+    return replace(summary, lots_by_action=counts)
 
 
 def _misses(folder: RunFolder, summary: RunSummary) -> dict[str, Misses]:

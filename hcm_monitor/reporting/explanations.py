@@ -29,7 +29,7 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
         case Reason.NEAR_SPEC:
             return against_spec.near_spec(view, run.noise(name))
         case Reason.MISPREDICTED:
-            return _mispredicted(view, run.noise(name))
+            return _mispredicted(view, run.noise(name), run.summary.calibration.measurements[name].far_site)
         case Reason.UNCERTAIN:
             return _uncertain(view)
         case Reason.UNFAMILIAR:
@@ -39,8 +39,8 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     return f"{names}: {notes}." if notes else f"{names}."
 
 
-def _mispredicted(view: MeasurementView, noise: float) -> str:
-    surprise = site_surprise(view)
+def _mispredicted(view: MeasurementView, noise: float, far_site: float) -> str:
+    surprise = site_surprise(view, far_site)
     row = _highest(view.error)
     is_told_by_error = len(view.sites) == 1 and view.error[row] > view.max_error[row]
     if surprise.max() > 1 and not is_told_by_error:

@@ -7,7 +7,7 @@ from typing import Literal
 from hcm_monitor.nightly.summary import Counts, RunSummary
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import Excerpt
-from hcm_monitor.wording import after_holds, but_blind, counted, lots_needing_review, percent
+from hcm_monitor.wording import but_blind, could_not_score, counted, percent, what_to_do
 
 _MOST_NAMED = 6
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
@@ -22,24 +22,21 @@ class Headline:
 
 def of_run(run: Excerpt) -> Headline:
     headline = _of_outcome(run.summary)
-    held = run.lots.filter(action="hold")["lot"].to_list()
+    held = run.lots.filter(action="hold")["lot"].head(_MOST_NAMED).to_list()
     if not held:
         return headline
-    count = run.summary.counts.held_lots or len(held)
-    names = ", ".join(held[:_MOST_NAMED]) + (" and more" if count > _MOST_NAMED else "")
-    return replace(
-        headline, title=after_holds(count, headline.title), text=f"To hold: {names}. {headline.text}"
-    )
+    more = " and more" if run.summary.lots_by_action["hold"] > len(held) else ""
+    return replace(headline, text=f"To hold: {', '.join(held)}{more}. {headline.text}")
 
 
 def _of_outcome(summary: RunSummary) -> Headline:
     counts = summary.counts
-    review = lots_needing_review(counts.flagged_lots, counts.lots)
+    to_do = what_to_do(summary.lots_by_action, counts.lots)
     if summary.outcome == "empty":
         return _no_new_wafers(counts)
     if summary.outcome == "failed":
-        title = f"Could not score {counts.unscored:,} of {counted(counts.wafers, 'wafer')}"
-        text = f"Nothing is predicted for them, so treat them as unchecked. {review}."
+        title = could_not_score(counts.unscored, counts.wafers, summary.lots_by_action["hold"])
+        text = f"Nothing is predicted for the unscored wafers, so treat them as unchecked. {to_do}."
         return Headline("failed", title, text)
     if summary.outcome == "unflagged":
         return _nothing_flagged(summary)
@@ -58,7 +55,7 @@ def _of_outcome(summary: RunSummary) -> Headline:
         text = "Every lot is flagged. Look first for a common cause: a sensor, the export or a new recipe."
     else:
         text = ""
-    return Headline("flagged", review, text)
+    return Headline("flagged", to_do, text)
 
 
 def _no_new_wafers(counts: Counts) -> Headline:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
-from hcm_monitor.nightly.actions import HOLD_RISK, is_open
+from hcm_monitor.nightly.actions import HOLD_RISK, is_open, is_surely_out
 from hcm_monitor.nightly.choosing import RANDOM, why_in_words
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.display import listed
@@ -13,6 +13,7 @@ from hcm_monitor.reporting.input_hints import InputHint, Reading, commonest_hint
 from hcm_monitor.reporting.lot_detail import LotDetail, lot_detail
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns
 from hcm_monitor.table.reasons import labels_where
+from hcm_monitor.wording import expected
 
 _MOST_SUGGESTED = 3  # wafers of a lot
 _MOST_PICKS = 6  # of those that are on the list to measure
@@ -25,7 +26,7 @@ class LotLine:
     action: str
     reasons: list[str]
     out_as_measured: list[str]
-    expected_out: float | None
+    expected_out: str
     wafers: int
     flagged_wafers: int
     unscored_wafers: int
@@ -48,7 +49,7 @@ class Slot:
     raises_u: list[Reading] | None
     measured: list[str]  # the measurements that it has
     out_as_measured: list[str]
-    risk: float | None
+    is_surely_out: bool
     is_open: bool  # whether a measurement could still settle one of its flags
 
 
@@ -84,7 +85,7 @@ def lot_lines(run: Excerpt) -> list[LotLine]:
             action=row["action"],
             reasons=row["reasons"],
             out_as_measured=row[OUT_AS_MEASURED],
-            expected_out=row["expected_out"],
+            expected_out=expected(row["expected_out"], row["unrated_wafers"]),
             wafers=row["wafers"],
             flagged_wafers=row["flagged_wafers"],
             unscored_wafers=row["unscored_wafers"],
@@ -143,7 +144,11 @@ def _slots_by_lot(run: Excerpt) -> dict[str, list[Slot]]:
     kept = ("lot", "wafer", "status", "reasons", "severity", "updated", "note", "unusual_inputs", "raises_u")
     slots = defaultdict(list)
     wafers = run.wafers.select(
-        *kept, OUT_AS_MEASURED, "risk", measured=labels_where(is_measured), is_open=is_open(run.profile)
+        *kept,
+        OUT_AS_MEASURED,
+        measured=labels_where(is_measured),
+        is_surely_out=is_surely_out(run.profile),
+        is_open=is_open(run.profile),
     )
     for row in wafers.iter_rows(named=True):
         lot = row.pop("lot")
@@ -177,7 +182,7 @@ def _advice(action: str, flagged: list[Slot], chosen: list[str] | None) -> str:
 def _why_held(flagged: list[Slot]) -> str:
     if measured := [slot.wafer for slot in flagged if slot.out_as_measured]:
         return f"{_named(measured)} measured out of spec"
-    if predicted := [slot.wafer for slot in flagged if (slot.risk or 0) >= HOLD_RISK]:
+    if predicted := [slot.wafer for slot in flagged if slot.is_surely_out]:
         return f"{_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
     return "see the report of the night that flagged it"
 

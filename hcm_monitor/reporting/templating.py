@@ -21,7 +21,6 @@ _TEMPLATES.filters |= {
     "amount": wording.amount,
     "coefficient": wording.coefficient,
     "counted": wording.counted,
-    "expected": wording.expected,
     "percent": wording.percent,
     "in_words": reasons.in_words,
     "worst_first": reasons.worst_first,

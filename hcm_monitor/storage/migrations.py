@@ -50,6 +50,7 @@ def _run_from_1(summary: JsonObject) -> None:
     """Format 1 counted no late measurements, and kept the share of misses without the counts behind it."""
     summary["counts"] |= {"measured_late": 0, "waiting": 0}
     summary["blind_spots"] = []
+    summary["lots_by_action"] = {}
     for metrics in summary["metrics"].values():
         if metrics is not None:
             metrics["misses"] = None

@@ -57,25 +57,34 @@ def _of_number(view: MeasurementView, error: float) -> list[_Test]:
     tolerance = np.fmin.reduce(view.tolerance)
     if not np.isnan(tolerance):
         tests.append(_Test(error <= tolerance, f"is {error / tolerance:.2g} times the tolerance"))
-    if view.has_limit.any():
-        width = _narrowest_spec(view)
-        if width <= 0:
-            return [*tests, _Test(False, "is of wafers that are usually out of spec")]
-        share = f"is {percent(error / width)} of the spec's width of {amount(width, view.settings.unit)}"
-        is_passed = error <= _SHARE_OF_WIDTH * width
-        tests.append(_Test(is_passed, share if is_passed else f"{share} ({_SHARE_OF_WIDTH:.0%} would do)"))
-    return tests
+    return tests + _against_width(view, error) + _against_one_limit(view, error)
 
 
-def _narrowest_spec(view: MeasurementView) -> float:
-    """A spec with one limit counts as twice as wide as the usual wafer's distance from it."""
-    widths = [float(np.fmin.reduce(view.upper_spec - view.lower_spec, axis=None))]
+def _against_width(view: MeasurementView, error: float) -> list[_Test]:
+    width = float(np.fmin.reduce(view.upper_spec - view.lower_spec, axis=None))
+    if np.isnan(width):
+        return []
+    return [
+        _share_of(error / width, f"the spec's width of {amount(width, view.settings.unit)}", _SHARE_OF_WIDTH)
+    ]
+
+
+def _against_one_limit(view: MeasurementView, error: float) -> list[_Test]:
+    """The usual wafer's distance from it stands for half a width."""
     is_one_sided = np.isnan(view.lower_spec) != np.isnan(view.upper_spec)
-    room = -view.past_spec(view.measured)
-    nearest = np.where(is_one_sided, room, np.inf).min(1)
-    if np.isfinite(nearest).any():
-        widths.append(2 * float(np.median(nearest[np.isfinite(nearest)])))
-    return float(np.fmin.reduce(widths))
+    nearest = np.where(is_one_sided, -view.past_spec(view.measured), np.inf).min(1)
+    if not np.isfinite(nearest).any():
+        return []
+    room = float(np.median(nearest[np.isfinite(nearest)]))
+    if room <= 0:
+        return [_Test(False, "is of wafers that are usually out of spec")]
+    what = f"the usual {amount(room, view.settings.unit)} to the spec limit"
+    return [_share_of(error / room, what, 2 * _SHARE_OF_WIDTH)]
+
+
+def _share_of(share: float, what: str, enough: float) -> _Test:
+    text = f"is {percent(share)} of {what}"
+    return _Test(share <= enough, text if share <= enough else f"{text} ({enough:.0%} would do)")
 
 
 def _of_class(view: MeasurementView, error: float) -> list[_Test]:

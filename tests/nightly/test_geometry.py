@@ -22,6 +22,7 @@ FIGURES = {
     "roll_off": {"difference_of": ["t.edge", "t.centre"]},
 }
 EDGE_SPEC = {"by": "product", "values": {"A": {"lower": 85, "upper": 108}}}
+ZONES = {"edge": {"radius": {"lower": 100}, "spec": EDGE_SPEC}, "centre": {"sites": ["t_c"]}}
 PROFILE = {
     "columns": {"lot": "lot", "wafer": "wafer", "context": ["product"]},
     "inputs": ["x_*"],
@@ -31,7 +32,7 @@ PROFILE = {
             "unit": "µm",
             "sites": dict(zip(SITES, PLACES.values(), strict=True)),
             "spec": {"lower": 90, "upper": 112},
-            "zones": {"edge": {"radius": {"lower": 100}, "spec": EDGE_SPEC}, "centre": {"sites": ["t_c"]}},
+            "zones": ZONES,
         },
         **FIGURES,
         "grade": {"columns": ["grade"], "kind": "class", "spec": {"reject": ["Scrap"]}},
@@ -176,14 +177,13 @@ def with_setting(name, **settings):
 
 def test_calibrate_takes_a_new_zone_but_not_one_that_changes_a_figure(trained, tmp_path):
     model = shutil.copytree(trained, tmp_path / "model")
-    zones = PROFILE["measurements"]["t"]["zones"]
     north = {"north": {"sites": ["t_n"], "spec": {"upper": 101}}}
-    hcm_monitor.calibrate(model=model, profile=with_setting("t", zones=zones | north))
+    hcm_monitor.calibrate(model=model, profile=with_setting("t", zones=ZONES | north))
     result = hcm_monitor.score(one_wafer(100, 102, 102, 100, 100), model=model, out=tmp_path / "run")
     assert "at t_n (edge and north)" in result.report.read_text("utf-8")
     with pytest.raises(hcm_monitor.HcmError, match=r"edge_mean would be made from other sites.*train again"):
         hcm_monitor.calibrate(
-            model=model, profile=with_setting("t", zones=zones | {"edge": {"sites": "t_?"}})
+            model=model, profile=with_setting("t", zones=ZONES | {"edge": {"sites": "t_?"}})
         )
 
 
@@ -193,6 +193,8 @@ def test_calibrate_takes_a_new_zone_but_not_one_that_changes_a_figure(trained, t
         ("t", {"sites": {}}, "edge.radius needs each site's coordinates"),
         ("t", {"zones": {"edge": {"radius": {"lower": 120}}, "centre": {"sites": "t_c"}}}, "0 to 100 mm"),
         ("t", {"zones": {"edge": {"sites": "q*"}, "centre": {"sites": "t_c"}}}, "'q\\*' matches none"),
+        ("t", {"zones": ZONES | {"north": {"sites": "t_n", "spec": {"upper": 80}}}}, "no value meets both"),
+        ("t", {"zones": ZONES | {"all": {"radius": {}}}}, "radius needs lower"),
         ("other", {"mean_of": "t.rim"}, "no numeric measurement is 't.rim'"),
         ("other", {"std_of": "t.centre"}, "needs 2 sites"),
         ("other", {"difference_of": ["t"]}, "two different"),
@@ -213,7 +215,7 @@ def test_one_wild_site_among_four_hundred_is_noticed(tmp_path):
     profile = {"columns": {"wafer": "wafer"}, "inputs": ["x"], "measurements": {"y": {"columns": "column_*"}}}
     hcm_monitor.train(logs.head(280), profile=profile | {"training": {"steps": 200}}, model=tmp_path / "m")
     hcm_monitor.calibrate(model=tmp_path / "m")
-    night = changed(logs.tail(20), 3, column_7=sites[283, 7] + 3)
+    night = changed(logs.tail(20), 3, column_7=sites[283, 7] + 1.4)
     wafer = hcm_monitor.score(night, model=tmp_path / "m", out=tmp_path / "run").wafers().row(3, named=True)
     assert wafer["error_y"] < wafer["max_error_y"]
     assert "mispredicted:y" in wafer["reasons"]

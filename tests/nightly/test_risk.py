@@ -1,5 +1,6 @@
 """Each wafer's risk of being out of spec, and each lot's action."""
 
+import re
 import shutil
 
 import numpy as np
@@ -101,7 +102,10 @@ def test_a_measured_wafer_has_no_risk_left_and_a_lot_expects_the_sum(tight, nigh
 
 def test_a_wafer_that_could_not_be_scored_has_an_unknown_risk(tight, logs, tmp_path):
     blank = changed(logs, 0, **dict.fromkeys(name for name in logs.columns if name.startswith("dsp_")))
-    assert score(blank, tight, tmp_path / "run").wafers()["risk"][0] is None
+    result = score(blank, tight, tmp_path / "run", report=True)
+    assert result.wafers()["risk"][0] is None
+    assert result.lots().filter(lot=logs["lot_id"][0])["unrated_wafers"].item() == 1
+    assert re.search(r'expected">(at least|unknown)', result.report.read_text("utf-8"))
 
 
 @pytest.mark.parametrize("added_warp", [0, 4])
@@ -158,7 +162,7 @@ def test_each_lot_gets_one_action_and_the_lists_and_the_advice_agree(four_lots, 
 def test_the_terminal_leads_with_the_lots_to_hold(four_lots, model, tmp_path):
     four_lots.write_parquet(tmp_path / "night.parquet")
     output = run("score", tmp_path / "night.parquet", "--model", model, "--out", tmp_path / "run").stdout
-    assert output.startswith("Hold 1 lot. 3 of 4 lots need review.")
+    assert output.startswith("Hold 1 of 4 lots, measure 1, review 1.")
     assert "warp measured out of spec" in " ".join(output.split())
 
 
@@ -170,6 +174,49 @@ def test_a_lot_that_is_surely_out_of_spec_is_held_until_measurements_clear_it(ti
     fine = line.logs.select(*IDS, **dict.fromkeys(SITE_NAMES, 775.0), bow=0.0, warp=15.0)
     lots = score([], metrology=fine.filter(lot_id=held["lot"][0]), **folders | {"out": tmp_path / "b"}).lots()
     assert lots.filter(lot=held["lot"][0]).select("action", "expected_out").row(0) == ("review", 0)
+
+
+def test_a_late_result_that_confirms_a_predicted_failure_holds_the_lot(tight, tmp_path):
+    logs = simulate(80, seed=9, first_lot=300).logs.drop(TARGETS)
+    folders = {"model": tight, "history": tmp_path / "history"}
+    first = score(logs, out=tmp_path / "a", **folders)
+    wafers = first.wafers().join(first.lots().filter(action="measure"), "lot", how="semi")
+    wafer = wafers.filter(pl.col("reasons") == ["out_of_spec:thickness"]).head(1)
+    result = wafer.select(lot_id="lot", wafer_id="wafer", **{site: f"pred_{site}" for site in SITE_NAMES})
+    lots = score([], metrology=result, out=tmp_path / "b", **folders).lots().filter(lot=wafer["lot"].item())
+    assert lots.select("action", "out_as_measured").row(0) == ("hold", ["thickness"])
+
+
+def test_one_measured_site_does_not_settle_a_wafer_that_is_near_its_spec(tight, logs, tmp_path):
+    wafers = score(logs, tight, tmp_path / "run").wafers()
+    wafer = wafers.filter(pl.col("reasons") == ["near_spec:thickness"]).sort("risk").tail(1)
+    ids = wafer.select(lot_id="lot", wafer_id="wafer")
+    result = ids.hstack(wafer.select(thk_02="pred_thk_02", bow="pred_bow", warp="pred_warp"))
+    after = score(logs.join(ids, IDS), tight, tmp_path / "run", metrology=result, capacity=1)
+    assert after.lots()["action"].item() == "measure"
+    assert pl.read_csv(after.out / "measure_next.csv").height == 1
+
+
+def test_a_hold_outlasts_a_switch_to_a_model_with_one_more_measurement(tight, past, tmp_path):
+    profile = quick_profile(["thickness"])
+    profile["measurements"]["thickness"]["spec"] = TIGHT["thickness"]
+    hcm_monitor.train(past, profile=profile, model=tmp_path / "old")
+    hcm_monitor.calibrate(model=tmp_path / "old")
+    logs = simulate(12, seed=9, first_lot=300).logs.drop(TARGETS)
+    wafers = score(logs, tmp_path / "old", tmp_path / "a", history=tmp_path / "history").wafers()
+    lot = wafers.sort("risk")["lot"][-1]
+    sound = wafers.filter(lot=lot).sort("risk").head(1).select(lot_id="lot", wafer_id="wafer", warp=15.0)
+    new = logs.filter(lot_id=lot).head(1).with_columns(wafer_id=pl.lit("26"))
+    lots = score(new, tight, tmp_path / "b", metrology=sound, history=tmp_path / "history").lots()
+    assert lots.filter(lot=lot)["action"].item() == "hold"
+
+
+def test_a_tighter_spec_is_no_proof_that_past_risks_were_too_low(model, tight, tmp_path):
+    folders = {"history": tmp_path / "history", "out": tmp_path / "run"}
+    score(simulate(40, seed=9, first_lot=300).logs, model, **folders)
+    check = score(simulate(1, seed=9, first_lot=340).logs, tight, **folders).record.risk.check
+    assert check.wafers > 300
+    assert not check.is_alarming
 
 
 @pytest.mark.parametrize(

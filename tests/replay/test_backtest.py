@@ -90,3 +90,9 @@ def test_a_delay_of_0_has_the_results_in_by_the_same_night(tmp_path):
         assert result.nights[0].measured == (36 if delay == "0" else 0)
         errors[delay] = result.measurements["y"].error
     assert errors["0"] < 0.7 * errors["1d"]
+
+
+def test_no_escape_so_far_is_no_proof_that_full_metrology_can_go(tmp_path):
+    _, summary = command(line(lot_noise=0), {"upper": 1.5}, tmp_path, "--measure-share", 1)
+    match = summary["escapes"]["match"]
+    assert match["share"] < match["high"] == 1

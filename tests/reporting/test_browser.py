@@ -91,7 +91,7 @@ def test_a_click_on_a_lot_opens_its_slots_hints_and_maps(browser, pages):
 
 def test_everything_is_readable_with_scripts_off(browser, pages):
     with opened(browser, pages["report"], java_script_enabled=False) as page:
-        assert "need review" in page.inner_text("h1")
+        assert "Hold 1 of 12 lots" in page.inner_text("h1")
         assert page.locator("[data-test=measurement] figure:visible").count() >= 8
         lot = page.locator("[data-test=lot]", has_text="L00105")
         lot.locator("summary").click()

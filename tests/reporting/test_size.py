@@ -23,7 +23,7 @@ def runs(tmp_path_factory):
 def test_five_thousand_flagged_wafers_take_under_a_megabyte(runs):
     assert (runs["all"] / "report.html").stat().st_size < 1e6
     text = text_of(runs["all"] / "report.html")
-    assert text.startswith("200 of 200 lots need review")
+    assert "Every lot is flagged" in text[:400]
     assert "This lists the worst 100 of 200 flagged lots." in text
     assert "Every one is in flagged_lots.csv." in text
 

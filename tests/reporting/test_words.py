@@ -36,7 +36,7 @@ def base(tmp_path_factory):
 def test_the_page_opens_with_the_verdict_and_lists_lots_worst_first(base):
     text = text_of(night(base) / "report.html")
     lots = pl.read_parquet(night(base) / "lots.parquet").filter(status="flagged")["lot"]
-    assert text.startswith(f"Hold 1 lot. {len(lots)} of 12 lots need review")
+    assert text.startswith(f"Hold 1 of 12 lots, measure {len(lots) - 1}")
     assert "To hold: L00108." in text
     table = text[text.index("What to do with each lot") :]
     assert lots.to_list() == sorted(lots, key=table.index)

@@ -86,7 +86,7 @@ class _Resolver:
         unknown = [site for site in stated if fold(site) not in known]
         if unknown and not self.allow_absent:
             cause = f"measurements.{name}.sites places {some(unknown)}, but its columns are {some(targets)}."
-            raise HcmError(cause, "Correct or remove those sites.")
+            raise HcmError(cause, "Correct or remove those sites. A column that is an input is not a site.")
         positions = self.findings.sites | {fold(site): position for site, position in stated.items()}
         return {target: positions[fold(target)] for target in targets if fold(target) in positions}
 
