@@ -18,7 +18,7 @@ from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.replay.backtest import Backtest, save_backtest
 from hcm_monitor.replay.days import Sampling, split_by_time
-from hcm_monitor.replay.procedure import run_backtest
+from hcm_monitor.replay.trial import run_backtest
 from hcm_monitor.reporting import write_backtest
 from hcm_monitor.sample.line import write_sample
 from hcm_monitor.storage.documents import from_json, to_json, write_json

@@ -92,7 +92,7 @@ def test_one_site_far_outside_its_interval_is_mispredicted_and_named(score, own_
     logs = night.head(25).with_columns(pl.lit(None, pl.Float64).alias(name) for name in TARGETS)
     issued = score(logs, history=None).wafers()
     wafer = issued.row(1, named=True)
-    for half_widths, mispredicted in {7: [], 9: [1]}.items():
+    for half_widths, mispredicted in {3: [], 5: [1]}.items():
         values = {name: wafer[f"pred_{name}"] for name in SITE_NAMES}
         values["thk_07"] -= half_widths * (wafer["upper_thk_07"] - wafer["pred_thk_07"])
         result = score(changed(logs, 1, **values), history=None, report=True)
