@@ -38,15 +38,13 @@ def train(stream, model, seed):
     hcm_monitor.calibrate(model=model)
 
 
-def replay(stream, model, delay):
-    """The first prediction reported for each row, in the stream's order."""
-    reported = []
+def runs(stream, model, delay):
     with tempfile.TemporaryDirectory() as root:
         for night in range(stream.night.max() + 1):
             results = stream.rows.filter(
                 stream.is_measured & (stream.night == night - delay) & (night >= delay)
             )
-            run = hcm_monitor.score(
+            yield hcm_monitor.score(
                 stream.rows.filter(stream.night == night).drop(stream.targets),
                 metrology=results.select(*IDS, *stream.targets) if results.height else None,
                 model=model,
@@ -54,7 +52,11 @@ def replay(stream, model, delay):
                 out=Path(root, str(night)),
                 report=False,
             )
-            reported.append(run.wafers().filter(~pl.col("updated")))
+
+
+def replay(stream, model, delay):
+    """The first prediction reported for each row, in the stream's order."""
+    reported = [run.wafers().filter(~pl.col("updated")) for run in runs(stream, model, delay)]
     first = pl.concat(reported).unique(IDS, keep="first")
     return stream.rows.select(IDS).cast(pl.String).join(first, IDS, how="left", maintain_order="left")
 

@@ -23,6 +23,7 @@ from hcm_monitor.logs import read_logs
 from hcm_monitor.model.model import BLOCK
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.follower import Follower
+from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.issuing import Issuer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
@@ -44,7 +45,7 @@ def ours(folder, train, test):
     hcm_monitor.calibrate(model=folder)
     stored = load_model(folder)
     model, wafers = stored.model, read_logs(test, stored.model.profile)[0]
-    issuer = Issuer(Follower(model, load_calibration(stored), trackers={}, evidence=pl.DataFrame()))
+    issuer = Issuer(Follower(model, load_calibration(stored), {}, pl.DataFrame(), Effects(model.profile)))
     x = wafers.numbers(INPUTS)
     error = model.predict(wafers, x).scores["thickness"].prediction - test.select(SITES).to_numpy()
 

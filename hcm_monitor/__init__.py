@@ -11,6 +11,7 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 if TYPE_CHECKING:
     from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
+    from hcm_monitor.api.responding import ack, incidents, maintenance
     from hcm_monitor.api.scoring import ScoreResult, report, score
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
 
@@ -26,10 +27,13 @@ __all__ = [
     "TrainResult",
     "UsageError",
     "ValidateResult",
+    "ack",
     "backtest",
     "calibrate",
     "demo",
+    "incidents",
     "init",
+    "maintenance",
     "report",
     "score",
     "train",
@@ -40,7 +44,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
-        for part in ("scoring", "learning", "onboarding", "trials"):
+        for part in ("scoring", "responding", "learning", "onboarding", "trials"):
             module = import_module(f"hcm_monitor.api.{part}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -1,6 +1,14 @@
-"""Numbers in words, alike in the terminal and in the reports."""
+"""Words that are alike in the terminal, the reports and messages."""
 
+import re
 from collections.abc import Mapping
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def as_text(text: str) -> str:
+    """A control character in a name could move the cursor or forge a line, so it is shown escaped."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:
@@ -26,9 +34,16 @@ def coefficient(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
 
-def but_blind(blind_spots: int) -> str:
+def but_for(incidents: int, blind_spots: int) -> str:
     """The end of a verdict that raised no flag."""
-    return "but there is a blind spot" if blind_spots == 1 else f"but there are {blind_spots:,} blind spots"
+    counts = {
+        noun: number for noun, number in (("incident", incidents), ("blind spot", blind_spots)) if number
+    }
+    one = {"incident": "an incident", "blind spot": "a blind spot"}
+    things = " and ".join(
+        one[noun] if number == 1 else counted(number, noun) for noun, number in counts.items()
+    )
+    return f"but there {'is' if incidents + blind_spots == 1 else 'are'} {things}"
 
 
 def what_to_do(lots_by_action: Mapping[str, int], lots: int) -> str:

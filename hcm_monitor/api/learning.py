@@ -1,6 +1,6 @@
 """The verbs that make a model: `train` and `calibrate`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +12,12 @@ from hcm_monitor.calibration.procedure import calibrate_table
 from hcm_monitor.calibration.record import Calibration, save_calibration
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
+from hcm_monitor.history.runs import read_history
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
-from hcm_monitor.model.facts import WildValue
+from hcm_monitor.model.facts import WildValue, left_out_in_words
 from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.model.saved import SavedModel, load_model
+from hcm_monitor.nightly.incidents.on_record import unfit_to_learn_from
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.reporting import write_card
@@ -53,13 +55,17 @@ def train(
     profile: ProfileSource,
     model: PathLike,
     metrology: Sources | None = None,
+    history: PathLike | None = None,
     device: str = "auto",
     seed: int | None = None,
     overwrite: bool = False,
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> TrainResult:
-    """Learn a model from logs, and write it to the folder `model`."""
+    """Learn a model from logs, and write it to the folder `model`.
+
+    With a `history`, the lots of real incidents and those that a faulty gauge read are left out.
+    """
     settings = load_profile(profile)
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"There is no device {device!r}.", "Use auto, cpu or cuda.")
@@ -68,22 +74,33 @@ def train(
         plain["training"]["seed"] = seed
         settings = load_profile(plain)
     check_replaceable(Path(model), "model", overwrite)
+    unfit = _unfit(history)
     with (
         connect(scheduler) as runner,
         open_logs(logs, settings, metrology=metrology, runner=runner, progress=progress) as read,
     ):
-        return train_on(read, Path(model), device=device, overwrite=overwrite, progress=progress)
+        return train_on(read, Path(model), device=device, overwrite=overwrite, progress=progress, unfit=unfit)
+
+
+def _unfit(history: PathLike | None) -> set[str]:
+    return set() if history is None else unfit_to_learn_from(read_history(Path(history)))
 
 
 def train_on(
-    logs: Logs, folder: Path, *, device: str, overwrite: bool, progress: Progress | None
+    logs: Logs,
+    folder: Path,
+    *,
+    device: str,
+    overwrite: bool,
+    progress: Progress | None,
+    unfit: Collection[str] = (),
 ) -> TrainResult:
     if not logs.parts:
         raise NoWafersError(" ".join(["The logs hold no wafers.", *logs.account.notes]), "Check the paths.")
     from hcm_monitor.training.job import train_into  # torch takes seconds to import
 
     with staged(folder, "model", overwrite) as draft:
-        saved = train_into(draft, logs, device, progress)
+        saved = train_into(draft, logs, device, progress, unfit)
         card = write_card(saved, None)
     facts = saved.training
     return TrainResult(
@@ -112,6 +129,7 @@ def calibrate(
     per: str | None = None,
     tolerance: float | Mapping[str, float] | None = None,
     exclude_lots: Sequence[str] = (),
+    history: PathLike | None = None,
     profile: ProfileSource | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
@@ -130,12 +148,13 @@ def calibrate(
                 logs, settings, metrology=metrology, scoring=True, runner=runner, progress=progress
             )
         table = _as_unseen(saved, settings, wafers, account)
+    unfit = sorted(_unfit(history) & set(table["lot"].unique()) - set(exclude_lots))
     calibration = calibrate_table(
         table,
         profile=settings,
         base_profile=base.profile,
-        notes=base.notes,
-        excluded_lots=exclude_lots,
+        notes=[*base.notes, *([left_out_in_words(unfit)] if unfit else [])],
+        excluded_lots=[*exclude_lots, *unfit],
         source="training" if logs is None else "logs",
         weights_hash=saved.weights_hash,
     )

@@ -1,6 +1,7 @@
 """The verbs of every night: `score` and `report`."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import polars as pl
@@ -13,9 +14,11 @@ from hcm_monitor.logs import Progress, Sources
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.choosing import Budget
 from hcm_monitor.nightly.night import Night
-from hcm_monitor.nightly.publishing import ScoreCommand, prepare_destination
+from hcm_monitor.nightly.publishing import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Outcome, RunSummary
+from hcm_monitor.notifying import news
+from hcm_monitor.notifying.sending import Delivery, tell
 from hcm_monitor.reporting import write_report
 from hcm_monitor.storage.documents import from_json
 from hcm_monitor.storage.migrations import JsonObject
@@ -30,6 +33,7 @@ class ScoreResult:
     out: Path | None
     report: Path | None
     summary: JsonObject  # as summary.json has it
+    deliveries: list[Delivery] = field(default_factory=list)  # one for each address to notify
 
     @property
     def record(self) -> RunSummary:
@@ -43,7 +47,6 @@ class ScoreResult:
         return scan_parquet(RunFolder(self.out).lots).collect() if self.out else pl.DataFrame()
 
 
-@explains_system_errors
 def score(
     logs: Sources,
     *,
@@ -55,30 +58,70 @@ def score(
     max_lots: int | None = None,
     report: bool = True,
     overwrite: bool = False,
+    notify: str | Sequence[str] = (),
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> ScoreResult:
-    """Score wafers into the run folder `out`, in which {date} and {time} are filled in."""
+    """Score wafers into the run folder `out`, in which {date} and {time} are filled in.
+
+    `notify` has Apprise URLs, which are told of what is new, and of a failure before it is raised.
+    """
+
+    @explains_system_errors
+    def run() -> ScoreResult:
+        budget = _budget(capacity, max_lots)
+        saved = load_model(Path(model))
+        calibration = load_calibration(saved)
+        destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
+        with connect(scheduler) as runner:
+            night = Night(
+                saved=saved, calibration=calibration, budget=budget, runner=runner, progress=progress
+            )
+            command = ScoreCommand(
+                night=night,
+                logs=logs,
+                metrology=metrology,
+                destination=destination,
+                write_report=write_report if report else None,
+            )
+            return _result_of(command.run())
+
+    urls = [notify] if isinstance(notify, str) else notify
+    return _telling(urls, run, _memory_file(out, history)) if urls else run()
+
+
+def _budget(capacity: int | None, max_lots: int | None) -> Budget:
     if capacity is not None and capacity < 1:
         raise UsageError("--capacity must be 1 or more.")
     if max_lots is not None and max_lots < 1:
         raise UsageError("--max-lots must be 1 or more.")
     if max_lots is not None and capacity is None:
         raise UsageError("--max-lots limits the list of wafers to measure.", "Ask for one with --capacity.")
-    budget = Budget(capacity or 0, max_lots)
-    saved = load_model(Path(model))
-    calibration = load_calibration(saved)
-    destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
-    with connect(scheduler) as runner:
-        night = Night(saved=saved, calibration=calibration, budget=budget, runner=runner, progress=progress)
-        command = ScoreCommand(
-            night=night,
-            logs=logs,
-            metrology=metrology,
-            destination=destination,
-            write_report=write_report if report else None,
+    return Budget(capacity or 0, max_lots)
+
+
+def _memory_file(out: PathLike, history: PathLike | None) -> Path:
+    """In the history, or else in the nearest folder that the nights' run folders share."""
+    shared = next(folder for folder in Path(out).absolute().parents if "{" not in str(folder))
+    return Path(history or shared) / ".hcm-notices.json"
+
+
+def _telling(urls: Sequence[str], run: Callable[[], ScoreResult], memory_file: Path) -> ScoreResult:
+    try:
+        result = run()
+    except Exception as error:
+        cause = (
+            str(error) if isinstance(error, HcmError) else f"hcm-monitor stopped with {type(error).__name__}."
         )
-        published = command.run()
+        troubles = [each.trouble for each in tell(urls, news.of_failure(cause), memory_file) if each.trouble]
+        if isinstance(error, HcmError):
+            error.remedy = " ".join([error.remedy, *troubles])
+        raise
+    tonight = news.of_night(result.record, result.lots(), result.report)
+    return replace(result, deliveries=tell(urls, tonight, memory_file))
+
+
+def _result_of(published: Published) -> ScoreResult:
     folder = published.folder
     return ScoreResult(
         outcome=published.summary.outcome,

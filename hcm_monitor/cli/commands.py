@@ -31,6 +31,11 @@ class Per(StrEnum):
     wafer = "wafer"
 
 
+class Judgement(StrEnum):
+    fine = "fine"
+    real = "real"
+
+
 Logs = Annotated[list[str], Argument(metavar="LOGS...", help="Files, folders or patterns.")]
 Metrology = Annotated[
     list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
@@ -40,6 +45,13 @@ ModelFolder = Annotated[Path, Option(metavar="DIR", help="The model folder.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Read and score on this Dask cluster.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output of an earlier run.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+HistoryFolder = Annotated[Path, Option(metavar="DIR", help="The folder that score --history writes.")]
+Unfit = Annotated[
+    Path | None,
+    Option("--history", metavar="DIR", help="Leave out the lots of its real incidents and faulty gauges."),
+]
+Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
+By = Annotated[str | None, Option(metavar="NAME", help="Who says so; by default your login.")]
 DeviceChoice = Annotated[Device, Option(help="Where to train; auto takes CUDA if there is one.")]
 
 
@@ -146,6 +158,7 @@ def train(
     profile: ProfileFile,
     model: ModelFolder,
     metrology: Metrology = None,
+    history: Unfit = None,
     device: DeviceChoice = Device.auto,
     seed: Annotated[
         int | None, Option(metavar="N", min=0, max=2**32 - 1, help="Instead of the profile's seed.")
@@ -167,6 +180,7 @@ def train(
             model=model,
             device=device.value,
             seed=seed,
+            history=history,
             overwrite=overwrite,
             metrology=metrology,
             scheduler=scheduler,
@@ -209,6 +223,7 @@ def calibrate(
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Take new specs and tolerances from here.")
     ] = None,
+    history: Unfit = None,
     metrology: Metrology = None,
     scheduler: Scheduler = None,
     as_json: Json = False,
@@ -227,6 +242,7 @@ def calibrate(
             per=per.value if per else None,
             tolerance=_tolerances(tolerance or []),
             exclude_lots=exclude_lot or (),
+            history=history,
             profile=profile,
             metrology=metrology,
             scheduler=scheduler,
@@ -252,8 +268,15 @@ def score(
     ] = None,
     fail_on_flag: Annotated[bool, Option("--fail-on-flag", help="Exit with 3 if a lot is flagged.")] = False,
     strict: Annotated[
-        bool, Option("--strict", help="Exit with 5 on a blind spot, or if the model needs work.")
+        bool,
+        Option(
+            "--strict", help="Exit with 5 on a blind spot or unanswered incident, or if the model needs work."
+        ),
     ] = False,
+    notify: Annotated[
+        list[str] | None,
+        Option(metavar="URL", envvar="HCM_MONITOR_NOTIFY", help="Tell this Apprise URL of what is new."),
+    ] = None,
     no_report: Annotated[bool, Option("--no-report", help="Skip the HTML report.")] = False,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
@@ -274,12 +297,14 @@ def score(
             capacity=capacity,
             max_lots=max_lots,
             report=not no_report,
+            notify=notify or (),
             overwrite=overwrite,
             metrology=metrology,
             scheduler=scheduler,
             progress=progress,
         )
     _show(result, results.show_score(result), as_json)
+    say([f"Warning: {each.trouble}" for each in result.deliveries if each.trouble], sys.stderr)
     end_night(
         result.outcome, fail_on_flag=fail_on_flag, fails_strictly=strict and result.record.needs_attention
     )
@@ -302,6 +327,68 @@ def report(
     with running():
         page = api.report(run_dir, out=out)
     _show({"report": page}, results.show_report(page), as_json)
+
+
+@app.command()
+def incidents(
+    history: HistoryFolder,
+    with_ended: Annotated[bool, Option("--all", help="The ended ones too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the incidents that are going on.
+
+    Example: hcm-monitor incidents --history history
+    """
+    from hcm_monitor.cli.incident_lines import show_incidents
+
+    with running():
+        found = api.incidents(history=history, all=with_ended)
+    _show(found, show_incidents(found, str(history), with_ended), as_json)
+
+
+@app.command()
+def ack(
+    incident: Annotated[str, Argument(metavar="ID", help="As the report or `incidents` gives it.")],
+    history: HistoryFolder,
+    judgement: Annotated[
+        Judgement, Option("--as", help="fine accepts the new state; real confirms a fault.")
+    ],
+    note: Note = "",
+    until: Annotated[str | None, Option(metavar="TIME", help="When the answer lapses.")] = None,
+    by: By = None,
+    as_json: Json = False,
+) -> None:
+    """Answer an incident.
+
+    Example: hcm-monitor ack I12-1 --history history --as fine --note 'flow meter recalibrated'
+    """
+    from hcm_monitor.cli.incident_lines import show_ack
+
+    with running():
+        answered = api.ack(incident, history=history, as_=judgement.value, note=note, until=until, by=by)
+    _show(answered, show_ack(answered), as_json)
+
+
+@app.command()
+def maintenance(
+    history: HistoryFolder,
+    where: Annotated[str, Option(metavar="COLUMN=VALUE", help="The tool, or other context value.")],
+    at: Annotated[
+        str | None, Option(metavar="TIME", help="When, on the logs' clock; by default now.")
+    ] = None,
+    note: Note = "",
+    by: By = None,
+    as_json: Json = False,
+) -> None:
+    """Say that a tool was serviced, so that a step is expected.
+
+    Example: hcm-monitor maintenance --history history --where tool=DSP-1 --note 'new pad'
+    """
+    from hcm_monitor.cli.incident_lines import show_maintenance
+
+    with running():
+        record = api.maintenance(history=history, where=where, at=at, note=note, by=by)
+    _show(record, show_maintenance(record), as_json)
 
 
 @app.command()

@@ -8,7 +8,8 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.table import Column
 
-from hcm_monitor.cli.terminal import as_text, console_for, say
+from hcm_monitor.cli.terminal import console_for, say
+from hcm_monitor.wording import as_text
 
 _EVERY_STEP = 20  # work of this many steps or fewer gets a line for each; longer work, for each tenth
 _LONG_SECONDS = 5  # from here on a log's lines give the times

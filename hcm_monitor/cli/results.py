@@ -8,24 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hcm_monitor as api
+from hcm_monitor.cli.incident_lines import show_of_night
 from hcm_monitor.cli.terminal import Printout, table
 from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.table.kinds import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.reasons import in_words, worst_first
 from hcm_monitor.wording import (
     amount,
-    but_blind,
     coefficient,
-    could_not_score,
     counted,
     expected,
     percent,
-    what_to_do,
 )
 
 if TYPE_CHECKING:
     from hcm_monitor.calibration.record import Calibration, MeasurementLimits
-    from hcm_monitor.nightly.summary import Counts, RunSummary
+    from hcm_monitor.nightly.summary import Counts
     from hcm_monitor.table.quality import Quality
 
 _MOST_ROWS = 8
@@ -146,10 +144,12 @@ def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> 
 def show_score(result: api.ScoreResult) -> Printout:
     summary = result.record
     has_wafers = summary.outcome != "empty"
-    yield _verdict(summary)
+    yield summary.verdict
+    yield from show_of_night(summary.incidents, summary.history)
     if summary.counts.flagged_lots:
         yield from _flagged_lots(result, summary.counts.flagged_lots)
-    yield from _marked("Blind spot", [spot.text for spot in summary.blind_spots])
+    for spot in summary.blind_spots:
+        yield f"Blind spot: {spot.text}" + (f" ({spot.incident})" if spot.incident else "")
     if has_wafers or summary.counts.measured or summary.counts.waiting:
         yield _wafer_counts(summary.counts)
     if summary.risk and (has_wafers or summary.counts.measured):
@@ -162,26 +162,12 @@ def show_score(result: api.ScoreResult) -> Printout:
         yield f"Model health: {summary.health.verdict}."
         yield from (f"  {finding}" for finding in summary.health.findings)
     yield from _marked("Note", summary.other_notes)
+    if sent := [each.address for each in result.deliveries if each.outcome == "sent"]:
+        yield f"Notified: address {', '.join(map(str, sent))}."
     if has_wafers and result.report:
         yield f"Next: open {result.report}"
     elif has_wafers and result.out:
         yield f"Next: hcm-monitor report {_quoted(result.out)}"
-
-
-def _verdict(summary: RunSummary) -> str:
-    counts = summary.counts
-    match summary.outcome:
-        case "empty":
-            return "No new wafers: nothing was checked."
-        case "failed":
-            return could_not_score(counts.unscored, counts.wafers, summary.lots_by_action["hold"]) + "."
-        case "flagged":
-            return f"{what_to_do(summary.lots_by_action, counts.lots)}."
-        case "unflagged" if summary.blind_spots:
-            return f"Nothing flagged, {but_blind(len(summary.blind_spots))}."
-        case "unflagged":
-            lots = counted(counts.lots, "lot")
-            return f"Nothing flagged in {lots}. That is not proof that every wafer is good."
 
 
 def _flagged_lots(result: api.ScoreResult, count: int) -> Printout:
@@ -190,7 +176,8 @@ def _flagged_lots(result: api.ScoreResult, count: int) -> Printout:
         wafers = f"{lot['flagged_wafers'] + lot['unscored_wafers']} of {lot['wafers']}"
         why = _worst_reasons(lot["reasons"], lot["out_as_measured"])
         bad_wafers = expected(lot["expected_out"], lot["unrated_wafers"])
-        rows.append([lot["lot"], lot["action"], wafers, bad_wafers, why])
+        incidents = f" ({', '.join(lot['incidents'])})" if lot["incidents"] else ""
+        rows.append([lot["lot"], lot["action"], wafers, bad_wafers, why + incidents])
     yield table(["lot", "action", "flagged", "expected out", "why"], rows)
     if count > _MOST_ROWS:
         yield "  The rest are in flagged_lots.csv."
@@ -234,7 +221,7 @@ def show_demo_step(result: object) -> Printout:
 
 def show_demo(result: api.DemoResult) -> Printout:
     yield ""
-    yield "These data are simulated, with four faulty lots planted in the night."
+    yield "These data are simulated, with four faulty lots and a fault on one tool planted in the night."
     yield f"Open the report in a browser: {result.report.absolute()}"
     yield "On your own logs, start with: hcm-monitor init LOGS --target PATTERN"
 

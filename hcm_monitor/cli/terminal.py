@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
@@ -11,14 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hcm_monitor.wording import as_text
+
 Printout = Iterable[str | Table]
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _UNWRAPPED = 100_000  # columns: a log has no right edge
-
-
-def as_text(text: str) -> str:
-    """A control character in a name could move the cursor or forge a line, so it is shown escaped."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def console_for(stream: TextIO) -> Console:

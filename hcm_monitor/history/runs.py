@@ -10,7 +10,9 @@ import polars as pl
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
+from hcm_monitor.history.answers import Said, read_said
 from hcm_monitor.history.damage import RunRecord, checked_record, damaged, find_unreadable
+from hcm_monitor.history.incident_records import Case
 from hcm_monitor.history.state import LineState
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.passes.wafer_counts import WAITING
@@ -24,6 +26,7 @@ TableName = Literal[
     "measurements",
     "verdicts",
     "lot_verdicts",
+    "stays",
     "waiting",
     "files",
     "lots",
@@ -67,6 +70,7 @@ class History:
     last_record: RunRecord | None
     state: LineState
     lots: pl.DataFrame  # the index
+    said: Said
 
     def files(self) -> pl.DataFrame:
         """Every file met so far, as it was when last read."""
@@ -82,6 +86,11 @@ class History:
     def recent(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
         return self._scan(name, list(self.runs)[-RECENT_RUNS:], schema)
 
+    def distinct(self, name: TableName, columns: list[str]) -> list[str]:
+        """The values of some columns of text, over all runs."""
+        rows = self._scan(name, self.runs, pl.Schema(dict.fromkeys(columns, pl.String()))).unique().collect()
+        return sorted({value for column in rows for value in column.drop_nulls()})
+
     def runs_with(self, column: str, values: pl.Series) -> list[int]:
         """Those that mention any of these lots or wafers."""
         index = self.lots.lazy() if column == "lot" else self._scan("wafers", self.runs, INDEXES["wafer"])
@@ -95,6 +104,11 @@ class History:
         holder = _read_state(self.runs[run]).calibration_run or run
         path = run_path(self.folder, holder) / "calibration.json"
         return read_record(path, "calibration", Calibration, "Restore it from a backup.")
+
+    def every_case(self) -> list[Case]:
+        """Each as it last stood, oldest first. This reads every run."""
+        states = (_read_state(path) for run, path in self.runs.items() if run not in self.format_1_runs)
+        return list({case.incident.id: case for state in states for case in state.cases}.values())
 
     @property
     def is_format_1(self) -> pl.Expr:
@@ -150,6 +164,14 @@ def open_history(folder: Path) -> Iterator[History]:
             raise find_unreadable(reversed(runs)) or error from None
 
 
+def read_history(folder: Path) -> History:
+    """For looking, which takes no lock and so never stops a night."""
+    if not (folder / "history.json").is_file():
+        raise HcmError("There is no history here.", "Name the folder that `score --history` writes.", folder)
+    read_json(folder / "history.json", "history")
+    return _read(folder.resolve(), _checked_records(folder.resolve()))
+
+
 def _checked_records(folder: Path) -> dict[int, RunRecord | None]:
     names = []
     for place in (folder / "runs", folder / "receipts"):
@@ -172,6 +194,7 @@ def _read(folder: Path, records: dict[int, RunRecord | None]) -> History:
         last_record=records.get(len(records)),
         state=_read_state(with_state[-1]) if with_state else LineState(),
         lots=_scan_runs(list(runs.values()), "lots", INDEXES["lot"]).collect(),
+        said=read_said(folder),
     )
 
 

@@ -1,8 +1,9 @@
-"""state.json: what a run hands on to the next. Only the last run's is read."""
+"""state.json: what a run hands on to the next."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from hcm_monitor.history.incident_records import Case
 from hcm_monitor.logs.shapes.layout import LayoutKind
 
 
@@ -38,3 +39,4 @@ class LineState:
     last_seen: dict[str, dict[str, datetime]] = field(default_factory=dict)  # by context column and value
     last_results: dict[str, LastResult] = field(default_factory=dict)  # by measurement
     untold: list[tuple[str, str]] = field(default_factory=list)  # blind spots that reached no run folder
+    cases: list[Case] = field(default_factory=list)  # those that go on, or ended in the last runs

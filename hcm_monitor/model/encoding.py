@@ -49,18 +49,28 @@ class Encoder:
         is_marked = (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)
         return np.concatenate([clipped, gaps[:, is_marked], levels], axis=1, dtype=np.float32)
 
+    def filled(self, x: Floats, levels: Floats) -> Floats:
+        filled = x.copy()
+        rows = np.flatnonzero(np.isnan(x).any(1))
+        filled[rows] = np.where(np.isnan(x[rows]), self._implied(x[rows], levels[rows]), x[rows])
+        return filled
+
     def _implied(self, x: Floats, levels: Floats) -> Floats:
         """In each gap, the reading that the context and the other inputs imply."""
         spread = np.where(np.isinf(self.novelty.scale), 0, self.novelty.scale)
         return self.novelty.centre(levels) + spread * self.novelty.standardise(x, levels)
 
+    @property
+    def slack(self) -> Floats:
+        """How far a constant may move, which forgives float32 storage."""
+        return 1e-6 * np.abs(self.median) + 1e-12
+
     def changed_constants(self, x: Floats) -> Bools:
         """The network cannot have learned anything about these."""
         is_constant = np.isinf(self.scale) & (self.gap_share < 1)
         constants = self.median[is_constant]
-        slack = 1e-6 * np.abs(constants) + 1e-12  # forgives float32 storage
         changed = np.zeros_like(x, dtype=bool)
-        changed[:, is_constant] = np.abs(x[:, is_constant] - constants) > slack
+        changed[:, is_constant] = np.abs(x[:, is_constant] - constants) > self.slack[is_constant]
         return changed
 
     def new_gaps(self, x: Floats) -> Bools:

@@ -3,7 +3,9 @@
 A table of evidence has a row for each measured pass: what `network_table` gives, its results, and FRESH.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -21,22 +23,34 @@ from hcm_monitor.table.columns import FRESH, REGION, context_columns, gauge_colu
 from hcm_monitor.table.views import MeasurementView
 
 _MICROSECONDS_A_DAY = 86_400e6
+_SOON_AFTER = timedelta(days=7)  # a maintenance, within which a step is expected
 _FAULTY = 300  # typical sigmas, beyond which a wild value is a faulty record however many agree
 _FURTHEST = 1e4  # likewise; more would cost precision
 
 
-def places_of(table: pl.DataFrame, profile: Profile) -> Places:
-    """With what is the same for all measurements. A wafer with no time takes its lot's, or the newest."""
+def places_of(
+    table: pl.DataFrame, profile: Profile, serviced: Mapping[str, pl.Series] | None = None
+) -> Places:
+    """With what is the same for all measurements. A wafer with no time takes its lot's, or the newest.
+
+    `serviced` has the time of the last maintenance, by context column. A value is another one after it.
+    """
     days = pl.col("time").dt.epoch("us") / _MICROSECONDS_A_DAY
     time = table.with_columns(time=pl.coalesce(days, days.max().over("lot"), days.max(), 0.0))["time"]
     wafer = _codes(table, pl.struct(profile.columns.identity))
     contexts = [_codes(table, pl.col(name).fill_null("")) for name in context_columns(profile).values()]
+    just_serviced = np.zeros((table.height, len(contexts)), dtype=bool)
+    for place, name in enumerate(profile.columns.context):
+        if serviced and name in serviced:
+            contexts[place] = contexts[place] ^ serviced[name].dt.epoch("us").fill_null(0).to_numpy()
+            just_serviced[:, place] = (table["time"] - serviced[name] <= _SOON_AFTER).fill_null(False)
     nowhere = pl.Series([np.zeros(REGION_DIRECTIONS)], dtype=table[REGION].dtype)
     return Places(
         time=time.to_numpy(),
         lot=_lots(time, wafer_numbers(table, ["lot"], profile.route.ids_reused_after), wafer),
         wafer=wafer,
         contexts=np.array(contexts, dtype=np.intp).reshape(len(contexts), table.height).T,
+        just_serviced=just_serviced,
         gauge=np.zeros(table.height, dtype=np.intp),
         region=table[REGION].fill_null(nowhere).to_numpy(),
         level=np.zeros(table.height),

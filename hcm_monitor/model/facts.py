@@ -7,6 +7,7 @@ import polars as pl
 from typing_extensions import TypedDict
 
 from hcm_monitor.logs import Account
+from hcm_monitor.logs.names import some
 from hcm_monitor.table.quality import Quality
 
 
@@ -47,3 +48,7 @@ class TrainingFacts:
     quality: dict[str, Quality]
     logs: Account
     notes: list[str]
+
+
+def left_out_in_words(lots: list[str]) -> str:
+    return f"Lots left out, since an incident was real or a faulty gauge read them: {some(lots)}."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.tracking.covariance import usual_covariance
 from hcm_monitor.method.tracking.estimate import Band, Evidence, estimate
 from hcm_monitor.method.tracking.head import LEAST_HEADROOM, USUAL_SLOPES, TrackedHead, clues_of
@@ -14,6 +14,7 @@ from hcm_monitor.method.tracking.patterns import band_patterns, modes_of
 from hcm_monitor.method.tracking.places import Places
 
 REGION_DIRECTIONS = 16  # the same in every model, since a history stores each wafer's region
+_AFTER_MAINTENANCE = 1.5  # on u and intervals, until a result shows whether there was a step
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,25 @@ class Tracker:
     def follow(self, wafers: Places, evidence: Evidence, finder: Finder) -> Followed:
         found = estimate(self.bands, self.rest, wafers, evidence, finder)
         clues = clues_of(found, wafers.noise)
-        u_factor = clues.factor(self.head.u_slopes)
+        unchecked = np.where(_awaits_result(wafers, evidence.places), _AFTER_MAINTENANCE, 1)
+        u_factor = clues.factor(self.head.u_slopes) * unchecked
         return Followed(
             shift=found.shift,
             jump=np.sqrt(found.jump),
             u_factor=u_factor,
-            widen=clues.factor(self.head.width_slopes),
+            widen=clues.factor(self.head.width_slopes) * unchecked,
             headroom=u_factor.clip(1, self.head.headroom),
             shared=(found.shared.clip(0) + found.doubt) / (found.after + found.doubt),
         )
+
+
+def _awaits_result(wafers: Places, measured: Places) -> Bools:
+    """Whether a wafer's tool was just serviced, and no other wafer has been measured since."""
+    awaits = np.zeros(len(wafers), dtype=bool)
+    for row, column in zip(*np.nonzero(wafers.just_serviced), strict=True):
+        since = measured.wafer[measured.contexts[:, column] == wafers.contexts[row, column]]
+        awaits[row] |= (since == wafers.wafer[row]).all()
+    return awaits
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import polars as pl
 
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns, each_measurement
-from hcm_monitor.table.reasons import Reason, has_label
+from hcm_monitor.table.reasons import Reason, has_label, has_reason
 
 ACTIONS = ("hold", "measure", "review", "none")  # the most urgent first
 HOLD_RISK = 0.9
@@ -23,6 +23,10 @@ def is_surely_out(profile: Profile) -> pl.Expr:
     return (pl.col(OUT_AS_MEASURED).list.len() > 0) | (known_risk(profile) >= HOLD_RISK).fill_null(False)
 
 
+def holds_its_lot(profile: Profile) -> pl.Expr:
+    return is_surely_out(profile) | has_reason(Reason.SHIFTED)
+
+
 def verdict(profile: Profile) -> pl.Expr:
     """Of a wafer: all that people must be told of again if it changes."""
     return pl.struct(pl.col("reasons", OUT_AS_MEASURED).list.sort(), holds=is_surely_out(profile))
@@ -36,6 +40,7 @@ def is_open(profile: Profile) -> pl.Expr:
         if each.columns
     }
     questions = [(pl.col("reasons").list.len() > 0) & ~pl.any_horizontal(gauged.values())]
+    questions += [has_reason(Reason.SHIFTED), has_reason(Reason.SUSPECT_READING)]
     for name in profile.measurements:
         has_result = pl.all_horizontal(gauged[source] for source in profile.sources(name) or [name])
         questions.append(has_label(Reason.UNCERTAIN.label(name)) & ~has_result)
@@ -47,7 +52,7 @@ def is_open(profile: Profile) -> pl.Expr:
 def lot_action(profile: Profile) -> pl.Expr:
     """Over the wafers of a lot."""
     return (
-        pl.when(is_surely_out(profile).any())
+        pl.when(holds_its_lot(profile).any())
         .then(pl.lit("hold"))
         .when(is_open(profile).any())
         .then(pl.lit("measure"))

@@ -19,6 +19,7 @@ from hcm_monitor.model.evidence import (
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.model.trackers import Followed, Tracker, usual_tracker
+from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.profile import ColumnOrigin
 from hcm_monitor.table.columns import REGION, SHARED, context_columns, site_series
 from hcm_monitor.table.quality import with_sound_labels
@@ -57,14 +58,18 @@ class Follower:
     model: Model
     calibration: Calibration
     trackers: dict[str, Tracker]
-    evidence: pl.DataFrame  # see `model.evidence`
+    evidence: pl.DataFrame  # see `model.evidence`; with the shifts of gauges, and accepted ones, taken out
+    effects: Effects
 
     def follow(self, table: pl.DataFrame) -> pl.DataFrame:
         """Adds every issued score and limit to the columns of `network_table`. All wafers are scored."""
         profile = self.calibration.profile
         followed = self._followed(table)
+        accepted = self.effects.with_accepted_shifts(table)
         views = {name: MeasurementView(table, profile, name) for name in profile.measurements}
         moved = {name: followed.get(name) or Followed.untouched(table.height) for name in views}
+        for name in views if accepted is not table else ():
+            moved[name] = self._towards(MeasurementView(accepted, profile, name), views[name], moved[name])
         for name, figure in self.model.figures.items():
             sites = {source: self._prediction(views[source], moved[source]) for source in figure.sources}
             moved[name] = self._in_line_with(figure.of(sites), views[name], moved[name])
@@ -77,7 +82,8 @@ class Follower:
             return {}
         profile = self.calibration.profile
         ids = ["lot", "wafer", "time", REGION, *context_columns(profile).values()]
-        places = places_of(pl.concat([self.evidence.select(ids), table.select(ids)]), profile)
+        both = pl.concat([self.evidence.select(ids), table.select(ids)])
+        places = places_of(both, profile, self.effects.last_maintenance(both))
         measured, asking = map(places.take, np.split(np.arange(len(places)), [self.evidence.height]))
         finder = Finder(asking)
         followed = {}
@@ -88,6 +94,11 @@ class Follower:
             wafers = with_scores(asking, MeasurementView(table, profile, name), intervals)
             followed[name] = tracker.follow(wafers, evidence, finder)
         return followed
+
+    def _towards(self, accepted: MeasurementView, view: MeasurementView, followed: Followed) -> Followed:
+        typical_sigma = self.calibration.measurements[view.name].intervals.typical_sigma
+        shift = np.nan_to_num(accepted.raw_predicted - view.raw_predicted) / typical_sigma
+        return replace(followed, shift=followed.shift + shift)
 
     def _prediction(self, view: MeasurementView, followed: Followed) -> Floats:
         intervals = self.calibration.measurements[view.name].intervals

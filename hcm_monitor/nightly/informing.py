@@ -9,20 +9,22 @@ from hcm_monitor.logs import KEY, Wafers, empty_part
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.model.saved import SavedModel
-from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import FRESH, measured_columns
+from hcm_monitor.nightly.incidents.effects import Effects
+from hcm_monitor.table.columns import FRESH, RESULT_RUN, measured_columns
 
 _MOST_EVIDENCE = 50_000  # wafers of one run, so that its memory stays bounded
 _FEWEST_OF_LOT = 3
 
 
-def evidence_in(wafers: Wafers, model: Model, profile: Profile, wafers_tonight: int) -> pl.DataFrame:
+def evidence_in(wafers: Wafers, model: Model, effects: Effects, wafers_tonight: int) -> pl.DataFrame:
     """Of some whole lots. In a very large run, only some of each lot's measured wafers count."""
+    profile = effects.profile
     is_measured = np.any([wafers.column(site).is_not_null() for site in profile.all_targets()], axis=0)
     most = (pl.len() * _MOST_EVIDENCE / max(wafers_tonight, 1)).clip(_FEWEST_OF_LOT)
     turn = pl.when(pl.col("measured") & pl.col("logged")).then(pl.col("wafer").hash()).rank("min")
     is_kept = wafers.ids.with_columns(measured=pl.Series(is_measured)).select((turn <= most).over("lot"))
-    return evidence_table(model, wafers.take(is_kept.to_series().fill_null(False).to_numpy()), profile)
+    kept = wafers.take(is_kept.to_series().fill_null(False).to_numpy())
+    return effects.with_effect_of_inputs(evidence_table(model, effects.with_usual_inputs(kept), profile))
 
 
 def all_evidence(
@@ -32,15 +34,17 @@ def all_evidence(
     model = saved.model
     profile = calibration.profile
     none = evidence_table(model, empty_part(profile).load(), profile)
-    tables = [none]
+    tables = [none.with_columns(pl.lit(None, pl.Int64).alias(RESULT_RUN))]
     if recorded is not None:
-        tables.append(as_network_table(recorded, calibration).select(none.columns))
+        tables.append(as_network_table(recorded, calibration).select(*none.columns, RESULT_RUN))
     tables.append(pl.concat([none, *tonight]).sort(KEY))
 
     same_pass = [*KEY, "time"]
     learned = saved.unseen(same_pass).unique().with_columns(pl.lit(False).alias(FRESH))
-    table = pl.concat(tables).join(learned, same_pass, how="left", nulls_equal=True, maintain_order="left")
-    table = table.with_columns(pl.col(FRESH).fill_null(True))
+    table = pl.concat(tables, how="diagonal").join(
+        learned, same_pass, how="left", nulls_equal=True, maintain_order="left"
+    )
+    table = table.with_columns(pl.col(FRESH).fill_null(True), pl.col(RESULT_RUN).max().over(same_pass))
     if model.tracking:
         table = pl.concat([model.tracking.tail, table], how="diagonal")
     identity = profile.columns.identity

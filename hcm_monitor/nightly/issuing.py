@@ -14,8 +14,9 @@ from hcm_monitor.nightly import hints
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.choosing import priorities
 from hcm_monitor.nightly.follower import Follower
+from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
-from hcm_monitor.nightly.verdicts import where_uncertain, with_issued_risks
+from hcm_monitor.nightly.verdicts import judge, where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import MARKS, STATE, identity
 from hcm_monitor.table.reasons import Reason, labels_where
 
@@ -44,7 +45,15 @@ class Issuer:
     def calibration(self) -> Calibration:
         return self.follower.calibration
 
+    @property
+    def effects(self) -> Effects:
+        return self.follower.effects
+
+    def judge(self, table: pl.DataFrame) -> pl.DataFrame:
+        return judge(table, self.calibration, self.model.targets, self.effects)
+
     def issue(self, wafers: Wafers) -> Issued:
+        wafers = self.effects.with_usual_inputs(wafers)
         encoder = self.model.encoder
         x = wafers.numbers(encoder.inputs)
         refusal = self.model.refusals(wafers, x)
@@ -53,7 +62,7 @@ class Issuer:
         z = encoder.novelty.standardise(x, encoder.levels(wafers))
         novelty = encoder.novelty.index(z)
 
-        marks = marks_of(encoder, wafers, x, self.sensor_faults)
+        marks = marks_of(encoder, wafers, x, self.sensor_faults, self.effects.excuses(wafers))
         is_odd = scored & ((novelty > self.calibration.novelty_limit) | (marks.list.len() > 0).to_numpy())
         is_vouched_for = self._vouched_for(is_odd, marks, z)
         reasons = where_uncertain(self.calibration.profile) | {
@@ -79,6 +88,7 @@ class Issuer:
     def _scores(self, wafers: Wafers, x: Floats, novelty: Floats, scored: Bools) -> pl.DataFrame:
         """With nulls for a wafer that cannot be scored."""
         table = network_table(self.model, wafers, x).with_columns(novelty=pl.Series(novelty))
+        table = self.effects.with_effect_of_inputs(table)
         if scored.all():
             return self.follower.follow(table)
         ids = identity(wafers, self.calibration.profile)

@@ -22,13 +22,18 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly import counting
 from hcm_monitor.nightly.blind_spots.of_wafers import of_counts
-from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults
+from hcm_monitor.nightly.blind_spots.sensors import SensorFault, find_sensor_faults
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.blind_spots.watch import Watch, Watched
 from hcm_monitor.nightly.choosing import RANDOM, Budget, choose
 from hcm_monitor.nightly.follower import Follower, trackers_in_use
 from hcm_monitor.nightly.health.check import Health, check_health
 from hcm_monitor.nightly.health.inputs import drifted_inputs, flag_rate
+from hcm_monitor.nightly.incidents.effects import Effects
+from hcm_monitor.nightly.incidents.incident_tables import incident_table
+from hcm_monitor.nightly.incidents.inquiry import Inquiry
+from hcm_monitor.nightly.incidents.of_inputs import without_dead_sensors
+from hcm_monitor.nightly.incidents.stays import stay_schema, timed
 from hcm_monitor.nightly.informing import all_evidence
 from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.nearby import lots_near
@@ -36,7 +41,7 @@ from hcm_monitor.nightly.parts import PartResult, PartSurvey, Portion, ScoringJo
 from hcm_monitor.nightly.recent import Recent, as_wafers, recent_in_history, recent_in_run
 from hcm_monitor.nightly.revisions import Reconciler, prediction_schema
 from hcm_monitor.nightly.run_folder import RunFolder, write_tables
-from hcm_monitor.nightly.summary import ModelUsed, RunSummary, write_summary
+from hcm_monitor.nightly.summary import ModelUsed, RunSummary, read_summary, write_summary
 from hcm_monitor.nightly.trust import witnesses_in
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import fetch
@@ -94,33 +99,47 @@ class Night:
     ) -> NightResult:
         """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
         parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
-        survey_job = SurveyJob(self._model, self.profile, self.history, logs.account.wafers, parking)
+        inquiry = Inquiry.begin(self.saved, self.calibration, self.history)
+        survey_job = SurveyJob(self._model, inquiry.effects, self.history, logs.account.wafers, parking)
         surveys = self._on_each(survey_job, logs.parts, "Checking sensors and measurements")
         if self.transaction:
             self.transaction.add("measurements", (fetch(survey.measurements) for survey in surveys))
 
         past = self._recent_in_history()
-        issuer = self._informed_issuer(logs, surveys, past)
-        parts = self._scored(issuer, logs, surveys, past, parking)
+        recorded = past.of_model(self.saved.id).measured if past else None
+        evidence = all_evidence(self.saved, self.calibration, recorded, [each.evidence for each in surveys])
+        faults = find_sensor_faults([each.sensors for each in surveys], logs.account.absent, self._model)
+        stays = self._stays(surveys, faults)
+        inquiry = inquiry.with_shifts(stays, evidence)
+
+        issuer = self._informed_issuer(surveys, recorded, evidence, faults, inquiry.effects)
+        parts = self._scored(issuer, logs, surveys, past, inquiry.lots_to_judge_again(), parking)
         shortlisted = pl.concat(part.shortlist for part in parts)
         chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.budget)
-        write_tables(folder, parts, self.profile, earlier_run)
-        if self.budget.wafers:
-            write_excel_csv(folder.measure_next, chosen)
 
         issued = pl.concat(part.issued_ids for part in parts)
         with_results = {name for survey in surveys for name in survey.with_results}
         watch = Watch(logs=logs, saved=self.saved, history=self.history, clock=self.clock)
         watched = watch.over(issued, issuer.sensor_faults, with_results)
+        every_spot = [*watched.blind_spots, *(replace(spot, incident=None) for spot in blind_spots)]
+        inquiry, every_spot = inquiry.with_gaps(list(dict.fromkeys(every_spot)), stays, watched.state.clock)
+        watched = replace(watched, blind_spots=every_spot, state=replace(watched.state, cases=inquiry.cases))
+
+        incidents = inquiry.incidents(read_summary(earlier_run).incidents if earlier_run else [])
+        every_incident = [case.incident for case in inquiry.cases]
+        write_tables(folder, parts, every_incident, self.profile, earlier_run)
+        write_excel_csv(folder.incidents, incident_table(incidents))
+        if self.budget.wafers:
+            write_excel_csv(folder.measure_next, chosen)
         if self.transaction:
+            self.transaction.add("stays", [stays])
             self._record(self.transaction, logs, parts, chosen, watched)
 
-        recent = self._recent(issuer, folder)
-        health = self._health(recent, parts, watched)
-        every_spot = list(dict.fromkeys([*watched.blind_spots, *blind_spots]))
-        summary = self._summary(folder, logs, health, replace(watched, blind_spots=every_spot), issued.height)
+        recent = self._recent(folder, evidence, inquiry.effects)
+        health = self._health(recent, parts, watched, inquiry)
+        summary = self._summary(folder, logs, health, watched, issued.height)
         outlook = counting.outlook_of(folder, self.calibration, recent.measured if self.history else None)
-        summary = replace(summary, risk=outlook)
+        summary = replace(summary, risk=outlook, incidents=incidents)
         write_summary(folder, summary)
         return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
 
@@ -139,32 +158,52 @@ class Night:
         past = self._recent_in_history() if model.earlier else None
         return model.knowing([model.known_from(as_wafers(past.measured, self.profile))]) if past else model
 
-    def _informed_issuer(self, logs: Logs, surveys: list[PartSurvey], past: Recent | None) -> Issuer:
-        """One that knows of tonight's sensors and measurements, and of the history's recent ones."""
+    def _stays(self, surveys: list[PartSurvey], faults: list[SensorFault]) -> pl.DataFrame:
+        model = self.saved.model
+        stays = pl.concat([stay_schema(model).to_frame(), *(survey.stays for survey in surveys)])
+        run = self.history.next_run if self.history else 0
+        stays = timed(stays, run, otherwise=self.clock.now or self.started.replace(tzinfo=None))
+        return without_dead_sensors(stays, faults, model)
+
+    def _informed_issuer(
+        self,
+        surveys: list[PartSurvey],
+        recorded: pl.DataFrame | None,
+        evidence: pl.DataFrame,
+        faults: list[SensorFault],
+        effects: Effects,
+    ) -> Issuer:
+        """One that knows of tonight's sensors, measurements and incidents, and of the history's."""
         model = self._model.knowing([survey.earlier_metrology for survey in surveys])
-        recorded = past.of_model(self.saved.id).measured if past else None
-        trackers = trackers_in_use(self.saved, self.calibration, has_history=past is not None)
-        tonight = [survey.evidence for survey in surveys if trackers]
-        evidence = all_evidence(self.saved, self.calibration, recorded, tonight)
+        trackers = trackers_in_use(self.saved, self.calibration, has_history=recorded is not None)
+        evidence = effects.with_accepted_shifts(effects.corrected(evidence))
         return Issuer(
-            Follower(model, self.calibration, trackers, evidence),
-            find_sensor_faults([survey.sensors for survey in surveys], logs.account.absent, model),
-            None if recorded is None else witnesses_in(recorded, self.calibration, model.targets),
+            Follower(model, self.calibration, trackers, evidence, effects),
+            effects.unexplained(faults),
+            None if recorded is None else witnesses_in(recorded, self.calibration, model.targets, effects),
         )
 
     def _scored(
-        self, issuer: Issuer, logs: Logs, surveys: list[PartSurvey], past: Recent | None, parking: Path | None
+        self,
+        issuer: Issuer,
+        logs: Logs,
+        surveys: list[PartSurvey],
+        past: Recent | None,
+        in_incidents: pl.Series,
+        parking: Path | None,
     ) -> list[PartResult]:
-        """Tonight's parts, and the earlier lots that lie near tonight's results."""
+        """Tonight's parts, and the earlier lots that lie near tonight's results or that incidents touch."""
         near = pl.Series("lot", [], pl.String)
         reconciler = None
         if self.history and past:
             own = past.of_model(self.saved.id)
             news = pl.concat([survey.news for survey in surveys] or [pl.DataFrame({"lot": near})])
             nearby = lots_near(news, own.issued, own.measured, self.profile)
-            near = nearby.lots
+            near = pl.concat([nearby.lots, in_incidents]).unique()
             schema = self._prediction_schema
-            reconciler = Reconciler(issuer, self.history, schema, self.saved.id, self.started, nearby)
+            reconciler = Reconciler(
+                issuer, self.history, schema, self.saved.id, self.started, nearby, in_incidents
+            )
         for survey in surveys:
             near = near.filter(~near.is_in(survey.lots.implode()))
         first, *others = logs.parts or [empty_part(self.profile)]  # so that the tables have their columns
@@ -173,7 +212,7 @@ class Night:
 
     @cached_property
     def _prediction_schema(self) -> pl.Schema:
-        uninformed = Follower(self.saved.model, self.calibration, trackers={}, evidence=pl.DataFrame())
+        uninformed = Follower(self.saved.model, self.calibration, {}, pl.DataFrame(), Effects(self.profile))
         return prediction_schema(Issuer(uninformed))
 
     def _recent_in_history(self) -> Recent | None:
@@ -181,11 +220,15 @@ class Night:
             return None
         return recent_in_history(self.transaction.with_tonight(), self._prediction_schema, self.profile)
 
-    def _recent(self, issuer: Issuer, folder: RunFolder) -> Recent:
-        """This model's predictions, tonight's included."""
+    def _recent(self, folder: RunFolder, evidence: pl.DataFrame, effects: Effects) -> Recent:
+        """This model's predictions, tonight's included, with a faulty gauge's readings put right."""
         if recent := self._recent_in_history():
-            return recent.of_model(self.saved.id)
-        return recent_in_run(folder, self.profile, self.started, issuer.follower.evidence)
+            recent = recent.of_model(self.saved.id)
+        else:
+            recent = recent_in_run(
+                folder, self.profile, self.started, evidence.clear() if self._model.earlier else evidence
+            )
+        return replace(recent, measured=effects.corrected(recent.measured))
 
     def _record(
         self,
@@ -215,14 +258,16 @@ class Night:
         transaction.add("verdicts", (rows.select(VERDICTS.names()) for rows in shown))
         transaction.add("lot_verdicts", (part.lots.with_columns(run=run) for part in parts))
 
-    def _health(self, recent: Recent, parts: list[PartResult], watched: Watched) -> Health:
+    def _health(self, recent: Recent, parts: list[PartResult], watched: Watched, inquiry: Inquiry) -> Health:
         model = self.saved.model
         lots = sum(part.lots.height for part in parts)
         scored = sum(part.issued_ids["novelty"].count() for part in parts)
         mean_departure = np.sum([part.departure for part in parts], axis=0) / max(scored, 1)
+        others = recent.issued.filter(~pl.col("lot").is_in(inquiry.lots_explained()))
         return check_health(
             recent.measured,
-            flag_rate=flag_rate(recent.issued, lots, self.calibration),
+            unexplained=inquiry.effects.unexplained_errors(recent.measured),
+            flag_rate=flag_rate(others, lots, self.calibration),
             drifted=drifted_inputs(model.encoder.inputs, mean_departure, lots),
             stale=[*watched.quiet, *recent.stale(self.profile, watched.state.clock, watched.stale_after)],
             calibration=self.calibration,
@@ -252,6 +297,7 @@ class Night:
             period=Period.of(folder.new_wafers()),
             model=model,
             history_run=self.history.next_run if self.history else None,
+            history=str(self.history.folder) if self.history else None,
             context_columns=context_columns(profile),
             unchecked=counting.without_spec(folder, self.calibration),
             metrics={name: counting.metrics_of(folder, profile, name) for name in profile.measurements},

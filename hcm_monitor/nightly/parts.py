@@ -13,10 +13,11 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.nightly.actions import judge_lots
 from hcm_monitor.nightly.blind_spots.sensors import SensorSurvey, survey_sensors
 from hcm_monitor.nightly.choosing import Budget, candidates, shortlist
+from hcm_monitor.nightly.incidents.effects import Effects
+from hcm_monitor.nightly.incidents.stays import stays_in
 from hcm_monitor.nightly.informing import evidence_in
 from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.revisions import OVERRULED, Judged, Reconciler
-from hcm_monitor.nightly.verdicts import judge
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import (
@@ -35,6 +36,7 @@ SLICE_ROWS = 1024
 class PartSurvey:
     sensors: SensorSurvey
     lots: pl.Series
+    stays: pl.DataFrame
     evidence: pl.DataFrame  # for the tracker
     news: pl.DataFrame  # the ids of those wafers of it whose results the history lacks
     earlier_metrology: pl.DataFrame  # as a model of format 1 takes it for an input
@@ -47,20 +49,25 @@ class SurveyJob:
     """Comes before any scoring, since a wafer's verdict may draw on other parts' sensors and results."""
 
     model: Model
-    profile: Profile
+    effects: Effects  # of the incidents known before tonight
     history: History | None
     wafers_tonight: int
     scratch: Path | None
+
+    @property
+    def profile(self) -> Profile:
+        return self.effects.profile
 
     def __call__(self, part: Part) -> PartSurvey:
         wafers = part.load()
         lots = wafers.ids["lot"].unique()
         ledger = look_up(self.history, wafers, self.profile, PREDICTION_IDS, lots) if self.history else None
-        evidence = evidence_in(wafers, self.model, self.profile, self.wafers_tonight)
+        evidence = evidence_in(wafers, self.model, self.effects, self.wafers_tonight)
         news = evidence.join(ledger.changes, KEY, how="semi") if ledger else evidence.clear()
         return PartSurvey(
             sensors=survey_sensors(wafers, self.model),
             lots=lots,
+            stays=stays_in(wafers, self.model),
             evidence=evidence,
             news=news.select(*KEY, "time", *context_columns(self.profile).values()),
             earlier_metrology=self.model.known_from(wafers.take(wafers.ids["logged"].to_numpy())),
@@ -147,7 +154,7 @@ class ScoringJob:
         profile = self.issuer.calibration.profile
         issued = self.issuer.issue(wafers)
         table = issued.table.with_columns(measured_series(wafers, profile))
-        table = judge(table, self.issuer.calibration, self.issuer.model.targets).with_columns(updated=False)
+        table = self.issuer.judge(table).with_columns(updated=False)
         return Judged(
             issued=issued,
             revised=pl.DataFrame(),

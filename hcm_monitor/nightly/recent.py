@@ -54,7 +54,7 @@ def recent_in_history(history: History, prediction_schema: pl.Schema, profile: P
     results = last_measurements(rows, history).rename({"time": "was", "run": RESULT_RUN})
     is_same_pass = (pl.col("time") == pl.col("was")).fill_null(True)
     measured = issued.join(results, KEY).filter(is_same_pass).collect(engine="streaming")
-    measured = measured.sort("run", "time", *KEY, RESULT_RUN).drop("was", RESULT_RUN)
+    measured = measured.sort("run", "time", *KEY, RESULT_RUN).drop("was")
     measured = measured.unique([*KEY, "time"], keep="last", maintain_order=True)
     return Recent(issued, with_raw_scores(measured, profile))
 

@@ -14,9 +14,8 @@ from hcm_monitor.nightly.actions import verdict
 from hcm_monitor.nightly.issuing import Issued, Issuer
 from hcm_monitor.nightly.nearby import Nearby
 from hcm_monitor.nightly.second_thoughts import reconsidered
-from hcm_monitor.nightly.verdicts import judge
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import each_measurement, has_any_error, measured_columns
+from hcm_monitor.table.columns import RESULT_RUN, each_measurement, has_any_error, measured_columns
 from hcm_monitor.table.reasons import Reason, has_label, is_about_other_than
 
 _EARLIER_ROWS = 1 << 62  # added to the row of an earlier night's wafer, which comes last
@@ -51,6 +50,7 @@ class Reconciler:
     model_id: str
     issued_at: datetime
     to_reconsider: Nearby
+    to_judge_again: pl.Series  # lots whose part in an incident has changed
 
     @property
     def profile(self) -> Profile:
@@ -76,7 +76,9 @@ class Reconciler:
         before = self._as_before(earlier, last, ledger)
 
         with_news = pl.concat([again[WHICH], revised[WHICH], ledger.changes[WHICH]])
-        has_news = earlier[WHICH].is_in(with_news.implode())
+        has_news = earlier[WHICH].is_in(with_news.implode()) | earlier["lot"].is_in(
+            self.to_judge_again.implode()
+        )
         has_other_verdict = self._differ(earlier, before)
         is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
         is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
@@ -111,11 +113,14 @@ class Reconciler:
     def _revised(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """Those whose verdict changes when they are tracked again, with their new predictions."""
         is_scored = ~has_label(Reason.BAD_DATA.label()) & (pl.col("model") == self.model_id)
-        near = predictions.filter(is_scored, self.to_reconsider.has_wafer)
+        is_near = self.to_reconsider.has_wafer | pl.col("lot").is_in(self.to_judge_again.implode())
+        near = predictions.filter(is_scored, is_near)
         if near.is_empty():
             return near
         measured = ledger.measured_now
-        now = reconsidered(near, measured, self.issuer.follower)
+        now = reconsidered(
+            near, self.issuer.effects.trusted(measured.rename({"run": RESULT_RUN})), self.issuer.follower
+        )
         before = now.select(WHICH).join(near, WHICH, maintain_order="left")
         return now.filter(self._differ(*(self._with_verdicts(each, measured) for each in (before, now))))
 
@@ -151,9 +156,11 @@ class Reconciler:
         return tonight.select(pl.col("logged") & is_due).to_series()
 
     def _with_verdicts(self, predictions: pl.DataFrame, measured: pl.DataFrame) -> pl.DataFrame:
-        values = measured.select(WHICH, *measured_columns(self.profile).values())
+        values = measured.select(
+            WHICH, *measured_columns(self.profile).values(), pl.col("run").alias(RESULT_RUN)
+        )
         table = predictions.join(values, WHICH, how="left", maintain_order="left")
-        return judge(table, self.issuer.calibration, self.issuer.model.targets)
+        return self.issuer.judge(table).drop(RESULT_RUN)
 
     def _with_foreign_reasons(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """A flag on a measurement that only an earlier model had cannot be judged again, so it stands."""

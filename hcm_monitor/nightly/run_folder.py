@@ -1,13 +1,15 @@
 """The tables of a run folder, written in input order and a bounded number of rows at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.logs import KEY
 from hcm_monitor.nightly.actions import lot_urgency
+from hcm_monitor.nightly.incidents.incident_tables import with_incidents
 from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
 from hcm_monitor.nightly.parts import SLICE_ROWS, PartResult
 from hcm_monitor.profile import Profile
@@ -46,6 +48,10 @@ class RunFolder:
         return self.path / "measure_next.csv"
 
     @property
+    def incidents(self) -> Path:
+        return self.path / "incidents.csv"
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 
@@ -59,7 +65,11 @@ class RunFolder:
 
 
 def write_tables(
-    folder: RunFolder, parts: list[PartResult], profile: Profile, earlier_run: RunFolder | None
+    folder: RunFolder,
+    parts: list[PartResult],
+    incidents: Sequence[Incident],
+    profile: Profile,
+    earlier_run: RunFolder | None,
 ) -> None:
     """`earlier_run` is of the same night, and its wafers stay in."""
     wafers: Iterable[pl.DataFrame] = _in_input_order(parts)
@@ -70,16 +80,15 @@ def write_tables(
         earlier = with_spec_columns(scan_parquet(earlier_run.wafers).collect(), profile)
         merged = _overlay(earlier, pl.concat(wafers), KEY)
         wafers = [merged.sort("updated", maintain_order=True)]
-        lots = _overlay(
-            with_actions(scan_parquet(earlier_run.lots).collect(), earlier, profile), lots, ["lot"]
-        )
+        earlier_lots = with_actions(scan_parquet(earlier_run.lots).collect(), earlier, profile)
+        lots = _overlay(earlier_lots, lots, ["lot"])
         late = [_late_of_both(earlier_run.late_wafers().collect(), pl.concat(late), merged, profile)]
     write_frames(folder.wafers, wafers)
     write_frames(folder.measured_late, (rows for rows in late if rows.height))
-    lots = lots.sort(lot_urgency(), "lot", descending=[True, False])
+    lots = with_incidents(lots, incidents).sort(lot_urgency(), "lot", descending=[True, False])
     lots.write_parquet(folder.lots)
-    flagged = lots.filter(status="flagged").with_columns(pl.col("reasons", OUT_AS_MEASURED).list.join("; "))
-    write_excel_csv(folder.flagged_lots, flagged)
+    lists = pl.col("reasons", OUT_AS_MEASURED, "incidents")
+    write_excel_csv(folder.flagged_lots, lots.filter(status="flagged").with_columns(lists.list.join("; ")))
 
 
 def _late_of_both(

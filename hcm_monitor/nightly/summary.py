@@ -1,10 +1,11 @@
 """summary.json: all that a report needs beside the run's tables. The fields' names are its keys."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.logs import Account
 from hcm_monitor.model.facts import Period
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
@@ -13,7 +14,7 @@ from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.table.quality import Misses
-from hcm_monitor.wording import counted, expected
+from hcm_monitor.wording import but_for, could_not_score, counted, expected, what_to_do
 
 Outcome = Literal["unflagged", "flagged", "failed", "empty"]
 _SURELY_MORE = 3  # wafers
@@ -103,6 +104,7 @@ class RunSummary:
     created_at: str
     outcome: Outcome
     counts: Counts
+    incidents: list[Incident] = field(default_factory=list)  # new, continuing, and just ended
     blind_spots: list[BlindSpot]
     lots_by_reason: dict[str, int]
     lots_by_action: dict[str, int]  # empty in format 1
@@ -110,6 +112,7 @@ class RunSummary:
     period: Period
     model: ModelUsed
     history_run: int | None
+    history: str | None = None  # its folder
     context_columns: dict[str, str]
     unchecked: list[str]  # what no spec was applied to
     risk: Outlook | None = None  # None without a spec, and in format 1
@@ -119,6 +122,23 @@ class RunSummary:
     calibration: Calibration
 
     @property
+    def verdict(self) -> str:
+        """In one line."""
+        counts = self.counts
+        match self.outcome:
+            case "empty":
+                return "No new wafers: nothing was checked."
+            case "failed":
+                return could_not_score(counts.unscored, counts.wafers, self.lots_by_action["hold"]) + "."
+            case "flagged":
+                return f"{what_to_do(self.lots_by_action, counts.lots)}."
+            case "unflagged" if self.blind_spots or self.ongoing_shifts:
+                return f"Nothing flagged, {but_for(len(self.ongoing_shifts), len(self.blind_spots))}."
+            case "unflagged":
+                lots = counted(counts.lots, "lot")
+                return f"Nothing flagged in {lots}. That is not proof that every wafer is good."
+
+    @property
     def other_notes(self) -> list[str]:
         """The notes from reading the logs that no blind spot repeats."""
         return [note for note in self.logs.notes if not any(note in spot.text for spot in self.blind_spots)]
@@ -126,7 +146,15 @@ class RunSummary:
     @property
     def needs_attention(self) -> bool:
         """What `--strict` fails on."""
-        return bool(self.blind_spots) or self.health.verdict in ("retrain", "recalibrate")
+        accepted = {incident.id for incident in self.incidents if incident.state == "fine"}
+        is_blind = any(spot.incident not in accepted for spot in self.blind_spots)
+        is_unanswered = any(incident.state == "open" for incident in self.incidents)
+        return is_blind or is_unanswered or self.health.verdict in ("retrain", "recalibrate")
+
+    @property
+    def ongoing_shifts(self) -> list[Incident]:
+        """The incidents that keep a night from being all clear, beside its blind spots."""
+        return [each for each in self.incidents if each.kind != "data_gap" and each.state in ("open", "real")]
 
     @property
     def warnings(self) -> list[str]:

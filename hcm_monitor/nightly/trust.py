@@ -1,5 +1,6 @@
 """An unfamiliar state of the line is trusted once wafers measured in it were fine and well predicted."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from hcm_monitor.method.novelty import Novelty
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.targets import Target
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault
+from hcm_monitor.nightly.incidents.effects import Effects, Excuse
 from hcm_monitor.nightly.verdicts import judge
 from hcm_monitor.table.columns import MARKS, STATE, columns_of, lot_codes
 from hcm_monitor.table.reasons import Reason, reason_codes
@@ -26,7 +28,9 @@ _LARGEST = 1e38  # that float32 holds
 _NEARER = 0.7  # of a wafer's novelty; a witness that is odd in some other way is further off than this
 
 
-def marks_of(encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault]) -> pl.Series:
+def marks_of(
+    encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault], excuses: Iterable[Excuse]
+) -> pl.Series:
     """For each wafer, a list of the things about it that training never saw: `what`, and its `size`."""
     marks = []
 
@@ -47,7 +51,13 @@ def marks_of(encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[Se
     for fault in sensor_faults:
         mark(np.flatnonzero(fault.applies_to(wafers)), f"{fault.input}: {fault.trouble}")
 
-    lists = pl.concat(marks).unique().sort("what").group_by("row").agg(mark=pl.struct("what", "size"))
+    found = pl.concat(marks).unique()
+    for excuse in excuses:
+        is_excused = (
+            found["what"] == excuse.mark if excuse.is_whole else found["what"].str.starts_with(excuse.mark)
+        )
+        found = found.filter(~(is_excused.to_numpy() & excuse.rows[found["row"].to_numpy()]))
+    lists = found.sort("what").group_by("row").agg(mark=pl.struct("what", "size"))
     every_row = pl.DataFrame({"row": np.arange(len(wafers))})
     return every_row.join(lists, "row", how="left", maintain_order="left")["mark"].fill_null([])
 
@@ -95,14 +105,14 @@ class Witnesses:
 
 
 def witnesses_in(
-    measured: pl.DataFrame, calibration: Calibration, targets: dict[str, Target]
+    measured: pl.DataFrame, calibration: Calibration, targets: dict[str, Target], effects: Effects
 ) -> Witnesses | None:
     """`measured` holds this model's predictions as issued, with their results, oldest first."""
     rows = measured.drop_nulls(STATE).tail(_MOST_WITNESSES).reverse()
     if rows.is_empty():
         return None
     profile = calibration.profile
-    codes = judge(rows, calibration, targets).select(reason_codes()).to_series()
+    codes = judge(rows, calibration, targets, effects).select(reason_codes()).to_series()
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     return Witnesses(
         marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],

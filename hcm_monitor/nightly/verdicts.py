@@ -8,9 +8,15 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.method import Bools
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
+from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.risks import risk_series
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, worst_u_over_threshold
+from hcm_monitor.table.columns import (
+    OUT_AS_MEASURED,
+    each_measurement,
+    measured_columns,
+    worst_u_over_threshold,
+)
 from hcm_monitor.table.reasons import Reason, has_label, labels_where, worst_severity
 from hcm_monitor.table.views import MeasurementView
 
@@ -40,17 +46,43 @@ def with_issued_risks(table: pl.DataFrame, calibration: Calibration) -> pl.DataF
     return table.with_columns(as_if_unmeasured(table, calibration).select(*risks, "risk"))
 
 
-def judge(table: pl.DataFrame, calibration: Calibration, targets: dict[str, Target]) -> pl.DataFrame:
-    """Adds errors, risks, the reasons that depend on specs and measurements, status and severity."""
+def judge(
+    table: pl.DataFrame, calibration: Calibration, targets: dict[str, Target], effects: Effects
+) -> pl.DataFrame:
+    """Adds errors, risks, the reasons that depend on specs, measurements and incidents, status and severity.
+
+    A faulty gauge's readings stay in the table, and count for no more than a call to measure again.
+    """
     profile = calibration.profile
-    views = [MeasurementView(table, profile, name) for name in targets]
-    surprises = {}
-    for view in views:
-        far_site = calibration.measurements[view.name].far_site
-        surprises[Reason.MISPREDICTED.label(view.name)] = _is_mispredicted(view, targets[view.name], far_site)
-    table = _against_specs(table, calibration).with_columns(view.error_series for view in views)
-    table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(surprises)))
+    trusted = effects.trusted(table)
+    corrected = effects.corrected(trusted)
+    conditions = {}
+    for name, target in targets.items():
+        view = MeasurementView(corrected, profile, name)
+        far_site = calibration.measurements[name].far_site
+        conditions[Reason.MISPREDICTED.label(name)] = _is_mispredicted(view, target, far_site)
+    conditions |= {
+        Reason.SHIFTED.label(name): pl.Series(rows) for name, rows in effects.held(trusted).items()
+    }
+    conditions |= _suspect_readings(table, effects)
+
+    errors = [MeasurementView(table, profile, name).error_series for name in targets]
+    as_read = table.select(measured_columns(profile).values())
+    table = _against_specs(trusted, calibration).with_columns(*as_read, *errors)
+    table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(conditions)))
     return table.with_columns(status=_status(), severity=_severity(profile))
+
+
+def _suspect_readings(table: pl.DataFrame, effects: Effects) -> dict[str, pl.Series]:
+    """Those that are out of spec, as they were read or without the gauge's shift."""
+    conditions = {}
+    both = (table, effects.corrected(table))
+    for name, rows in effects.suspect(table).items():
+        as_read, corrected = (
+            MeasurementView(each, effects.profile, name).is_out_as_measured for each in both
+        )
+        conditions[Reason.SUSPECT_READING.label(name)] = pl.Series(rows & (as_read | corrected))
+    return conditions
 
 
 def _against_specs(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:

@@ -15,7 +15,12 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
 from hcm_monitor.reporting.batches import read_batches, read_rows
 from hcm_monitor.storage.tables import read_excel_csv
-from hcm_monitor.table.columns import context_columns, each_measurement, worst_u_over_threshold
+from hcm_monitor.table.columns import (
+    OUT_AS_MEASURED,
+    context_columns,
+    each_measurement,
+    worst_u_over_threshold,
+)
 from hcm_monitor.table.quality import Misses
 from hcm_monitor.table.views import MeasurementView
 
@@ -53,7 +58,8 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
     profile = summary.calibration.profile
     lots = next(read_batches(folder.lots)).head(MOST_LOTS)
     sampler = _Sampler(summary, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
-    for batch in read_batches(folder.wafers, _sampled_columns(profile)):
+    of_specs = [OUT_AS_MEASURED] if summary.lots_by_action else []  # format 1 has neither
+    for batch in read_batches(folder.wafers, [*_sampled_columns(profile), *of_specs]):
         sampler.add(batch)
     if summary.counts.measured_late or folder.measured_late.exists():
         for batch in read_batches(folder.measured_late, _sampled_columns(profile)):
@@ -125,7 +131,9 @@ class _Sampler:
         self.rows_seen += batch.height
         self._add_worst(batch)
         updated = batch.filter(batch["updated"]).head(MOST_SLOTS)
-        updated = updated.select("lot", "wafer", "reasons", out_as_measured(updated, self.profile))
+        if OUT_AS_MEASURED not in updated.columns:
+            updated = updated.with_columns(out_as_measured(updated, self.profile))
+        updated = updated.select("lot", "wafer", "reasons", OUT_AS_MEASURED)
         self.updated = _extended(self.updated, updated).head(MOST_SLOTS)
         new = batch.filter(~batch["updated"])
         self._add_to_timeline(new)

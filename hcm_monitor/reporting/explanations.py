@@ -1,6 +1,7 @@
 """Why a lot was flagged, in words and in the measurement's units."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -10,6 +11,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.reporting import against_spec
 from hcm_monitor.reporting.display import listed, rounded
 from hcm_monitor.reporting.excerpt import Excerpt
+from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
 from hcm_monitor.table.reasons import Reason, measurement_of, reason_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount
@@ -23,6 +25,8 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     if name and name not in run.profile.measurements:
         return "An earlier model raised this, and the present one does not have that measurement."
     view = MeasurementView(wafers, run.profile, name)
+    if reason_of(label) in (Reason.OUT_OF_SPEC, Reason.NEAR_SPEC):
+        view = _as_judged(view)
     match reason_of(label):
         case Reason.OUT_OF_SPEC:
             return against_spec.out_of_spec(view, run.noise(name))
@@ -30,6 +34,11 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
             return against_spec.near_spec(view, run.noise(name))
         case Reason.MISPREDICTED:
             return _mispredicted(view, run.noise(name), run.summary.calibration.measurements[name].far_site)
+        case Reason.SHIFTED:
+            return "They have no result yet, and ran after the last good measurement: see the incident."
+        case Reason.SUSPECT_READING:
+            names = listed(wafers["wafer"].to_list())
+            return f"{names}: out of spec by a gauge that has shifted. Measure again on another."
         case Reason.UNCERTAIN:
             return _uncertain(view)
         case Reason.UNFAMILIAR:
@@ -37,6 +46,19 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
     names = listed(wafers["wafer"].to_list())
     notes = _notes(wafers)
     return f"{names}: {notes}." if notes else f"{names}."
+
+
+def _as_judged(view: MeasurementView) -> MeasurementView:
+    """A wafer that has all its sites, and is only predicted to fail, was read on a gauge that has shifted."""
+    if view.kind.is_class:
+        return view
+    is_found_out = view.table[OUT_AS_MEASURED].list.contains(view.name).to_numpy()
+    is_suspect = pl.Series(~is_found_out & (view.is_out_as_measured | ~np.isnan(view.measured).any(1)))
+    names = [view.name, *view.profile.sources(view.name)]
+    columns = [column for name in names for column in columns_of(view.profile, name).measured]
+    return replace(
+        view, table=view.table.with_columns(view.table[each].set(is_suspect, None) for each in columns)
+    )
 
 
 def _mispredicted(view: MeasurementView, noise: float, far_site: float) -> str:

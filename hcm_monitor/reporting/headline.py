@@ -7,7 +7,7 @@ from typing import Literal
 from hcm_monitor.nightly.summary import Counts, RunSummary
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import Excerpt
-from hcm_monitor.wording import but_blind, could_not_score, counted, percent, what_to_do
+from hcm_monitor.wording import but_for, could_not_score, counted, percent, what_to_do
 
 _MOST_NAMED = 6
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
@@ -46,6 +46,8 @@ def _of_outcome(summary: RunSummary) -> Headline:
         text = "The other lots are not cleared: read the blind spots below."
     elif summary.blind_spots:
         text = "Read the blind spots below first: they may be the cause."
+    elif summary.ongoing_shifts:
+        text = "Read the incidents first. No flag is not proof of a good wafer."
     elif counts.updated:
         text = "That includes earlier lots whose verdict changed. No flag is not proof of a good wafer."
     elif counts.flagged_lots < counts.lots:
@@ -74,13 +76,12 @@ def _nothing_flagged(summary: RunSummary) -> Headline:
     if not summary.counts.wafers:
         text = "Only wafers of earlier nights were judged again. If you expected new ones, check the logs."
         return Headline("empty", "No new wafers, and no flag on the updated lots", text)
-    if summary.blind_spots:
-        but = but_blind(len(summary.blind_spots))
+    if summary.blind_spots or summary.ongoing_shifts:
+        but = but_for(len(summary.ongoing_shifts), len(summary.blind_spots))
         if is_in_doubt:
             but += ", and the model is in doubt"
-        text = (
-            f"What was seen of {lots} raised no flag. Read what was not seen before you skip any measurement."
-        )
+        to_read = "what was not seen" if summary.blind_spots else "the incidents"
+        text = f"What was seen of {lots} raised no flag. Read {to_read} before you skip any measurement."
         return Headline("doubtful", f"Nothing flagged, {but}", text)
     if is_in_doubt:
         text = "Read the warnings below before you skip any measurement."

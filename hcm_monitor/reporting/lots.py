@@ -12,7 +12,7 @@ from hcm_monitor.reporting.excerpt import MOST_FLAGGED, Excerpt
 from hcm_monitor.reporting.input_hints import InputHint, Reading, commonest_hints
 from hcm_monitor.reporting.lot_detail import LotDetail, lot_detail
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns
-from hcm_monitor.table.reasons import labels_where
+from hcm_monitor.table.reasons import Reason, labels_where, reason_of
 from hcm_monitor.wording import expected
 
 _MOST_SUGGESTED = 3  # wafers of a lot
@@ -184,6 +184,8 @@ def _why_held(flagged: list[Slot]) -> str:
         return f"{_named(measured)} measured out of spec"
     if predicted := [slot.wafer for slot in flagged if slot.is_surely_out]:
         return f"{_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
+    if any(reason_of(label) is Reason.SHIFTED for slot in flagged for label in slot.reasons):
+        return "it ran during a shift"
     return "see the report of the night that flagged it"
 
 

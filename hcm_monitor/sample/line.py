@@ -13,6 +13,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from hcm_monitor.sample.events import Event, in_logs
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Sensors = dict[str, Floats]  # each (wafers,)
@@ -80,6 +82,15 @@ _GAUGE_GAP_SHARE = 0.004
 # The faults that can be planted in a lot, by the sensor that shows them.
 EXCURSIONS = ("dsp_coolant_setpoint", "dsp_motor_current", "dsp_slurry_flow", "dsp_slurry_temp")
 
+# What goes wrong in the sample's night, where no sensor shows it.
+_THIN_EDGE = Event(
+    what="wafers move",
+    columns=tuple(SITE_NAMES[5:]),
+    size=-0.55,
+    where=("tool", "DSP-1"),
+    since=datetime(2026, 3, 14, 4),
+)
+
 
 @dataclass(frozen=True)
 class Line:
@@ -112,11 +123,15 @@ def simulate(
     first_lot: int = 0,
     measured: float = 0.8,
     excursions: Mapping[int, str] | None = None,
+    settings: Sensors | None = None,
 ) -> Line:
-    """Run `lots` lots. `excursions` maps a lot's position to one of EXCURSIONS."""
+    """Run `lots` lots. `excursions` maps a lot's position to one of EXCURSIONS.
+
+    `settings` moves some of SET_POINTS, by an amount for each wafer.
+    """
     rng = np.random.default_rng([seed, first_lot])
     schedule = _schedule(rng, lots, first_lot, excursions or {})
-    sensors = draw_sensors(rng, schedule)
+    sensors = draw_sensors(rng, schedule, settings)
     truth = draw_thickness(rng, schedule, sensors) | draw_bow_and_warp(rng, schedule, sensors)
     logged = _as_logged(rng, sensors, truth, measured)
 
@@ -170,12 +185,12 @@ def pad_wear(sensors: Sensors) -> Floats:
     return sensors["dsp_pad_hours"] / (_PAD_LIFE_LOTS * _PAD_HOURS_PER_LOT)
 
 
-def draw_sensors(rng: np.random.Generator, schedule: Schedule) -> Sensors:
+def draw_sensors(rng: np.random.Generator, schedule: Schedule, settings: Sensors | None = None) -> Sensors:
     wafers = len(schedule.lot)
     sensors = {}
     for name, set_point in SET_POINTS.items():
         variation = normal_by_lot(rng, schedule.lot, set_point.lot_share)
-        sensors[name] = set_point.value + set_point.deviation * variation
+        sensors[name] = set_point.value + set_point.deviation * variation + (settings or {}).get(name, 0)
     sensors["dsp_coolant_setpoint"] = np.full(wafers, 14.62)
 
     sensors["dsp_slurry_flow"][schedule.excursion == "dsp_slurry_flow"] -= 2.0
@@ -278,11 +293,9 @@ def write_sample(folder: Path) -> None:
     history_lots = 12 * LOTS_PER_DAY
     faulty_lots = (5, 14, 23, 31)
     faults = dict(zip(faulty_lots, EXCURSIONS, strict=True))
-    parts = {
-        "history": simulate(history_lots),
-        "night": simulate(40, first_lot=history_lots, measured=0.2, excursions=faults),
-    }
-    for name, line in parts.items():
+    night = simulate(40, first_lot=history_lots, measured=0.2, excursions=faults).logs
+    parts = {"history": simulate(history_lots).logs, "night": in_logs(night, [_THIN_EDGE])}
+    for name, logs in parts.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
-        line.logs.write_parquet(folder / name / "simulated.parquet")
+        logs.write_parquet(folder / name / "simulated.parquet")
     (folder / "profile.yaml").write_bytes(PROFILE.read_bytes())

@@ -20,6 +20,8 @@ class Meaning:
 
 class Reason(Enum):
     OUT_OF_SPEC = Meaning(code="out_of_spec", severity=9, words="{} predicted out of spec")
+    SHIFTED = Meaning(code="shifted", severity=7, words="run during a shift in {}")
+    SUSPECT_READING = Meaning(code="suspect_reading", severity=6, words="{} read on a faulty gauge")
     MISPREDICTED = Meaning(code="mispredicted", severity=5, words="{} far from its prediction")
     BAD_DATA = Meaning(code="bad_data", severity=4, words="could not be scored")
     UNFAMILIAR = Meaning(code="unfamiliar", severity=3, words="unfamiliar inputs", is_doubt=True)
@@ -71,6 +73,11 @@ def labels_where(conditions: Mapping[str, pl.Expr | pl.Series]) -> pl.Expr:
 
 def has_label(label: str) -> pl.Expr:
     return pl.col("reasons").list.contains(label)
+
+
+def has_reason(reason: Reason) -> pl.Expr:
+    """For any measurement."""
+    return reason_codes().list.contains(reason.label())
 
 
 def is_about_other_than(label: pl.Expr, measurements: Iterable[str]) -> pl.Expr:

@@ -1,13 +1,13 @@
 """A whole training: from logs to a model folder, with the facts for its card."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
 from hcm_monitor.logs import Logs, Progress
 from hcm_monitor.model.derived import is_computed
-from hcm_monitor.model.facts import Period, TrainingFacts
+from hcm_monitor.model.facts import Period, TrainingFacts, left_out_in_words
 from hcm_monitor.model.saved import SavedModel, save_model
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.quality import assess
@@ -19,9 +19,15 @@ _MOST_NAMED = 5
 _TEACHING_STAGES = 4  # trying, fitting, blending and distilling
 
 
-def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None) -> SavedModel:
+def train_into(
+    folder: Path, logs: Logs, device: str, progress: Progress | None, unfit: Collection[str]
+) -> SavedModel:
+    """`unfit` are lots to leave out."""
     profile = logs.profile
     wafers = gather(logs, profile.training.seed)
+    is_unfit = wafers.ids["lot"].is_in(list(unfit))
+    left_out = wafers.ids["lot"].filter(is_unfit).unique().sort().to_list()
+    wafers = wafers.take(~is_unfit.to_numpy()) if left_out else wafers
     fitted = fit_model(wafers, profile, device, _stage_announcer(profile, progress))
     unseen = fitted.unseen
     facts = TrainingFacts(
@@ -36,7 +42,7 @@ def train_into(folder: Path, logs: Logs, device: str, progress: Progress | None)
         period=Period.of(unseen.lazy()),
         quality={name: assess(MeasurementView(unseen, profile, name)) for name in profile.measurements},
         logs=logs.account,
-        notes=_notes(logs, fitted),
+        notes=[*_notes(logs, fitted), *([left_out_in_words(left_out)] if left_out else [])],
     )
     return save_model(folder, fitted.model, unseen, facts)
 

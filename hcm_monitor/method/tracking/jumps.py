@@ -13,6 +13,7 @@ _BAD_LOT = 1e-2
 _CONTEXT_STEP = 5e-4
 _GAUGE_STEP = 5e-4  # no likelier, so that a tool with a gauge of its own gets the blame
 _LINE_STEP = 1e-4
+_EXPECTED_STEP = 0.3  # at the first measured lot after a maintenance
 
 _USUAL_VARIANCE = 16  # of a jump, summed over a band's modes
 _READING_TAIL = 1  # a jump beyond that is less likely by this power of its size,
@@ -63,12 +64,18 @@ def possible_jumps(wafers: Places, neighbours: Places, is_neighbour: Bools) -> J
 
     lot = at_start(neighbours.lot)
     in_lot = (neighbours.lot[:, :, None] == lot) & is_neighbour[:, :, None]
-    kinds = [
+    kinds: list[tuple[float | Floats, Bools, Floats]] = [
         (_BAD_LOT, in_lot, (wafers.lot[:, :, None] == lot).astype(float)),
         (_LINE_STEP, *step(0 * neighbours.lot, 0 * wafers.lot)),
     ]
     for column in range(wafers.contexts.shape[-1]):
-        kinds.append((_CONTEXT_STEP, *step(neighbours.contexts[..., column], wafers.contexts[..., column])))
+        values = neighbours.contexts[..., column]
+        shows, reached = step(values, wafers.contexts[..., column])
+        is_first = shows.sum(1) == ((values[:, :, None] == at_start(values)) & is_neighbour[:, :, None]).sum(
+            1
+        )
+        is_expected = is_first & np.take_along_axis(neighbours.just_serviced[..., column], firsts, 1)
+        kinds.append((np.where(is_expected, _EXPECTED_STEP, _CONTEXT_STEP), shows, reached))
     if neighbours.gauge.any():
         shows, reached = step(neighbours.gauge, wafers.gauge)
         # A gauge can only be blamed if another one has been read since, and so can disagree.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Self
 
-from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method import Bools, Floats, Ints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,7 @@ class Places:
     lot: Ints
     wafer: Ints  # the same code only for the same wafer of the same lot
     contexts: Ints  # (..., context columns)
+    just_serviced: Bools  # (..., context columns)
     gauge: Ints  # 0 if it is not known
     region: Floats  # (..., directions) in the inputs, where two wafers are about 1 apart
     level: Floats  # the network's prediction less the usual value, in typical sigmas

@@ -84,14 +84,14 @@ def of_columns(logs: Logs, new_columns: NewColumns, in_training: Account) -> Ite
     account = logs.account
     if account.absent:
         advice = new_columns.advice(account.absent, account.unread_columns or [])
-        yield BlindSpot("absent_column", absent_note(account.absent) + advice)
+        yield BlindSpot("absent_column", absent_note(account.absent) + advice, tuple(account.absent))
     for name, measurement in logs.profile.measurements.items():
         sites = measurement.columns
         text = _renamed_sites(logs, sites, new_columns)
         text = text or _dropped_sites(logs, sites)
         text = text or _blank_sites(logs, sites, in_training)
         if text:
-            yield BlindSpot("absent_measurement", f"Results for {name} may have been missed: {text}")
+            yield BlindSpot("absent_measurement", f"Results for {name} may have been missed: {text}", (name,))
 
 
 def _renamed_sites(logs: Logs, sites: Sequence[str], new_columns: NewColumns) -> str:

@@ -198,4 +198,12 @@ def of_sensors(
         if others:
             text += f" The same goes for {some(others)}."
         advice = rename_advice([first, *others]) if trouble == "blank_sensor" else ""
-        yield BlindSpot(trouble, f"{text} {_ADVICE[trouble]}{advice}")
+        fault = widest[first]
+        yield BlindSpot(
+            trouble,
+            f"{text} {_ADVICE[trouble]}{advice}",
+            subjects=(first, *others),
+            column=fault.scope.context or "",
+            values=tuple(fault.groups) if fault.scope.context else (),
+            lots=tuple(fault.groups) if fault.scope.by_lot else (),
+        )

@@ -90,7 +90,7 @@ def of_quiet_context(state: LineState, last_night: datetime | None, rhythm: Rhyt
                 f"No wafer has come from {name} {some(quiet)} for {in_days(min(quiet.values()))} or more, "
                 "far longer than ever in training. If it is running, its logs are not arriving."
             )
-            yield BlindSpot("quiet_context", text)
+            yield BlindSpot("quiet_context", text, column=name, values=tuple(quiet))
 
 
 def last_results(state: LineState, with_news: Collection[str], profile: Profile) -> dict[str, LastResult]:
@@ -120,12 +120,12 @@ def quiet_measurements(state: LineState, rhythm: Rhythm) -> dict[str, str]:
 
 def of_quiet_metrology(quiet: Mapping[str, str]) -> Iterator[BlindSpot]:
     for silence in dict.fromkeys(quiet.values()):
-        names = some(name for name in quiet if quiet[name] == silence)
+        names = tuple(name for name in quiet if quiet[name] == silence)
         text = (
-            f"No result for {names} has come for {silence}, so nothing checks the predictions. "
+            f"No result for {some(names)} has come for {silence}, so nothing checks the predictions. "
             "Check that wafers are measured, and that the metrology is exported and passed to `score`."
         )
-        yield BlindSpot("quiet_metrology", text)
+        yield BlindSpot("quiet_metrology", text, subjects=names)
 
 
 def in_days(span: timedelta) -> str:

@@ -46,3 +46,8 @@ TOLD_ONCE: set[BlindKind] = {
 class BlindSpot:
     kind: BlindKind  # users' scripts hold it, so it never changes
     text: str  # what was not seen, and what to do
+    subjects: tuple[str, ...] = ()  # the inputs or measurements, where it is about some
+    column: str = ""  # of the context, if it is on some of its
+    values: tuple[str, ...] = ()
+    lots: tuple[str, ...] = ()  # if it is on these alone
+    incident: str | None = None  # the id under which a history follows it

@@ -29,13 +29,17 @@ class Health:
 def check_health(
     measured: pl.DataFrame,
     *,
+    unexplained: pl.DataFrame,
     flag_rate: FlagRate,
     drifted: list[DriftedInput],
     stale: list[str],
     calibration: Calibration,
     targets: dict[str, Target],
 ) -> Health:
-    """`measured` holds the recent predictions that have been measured, oldest first."""
+    """`measured` holds the recent predictions that have been measured, oldest first.
+
+    `unexplained` is the same without what incidents explain, and only it can raise an alarm.
+    """
     alarms = []
     unchecked = []
     figures = {}
@@ -44,6 +48,9 @@ def check_health(
         residuals = residuals_of(view, calibration.measurements[name])
         if residuals.height:
             figures[name] = figures_of(residuals, calibration.profile, name)
+        if unexplained is not measured:
+            view = target.sound_rows(MeasurementView(unexplained, calibration.profile, name))
+            residuals = residuals_of(view, calibration.measurements[name])
         has_enough = residuals.height >= FEWEST_WAFERS and residuals["lot"].n_unique() >= FEWEST_LOTS
         if has_enough:
             alarms += alarms_of(residuals, calibration, name)

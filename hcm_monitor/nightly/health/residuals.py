@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import MeasurementLimits
-from hcm_monitor.calibration.restating import is_restatable, restated_half_width, restated_sigma
+from hcm_monitor.calibration.restating import is_restatable, restated_half_width
 from hcm_monitor.method.metrics import site_mean, site_rms
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import context_columns
@@ -22,15 +22,12 @@ def residuals_of(view: MeasurementView, limits: MeasurementLimits) -> pl.DataFra
     raw_residual = view.raw_residual
     is_inside = np.abs(raw_residual) <= restated_half_width(view, limits)
     raw_covered = np.where(np.isnan(raw_residual), np.nan, is_inside)
-    raw_sigmas = raw_residual / restated_sigma(view, limits)[:, None]
     raw_error = view.error if view.kind.is_class else site_rms(raw_residual)
     figures = {
         "error": view.error,
         "error_over_u": raw_error / np.maximum(view.raw_u, limits.u_floor),
         "bias": site_mean(view.residual),
         "covered": site_mean(view.covered),
-        "raw_bias": site_mean(raw_residual),
-        "raw_z": site_mean(raw_sigmas) / limits.level_spread,  # standard normal on a healthy line
         "raw_covered": site_mean(raw_covered),
     }
     ours = context_columns(view.profile)

@@ -1,0 +1,124 @@
+"""The verbs by which people see and answer incidents: `incidents`, `ack` and `maintenance`."""
+
+import getpass
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import get_args
+
+from hcm_monitor.api import PathLike
+from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.answers import Said, add_said
+from hcm_monitor.history.incident_records import Answer, Incident, Judgement, Maintenance
+from hcm_monitor.history.runs import History, read_history
+from hcm_monitor.logs.names import some, suggest
+from hcm_monitor.nightly.incidents.answering import answered
+from hcm_monitor.nightly.incidents.on_record import incidents_in, newest_time, time_zone_of, values_on_record
+from hcm_monitor.profile import fold
+
+_LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
+
+
+@explains_system_errors
+def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
+    """Those that go on, or with `all` the ended ones too, oldest first."""
+    return incidents_in(read_history(Path(history)), with_ended=all)
+
+
+@explains_system_errors
+def ack(
+    id: str,
+    *,
+    history: PathLike,
+    as_: Judgement,
+    note: str = "",
+    until: str | datetime | None = None,
+    by: str | None = None,
+) -> Incident:
+    """Answer an incident: as `fine`, which accepts the new state, or as `real`. The last answer counts."""
+    if as_ not in get_args(Judgement):
+        raise UsageError(f"{as_!r} is not an answer.", "Use fine or real.")
+    record = read_history(Path(history))
+    cases = {fold(case.incident.id): case for case in record.every_case()}
+    if fold(id.strip()) not in cases:
+        raise UsageError(
+            f"There is no incident {id!r}.", "`hcm-monitor incidents --all` lists them.", history
+        )
+    case = cases[fold(id.strip())]
+    lapse = None if until is None else _time_of(until, "--until", record)
+    now = record.state.clock
+    if lapse and now and lapse <= now:
+        raise UsageError(
+            f"--until is not after the line's newest wafers, of {now:%Y-%m-%d %H:%M}.", "Give a later time."
+        )
+    answer = Answer(
+        incident=case.incident.id,
+        judgement=as_,
+        by=by or _user(),
+        at=datetime.now(UTC),
+        note=_text(note),
+        until=lapse,
+    )
+    add_said(record.folder, answer)
+    return answered(case, Said([answer]), now).incident
+
+
+@explains_system_errors
+def maintenance(
+    *, history: PathLike, where: str, at: str | datetime | None = None, note: str = "", by: str | None = None
+) -> Maintenance:
+    """Say that a tool was serviced, so that a step is expected there. `where` is COLUMN=VALUE."""
+    column, has_sign, value = where.partition("=")
+    if not has_sign:
+        raise UsageError(f"--where {where!r} names no value.", "Write it like tool=DSP-1.")
+    record = read_history(Path(history))
+    known = values_on_record(record)
+    column = _one_of(column.strip(), known, "a context or gauge column")
+    value = _one_of(value.strip(), known[column], f"a {column} on record")
+    serviced = Maintenance(
+        column=column,
+        value=value,
+        time=_now_on_line(record) if at is None else _time_of(at, "--at", record),
+        by=by or _user(),
+        at=datetime.now(UTC),
+        note=_text(note),
+    )
+    add_said(record.folder, serviced)
+    return serviced
+
+
+def _one_of(name: str, choices: Iterable[str], what: str) -> str:
+    """A slip of the finger would be recorded, and do nothing."""
+    choices = list(choices)
+    alike = [name] if name in choices else [choice for choice in choices if fold(choice) == fold(name)]
+    if len(alike) != 1:
+        remedy = f"There are: {some(choices, 8)}." if choices else "The history has none yet."
+        raise UsageError(f"{name!r} is not {what}.{suggest(name, choices)}", remedy)
+    return alike[0]
+
+
+def _time_of(given: str | datetime, option: str, history: History) -> datetime:
+    """On the line's clock, as the logs' times are read."""
+    try:
+        time = given if isinstance(given, datetime) else datetime.fromisoformat(given.strip())
+    except ValueError:
+        raise UsageError(f"{option} {given!r} is not a time.", "Write it like '2026-03-13 14:00'.") from None
+    return time.astimezone(time_zone_of(history) or UTC).replace(tzinfo=None) if time.tzinfo else time
+
+
+def _now_on_line(history: History) -> datetime:
+    now = datetime.now(time_zone_of(history)).replace(tzinfo=None)
+    newest = newest_time(history)
+    return now if newest is None or abs(now - newest) <= _LIVE_WITHIN else newest + timedelta(seconds=1)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+def _text(note: str) -> str:
+    """A terminal in another encoding gives characters that no file can hold."""
+    return note.encode(errors="replace").decode()

@@ -1,0 +1,71 @@
+"""Incidents in the terminal, after a night and on request."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from hcm_monitor.cli.terminal import Printout
+from hcm_monitor.logs.names import some
+from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, line_to_copy
+
+if TYPE_CHECKING:
+    from hcm_monitor.history.incident_records import Incident, Maintenance
+
+_MOST_IN_A_NIGHT = 8
+_MOST_LOTS = 6
+
+
+def _described(incident: Incident, label: str) -> Printout:
+    yield f"{label} {incident.id}: {incident.text}"
+    yield f"  Action: {incident.action}"
+    if incident.lots:
+        yield f"  Lots: {some(incident.lots[::-1], _MOST_LOTS)}"
+    if incident.answer:
+        yield f"  {answer_in_words(incident.answer)}"
+
+
+def _how_to_answer(incidents: Sequence[Incident], history: str | None) -> Printout:
+    unanswered = [incident for incident in incidents if incident.state == "open"]
+    if unanswered and history:
+        yield f"To answer, with fine or real: {line_to_copy(unanswered[0], history)}"
+
+
+def show_of_night(incidents: Sequence[Incident], history: str | None) -> Printout:
+    """A gap that goes on is told as its blind spot, and what is accepted only once."""
+    accepted = [each for each in incidents if each.state == "fine" and each.change == "continuing"]
+    told = [each for each in incidents if each not in accepted and (each.kind != "data_gap" or each.until)]
+    for incident in told[:_MOST_IN_A_NIGHT]:
+        yield from _described(incident, f"{incident.change.capitalize()} incident")
+    if len(told) > _MOST_IN_A_NIGHT:
+        yield "The other incidents are in incidents.csv."
+    if accepted:
+        yield f"Accepted as fine, and continuing: {some(each.id for each in accepted)}."
+    yield from _how_to_answer(incidents, history)
+
+
+def show_incidents(incidents: Sequence[Incident], history: str, with_ended: bool) -> Printout:
+    if not incidents:
+        yield (
+            "No incident is on record."
+            if with_ended
+            else "No incident is going on. --all lists ended ones too."
+        )
+    for incident in incidents:
+        yield from _described(incident, f"[{incident.state}] {incident.kind}")
+    yield from _how_to_answer(incidents, history)
+
+
+def show_ack(incident: Incident) -> Printout:
+    assert incident.answer is not None
+    yield f"{incident.id}: {incident.text}"
+    yield answer_in_words(incident.answer)
+    if incident.answer.judgement == "fine":
+        yield "From the next run on, this flags no lot. A further change and anything out of spec still do."
+    else:
+        yield "Its lots stay flagged, and `train` and `calibrate` leave them out when given this --history."
+
+
+def show_maintenance(record: Maintenance) -> Printout:
+    yield f"Recorded a maintenance of {record.column} {record.value} at {record.time:%Y-%m-%d %H:%M}."
+    yield "A step that begins there is followed at once, and holds no lot. Specs still apply."

@@ -1,0 +1,94 @@
+"""An incident as users see it, and the case behind it, which each run hands on to the next."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+IncidentKind = Literal["process_shift", "gauge_shift", "input_shift", "new_context", "data_gap"]
+IncidentState = Literal["open", "fine", "real", "ended"]
+Judgement = Literal["fine", "real"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    incident: str
+    judgement: Judgement
+    by: str
+    at: datetime  # in UTC
+    note: str = ""
+    until: datetime | None = None  # on the line's clock, when it lapses
+    is_maintenance: bool = False  # nobody answered, but the shift began at a maintenance
+
+
+@dataclass(frozen=True, kw_only=True)
+class Maintenance:
+    column: str
+    value: str
+    time: datetime  # on the line's clock
+    by: str
+    at: datetime  # when it was recorded, in UTC
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """The fields' names are public."""
+
+    id: str
+    kind: IncidentKind
+    column: str = ""  # with `value`, where it is; both are empty for the whole line
+    value: str = ""
+    subject: str = ""  # the measurement or input
+    since: datetime | None = None
+    until: datetime | None = None
+    size: float | None = None
+    unit: str = ""
+    state: IncidentState = "open"
+    change: Literal["new", "continuing", "ended"] = "new"  # in the run that gives it
+    lots: list[str] = field(default_factory=list)
+    holds: bool = False  # its lots
+    text: str = ""
+    action: str = ""
+    rivals: list[str] = field(default_factory=list)  # other places that explain it as well
+    answer: Answer | None = None  # the last
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """It lasts until the next one begins."""
+
+    since: datetime
+    sizes: dict[str, float]  # by site or input, in its unit
+    lots: int = 0  # from which they are known
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gap:
+    """What a blind spot was about."""
+
+    kind: str
+    values: list[str]
+    subjects: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    incident: Incident
+    last_run: int  # that gave it a lot
+    ended_run: int | None = None
+    in_results: list[Stretch] = field(default_factory=list)  # measured, less the network's prediction
+    in_inputs: list[Stretch] = field(default_factory=list)
+    in_predictions: dict[str, float] = field(default_factory=dict)  # what the inputs' shift does to those
+    rivals: list[tuple[str, str]] = field(default_factory=list)  # column and value
+    last_good: datetime | None = None  # the last lot before it that showed nothing
+    last_wafer: datetime | None = None  # of its lots
+    gap: Gap | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended_run is not None
+
+    @property
+    def is_fine(self) -> bool:
+        """Up to when the answer lapses, if it does."""
+        return self.incident.answer is not None and self.incident.answer.judgement == "fine"

@@ -1,0 +1,1 @@
+"""Lasting steps in a line's results or inputs: where each is, since when, and how large."""

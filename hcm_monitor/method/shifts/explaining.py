@@ -1,0 +1,208 @@
+"""From last night's shifts to tonight's: they move to a better scope, grow or end, and new ones begin."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method.shifts.lenses import Lens
+from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps
+
+_TO_OPEN = 11  # odds. Every night tests every scope again, so one test must be very strict.
+_TO_CHANGE = 8  # a shift that is known
+_TO_STAY = 3
+_RIVAL = 3  # odds, within which another scope explains as well
+_FEWEST_LOTS = 2
+_SETTLED_LOTS = 20  # a size is that of the first so many, so that a later change shows as one
+_FIRST_LOTS = 6
+_ALIKE = 0.6  # a cosine
+_GONE = 0.7  # of the least magnitude, and
+_MOSTLY_GONE = 0.2  # of the last one
+_MOST_CHANGES = 12  # in one night
+
+
+@dataclass(frozen=True)
+class Level:
+    """It lasts until the next one begins."""
+
+    since: float
+    size: Floats
+    lots: int = 0  # from which the size is known
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shift:
+    scope: int
+    levels: list[Level]
+    until: float = np.inf
+    rivals: list[int] = field(default_factory=list)  # scopes
+    is_pinned: bool = False  # to a cause that is known otherwise, so only its sizes are open
+    is_answered: bool = False  # so its scope and start stay
+    is_accepted: bool = False  # so any growth is another shift
+
+    @property
+    def since(self) -> float:
+        return self.levels[0].since
+
+    @property
+    def size(self) -> Floats:
+        return self.levels[-1].size
+
+    @property
+    def is_free(self) -> bool:
+        return self.until == np.inf and not self.is_pinned
+
+    def spans(self) -> list[tuple[Level, float]]:
+        """Each level with its end."""
+        ends = [*(level.since for level in self.levels[1:]), self.until]
+        return [(level, min(end, self.until)) for level, end in zip(self.levels, ends, strict=True)]
+
+
+def explain(cells: Cells, scopes: list[Scope], lens: Lens, known: list[Shift]) -> list[Shift]:
+    """The known shifts in their order, and then the new ones. One that proves false ends where it began."""
+    state = _Explanation(cells, scopes, lens, list(known))
+    ongoing = [number for number, shift in enumerate(known) if shift.until == np.inf or shift.is_pinned]
+    for number in ongoing:
+        state.reconsider(number)
+    # Changes are looked for before sizes are fitted again, or those would swallow them.
+    for _ in range(_MOST_CHANGES):
+        if not state.add_change():
+            break
+    for number in [*ongoing, *range(len(known), len(state.shifts))]:
+        state.refit(number)
+    return state.shifts
+
+
+@dataclass
+class _Explanation:
+    cells: Cells
+    scopes: list[Scope]
+    lens: Lens
+    shifts: list[Shift]
+
+    def unexplained(self, but_for: int | None = None) -> Cells:
+        explained = np.zeros_like(self.cells.values)
+        for number, shift in enumerate(self.shifts):
+            for level, end in shift.spans() if number != but_for else ():
+                explained[self._rows(shift.scope, level.since, end)] += level.size
+        return self.cells.less(explained)
+
+    def _rows(self, scope: int, since: float, until: float = np.inf) -> Ints:
+        return self.cells.between(self.scopes[scope].rows, since, until)
+
+    def reconsider(self, number: int) -> None:
+        """While the evidence is thin, or fits two scopes, tonight's may point elsewhere."""
+        shift = self.shifts[number]
+        if shift.is_pinned and shift.levels[-1].lots < _FIRST_LOTS:
+            self.refit(number)
+        first = shift.levels[0]
+        is_young = len(shift.levels) == 1 and (first.lots < _SETTLED_LOTS or bool(shift.rivals))
+        rows = self.cells.telling(self._rows(shift.scope, shift.since), shift.size)
+        if not (shift.is_free and is_young) or shift.is_answered or self.cells.lots_in(rows) < first.lots:
+            return
+        cells = self.unexplained(but_for=number)
+        odds = cells.odds(rows, shift.size)
+        if_it_has_ended = odds.cumsum().max(initial=0) - _TO_CHANGE / 2
+        as_it_is = max(odds.sum(), if_it_has_ended) + self.scopes[shift.scope].favour
+        steps = likeliest_steps(cells, self.scopes, self.lens)
+        for step in steps:
+            is_the_same = odds[np.isin(rows, step.rows)].clip(0).sum() > odds.clip(0).sum() / 2
+            if is_the_same and cells.likeness(step.size, shift.size) > _ALIKE:
+                if (
+                    step.odds > as_it_is - _RIVAL / 2
+                    and cells.magnitude(step.rows, step.size, self.lens) > _GONE
+                ):
+                    self.shifts[number] = replace(self._opened(step, steps), is_accepted=shift.is_accepted)
+                return
+
+    def add_change(self) -> bool:
+        """The likeliest one, if any is likely enough."""
+        cells = self.unexplained()
+        steps = likeliest_steps(cells, self.scopes, self.lens)
+        owners = [self._owner(step) for step in steps]
+        margins = [
+            step.odds - (_TO_OPEN if owner is None else _TO_CHANGE)
+            for step, owner in zip(steps, owners, strict=True)
+        ]
+        slight: list[Step] = []
+        for place in np.argsort(margins)[::-1]:
+            step = steps[place]
+            owner = owners[place]
+            if margins[place] < 0 or cells.lots_in(step.rows) < _FEWEST_LOTS:
+                continue
+            if owner is not None and self._changed(owner, step):
+                return True
+            if owner is None and self._stands_out(step, slight, cells):
+                self.shifts.append(self._opened(step, steps))
+                return True
+            slight.append(step)
+        return False
+
+    def _stands_out(self, step: Step, slight: list[Step], cells: Cells) -> bool:
+        """It is large, and is not just the worst part of a wider shift that is not."""
+        wider = [
+            each for each in slight if each.scope != step.scope and np.isin(step.rows, each.rows).mean() > 0.5
+        ]
+        sizes = [step.size, *(step.size - each.size for each in wider)]
+        return all(cells.magnitude(step.rows, size, self.lens) >= 1 for size in sizes)
+
+    def _opened(self, step: Step, steps: list[Step]) -> Shift:
+        rivals = [
+            each.scope
+            for each in steps
+            if each.scope != step.scope
+            and each.odds > step.odds - _RIVAL
+            and np.isin(step.rows, each.rows).mean() > 0.5
+            and self.cells.likeness(each.size, step.size) > _ALIKE
+        ]
+        level = Level(step.since, step.size, min(self.cells.lots_in(step.rows), _SETTLED_LOTS - 1))
+        return Shift(scope=step.scope, levels=[level], rivals=list(dict.fromkeys(rivals)))
+
+    def _owner(self, step: Step) -> int | None:
+        """The newest shift of which this is the growth, or the decline."""
+        for number, shift in reversed(list(enumerate(self.shifts))):
+            if shift.is_free and shift.scope == step.scope:
+                likeness = self.cells.likeness(step.size, shift.size)
+                is_late_to_be_seen = step.since <= shift.since and not shift.is_answered
+                if likeness < -_ALIKE or is_late_to_be_seen or (likeness > _ALIKE and not shift.is_accepted):
+                    return number
+        return None
+
+    def _changed(self, number: int, step: Step) -> bool:
+        """Gives the shift a new level or its end, if that is worth it."""
+        shift = self.shifts[number]
+        since = max(step.since, shift.since)
+        cells = self.unexplained(but_for=number)
+        rows = self._rows(shift.scope, since)
+        if not len(rows):
+            return False
+        size = cells.size_of(rows, self.lens)
+        least = max(_GONE, _MOSTLY_GONE * cells.magnitude(rows, shift.size, self.lens))
+        has_declined = cells.likeness(step.size, shift.size) < -_ALIKE
+        is_gone = cells.magnitude(rows, size, self.lens) < least or cells.likeness(size, shift.size) < _ALIKE
+        if has_declined and is_gone:
+            self.shifts[number] = replace(shift, until=since)
+        elif cells.magnitude(rows, size - shift.size, self.lens) >= _GONE:
+            earlier = [level for level in shift.levels if level.since < since]
+            self.shifts[number] = replace(shift, levels=[*earlier, Level(since, size)])
+        else:
+            return False
+        return True
+
+    def refit(self, number: int) -> None:
+        """Each size that is not settled, unless some of its evidence has gone."""
+        shift = self.shifts[number]
+        cells = self.unexplained(but_for=number)
+        levels = []
+        for level, end in shift.spans():
+            rows = cells.telling(self._rows(shift.scope, level.since, end), level.size * shift.is_free)
+            lots = cells.lot[rows]
+            rows = rows[np.isin(lots, lots[np.sort(np.unique(lots, return_index=True)[1])][:_SETTLED_LOTS])]
+            if level.lots < _SETTLED_LOTS and cells.lots_in(rows) >= max(level.lots, 1):
+                level = Level(level.since, cells.size_of(rows, self.lens), cells.lots_in(rows))
+                is_alone = shift.is_free and len(shift.levels) == 1
+                if is_alone and cells.odds(rows, level.size).sum() < _TO_STAY:
+                    self.shifts[number] = replace(shift, until=shift.since)
+                    return
+            levels.append(level)
+        self.shifts[number] = replace(shift, levels=levels)

@@ -1,0 +1,142 @@
+"""The single steps that could explain what is not explained yet.
+
+A cell is the mean of some wafers of one lot that went the same way. A scope is the cells of one context
+value, one gauge or the whole line. Odds are logarithms, of a step against none.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method.shifts.lenses import Lens
+
+_MOST_OF_LOT = 6.5  # odds: one lot may be bad, or misread, by itself
+_FURTHEST = 3.5  # standard deviations that one cell counts for, in the first look
+_WILD = 4  # standard deviations from the median, beyond which a cell has no say in a size
+_WORTH_A_LOOK = 12  # squared standard errors
+_REACHES = (4, 16, 64, None)  # cells back: a long, slight shift must not hide a new one
+_MOST_LOOKED_AT = 32
+_UNEVEN = 0.1  # of a shift: how much it may differ from lot to lot
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Oldest first."""
+
+    time: Floats
+    lot: Ints  # from 0
+    values: Floats  # (cells, features), 0 where there is none
+    weights: Floats  # one over their variances, 0 likewise
+
+    def less(self, explained: Floats) -> "Cells":
+        weights = self.weights / (1 + self.weights * (_UNEVEN * explained) ** 2)
+        return replace(self, values=self.values - explained, weights=weights)
+
+    def between(self, rows: Ints, since: float, until: float = np.inf) -> Ints:
+        return rows[(self.time[rows] >= since) & (self.time[rows] < until)]
+
+    def telling(self, rows: Ints, size: Floats) -> Ints:
+        """Those of the rows that could show this size, or any size if it is zero."""
+        wanted = size != 0 if size.any() else slice(None)
+        return rows[self.weights[rows][:, wanted].any(1)]
+
+    def lots_in(self, rows: Ints) -> int:
+        return len(np.unique(self.lot[rows]))
+
+    def size_of(self, rows: Ints, lens: Lens) -> Floats:
+        values = self.values[rows]
+        weights = self.weights[rows]
+        in_order = np.sort(np.where(weights > 0, values, np.inf), axis=0)
+        middle = ((weights > 0).sum(0, keepdims=True) - 1).clip(0) // 2
+        median = np.nan_to_num(np.take_along_axis(in_order, middle, 0), posinf=0)
+        is_near = (values - median) ** 2 * weights < _WILD**2 + weights * (2 * _UNEVEN * median) ** 2
+        information = (weights * is_near).sum(0)
+        return lens.tidy((weights * is_near * values).sum(0) / information.clip(1e-300), information)
+
+    def magnitude(self, rows: Ints, size: Floats, lens: Lens) -> float:
+        return lens.magnitude(size, self.weights[rows].sum(0))
+
+    def odds(self, rows: Ints, size: Floats) -> Floats:
+        """What each of the rows says for a shift of this size."""
+        used = np.flatnonzero(size)
+        weights = self.weights[:, used]
+        cells_of_lot = np.bincount(self.lot, weights.any(1))[self.lot[rows]]
+        most = _MOST_OF_LOT / np.sqrt(cells_of_lot.clip(1))
+        odds = (weights[rows] * (self.values[rows][:, used] - size[used] / 2)) @ size[used]
+        return np.asarray(odds.clip(-most, most))
+
+    def likeness(self, one: Floats, other: Floats) -> float:
+        """The cosine between two sizes."""
+        weights = self.weights.mean(0)
+        return float(weights * one @ other / (np.sqrt((weights @ one**2) * (weights @ other**2)) + 1e-300))
+
+
+@dataclass(frozen=True)
+class Scope:
+    rows: Ints
+    favour: float = 0  # odds, which settle what the cells cannot
+
+
+@dataclass(frozen=True)
+class Step:
+    """From some time to the last cell."""
+
+    scope: int
+    since: float
+    size: Floats
+    rows: Ints  # those that agree with it
+    odds: float
+
+
+def likeliest_steps(cells: Cells, scopes: list[Scope], lens: Lens) -> list[Step]:
+    """Best first."""
+    pulls = (cells.values * np.sqrt(cells.weights)).clip(-_FURTHEST, _FURTHEST) * np.sqrt(cells.weights)
+    looks = [
+        (squares, number, start)
+        for number, scope in enumerate(scopes)
+        for start, squares in _first_look(cells, scope.rows, pulls, lens).items()
+    ]
+    steps = {}
+    for _, number, start in sorted(looks, reverse=True)[:_MOST_LOOKED_AT]:
+        step = _second_look(cells, number, scopes[number], start, lens)
+        steps[step.scope, step.since] = step
+    return sorted(steps.values(), key=lambda step: -step.odds)
+
+
+def _first_look(cells: Cells, rows: Ints, pulls: Floats, lens: Lens) -> dict[int, float]:
+    """A few places among the rows at which a step may start, each with its squared standard errors."""
+    squares = _from_each_on(pulls[rows]) ** 2 / _from_each_on(cells.weights[rows]).clip(1e-300)
+    counts = np.diff(lens.group_starts, append=pulls.shape[1])
+    by_start = (np.add.reduceat(squares, lens.group_starts, axis=1) - 1.5 * (counts - 1)).max(1)
+    starts = _starts(cells, rows)
+    found = {}
+    for reach in _REACHES if len(rows) else ():
+        within = starts[-reach:] if reach else starts
+        start = int(within[by_start[within].argmax()])
+        if by_start[start] > _WORTH_A_LOOK:
+            found[start] = float(by_start[start])
+    return found
+
+
+def _second_look(cells: Cells, number: int, scope: Scope, start: int, lens: Lens) -> Step:
+    """The size, and then the start, twice over."""
+    rows = scope.rows
+    starts = _starts(cells, rows)
+    for _ in range(2):
+        size = cells.size_of(rows[start:], lens)
+        odds = cells.odds(rows, size)
+        totals = _from_each_on(odds)
+        start = int(starts[::-1][totals[starts[::-1]].argmax()])  # the latest of equals
+    # Each further feature is free to fit noise, and the more there are to choose from, the more one will.
+    cost = np.log(len(lens.group_starts)) / 4
+    agreeing = rows[start:][odds[start:] > 0]
+    return Step(number, float(cells.time[rows[start]]), size, agreeing, totals[start] + scope.favour - cost)
+
+
+def _starts(cells: Cells, rows: Ints) -> Ints:
+    return np.flatnonzero(np.diff(cells.time[rows], prepend=-np.inf))
+
+
+def _from_each_on(values: Floats) -> Floats:
+    return values[::-1].cumsum(0)[::-1]

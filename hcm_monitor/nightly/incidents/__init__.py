@@ -1,0 +1,1 @@
+"""One cause, named once: finding incidents, following them, and what they mean for wafers."""

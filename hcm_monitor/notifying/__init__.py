@@ -1,0 +1,1 @@
+"""Telling people of a night, by mail, chat or webhook, once."""

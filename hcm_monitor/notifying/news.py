@@ -1,0 +1,58 @@
+"""What a night has to tell."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import polars as pl
+
+from hcm_monitor.nightly.incidents.incident_tables import in_one_line
+from hcm_monitor.nightly.summary import RunSummary
+
+
+@dataclass(frozen=True, kw_only=True)
+class News:
+    line: str  # the profile's name
+    verdict: str
+    conditions: dict[str, str]  # each under a key that stays the same for as long as it lasts
+    actions: dict[str, str] = field(default_factory=dict)  # by lot
+    background: list[str] = field(default_factory=list)  # goes with a message, and is no reason for one
+    report: Path | None = None
+    has_run: bool = True  # or else nothing is known of the conditions that it lacks
+
+
+def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> News:
+    conditions: dict[str, str] = {}
+    background = []
+    if summary.outcome in ("failed", "empty"):
+        conditions[summary.outcome] = summary.verdict
+    for incident in summary.incidents:
+        if incident.state == "open" or incident.change == "new":
+            key = [incident.id, incident.kind, incident.column, incident.value, str(incident.holds)]
+            conditions[" ".join(key)] = in_one_line(incident)
+        else:
+            background.append(in_one_line(incident))
+    for spot in summary.blind_spots:
+        if spot.incident is None:
+            conditions[spot.text] = f"Blind spot: {spot.text}"
+    health = summary.health
+    if health.findings:
+        conditions[health.verdict] = " ".join([f"Model health: {health.verdict}.", *health.findings])
+    if summary.risk and summary.risk.check.is_alarming:
+        conditions["risks"] = summary.warnings[0]
+    return News(
+        line=summary.calibration.profile.name,
+        verdict=summary.verdict,
+        conditions=conditions,
+        actions=dict(lots.select("lot", "action").iter_rows()) if lots.height else {},
+        background=background,
+        report=report,
+    )
+
+
+def of_failure(cause: str) -> News:
+    return News(
+        line="",
+        verdict="The night failed: nothing was checked.",
+        conditions={cause: f"Error: {cause}"},
+        has_run=False,
+    )

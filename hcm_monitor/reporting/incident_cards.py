@@ -1,0 +1,54 @@
+"""The incidents at the top of the report, each with its lots."""
+
+from dataclasses import dataclass
+
+from hcm_monitor.history.incident_records import Incident
+from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, line_to_copy
+from hcm_monitor.reporting.excerpt import Excerpt
+from hcm_monitor.reporting.lots import FlaggedLot, LotLine
+
+MOST_CARDS = 12
+_MOST_LOTS = 40
+_KINDS = {
+    "process_shift": "The wafers have shifted",
+    "gauge_shift": "A gauge has shifted",
+    "input_shift": "An input has shifted",
+    "new_context": "New to the model",
+    "data_gap": "A gap in the data",
+}
+
+
+@dataclass(frozen=True)
+class LotChip:
+    lot: str
+    action: str | None  # if it is in this run
+    detail: int | None  # its number on the page
+
+
+@dataclass(frozen=True, kw_only=True)
+class IncidentCard:
+    incident: Incident
+    title: str
+    lots: list[LotChip]  # the newest first
+    more_lots: int
+    answer: str
+    command: str
+
+
+def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]) -> list[IncidentCard]:
+    summary = run.summary
+    actions = {line.lot: line.action for line in lines}
+    details = {lot.line.lot: number for number, lot in enumerate(flagged, start=1) if lot.detail}
+    return [
+        IncidentCard(
+            incident=incident,
+            title=_KINDS[incident.kind],
+            lots=[
+                LotChip(lot, actions.get(lot), details.get(lot)) for lot in incident.lots[::-1][:_MOST_LOTS]
+            ],
+            more_lots=len(incident.lots[_MOST_LOTS:]),
+            answer=answer_in_words(incident.answer) if incident.answer else "",
+            command=line_to_copy(incident, summary.history) if summary.history else "",
+        )
+        for incident in summary.incidents[:MOST_CARDS]
+    ]
