@@ -1,12 +1,13 @@
 """From last night's shifts to tonight's: they move to a better scope, grow or end, and new ones begin."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.shifts.lenses import Lens
-from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps
+from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps, step_of_size
 
 _TO_OPEN = 11  # odds. Every night tests every scope again, so one test must be very strict.
 _TO_CHANGE = 8  # a shift that is known
@@ -70,7 +71,9 @@ def explain(cells: Cells, scopes: list[Scope], lens: Lens, known: list[Shift]) -
             break
     for number in [*ongoing, *range(len(known), len(state.shifts))]:
         state.refit(number)
-    return state.shifts
+    state.end_those_that_cancel()
+    new = [shift for shift in state.shifts[len(known) :] if shift.until > shift.since]
+    return [*state.shifts[: len(known)], *new]
 
 
 @dataclass
@@ -105,20 +108,24 @@ class _Explanation:
         if_it_has_ended = odds.cumsum().max(initial=0) - _TO_CHANGE / 2
         as_it_is = max(odds.sum(), if_it_has_ended) + self.scopes[shift.scope].favour
         steps = likeliest_steps(cells, self.scopes, self.lens)
-        for step in steps:
-            is_the_same = odds[np.isin(rows, step.rows)].clip(0).sum() > odds.clip(0).sum() / 2
-            if is_the_same and cells.likeness(step.size, shift.size) > _ALIKE:
-                if (
-                    step.odds > as_it_is - _RIVAL / 2
-                    and cells.magnitude(step.rows, step.size, self.lens) > _GONE
-                ):
-                    self.shifts[number] = replace(self._opened(step, steps), is_accepted=shift.is_accepted)
-                return
+        alike = (
+            step
+            for step in steps
+            if odds[np.isin(rows, step.rows)].clip(0).sum() > odds.clip(0).sum() / 2
+            and cells.likeness(step.size, shift.size) > _ALIKE
+        )
+        best = next(alike, None)
+        if best is None or best.odds < as_it_is - _RIVAL / 2:
+            return
+        if best.scope != shift.scope and self._owner(best) is not None:  # it was a change in another shift
+            self.shifts[number] = replace(shift, until=shift.since)
+        elif cells.magnitude(best.rows, best.size, self.lens) > _GONE:
+            self.shifts[number] = replace(self._opened(best, steps), is_accepted=shift.is_accepted)
 
     def add_change(self) -> bool:
         """The likeliest one, if any is likely enough."""
         cells = self.unexplained()
-        steps = likeliest_steps(cells, self.scopes, self.lens)
+        steps = [*likeliest_steps(cells, self.scopes, self.lens), *self._endings(cells)]
         owners = [self._owner(step) for step in steps]
         margins = [
             step.odds - (_TO_OPEN if owner is None else _TO_CHANGE)
@@ -137,6 +144,13 @@ class _Explanation:
                 return True
             slight.append(step)
         return False
+
+    def _endings(self, cells: Cells) -> Iterator[Step]:
+        """That a shift is put right is likelier than any other change, whichever scope it has."""
+        for shift in self.shifts:
+            rows = self._rows(shift.scope, shift.since)
+            if shift.is_free and len(rows):
+                yield step_of_size(cells, shift.scope, Scope(rows), -shift.size)
 
     def _stands_out(self, step: Step, slight: list[Step], cells: Cells) -> bool:
         """It is large, and is not just the worst part of a wider shift that is not."""
@@ -196,13 +210,39 @@ class _Explanation:
         levels = []
         for level, end in shift.spans():
             rows = cells.telling(self._rows(shift.scope, level.since, end), level.size * shift.is_free)
-            lots = cells.lot[rows]
-            rows = rows[np.isin(lots, lots[np.sort(np.unique(lots, return_index=True)[1])][:_SETTLED_LOTS])]
-            if level.lots < _SETTLED_LOTS and cells.lots_in(rows) >= max(level.lots, 1):
-                level = Level(level.since, cells.size_of(rows, self.lens), cells.lots_in(rows))
-                is_alone = shift.is_free and len(shift.levels) == 1
-                if is_alone and cells.odds(rows, level.size).sum() < _TO_STAY:
-                    self.shifts[number] = replace(shift, until=shift.since)
-                    return
-            levels.append(level)
+            rows = cells.of_first_lots(rows, _SETTLED_LOTS)
+            if level.lots >= _SETTLED_LOTS or cells.lots_in(rows) < max(level.lots, 1):
+                levels.append(level)
+                continue
+            size = cells.size_of(rows, self.lens)
+            odds = cells.odds(rows, size).sum()
+            if shift.is_pinned and odds < _TO_CHANGE:
+                size = np.zeros_like(size)
+            is_borne_out = odds >= _TO_STAY and cells.magnitude(rows, size, self.lens) >= _GONE
+            if shift.is_free and len(shift.levels) == 1 and not is_borne_out:
+                self.shifts[number] = replace(shift, until=shift.since)
+                return
+            levels.append(Level(level.since, size, cells.lots_in(rows)))
         self.shifts[number] = replace(shift, levels=levels)
+
+    def end_those_that_cancel(self) -> None:
+        """Shifts that only make up for each other would otherwise go on for ever."""
+        rows = {
+            number: self._rows(shift.scope, shift.since)
+            for number, shift in enumerate(self.shifts)
+            if shift.is_free
+        }
+        quiet = {number for number, own in rows.items() if self._shows_nothing(own)}
+        starts = {number: self.shifts[number].since for number in rows}
+        for number in quiet:
+            group = {other for other in rows if np.isin(rows[other], rows[number]).any()}
+            if len(group) > 1 and group <= quiet:
+                self.shifts[number] = replace(
+                    self.shifts[number], until=max(starts[other] for other in group)
+                )
+
+    def _shows_nothing(self, rows: Ints) -> bool:
+        latest = self.cells.of_first_lots(rows[::-1], _FIRST_LOTS)
+        if self.cells.lots_in(latest) < _FIRST_LOTS:
+            return False
+        return self.cells.magnitude(latest, self.cells.size_of(latest, self.lens), self.lens) < _GONE

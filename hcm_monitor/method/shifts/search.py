@@ -12,6 +12,7 @@ from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.shifts.lenses import Lens
 
 _MOST_OF_LOT = 6.5  # odds: one lot may be bad, or misread, by itself
+_USUAL_MISFIT = 0.5  # odds
 _FURTHEST = 3.5  # standard deviations that one cell counts for, in the first look
 _WILD = 4  # standard deviations from the median, beyond which a cell has no say in a size
 _WORTH_A_LOOK = 12  # squared standard errors
@@ -44,6 +45,11 @@ class Cells:
     def lots_in(self, rows: Ints) -> int:
         return len(np.unique(self.lot[rows]))
 
+    def of_first_lots(self, rows: Ints, most: int) -> Ints:
+        lots = self.lot[rows]
+        firsts = np.sort(np.unique(lots, return_index=True)[1])
+        return rows[np.isin(lots, lots[firsts[:most]])]
+
     def size_of(self, rows: Ints, lens: Lens) -> Floats:
         values = self.values[rows]
         weights = self.weights[rows]
@@ -63,8 +69,12 @@ class Cells:
         weights = self.weights[:, used]
         cells_of_lot = np.bincount(self.lot, weights.any(1))[self.lot[rows]]
         most = _MOST_OF_LOT / np.sqrt(cells_of_lot.clip(1))
-        odds = (weights[rows] * (self.values[rows][:, used] - size[used] / 2)) @ size[used]
-        return np.asarray(odds.clip(-most, most))
+        pull = (weights[rows] * self.values[rows][:, used]) @ size[used]
+        squares = weights[rows] @ size[used] ** 2
+        # A cell that is far from zero, and far from this size too, says little for it.
+        misfit = (pull - squares) ** 2 / (squares + (2 * _UNEVEN * squares) ** 2).clip(1e-300) / 2
+        at_best = (most + _USUAL_MISFIT - misfit).clip(most / 4, most)
+        return np.asarray((pull - squares / 2).clip(-most, at_best))
 
     def likeness(self, one: Floats, other: Floats) -> float:
         """The cosine between two sizes."""
@@ -121,17 +131,20 @@ def _first_look(cells: Cells, rows: Ints, pulls: Floats, lens: Lens) -> dict[int
 
 def _second_look(cells: Cells, number: int, scope: Scope, start: int, lens: Lens) -> Step:
     """The size, and then the start, twice over."""
-    rows = scope.rows
-    starts = _starts(cells, rows)
-    for _ in range(2):
-        size = cells.size_of(rows[start:], lens)
-        odds = cells.odds(rows, size)
-        totals = _from_each_on(odds)
-        start = int(starts[::-1][totals[starts[::-1]].argmax()])  # the latest of equals
-    # Each further feature is free to fit noise, and the more there are to choose from, the more one will.
-    cost = np.log(len(lens.group_starts)) / 4
-    agreeing = rows[start:][odds[start:] > 0]
-    return Step(number, float(cells.time[rows[start]]), size, agreeing, totals[start] + scope.favour - cost)
+    step = step_of_size(cells, number, scope, cells.size_of(scope.rows[start:], lens))
+    step = step_of_size(cells, number, scope, cells.size_of(cells.between(scope.rows, step.since), lens))
+    # The more groups there are to choose from, the more one of them will fit noise.
+    return replace(step, odds=step.odds - np.log(len(lens.group_starts)) / 4)
+
+
+def step_of_size(cells: Cells, number: int, scope: Scope, size: Floats) -> Step:
+    """At its likeliest start, and of equals the latest. The scope has some cells."""
+    odds = cells.odds(scope.rows, size)
+    totals = _from_each_on(odds)
+    starts = _starts(cells, scope.rows)[::-1]
+    start = starts[totals[starts].argmax()]
+    agreeing = scope.rows[start:][odds[start:] > 0]
+    return Step(number, float(cells.time[scope.rows[start]]), size, agreeing, totals[start] + scope.favour)
 
 
 def _starts(cells: Cells, rows: Ints) -> Ints:

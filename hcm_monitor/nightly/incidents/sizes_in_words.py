@@ -1,17 +1,20 @@
 """From a shift at each site to the few figures that an engineer reads."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.logs.names import some
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.nightly.incidents.of_results import gauged_numbers, usual_error
 from hcm_monitor.profile import Measurement
 from hcm_monitor.wording import amount
 
 _OUTER = 0.75  # of the furthest site's radius
-_CLEARLY_BETTER = 1.1  # a part of the wafer must explain this much more than the whole
+_CLEARLY_BETTER = 1.1  # a named part must explain so much more than the whole, and a list of sites than that
+_OF_THE_WORST = 0.5
 _MOST_OF_IT = 0.6  # of the sum of squares
 
 
@@ -47,11 +50,15 @@ def moves_of(sizes: dict[str, float], calibration: Calibration) -> list[Move]:
 def _size_and_place(by_site: Floats, measurement: Measurement) -> tuple[float, str]:
     """The mean over the part of the wafer that has most of the shift; if none does, the worst site."""
     worst = int(np.abs(by_site).argmax())
-    parts = _parts(measurement) | {f" at {measurement.columns[worst]}": np.arange(len(by_site)) == worst}
+    is_large = by_site / by_site[worst] > _OF_THE_WORST
+    parts = {f" at {some(compress(measurement.columns, is_large), 3)}": is_large}
+    worth = dict.fromkeys(parts, 1.0) | dict.fromkeys(_parts(measurement), _CLEARLY_BETTER)
+    worth[""] = _CLEARLY_BETTER**2
+    parts |= _parts(measurement)
     explained = {
         where: by_site[sites].sum() ** 2 / sites.sum() for where, sites in parts.items() if sites.any()
     }
-    best = max(explained, key=lambda where: explained[where] * (1 if where else _CLEARLY_BETTER))
+    best = max(explained, key=lambda where: explained[where] * worth[where])
     if explained[best] < _MOST_OF_IT * np.square(by_site).sum():
         return float(by_site[worst]), f" at {measurement.columns[worst]}, the worst of its sites"
     return float(by_site[parts[best]].mean()), best

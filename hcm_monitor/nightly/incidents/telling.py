@@ -13,6 +13,7 @@ from hcm_monitor.wording import amount, counted
 
 _HOLD_FROM = 2  # times the model's usual error
 _WORTH_NAMING = 1  # likewise
+_INPUT_WORTH_NAMING = 2  # standard deviations
 _MOST_NAMED = 3
 _FEWEST_LOTS = 3  # measured, to say that the wafers have not moved
 
@@ -76,7 +77,13 @@ class Teller:
     def _inputs_by_size(self, case: Case) -> dict[str, float]:
         spread = dict(zip(self.model.encoder.inputs, spreads(self.model), strict=True))
         sizes = {name: size for name, size in case.in_inputs[-1].sizes.items() if name in spread}
-        return dict(sorted(sizes.items(), key=lambda item: -abs(item[1]) / spread[item[0]]))
+        sigmas = {name: abs(size) / spread[name] for name, size in sizes.items()}
+        least = min(_INPUT_WORTH_NAMING, max(sigmas.values(), default=0))
+        return {
+            name: sizes[name]
+            for name in sorted(sizes, key=lambda name: -sigmas[name])
+            if sigmas[name] >= least
+        }
 
     def _effect(self, case: Case) -> str:
         """What the network makes of the shift, and what the measurements add to that."""
