@@ -97,7 +97,7 @@ def asked(result):
 
 
 def nights(model, run, count, step_from=None):
-    """Each night's health: 20 lots, the fifth on the list measured a day late."""
+    """Each night's summary: 20 lots, the fifth on the list measured a day late."""
     late, tool = None, str(TOOLS[run % len(TOOLS)])
     with tempfile.TemporaryDirectory() as history:
         for day in range(count):
@@ -106,17 +106,17 @@ def nights(model, run, count, step_from=None):
             stepped = (pl.col("tool") == tool) & (step_from is not None and day >= step_from)
             truth = line.truth.with_columns(pl.col(SITE_NAMES) + 2 * pl.col("noise_thickness") * stepped)
             late = truth.join(asked(result), IDS).select(*IDS, *TARGETS)
-            yield result.summary["health"], f"tool {tool}"
+            yield result.record, tool
 
 
 def alarms(models, runs):
     false, named = 0, 0
     for run in range(runs):
         model = models[run % len(models)]
-        false += any(health["verdict"] in ("retrain", "recalibrate") for health, _ in nights(model, run, 30))
+        false += any(summary.health.findings or summary.incidents for summary, _ in nights(model, run, 30))
     for run in range(runs, runs + runs // 2):
         after = list(nights(models[run % len(models)], run, 11, step_from=8))[8:]
-        named += any(tool in finding for health, tool in after for finding in health["findings"])
+        named += any(each.value == tool for summary, tool in after for each in summary.incidents)
     return {
         "healthy runs with an alarm": f"{false} of {runs}",
         "steps named within three nights": f"{named} of {runs // 2}",

@@ -87,7 +87,8 @@ def test_the_demo_shows_four_commands_and_flags_the_planted_lots(tmp_path, monke
     assert str(tmp_path / "demo/run/report.html") in output
     flagged = pl.read_csv(tmp_path / "demo/run/flagged_lots.csv")["lot"]
     assert {"L00246", "L00255", "L00264", "L00272"} <= set(flagged)
-    assert re.search(r"^Hold \d of 40 lots", output, re.M)
+    assert re.search(r"^Hold \d+ of 40 lots", output, re.M)
+    assert re.search(r"^New incident .* On tool DSP-1, thickness is .* low at the edge", output, re.M)
 
 
 def test_one_target_option_takes_several_patterns_but_not_a_path(tmp_path):

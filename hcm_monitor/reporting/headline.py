@@ -46,8 +46,6 @@ def _of_outcome(summary: RunSummary) -> Headline:
         text = "The other lots are not cleared: read the blind spots below."
     elif summary.blind_spots:
         text = "Read the blind spots below first: they may be the cause."
-    elif summary.ongoing_shifts:
-        text = "Read the incidents first. No flag is not proof of a good wafer."
     elif counts.updated:
         text = "That includes earlier lots whose verdict changed. No flag is not proof of a good wafer."
     elif counts.flagged_lots < counts.lots:

@@ -183,11 +183,9 @@ def test_a_step_in_one_tool_is_named_within_three_nights(fab):
     health = replay(fab, range(3)).summary["health"]
     assert (health["verdict"], health["measurements"]["bow"]["weighted"]) == ("healthy", True)
     step = 2 * pl.col("noise_thickness") * (pl.col("tool") == "DSP-3")
-    health = replay(fab, range(3, 6), lambda truth: truth.with_columns(pl.col(SITE_NAMES) + step)).summary[
-        "health"
-    ]
-    assert health["verdict"] == "retrain"
-    assert health["findings"][0].startswith("On tool DSP-3, thickness measures")
+    summary = replay(fab, range(3, 6), lambda truth: truth.with_columns(pl.col(SITE_NAMES) + step)).record
+    assert [each.text[:27] for each in summary.incidents] == ["On tool DSP-3, thickness is"]
+    assert summary.health.verdict == "healthy"
 
 
 def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
@@ -195,7 +193,7 @@ def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
         return truth.with_columns(bow=pl.col("bow") + 2, warp=2 * pl.col("warp") - pl.col("best_warp"))
 
     result = replay(fab, range(5), worse)
-    assert any(f.startswith("On the whole line, bow") for f in result.summary["health"]["findings"])
+    assert any(each.text.startswith("On the whole line, bow") for each in result.record.incidents)
     wafers = result.wafers()
     assert wafers["widen_warp"].mean() == pytest.approx(2, abs=0.5)
     assert wafers["shift_bow"].mean() == pytest.approx(2, abs=0.7)

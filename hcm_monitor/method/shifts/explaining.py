@@ -36,6 +36,7 @@ class Shift:
     scope: int
     levels: list[Level]
     until: float = np.inf
+    last_good: float | None = None  # the last cell before it that speaks against it
     rivals: list[int] = field(default_factory=list)  # scopes
     is_pinned: bool = False  # to a cause that is known otherwise, so only its sizes are open
     is_answered: bool = False  # so its scope and start stay
@@ -72,8 +73,8 @@ def explain(cells: Cells, scopes: list[Scope], lens: Lens, known: list[Shift]) -
     for number in [*ongoing, *range(len(known), len(state.shifts))]:
         state.refit(number)
     state.end_those_that_cancel()
-    new = [shift for shift in state.shifts[len(known) :] if shift.until > shift.since]
-    return [*state.shifts[: len(known)], *new]
+    shifts = [state.with_last_good(number) for number in range(len(state.shifts))]
+    return [*shifts[: len(known)], *(shift for shift in shifts[len(known) :] if shift.until > shift.since)]
 
 
 @dataclass
@@ -224,6 +225,16 @@ class _Explanation:
                 return
             levels.append(Level(level.since, size, cells.lots_in(rows)))
         self.shifts[number] = replace(shift, levels=levels)
+
+    def with_last_good(self, number: int) -> Shift:
+        shift = self.shifts[number]
+        size = shift.levels[0].size
+        if shift.is_pinned:
+            return shift
+        cells = self.unexplained(but_for=number)
+        before = cells.telling(self._rows(shift.scope, -np.inf, shift.since), size)
+        good = before[cells.odds(before, size) < 0]
+        return replace(shift, last_good=float(cells.time[good[-1]]) if len(good) else None)
 
     def end_those_that_cancel(self) -> None:
         """Shifts that only make up for each other would otherwise go on for ever."""

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.history.incident_records import Case, Stretch
-from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method import Floats
 from hcm_monitor.method.shifts.explaining import Level, Shift, explain
 from hcm_monitor.method.shifts.lenses import Lens
 from hcm_monitor.method.shifts.search import Cells, Scope
@@ -55,10 +55,8 @@ class Signal:
         places = [Where(case.incident.column, case.incident.value) for case, _ in known]
         places = list(dict.fromkeys([*places, *self._places()]))
         scopes = [self._scope(where) for where in places]
-        cells = self._cells()
         shifts = [self._shift(case, stretches, places, own_kinds) for case, stretches in known]
-        found = explain(cells, scopes, self.lens, shifts)
-        return [self._course(shift, places, cells, scopes[shift.scope].rows) for shift in found]
+        return [self._course(shift, places) for shift in explain(self._cells(), scopes, self.lens, shifts)]
 
     def _places(self) -> list[Where]:
         """A context value that all cells have is the whole line."""
@@ -118,22 +116,19 @@ class Signal:
             is_accepted=incident.state == "fine",
         )
 
-    def _course(self, shift: Shift, places: list[Where], cells: Cells, rows: Ints) -> Course:
+    def _course(self, shift: Shift, places: list[Where]) -> Course:
         stretches = []
         for level in shift.levels:
             sizes = zip(self.names, self.to_units(level.size).tolist(), strict=True)
             stretches.append(
                 Stretch(_as_time(level.since), {name: size for name, size in sizes if size}, level.lots)
             )
-        size = shift.levels[0].size
-        before = cells.telling(cells.between(rows, -np.inf, shift.since), size)
-        good = before[cells.odds(before, size) < 0]
         return Course(
             where=places[shift.scope],
             stretches=stretches,
             until=None if shift.until == np.inf else _as_time(shift.until),
             rivals=[places[scope] for scope in shift.rivals],
-            last_good=_as_time(cells.time[good[-1]]) if len(good) else None,
+            last_good=None if shift.last_good is None else _as_time(shift.last_good),
         )
 
 
