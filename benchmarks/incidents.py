@@ -148,6 +148,8 @@ def quarter(trained, seed, count):
         "incidents": len({each.id for night in incidents.values() for each in night}),
         "bad wafers": bad.height,
         "left unflagged": bad.filter(~is_flagged).height,
+        "bad, touched": bad.filter(touched).height,
+        "of those unflagged": bad.filter(touched, ~is_flagged).height,
         "untouched lots": untouched.height,
         "ever flagged": untouched["ever"].sum(),
         "untouched, during events": untouched["during"].sum(),

@@ -43,7 +43,7 @@ def but_for(incidents: int, blind_spots: int) -> str:
     things = " and ".join(
         one[noun] if number == 1 else counted(number, noun) for noun, number in counts.items()
     )
-    return f"but there {'is' if incidents + blind_spots == 1 else 'are'} {things}"
+    return f"but there {'is' if next(iter(counts.values())) == 1 else 'are'} {things}"
 
 
 def what_to_do(lots_by_action: Mapping[str, int], lots: int) -> str:

@@ -11,9 +11,15 @@ from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.answers import Said, add_said
 from hcm_monitor.history.incident_records import Answer, Incident, Judgement, Maintenance
 from hcm_monitor.history.runs import History, read_history
-from hcm_monitor.logs.names import some, suggest
+from hcm_monitor.logs.names import some
 from hcm_monitor.nightly.incidents.answering import answered
-from hcm_monitor.nightly.incidents.on_record import incidents_in, newest_time, time_zone_of, values_on_record
+from hcm_monitor.nightly.incidents.on_record import (
+    has_times,
+    incidents_in,
+    newest_time,
+    time_zone_of,
+    values_on_record,
+)
 from hcm_monitor.profile import fold
 
 _LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
@@ -45,6 +51,8 @@ def ack(
             f"There is no incident {id!r}.", "`hcm-monitor incidents --all` lists them.", history
         )
     case = cases[fold(id.strip())]
+    if until is not None:
+        _require_times(record, "--until")
     lapse = None if until is None else _time_of(until, "--until", record)
     now = record.state.clock
     if lapse and now and lapse <= now:
@@ -72,6 +80,7 @@ def maintenance(
     if not has_sign:
         raise UsageError(f"--where {where!r} names no value.", "Write it like tool=DSP-1.")
     record = read_history(Path(history))
+    _require_times(record, "A maintenance")
     known = values_on_record(record)
     column = _one_of(column.strip(), known, "a context or gauge column")
     value = _one_of(value.strip(), known[column], f"a {column} on record")
@@ -87,13 +96,19 @@ def maintenance(
     return serviced
 
 
+def _require_times(history: History, what: str) -> None:
+    if not has_times(history):
+        cause = f"{what} needs to know when each wafer was processed, and this history does not."
+        raise UsageError(cause, "Set columns.time in the profile, and score a night.", history.folder)
+
+
 def _one_of(name: str, choices: Iterable[str], what: str) -> str:
     """A slip of the finger would be recorded, and do nothing."""
     choices = list(choices)
     alike = [name] if name in choices else [choice for choice in choices if fold(choice) == fold(name)]
     if len(alike) != 1:
-        remedy = f"There are: {some(choices, 8)}." if choices else "The history has none yet."
-        raise UsageError(f"{name!r} is not {what}.{suggest(name, choices)}", remedy)
+        remedy = f"There are: {some(choices, 8)}." if choices else "The last night had none."
+        raise UsageError(f"{name!r} is not {what}.", remedy)
     return alike[0]
 
 

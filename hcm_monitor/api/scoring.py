@@ -87,6 +87,8 @@ def score(
             return _result_of(command.run())
 
     urls = [notify] if isinstance(notify, str) else notify
+    if urls:
+        _refuse_stray_urls(logs)
     return _telling(urls, run, _memory_file(out, history)) if urls else run()
 
 
@@ -98,6 +100,13 @@ def _budget(capacity: int | None, max_lots: int | None) -> Budget:
     if max_lots is not None and capacity is None:
         raise UsageError("--max-lots limits the list of wafers to measure.", "Ask for one with --capacity.")
     return Budget(capacity or 0, max_lots)
+
+
+def _refuse_stray_urls(logs: Sources) -> None:
+    """Or the complaint that there is no such file would show its password."""
+    sources = logs if isinstance(logs, list | tuple) else [logs]
+    if any(isinstance(source, str) and "://" in source for source in sources):
+        raise UsageError("A URL is among the logs.", "Give each address a --notify of its own.")
 
 
 def _memory_file(out: PathLike, history: PathLike | None) -> Path:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hcm_monitor.cli.terminal import Printout
 from hcm_monitor.logs.names import some
-from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, line_to_copy
+from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, lines_to_copy
 
 if TYPE_CHECKING:
     from hcm_monitor.history.incident_records import Incident, Maintenance
@@ -26,9 +26,13 @@ def _described(incident: Incident, label: str) -> Printout:
 
 
 def _how_to_answer(incidents: Sequence[Incident], history: str | None) -> Printout:
-    unanswered = [incident for incident in incidents if incident.state == "open"]
-    if unanswered and history:
-        yield f"To answer, with fine or real: {line_to_copy(unanswered[0], history)}"
+    for incident in incidents if history else ():
+        if incident.state == "open" or (
+            incident.change == "new" and incident.answer and incident.answer.is_maintenance
+        ):
+            yield f"To answer {incident.id}, or another in the same way:"
+            yield from (f"  {says}: {line}" for says, line in lines_to_copy(incident, str(history)).items())
+            return
 
 
 def show_of_night(incidents: Sequence[Incident], history: str | None) -> Printout:
@@ -60,7 +64,9 @@ def show_ack(incident: Incident) -> Printout:
     assert incident.answer is not None
     yield f"{incident.id}: {incident.text}"
     yield answer_in_words(incident.answer)
-    if incident.answer.judgement == "fine":
+    if incident.answer.judgement == "fine" and incident.kind == "gauge_shift":
+        yield "From the next run on, its readings count against the specs as they are read."
+    elif incident.answer.judgement == "fine":
         yield "From the next run on, this flags no lot. A further change and anything out of spec still do."
     else:
         yield "Its lots stay flagged, and `train` and `calibrate` leave them out when given this --history."
@@ -68,4 +74,4 @@ def show_ack(incident: Incident) -> Printout:
 
 def show_maintenance(record: Maintenance) -> Printout:
     yield f"Recorded a maintenance of {record.column} {record.value} at {record.time:%Y-%m-%d %H:%M}."
-    yield "A step that begins there is followed at once, and holds no lot. Specs still apply."
+    yield "A step in the wafers that begins there is expected, unless one is measured out of spec."

@@ -83,12 +83,15 @@ class Case:
     last_good: datetime | None = None  # the last lot before it that showed nothing
     last_wafer: datetime | None = None  # of its lots
     gap: Gap | None = None
+    model: str = ""  # the id of the one against which its sizes stand
+    holds_for: str = ""  # the measurement that a held wafer lacks
+    has_bad_wafers: bool = False  # measured out of spec, in what has shifted
 
     @property
     def is_over(self) -> bool:
         return self.ended_run is not None
 
     @property
-    def is_fine(self) -> bool:
-        """Up to when the answer lapses, if it does."""
+    def was_accepted(self) -> bool:
+        """Whether the last answer is `fine`, though it may have lapsed or the incident ended."""
         return self.incident.answer is not None and self.incident.answer.judgement == "fine"

@@ -138,3 +138,7 @@ def _raw_readings(profile: Profile, metrology: bool) -> list[str]:
     if profile.traces and not metrology:
         columns += profile.traces.signals
     return columns
+
+
+def unit_of_input(profile: Profile, name: str) -> str:
+    return next((unit for pattern, unit in profile.units.items() if matches(pattern, name)), "")

@@ -109,8 +109,9 @@ class Night:
         recorded = past.of_model(self.saved.id).measured if past else None
         evidence = all_evidence(self.saved, self.calibration, recorded, [each.evidence for each in surveys])
         faults = find_sensor_faults([each.sensors for each in surveys], logs.account.absent, self._model)
-        stays = self._stays(surveys, faults)
-        inquiry = inquiry.with_shifts(stays, evidence)
+        now = self.clock.after(logs.findings.newest_times).now
+        stays = self._stays(surveys, faults, now)
+        inquiry = inquiry.with_shifts(stays, evidence, now)
 
         issuer = self._informed_issuer(surveys, recorded, evidence, faults, inquiry.effects)
         parts = self._scored(issuer, logs, surveys, past, inquiry.lots_to_judge_again(), parking)
@@ -158,11 +159,15 @@ class Night:
         past = self._recent_in_history() if model.earlier else None
         return model.knowing([model.known_from(as_wafers(past.measured, self.profile))]) if past else model
 
-    def _stays(self, surveys: list[PartSurvey], faults: list[SensorFault]) -> pl.DataFrame:
+    def _stays(
+        self, surveys: list[PartSurvey], faults: list[SensorFault], now: datetime | None
+    ) -> pl.DataFrame:
+        """Logs without times take that of the run."""
         model = self.saved.model
         stays = pl.concat([stay_schema(model).to_frame(), *(survey.stays for survey in surveys)])
         run = self.history.next_run if self.history else 0
-        stays = timed(stays, run, otherwise=self.clock.now or self.started.replace(tzinfo=None))
+        now = now or stays.select(pl.col("last").max()).item() or self.started.replace(tzinfo=None)
+        stays = timed(stays, run, self.clock.now, now)
         return without_dead_sensors(stays, faults, model)
 
     def _informed_issuer(

@@ -34,29 +34,35 @@ def marks_of(
     """For each wafer, a list of the things about it that training never saw: `what`, and its `size`."""
     marks = []
 
-    def mark(rows: Ints, what: pl.Series | str, size: Floats | None = None) -> None:
+    def mark(
+        rows: Ints, what: pl.Series | str, size: Floats | None = None, excusable: pl.Series | str = ""
+    ) -> None:
+        """`excusable` is the column of which people can accept this."""
         sizes = np.ones(len(rows)) if size is None else size
         table = pl.DataFrame({"row": rows, "size": sizes.astype(np.float32)})
-        marks.append(table.with_columns(what=pl.lit(what)))
+        marks.append(table.with_columns(what=pl.lit(what), excusable=pl.lit(excusable)))
 
     for name, is_new in encoder.new_context(wafers).items():
-        mark(np.flatnonzero(is_new), f"{name} is " + wafers.column(name).filter(is_new).fill_null(""))
+        mark(
+            np.flatnonzero(is_new),
+            f"{name} is " + wafers.column(name).filter(is_new).fill_null(""),
+            excusable=name,
+        )
     names = pl.Series(encoder.inputs)
     rows, inputs = np.nonzero(encoder.changed_constants(x))
     change = x[rows, inputs] - encoder.median[inputs]
     direction = pl.Series(np.where(change > 0, " has risen", " has fallen"), dtype=pl.String)
     mark(rows, names.gather(inputs) + direction, np.abs(change).clip(max=_LARGEST))
     rows, inputs = np.nonzero(encoder.new_gaps(x))
-    mark(rows, names.gather(inputs) + " is blank")
+    mark(rows, names.gather(inputs) + " is blank", excusable=names.gather(inputs))
     for fault in sensor_faults:
-        mark(np.flatnonzero(fault.applies_to(wafers)), f"{fault.input}: {fault.trouble}")
+        excusable = "" if fault.trouble == "implausible_sensor" else fault.input
+        mark(np.flatnonzero(fault.applies_to(wafers)), f"{fault.input}: {fault.trouble}", excusable=excusable)
 
     found = pl.concat(marks).unique()
     for excuse in excuses:
-        is_excused = (
-            found["what"] == excuse.mark if excuse.is_whole else found["what"].str.starts_with(excuse.mark)
-        )
-        found = found.filter(~(is_excused.to_numpy() & excuse.rows[found["row"].to_numpy()]))
+        is_excused = (found["excusable"] == excuse.name).to_numpy() & excuse.rows[found["row"].to_numpy()]
+        found = found.filter(~is_excused)
     lists = found.sort("what").group_by("row").agg(mark=pl.struct("what", "size"))
     every_row = pl.DataFrame({"row": np.arange(len(wafers))})
     return every_row.join(lists, "row", how="left", maintain_order="left")["mark"].fill_null([])

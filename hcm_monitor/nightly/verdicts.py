@@ -10,6 +10,7 @@ from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
 from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.risks import risk_series
+from hcm_monitor.nightly.suspect_readings import suspicion_of
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
@@ -51,10 +52,11 @@ def judge(
 ) -> pl.DataFrame:
     """Adds errors, risks, the reasons that depend on specs, measurements and incidents, status and severity.
 
-    A faulty gauge's readings stay in the table, and count for no more than a call to measure again.
+    A faulty gauge's readings stay in the table, and count against a spec only if they are grossly out.
     """
     profile = calibration.profile
-    trusted = effects.trusted(table)
+    suspicion = suspicion_of(table, effects)
+    trusted = effects.trusted(table, but_for=suspicion.is_gross)
     corrected = effects.corrected(trusted)
     conditions = {}
     for name, target in targets.items():
@@ -64,25 +66,15 @@ def judge(
     conditions |= {
         Reason.SHIFTED.label(name): pl.Series(rows) for name, rows in effects.held(trusted).items()
     }
-    conditions |= _suspect_readings(table, effects)
+    for name, rows in suspicion.to_measure_again.items():
+        conditions[Reason.SUSPECT_READING.label(name)] = pl.Series(rows)
 
     errors = [MeasurementView(table, profile, name).error_series for name in targets]
     as_read = table.select(measured_columns(profile).values())
     table = _against_specs(trusted, calibration).with_columns(*as_read, *errors)
+    table = suspicion.with_risks(table, effects)
     table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(conditions)))
     return table.with_columns(status=_status(), severity=_severity(profile))
-
-
-def _suspect_readings(table: pl.DataFrame, effects: Effects) -> dict[str, pl.Series]:
-    """Those that are out of spec, as they were read or without the gauge's shift."""
-    conditions = {}
-    both = (table, effects.corrected(table))
-    for name, rows in effects.suspect(table).items():
-        as_read, corrected = (
-            MeasurementView(each, effects.profile, name).is_out_as_measured for each in both
-        )
-        conditions[Reason.SUSPECT_READING.label(name)] = pl.Series(rows & (as_read | corrected))
-    return conditions
 
 
 def _against_specs(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:

@@ -16,6 +16,7 @@ class News:
     conditions: dict[str, str]  # each under a key that stays the same for as long as it lasts
     actions: dict[str, str] = field(default_factory=dict)  # by lot
     background: list[str] = field(default_factory=list)  # goes with a message, and is no reason for one
+    ended: list[str] = field(default_factory=list)  # likewise
     report: Path | None = None
     has_run: bool = True  # or else nothing is known of the conditions that it lacks
 
@@ -23,17 +24,20 @@ class News:
 def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> News:
     conditions: dict[str, str] = {}
     background = []
+    ended = []
     if summary.outcome in ("failed", "empty"):
         conditions[summary.outcome] = summary.verdict
     for incident in summary.incidents:
-        if incident.state == "open" or incident.change == "new":
+        if incident.change == "ended":
+            ended.append(in_one_line(incident))
+        elif incident.state == "open" or incident.change == "new":
             key = [incident.id, incident.kind, incident.column, incident.value, str(incident.holds)]
             conditions[" ".join(key)] = in_one_line(incident)
         else:
             background.append(in_one_line(incident))
     for spot in summary.blind_spots:
         if spot.incident is None:
-            conditions[spot.text] = f"Blind spot: {spot.text}"
+            conditions[" ".join([spot.kind, *spot.subjects, *spot.values])] = f"Blind spot: {spot.text}"
     health = summary.health
     if health.findings:
         conditions[health.verdict] = " ".join([f"Model health: {health.verdict}.", *health.findings])
@@ -45,6 +49,7 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
         conditions=conditions,
         actions=dict(lots.select("lot", "action").iter_rows()) if lots.height else {},
         background=background,
+        ended=ended,
         report=report,
     )
 
@@ -52,7 +57,7 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
 def of_failure(cause: str) -> News:
     return News(
         line="",
-        verdict="The night failed: nothing was checked.",
+        verdict="The run failed, and gave no report.",
         conditions={cause: f"Error: {cause}"},
         has_run=False,
     )

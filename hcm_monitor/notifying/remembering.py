@@ -23,14 +23,16 @@ class Told:
     owed: list[str] = field(default_factory=list)  # lines that could not be delivered
 
     def new_in(self, news: News) -> list[str]:
-        lines = [text for key, text in news.conditions.items() if key not in self.conditions]
+        lines = [text for key, text in news.conditions.items() if _digest(key) not in self.conditions]
         known = set(self.held)
         to_hold = [lot for lot, action in news.actions.items() if action == "hold" and lot not in known]
-        return [f"To hold: {some(to_hold, _MOST_NAMED)}.", *lines] if to_hold else lines
+        let_go = [lot for lot, action in news.actions.items() if action != "hold" and lot in known]
+        lists = {"To hold": to_hold, "No longer held": let_go}
+        return [*(f"{title}: {some(lots, _MOST_NAMED)}." for title, lots in lists.items() if lots), *lines]
 
     def after(self, news: News, is_delivered: bool) -> "Told":
         """A condition that has passed is forgotten, so that it is news if it comes back."""
-        conditions = [*news.conditions, *([] if news.has_run else self.conditions)]
+        conditions = [*map(_digest, news.conditions), *([] if news.has_run else self.conditions)]
         held = [lot for lot in self.held if lot not in news.actions]
         held += [lot for lot, action in news.actions.items() if action == "hold"]
         owed = [*self.owed, *(f"{date.today()}: {line}" for line in self.new_in(news))]
@@ -44,11 +46,16 @@ class Told:
 
 @dataclass(frozen=True)
 class Memory:
+    line: str = ""  # its name, for a run that fails before it has read the profile
     by_address: dict[str, Told] = field(default_factory=dict)
 
 
 def key_of(url: str) -> str:
-    return hashlib.sha256(url.encode(errors="replace")).hexdigest()[:_KEY_DIGITS]
+    return _digest(url)[:_KEY_DIGITS]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def recall(path: Path) -> Memory:

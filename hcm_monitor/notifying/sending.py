@@ -30,7 +30,9 @@ class _Message:
 
 def tell(urls: Sequence[str], news: News, memory_file: Path) -> list[Delivery]:
     """Never raises for a delivery that fails."""
-    by_address = dict(recall(memory_file).by_address)
+    memory = recall(memory_file)
+    by_address = dict(memory.by_address)
+    news = replace(news, line=news.line or memory.line)
     deliveries = []
     for address, url in enumerate(dict.fromkeys(urls), start=1):
         told = by_address.get(key_of(url), Told())
@@ -44,7 +46,7 @@ def tell(urls: Sequence[str], news: News, memory_file: Path) -> list[Delivery]:
             deliveries.append(Delivery(address, "sent" if is_due else "nothing new"))
         by_address[key_of(url)] = told.after(news, is_delivered=not trouble)
     try:
-        remember(memory_file, Memory(by_address))
+        remember(memory_file, Memory(news.line, by_address))
     except OSError as error:
         trouble = (
             f"{memory_file} cannot be written ({error.strerror}), so the next run will not know of this."
@@ -58,6 +60,7 @@ def _message(news: News, told: Told) -> _Message:
     sections = {
         "": [news.verdict, *(line for line in new if line != news.verdict)],
         "Could not be delivered earlier:": told.owed,
+        "Ended:": news.ended,
         "Known already:": [*(line for line in news.conditions.values() if line not in new), *news.background],
         "The report:": [str(news.report.absolute())] if news.report else [],
     }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hcm_monitor.history.incident_records import Incident
-from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, line_to_copy
+from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, lines_to_copy
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.reporting.lots import FlaggedLot, LotLine
 
@@ -21,7 +21,7 @@ _KINDS = {
 @dataclass(frozen=True)
 class LotChip:
     lot: str
-    action: str | None  # if it is in this run
+    action: str | None  # if it is in this run, or held
     detail: int | None  # its number on the page
 
 
@@ -32,7 +32,7 @@ class IncidentCard:
     lots: list[LotChip]  # the newest first
     more_lots: int
     answer: str
-    command: str
+    commands: dict[str, str]
 
 
 def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]) -> list[IncidentCard]:
@@ -44,11 +44,12 @@ def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]
             incident=incident,
             title=_KINDS[incident.kind],
             lots=[
-                LotChip(lot, actions.get(lot), details.get(lot)) for lot in incident.lots[::-1][:_MOST_LOTS]
+                LotChip(lot, actions.get(lot, "hold" if incident.holds else None), details.get(lot))
+                for lot in incident.lots[::-1][:_MOST_LOTS]
             ],
             more_lots=len(incident.lots[_MOST_LOTS:]),
             answer=answer_in_words(incident.answer) if incident.answer else "",
-            command=line_to_copy(incident, summary.history) if summary.history else "",
+            commands=lines_to_copy(incident, summary.history) if summary.history else {},
         )
         for incident in summary.incidents[:MOST_CARDS]
     ]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
-from hcm_monitor.logs.names import matches
+from hcm_monitor.logs.column_roles import unit_of_input
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.display import rounded
 
@@ -46,11 +46,7 @@ def commonest_hints(by_wafer: list[list[Reading] | None], profile: Profile) -> l
             readings[reading["input"]].append(reading)
             votes[reading["input"]] += 1 / place
     commonest = sorted(votes, key=lambda name: -votes[name])
-    return [_hint(readings[name], _unit_of(name, profile)) for name in commonest[:_MOST_HINTS]]
-
-
-def _unit_of(name: str, profile: Profile) -> str:
-    return next((unit for pattern, unit in profile.units.items() if matches(pattern, name)), "")
+    return [_hint(readings[name], unit_of_input(profile, name)) for name in commonest[:_MOST_HINTS]]
 
 
 def _hint(readings: list[Reading], unit: str) -> InputHint:

@@ -11,6 +11,7 @@ from lines import IDS, TARGETS, quick_profile, run
 from nights import Fab
 
 import hcm_monitor
+from hcm_monitor.nightly.incidents import casebook
 from hcm_monitor.sample.events import Event, in_logs
 from hcm_monitor.sample.line import SITE_NAMES, simulate
 
@@ -210,7 +211,7 @@ def test_a_real_incident_goes_on_holding_passes_strict_and_is_left_out_of_traini
     told = run(*fab.words("a"), *words)
     assert told.exit_code == 5
     assert told.stdout.splitlines()[1].startswith(f"Continuing incident {incident.id}: On tool DSP-1")
-    command = shlex.split(re.search("fine or real: hcm-monitor (.*)", told.stdout)[1].replace("fine", "real"))
+    command = shlex.split(re.search("It is real: hcm-monitor (.*)", told.stdout)[1])
     assert run(*command).exit_code == 0
     fab.put("logs/2", day_of(1)[0].tail(250))
     assert run(*fab.words("b"), *words).exit_code == 0
@@ -297,6 +298,67 @@ def test_errors_that_have_grown_everywhere_are_the_models_and_no_incident(fab):
     for day in range(2):
         result = night(fab, day, alter=reversed_effect)
     assert (result.record.health.verdict, result.record.ongoing_shifts) == ("retrain", [])
+
+
+def test_an_answer_does_not_cover_what_the_wafers_do_afterwards(fab):
+    ack(fab, only(night(fab, 0, METER, late=True)), "fine")
+    (fab.root / "metrology/0.parquet").unlink()
+    result = night(fab, 1, METER, replace(EDGE, since=FIRST + timedelta(1)))
+    fault, meter = result.record.incidents
+    assert (fault.kind, fault.size, meter.state) == ("process_shift", pytest.approx(-0.7, abs=0.25), "fine")
+
+
+def test_wafers_that_move_with_an_input_as_the_model_does_not_expect_are_held(fab):
+    result = night(fab, 0, METER, replace(EDGE, since=FIRST))
+    assert (only(result).kind, len(to_hold(result))) == ("input_shift", 5)
+
+
+@pytest.mark.parametrize(("at", "size"), [("2026-03-03 00:00", -0.7), ("2026-03-06 11:00", -4)])
+def test_a_maintenance_excuses_no_late_shift_and_none_that_spoils_wafers(fab, at, size):
+    logs, results = day_of(0, replace(EDGE, size=size))
+    fab.put("logs/a", logs.head(250))
+    fab.score()
+    hcm_monitor.maintenance(history=fab.root / "history", where="tool=DSP-1", at=at)
+    fab.put("logs/b", logs.tail(250))
+    fab.put("metrology/b", results.tail(20))
+    assert only(fab.score()).state == "open"
+
+
+def test_a_faulty_gauge_still_condemns_a_gross_failure_and_hides_none(fab):
+    def spoilt(table):
+        readings = {"L00118": 60.0, "L00119": 60.0, "L00120": 60.0}
+        bow = pl.when(wafer_id="05").then(pl.col("lot_id").replace_strict(readings, default=None))
+        return table.with_columns(bow=pl.coalesce(bow, "bow"))
+
+    wafers = night(fab, 0, GAUGE, alter=spoilt).wafers().filter(measured_bow=60, measured_by_bow="G2")
+    assert wafers.height
+    assert wafers["risk"].min() == 1
+
+
+def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(fab, monkeypatch):
+    def misdated(table):
+        years = pl.col("lot_id").replace_strict({"L00113": "-1y", "L00117": "1y"}, default="0d")
+        return table.with_columns(pl.col("processed_at").dt.offset_by(years))
+
+    monkeypatch.setattr(casebook, "RECENT_RUNS", 1)
+    night(fab, -1)
+    first = night(fab, 0, replace(EDGE, since=FIRST), alter=misdated)
+    shift = first.record.incidents[0]
+    assert (shift.since, len(to_hold(first))) == (FIRST, 5)
+    for _ in range(2):
+        assert fab.score().record.ongoing_shifts[0].id == shift.id
+
+
+def test_an_accepted_shift_is_not_added_to_another_models_predictions(fab, past):
+    ack(fab, only(night(fab, 0, replace(EDGE, columns=("bow",), size=5))), "fine")
+    for name in ("logs", "metrology"):
+        (fab.root / name / "0.parquet").unlink()
+    fab.model = fab.root / "other"
+    hcm_monitor.train(past, profile=quick_profile(only=["bow"]), model=fab.model)
+    hcm_monitor.calibrate(model=fab.model)
+    result = night(fab, 1, late=True)
+    assert "The model was replaced" in only(result).text
+    assert result.wafers()["shift_bow"].abs().max() < 1
 
 
 @pytest.fixture(scope="module")

@@ -129,3 +129,8 @@ def test_a_wrong_url_or_a_missing_extra_never_loses_the_run(fab, bad_lot, monkey
     result = run(*fab.words("a"), "--json", "--notify", f"nonsense://{SECRET}")
     assert (result.exit_code, remedy in result.stderr, SECRET in result.output) == (0, True, False)
     assert json.loads(result.stdout)["deliveries"][0]["outcome"] == "failed"
+
+
+def test_a_second_url_without_its_option_is_not_shown(fab, webhook):
+    result = run(*fab.words("a"), "--notify", webhook.url, webhook.url + "2")
+    assert (result.exit_code, SECRET in result.output, webhook.got) == (2, False, [])

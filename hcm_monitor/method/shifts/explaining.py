@@ -7,18 +7,19 @@ import numpy as np
 
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.shifts.lenses import Lens
-from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps, step_of_size
+from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps, scatter_about, step_of_size
 
 _TO_OPEN = 11  # odds. Every night tests every scope again, so one test must be very strict.
 _TO_CHANGE = 8  # a shift that is known
 _TO_STAY = 3
 _RIVAL = 3  # odds, within which another scope explains as well
 _FEWEST_LOTS = 2
-_SETTLED_LOTS = 20  # a size is that of the first so many, so that a later change shows as one
+SETTLED_LOTS = 20  # a size is that of the first so many, so that a later change shows as one
 _FIRST_LOTS = 6
 _ALIKE = 0.6  # a cosine
 _GONE = 0.7  # of the least magnitude, and
 _MOSTLY_GONE = 0.2  # of the last one
+_USUAL_SCATTER = 2  # times the variance, at most
 _MOST_CHANGES = 12  # in one night
 
 
@@ -41,6 +42,8 @@ class Shift:
     is_pinned: bool = False  # to a cause that is known otherwise, so only its sizes are open
     is_answered: bool = False  # so its scope and start stay
     is_accepted: bool = False  # so any growth is another shift
+    # Given if its size must stay as it was accepted, unless it turns out to be some share of this.
+    harmless: Floats | None = None
 
     @property
     def since(self) -> float:
@@ -97,10 +100,11 @@ class _Explanation:
     def reconsider(self, number: int) -> None:
         """While the evidence is thin, or fits two scopes, tonight's may point elsewhere."""
         shift = self.shifts[number]
-        if shift.is_pinned and shift.levels[-1].lots < _FIRST_LOTS:
+        lots = shift.levels[-1].lots
+        if (shift.is_pinned and lots <= _FEWEST_LOTS) or (shift.harmless is not None and lots < _FIRST_LOTS):
             self.refit(number)
         first = shift.levels[0]
-        is_young = len(shift.levels) == 1 and (first.lots < _SETTLED_LOTS or bool(shift.rivals))
+        is_young = len(shift.levels) == 1 and (first.lots < SETTLED_LOTS or bool(shift.rivals))
         rows = self.cells.telling(self._rows(shift.scope, shift.since), shift.size)
         if not (shift.is_free and is_young) or shift.is_answered or self.cells.lots_in(rows) < first.lots:
             return
@@ -154,11 +158,13 @@ class _Explanation:
                 yield step_of_size(cells, shift.scope, Scope(rows), -shift.size)
 
     def _stands_out(self, step: Step, slight: list[Step], cells: Cells) -> bool:
-        """It is large, and is not just the worst part of a wider shift that is not."""
+        """It is large, and not just the worst part of a slight, wider shift, or of errors that have grown."""
         wider = [
             each for each in slight if each.scope != step.scope and np.isin(step.rows, each.rows).mean() > 0.5
         ]
         sizes = [step.size, *(step.size - each.size for each in wider)]
+        if step.odds < _TO_OPEN * scatter_about(step, cells, self.scopes[step.scope]) / _USUAL_SCATTER:
+            return False
         return all(cells.magnitude(step.rows, size, self.lens) >= 1 for size in sizes)
 
     def _opened(self, step: Step, steps: list[Step]) -> Shift:
@@ -170,7 +176,7 @@ class _Explanation:
             and np.isin(step.rows, each.rows).mean() > 0.5
             and self.cells.likeness(each.size, step.size) > _ALIKE
         ]
-        level = Level(step.since, step.size, min(self.cells.lots_in(step.rows), _SETTLED_LOTS - 1))
+        level = Level(step.since, step.size, min(self.cells.lots_in(step.rows), SETTLED_LOTS - 1))
         return Shift(scope=step.scope, levels=[level], rivals=list(dict.fromkeys(rivals)))
 
     def _owner(self, step: Step) -> int | None:
@@ -211,11 +217,18 @@ class _Explanation:
         levels = []
         for level, end in shift.spans():
             rows = cells.telling(self._rows(shift.scope, level.since, end), level.size * shift.is_free)
-            rows = cells.of_first_lots(rows, _SETTLED_LOTS)
-            if level.lots >= _SETTLED_LOTS or cells.lots_in(rows) < max(level.lots, 1):
+            rows = cells.of_first_lots(rows, SETTLED_LOTS)
+            if level.lots >= SETTLED_LOTS or cells.lots_in(rows) < max(level.lots, 1):
                 levels.append(level)
                 continue
             size = cells.size_of(rows, self.lens)
+            if shift.harmless is not None:
+                sizes = [level.size, cells.share_of(size, shift.harmless) * shift.harmless]
+                if cells.could_be_the_same(level.size, size, level.lots):
+                    sizes.append(size)
+                best = np.argmax([cells.odds(rows, each).sum() for each in sizes])
+                levels.append(Level(level.since, sizes[best], cells.lots_in(rows)))
+                continue
             odds = cells.odds(rows, size).sum()
             if shift.is_pinned and odds < _TO_CHANGE:
                 size = np.zeros_like(size)

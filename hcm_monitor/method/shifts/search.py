@@ -18,6 +18,9 @@ _WILD = 4  # standard deviations from the median, beyond which a cell has no say
 _WORTH_A_LOOK = 12  # squared standard errors
 _REACHES = (4, 16, 64, None)  # cells back: a long, slight shift must not hide a new one
 _MOST_LOOKED_AT = 32
+_LATEST_CELLS = 24
+_BY_CHANCE = 2  # standard errors
+MEDIAN_SQUARE = 0.455  # of a standard normal
 _UNEVEN = 0.1  # of a shift: how much it may differ from lot to lot
 
 
@@ -75,6 +78,18 @@ class Cells:
         misfit = (pull - squares) ** 2 / (squares + (2 * _UNEVEN * squares) ** 2).clip(1e-300) / 2
         at_best = (most + _USUAL_MISFIT - misfit).clip(most / 4, most)
         return np.asarray((pull - squares / 2).clip(-most, at_best))
+
+    def could_be_the_same(self, known: Floats, size: Floats, lots: int) -> bool:
+        """Whether a size that is known from so many lots may be off by that much."""
+        is_used = known != 0
+        weights = self.weights.sum(0) / (self.weights > 0).sum(0).clip(1)
+        by_chance = (np.sqrt(is_used.sum()) + _BY_CHANCE) ** 2
+        is_alike = not size[~is_used].any() and is_used.any()
+        return bool(is_alike and lots * weights @ (size - known) ** 2 < by_chance)
+
+    def share_of(self, size: Floats, whole: Floats) -> float:
+        weights = self.weights.mean(0)
+        return float(np.clip(weights * size @ whole / (weights @ whole**2 + 1e-300), 0, 1))
 
     def likeness(self, one: Floats, other: Floats) -> float:
         """The cosine between two sizes."""
@@ -145,6 +160,16 @@ def step_of_size(cells: Cells, number: int, scope: Scope, size: Floats) -> Step:
     start = starts[totals[starts].argmax()]
     agreeing = scope.rows[start:][odds[start:] > 0]
     return Step(number, float(cells.time[scope.rows[start]]), size, agreeing, totals[start] + scope.favour)
+
+
+def scatter_about(step: Step, cells: Cells, scope: Scope) -> float:
+    """The variance of the latest cells along a step, once it is taken out, over what it should be."""
+    explained = np.zeros_like(cells.values)
+    explained[cells.between(scope.rows, step.since)] = step.size
+    left = cells.less(explained)
+    rows = left.telling(np.arange(len(left.time)), step.size)[-_LATEST_CELLS:]
+    squares = ((left.weights * left.values)[rows] @ step.size) ** 2 / (left.weights[rows] @ step.size**2)
+    return float(np.median(squares) / MEDIAN_SQUARE)
 
 
 def _starts(cells: Cells, rows: Ints) -> Ints:

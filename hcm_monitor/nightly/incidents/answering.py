@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from hcm_monitor.history.answers import Said
 from hcm_monitor.history.incident_records import Answer, Case, IncidentState, Maintenance
 
-_SOON_AFTER = timedelta(days=7)  # where there was no good lot before a shift
+_SOON_AFTER = timedelta(days=2)
 
 
 def answered(case: Case, said: Said, now: datetime | None) -> Case:
@@ -24,13 +24,13 @@ def answered(case: Case, said: Said, now: datetime | None) -> Case:
 
 
 def _began_at(case: Case, maintenance: Maintenance) -> bool:
-    """Not one that began before it, which may be why the tool was serviced."""
+    """Not one that began before it, which may be why the tool was serviced, nor one that spoils wafers."""
     incident = case.incident
-    is_shift = incident.kind in ("process_shift", "input_shift", "gauge_shift")
-    if not is_shift or incident.since is None:
+    if incident.kind not in ("process_shift", "input_shift") or incident.since is None or case.has_bad_wafers:
         return False
     is_there = (incident.column, incident.value) == (maintenance.column, maintenance.value)
-    return is_there and (case.last_good or incident.since - _SOON_AFTER) <= maintenance.time <= incident.since
+    earliest = max(case.last_good or datetime.min, incident.since - _SOON_AFTER)
+    return is_there and earliest <= maintenance.time <= incident.since
 
 
 def _as_answer(maintenance: Maintenance, case: Case) -> Answer:

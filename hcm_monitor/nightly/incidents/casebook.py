@@ -11,11 +11,15 @@ from hcm_monitor.history.incident_records import Case, Incident, IncidentKind, S
 from hcm_monitor.history.runs import RECENT_RUNS
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly.incidents.answering import answered
+from hcm_monitor.nightly.incidents.carrying import ended
 from hcm_monitor.nightly.incidents.of_inputs import effect_on_predictions, input_signal
 from hcm_monitor.nightly.incidents.of_results import result_signal
+from hcm_monitor.nightly.incidents.offsets import shifted_measurements, with_figures
+from hcm_monitor.nightly.incidents.reach import Reach
 from hcm_monitor.nightly.incidents.signals import Signal, on_course
 from hcm_monitor.nightly.incidents.stays import Where, context_keys, is_at
 from hcm_monitor.nightly.incidents.telling import Teller
+from hcm_monitor.table.views import MeasurementView
 
 _KEPT_RUNS = 90  # after its end, for which a case still holds its lots when a late result brings them back
 _MOST_NEW_VALUES = 5  # of one column that are each an incident; further ones share one
@@ -35,11 +39,7 @@ class Casebook:
     run: int
     stays: pl.DataFrame  # of the recent runs and this one, oldest first
     evidence: pl.DataFrame  # the measured wafers among them
-
-    @property
-    def now(self) -> datetime | None:
-        """The end of the last stay but one, which one wrong date cannot move."""
-        return self.stays["last"].tail(2)[0] if self.stays.height else None
+    now: datetime | None = None  # the line's clock
 
     def updated(self, cases: list[Case]) -> list[Case]:
         cases = [case for case in cases if self.run - (case.ended_run or self.run) <= _KEPT_RUNS]
@@ -59,13 +59,14 @@ class Casebook:
 
     def _is_live(self, case: Case) -> bool:
         """Whether it is a shift or a new context, and may still have cells."""
-        return case.gap is None and self.run - (case.ended_run or self.run) <= RECENT_RUNS
+        is_closed = case.is_over and not case.in_results
+        return case.gap is None and not is_closed and self.run - (case.ended_run or self.run) <= RECENT_RUNS
 
     def _opened(self, kind: IncidentKind, cases: list[Case], where: Where, since: datetime) -> Case:
         incident = Incident(
             id=new_id(self.run, cases), kind=kind, column=where.column, value=where.value, since=since
         )
-        return Case(incident=incident, last_run=self.run)
+        return Case(incident=incident, last_run=self.run, model=self.saved.id)
 
     def _new_values(self, column: str) -> pl.DataFrame:
         """The stays with a value that training lacks. A missing one is a gap in the data."""
@@ -142,40 +143,50 @@ class Casebook:
     def _with_lots(self, case: Case, results: Signal | None) -> Case:
         """And with its end, if the search found one, or if nothing has shown it for long."""
         incident = case.incident
-        stays = self._stays_of(case, results)
         if incident.since == incident.until:
-            return replace(case, incident=replace(incident, lots=[]), ended_run=case.ended_run or self.run)
+            return ended(replace(case, incident=replace(incident, lots=[])), self.run)
+        stays = self._stays_of(case, results)
         on_record = set(self.stays["lot"])
-        lots = [
-            *(lot for lot in incident.lots if lot not in on_record),
-            *stays["lot"].unique(maintain_order=True),
-        ]
-        last_run = self.run if set(lots) - set(incident.lots) else case.last_run
-        last_wafer = stays.select(pl.col("last").max()).item() or case.last_wafer
-        is_learned = incident.kind == "new_context" and stays.is_empty()
-        is_over = incident.until is not None or is_learned or self.run - last_run > RECENT_RUNS
-        until = incident.until or (self.now if is_over else None)
-        return replace(
+        earlier = [lot for lot in incident.lots if lot not in on_record]
+        lots = list(dict.fromkeys([*earlier, *stays["lot"]]))
+        has_idled = self.stays.filter(run=self.run).is_empty()  # a run with no wafers does not count
+        case = replace(
             case,
-            incident=replace(incident, lots=list(dict.fromkeys(lots)), until=until),
-            last_run=last_run,
-            last_wafer=last_wafer,
-            ended_run=case.ended_run or (self.run if is_over else None),
+            incident=replace(incident, lots=lots),
+            last_run=self.run if set(lots) - set(incident.lots) else case.last_run + has_idled,
+            last_wafer=stays.select(pl.col("last").max()).item() or case.last_wafer,
         )
+        case = replace(case, has_bad_wafers=case.has_bad_wafers or self._has_bad_wafers(case))
+        is_learned = incident.kind == "new_context" and stays.is_empty() and not has_idled
+        is_over = incident.until is not None or is_learned or self.run - case.last_run > RECENT_RUNS
+        return ended(case, self.run) if is_over else case
+
+    def _has_bad_wafers(self, case: Case) -> bool:
+        """Only a maintenance asks, and then this is why a shift is not accepted."""
+        profile = self.calibration.profile
+        if not self.said.maintenance:
+            return False
+        wafers = self.evidence.filter(Reach(case, self.evidence, profile).shifted)
+        stretches = [*case.in_results, Stretch(datetime.min, case.in_predictions)]
+        names = [
+            name
+            for source in shifted_measurements(stretches, profile)
+            for name in with_figures(source, profile)
+        ]
+        return any(MeasurementView(wafers, profile, name).is_out_as_measured.any() for name in names)
 
     def _stays_of(self, case: Case, results: Signal | None) -> pl.DataFrame:
         incident = case.incident
         time = pl.col("time")
-        stays = self.stays
         has_begun = time >= incident.since
+        has_not_ended = time < (incident.until or datetime.max)
+        is_there = is_at(Where(incident.column, incident.value), self.calibration.profile)
+        if incident.kind == "gauge_shift":  # a lot that is measured again stays among them
+            read = results.ids.filter(is_there)["lot"].to_list() if results else []
+            return self.stays.filter(pl.col("lot").is_in([*incident.lots, *read]), has_begun, has_not_ended)
+        if incident.kind == "new_context":
+            new = self._new_values(incident.column).filter(has_begun, has_not_ended)
+            return new.filter(is_there) if incident.value else new
         if incident.kind == "process_shift":
             has_begun = time > (case.last_good or datetime.min)
-        elif incident.kind == "new_context":
-            stays = self._new_values(incident.column)
-        elif incident.kind == "gauge_shift":
-            cells = results.ids if results else stays.clear().with_columns(gauge=pl.lit(""))
-            stays = cells.with_columns(last=time)
-        where = Where(incident.column, incident.value) if incident.value else Where()
-        return stays.filter(
-            is_at(where, self.calibration.profile), has_begun, time < (incident.until or datetime.max)
-        )
+        return self.stays.filter(is_there, has_begun, has_not_ended)

@@ -15,7 +15,7 @@ from hcm_monitor.profile import Profile
 _NOT_GAPS: set[BlindKind] = {"implausible_sensor", "training_wafers", "misplaced_run", "no_new_wafers"}
 _OF_WAFERS: set[BlindKind] = {"blank_sensor", "frozen_sensor", "absent_column"}
 _COMES_BACK_WITHIN = 7  # runs, as the same incident
-_ACTION = "Mend the data. If the gap is meant, answer that it is fine."
+_ACTION = "Find out why these data are missing. If that is meant, answer that it is fine."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,8 +60,9 @@ def answer_in_words(answer: Answer) -> str:
     return f"{what} by {answer.by} on {answer.at:%Y-%m-%d %H:%M} UTC{lapse}{why}"
 
 
-def line_to_copy(incident: Incident, history: str) -> str:
-    """The command that answers it, or answers it otherwise."""
-    is_fine = incident.answer is not None and incident.state == "fine"
-    words = ["hcm-monitor", "ack", incident.id, "--history", history, "--as", "real" if is_fine else "fine"]
-    return f"{shlex.join(words)} --note 'why'"
+def lines_to_copy(incident: Incident, history: str) -> dict[str, str]:
+    """The commands that would change its state, each under what it says."""
+    given = incident.answer.judgement if incident.answer and incident.state != "open" else None
+    start = ["hcm-monitor", "ack", incident.id, "--history", history, "--as"]
+    says = {"real": "It is real", "fine": "It is fine"}
+    return {says[each]: shlex.join([*start, each, "--note", ""]) for each in says if each != given}

@@ -13,6 +13,7 @@ from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly.blind_spots.spot import BlindSpot
 from hcm_monitor.nightly.incidents.answering import answered
+from hcm_monitor.nightly.incidents.carrying import carried_over
 from hcm_monitor.nightly.incidents.casebook import Casebook
 from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.incidents.gaps import GapBook
@@ -32,11 +33,10 @@ class Inquiry:
     @classmethod
     def begin(cls, saved: SavedModel, calibration: Calibration, history: History | None) -> Self:
         """With last night's cases, and what people have said since."""
-        cases = (
-            [answered(case, history.said, history.state.clock) for case in history.state.cases]
-            if history
-            else []
-        )
+        if history is None:
+            return cls(saved=saved, calibration=calibration, history=None, cases=[])
+        cases = [answered(case, history.said, history.state.clock) for case in history.state.cases]
+        cases = [carried_over(case, saved.id, calibration.profile, history.next_run) for case in cases]
         return cls(saved=saved, calibration=calibration, history=history, cases=cases)
 
     @property
@@ -55,7 +55,7 @@ class Inquiry:
     def _last_nights(self) -> dict[str, Case]:
         return {case.incident.id: case for case in self.history.state.cases} if self.history else {}
 
-    def with_shifts(self, stays: pl.DataFrame, evidence: pl.DataFrame) -> Self:
+    def with_shifts(self, stays: pl.DataFrame, evidence: pl.DataFrame, now: datetime | None) -> Self:
         """`stays` are tonight's, and `evidence` is all that the tracker has."""
         if self.history:
             stays = pl.concat([self.history.recent("stays", stay_schema(self.saved.model)).collect(), stays])
@@ -65,6 +65,7 @@ class Inquiry:
             calibration=self.calibration,
             said=self._said,
             run=self.run,
+            now=now,
             stays=stays.unique(key, keep="last").sort(key),
             evidence=evidence.filter(FRESH),
         )
@@ -78,9 +79,8 @@ class Inquiry:
             return self, spots
         book = GapBook(profile=self.calibration.profile, run=self.run, stays=stays, now=now)
         cases, spots = book.updated(self.cases, spots)
-        return replace(
-            self, cases=[answered(case, self._said, now) if case.gap else case for case in cases]
-        ), spots
+        cases = [answered(case, self._said, now) if case.gap else case for case in cases]
+        return replace(self, cases=cases), spots
 
     def lots_to_judge_again(self) -> pl.Series:
         """Those that an incident has taken hold of or let go, or whose readings it now doubts or trusts."""
@@ -118,5 +118,5 @@ def _grip(case: Case | None) -> set[tuple[str, str]]:
         return set()
     incident = case.incident
     if incident.kind == "gauge_shift":
-        return {(lot, f"{incident.value} {case.is_fine}") for lot in incident.lots}
-    return {(lot, incident.subject) for lot in incident.lots if incident.holds}
+        return {(lot, f"{incident.value} {case.was_accepted}") for lot in incident.lots}
+    return {(lot, case.holds_for) for lot in incident.lots if incident.holds}

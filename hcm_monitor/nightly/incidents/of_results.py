@@ -24,7 +24,7 @@ _MOST_PAST = 10_000  # wafers of training
 _WILDEST = 5  # typical sigmas, that one of them counts for
 _LAGS = (1, 2, 3)  # lots
 _LEAST_LOT_SHARE = 0.03  # of the variance; a few lots may have shown none
-_IN_NEW_CONTEXT = 6  # times the variance: the network errs more there than it knows
+_IN_NEW_CONTEXT = 4  # times the variance: the network errs more there than it knows
 _LOT_SHARE = 0.5  # where no lot had two measured wafers
 
 
@@ -114,10 +114,9 @@ def _with_time_of_stay(evidence: pl.DataFrame, stays: pl.DataFrame, profile: Pro
     key = ["lot", *keys.values()]
     wafers = evidence.select("lot", *context, "time").with_row_index()
     pairs = wafers.join(stays.select(*key, began="time"), key, nulls_equal=True)
-    pairs = pairs.filter((pl.col("began") <= pl.col("time")).fill_null(True))
-    wafers = wafers.join(
-        pairs.group_by("index").agg(pl.col("began").max()), "index", "left", maintain_order="left"
-    )
+    has_begun = (pl.col("began") <= pl.col("time")).fill_null(True)
+    began = pl.coalesce(pl.col("began").filter(has_begun).max(), pl.col("began").min())  # a date may be wrong
+    wafers = wafers.join(pairs.group_by("index").agg(began), "index", "left", maintain_order="left")
     return wafers.select(*key, time=pl.coalesce("began", pl.col("time").min().over(key)))
 
 

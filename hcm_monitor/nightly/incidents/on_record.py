@@ -9,11 +9,10 @@ import polars as pl
 from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.history.runs import History
 from hcm_monitor.nightly.incidents.answering import answered
+from hcm_monitor.nightly.incidents.next_steps import when_accepted
 from hcm_monitor.nightly.incidents.stays import context_keys
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import gauge_column
-
-_AFTER_ANSWER = "None: it is accepted, and flags no lot from the next run on."
 
 
 def incidents_in(history: History, with_ended: bool) -> list[Incident]:
@@ -23,7 +22,7 @@ def incidents_in(history: History, with_ended: bool) -> list[Incident]:
     for case in cases:
         incident = answered(case, history.said, history.state.clock).incident
         if incident.state == "fine" and case.incident.state != "fine":
-            incident = replace(incident, action=_AFTER_ANSWER)
+            incident = replace(incident, action=when_accepted(case))
         is_new = incident.id.startswith(f"I{history.next_run - 1}-")
         incidents.append(
             replace(incident, change="ended" if case.is_over else "new" if is_new else "continuing")
@@ -44,6 +43,11 @@ def unfit_to_learn_from(history: History) -> set[str]:
 def _profile(history: History) -> Profile | None:
     calibration = history.calibration(max(history.runs)) if history.runs else None
     return calibration.profile if calibration else None
+
+
+def has_times(history: History) -> bool:
+    profile = _profile(history)
+    return profile is not None and profile.columns.time is not None
 
 
 def time_zone_of(history: History) -> ZoneInfo | None:

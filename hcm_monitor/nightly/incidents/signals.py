@@ -11,7 +11,7 @@ from hcm_monitor.history.incident_records import Case, Stretch
 from hcm_monitor.method import Floats
 from hcm_monitor.method.shifts.explaining import Level, Shift, explain
 from hcm_monitor.method.shifts.lenses import Lens
-from hcm_monitor.method.shifts.search import Cells, Scope
+from hcm_monitor.method.shifts.search import MEDIAN_SQUARE, Cells, Scope
 from hcm_monitor.nightly.incidents.stays import Where, context_keys, is_at
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import lot_codes
@@ -24,7 +24,6 @@ _LINE_FAVOUR = -0.5
 _GAUGE_FAVOUR = -1.5
 _FEWEST_PAIRS = 10
 _LATEST_PAIRS = 40
-_MEDIAN_SQUARE = 0.455  # of a standard normal
 _BY_CHANCE = 1.4  # a variance from so few pairs may be this much too high
 
 
@@ -89,7 +88,7 @@ class Signal:
         pairs = self.ids.with_row_index().select(row, earlier=row.shift().over(way)).drop_nulls()
         later, earlier = pairs.cast(pl.Int64).to_numpy().T
         squares = (self.values[later] - self.values[earlier]) ** 2
-        squares /= _MEDIAN_SQUARE * _BY_CHANCE * (self.variances[later] + self.variances[earlier])
+        squares /= MEDIAN_SQUARE * _BY_CHANCE * (self.variances[later] + self.variances[earlier])
         growth = np.ones(self.values.shape[1])
         for some in (squares, squares[-_LATEST_PAIRS:]):
             is_enough = np.isfinite(some).sum(0) >= _FEWEST_PAIRS
@@ -103,8 +102,12 @@ class Signal:
         incident = case.incident
         levels = []
         for stretch in stretches:
-            sizes = np.array([stretch.sizes.get(name, 0.0) for name in self.names])
-            levels.append(Level(_as_number(stretch.since), self.to_features(sizes), stretch.lots))
+            levels.append(Level(_as_number(stretch.since), self._features(stretch.sizes), stretch.lots))
+        # An answer covers the effect that was known; or that the wafers did not follow a faulty sensor.
+        is_covered = (
+            incident.answer is not None and incident.state == "fine" and not incident.answer.is_maintenance
+        )
+        is_fixed = is_covered and stretches is case.in_results
         rivals = [Where(*rival) for rival in case.rivals]
         return Shift(
             scope=places.index(Where(incident.column, incident.value)),
@@ -114,7 +117,11 @@ class Signal:
             is_pinned=incident.kind not in own_kinds,
             is_answered=incident.answer is not None and not incident.answer.is_maintenance,
             is_accepted=incident.state == "fine",
+            harmless=-self._features(case.in_predictions) if is_fixed else None,
         )
+
+    def _features(self, sizes: dict[str, float]) -> Floats:
+        return self.to_features(np.array([sizes.get(name, 0.0) for name in self.names]))
 
     def _course(self, shift: Shift, places: list[Where]) -> Course:
         stretches = []

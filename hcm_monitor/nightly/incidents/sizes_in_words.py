@@ -29,8 +29,12 @@ class Move:
     where: str  # on the wafer, with a space before it; empty for all over
 
     def in_words(self, verb: str) -> str:
-        side = "high" if self.size > 0 else "low"
-        return f"{self.name} {verb} {amount(float(f'{abs(self.size):.2g}'), self.unit)} {side}{self.where}"
+        return f"{self.name} {verb} {off_by(self.size, self.unit)}{self.where}"
+
+
+def off_by(size: float, unit: str) -> str:
+    rounded = float(f"{abs(size):.2g}")
+    return f"{amount(rounded, unit)} {'high' if size > 0 else 'low'}"
 
 
 def moves_of(sizes: dict[str, float], calibration: Calibration) -> list[Move]:
@@ -60,7 +64,7 @@ def _size_and_place(by_site: Floats, measurement: Measurement) -> tuple[float, s
     }
     best = max(explained, key=lambda where: explained[where] * worth[where])
     if explained[best] < _MOST_OF_IT * np.square(by_site).sum():
-        return float(by_site[worst]), f" at {measurement.columns[worst]}, the worst of its sites"
+        return float(by_site[worst]), f" at its worst site ({measurement.columns[worst]})"
     return float(by_site[parts[best]].mean()), best
 
 

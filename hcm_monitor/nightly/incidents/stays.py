@@ -1,7 +1,7 @@
 """A stay is the wafers of one lot that came on one night with one context. Incidents are made of stays."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
@@ -11,6 +11,7 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
 
 MOST_STAYS = 2000  # the latest, in which shifts are looked for
+WRONG_DATE = timedelta(days=300)  # from where it should be
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,18 @@ def stays_in(wafers: Wafers, model: Model) -> pl.DataFrame:
     return table.with_columns(run=0).select(stay_schema(model).names()).cast(stay_schema(model))
 
 
-def timed(stays: pl.DataFrame, run: int, otherwise: datetime) -> pl.DataFrame:
-    """Tonight's, as they are stored. One with no time takes the newest that there is."""
-    newest = pl.col("time").max().fill_null(otherwise)
-    return stays.with_columns(pl.col("time", "last").fill_null(newest), run=pl.lit(run, pl.Int64))
+def timed(stays: pl.DataFrame, run: int, before: datetime | None, now: datetime) -> pl.DataFrame:
+    """Tonight's, as they are stored. One with no time, or a wrong one, takes the line's clock.
+
+    `before` is that clock on the night before, and `now` tonight.
+    """
+    time = pl.col("time")
+    is_wrong = (time - now > WRONG_DATE) | (pl.lit(before, pl.Datetime("us")) - time > WRONG_DATE).fill_null(
+        False
+    )
+    start = pl.when(~is_wrong).then(time).fill_null(now)
+    last = pl.when(~is_wrong & (pl.col("last") - now <= WRONG_DATE)).then("last").otherwise(start)
+    return stays.with_columns(time=start, last=last, run=pl.lit(run, pl.Int64))
 
 
 def as_wafers(stays: pl.DataFrame, model: Model) -> Wafers:
