@@ -16,7 +16,7 @@ import polars as pl
 import sets
 from peers import PEERS, holdout, rms
 from tables import markdown
-from uncertainty_metrics import aurc, calibration_error
+from uncertainty_metrics import calibration_error
 
 import hcm_monitor
 from hcm_monitor.method import metrics
@@ -84,7 +84,7 @@ def figures(result, y):
     error = rms(miss)
     return {
         "RMSE": np.sqrt(np.mean(miss**2)),
-        "AURC": aurc(u, error),
+        "AURC": metrics.aurc(u, error),
         "Spearman": metrics.spearman(u, error),
         "Pearson": metrics.pearson(u, error),
         "top 10%": metrics.error_caught(u, error, 0.1),

@@ -1,4 +1,4 @@
-"""Two simulated lines for `incidents.py`, and the events that befall them."""
+"""Two simulated lines for `incidents.py` and `retraining.py`, and the events that befall them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ START = datetime(2026, 3, 1)
 
 @dataclass(frozen=True)
 class Plant:
-    """`run` gives the true sensors and geometry for so many days, a seed, and shifts in the settings."""
+    """`run` gives the true sensors and geometry for so many days, a seed, and shifts in the settings.
+
+    Beside each site S it has `best_S`, the best prediction that the logs allow.
+    """
 
     run: Callable
     profile: dict
@@ -61,7 +64,7 @@ class Plant:
         place = table.with_columns(turn=turn).select(pl.col("turn").rank().over("lot_id")).to_series()
         is_lot_measured = pl.Series(rng.random(lot.max() + 1)[lot] < self.lots_measured)
         is_measured = (place <= self.wafers_measured) & is_lot_measured
-        seen = in_logs(table, events)
+        seen = in_logs(table, events).drop("^best_.*$")
         truth = in_truth(table, events).with_columns(gauge=pl.when(is_measured).then("gauge"))
         return seen.drop(*self.sites, "gauge"), seen.filter(is_measured), truth
 
@@ -73,6 +76,7 @@ def _polishing(days, seed, settings):
     table = found.logs.with_columns(pl.col("^dsp_.*$").replace(-999, None))
     return table.with_columns(
         *found.truth.select(*line.SITE_NAMES, "bow", "warp"),
+        *found.truth.select(f"best_{site}" for site in POLISHING.sites),
         saw=rng.choice(POLISHING.values["saw"], lots).repeat(line.SLOTS),
         gauge=rng.choice(POLISHING.values["gauge"], lots).repeat(line.SLOTS),
     )
@@ -138,7 +142,8 @@ def _etching(days, seed, settings):
     luck = 0.35 * _wandering(rng, lots, 1, 30)[:, 0] + 0.35 * rng.normal(size=lots)
     luck += (rng.random(lots) < 0.01) * rng.normal(0, 4, lots)
     noise = 0.4 * rng.standard_t(4, (len(lot), 1)) + 0.4 * rng.standard_t(4, (len(lot), 9))
-    depth = 200 + (level + luck[lot])[:, None] + np.outer(0.8 * x[:, 5], bowl) + noise
+    best = 200 + level[:, None] + np.outer(0.8 * x[:, 5], bowl)
+    depth = best + luck[lot, None] + noise
     slot = np.tile(np.arange(12), lots)
     ids = {
         "lot_id": [f"E{number:05}" for number in lot],
@@ -147,7 +152,8 @@ def _etching(days, seed, settings):
     }
     ways = {"tool": chamber, "product": product, "gauge": gauge}
     ids |= {name: np.array(ETCHING.values[name])[codes[lot]] for name, codes in ways.items()}
-    return pl.DataFrame(ids | dict(zip([*_ETCH_SENSORS, *_ETCH_SITES], np.hstack([x, depth]).T, strict=True)))
+    names = [*_ETCH_SENSORS, *_ETCH_SITES, *(f"best_{site}" for site in _ETCH_SITES)]
+    return pl.DataFrame(ids | dict(zip(names, np.hstack([x, depth, best]).T, strict=True)))
 
 
 ETCHING = Plant(

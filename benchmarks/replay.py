@@ -13,9 +13,9 @@ import numpy as np
 import polars as pl
 from replay_peers import Stream, replay_peers
 from tables import markdown
-from uncertainty_metrics import aurc
 
 import hcm_monitor
+from hcm_monitor.method.metrics import aurc
 from hcm_monitor.table.reasons import is_doubted
 
 DELAYS = {"same night": 0, "next night": 1}

@@ -11,6 +11,14 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 if TYPE_CHECKING:
     from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
+    from hcm_monitor.api.replacing import (
+        CompareResult,
+        RetrainResult,
+        RollbackResult,
+        compare,
+        retrain,
+        rollback,
+    )
     from hcm_monitor.api.responding import ack, incidents, maintenance
     from hcm_monitor.api.scoring import ScoreResult, report, score
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
@@ -19,10 +27,13 @@ __version__ = "0.1.0"
 __all__ = [
     "BacktestResult",
     "CalibrateResult",
+    "CompareResult",
     "DemoResult",
     "HcmError",
     "InitResult",
     "NoWafersError",
+    "RetrainResult",
+    "RollbackResult",
     "ScoreResult",
     "TrainResult",
     "UsageError",
@@ -30,11 +41,14 @@ __all__ = [
     "ack",
     "backtest",
     "calibrate",
+    "compare",
     "demo",
     "incidents",
     "init",
     "maintenance",
     "report",
+    "retrain",
+    "rollback",
     "score",
     "train",
     "validate",
@@ -44,7 +58,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
-        for part in ("scoring", "responding", "learning", "onboarding", "trials"):
+        for part in ("scoring", "responding", "learning", "onboarding", "replacing", "trials"):
             module = import_module(f"hcm_monitor.api.{part}")
             if hasattr(module, name):
                 return getattr(module, name)

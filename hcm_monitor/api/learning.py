@@ -1,12 +1,14 @@
 """The verbs that make a model: `train` and `calibrate`."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 
 from hcm_monitor.api import PathLike
+from hcm_monitor.api.stating import time_in_logs
 from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table
 from hcm_monitor.calibration.record import Calibration, save_calibration
@@ -14,15 +16,18 @@ from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.runs import read_history
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
+from hcm_monitor.logs.names import some
 from hcm_monitor.model.facts import WildValue, left_out_in_words
 from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.model.saved import SavedModel, load_model
 from hcm_monitor.nightly.incidents.on_record import unfit_to_learn_from
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
+from hcm_monitor.replay.retraining.promoting import unchanged
 from hcm_monitor.reporting import write_card
 from hcm_monitor.storage.folders import check_replaceable, staged
 from hcm_monitor.table.quality import Quality
+from hcm_monitor.training.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,9 @@ def train(
     profile: ProfileSource,
     model: PathLike,
     metrology: Sources | None = None,
+    since: str | datetime | None = None,
+    until: str | datetime | None = None,
+    exclude_lots: Sequence[str] = (),
     history: PathLike | None = None,
     device: str = "auto",
     seed: int | None = None,
@@ -67,19 +75,47 @@ def train(
     With a `history`, the lots of real incidents and those that a faulty gauge read are left out.
     """
     settings = load_profile(profile)
-    if device not in ("auto", "cpu", "cuda"):
-        raise UsageError(f"There is no device {device!r}.", "Use auto, cpu or cuda.")
+    check_device(device)
     if seed is not None:
         plain = settings.model_dump()
         plain["training"]["seed"] = seed
         settings = load_profile(plain)
     check_replaceable(Path(model), "model", overwrite)
-    unfit = _unfit(history)
+    first = time_in_logs(since, "--since", settings)
+    selection = Selection(
+        since=dict.fromkeys(settings.measurements, first) if first else {},
+        until=time_in_logs(until, "--until", settings),
+        excluded_lots=[exclude_lots] if isinstance(exclude_lots, str) else exclude_lots,
+        unfit_lots=_unfit(history) or (),
+    )
     with (
         connect(scheduler) as runner,
         open_logs(logs, settings, metrology=metrology, runner=runner, progress=progress) as read,
     ):
-        return train_on(read, Path(model), device=device, overwrite=overwrite, progress=progress, unfit=unfit)
+        noted = _with_lots_left_out(read, selection)
+        return train_on(
+            noted, Path(model), device=device, overwrite=overwrite, progress=progress, selection=selection
+        )
+
+
+def check_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"There is no device {device!r}.", "Use auto, cpu or cuda.")
+
+
+def _with_lots_left_out(logs: Logs, selection: Selection) -> Logs:
+    """Names them in the notes. A misspelt one would be learned from, so it is refused."""
+    if not logs.parts or not (selection.excluded_lots or selection.unfit_lots):
+        return logs
+    lots = {lot for part in logs.parts for lot in part.load().ids["lot"].unique()}
+    if unknown := sorted(set(selection.excluded_lots) - lots):
+        raise UsageError(f"The logs have no lot {unknown[0]!r}.", "Check the spelling after --exclude-lot.")
+    notes = list(logs.account.notes)
+    if selection.excluded_lots:
+        notes.append(f"Lots left out by --exclude-lot: {some(sorted(selection.excluded_lots))}.")
+    if unfit := sorted(lots & set(selection.unfit_lots)):
+        notes.append(left_out_in_words(unfit))
+    return replace(logs, account=replace(logs.account, notes=notes))
 
 
 def _unfit(history: PathLike | None) -> set[str]:
@@ -93,14 +129,14 @@ def train_on(
     device: str,
     overwrite: bool,
     progress: Progress | None,
-    unfit: Collection[str] = (),
+    selection: Selection,
 ) -> TrainResult:
     if not logs.parts:
         raise NoWafersError(" ".join(["The logs hold no wafers.", *logs.account.notes]), "Check the paths.")
     from hcm_monitor.training.job import train_into  # torch takes seconds to import
 
     with staged(folder, "model", overwrite) as draft:
-        saved = train_into(draft, logs, device, progress, unfit)
+        saved = train_into(draft, logs, device, progress, selection)
         card = write_card(saved, None)
     facts = saved.training
     return TrainResult(
@@ -158,8 +194,9 @@ def calibrate(
         source="training" if logs is None else "logs",
         weights_hash=saved.weights_hash,
     )
-    save_calibration(saved, calibration)
-    return CalibrateResult(saved.folder, write_card(saved, calibration), calibration)
+    with unchanged(Path(model), saved) as saved:
+        save_calibration(saved, calibration)
+        return CalibrateResult(saved.folder, write_card(saved, calibration), calibration)
 
 
 def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Account) -> pl.DataFrame:

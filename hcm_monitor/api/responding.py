@@ -1,12 +1,12 @@
 """The verbs by which people see and answer incidents: `incidents`, `ack` and `maintenance`."""
 
-import getpass
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import get_args
 
 from hcm_monitor.api import PathLike
+from hcm_monitor.api.stating import login, storable, time_of
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.answers import Said, add_said
 from hcm_monitor.history.incident_records import Answer, Incident, Judgement, Maintenance
@@ -53,7 +53,7 @@ def ack(
     case = cases[fold(id.strip())]
     if until is not None:
         _require_times(record, "--until")
-    lapse = None if until is None else _time_of(until, "--until", record)
+    lapse = None if until is None else time_of(until, "--until", time_zone_of(record))
     now = record.state.clock
     if lapse and now and lapse <= now:
         raise UsageError(
@@ -62,9 +62,9 @@ def ack(
     answer = Answer(
         incident=case.incident.id,
         judgement=as_,
-        by=by or _user(),
+        by=by or login(),
         at=datetime.now(UTC),
-        note=_text(note),
+        note=storable(note),
         until=lapse,
     )
     add_said(record.folder, answer)
@@ -87,10 +87,10 @@ def maintenance(
     serviced = Maintenance(
         column=column,
         value=value,
-        time=_now_on_line(record) if at is None else _time_of(at, "--at", record),
-        by=by or _user(),
+        time=_now_on_line(record) if at is None else time_of(at, "--at", time_zone_of(record)),
+        by=by or login(),
         at=datetime.now(UTC),
-        note=_text(note),
+        note=storable(note),
     )
     add_said(record.folder, serviced)
     return serviced
@@ -112,28 +112,7 @@ def _one_of(name: str, choices: Iterable[str], what: str) -> str:
     return alike[0]
 
 
-def _time_of(given: str | datetime, option: str, history: History) -> datetime:
-    """On the line's clock, as the logs' times are read."""
-    try:
-        time = given if isinstance(given, datetime) else datetime.fromisoformat(given.strip())
-    except ValueError:
-        raise UsageError(f"{option} {given!r} is not a time.", "Write it like '2026-03-13 14:00'.") from None
-    return time.astimezone(time_zone_of(history) or UTC).replace(tzinfo=None) if time.tzinfo else time
-
-
 def _now_on_line(history: History) -> datetime:
     now = datetime.now(time_zone_of(history)).replace(tzinfo=None)
     newest = newest_time(history)
     return now if newest is None or abs(now - newest) <= _LIVE_WITHIN else newest + timedelta(seconds=1)
-
-
-def _user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"
-
-
-def _text(note: str) -> str:
-    """A terminal in another encoding gives characters that no file can hold."""
-    return note.encode(errors="replace").decode()

@@ -7,11 +7,10 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.calibration.record import load_calibration
+from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.logs import Progress, Sources
-from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.choosing import Budget
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.nightly.publishing import Published, ScoreCommand, prepare_destination
@@ -70,12 +69,15 @@ def score(
     @explains_system_errors
     def run() -> ScoreResult:
         budget = _budget(capacity, max_lots)
-        saved = load_model(Path(model))
-        calibration = load_calibration(saved)
+        loaded = load_calibrated(Path(model))
         destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
         with connect(scheduler) as runner:
             night = Night(
-                saved=saved, calibration=calibration, budget=budget, runner=runner, progress=progress
+                saved=loaded.saved,
+                calibration=loaded.calibration,
+                budget=budget,
+                runner=runner,
+                progress=progress,
             )
             command = ScoreCommand(
                 night=night,

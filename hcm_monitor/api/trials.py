@@ -24,6 +24,7 @@ from hcm_monitor.sample.line import write_sample
 from hcm_monitor.storage.documents import from_json, to_json, write_json
 from hcm_monitor.storage.folders import check_replaceable, staged
 from hcm_monitor.storage.migrations import JsonObject
+from hcm_monitor.training.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def backtest(
     train_share: float = 0.6,
     measure_share: float = 0.2,
     delay: str | timedelta = "1d",
+    retrain_every: str | timedelta | None = None,
     device: str = "auto",
     overwrite: bool = False,
     scheduler: str | None = None,
@@ -109,6 +111,7 @@ def backtest(
         raise UsageError(f"{delay!r} is not a delay.", "Write it like 12h or 2d, or 0 for the same night.")
     if not (0 < train_share < 1 and 0 <= measure_share <= 1):
         raise UsageError("--train-share and --measure-share must lie between 0 and 1.")
+    every = None if retrain_every is None else _whole_days(retrain_every)
     stated = _expecting(sampling, load_profile(profile))
 
     with staged(folder, "backtest", overwrite) as draft:
@@ -122,7 +125,9 @@ def backtest(
             parts=[Part(early.ids, early.values)],
             account=replace(account, wafers=len(early)),
         )
-        trained = train_on(past, draft / "model", device=device, overwrite=False, progress=progress)
+        trained = train_on(
+            past, draft / "model", device=device, overwrite=False, progress=progress, selection=Selection()
+        )
         calibration = calibrate(model=trained.model).calibration
         night = Night(saved=load_model(trained.model), calibration=calibration)
         result = run_backtest(
@@ -131,12 +136,21 @@ def backtest(
             account=account,
             sampling=sampling,
             train_share=train_share,
+            retrain_every=every,
+            device=device,
             folder=draft,
             progress=progress,
         )
         save_backtest(draft, result)
         write_backtest(draft)
     return BacktestResult(folder, folder / "report.html", to_json(result))
+
+
+def _whole_days(given: str | timedelta) -> timedelta:
+    every = parse_duration(given)
+    if not isinstance(every, timedelta) or every.days < 1 or every.seconds:
+        raise UsageError(f"--retrain-every {given!r} is not a number of days.", "Write it like 7d.")
+    return every
 
 
 def _expecting(sampling: Sampling, profile: Profile) -> Profile:

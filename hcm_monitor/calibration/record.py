@@ -13,9 +13,10 @@ from hcm_monitor.calibration.odds import Odds, fit_odds
 from hcm_monitor.errors import HcmError
 from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import Intervals
-from hcm_monitor.model.saved import SavedModel
+from hcm_monitor.model.saved import PROMOTIONS, SavedModel, load_model
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.documents import read_record, to_json, write_json
+from hcm_monitor.storage.switching import read_whole
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.table.views import MeasurementView
 
@@ -130,3 +131,23 @@ def load_calibration(saved: SavedModel) -> Calibration:
         intervals = {name: limits.intervals for name, limits in calibration.measurements.items()}
         return replace(calibration, odds=fit_odds(saved.unseen(), calibration.profile, intervals))
     return calibration
+
+
+@dataclass(frozen=True)
+class CalibratedModel:
+    saved: SavedModel
+    calibration: Calibration
+
+    @property
+    def profile(self) -> Profile:
+        return self.calibration.profile
+
+
+def load_calibrated(folder: Path) -> CalibratedModel:
+    """One whole model, even while it is being replaced."""
+
+    def read(place: Path) -> CalibratedModel:
+        saved = load_model(place)
+        return CalibratedModel(saved, load_calibration(saved))
+
+    return read_whole(folder, PROMOTIONS, read)

@@ -2,7 +2,6 @@
 
 import shlex
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,56 +9,34 @@ import typer
 from typer import Argument, Option
 
 import hcm_monitor as api
+from hcm_monitor.cli import model_commands
 from hcm_monitor.cli.exits import end_night, running
-from hcm_monitor.cli.terminal import Printout, say, say_json
+from hcm_monitor.cli.parameters import (
+    By,
+    Device,
+    DeviceChoice,
+    HistoryFolder,
+    Json,
+    Judgement,
+    Logs,
+    Metrology,
+    ModelFolder,
+    Note,
+    Overwrite,
+    Per,
+    ProfileFile,
+    Scheduler,
+    Since,
+    Unfit,
+    show,
+)
+from hcm_monitor.cli.terminal import say
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
 _DEMO = Path("hcm-demo")
-
-
-class Device(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class Per(StrEnum):
-    lot = "lot"
-    wafer = "wafer"
-
-
-class Judgement(StrEnum):
-    fine = "fine"
-    real = "real"
-
-
-Logs = Annotated[list[str], Argument(metavar="LOGS...", help="Files, folders or patterns.")]
-Metrology = Annotated[
-    list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
-]
-ProfileFile = Annotated[Path, Option(metavar="FILE", help="The profile: which columns mean what.")]
-ModelFolder = Annotated[Path, Option(metavar="DIR", help="The model folder.")]
-Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Read and score on this Dask cluster.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output of an earlier run.")]
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-HistoryFolder = Annotated[Path, Option(metavar="DIR", help="The folder that score --history writes.")]
-Unfit = Annotated[
-    Path | None,
-    Option("--history", metavar="DIR", help="Leave out the lots of its real incidents and faulty gauges."),
-]
-Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
-By = Annotated[str | None, Option(metavar="NAME", help="Who says so; by default your login.")]
-DeviceChoice = Annotated[Device, Option(help="Where to train; auto takes CUDA if there is one.")]
-
-
-def _show(result: object, printout: Printout, as_json: bool) -> None:
-    if as_json:
-        say_json(result)
-    else:
-        say(printout)
 
 
 def _version(wanted: bool) -> None:
@@ -97,7 +74,7 @@ def demo(
             say(results.show_demo_step(step), stream)
 
         result = api.demo(out, before=before, after=after, progress=progress)
-    _show(result, results.show_demo(result), as_json)
+    show(result, results.show_demo(result), as_json)
 
 
 @app.command()
@@ -128,7 +105,7 @@ def init(
             scheduler=scheduler,
             progress=progress,
         )
-    _show(result, show_init(result), as_json)
+    show(result, show_init(result), as_json)
 
 
 @app.command()
@@ -149,7 +126,7 @@ def validate(
         result = api.validate(
             logs, profile=profile, metrology=metrology, scheduler=scheduler, progress=progress
         )
-    _show(result, show_validate(result), as_json)
+    show(result, show_validate(result), as_json)
 
 
 @app.command()
@@ -158,6 +135,11 @@ def train(
     profile: ProfileFile,
     model: ModelFolder,
     metrology: Metrology = None,
+    since: Since = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Use only the wafers before this time.")] = None,
+    exclude_lot: Annotated[
+        list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")
+    ] = None,
     history: Unfit = None,
     device: DeviceChoice = Device.auto,
     seed: Annotated[
@@ -180,13 +162,16 @@ def train(
             model=model,
             device=device.value,
             seed=seed,
+            since=since,
+            until=until,
+            exclude_lots=exclude_lot or (),
             history=history,
             overwrite=overwrite,
             metrology=metrology,
             scheduler=scheduler,
             progress=progress,
         )
-    _show(result, results.show_train(result), as_json)
+    show(result, results.show_train(result), as_json)
 
 
 def _tolerances(given: list[str]) -> float | dict[str, float] | None:
@@ -248,7 +233,7 @@ def calibrate(
             scheduler=scheduler,
             progress=progress,
         )
-    _show(result, results.show_calibrate(result), as_json)
+    show(result, results.show_calibrate(result), as_json)
 
 
 @app.command()
@@ -303,7 +288,7 @@ def score(
             scheduler=scheduler,
             progress=progress,
         )
-    _show(result, results.show_score(result), as_json)
+    show(result, results.show_score(result), as_json)
     say([f"Warning: {each.trouble}" for each in result.deliveries if each.trouble], sys.stderr)
     end_night(
         result.outcome, fail_on_flag=fail_on_flag, fails_strictly=strict and result.record.needs_attention
@@ -326,7 +311,7 @@ def report(
 
     with running():
         page = api.report(run_dir, out=out)
-    _show({"report": page}, results.show_report(page), as_json)
+    show({"report": page}, results.show_report(page), as_json)
 
 
 @app.command()
@@ -343,7 +328,7 @@ def incidents(
 
     with running():
         found = api.incidents(history=history, all=with_ended)
-    _show(found, show_incidents(found, str(history), with_ended), as_json)
+    show(found, show_incidents(found, str(history), with_ended), as_json)
 
 
 @app.command()
@@ -366,7 +351,7 @@ def ack(
 
     with running():
         answered = api.ack(incident, history=history, as_=judgement.value, note=note, until=until, by=by)
-    _show(answered, show_ack(answered), as_json)
+    show(answered, show_ack(answered), as_json)
 
 
 @app.command()
@@ -388,7 +373,7 @@ def maintenance(
 
     with running():
         record = api.maintenance(history=history, where=where, at=at, note=note, by=by)
-    _show(record, show_maintenance(record), as_json)
+    show(record, show_maintenance(record), as_json)
 
 
 @app.command()
@@ -399,6 +384,9 @@ def backtest(
     train_share: Annotated[float, Option(help="The share of wafers to train on.")] = 0.6,
     measure_share: Annotated[float, Option(help="The share of wafers that you measure today.")] = 0.2,
     delay: Annotated[str, Option(help="How late measurements arrive, as in 2d; 0 is the same night.")] = "1d",
+    retrain_every: Annotated[
+        str | None, Option(metavar="DAYS", help="Also replay with retrain on this schedule, as in 7d.")
+    ] = None,
     metrology: Metrology = None,
     device: DeviceChoice = Device.auto,
     overwrite: Overwrite = False,
@@ -419,13 +407,18 @@ def backtest(
             train_share=train_share,
             measure_share=measure_share,
             delay=delay,
+            retrain_every=retrain_every,
             device=device.value,
             overwrite=overwrite,
             metrology=metrology,
             scheduler=scheduler,
             progress=progress,
         )
-    _show(result, results.show_backtest(result), as_json)
+    show(result, results.show_backtest(result), as_json)
+
+
+for command in (model_commands.compare, model_commands.retrain, model_commands.rollback):
+    app.command()(command)
 
 
 def spread_targets(words: list[str]) -> list[str]:

@@ -250,4 +250,8 @@ def show_backtest(result: api.BacktestResult) -> Printout:
         rows.append([name, *errors, percent(accuracy.coverage)])
     yield table(["measurement", "our error", "EWMA's error", "intervals covered"], rows)
     yield "  EWMA: a moving average of the same share of measurements, with no model."
+    if backtest.retraining:
+        from hcm_monitor.cli.model_lines import show_schedule
+
+        yield from show_schedule(backtest.retraining)
     yield f"Next: open {result.report}"

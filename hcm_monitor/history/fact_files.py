@@ -8,8 +8,10 @@ import polars as pl
 
 from hcm_monitor.history.runs import History
 from hcm_monitor.history.state import FactTable
+from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.logs.column_roles import reader_types
+from hcm_monitor.logs.from_facts import wafers_from_facts
 from hcm_monitor.logs.names import (
     per_wafer_columns,
     per_wafer_name,
@@ -101,3 +103,10 @@ class FactSource:
         present = set(rows.columns)
         types = {name: dtype for name, dtype in reader_types(self.profile).items() if name in present}
         return rows.cast(pl.Schema(types), strict=False)
+
+
+def recall_wafers(history: History, profile: Profile, ids: pl.DataFrame) -> Wafers:
+    """Those of them that the history has inputs of, with their results."""
+    clock = LineClock(now=history.state.clock, trained_until=None)
+    source = FactSource(history=history, profile=profile, clock=clock, unchanged_files=frozenset())
+    return wafers_from_facts(source, profile, ids)

@@ -23,6 +23,7 @@ RECENT_RUNS = 30
 TableName = Literal[
     "predictions",
     "revisions",
+    "rescored",
     "measurements",
     "verdicts",
     "lot_verdicts",
@@ -85,6 +86,9 @@ class History:
 
     def recent(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
         return self._scan(name, list(self.runs)[-RECENT_RUNS:], schema)
+
+    def every(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
+        return self._scan(name, self.runs, schema)
 
     def distinct(self, name: TableName, columns: list[str]) -> list[str]:
         """The values of some columns of text, over all runs."""

@@ -36,6 +36,7 @@ class LineState:
     inputs: list[str] = field(default_factory=list)  # with the context
     calibration_run: int | None = None  # the run that holds the calibration, and so the profile, in force
     calibration_hash: str = ""
+    model: str = ""  # the id of the one that scored
     last_seen: dict[str, dict[str, datetime]] = field(default_factory=dict)  # by context column and value
     last_results: dict[str, LastResult] = field(default_factory=dict)  # by measurement
     untold: list[tuple[str, str]] = field(default_factory=list)  # blind spots that reached no run folder

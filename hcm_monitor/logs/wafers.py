@@ -31,6 +31,12 @@ class Wafers:
     ids: pl.DataFrame
     values: pl.DataFrame
 
+    @classmethod
+    def stacked(cls, parts: Sequence["Wafers"]) -> "Wafers":
+        """A column that only some have is null in the others."""
+        values = pl.concat((part.values for part in parts), how="diagonal")
+        return cls(pl.concat(part.ids for part in parts), values)
+
     def __len__(self) -> int:
         return self.ids.height
 
@@ -43,6 +49,16 @@ class Wafers:
         if not names:
             return np.empty((len(self), 0))
         return pl.DataFrame([self.values.get_column(name) for name in names]).to_numpy(writable=True)
+
+    def where(self, condition: pl.Expr | pl.Series) -> "Wafers":
+        """`condition` is on `ids`, and null counts as false."""
+        return self.take(self.ids.with_columns(kept=condition)["kept"].fill_null(False).to_numpy())
+
+    def has_any(self, names: Sequence[str]) -> pl.Series:
+        """Whether each wafer has a value in one of these columns."""
+        return pl.Series(
+            np.any([self.column(name).is_not_null() for name in names], axis=0), dtype=pl.Boolean
+        )
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.intp] | slice) -> "Wafers":
         if isinstance(rows, np.ndarray) and rows.dtype == bool:

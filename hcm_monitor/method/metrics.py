@@ -60,3 +60,9 @@ def error_caught(u: Floats, error: Floats, share: float) -> float:
         return float("nan")
     caught = np.interp(share * len(u), np.arange(len(running)), running)
     return float(caught / total)
+
+
+def aurc(u: Floats, error: Floats) -> float:
+    """The mean error of the wafers kept, averaged over every share that u could flag."""
+    kept = np.arange(1, len(u) + 1)
+    return float(np.mean(np.cumsum(_sorted_by(u, error)) / kept))

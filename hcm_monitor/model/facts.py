@@ -1,6 +1,7 @@
 """What is kept of a model's training, for its card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Self
 
 import polars as pl
@@ -48,6 +49,14 @@ class TrainingFacts:
     quality: dict[str, Quality]
     logs: Account
     notes: list[str]
+    # What `retrain` keeps to as well.
+    learned_since: dict[str, datetime] = field(default_factory=dict)  # by measurement; nothing earlier counts
+    excluded_lots: list[str] = field(default_factory=list)
+
+    @property
+    def speaks_from(self) -> datetime:
+        """Earlier wafers may be of a state of the line that it was not meant to learn."""
+        return max(self.learned_since.values(), default=datetime.min)
 
 
 def left_out_in_words(lots: list[str]) -> str:

@@ -35,12 +35,17 @@ def all_evidence(
     profile = calibration.profile
     none = evidence_table(model, empty_part(profile).load(), profile)
     tables = [none.with_columns(pl.lit(None, pl.Int64).alias(RESULT_RUN))]
+    same_pass = [*KEY, "time"]
+    learned = saved.learned_results(same_pass).unique().with_columns(pl.lit(False).alias(FRESH))
     if recorded is not None:
+        # Of those that it took over, the ones that it has learned are in its tail.
+        taken_over = recorded.filter(pl.col("model") != saved.id).join(
+            learned, same_pass, "semi", nulls_equal=True
+        )
+        recorded = recorded.join(taken_over, same_pass, "anti", nulls_equal=True, maintain_order="left")
         tables.append(as_network_table(recorded, calibration).select(*none.columns, RESULT_RUN))
     tables.append(pl.concat([none, *tonight]).sort(KEY))
 
-    same_pass = [*KEY, "time"]
-    learned = saved.unseen(same_pass).unique().with_columns(pl.lit(False).alias(FRESH))
     table = pl.concat(tables, how="diagonal").join(
         learned, same_pass, how="left", nulls_equal=True, maintain_order="left"
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ import polars as pl
 from hcm_monitor import __version__
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.cluster import Runner, serial
+from hcm_monitor.history.fact_files import recall_wafers
 from hcm_monitor.history.runs import VERDICTS, History
 from hcm_monitor.history.transaction import Transaction
 from hcm_monitor.logs import KEY, Logs, Progress, empty_part
@@ -39,6 +40,7 @@ from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.nearby import lots_near
 from hcm_monitor.nightly.parts import PartResult, PartSurvey, Portion, ScoringJob, SurveyJob
 from hcm_monitor.nightly.recent import Recent, as_wafers, recent_in_history, recent_in_run
+from hcm_monitor.nightly.rescoring import Recall, Rescored, rescore
 from hcm_monitor.nightly.revisions import Reconciler, prediction_schema
 from hcm_monitor.nightly.run_folder import RunFolder, write_tables
 from hcm_monitor.nightly.summary import ModelUsed, RunSummary, read_summary, write_summary
@@ -66,6 +68,7 @@ class Night:
     calibration: Calibration
     transaction: Transaction | None = None  # None without a history
     budget: Budget = field(default_factory=Budget)
+    recall: Recall | None = None  # in place of the history's facts, of which a backtest has none
     runner: Runner = serial
     progress: Progress | None = None
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
@@ -100,6 +103,7 @@ class Night:
         """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
         parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
         inquiry = Inquiry.begin(self.saved, self.calibration, self.history)
+        self._take_over(inquiry.effects)
         survey_job = SurveyJob(self._model, inquiry.effects, self.history, logs.account.wafers, parking)
         surveys = self._on_each(survey_job, logs.parts, "Checking sensors and measurements")
         if self.transaction:
@@ -152,6 +156,17 @@ class Night:
                 self.progress(stage, len(results), len(items))
         return results
 
+    def _take_over(self, effects: Effects) -> None:
+        history = self.history
+        if self.transaction and history and history.state.model not in ("", self.saved.id):
+            recall = self.recall or partial(recall_wafers, history, self.profile)
+            self.transaction.add(
+                "rescored", [rescore(history, recall, self.saved, self._uninformed(effects))]
+            )
+
+    def _uninformed(self, effects: Effects) -> Issuer:
+        return Issuer(Follower(self.saved.model, self.calibration, {}, pl.DataFrame(), effects))
+
     @cached_property
     def _model(self) -> Model:
         """With the history's measurements, if it is of format 1 and takes them as inputs."""
@@ -200,15 +215,15 @@ class Night:
         """Tonight's parts, and the earlier lots that lie near tonight's results or that incidents touch."""
         near = pl.Series("lot", [], pl.String)
         reconciler = None
-        if self.history and past:
+        if self.transaction and past:
             own = past.of_model(self.saved.id)
             news = pl.concat([survey.news for survey in surveys] or [pl.DataFrame({"lot": near})])
             nearby = lots_near(news, own.issued, own.measured, self.profile)
             near = pl.concat([nearby.lots, in_incidents]).unique()
             schema = self._prediction_schema
-            reconciler = Reconciler(
-                issuer, self.history, schema, self.saved.id, self.started, nearby, in_incidents
-            )
+            rescored = self._rescored(self.transaction)
+            history = self.transaction.history
+            reconciler = Reconciler(issuer, history, schema, rescored, self.started, nearby, in_incidents)
         for survey in surveys:
             near = near.filter(~near.is_in(survey.lots.implode()))
         first, *others = logs.parts or [empty_part(self.profile)]  # so that the tables have their columns
@@ -217,13 +232,17 @@ class Night:
 
     @cached_property
     def _prediction_schema(self) -> pl.Schema:
-        uninformed = Follower(self.saved.model, self.calibration, {}, pl.DataFrame(), Effects(self.profile))
-        return prediction_schema(Issuer(uninformed))
+        return prediction_schema(self._uninformed(Effects(self.profile)))
+
+    def _rescored(self, transaction: Transaction) -> Rescored:
+        return Rescored.of(transaction.with_tonight(), self.saved.id, self._prediction_schema, self.profile)
 
     def _recent_in_history(self) -> Recent | None:
         if self.transaction is None:
             return None
-        return recent_in_history(self.transaction.with_tonight(), self._prediction_schema, self.profile)
+        history = self.transaction.with_tonight()
+        rescored = self._rescored(self.transaction)
+        return recent_in_history(history, self._prediction_schema, self.profile, rescored)
 
     def _recent(self, folder: RunFolder, evidence: pl.DataFrame, effects: Effects) -> Recent:
         """This model's predictions, tonight's included, with a faulty gauge's readings put right."""
@@ -243,7 +262,7 @@ class Night:
         chosen: pl.DataFrame,
         watched: Watched,
     ) -> None:
-        transaction.state = watched.state
+        transaction.state = replace(watched.state, model=self.saved.id)
         transaction.add_facts(logs.facts)
         transaction.add_calibration(self.calibration)
         transaction.add("waiting", [watched.waiting])
@@ -269,6 +288,7 @@ class Night:
         scored = sum(part.issued_ids["novelty"].count() for part in parts)
         mean_departure = np.sum([part.departure for part in parts], axis=0) / max(scored, 1)
         others = recent.issued.filter(~pl.col("lot").is_in(inquiry.lots_explained()))
+        others = others.filter(model=self.saved.id) if self.history else others
         return check_health(
             recent.measured,
             unexplained=inquiry.effects.unexplained_errors(recent.measured),

@@ -9,9 +9,11 @@ from hcm_monitor.calibration.restating import with_raw_scores
 from hcm_monitor.history.ledger import last_measurements, measurement_schema
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Wafers
+from hcm_monitor.nightly.rescoring import Rescored
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import (
+    NETWORK,
     RESULT_RUN,
     columns_of,
     context_columns,
@@ -29,7 +31,8 @@ class Recent:
     measured: pl.DataFrame  # the passes that have been measured since, with `chance` and `issued_at`
 
     def of_model(self, model_id: str) -> "Recent":
-        is_own = pl.col("model") == model_id
+        """With those that it has taken over."""
+        is_own = pl.col(NETWORK) == model_id
         return Recent(self.issued.filter(is_own), self.measured.filter(is_own))
 
     def stale(self, profile: Profile, now: datetime | None, after: dict[str, timedelta]) -> list[str]:
@@ -46,10 +49,12 @@ class Recent:
         return stale
 
 
-def recent_in_history(history: History, prediction_schema: pl.Schema, profile: Profile) -> Recent:
+def recent_in_history(
+    history: History, prediction_schema: pl.Schema, profile: Profile, rescored: Rescored
+) -> Recent:
     """Of every model."""
     issued_schema = pl.Schema({**prediction_schema, "chosen": pl.String(), "chance": pl.Float64()})
-    issued = history.recent("predictions", issued_schema).drop("unusual_inputs", "raises_u")
+    issued = rescored.over(history.recent("predictions", issued_schema).drop("unusual_inputs", "raises_u"))
     rows = history.recent("measurements", measurement_schema(profile)).tail(_MOST_MEASURED)
     results = last_measurements(rows, history).rename({"time": "was", "run": RESULT_RUN})
     is_same_pass = (pl.col("time") == pl.col("was")).fill_null(True)

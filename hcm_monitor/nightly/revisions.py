@@ -13,9 +13,10 @@ from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.nightly.actions import verdict
 from hcm_monitor.nightly.issuing import Issued, Issuer
 from hcm_monitor.nightly.nearby import Nearby
+from hcm_monitor.nightly.rescoring import Rescored
 from hcm_monitor.nightly.second_thoughts import reconsidered
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import RESULT_RUN, each_measurement, has_any_error, measured_columns
+from hcm_monitor.table.columns import NETWORK, RESULT_RUN, each_measurement, has_any_error, measured_columns
 from hcm_monitor.table.reasons import Reason, has_label, is_about_other_than
 
 _EARLIER_ROWS = 1 << 62  # added to the row of an earlier night's wafer, which comes last
@@ -47,7 +48,7 @@ class Reconciler:
     issuer: Issuer
     history: History
     prediction_schema: pl.Schema
-    model_id: str
+    rescored: Rescored
     issued_at: datetime
     to_reconsider: Nearby
     to_judge_again: pl.Series  # lots whose part in an incident has changed
@@ -55,6 +56,10 @@ class Reconciler:
     @property
     def profile(self) -> Profile:
         return self.issuer.calibration.profile
+
+    @property
+    def model_id(self) -> str:
+        return self.rescored.model_id
 
     def reconcile(self, wafers: Wafers, lots: pl.Series) -> Judged:
         """`lots` has those of `wafers`, and may have more."""
@@ -112,9 +117,11 @@ class Reconciler:
 
     def _revised(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """Those whose verdict changes when they are tracked again, with their new predictions."""
-        is_scored = ~has_label(Reason.BAD_DATA.label()) & (pl.col("model") == self.model_id)
+        is_scored = ~has_label(Reason.BAD_DATA.label()) & (pl.col(NETWORK) == self.model_id)
         is_near = self.to_reconsider.has_wafer | pl.col("lot").is_in(self.to_judge_again.implode())
-        near = predictions.filter(is_scored, is_near)
+        near = (
+            self.rescored.over(predictions.filter(is_near).lazy()).filter(is_scored).drop(NETWORK).collect()
+        )
         if near.is_empty():
             return near
         measured = ledger.measured_now

@@ -95,6 +95,12 @@ def views_with_spec(table: pl.DataFrame, profile: Profile) -> list[MeasurementVi
     ]
 
 
+def out_of_spec(table: pl.DataFrame, profile: Profile) -> Bools | None:
+    """As measured. None if nothing has a spec."""
+    views = views_with_spec(table, profile)
+    return np.asarray(np.any([view.is_out_as_measured for view in views], axis=0)) if views else None
+
+
 def out_as_measured(table: pl.DataFrame, profile: Profile) -> pl.Expr:
     conditions = {view.name: pl.Series(view.is_out_as_measured) for view in views_with_spec(table, profile)}
     return labels_where(conditions).alias(OUT_AS_MEASURED)

@@ -7,6 +7,7 @@ from typing import Literal
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.nightly.health.check import HealthVerdict
 from hcm_monitor.nightly.summary import Counts
+from hcm_monitor.replay.comparing.comparison import Comparison
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 
 # From which the ways of sampling can be compared.
@@ -76,6 +77,22 @@ class TrainedOn:
     lots: int
 
 
+@dataclass(frozen=True)
+class ReplayedRetraining:
+    day: str  # it ran before that night
+    promoted: bool
+    reasons: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retraining:
+    """A further replay of the same wafers, with `retrain` on a schedule."""
+
+    every_days: int
+    attempts: list[ReplayedRetraining]
+    comparison: Comparison | None  # of that replay against the other; None if it promoted nothing
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backtest:
     wafers: int
@@ -91,6 +108,7 @@ class Backtest:
     trained_on: TrainedOn
     nights: list[ReplayedNight]
     calibration: Calibration
+    retraining: Retraining | None = None
 
     def caught_by_fixed_slots(self, curve: Curve) -> float | None:
         """With the budget of the replay."""

@@ -7,7 +7,7 @@ import polars as pl
 
 from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.method import Bools
-from hcm_monitor.nightly.verdicts import views_with_spec
+from hcm_monitor.nightly.verdicts import out_of_spec
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.backtest import Accuracy, Curve
 from hcm_monitor.replay.plans import Plans
@@ -23,12 +23,6 @@ def replayed_table(folder: Path, wafers: Wafers, profile: Profile) -> pl.DataFra
     """Each prediction as it was issued, beside the truth."""
     issued = scan_parquet(sorted(folder.glob("history/runs/*/predictions.parquet"))).collect()
     return issued.join(measured_table(wafers, profile), KEY, maintain_order="left")
-
-
-def out_of_spec(table: pl.DataFrame, profile: Profile) -> Bools | None:
-    """None if nothing has a spec."""
-    views = views_with_spec(table, profile)
-    return np.asarray(np.any([view.is_out_as_measured for view in views], axis=0)) if views else None
 
 
 def large_errors(table: pl.DataFrame, profile: Profile) -> dict[str, Bools]:

@@ -5,13 +5,14 @@ import shutil
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.runs import open_history
+from hcm_monitor.history.runs import open_history, read_history
 from hcm_monitor.history.transaction import begin
 from hcm_monitor.logs import KEY, Account, Logs, Part, Wafers
 from hcm_monitor.logs.clock import NEWEST_ROWS
@@ -22,6 +23,7 @@ from hcm_monitor.nightly.night import Night, NightResult
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.backtest import ReplayedNight
+from hcm_monitor.replay.retraining.schedule import Schedule
 from hcm_monitor.storage.atomic import fresh_folder
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table.columns import URGENCY, WORTH, measured_columns
@@ -84,6 +86,7 @@ def replay(
     sampling: Sampling,
     folder: Path,
     progress: Callable[[int, int], None],
+    schedule: Schedule | None = None,
 ) -> Replayed:
     """Fill `folder`/history as `score --history --capacity` would have."""
     day_of = wafers.ids["time"].dt.date()
@@ -93,9 +96,13 @@ def replay(
 
     at_gauge = np.zeros(len(wafers), dtype=bool)
     is_asked = at_gauge.copy()
-    nights = []
+    nights: list[ReplayedNight] = []
     rankings = []
     for day, budget in zip(days, budgets, strict=True):
+        if schedule and nights:
+            known = line.as_seen((day_of < day).to_numpy(), is_asked & ~at_gauge)
+            renewed = schedule.before(day, line.night, known, read_history(folder / "history"))
+            line = replace(line, night=replace(renewed, recall=partial(_among, known)))
         is_new = (day_of == day).to_numpy()
         is_due = at_gauge & (day_of <= day - sampling.wait).to_numpy()
         result, ranking = line.score(is_new, is_due, Budget(budget), keep=bool(sampling.wait))
@@ -117,6 +124,10 @@ def replay(
         )
         progress(len(nights), len(days))
     return Replayed(nights, asked=wafers.ids.filter(is_asked).select(KEY), rankings=rankings)
+
+
+def _among(wafers: Wafers, ids: pl.DataFrame) -> Wafers:
+    return wafers.take(is_among(wafers.ids, ids))
 
 
 @dataclass(frozen=True)
@@ -145,11 +156,15 @@ class _Line:
         shutil.rmtree(run)
         return result, ranking
 
-    def _arrivals(self, is_new: Bools, is_due: Bools) -> Part:
-        rows = is_new | is_due
+    def as_seen(self, rows: Bools, has_result: Bools) -> Wafers:
         wafers = self.wafers.take(rows)
         columns = wafers.values.to_dict()
         for site in measured_columns(self.night.profile):
-            columns[site] = wafers.column(site).set(pl.Series(~is_due[rows]), None)
+            columns[site] = wafers.column(site).set(pl.Series(~has_result[rows]), None)
+        return Wafers(wafers.ids, pl.DataFrame(columns))
+
+    def _arrivals(self, is_new: Bools, is_due: Bools) -> Part:
+        rows = is_new | is_due
+        wafers = self.as_seen(rows, is_due)
         ids = wafers.ids.with_columns(wafers.ids["revised"] & pl.Series(is_new[rows]))
-        return Part(ids, pl.DataFrame(columns))
+        return Part(ids, wafers.values)

@@ -4,9 +4,10 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.nightly.verdicts import out_of_spec
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.backtest import FEWEST_EVENTS, FEWEST_LOTS, EscapeRow, Escapes, Match
-from hcm_monitor.replay.catches import large_errors, out_of_spec
+from hcm_monitor.replay.catches import large_errors
 from hcm_monitor.replay.plans import Plans
 from hcm_monitor.table.columns import lot_codes
 

@@ -1,20 +1,23 @@
 """A backtest from its trained model on: the replays, and what is made of them."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import date, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from hcm_monitor.logs import Account, Progress, Wafers
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.logs import KEY, Account, Progress, Wafers
 from hcm_monitor.nightly.night import Night
 from hcm_monitor.replay import catches
-from hcm_monitor.replay.backtest import Accuracy, Backtest, TrainedOn
+from hcm_monitor.replay.backtest import Accuracy, Backtest, Retraining, TrainedOn
+from hcm_monitor.replay.comparing.pairing import Side, comparison_of
 from hcm_monitor.replay.days import Replayed, Sampling, replay
 from hcm_monitor.replay.escapes import count_escapes
 from hcm_monitor.replay.ewma import ewma_error
 from hcm_monitor.replay.plans import SHARES, plans_of
+from hcm_monitor.replay.retraining.schedule import Schedule
 from hcm_monitor.table.views import MeasurementView
 
 
@@ -25,16 +28,20 @@ def run_backtest(
     account: Account,
     sampling: Sampling,
     train_share: float,
+    retrain_every: timedelta | None,
+    device: str,
     folder: Path,
     progress: Progress | None,
 ) -> Backtest:
-    def replay_at(share: float, into: Path, stage: str) -> Replayed:
+    def replay_at(share: float, into: Path, stage: str, schedule: Schedule | None = None) -> Replayed:
         def on_night(done: int, total: int) -> None:
             if progress:
                 progress(stage, done, total)
 
         own = replace(sampling, share=share)
-        return replay(night, wafers, account=account, sampling=own, folder=into, progress=on_night)
+        return replay(
+            night, wafers, account=account, sampling=own, folder=into, progress=on_night, schedule=schedule
+        )
 
     replayed = replay_at(sampling.share, folder, "Replaying nights")
     replays = {sampling.share: replayed}
@@ -43,6 +50,15 @@ def run_backtest(
             replays[SHARES[0]] = replay_at(SHARES[0], Path(aside), "Replaying them with less metrology")
 
     table = catches.replayed_table(folder, wafers, night.profile)
+    retraining = None
+    if retrain_every:
+        with TemporaryDirectory(dir=folder) as aside:
+            due = date.fromisoformat(replayed.nights[0].day) + retrain_every
+            schedule = Schedule(every=retrain_every, device=device, folder=Path(aside), due=due)
+            replay_at(sampling.share, Path(aside), "Replaying them with retraining", schedule)
+            retrained = catches.replayed_table(Path(aside), wafers, night.profile)
+        retraining = _gain_from(schedule, night, table, retrained)
+
     plans = plans_of(table, replays)
     return Backtest(
         wafers=table.height,
@@ -58,6 +74,23 @@ def run_backtest(
         trained_on=TrainedOn(night.saved.training.wafers, night.saved.training.lots),
         nights=replayed.nights,
         calibration=replace(night.calibration, odds=None),
+        retraining=retraining,
+    )
+
+
+def _gain_from(
+    schedule: Schedule, night: Night, without: pl.DataFrame, retrained: pl.DataFrame
+) -> Retraining:
+    model = CalibratedModel(night.saved, night.calibration)
+    first, second = (
+        Side(name, model, table.sort("time", *KEY).with_columns(row=pl.int_range(pl.len())))
+        for name, table in (("one model", without), ("the schedule", retrained))
+    )
+    has_promoted = any(attempt.promoted for attempt in schedule.attempts)
+    return Retraining(
+        every_days=schedule.every.days,
+        attempts=schedule.attempts,
+        comparison=comparison_of(first, second, []) if has_promoted else None,
     )
 
 

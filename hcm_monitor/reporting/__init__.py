@@ -1,13 +1,17 @@
-"""The HTML pages: the nightly report, the model card and the backtest.
+"""The HTML pages: the nightly report, the model card, the backtest and the comparison.
 
 Each goes from stored files to plain records, and through an autoescaped template to one offline file.
 The imports wait until a page is wanted, so that `score --no-report` does not pay for them.
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.model.saved import SavedModel
+
+if TYPE_CHECKING:
+    from hcm_monitor.replay.comparing.comparison import Comparison
 
 
 def write_report(run: Path, page: Path) -> None:
@@ -28,3 +32,9 @@ def write_backtest(folder: Path) -> None:
     from hcm_monitor.reporting import backtest_page
 
     backtest_page.write(folder)
+
+
+def write_comparison(comparison: "Comparison", page: Path) -> None:
+    from hcm_monitor.reporting import comparison_page
+
+    comparison_page.write(comparison, page)

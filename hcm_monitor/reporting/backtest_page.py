@@ -7,6 +7,7 @@ import numpy as np
 
 from hcm_monitor.replay.answer import answer_of, share_in_words
 from hcm_monitor.replay.backtest import FEWEST_EVENTS, Backtest, Curve, Escapes, load_backtest
+from hcm_monitor.replay.comparing.tabulating import error_rows, schedule_in_words
 from hcm_monitor.reporting.chart import Chart, number_axis, share_axis
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.templating import write_page
@@ -21,6 +22,8 @@ def write(folder: Path) -> None:
         profile=backtest.calibration.profile,
         headline=_headline(backtest),
         share_in_words=share_in_words,
+        schedule_in_words=schedule_in_words,
+        error_rows=error_rows,
         escape_chart=_escape_chart(backtest.escapes, backtest.measure_share) if backtest.escapes else None,
         judgements=[_judgement(curve, backtest.measured_share) for curve in backtest.curves],
         charts=[_chart(curve, backtest) for curve in backtest.curves if curve.events],

@@ -10,7 +10,13 @@ from hcm_monitor.storage.atomic import fresh_folder, hidden_beside, locked, publ
 from hcm_monitor.storage.documents import read_unmigrated
 
 # The file by which each kind of folder is known to be ours.
-MARKERS = {"model": "model.json", "run": "summary.json", "backtest": "backtest.json", "demo": "demo.json"}
+MARKERS = {
+    "model": "model.json",
+    "run": "summary.json",
+    "backtest": "backtest.json",
+    "comparison": "comparison.json",
+    "demo": "demo.json",
+}
 
 
 def check_replaceable(folder: Path, kind: str, overwrite: bool) -> None:

@@ -20,6 +20,7 @@ STATE = "(state)"  # of an unfamiliar wafer: its inputs, in standard deviations 
 URGENCY = "(urgency)"  # for the wafer to measure first in a lot with an open flag, that lot's; or else 0
 WORTH = "(worth)"  # of measuring it, once those before it in its lot are measured
 RESULT_RUN = "(run of result)"
+NETWORK = "(network)"  # the id of the model whose own scores a row of the history has
 OUT_AS_MEASURED = "out_as_measured"  # the measurements that a gauge found out of spec
 
 # The columns with fixed names. A context column may take none of them.
@@ -30,7 +31,19 @@ _OF_LOTS = ["wafers", "flagged_wafers", "unscored_wafers", "first_time", "last_t
 _OF_LOTS += ["action", "expected_out", "unrated_wafers", "incidents"]
 _OF_HISTORY = ["model", "run", "issued_at", "priority", "why", "chosen", "chance", "fingerprint"]
 _WORKING = ["row", "reason", "day", "was", UNPRECEDENTED]
-_WORKING += [REGION, FRESH, SHARED, MARKS, STATE, URGENCY, WORTH, RESULT_RUN, "is_open", "revised_in"]
+_WORKING += [
+    REGION,
+    FRESH,
+    SHARED,
+    MARKS,
+    STATE,
+    URGENCY,
+    WORTH,
+    RESULT_RUN,
+    NETWORK,
+    "is_open",
+    "revised_in",
+]
 _FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_SPECS, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
 # Never add to these: it would rename a column in users' files. `*` and `^` start a pattern in polars.
 _RESERVED_STARTS: tuple[str, ...] = (

@@ -1,33 +1,37 @@
 """A whole training: from logs to a model folder, with the facts for its card."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
+from hcm_monitor.errors import NoWafersError
 from hcm_monitor.logs import Logs, Progress
 from hcm_monitor.model.derived import is_computed
-from hcm_monitor.model.facts import Period, TrainingFacts, left_out_in_words
+from hcm_monitor.model.facts import Period, TrainingFacts
+from hcm_monitor.model.learned import save_learned
 from hcm_monitor.model.saved import SavedModel, save_model
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.quality import assess
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.fit import FittedModel, fit_model
 from hcm_monitor.training.preparation import MOST_WAFERS, gather
+from hcm_monitor.training.selection import Selection
 
 _MOST_NAMED = 5
+_NEARLY = 0.8  # a sample is of whole lots, so it is a little smaller than its limit
 _TEACHING_STAGES = 4  # trying, fitting, blending and distilling
 
 
 def train_into(
-    folder: Path, logs: Logs, device: str, progress: Progress | None, unfit: Collection[str]
+    folder: Path, logs: Logs, device: str, progress: Progress | None, selection: Selection
 ) -> SavedModel:
-    """`unfit` are lots to leave out."""
     profile = logs.profile
-    wafers = gather(logs, profile.training.seed)
-    is_unfit = wafers.ids["lot"].is_in(list(unfit))
-    left_out = wafers.ids["lot"].filter(is_unfit).unique().sort().to_list()
-    wafers = wafers.take(~is_unfit.to_numpy()) if left_out else wafers
+    wafers = gather(logs, selection)
+    if not len(wafers) and selection != Selection():
+        raise NoWafersError(
+            "No wafer is left to learn from.", "Check --since, --until and the lots left out."
+        )
     fitted = fit_model(wafers, profile, device, _stage_announcer(profile, progress))
     unseen = fitted.unseen
     facts = TrainingFacts(
@@ -42,8 +46,11 @@ def train_into(
         period=Period.of(unseen.lazy()),
         quality={name: assess(MeasurementView(unseen, profile, name)) for name in profile.measurements},
         logs=logs.account,
-        notes=[*_notes(logs, fitted), *([left_out_in_words(left_out)] if left_out else [])],
+        notes=_notes(logs, fitted),
+        learned_since=selection.since,
+        excluded_lots=sorted(selection.excluded_lots),
     )
+    save_learned(folder, wafers)
     return save_model(folder, fitted.model, unseen, facts)
 
 
@@ -83,7 +90,7 @@ def _notes(logs: Logs, fitted: FittedModel) -> list[str]:
         )
     if fitted.too_sparse:
         notes.append(f"Wafers left out for lacking over half of their inputs: {fitted.too_sparse:,}.")
-    if logs.account.wafers > MOST_WAFERS:
+    if logs.account.wafers > MOST_WAFERS and fitted.unseen.height > _NEARLY * MOST_WAFERS:
         used = f"{fitted.unseen.height:,} of {logs.account.wafers:,}"
         notes.append(f"Trained on a sample of whole lots: {used} wafers.")
     return notes

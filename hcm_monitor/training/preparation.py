@@ -12,6 +12,7 @@ from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.targets import Target, plausible_range, read_values
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import lot_codes
+from hcm_monitor.training.selection import Selection
 from hcm_monitor.training.usual import fit_usual
 
 MOST_WAFERS = 150_000
@@ -19,17 +20,20 @@ FEWEST_LOTS, FEWEST_WAFERS = 3, 20
 _LEAST_SCALE = 1e-3  # of a target's spread, for one that its context fully explains
 
 
-def gather(logs: Logs, seed: int) -> Wafers:
+def gather(logs: Logs, selection: Selection) -> Wafers:
     """The usable wafers, by lot and wafer so that file order cannot matter.
 
     Past MOST_WAFERS the step count, not the data, limits the network, so a random share of the lots
     is kept; lots with measurements come first.
     """
+    seed = logs.profile.training.seed
+    count = logs.account.wafers
+    if count > MOST_WAFERS and selection != Selection():
+        count = sum(len(selection.of(part.load(), logs.profile)) for part in logs.parts)
     kept = []
-    share = MOST_WAFERS / max(logs.account.wafers, 1)
+    share = MOST_WAFERS / max(count, 1)
     for part in logs.parts:
-        wafers = part.load()
-        wafers = wafers.take(wafers.ids["problem"].is_null().to_numpy())
+        wafers = selection.of(part.load(), logs.profile)
         if share < 1:
             lots = wafers.ids.select(
                 none=~_in_measured_lot(wafers, logs.profile), draw=pl.col("lot").hash(seed)
@@ -37,7 +41,7 @@ def gather(logs: Logs, seed: int) -> Wafers:
             rank = lots.select(pl.struct("none", "draw").rank("min")).to_series().to_numpy()
             wafers = wafers.take(rank <= share * len(wafers))
         kept.append(wafers)
-    wafers = Wafers(pl.concat([w.ids for w in kept]), pl.concat([w.values for w in kept]))
+    wafers = Wafers.stacked(kept)
     return wafers.take(
         wafers.ids.select(pl.arg_sort_by("lot", "wafer")).to_series().to_numpy().astype(np.intp)
     )
@@ -59,8 +63,7 @@ def with_measured_contexts(wafers: Wafers, profile: Profile) -> tuple[Wafers, li
 
 
 def _in_measured_lot(wafers: Wafers, profile: Profile) -> pl.Series:
-    is_measured = np.any([wafers.column(site).is_not_null() for site in profile.all_targets()], axis=0)
-    table = wafers.ids.select("lot", measured=pl.Series(is_measured, dtype=pl.Boolean))
+    table = wafers.ids.select("lot", measured=wafers.has_any(profile.all_targets()))
     return table.select(pl.col("measured").any().over("lot")).to_series()
 
 

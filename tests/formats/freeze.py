@@ -52,7 +52,7 @@ def freeze(folder):
     hcm_monitor.score(night, model="model", out="run", history="history", report=False)
     record = Path("history/runs/000001/run.json")
     record.write_text(record.read_text(encoding="utf-8").replace(f"{Path.cwd()}/", ""), encoding="utf-8")
-    for leftover in ("model/card.html", "history/.lock"):
+    for leftover in ("model/card.html", "model/.lock", "history/.lock"):
         Path(leftover).unlink(missing_ok=True)
 
 

@@ -18,6 +18,7 @@ import polars as pl
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.logs.names import natural_order, per_wafer_columns, varying_columns
 from hcm_monitor.logs.passes.buckets import RowSchema
+from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.shapes.rows import ROW_BITS
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
 
@@ -26,6 +27,9 @@ FACT_SCHEMA = pl.Schema(
     {name: ID_SCHEMA[name] for name in (*KEY, "time")}
     | {"source": pl.String(), "position": pl.Int64(), "run": pl.Int64()}
     | {"arrived": ID_SCHEMA["time"], "reread": pl.Boolean()}
+)
+NO_ROWS = pl.Schema(
+    {name: ID_SCHEMA[name] for name in ("row", *KEY, "time")} | {"rank": pl.Int64, "rows": pl.Int64}
 )
 
 
@@ -69,7 +73,23 @@ class Recaller:
     sources: list[str]  # tonight's, in the order of their names
     arrived: datetime | None
 
-    def merge(self, tonight: pl.DataFrame, facts: pl.DataFrame, schema: RowSchema) -> Recalled:
+    def recall(
+        self, ids: pl.DataFrame, tables: Sequence[Table], tonight: Mapping[Table, pl.DataFrame]
+    ) -> dict[Table, Recalled]:
+        """All rows of these wafers."""
+        ids = ids.select(self.identity).unique()
+        dealt_by = self.identity[0]
+        facts = self.past.facts(dealt_by, ids[dealt_by].unique())
+        recalled = {}
+        for table in tables:
+            found = [rows for schema, rows in facts.items() if schema in table.members]
+            of_table = pl.concat([FACT_SCHEMA.to_frame(), *found], how="diagonal")
+            of_table = of_table.join(ids, self.identity, how="semi")
+            if table in tonight or of_table.height:
+                recalled[table] = self._merge(tonight.get(table, NO_ROWS.to_frame()), of_table, table.schema)
+        return recalled
+
+    def _merge(self, tonight: pl.DataFrame, facts: pl.DataFrame, schema: RowSchema) -> Recalled:
         """Both are of one table."""
         if self.arrived:  # a later time is from a jump of the clock that has been undone
             facts = facts.with_columns(pl.col("arrived").clip(upper_bound=self.arrived))

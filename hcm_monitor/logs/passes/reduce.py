@@ -12,7 +12,7 @@ from hcm_monitor.logs.passes.buckets import Fragment, RowSchema, bucket_numbers
 from hcm_monitor.logs.passes.bundles import Part, in_whole_lots, values_of
 from hcm_monitor.logs.passes.derive import Joined, Rows, derive
 from hcm_monitor.logs.passes.joining import Table
-from hcm_monitor.logs.passes.recall import FACT_SCHEMA, Recalled, Recaller
+from hcm_monitor.logs.passes.recall import NO_ROWS, Recalled, Recaller
 from hcm_monitor.logs.passes.table_rows import load_rows
 from hcm_monitor.logs.passes.wafer_counts import WaferCounts
 from hcm_monitor.logs.shapes.rows import NO_LOT
@@ -23,9 +23,6 @@ from hcm_monitor.storage.scratch import ParkedFrame, park
 
 PART_WAFERS = 40_000  # bounds the memory of whatever works on one part at a time
 NO_INPUTS = "no input has a reading"
-_NO_ROWS = pl.Schema(
-    {name: ID_SCHEMA[name] for name in ("row", *KEY, "time")} | {"rank": pl.Int64, "rows": pl.Int64}
-)
 
 
 @dataclass
@@ -58,7 +55,7 @@ class BucketReducer:
             revised = pl.repeat(True, joined.logged.height, eager=True)
 
         logged = joined.logged.with_columns(
-            logged=True, revised=revised, problem=self._problem(joined.logged)
+            logged=True, revised=revised, problem=problem_of(joined.logged, self.profile)
         )
         wafers = pl.concat([logged, *self._unlogged(joined, counts), *loaded.faulty], how="diagonal")
         wafers = wafers.with_columns(pl.col("lot").fill_null(NO_LOT))
@@ -69,7 +66,8 @@ class BucketReducer:
         self, recaller: Recaller, tonight: Rows, reduced: Reduced
     ) -> tuple[Joined, pl.Series]:
         """Also says of each logged wafer whether it was revised."""
-        recalled = self._recall(recaller, tonight)
+        ids = pl.concat([NO_ROWS.to_frame().select(KEY), *(rows.select(KEY) for rows in tonight.values())])
+        recalled = recaller.recall(ids, self.tables, tonight)
         news = {table.schema: each.news for table, each in recalled.items() if each.news.height}
         reduced.facts = dict(zip(news, park(news.values(), self.folder), strict=True))
         for each in recalled.values():
@@ -107,32 +105,6 @@ class BucketReducer:
             differs |= wafers.select(pl.struct(identity).is_in(told.implode())).to_series()
         return wafers["fresh"] & differs
 
-    def _recall(self, recaller: Recaller, tonight: Rows) -> dict[Table, Recalled]:
-        ids = pl.concat([_NO_ROWS.to_frame().select(KEY), *(rows.select(KEY) for rows in tonight.values())])
-        ids = ids.select(recaller.identity).unique()
-        dealt_by = recaller.identity[0]
-        facts = recaller.past.facts(dealt_by, ids[dealt_by].unique())
-        recalled = {}
-        for table in self.tables:
-            found = [rows for schema, rows in facts.items() if schema in table.members]
-            of_table = pl.concat([FACT_SCHEMA.to_frame(), *found], how="diagonal")
-            of_table = of_table.join(ids, recaller.identity, how="semi")
-            if table in tonight or of_table.height:
-                recalled[table] = recaller.merge(
-                    tonight.get(table, _NO_ROWS.to_frame()), of_table, table.schema
-                )
-        return recalled
-
-    def _problem(self, wafers: pl.DataFrame) -> pl.Expr:
-        no_lot = pl.when(pl.col("lot").is_null()).then(pl.lit(NO_LOT_ID))
-        present = set(wafers.columns)
-        inputs = [name for name in map(per_wafer_name, self.profile.inputs) if name in present]
-        if any(wafers.get_column(name).null_count() == 0 for name in inputs):
-            return no_lot
-        is_null = [pl.col(name).is_null() for name in inputs]
-        all_null = pl.all_horizontal(pl.lit(True), *is_null)  # true if there are no inputs at all
-        return no_lot.when(all_null).then(pl.lit(NO_INPUTS))
-
     def _unlogged(self, joined: Joined, counts: WaferCounts) -> list[pl.DataFrame]:
         """Count the wafers that are not ready or not in the logs, and return any of them that are kept."""
         waiting = joined.waiting
@@ -162,6 +134,17 @@ class BucketReducer:
             frames += [group.select(ID_SCHEMA.names()), values]
         parked = iter(park(frames, self.folder))
         return {number: Part(ids=next(parked), values=next(parked)) for number in groups}
+
+
+def problem_of(wafers: pl.DataFrame, profile: Profile) -> pl.Expr:
+    no_lot = pl.when(pl.col("lot").is_null()).then(pl.lit(NO_LOT_ID))
+    present = set(wafers.columns)
+    inputs = [name for name in map(per_wafer_name, profile.inputs) if name in present]
+    if any(wafers.get_column(name).null_count() == 0 for name in inputs):
+        return no_lot
+    is_null = [pl.col(name).is_null() for name in inputs]
+    all_null = pl.all_horizontal(pl.lit(True), *is_null)  # true if there are no inputs at all
+    return no_lot.when(all_null).then(pl.lit(NO_INPUTS))
 
 
 def _count(wafers: pl.DataFrame, values: pl.DataFrame, counts: WaferCounts) -> None:

@@ -94,7 +94,7 @@ class Casebook:
 
     def _following_inputs(self, cases: list[Case]) -> list[Case]:
         known = [case for case in cases if self._is_live(case) and case.in_inputs]
-        signal = input_signal(self.stays, self.saved.model, self.calibration)
+        signal = input_signal(self._unlearned_stays(), self.saved.model, self.calibration)
         courses = signal.follow([(case, case.in_inputs) for case in known], own_kinds=["input_shift"])
         by_id = {case.incident.id: case for case in cases}
         for place, course in enumerate(courses):
@@ -109,6 +109,16 @@ class Casebook:
                 replace(on_course(case, course), in_inputs=course.stretches)
             )
         return list(by_id.values())
+
+    def _unlearned_stays(self) -> pl.DataFrame:
+        """An earlier run's lots that the model has learned from since are what it takes for usual."""
+        last = self.saved.training.period.last
+        if last is None:
+            return self.stays
+        is_past = (pl.col("time") <= datetime.fromisoformat(last)) & (pl.col("run") < self.run)
+        is_learned = pl.col("lot").is_in(self.saved.unseen(["lot"])["lot"].unique().implode())
+        is_outdated = pl.col("time") < self.saved.training.speaks_from
+        return self.stays.filter(~(is_past & (is_learned | is_outdated)))
 
     def _with_effect(self, case: Case) -> Case:
         """Its results get the same stretches, so that they raise no incident of their own."""

@@ -39,7 +39,7 @@ def action_for(case: Case) -> str:
         case "input_shift", False:
             return "Check the sensor and its setting. If the change is meant, answer that it is fine."
         case "new_context", False:
-            return "Measure these lots, and train again once you have some ten of them."
+            return "Measure these lots, and retrain once you have some ten of them."
     return "None."
 
 

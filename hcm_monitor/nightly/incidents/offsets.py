@@ -39,9 +39,9 @@ class Offsets:
     profile: Profile
     by_name: dict[str, Floats] = field(default_factory=dict)  # (wafers, sites)
 
-    def add(self, stretches: list[Stretch], rows: Bools) -> None:
+    def add(self, stretches: list[Stretch], factors: Bools | Floats) -> None:
         for name in shifted_measurements(stretches, self.profile):
-            self.add_to(name, stretches, rows)
+            self.add_to(name, stretches, factors)
 
     def add_to(self, name: str, stretches: list[Stretch], factors: Bools | Floats) -> None:
         sizes = sizes_at(self.table, stretches, self.profile.targets(name)) * factors[:, None]

@@ -39,6 +39,11 @@ class Reach:
         return self._rows(self._is_at_place & self._is_in_lots & ~is_other_pass & ~self._is_answered_fine)
 
     @property
+    def at_place(self) -> Bools:
+        """At any time."""
+        return self._rows(self._is_at_place)
+
+    @property
     def accepted(self) -> Bools:
         """Those of `shifted` that an answer of `fine` covers."""
         return self.shifted & self._rows(self._is_answered_fine)

@@ -1,0 +1,39 @@
+"""Times and names as users state them."""
+
+import getpass
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+from hcm_monitor.errors import UsageError
+from hcm_monitor.profile import Profile
+
+
+def time_of(given: str | datetime, option: str, zone: ZoneInfo | None) -> datetime:
+    """On the line's clock, as the logs' times are read."""
+    try:
+        time = given if isinstance(given, datetime) else datetime.fromisoformat(str(given).strip())
+    except ValueError:
+        raise UsageError(f"{option} {given!r} is not a time.", "Write it like '2026-03-13 14:00'.") from None
+    return time.astimezone(zone or UTC).replace(tzinfo=None) if time.tzinfo else time
+
+
+def time_in_logs(given: str | datetime | None, option: str, profile: Profile) -> datetime | None:
+    if given is None:
+        return None
+    if profile.columns.time is None:
+        cause = f"{option} needs to know when each wafer was processed."
+        raise UsageError(cause, "Set columns.time in the profile.")
+    zone = profile.files.time_zone
+    return time_of(given, option, ZoneInfo(zone) if zone else None)
+
+
+def login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+def storable(text: str) -> str:
+    """A terminal in another encoding gives characters that no file can hold."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,52 @@
+"""The options that several commands share, and the showing of a result."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from hcm_monitor.cli.terminal import Printout, say, say_json
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class Per(StrEnum):
+    lot = "lot"
+    wafer = "wafer"
+
+
+class Judgement(StrEnum):
+    fine = "fine"
+    real = "real"
+
+
+Logs = Annotated[list[str], Argument(metavar="LOGS...", help="Files, folders or patterns.")]
+Metrology = Annotated[
+    list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
+]
+ProfileFile = Annotated[Path, Option(metavar="FILE", help="The profile: which columns mean what.")]
+ModelFolder = Annotated[Path, Option(metavar="DIR", help="The model folder.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Read and score on this Dask cluster.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output of an earlier run.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+HistoryFolder = Annotated[Path, Option(metavar="DIR", help="The folder that score --history writes.")]
+Unfit = Annotated[
+    Path | None,
+    Option("--history", metavar="DIR", help="Leave out the lots of its real incidents and faulty gauges."),
+]
+Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
+By = Annotated[str | None, Option(metavar="NAME", help="Who says so; by default your login.")]
+DeviceChoice = Annotated[Device, Option(help="Where to train; auto takes CUDA if there is one.")]
+Since = Annotated[str | None, Option(metavar="TIME", help="Use only the wafers from this time on.")]
+
+
+def show(result: object, printout: Printout, as_json: bool) -> None:
+    if as_json:
+        say_json(result)
+    else:
+        say(printout)

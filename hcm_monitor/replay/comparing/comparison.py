@@ -1,0 +1,91 @@
+"""comparison.json: a second model against a first. The fields' names are its keys."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hcm_monitor.model.facts import Period
+
+Verdict = Literal["better", "worse", "cannot tell"]
+LEAST_DIFFERENCE = 0.03  # in error: two seeds of one model can differ by nearly that
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paired:
+    """One figure of both models, and a 90% range for the second's change.
+
+    The change is a ratio for error and AURC, and a difference for the others.
+    """
+
+    first: float
+    second: float
+    change: float
+    low: float | None  # None with too few lots
+    high: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasurementFigures:
+    wafers: int
+    lots: int
+    error: Paired  # for a class the share wrong, and the change is that of 1 ÷ the share right
+    aurc: Paired | None  # None for a class, as is the coverage
+    coverage: Paired | None
+    verdict: Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupFigures:
+    column: str  # with `value`; both are empty for all lots
+    value: str
+    wafers: int
+    lots: int
+    measurements: dict[str, MeasurementFigures]  # those that were measured there
+    lots_flagged: Paired  # the share
+    lots_unfamiliar: Paired
+    out_of_spec: int  # measured wafers
+    escapes: Paired | None  # the share of those that had no flag before their result
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedModel:
+    id: str
+    name: str
+    period: Period  # of its training
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    verdict: Verdict  # of the second
+    sentence: str
+    line: str  # the profile's name
+    first: ComparedModel
+    second: ComparedModel
+    period: Period
+    units: dict[str, str]
+    classes: list[str]
+    overall: GroupFigures
+    by_context: list[GroupFigures]
+    notes: list[str]
+
+
+def verdict_of(error: Paired) -> Verdict:
+    if error.high is not None and error.high < 1 - LEAST_DIFFERENCE:
+        return "better"
+    if error.low is not None and 1 / error.low < 1 - LEAST_DIFFERENCE:
+        return "worse"
+    return "cannot tell"
+
+
+def change_in_words(pair: Paired, *, is_ratio: bool = True) -> str:
+    """As in "-12% (-18% to -5%)", or in points for a difference of shares."""
+
+    def shown(change: float) -> str:
+        points = round(100 * (change - is_ratio))
+        return (f"{points:+,}" if points else "0") + "%" * is_ratio
+
+    spread = (
+        "too few lots"
+        if pair.low is None or pair.high is None
+        else f"{shown(pair.low)} to {shown(pair.high)}"
+    )
+    return f"{shown(pair.change)}{'' if is_ratio else ' points'} ({spread})"

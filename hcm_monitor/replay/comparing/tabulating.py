@@ -1,0 +1,54 @@
+"""A comparison as lines of a table, alike in the terminal and on its page."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hcm_monitor.replay.backtest import Retraining
+from hcm_monitor.replay.comparing.comparison import Comparison, GroupFigures, Paired, change_in_words
+from hcm_monitor.table.kinds import CLASS, NUMBER
+from hcm_monitor.wording import amount, counted, percent
+
+
+@dataclass(frozen=True)
+class Row:
+    figure: str
+    first: str
+    second: str
+    change: str
+    verdict: str = ""  # only an error has one
+
+
+def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
+    for name, found in group.measurements.items():
+        kind = CLASS if name in comparison.classes else NUMBER
+        error = found.error
+        both = [kind.error_in_words(each, comparison.units[name]) for each in (error.first, error.second)]
+        yield Row(f"{name}: error", both[0], both[1], change_in_words(error), found.verdict)
+
+
+def other_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
+    for name, found in group.measurements.items():
+        if aurc := found.aurc:
+            unit = comparison.units[name]
+            yield Row(
+                f"{name}: AURC", amount(aurc.first, unit), amount(aurc.second, unit), change_in_words(aurc)
+            )
+        if found.coverage:
+            yield _of_shares(f"{name}: inside the interval", found.coverage)
+    yield _of_shares("lots flagged", group.lots_flagged)
+    yield _of_shares("lots unfamiliar", group.lots_unfamiliar)
+    if group.escapes:
+        yield _of_shares(f"escapes, of {group.out_of_spec:,} out of spec", group.escapes)
+
+
+def _of_shares(figure: str, pair: Paired) -> Row:
+    return Row(figure, percent(pair.first), percent(pair.second), change_in_words(pair, is_ratio=False))
+
+
+def schedule_in_words(retraining: Retraining) -> str:
+    schedule = f"Retraining every {counted(retraining.every_days, 'day')}"
+    if not retraining.attempts:
+        return f"{schedule} never came due: the replay is too short."
+    promoted = sum(attempt.promoted for attempt in retraining.attempts)
+    done = f"{schedule} replaced the model in {promoted} of {counted(len(retraining.attempts), 'attempt')}."
+    return f"{done} {retraining.comparison.sentence}" if retraining.comparison else done

@@ -1,0 +1,233 @@
+"""One retraining, from the wafers on hand to a model that is ready to be promoted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+
+from hcm_monitor.calibration.procedure import calibrate_table
+from hcm_monitor.calibration.record import CalibratedModel, Calibration, save_calibration
+from hcm_monitor.errors import HcmError
+from hcm_monitor.history.incident_records import Case
+from hcm_monitor.logs import Logs, Part, Progress, Wafers
+from hcm_monitor.logs.account import Account
+from hcm_monitor.logs.names import some
+from hcm_monitor.model.learned import load_learned
+from hcm_monitor.model.saved import SavedModel
+from hcm_monitor.nightly.incidents.effects import Effects
+from hcm_monitor.replay.comparing.comparison import Comparison
+from hcm_monitor.replay.comparing.lots_on_hand import Arrival, is_seen_by, merged, oldest_first
+from hcm_monitor.replay.comparing.pairing import Side, comparison_of
+from hcm_monitor.replay.comparing.reissuing import reissue
+from hcm_monitor.replay.retraining.deciding import Decision, decide
+from hcm_monitor.replay.retraining.restating import restate
+from hcm_monitor.replay.retraining.screening_lots import LeftOut, Screen
+from hcm_monitor.replay.retraining.window import FEWEST_HELD_OUT, changes_in, held_out
+from hcm_monitor.training.selection import Selection
+
+_FEWER_UNFAMILIAR = 0.1  # of the lots, at the least
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    decision: Decision
+    left_out: list[LeftOut] = field(default_factory=list)
+    comparison: Comparison | None = None  # None if there was no candidate
+    learned_since: dict[str, datetime] = field(default_factory=dict)
+    restated_before: dict[str, datetime] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """What a candidate does about the wafers before a change. Both are by measurement."""
+
+    since: dict[str, datetime]
+    restated_before: dict[str, datetime] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    candidate: Side
+    recipe: _Recipe
+    comparison: Comparison
+
+    @property
+    def error_ratio(self) -> float:
+        ratios = [each.error.change for each in self.comparison.overall.measurements.values()]
+        return float(np.prod(ratios))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    model: CalibratedModel
+    cases: list[Case]
+    arrival_of: Callable[[Wafers], Arrival]
+    since: datetime | None = None  # the user's word on how far back to learn from
+    device: str
+    scratch: Path
+    progress: Progress | None
+
+    def run(self, on_hand: Wafers, into: Path | None) -> Outcome:
+        """The model to promote, if there is one, is trained `into` that folder."""
+        profile = self.model.profile
+        screen = Screen(self.model.saved.id, profile, self.cases)
+        as_read, left_out = self._material(on_hand, screen)
+        wafers = screen.as_today(as_read)
+        is_new = ~is_seen_by(self.model.saved, wafers)
+        changes = {} if self.since else changes_in(screen.as_in_training(as_read), self.model)
+        is_held_out = held_out(wafers, is_new, changes, profile)
+        if is_held_out is None:
+            reason = f"A test needs {FEWEST_HELD_OUT} lots that are new to the model, in every measurement."
+            return Outcome(decision=Decision(False, [reason]), left_out=left_out)
+
+        arrival = self.arrival_of(wafers.where(is_new))
+        is_judged = is_held_out.filter(is_new)
+        helped = Effects(profile, screen.accepted)
+        current = Side(
+            "the model", self.model, reissue(self.model, as_read.where(is_new), arrival, is_judged, helped)
+        )
+        trials: list[_Trial] = []
+        troubles = []
+        for recipe in self._recipes(wafers.where(~is_held_out), changes):
+            try:
+                candidate = self._trained(wafers.where(~is_held_out), recipe, f"Candidate {len(trials) + 1}")
+            except HcmError as error:
+                troubles.append(f"No candidate could be made. {error.cause}")
+                continue
+            table = reissue(candidate, wafers.where(is_new), arrival, is_judged, Effects(profile))
+            side = Side("the candidate", candidate, table)
+            trials.append(_Trial(side, recipe, comparison_of(current, side, [])))
+        if not trials:
+            return Outcome(decision=Decision(False, troubles[:1]), left_out=left_out)
+
+        decided = [(self._decision(current, trial, screen), trial) for trial in trials]
+        decision, best = min(decided, key=lambda each: (not each[0].promotes, each[1].error_ratio))
+        if decision.promotes and into:
+            self._trained(wafers, best.recipe, "With the held-out lots", into)
+        return Outcome(
+            decision=decision,
+            left_out=left_out,
+            comparison=best.comparison,
+            learned_since=best.recipe.since,
+            restated_before=best.recipe.restated_before,
+        )
+
+    def _recipes(self, wafers: Wafers, changes: dict[str, datetime]) -> list[_Recipe]:
+        keeping = _Recipe(self._since, restate(wafers, self.model.saved.model, changes).before)
+        return [keeping, _Recipe(self._since | changes)] if changes else [keeping]
+
+    @property
+    def _since(self) -> dict[str, datetime]:
+        given = self.since
+        return (
+            dict.fromkeys(self.model.profile.measurements, given)
+            if given
+            else self.model.saved.training.learned_since
+        )
+
+    @property
+    def _excluded_lots(self) -> list[str]:
+        return self.model.saved.training.excluded_lots
+
+    def _material(self, on_hand: Wafers, screen: Screen) -> tuple[Wafers, list[LeftOut]]:
+        """With the wafers that the model has kept, whose gauges were corrected when it learned them."""
+        profile = self.model.profile
+        wafers = merged(
+            load_learned(self.model.saved.folder, profile), screen.with_gauges_corrected(on_hand), profile
+        )
+        wafers = Selection(since=self._since, excluded_lots=self._excluded_lots).of(wafers, profile)
+        wafers, unfit = screen.without_unfit(oldest_first(wafers))
+        wafers, misread = screen.without_misreadings(wafers)
+        return wafers, [*unfit, *misread]
+
+    def _trained(
+        self, wafers: Wafers, recipe: _Recipe, stage: str, into: Path | None = None
+    ) -> CalibratedModel:
+        from hcm_monitor.training.job import train_into  # torch takes seconds to import
+
+        def progress(step: str, done: int, total: int) -> None:
+            if self.progress:
+                self.progress(f"{stage}: {step[0].lower()}{step[1:]}", done, total)
+
+        calibration = self.model.calibration
+        wafers = restate(wafers, self.model.saved.model, recipe.restated_before).wafers
+        folder = into or Path(mkdtemp(dir=self.scratch))
+        logs = Logs(
+            profile=calibration.base_profile or calibration.profile,
+            parts=[Part(wafers.ids, wafers.values)],
+            account=_account(wafers, self.model.saved.training.logs),
+        )
+        saved = train_into(
+            folder,
+            logs,
+            self.device,
+            progress,
+            Selection(since=recipe.since, excluded_lots=self._excluded_lots),
+        )
+        return calibrated_like(saved, calibration)
+
+    def _decision(self, current: Side, trial: _Trial, screen: Screen) -> Decision:
+        """A shift of the whole line may be its only gauge's, so until it is answered it is no reason."""
+        unanswered = screen.unanswered_on_line
+        shown = trial.comparison
+        if unanswered:
+            shown = comparison_of(current.without_offsets(), trial.candidate.without_offsets(), [])
+        gains = [name for name, each in shown.overall.measurements.items() if each.verdict == "better"]
+        news = [] if unanswered else self._news(trial, screen)
+        decision = decide(trial.comparison, self.model.calibration, gains, news)
+        if unanswered and not decision.promotes:
+            ids = "".join(f" ({case.incident.id})" for case in unanswered if case.incident.id)
+            advice = f"The whole line has shifted{ids}. That counts once it is answered as fine."
+            return replace(decision, reasons=[*decision.reasons, advice])
+        return decision
+
+    def _news(self, trial: _Trial, screen: Screen) -> list[str]:
+        known = self.model.saved.model.encoder.context
+        news = []
+        for column, values in trial.candidate.model.saved.model.encoder.context.items():
+            if new := [value for value in values if value and value not in known[column]]:
+                news.append(f"The candidate knows {column} {some(new)}, which the model does not.")
+        if ids := [case.incident.id for case in screen.lasting_shifts]:
+            news.append(f"The candidate has learned the accepted shift of {some(ids)}.")
+        unfamiliar = trial.comparison.overall.lots_unfamiliar
+        if unfamiliar.high is not None and unfamiliar.high < -_FEWER_UNFAMILIAR:
+            shares = f"{unfamiliar.second:.0%} of the lots unfamiliar, and the model {unfamiliar.first:.0%}"
+            news.append(f"The candidate finds {shares}.")
+        return news
+
+
+def calibrated_like(saved: SavedModel, like: Calibration) -> CalibratedModel:
+    """On its own unseen lots, with the specs, tolerances and settings of another calibration."""
+    table = saved.unseen()
+    calibration = calibrate_table(
+        table,
+        profile=like.profile,
+        base_profile=like.base_profile or like.profile,
+        notes=[],
+        excluded_lots=sorted(set(like.excluded_lots) & set(table["lot"])),
+        source="training",
+        weights_hash=saved.weights_hash,
+    )
+    save_calibration(saved, calibration)
+    return CalibratedModel(saved, calibration)
+
+
+def _account(wafers: Wafers, earlier: Account) -> Account:
+    """No file is read as such, but the columns that the files have are known."""
+    return Account(
+        files=[],
+        rows_read=len(wafers),
+        rows_used=len(wafers),
+        set_aside={},
+        wafers=len(wafers),
+        missing={},
+        absent=[],
+        incomplete=[],
+        metrology_matched=0,
+        metrology_unmatched=0,
+        notes=[],
+        unread_columns=earlier.unread_columns,
+    )
