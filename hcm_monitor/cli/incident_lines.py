@@ -69,7 +69,7 @@ def show_ack(incident: Incident) -> Printout:
     elif incident.answer.judgement == "fine":
         yield "From the next run on, this flags no lot. A further change and anything out of spec still do."
     else:
-        yield "Its lots stay flagged. `retrain`, `train` and `calibrate` leave them out, given this --history."
+        yield "Its lots stay flagged. With this --history, `retrain`, `train` and `calibrate` skip them."
 
 
 def show_maintenance(record: Maintenance) -> Printout:

@@ -349,7 +349,7 @@ def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(f
         assert fab.score().record.ongoing_shifts[0].id == shift.id
 
 
-def test_an_accepted_shift_is_not_added_to_another_models_predictions(fab, past):
+def test_an_accepted_shift_that_another_model_has_not_learned_comes_back_at_once(fab, past):
     ack(fab, only(night(fab, 0, replace(EDGE, columns=("bow",), size=5))), "fine")
     for name in ("logs", "metrology"):
         (fab.root / name / "0.parquet").unlink()
@@ -357,8 +357,10 @@ def test_an_accepted_shift_is_not_added_to_another_models_predictions(fab, past)
     hcm_monitor.train(past, profile=quick_profile(only=["bow"]), model=fab.model)
     hcm_monitor.calibrate(model=fab.model)
     result = night(fab, 1, late=True)
-    assert "The model was replaced" in only(result).text
-    assert result.wafers()["shift_bow"].abs().max() < 1
+    by_change = {each.change: each for each in result.record.incidents}
+    assert "The model was replaced" in by_change["ended"].text
+    assert (by_change["new"].value, by_change["new"].size) == ("DSP-1", pytest.approx(5, abs=1))
+    assert result.wafers()["shift_bow"].abs().max() < 6.5  # the tracker's, with nothing on top
 
 
 @pytest.fixture(scope="module")

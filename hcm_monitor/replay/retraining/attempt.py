@@ -23,7 +23,7 @@ from hcm_monitor.replay.comparing.lots_on_hand import Arrival, is_seen_by, merge
 from hcm_monitor.replay.comparing.pairing import Side, comparison_of
 from hcm_monitor.replay.comparing.reissuing import reissue
 from hcm_monitor.replay.retraining.deciding import Decision, decide
-from hcm_monitor.replay.retraining.restating import restate
+from hcm_monitor.replay.retraining.older_results import restate
 from hcm_monitor.replay.retraining.screening_lots import LeftOut, Screen
 from hcm_monitor.replay.retraining.window import FEWEST_HELD_OUT, changes_in, held_out
 from hcm_monitor.training.selection import Selection
