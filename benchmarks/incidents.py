@@ -168,26 +168,50 @@ def accepted(trained, seed):
     what = ("sensor misreads", "setting moves", "wafers move")[seed % 3]
     change = draw_event(rng, plant, trained.sigmas, first + 2, what=what, where=tool, lasts=False)
     fault = draw_event(rng, plant, trained.sigmas, first + 22, what="wafers move", where=tool, lasts=False)
-    doubts = pl.col("reasons").list.eval(~pl.element().str.contains("_spec")).list.any()
-    row = {"answered": 0, "second fault named": 0}
-    for name, events in {"accepted": [change, fault], "healthy": []}.items():
-        logs, results, truth = plant.live(first + 30, seed, events)
-        seen = first_evidence(fault, trained, truth)
-        lots, answered = [], set()
-        for day, run, history in trained.nights(logs, results, seen + 3 - first if events else 22):
-            for each in run.record.incidents:
-                if not answered and names(each, KINDS[what], tool):
+    once = answering(trained, seed, change, fault, most_answers=1)
+    each = answering(trained, seed, change, fault, most_answers=NIGHTS) if once["further"] else once
+    logs, results, _ = plant.live(first + 30, seed, [])
+    wafers = [
+        run.wafers().with_columns(night=day - first) for day, run, _ in trained.nights(logs, results, 22)
+    ]
+    healthy = doubted_lots(wafers, tool)
+    return {
+        "change": what,
+        "lots": len(healthy),
+        "flagged, healthy": healthy.sum(),
+        **{f"{name}, one answer": value for name, value in once.items()},
+        **{f"{name}, all answered": value for name, value in each.items()},
+    }
+
+
+def answering(trained, seed, change, fault, most_answers):
+    """Until the fault begins, accepts the change and then further incidents on its tool."""
+    first, tool = trained.plant.training_days, change.where
+    logs, results, truth = trained.plant.live(first + 30, seed, [change, fault])
+    seen = first_evidence(fault, trained, truth)
+    wafers, answered, further, is_named = [], set(), set(), False
+    for day, run, history in trained.nights(logs, results, seen + 3 - first):
+        wafers.append(run.wafers().with_columns(night=day - first))
+        for each in run.record.incidents:
+            is_further = bool(answered) and each.id not in answered and names(each, each.kind, tool)
+            is_first = not answered and names(each, KINDS[change.what], tool)
+            if day >= seen:
+                is_named |= is_further and each.kind == "process_shift"
+                is_named |= each.id in answered and each.state == "ended"  # the fault undid the change
+            elif day < first + 22:
+                further |= {each.id} if is_further else set()
+                if (is_first or is_further) and len(answered) < most_answers:
                     hcm_monitor.ack(each.id, history=history, as_="fine")
                     answered.add(each.id)
-                is_found = each.id not in answered and names(each, "process_shift", tool) and day >= seen
-                is_undone = each.id in answered and each.state == "ended" and day >= seen
-                row["second fault named"] |= bool(events) and (is_found or is_undone)
-            if first + 8 <= day < first + 22:
-                lots.append(run.wafers().filter(~pl.col("updated"), tool=tool[1]).select("lot", "reasons"))
-        row["answered"] |= bool(events and answered)
-        by_lot = pl.concat(lots).group_by("lot").agg(doubts.any())
-        row |= {"lots": by_lot.height, f"flagged, {name}": by_lot["reasons"].sum()}
-    return row
+    flagged = doubted_lots(wafers, tool).sum()
+    return {"answers": len(answered), "further": len(further), "flagged": flagged, "fault named": is_named}
+
+
+def doubted_lots(wafers, tool):
+    """For the tool's lots of nights 8 to 21: whether they came flagged, for other reasons than a spec."""
+    own = pl.concat(wafers).filter(~pl.col("updated"), pl.col("night").is_between(8, 21), tool=tool[1])
+    doubts = pl.col("reasons").list.eval(~pl.element().str.contains("_spec")).list.any()
+    return own.group_by("lot").agg(doubts.any())["reasons"]
 
 
 def stream(path):
@@ -225,11 +249,9 @@ def main():
             trained = Trained.on(PLANTS[name], Path(root, "model"))
             for check in filter(checks.get, args.checks):
                 rows = pl.DataFrame([checks[check](trained, seed) for seed in seeds])
+                sums = rows.group_by("change").sum().sort("change") if check == "accepted" else rows.sum()
                 print(
-                    f"{name}, {check}, summed over {args.seeds} seeds:",
-                    markdown(rows.sum()),
-                    sep="\n",
-                    flush=True,
+                    f"{name}, {check}, summed over {args.seeds} seeds:", markdown(sums), sep="\n", flush=True
                 )
     if "streams" in args.checks:
         rows = [stream(path) for path in sorted(args.data.glob("streams/*.parquet"))]

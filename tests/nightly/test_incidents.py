@@ -301,11 +301,14 @@ def test_errors_that_have_grown_everywhere_are_the_models_and_no_incident(fab):
 
 
 def test_an_answer_does_not_cover_what_the_wafers_do_afterwards(fab):
-    ack(fab, only(night(fab, 0, METER, late=True)), "fine")
+    unmeasured = only(night(fab, 0, METER, late=True))
+    assert "once their results are in" in unmeasured.action
+    ack(fab, unmeasured, "fine")
     (fab.root / "metrology/0.parquet").unlink()
     result = night(fab, 1, METER, replace(EDGE, since=FIRST + timedelta(1)))
     fault, meter = result.record.incidents
     assert (fault.kind, fault.size, meter.state) == ("process_shift", pytest.approx(-0.7, abs=0.25), "fine")
+    assert f"beyond what was accepted in {meter.id}." in fault.text
 
 
 def test_wafers_that_move_with_an_input_as_the_model_does_not_expect_are_held(fab):

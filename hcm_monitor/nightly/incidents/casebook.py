@@ -51,8 +51,9 @@ class Casebook:
         if results and results.ids.height:
             cases = self._following_results(cases, results)
         cases = [self._with_lots(case, results) if self._is_live(case) else case for case in cases]
-        teller = Teller(self.saved.model, self.calibration)
-        return [teller.told(case) for case in self._answered(cases)]
+        cases = self._answered(cases)
+        teller = Teller(self.saved.model, self.calibration, cases)
+        return [teller.told(case) for case in cases]
 
     def _answered(self, cases: list[Case]) -> list[Case]:
         return [answered(case, self.said, self.now) for case in cases]

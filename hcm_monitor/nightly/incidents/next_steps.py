@@ -3,6 +3,8 @@
 from hcm_monitor.history.incident_records import Case
 from hcm_monitor.wording import counted
 
+_FEWEST_LOTS = 3  # measured, to say that the wafers have not moved
+
 
 def place_in_words(column: str, value: str) -> str:
     return f"{column} {value}" if column else "the whole line"
@@ -14,6 +16,12 @@ def is_accepted_throughout(case: Case) -> bool:
     if answer is None or not case.was_accepted or case.incident.state == "open":
         return False
     return not (answer.until and case.incident.until and answer.until < case.incident.until)
+
+
+def lacks_results(case: Case) -> bool:
+    """Too few of an input shift's lots are measured to say what it does to the wafers."""
+    measured = case.in_results[-1]
+    return measured.lots < _FEWEST_LOTS and not measured.sizes
 
 
 def action_for(case: Case) -> str:
@@ -36,6 +44,11 @@ def action_for(case: Case) -> str:
             return "Measure again any wafer that is flagged for its reading."
         case "process_shift", False:
             return f"Check {place}. The shift is too small to hold lots for."
+        case "input_shift", False if lacks_results(case):
+            return (
+                "Check the sensor and its setting, and measure a few of its lots. If the change is meant, "
+                "answer that it is fine once their results are in."
+            )
         case "input_shift", False:
             return "Check the sensor and its setting. If the change is meant, answer that it is fine."
         case "new_context", False:

@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import takewhile
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.history.incident_records import Case
 from hcm_monitor.logs.column_roles import unit_of_input
 from hcm_monitor.logs.names import some
 from hcm_monitor.model.model import Model
-from hcm_monitor.nightly.incidents.next_steps import action_for, is_accepted_throughout, place_in_words
+from hcm_monitor.nightly.incidents.next_steps import (
+    action_for,
+    is_accepted_throughout,
+    lacks_results,
+    place_in_words,
+)
 from hcm_monitor.nightly.incidents.of_inputs import spreads
 from hcm_monitor.nightly.incidents.sizes_in_words import Move, moves_of, off_by
 
@@ -17,13 +23,13 @@ _WORTH_NAMING = 1  # likewise
 _INPUT_WORTH_NAMING = 2  # standard deviations
 _MOST_SIGMAS = 100  # beyond which the input was all but constant
 _MOST_NAMED = 3
-_FEWEST_LOTS = 3  # measured, to say that the wafers have not moved
 
 
 @dataclass(frozen=True)
 class Teller:
     model: Model
     calibration: Calibration
+    cases: list[Case]  # all of tonight's
 
     def told(self, case: Case) -> Case:
         incident = case.incident
@@ -56,9 +62,23 @@ class Teller:
         past, present = ("read", "reads") if is_gauge else ("was", "is")
         moves = [first, *(move for move in others if move.sigmas >= _WORTH_NAMING)]
         text = self._sentence(case, _together(moves, past if case.is_over else present))
+        text += self._beyond_accepted(case)
         incident = replace(case.incident, subject=first.name, size=first.size, unit=first.unit, text=text)
         holds_for = worst[0].name if not is_gauge and worst[0].sigmas >= _HOLD_FROM else ""
         return replace(case, incident=incident, holds_for=holds_for)
+
+    def _beyond_accepted(self, case: Case) -> str:
+        """Its size leaves out what was accepted at its place before it was found."""
+        own = case.incident
+        earlier = takewhile(lambda each: each.id != own.id, (each.incident for each in self.cases))
+        accepted = [
+            each.id
+            for each in earlier
+            if each.state == "fine"
+            and each.kind != "data_gap"
+            and (each.column, each.value) == (own.column, own.value)
+        ]
+        return f" That is beyond what was accepted in {some(accepted, _MOST_NAMED)}." if accepted else ""
 
     def _of_inputs(self, case: Case) -> Case:
         spread = dict(zip(self.model.encoder.inputs, spreads(self.model), strict=True))
@@ -98,8 +118,7 @@ class Teller:
 
     def _effect(self, case: Case) -> str:
         moves = self._on_wafers(case, -1)
-        measured = case.in_results[-1]
-        if measured.lots < _FEWEST_LOTS and not measured.sizes:
+        if lacks_results(case):
             expected = moves[0].in_words("should be") if moves else "the wafers should not have moved"
             return f" By the model {expected}, but too few are measured to tell."
         if moves:
