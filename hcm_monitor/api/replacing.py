@@ -21,7 +21,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.replay.comparing.comparison import Comparison
 from hcm_monitor.replay.comparing.contest import Contestant, hold_contest
 from hcm_monitor.replay.comparing.lots_on_hand import Arrival, ask_for_logs, is_seen_by, on_hand
-from hcm_monitor.replay.retraining.attempt import Attempt, calibrated_like
+from hcm_monitor.replay.retraining.attempt import Attempt, Outcome, calibrated_like
 from hcm_monitor.replay.retraining.promoting import (
     COMPARISON_PAGE,
     KEPT_MODELS,
@@ -30,6 +30,8 @@ from hcm_monitor.replay.retraining.promoting import (
     earlier_folder,
     holding,
     put_in_force,
+    read_promotions,
+    tidied,
 )
 from hcm_monitor.replay.retraining.screening_lots import LeftOut, cases_in, cases_on_record
 from hcm_monitor.reporting import write_card, write_comparison
@@ -155,6 +157,7 @@ def retrain(
     history: PathLike | None = None,
     metrology: Sources | None = None,
     since: str | datetime | None = None,
+    exclude_lots: Sequence[str] = (),
     dry_run: bool = False,
     by: str | None = None,
     device: str = "auto",
@@ -169,12 +172,16 @@ def retrain(
     first = time_in_logs(since, "--since", current.profile)
     wafers = evidence.wafers(current.profile)
     notes = evidence.notes
-    if logs is None and not (current.saved.folder / LEARNED).exists():
+    is_seen = is_seen_by(current.saved, wafers)
+    excluded = [exclude_lots] if isinstance(exclude_lots, str) else exclude_lots
+    if unknown := sorted(set(excluded) - {*wafers.ids["lot"], *current.saved.unseen(["lot"])["lot"]}):
+        raise UsageError(f"There is no lot {unknown[0]!r}.", "Check the spelling after --exclude-lot.")
+    if not is_seen.any() and not (current.saved.folder / LEARNED).exists():
         notes.append("This model has not kept its own wafers. Name their logs too, to learn from them again.")
     if evidence.history and evidence.history.state.tables:
         cases = cases_on_record(evidence.history)
     else:
-        cases = cases_in(wafers.where(~is_seen_by(current.saved, wafers)), current)
+        cases = cases_in(wafers.where(~is_seen), current)
 
     with TemporaryDirectory() as scratch:
         attempt = Attempt(
@@ -182,12 +189,14 @@ def retrain(
             cases=cases,
             arrival_of=partial(Arrival.of, profile=current.profile, history=evidence.history),
             since=first,
+            excluded_lots=excluded,
             device=device,
             scratch=Path(scratch),
             progress=progress,
         )
         outcome = attempt.run(wafers, into=None if dry_run else Path(scratch))
         promoted = outcome.decision.promotes and not dry_run
+        notes += _limits_of(outcome, current.profile)
         now = load_calibrated(Path(scratch)) if promoted else current
         if promoted and outcome.comparison:
             write_card(now.saved, now.calibration)
@@ -220,31 +229,61 @@ def retrain(
     )
 
 
+def _limits_of(outcome: Outcome, profile: Profile) -> list[str]:
+    if not outcome.decision.promotes:
+        return []
+    notes = [
+        f"The candidate has no lot of {values} to learn from, so those will be unfamiliar if they run again."
+        for values in outcome.forgotten
+    ]
+    if profile.columns.time is None:
+        notes.append(
+            "With no columns.time, lots from before a change cannot be told from later ones, "
+            "so the candidate learned a mixture. To drop them, train on the later logs alone."
+        )
+    return notes
+
+
 @explains_system_errors
 def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> RollbackResult:
     """Restore the model that the last promotion replaced, under the specs that are in force."""
     folder = Path(model)
-    current = load_calibrated(folder)
-    with holding(folder, current) as record, TemporaryDirectory() as scratch:
-        if not record.standing or not earlier_folder(folder, record.standing[-1]).is_dir():
+    if not read_promotions(folder).entries:
+        load_model(folder)  # which says so if this is no model at all
+    with tidied(folder), TemporaryDirectory() as scratch:
+        record = read_promotions(folder)
+        if not record.standing:
+            raise HcmError(
+                "There is no earlier model to go back to.", "No promotion is left to undo.", folder
+            )
+        kept = earlier_folder(folder, record.standing[-1])
+        if not kept.is_dir():
             remedy = f"`retrain` keeps the last {KEPT_MODELS} that it replaces."
-            raise HcmError("There is no earlier model to go back to.", remedy, folder)
-        earlier, notes = _under_specs_of(current, earlier_folder(folder, record.standing[-1]), Path(scratch))
+            raise HcmError("The earlier model is no longer kept.", remedy, folder)
+        earlier, notes = _under_specs_of(folder, kept, Path(scratch))
+        replaced = record.entries[-1].model
         entry = Promotion(
             number=len(record.entries) + 1,
             action="rollback",
             by=storable(by or login()),
             at=datetime.now(UTC),
-            replaced=current.saved.id,
+            replaced=replaced,
             model=earlier.saved.id,
             reasons=[storable(note)] if note else [],
         )
         notes += put_in_force(folder, earlier.saved.folder, record, entry)
-    return RollbackResult(model=folder, model_id=earlier.saved.id, earlier_id=current.saved.id, notes=notes)
+    return RollbackResult(model=folder, model_id=earlier.saved.id, earlier_id=replaced, notes=notes)
 
 
-def _under_specs_of(current: CalibratedModel, kept: Path, scratch: Path) -> tuple[CalibratedModel, list[str]]:
+def _under_specs_of(folder: Path, kept: Path, scratch: Path) -> tuple[CalibratedModel, list[str]]:
     earlier = load_calibrated(kept)
+    try:
+        current = load_calibrated(folder)
+    except HcmError:
+        return earlier, [
+            "The model that it replaces is damaged, so the specs are those of its own day. "
+            "If they have changed since, run `calibrate --profile`."
+        ]
     if earlier.profile == current.profile:
         return earlier, []
     link_files(MODEL_FILES, kept, scratch)

@@ -15,6 +15,7 @@ from hcm_monitor.cli.parameters import (
     By,
     Device,
     DeviceChoice,
+    ExcludedLots,
     HistoryFolder,
     Json,
     Judgement,
@@ -137,9 +138,7 @@ def train(
     metrology: Metrology = None,
     since: Since = None,
     until: Annotated[str | None, Option(metavar="TIME", help="Use only the wafers before this time.")] = None,
-    exclude_lot: Annotated[
-        list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")
-    ] = None,
+    exclude_lot: ExcludedLots = None,
     history: Unfit = None,
     device: DeviceChoice = Device.auto,
     seed: Annotated[
@@ -202,9 +201,7 @@ def calibrate(
     tolerance: Annotated[
         list[str] | None, Option(metavar="[NAME=]VALUE", help="The largest acceptable expected error.")
     ] = None,
-    exclude_lot: Annotated[
-        list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")
-    ] = None,
+    exclude_lot: ExcludedLots = None,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Take new specs and tolerances from here.")
     ] = None,

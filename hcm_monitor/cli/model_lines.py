@@ -44,7 +44,7 @@ def show_retrain(result: api.RetrainResult) -> Printout:
         yield from _window(result)
     for each in result.left_out:
         of = f" of {each.incident}" if each.incident else ""
-        yield f"Left out of {counted(len(each.lots), 'lot')}{of} ({some(each.lots)}): {each.why}."
+        yield f"Left out {counted(len(each.lots), 'lot')}{of} ({some(each.lots)}): {each.why}."
     yield from (f"Note: {note}" for note in result.notes)
     if result.promoted:
         yield f"The new model has learned from the held-out lots too. The evidence: {result.report}"
@@ -67,7 +67,8 @@ def _window(result: api.RetrainResult) -> Printout:
 def show_rollback(result: api.RollbackResult) -> Printout:
     yield f"Restored model {result.model_id} in the place of {result.earlier_id}."
     yield from (f"Note: {note}" for note in result.notes)
-    yield "The next retrain may do the same. If bad lots were the cause, answer their incident as real."
+    yield "The next retrain may do the same."
+    yield "If bad lots were the cause, answer their incident as real, or name them with --exclude-lot."
 
 
 def show_schedule(retraining: Retraining) -> Printout:

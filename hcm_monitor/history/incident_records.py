@@ -84,6 +84,7 @@ class Case:
     last_wafer: datetime | None = None  # of its lots
     gap: Gap | None = None
     model: str = ""  # the id of the one against which its sizes stand
+    is_carried_over: bool = False  # it was open when another model came
     holds_for: str = ""  # the measurement that a held wafer lacks
     has_bad_wafers: bool = False  # measured out of spec, in what has shifted
 

@@ -143,6 +143,47 @@ def test_results_on_the_wrong_wafers_promote_nothing_though_they_make_the_model_
     assert "each result is on its own wafer" in " ".join(result.reasons)
 
 
+def test_a_gauge_that_loses_its_gain_promotes_nothing_without_the_users_word(root):
+    logs = days([5, 6, 7]).with_columns(y=0.25 + 0.5 * (pl.col("y") - 0.25))
+    result = hcm_monitor.retrain(logs, model=root / "model")
+    assert not result.promoted
+    assert "vary only" in " ".join(result.reasons)
+    assert hcm_monitor.retrain(logs, model=root / "model", since=on(5), dry_run=True).would_promote
+
+
+@pytest.mark.parametrize("gauges", [["G2"], ["G1", "G2"]])
+def test_the_readings_of_a_stuck_gauge_are_left_out(root, gauges):
+    is_stuck = pl.col("gauge").is_in(gauges)
+    logs = days([5, 6, 7]).with_columns(y=pl.when(is_stuck).then(0.25).otherwise("y"))
+    result = hcm_monitor.retrain(logs, model=root / "model")
+    assert not result.promoted
+    assert set(result.left_out[0].lots) == set(logs.filter(is_stuck)["lot"])
+
+
+def test_a_seldom_taken_measurement_does_not_hold_all_lots_out_and_named_lots_are_not_learned(tmp_path):
+    def with_z(logs):
+        return logs.with_columns(z=pl.when(pl.col("lot").str.tail(1) == "0").then(pl.col("c").round(0)))
+
+    profile = PROFILE | {"measurements": PROFILE["measurements"] | {"z": {"columns": ["z"]}}}
+    model = tmp_path / "model"
+    hcm_monitor.train(with_z(days(range(8))), profile=profile, model=model)
+    hcm_monitor.calibrate(model=model)
+    assert "z has 2" in hcm_monitor.retrain(with_z(days([8])), model=model).reasons[0]
+    logs = with_z(changed_days(range(8, 13)))
+    with pytest.raises(hcm_monitor.HcmError, match="no lot 'L7'"):
+        hcm_monitor.retrain(logs, model=model, exclude_lots=["L7"])
+    found = hcm_monitor.retrain(logs, model=model, exclude_lots=["L0259"], dry_run=True).comparison
+    assert found.overall.measurements["y"].error.second < 1.2 * NOISE
+    assert found.overall.measurements["z"].lots == 8
+    assert found.period.last < str(logs.filter(lot="L0259")["time"][0]).replace(" ", "T")
+
+
+def test_a_tool_that_pauses_during_a_change_is_not_forgotten(root):
+    result = hcm_monitor.retrain(changed_days(range(5, 10)).filter(tool="T1"), model=root / "model")
+    assert result.promoted
+    assert error_of(root / "model", changed_days([11]).filter(tool="T2"), root / "run") < 1.5 * NOISE
+
+
 def test_a_new_tool_is_taken_in_while_faults_are_left_out_and_incidents_and_tracker_carry_on(root):
     is_new = pl.col("lot").str.tail(1).is_in(["2", "6"])
     logs = days(range(5, 10)).with_columns(tool=pl.when(is_new).then(pl.lit("T3")).otherwise("tool"))
@@ -174,9 +215,10 @@ def test_a_new_tool_is_taken_in_while_faults_are_left_out_and_incidents_and_trac
     assert set(logs.filter(DAY == 9, is_spoilt)["lot"]) <= set(night.lots().filter(action="hold")["lot"])
 
 
-def test_a_shift_of_the_whole_line_is_learned_only_once_it_is_accepted(root):
-    """With one gauge, it could as well be the gauge's."""
-    logs = days(range(5, 10)).with_columns(pl.col("y") + 1.5 * (DAY >= 5), gauge=pl.lit("G1"))
+@pytest.mark.parametrize("effect_of_b", [0.5, -0.5])
+def test_a_shift_of_the_whole_line_is_learned_only_once_it_is_accepted(root, effect_of_b):
+    """With one gauge, it could as well be the gauge's. A gain in something else does not end its hold."""
+    logs = days(range(5, 10), effect_of_b).with_columns(pl.col("y") + 1.5 * (DAY >= 5), gauge=pl.lit("G1"))
     for day in (5, 6, 7):
         (incident,) = score(root, logs.filter(day == DAY)).record.incidents
     result = retrain(root)
@@ -199,6 +241,14 @@ def test_rollback_restores_the_last_model_under_todays_specs_and_only_once(after
     assert (last["action"], last["reasons"]) == ("rollback", ["too soon"])
     again = run("rollback", "--model", model)
     assert (again.exit_code, "no earlier model" in again.stderr) == (1, True)
+
+
+def test_rollback_replaces_a_damaged_model_and_makes_no_folder_where_there_is_none(after, first):
+    (after / "model/weights.safetensors").unlink()
+    assert "damaged" in hcm_monitor.rollback(model=after / "model").notes[0]
+    assert load_calibrated(after / "model").saved.id == id_of(first)
+    assert "no model here" in run("rollback", "--model", after / "typo").stderr
+    assert not (after / "typo").exists()
 
 
 @pytest.fixture

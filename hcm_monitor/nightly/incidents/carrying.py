@@ -33,6 +33,7 @@ def carried_over(case: Case, model: str, profile: Profile, run: int) -> Case:
         )
     return replace(
         case,
+        is_carried_over=True,
         in_inputs=[replace(each, lots=SETTLED_LOTS) for each in case.in_inputs],
         in_results=[replace(each, lots=SETTLED_LOTS) for each in case.in_results],
     )

@@ -37,7 +37,7 @@ class Teller:
             return case
         if incident.since == incident.until:
             claim = incident.text.partition(". ")[0].removesuffix(".")
-            text = f"{claim}. Later evidence does not bear that out."
+            text = f"{claim}. Later evidence does not bear that out.{_other_model(case)}"
             return replace(case, incident=replace(incident, holds=False, text=text, action="None."))
         case = replace(
             case, incident=replace(incident, rivals=[place_in_words(*each) for each in case.rivals])
@@ -150,12 +150,16 @@ class Teller:
         if incident.rivals:
             rivals = " or ".join(incident.rivals[:_MOST_NAMED])
             text += f" The evidence cannot tell that from a shift on {rivals}."
-        return text
+        return text + _other_model(case) if incident.until else text
 
     def _moment(self, time: datetime | None) -> str:
         if self.calibration.profile.columns.time is None:
             return f"the run of {time:%Y-%m-%d}"
         return f"{time:%a %Y-%m-%d %H:%M}".removesuffix(" 00:00")
+
+
+def _other_model(case: Case) -> str:
+    return " The model was replaced meanwhile, and may have learned it." if case.is_carried_over else ""
 
 
 def _together(moves: list[Move], verb: str) -> str:

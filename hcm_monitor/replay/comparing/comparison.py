@@ -76,6 +76,17 @@ def verdict_of(error: Paired) -> Verdict:
     return "cannot tell"
 
 
+def as_share_right(error: Paired) -> Paired:
+    """A class's error, as people read it."""
+    return Paired(
+        first=1 - error.first,
+        second=1 - error.second,
+        change=1 / error.change,
+        low=error.high and 1 / error.high,
+        high=error.low and 1 / error.low,
+    )
+
+
 def change_in_words(pair: Paired, *, is_ratio: bool = True) -> str:
     """As in "-12% (-18% to -5%)", or in points for a difference of shares."""
 
@@ -88,4 +99,7 @@ def change_in_words(pair: Paired, *, is_ratio: bool = True) -> str:
         if pair.low is None or pair.high is None
         else f"{shown(pair.low)} to {shown(pair.high)}"
     )
-    return f"{shown(pair.change)}{'' if is_ratio else ' points'} ({spread})"
+    change = shown(pair.change)
+    if not is_ratio:
+        change += " point" if change in ("+1", "-1") else " points"
+    return f"{change} ({spread})"

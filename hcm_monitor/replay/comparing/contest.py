@@ -44,8 +44,10 @@ def hold_contest(
             *notes,
             f"Left out, since a model was trained on them: {counted(seen['lot'].n_unique(), 'lot')}.",
         ]
+    if since and ids.is_empty():
+        raise NoWafersError(f"There is no wafer from {since:%Y-%m-%d %H:%M} on.", "Give an earlier --since.")
     if ids.is_empty():
-        raise NoWafersError("There is no wafer that both models can read.", "Check the paths, and --since.")
+        raise NoWafersError("There is no wafer that both models can read.", "Check the paths.")
 
     cases = cases_on_record(history) if history else []
     sides = []
@@ -61,7 +63,7 @@ def hold_contest(
         everything = pl.repeat(True, len(wafers), eager=True)
         table = reissue(each.model, wafers, arrival, everything, Effects(profile, screen.accepted))
         sides.append(Side(each.name, each.model, table))
-    notes = [*notes, *(f"Left out of {counted(len(each.lots), 'lot')}: {each.why}." for each in misread)]
+    notes = [*notes, *(f"Left out {counted(len(each.lots), 'lot')}: {each.why}." for each in misread)]
     comparison = comparison_of(sides[0], sides[1], notes)
     if not comparison.overall.measurements:
         raise HcmError(

@@ -14,6 +14,7 @@ from hcm_monitor.method.metrics import aurc, site_mean
 from hcm_monitor.model.facts import Period
 from hcm_monitor.nightly.verdicts import out_of_spec
 from hcm_monitor.replay.comparing.comparison import (
+    LEAST_DIFFERENCE,
     ComparedModel,
     Comparison,
     GroupFigures,
@@ -107,8 +108,12 @@ def _verdict(overall: GroupFigures, first: str, second: str) -> tuple[Verdict, s
     if worse:
         return "worse", f"Against {first}, {second} errs more in {worse}."
     if better:
-        return "better", f"Against {first}, {second} errs less in {better}, and clearly more in nothing."
-    return "cannot tell", f"These lots show no clear difference in error between {first} and {second}."
+        return "better", f"Against {first}, {second} errs less in {better}."
+    between = f"between {first} and {second}"
+    return (
+        "cannot tell",
+        f"These lots show no clear difference in error, of {LEAST_DIFFERENCE:.0%} or more, {between}.",
+    )
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hcm_monitor.replay.backtest import Retraining
-from hcm_monitor.replay.comparing.comparison import Comparison, GroupFigures, Paired, change_in_words
-from hcm_monitor.table.kinds import CLASS, NUMBER
+from hcm_monitor.replay.comparing.comparison import (
+    Comparison,
+    GroupFigures,
+    Paired,
+    as_share_right,
+    change_in_words,
+)
 from hcm_monitor.wording import amount, counted, percent
 
 
@@ -20,10 +25,14 @@ class Row:
 
 def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
     for name, found in group.measurements.items():
-        kind = CLASS if name in comparison.classes else NUMBER
-        error = found.error
-        both = [kind.error_in_words(each, comparison.units[name]) for each in (error.first, error.second)]
-        yield Row(f"{name}: error", both[0], both[1], change_in_words(error), found.verdict)
+        is_class = name in comparison.classes
+        pair = as_share_right(found.error) if is_class else found.error
+        unit = comparison.units[name]
+        first, second = (
+            f"{each:.1%}" if is_class else amount(each, unit) for each in (pair.first, pair.second)
+        )
+        figure = f"{name}: {'right' if is_class else 'error'}"
+        yield Row(figure, first, second, change_in_words(pair), found.verdict)
 
 
 def other_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:

@@ -1,6 +1,6 @@
 """One retraining, from the wafers on hand to a model that is ready to be promoted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -23,9 +23,11 @@ from hcm_monitor.replay.comparing.lots_on_hand import Arrival, is_seen_by, merge
 from hcm_monitor.replay.comparing.pairing import Side, comparison_of
 from hcm_monitor.replay.comparing.reissuing import reissue
 from hcm_monitor.replay.retraining.deciding import Decision, decide
+from hcm_monitor.replay.retraining.misgivings import learns_held_shift, results_gone_quiet
 from hcm_monitor.replay.retraining.older_results import restate
 from hcm_monitor.replay.retraining.screening_lots import LeftOut, Screen
-from hcm_monitor.replay.retraining.window import FEWEST_HELD_OUT, changes_in, held_out
+from hcm_monitor.replay.retraining.stuck_readings import without_stuck_readings
+from hcm_monitor.replay.retraining.window import changes_in, held_out, too_few_lots
 from hcm_monitor.training.selection import Selection
 
 _FEWER_UNFAMILIAR = 0.1  # of the lots, at the least
@@ -38,6 +40,7 @@ class Outcome:
     comparison: Comparison | None = None  # None if there was no candidate
     learned_since: dict[str, datetime] = field(default_factory=dict)
     restated_before: dict[str, datetime] = field(default_factory=dict)
+    forgotten: list[str] = field(default_factory=list)  # context values, in words
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Attempt:
     cases: list[Case]
     arrival_of: Callable[[Wafers], Arrival]
     since: datetime | None = None  # the user's word on how far back to learn from
+    excluded_lots: Sequence[str] = ()  # besides those that the model's training left out
     device: str
     scratch: Path
     progress: Progress | None
@@ -77,12 +81,11 @@ class Attempt:
         as_read, left_out = self._material(on_hand, screen)
         wafers = screen.as_today(as_read)
         is_new = ~is_seen_by(self.model.saved, wafers)
+        if reasons := too_few_lots(wafers, is_new, profile, self.since):
+            return Outcome(decision=Decision(False, reasons), left_out=left_out)
+
         changes = {} if self.since else changes_in(screen.as_in_training(as_read), self.model)
         is_held_out = held_out(wafers, is_new, changes, profile)
-        if is_held_out is None:
-            reason = f"A test needs {FEWEST_HELD_OUT} lots that are new to the model, in every measurement."
-            return Outcome(decision=Decision(False, [reason]), left_out=left_out)
-
         arrival = self.arrival_of(wafers.where(is_new))
         is_judged = is_held_out.filter(is_new)
         helped = Effects(profile, screen.accepted)
@@ -103,17 +106,24 @@ class Attempt:
         if not trials:
             return Outcome(decision=Decision(False, troubles[:1]), left_out=left_out)
 
-        decided = [(self._decision(current, trial, screen), trial) for trial in trials]
-        decision, best = min(decided, key=lambda each: (not each[0].promotes, each[1].error_ratio))
+        decided = [(self._decision(current, trial, screen, wafers), trial) for trial in trials]
+        decision, best = min(decided, key=lambda each: self._rank(*each))
+        last = best.candidate.model
         if decision.promotes and into:
-            self._trained(wafers, best.recipe, "With the held-out lots", into)
+            last = self._trained(wafers, best.recipe, "With the held-out lots", into)
         return Outcome(
             decision=decision,
             left_out=left_out,
             comparison=best.comparison,
             learned_since=best.recipe.since,
             restated_before=best.recipe.restated_before,
+            forgotten=_known_only_to(self.model, last),
         )
+
+    def _rank(self, decision: Decision, trial: _Trial) -> tuple[bool, bool, float]:
+        """The best is the least. One that forgets a paused tool or product is the last resort."""
+        forgets = bool(_known_only_to(self.model, trial.candidate.model))
+        return not decision.promotes, forgets, trial.error_ratio
 
     def _recipes(self, wafers: Wafers, changes: dict[str, datetime]) -> list[_Recipe]:
         keeping = _Recipe(self._since, restate(wafers, self.model.saved.model, changes).before)
@@ -130,18 +140,18 @@ class Attempt:
 
     @property
     def _excluded_lots(self) -> list[str]:
-        return self.model.saved.training.excluded_lots
+        return sorted({*self.model.saved.training.excluded_lots, *self.excluded_lots})
 
     def _material(self, on_hand: Wafers, screen: Screen) -> tuple[Wafers, list[LeftOut]]:
         """With the wafers that the model has kept, whose gauges were corrected when it learned them."""
         profile = self.model.profile
-        wafers = merged(
-            load_learned(self.model.saved.folder, profile), screen.with_gauges_corrected(on_hand), profile
-        )
+        saved = self.model.saved
+        on_hand, stuck = without_stuck_readings(on_hand, ~is_seen_by(saved, on_hand), saved)
+        wafers = merged(load_learned(saved.folder, profile), screen.with_gauges_corrected(on_hand), profile)
         wafers = Selection(since=self._since, excluded_lots=self._excluded_lots).of(wafers, profile)
         wafers, unfit = screen.without_unfit(oldest_first(wafers))
         wafers, misread = screen.without_misreadings(wafers)
-        return wafers, [*unfit, *misread]
+        return wafers, [*unfit, *stuck, *misread]
 
     def _trained(
         self, wafers: Wafers, recipe: _Recipe, stage: str, into: Path | None = None
@@ -169,7 +179,7 @@ class Attempt:
         )
         return calibrated_like(saved, calibration)
 
-    def _decision(self, current: Side, trial: _Trial, screen: Screen) -> Decision:
+    def _decision(self, current: Side, trial: _Trial, screen: Screen, wafers: Wafers) -> Decision:
         """A shift of the whole line may be its only gauge's, so until it is answered it is no reason."""
         unanswered = screen.unanswered_on_line
         shown = trial.comparison
@@ -177,7 +187,13 @@ class Attempt:
             shown = comparison_of(current.without_offsets(), trial.candidate.without_offsets(), [])
         gains = [name for name, each in shown.overall.measurements.items() if each.verdict == "better"]
         news = [] if unanswered else self._news(trial, screen)
-        decision = decide(trial.comparison, self.model.calibration, gains, news)
+        misgivings = [] if self.since else list(results_gone_quiet(current, trial.comparison))
+        misgivings += [
+            f"The candidate takes the shift of {case.incident.id} for normal, which would end its hold."
+            for case in unanswered
+            if learns_held_shift(case, self.model, trial.candidate.model, wafers)
+        ]
+        decision = decide(trial.comparison, self.model.calibration, gains, news, misgivings)
         if unanswered and not decision.promotes:
             ids = "".join(f" ({case.incident.id})" for case in unanswered if case.incident.id)
             advice = f"The whole line has shifted{ids}. That counts once it is answered as fine."
@@ -185,11 +201,8 @@ class Attempt:
         return decision
 
     def _news(self, trial: _Trial, screen: Screen) -> list[str]:
-        known = self.model.saved.model.encoder.context
-        news = []
-        for column, values in trial.candidate.model.saved.model.encoder.context.items():
-            if new := [value for value in values if value and value not in known[column]]:
-                news.append(f"The candidate knows {column} {some(new)}, which the model does not.")
+        new = _known_only_to(trial.candidate.model, self.model)
+        news = [f"The candidate knows {values}, which the model does not." for values in new]
         if ids := [case.incident.id for case in screen.lasting_shifts]:
             news.append(f"The candidate has learned the accepted shift of {some(ids)}.")
         unfamiliar = trial.comparison.overall.lots_unfamiliar
@@ -197,6 +210,16 @@ class Attempt:
             shares = f"{unfamiliar.second:.0%} of the lots unfamiliar, and the model {unfamiliar.first:.0%}"
             news.append(f"The candidate finds {shares}.")
         return news
+
+
+def _known_only_to(one: CalibratedModel, other: CalibratedModel) -> list[str]:
+    """As in "product P2, P3", for each context column that has such values."""
+    known = other.saved.model.encoder.context
+    found = []
+    for column, values in one.saved.model.encoder.context.items():
+        if own := [value for value in values if value and value not in known[column]]:
+            found.append(f"{column} {some(own)}")
+    return found
 
 
 def calibrated_like(saved: SavedModel, like: Calibration) -> CalibratedModel:

@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 
 from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.replay.comparing.comparison import Comparison, MeasurementFigures, change_in_words
+from hcm_monitor.replay.comparing.comparison import (
+    Comparison,
+    MeasurementFigures,
+    as_share_right,
+    change_in_words,
+)
 
 MOST_WORSE = 0.05
 _GROWN = 1.2  # times the error at calibration
@@ -18,17 +23,19 @@ class Decision:
     reasons: list[str]
 
 
-def decide(comparison: Comparison, calibration: Calibration, gains: list[str], news: list[str]) -> Decision:
+def decide(
+    comparison: Comparison, calibration: Calibration, gains: list[str], news: list[str], misgivings: list[str]
+) -> Decision:
     """`gains` are the measurements in which it is better, and `news` is what else it knows, in words."""
     found = comparison.overall.measurements
-    objections = []
+    objections = list(misgivings)
     for name, limits in calibration.measurements.items():
         if name not in found:
             objections.append(f"No held-out wafer has a sound result in {name}.")
         elif objection := _objection(name, found[name], limits.quality.error, name in comparison.classes):
             objections.append(objection)
     merits = [
-        f"The candidate's error in {name} changes by {change_in_words(found[name].error)}." for name in gains
+        f"In {name}, the candidate's {_change(found[name], name in comparison.classes)}." for name in gains
     ]
     merits += news
     if not merits:
@@ -57,9 +64,17 @@ def _objection(name: str, found: MeasurementFigures, calibrated: float, is_class
     if error.high is None or error.high > 1 + MOST_WORSE:
         return (
             f"In {name} the candidate is not shown to be within {MOST_WORSE:.0%}: "
-            f"its error changes by {change_in_words(error)}."
+            f"its {_change(found, is_class)}."
         )
+    if is_class and error.low is not None and error.low > 1:  # 5% of the wafers may be all of the scrap
+        return f"In {name} the candidate makes clearly more mistakes: its {_change(found, is_class)}."
     return None
+
+
+def _change(found: MeasurementFigures, is_class: bool) -> str:
+    if is_class:
+        return f"share right changes by {change_in_words(as_share_right(found.error))}"
+    return f"error changes by {change_in_words(found.error)}"
 
 
 def _is_chance(found: MeasurementFigures, usual: float, is_class: bool) -> bool:

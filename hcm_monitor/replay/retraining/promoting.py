@@ -64,10 +64,17 @@ def earlier_folder(folder: Path, entry: Promotion) -> Path:
 
 
 @contextmanager
-def unchanged(folder: Path, loaded: SavedModel) -> Iterator[SavedModel]:
-    """Lock the folder, which must still have the weights that were `loaded` from it."""
+def tidied(folder: Path) -> Iterator[None]:
+    """Lock the folder, and finish a switch that was cut short."""
     with locked(folder / ".lock", folder):
         finish_switch(folder, [*MODEL_FILES, PROMOTIONS])
+        yield
+
+
+@contextmanager
+def unchanged(folder: Path, loaded: SavedModel) -> Iterator[SavedModel]:
+    """Lock the folder, which must still have the weights that were `loaded` from it."""
+    with tidied(folder):
         saved = load_model(folder)
         if saved.id != loaded.id:
             raise HcmError("The model was replaced meanwhile.", "Run this again.", folder)
@@ -84,7 +91,7 @@ def holding(folder: Path, loaded: CalibratedModel) -> Iterator[Promotions]:
 
 
 def put_in_force(folder: Path, source: Path, record: Promotions, entry: Promotion) -> list[str]:
-    """Within `holding`. Gives a warning if the new model is in force but the folder is not tidy."""
+    """Within `tidied`. Gives a warning if the new model is in force but the folder is not tidy."""
     kept = fresh_folder(earlier_folder(folder, entry))
     link_files(MODEL_FILES, folder, kept)
     flush_folder(kept)

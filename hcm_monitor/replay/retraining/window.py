@@ -7,13 +7,14 @@ import polars as pl
 
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.names import some
 from hcm_monitor.method import Floats
 from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import columns_of, context_columns
 from hcm_monitor.table.views import MeasurementView
 
-FEWEST_HELD_OUT = 8  # measured lots
+_FEWEST_HELD_OUT = 8  # measured lots
 _MOST_HELD_OUT = 100
 _HELD_OUT = 0.4  # of the lots that are new, or since a change
 _FEWEST_EACH_SIDE = 12  # measured lots, of a change
@@ -82,17 +83,30 @@ def _step_in(values: Floats) -> int | None:
     return int(places[best]) if is_large and explained[best] > _SURE**2 * variance else None
 
 
-def held_out(
-    wafers: Wafers, is_new: pl.Series, changes: dict[str, datetime], profile: Profile
-) -> pl.Series | None:
-    """The latest new lots, with enough of every measurement. None if there are not enough."""
+def too_few_lots(wafers: Wafers, is_new: pl.Series, profile: Profile, since: datetime | None) -> list[str]:
+    """Why no test is possible, if it is not."""
+    counts = {
+        name: wafers.ids["lot"].filter(is_new & wafers.has_any(profile.targets(name))).n_unique()
+        for name in profile.measurements
+    }
+    lacking = [f"{name} has {count}" for name, count in counts.items() if count < _FEWEST_HELD_OUT]
+    if not lacking:
+        return []
+    after = " and after --since" if since else ""
+    reasons = [f"A test needs {_FEWEST_HELD_OUT} measured lots, new to the model{after}: {some(lacking)}."]
+    if min(counts.values()) == 0 and max(counts.values()) >= _FEWEST_HELD_OUT:
+        reasons.append("If a measurement is no longer taken, train a model without it.")
+    return reasons
+
+
+def held_out(wafers: Wafers, is_new: pl.Series, changes: dict[str, datetime], profile: Profile) -> pl.Series:
+    """The latest new lots. Of a measurement that is seldom taken, also earlier lots that have it."""
     lots = wafers.ids.select("time", start=pl.col("row").min().over("lot"))
-    firsts: list[int] = []
+    latest = []
     for name in profile.measurements:
         new = lots.filter(is_new & wafers.has_any(profile.targets(name))).unique("start", maintain_order=True)
-        if new.height < FEWEST_HELD_OUT:
-            return None
         since_change = new.filter(pl.col("time") >= max(changes.values())).height if changes else new.height
-        count = int(np.clip(_HELD_OUT * since_change, FEWEST_HELD_OUT, _MOST_HELD_OUT))
-        firsts.append(new["start"].sort()[-count])
-    return is_new & (lots["start"] >= min(firsts))
+        count = int(np.clip(_HELD_OUT * since_change, _FEWEST_HELD_OUT, _MOST_HELD_OUT))
+        latest.append(new["start"].sort().tail(count))
+    first: int = max(starts[0] for starts in latest)
+    return is_new & ((lots["start"] >= first) | lots["start"].is_in(pl.concat(latest).implode()))
