@@ -170,14 +170,8 @@ def main():
             if "seeds" in args.checks:
                 rows = pl.DataFrame(two_seeds(PLANTS[name], Path(root), args.seeds))
                 print(f"{name}, two seeds:", markdown(rows.sum()), sep="\n", flush=True)
-    if "streams" in args.checks:
-        print(
-            markdown(
-                pl.DataFrame(
-                    [in_scratch(stream, path) for path in sorted(args.data.glob("streams/*.parquet"))]
-                )
-            )
-        )
+    for path in sorted(args.data.glob("streams/*.parquet")) if "streams" in args.checks else ():
+        print(markdown(pl.DataFrame([in_scratch(stream, path)])), flush=True)
 
 
 if __name__ == "__main__":

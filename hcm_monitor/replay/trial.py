@@ -1,7 +1,7 @@
 """A backtest from its trained model on: the replays, and what is made of them."""
 
 from dataclasses import replace
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -81,17 +81,20 @@ def run_backtest(
 def _gain_from(
     schedule: Schedule, night: Night, without: pl.DataFrame, retrained: pl.DataFrame
 ) -> Retraining:
-    model = CalibratedModel(night.saved, night.calibration)
-    first, second = (
-        Side(name, model, table.sort("time", *KEY).with_columns(row=pl.int_range(pl.len())))
-        for name, table in (("one model", without), ("the schedule", retrained))
-    )
-    has_promoted = any(attempt.promoted for attempt in schedule.attempts)
-    return Retraining(
-        every_days=schedule.every.days,
-        attempts=schedule.attempts,
-        comparison=comparison_of(first, second, []) if has_promoted else None,
-    )
+    """From the first promotion on: until then the two are the same."""
+    comparison = None
+    if days := [datetime.fromisoformat(attempt.day) for attempt in schedule.attempts if attempt.promoted]:
+        model = CalibratedModel(night.saved, night.calibration)
+        first, second = (
+            Side(name, model, _since(days[0], table))
+            for name, table in (("one model", without), ("the schedule", retrained))
+        )
+        comparison = comparison_of(first, second, [])
+    return Retraining(every_days=schedule.every.days, attempts=schedule.attempts, comparison=comparison)
+
+
+def _since(time: datetime, table: pl.DataFrame) -> pl.DataFrame:
+    return table.filter(pl.col("time") >= time).sort("time", *KEY).with_columns(row=pl.int_range(pl.len()))
 
 
 def _accuracies(table: pl.DataFrame, night: Night, sampling: Sampling) -> dict[str, Accuracy]:

@@ -215,10 +215,16 @@ def test_a_new_tool_is_taken_in_while_faults_are_left_out_and_incidents_and_trac
     assert set(logs.filter(DAY == 9, is_spoilt)["lot"]) <= set(night.lots().filter(action="hold")["lot"])
 
 
-@pytest.mark.parametrize("effect_of_b", [0.5, -0.5])
-def test_a_shift_of_the_whole_line_is_learned_only_once_it_is_accepted(root, effect_of_b):
-    """With one gauge, it could as well be the gauge's. A gain in something else does not end its hold."""
-    logs = days(range(5, 10), effect_of_b).with_columns(pl.col("y") + 1.5 * (DAY >= 5), gauge=pl.lit("G1"))
+def test_a_gain_in_something_else_does_not_end_the_hold_of_an_unanswered_shift(root):
+    (incident,) = score(root, changed_days([5, 6]).with_columns(pl.col("y") + 2)).record.incidents
+    result = retrain(root)
+    assert not result.promoted
+    assert f"takes the shift of {incident.id} for normal" in " ".join(result.reasons)
+
+
+def test_a_shift_of_the_whole_line_is_learned_only_once_it_is_accepted(root):
+    """With one gauge, it could as well be the gauge's."""
+    logs = days(range(5, 10)).with_columns(pl.col("y") + 1.5 * (DAY >= 5), gauge=pl.lit("G1"))
     for day in (5, 6, 7):
         (incident,) = score(root, logs.filter(day == DAY)).record.incidents
     result = retrain(root)
@@ -399,5 +405,5 @@ def test_a_backtest_shows_what_a_schedule_would_have_gained(tmp_path):
     error = stored(tmp_path / "b", "backtest.json")["retraining"]["comparison"]["overall"]["measurements"][
         "y"
     ]["error"]
-    assert error["change"] == pytest.approx((4 / 6) ** 0.5, abs=0.07)  # four nights were before it
+    assert error["second"] < 1.3 * NOISE < 4 * NOISE < error["first"]
     assert "What retraining would have gained" in (tmp_path / "b/report.html").read_text("utf-8")

@@ -60,4 +60,6 @@ def schedule_in_words(retraining: Retraining) -> str:
         return f"{schedule} never came due: the replay is too short."
     promoted = sum(attempt.promoted for attempt in retraining.attempts)
     done = f"{schedule} replaced the model in {promoted} of {counted(len(retraining.attempts), 'attempt')}."
-    return f"{done} {retraining.comparison.sentence}" if retraining.comparison else done
+    if retraining.comparison is None:
+        return done
+    return f"{done} The figures are from the first promotion on. {retraining.comparison.sentence}"
