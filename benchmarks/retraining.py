@@ -29,16 +29,12 @@ SEEDS_TRAINED = 5
 
 
 def weekly(trained, logs, results, root, weeks):
-    """What `retrain` did at the end of each week until it promoted, and the model that it left."""
+    """What `retrain` does at the end of each week, to a copy of the model."""
     own = replace(trained, model=shutil.copytree(trained.model, root / "model"))
     first = trained.plant.training_days
-    attempts = []
     for day, _, history in own.nights(logs, results, 7 * weeks):
         if (day - first) % 7 == 6:
-            attempts.append(hcm_monitor.retrain(model=own.model, history=history))
-            if attempts[-1].promoted:
-                break
-    return attempts, own.model
+            yield hcm_monitor.retrain(model=own.model, history=history)
 
 
 def error_over_noise(model, plant, truth, sites, root):
@@ -67,13 +63,18 @@ def changed(trained, seed, root):
     unchanged = error_over_noise(trained.model, plant, truth.filter(is_later), sites, root)
     results = results.with_columns(pl.col(sites) + effect)
     truth = truth.with_columns(pl.col(*sites, *(f"best_{site}" for site in sites)) + effect)
-    attempts, model = weekly(trained, logs, results, root, WEEKS)
     later = truth.filter(is_later)
+    errors = {
+        week: error_over_noise(attempt.model, plant, later, sites, root)
+        for week, attempt in enumerate(weekly(trained, logs, results, root, WEEKS), 1)
+        if attempt.promoted
+    }
     return {
-        "promoted in week": len(attempts) if attempts[-1].promoted else None,
+        "promoted in weeks": ", ".join(map(str, errors)),
         "error ÷ noise, with no change": unchanged,
-        "error ÷ noise, kept": error_over_noise(trained.model, plant, later, sites, root),
-        "error ÷ noise, retrained": error_over_noise(model, plant, later, sites, root),
+        "kept": error_over_noise(trained.model, plant, later, sites, root),
+        "first promotion": next(iter(errors.values()), None),
+        "last": next(reversed(errors.values()), None),
     }
 
 
@@ -87,8 +88,8 @@ def scrambled(trained, seed, root):
     order = np.arange(results.height)
     order[wrong] = rng.permutation(wrong)
     results = results.with_columns(results.select(plant.sites)[order])
-    attempts, _ = weekly(trained, logs, results, root, 1)
-    return {"promoted": attempts[0].promoted}
+    (attempt,) = weekly(trained, logs, results, root, 1)
+    return {"promoted": attempt.promoted}
 
 
 def gauge(trained, seed, root):
@@ -98,11 +99,11 @@ def gauge(trained, seed, root):
     day = plant.training_days + int(rng.integers(1, 6))
     fault = draw_event(rng, plant, trained.sigmas, day, what="gauge misreads", lasts=False)
     logs, results, _ = plant.live(plant.training_days + 7, seed, [fault])
-    attempts, model = weekly(trained, logs, results, root, 1)
-    learned = pl.read_parquet(model / "wafers.parquet").rename({"lot": "lot_id", "wafer": "wafer_id"})
+    (attempt,) = weekly(trained, logs, results, root, 1)
+    learned = pl.read_parquet(attempt.model / "wafers.parquet").rename({"lot": "lot_id", "wafer": "wafer_id"})
     learned = learned.filter(pl.col(f"value_{fault.columns[0]}").is_not_null())
     return {
-        "promoted": attempts[0].promoted,
+        "promoted": attempt.promoted,
         "misreadings learned": learned.join(results.filter(fault.touches), IDS, how="semi").height,
     }
 
