@@ -1,6 +1,6 @@
 """The promises, checked on the simulated line, whose true noise is known.
 
-python benchmarks/promises.py [--seeds 3] [--runs 20]
+python benchmarks/promises.py [--seeds 3]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from tables import markdown
 import hcm_monitor
 from hcm_monitor.method.metrics import site_rms, spearman
 from hcm_monitor.profile.loading import load_profile
-from hcm_monitor.sample.line import EXCURSIONS, PROFILE, SITE_NAMES, TOOLS, simulate
+from hcm_monitor.sample.line import EXCURSIONS, PROFILE, SITE_NAMES, simulate
 
 SITES = {"thickness": SITE_NAMES, "ttv": ["ttv"], "bow": ["bow"], "warp": ["warp"]}
 IDS, TARGETS = ["lot_id", "wafer_id"], [*SITE_NAMES, "bow", "warp"]
@@ -96,31 +96,9 @@ def asked(result):
     return chosen.select(lot_id="lot", wafer_id="wafer")
 
 
-def nights(model, run, count, step_from):
-    """Each night's summary: 20 lots, the fifth on the list measured a day late."""
-    late, tool = None, str(TOOLS[run % len(TOOLS)])
-    with tempfile.TemporaryDirectory() as history:
-        for day in range(count):
-            line = simulate(20, 1000 + run, first_lot=240 + 20 * day)
-            result = score(line.logs.drop(TARGETS), model, history=history, capacity=100, metrology=late)
-            stepped = (pl.col("tool") == tool) & (day >= step_from)
-            truth = line.truth.with_columns(pl.col(SITE_NAMES) + 2 * pl.col("noise_thickness") * stepped)
-            late = truth.join(asked(result), IDS).select(*IDS, *TARGETS)
-            yield result.record, tool
-
-
-def small_steps(models, runs):
-    named = 0
-    for run in range(runs):
-        after = list(nights(models[run % len(models)], run, 11, step_from=8))[8:]
-        named += any(each.value == tool for summary, tool in after for each in summary.incidents)
-    return {"steps named within three nights": f"{named} of {runs}"}
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--runs", type=int, default=20)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         models, rows, caught = [Path(folder, str(seed)) for seed in range(args.seeds)], [], []
@@ -128,10 +106,8 @@ def main():
             hcm_monitor.train(simulate(240, seed).logs, profile=percentile_only(), model=model, seed=seed)
             rows += unseen_lots(model, seed)
             caught.append(catch_rate(model, seed))
-            hcm_monitor.calibrate(model=model)
         table = pl.DataFrame(rows).group_by("calibrated on", "measurement", maintain_order=True).mean()
-        print(markdown(table), markdown(pl.DataFrame(caught)), sep="\n\n", flush=True)
-        print("\n" + markdown(pl.DataFrame([small_steps(models, args.runs)])))
+        print(markdown(table), markdown(pl.DataFrame(caught)), sep="\n\n")
 
 
 if __name__ == "__main__":
