@@ -25,14 +25,14 @@ class Row:
 
 def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
     for name, found in group.measurements.items():
-        is_class = name in comparison.classes
-        pair = as_share_right(found.error) if is_class else found.error
-        unit = comparison.units[name]
-        first, second = (
-            f"{each:.1%}" if is_class else amount(each, unit) for each in (pair.first, pair.second)
-        )
-        figure = f"{name}: {'right' if is_class else 'error'}"
-        yield Row(figure, first, second, change_in_words(pair), found.verdict)
+        if name in comparison.classes:
+            right = as_share_right(found.error)
+            shares = f"{right.first:.1%}", f"{right.second:.1%}"
+            yield Row(f"{name}: right", *shares, change_in_words(right), found.verdict)
+        else:
+            error, unit = found.error, comparison.units[name]
+            amounts = amount(error.first, unit), amount(error.second, unit)
+            yield Row(f"{name}: error", *amounts, change_in_words(error), found.verdict)
 
 
 def other_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:

@@ -23,11 +23,11 @@ _MOST_WAFERS = 5_000
 def results_gone_quiet(current: Side, comparison: Comparison) -> Iterator[str]:
     """A gauge that loses its gain is easier to predict than the wafers ever were."""
     model = current.model
-    past = model.saved.unseen()
     for name, found in comparison.overall.measurements.items():
         if found.error.second >= _SHRUNK * model.calibration.measurements[name].quality.error:
             continue
-        usual = _unrest(with_sound_labels(MeasurementView(past, model.profile, name)))
+        past = MeasurementView(model.saved.unseen(), model.profile, name)
+        usual = _unrest(with_sound_labels(past))
         now = _unrest(current.view(name))
         if now < _SHRUNK * usual:
             yield (
