@@ -67,6 +67,13 @@ def chance(risk: float) -> str:
     return "over 99%" if risk > 0.99 else percent(risk)
 
 
+def risk_in_words(risk: float | None) -> str:
+    """Only a measurement makes a risk exactly 0 or 1."""
+    if risk is None:
+        return "unknown"
+    return f"{risk:.0%}, as measured" if risk in (0, 1) else chance(risk)
+
+
 def expected(wafers: float | None, unrated: int = 0) -> str:
     """A sum of risks, which leaves out `unrated` wafers."""
     if wafers is None or wafers < 0.1:

@@ -6,6 +6,9 @@ columns:
   time: processed_at
   context: [tool, product]
 inputs: ["dsp_*", "incoming_*"]
+units: {"dsp_*_temp": °C, dsp_coolant_setpoint: °C, dsp_pressure: kPa, "dsp_*_speed": rpm, "dsp_*_flow": L/min,
+  dsp_polish_time: s, dsp_motor_current: A, dsp_dresser_load: N, dsp_exhaust: Pa, dsp_room_humidity: "%",
+  dsp_pad_hours: h, "incoming_*": µm}
 missing: {"*": [-999]}
 measurements:
   thickness:

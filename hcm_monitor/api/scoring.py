@@ -143,13 +143,13 @@ def _result_of(published: Published) -> ScoreResult:
 
 
 @explains_system_errors
-def report(run: PathLike, *, out: PathLike | None = None) -> Path:
-    """Write the HTML report again, from a run folder alone."""
+def report(run: PathLike, *, out: PathLike | None = None, figures: PathLike | None = None) -> Path:
+    """Write the HTML report again, from a run folder alone; and its main charts into the folder `figures`."""
     folder = RunFolder(Path(run))
     if not folder.summary.is_file():
         remedy = "Name a folder that `hcm-monitor score --out` wrote."
         raise HcmError("This is not a run folder.", remedy, folder.path)
     page = Path(out) if out else folder.report
     page.parent.mkdir(parents=True, exist_ok=True)
-    write_report(folder.path, page)
+    write_report(folder.path, page, Path(figures) if figures else None)
     return page

@@ -298,6 +298,9 @@ def report(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Instead of report.html in the run folder.")
     ] = None,
+    figures: Annotated[
+        Path | None, Option(metavar="DIR", help="Also write the main charts here, as PNG and PDF.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write the HTML report again, from a run folder alone.
@@ -307,8 +310,8 @@ def report(
     from hcm_monitor.cli import results
 
     with running():
-        page = api.report(run_dir, out=out)
-    show({"report": page}, results.show_report(page), as_json)
+        page = api.report(run_dir, out=out, figures=figures)
+    show({"report": page, "figures": figures}, results.show_report(page, figures), as_json)
 
 
 @app.command()

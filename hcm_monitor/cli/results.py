@@ -202,8 +202,10 @@ def _wafer_counts(counts: Counts) -> str:
     return f"{text}."
 
 
-def show_report(page: Path) -> Printout:
+def show_report(page: Path, figures: Path | None = None) -> Printout:
     yield f"Wrote {page}"
+    if figures:
+        yield f"Its main charts are in {figures}, as PNG and PDF."
 
 
 def show_demo_step(result: object) -> Printout:

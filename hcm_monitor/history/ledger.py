@@ -8,7 +8,7 @@ from hcm_monitor.history.runs import VERDICTS, History
 from hcm_monitor.logs import KEY, NO_INPUTS, Wafers, empty_part
 from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import measured_columns, measured_table
+from hcm_monitor.table.columns import WILD, measured_columns, measured_table
 
 WHICH = "(which)"  # a number for each wafer, which tells apart two that had the same ids
 PREDICTION_IDS = pl.Schema({name: VERDICTS[name] for name in (*KEY, "time", "run")})
@@ -27,14 +27,28 @@ class Ledger:
 
     @property
     def standing(self) -> pl.DataFrame:
-        """Each wafer's last prediction, as it was last revised."""
-        last = self.predictions.unique(WHICH, keep="last", maintain_order=True)
-        revised = self.revisions.join(last, [WHICH, "run"], how="semi", maintain_order="left")
-        return pl.concat([last, revised]).unique(WHICH, keep="last", maintain_order=True)
+        return standing_of(self.predictions, self.revisions)
 
     @property
     def measured_now(self) -> pl.DataFrame:
         return pl.concat([self.measured_before, self.changes]).unique(WHICH, keep="last")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entries:
+    """Everything that was ever recorded of some lots. Each table has WHICH, and is oldest first."""
+
+    predictions: pl.DataFrame
+    revisions: pl.DataFrame
+    verdicts: pl.DataFrame
+    measurements: pl.DataFrame
+
+
+def standing_of(predictions: pl.DataFrame, revisions: pl.DataFrame) -> pl.DataFrame:
+    """Each wafer's last prediction, as it was last revised."""
+    last = predictions.unique(WHICH, keep="last", maintain_order=True)
+    revised = revisions.join(last, [WHICH, "run"], how="semi", maintain_order="left")
+    return pl.concat([last, revised]).unique(WHICH, keep="last", maintain_order=True)
 
 
 def measurement_schema(profile: Profile) -> pl.Schema:
@@ -59,13 +73,8 @@ def look_up(
     history: History, wafers: Wafers, profile: Profile, prediction_schema: pl.Schema, lots: pl.Series
 ) -> Ledger:
     """`lots` has those of `wafers`, and may have more."""
-    predictions = history.of_lots("predictions", lots, prediction_schema)
-    revisions = history.of_lots("revisions", lots, prediction_schema)
-    verdicts = history.of_lots("verdicts", lots, VERDICTS)
-    recorded = _recorded_measurements(history, lots, profile, predictions)
     arrived = measured_table(wafers, profile).with_columns(wafers.ids["time"], wafers.ids["logged"])
-
-    tables = [arrived, predictions, revisions, verdicts, recorded]
+    tables = [arrived, *_read(history, lots, prediction_schema, measurement_schema(profile))]
     arrived, predictions, revisions, verdicts, recorded = _numbered(tables, profile)
     before = recorded.unique(WHICH, keep="last")
     sound = arrived.filter(has_sound_ids(wafers))
@@ -81,10 +90,30 @@ def look_up(
     )
 
 
+def entries_of(history: History, lots: pl.Series, profile: Profile, prediction_schema: pl.Schema) -> Entries:
+    results = pl.Schema({**measurement_schema(profile), WILD: pl.List(pl.String)})
+    tables = _numbered(_read(history, lots, prediction_schema, results), profile)
+    predictions, revisions, verdicts, measurements = tables
+    return Entries(predictions=predictions, revisions=revisions, verdicts=verdicts, measurements=measurements)
+
+
+def _read(
+    history: History, lots: pl.Series, prediction_schema: pl.Schema, result_schema: pl.Schema
+) -> list[pl.DataFrame]:
+    """Predictions, revisions, verdicts and measurements."""
+    predictions = history.of_lots("predictions", lots, prediction_schema)
+    return [
+        predictions,
+        history.of_lots("revisions", lots, prediction_schema),
+        history.of_lots("verdicts", lots, VERDICTS),
+        _recorded_measurements(history, lots, result_schema, predictions),
+    ]
+
+
 def _recorded_measurements(
-    history: History, lots: pl.Series, profile: Profile, predictions: pl.DataFrame
+    history: History, lots: pl.Series, schema: pl.Schema, predictions: pl.DataFrame
 ) -> pl.DataFrame:
-    rows = history.of_lots("measurements", lots, measurement_schema(profile))
+    rows = history.of_lots("measurements", lots, schema)
     if not history.format_1_runs:
         return rows
     rows = last_measurements(rows.lazy(), history).collect()

@@ -13,11 +13,13 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.history.answers import Said, read_said
 from hcm_monitor.history.damage import RunRecord, checked_record, damaged, find_unreadable
 from hcm_monitor.history.incident_records import Case
+from hcm_monitor.history.night_records import NightRecord
 from hcm_monitor.history.state import LineState
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
+from hcm_monitor.table.columns import OUT_AS_MEASURED
 
 RECENT_RUNS = 30
 TableName = Literal[
@@ -55,6 +57,7 @@ VERDICTS = pl.Schema(
         "severity": pl.Float64(),
         "updated": pl.Boolean(),
         "risk": pl.Float64(),
+        OUT_AS_MEASURED: pl.List(pl.String),
         "run": pl.Int64(),
     }
 )
@@ -69,35 +72,41 @@ class History:
     next_run: int
     format_1_runs: frozenset[int]  # they hold no facts or verdicts, and only the changes to measurements
     last_record: RunRecord | None
+    run_folders: dict[int, str]  # where each run put its own, if it had one
     state: LineState
     lots: pl.DataFrame  # the index
     said: Said
 
     def files(self) -> pl.DataFrame:
         """Every file met so far, as it was when last read."""
-        return self._scan("files", self.runs, FILES).unique("path", keep="last").collect()
+        return self.of_runs("files", self.runs, FILES).unique("path", keep="last").collect()
 
     def waiting(self) -> pl.DataFrame:
-        return self._scan("waiting", list(self.runs)[-1:], WAITING).collect()
+        return self.of_runs("waiting", list(self.runs)[-1:], WAITING).collect()
 
     def of_lots(self, name: TableName, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         runs = self.runs_with("lot", lots)
-        return self._scan(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
+        return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
+
+    def of_runs(self, name: TableName, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
+        return _scan_runs([self.runs[run] for run in runs], name, schema)
 
     def recent(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
-        return self._scan(name, list(self.runs)[-RECENT_RUNS:], schema)
+        return self.of_runs(name, list(self.runs)[-RECENT_RUNS:], schema)
 
     def every(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
-        return self._scan(name, self.runs, schema)
+        return self.of_runs(name, self.runs, schema)
 
     def distinct(self, name: TableName, columns: list[str]) -> list[str]:
         """The values of some columns of text, over all runs."""
-        rows = self._scan(name, self.runs, pl.Schema(dict.fromkeys(columns, pl.String()))).unique().collect()
+        rows = (
+            self.of_runs(name, self.runs, pl.Schema(dict.fromkeys(columns, pl.String()))).unique().collect()
+        )
         return sorted({value for column in rows for value in column.drop_nulls()})
 
     def runs_with(self, column: str, values: pl.Series) -> list[int]:
         """Those that mention any of these lots or wafers."""
-        index = self.lots.lazy() if column == "lot" else self._scan("wafers", self.runs, INDEXES["wafer"])
+        index = self.lots.lazy() if column == "lot" else self.of_runs("wafers", self.runs, INDEXES["wafer"])
         found = index.filter(pl.col(column).is_in(values.implode())).select("run").unique()
         return sorted(found.collect()["run"])
 
@@ -109,18 +118,22 @@ class History:
         path = run_path(self.folder, holder) / "calibration.json"
         return read_record(path, "calibration", Calibration, "Restore it from a backup.")
 
-    def every_case(self) -> list[Case]:
-        """Each as it last stood, oldest first. This reads every run."""
-        states = (_read_state(path) for run, path in self.runs.items() if run not in self.format_1_runs)
+    def night(self, run: int) -> NightRecord | None:
+        path = self.runs[run] / "night.json"
+        if not path.exists():
+            return None
+        return read_record(path, "history night", NightRecord, "Restore it from a backup.")
+
+    def every_case(self, after: int = 0) -> list[Case]:
+        """Each as it last stood, oldest first. This reads every run that is later than `after`."""
+        runs = [run for run in self.runs if run > after and run not in self.format_1_runs]
+        states = (_read_state(self.runs[run]) for run in runs)
         return list({case.incident.id: case for state in states for case in state.cases}.values())
 
     @property
     def is_format_1(self) -> pl.Expr:
         """Of rows with a `run`."""
         return pl.col("run").is_in(list(self.format_1_runs))
-
-    def _scan(self, name: TableName, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
-        return _scan_runs([self.runs[run] for run in runs], name, schema)
 
 
 def _scan_runs(runs: Sequence[Path], name: TableName, schema: pl.Schema) -> pl.LazyFrame:
@@ -158,29 +171,43 @@ def open_history(folder: Path) -> Iterator[History]:
         if not marker.exists():
             write_json(marker, "history", {})
         read_json(marker, "history")
-        records = _checked_records(folder.resolve())
-        try:
-            yield _read(folder.resolve(), records)
-        except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-            if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
-                raise
-            runs = [run_path(folder.resolve(), run) for run, record in records.items() if record]
-            raise find_unreadable(reversed(runs)) or error from None
+        for name in ("runs", "receipts"):
+            (folder / name).mkdir(exist_ok=True)
+        with _naming_damage(folder.resolve()) as history:
+            yield history
 
 
-def read_history(folder: Path) -> History:
-    """For looking, which takes no lock and so never stops a night."""
+@contextmanager
+def _naming_damage(folder: Path) -> Iterator[History]:
+    records = _checked_records(folder)
+    try:
+        yield _read(folder, records)
+    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
+            raise
+        runs = [run_path(folder, run) for run, record in records.items() if record]
+        raise find_unreadable(reversed(runs)) or error from None
+
+
+@contextmanager
+def looking_at(folder: Path) -> Iterator[History]:
+    """It takes no lock, and so never stops a night. A table that proves unreadable in the block is named."""
     if not (folder / "history.json").is_file():
         raise HcmError("There is no history here.", "Name the folder that `score --history` writes.", folder)
     read_json(folder / "history.json", "history")
-    return _read(folder.resolve(), _checked_records(folder.resolve()))
+    with _naming_damage(folder.resolve()) as history:
+        yield history
+
+
+def read_history(folder: Path) -> History:
+    with looking_at(folder) as history:
+        return history
 
 
 def _checked_records(folder: Path) -> dict[int, RunRecord | None]:
     names = []
     for place in (folder / "runs", folder / "receipts"):
-        place.mkdir(exist_ok=True)
-        names += [path.name for path in place.iterdir()]
+        names += [path.name for path in place.glob("*")]
     last_run = max((int(name) for name in names if name.isdecimal()), default=0)
     return {run: checked_record(run_path(folder, run)) for run in range(1, last_run + 1)}
 
@@ -195,6 +222,7 @@ def _read(folder: Path, records: dict[int, RunRecord | None]) -> History:
         runs=runs,
         next_run=len(records) + 1,
         format_1_runs=format_1_runs,
+        run_folders={run: record.out for run, record in sound.items() if record.out},
         last_record=records.get(len(records)),
         state=_read_state(with_state[-1]) if with_state else LineState(),
         lots=_scan_runs(list(runs.values()), "lots", INDEXES["lot"]).collect(),

@@ -22,6 +22,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.damage import RunRecord
 from hcm_monitor.history.fact_files import facts_path, stored_rows, stored_table
+from hcm_monitor.history.night_records import NightRecord
 from hcm_monitor.history.runs import INDEXES, History, TableName, receipt_path, run_path
 from hcm_monitor.history.state import LineState
 from hcm_monitor.logs.passes.buckets import RowSchema
@@ -67,6 +68,9 @@ class Transaction:
             return
         write_json(self.draft / "calibration.json", "calibration", content)
         self.state = replace(self.state, calibration_hash=digest, calibration_run=self.history.next_run)
+
+    def add_night(self, night: NightRecord) -> None:
+        write_json(self.draft / "night.json", "history night", to_json(night))
 
     def start_run_folder(self, out: Path) -> Path:
         """Its hidden name is this run's own, so that no later night can be in its way."""

@@ -36,6 +36,14 @@ class Target:
     def wild(self, values: Floats) -> Bools:
         return np.asarray(((values < self.low) | (values > self.high)).any(1))
 
+    def is_wild_in(self, columns: list[str]) -> pl.Expr:
+        """`wild`, of a table that has a column for each site."""
+        if self.classes:
+            return pl.repeat(False, pl.len())
+        ends = zip(columns, self.low, self.high, strict=True)
+        outside = (~pl.col(column).is_between(low, high) for column, low, high in ends)
+        return pl.any_horizontal(outside).fill_null(False)
+
     def without_wild(self, values: Floats) -> Floats:
         return np.where(self.wild(values)[:, None], np.nan, values)
 

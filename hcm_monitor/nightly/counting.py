@@ -7,6 +7,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.names import some
 from hcm_monitor.method import metrics
+from hcm_monitor.model.targets import Target
 from hcm_monitor.nightly.actions import ACTIONS, known_risk
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Check, Counts, Metrics, Outcome, Outlook
@@ -14,7 +15,7 @@ from hcm_monitor.nightly.verdicts import as_if_unmeasured, views_with_spec
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table import limits
-from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, each_measurement, has_any_error
+from hcm_monitor.table.columns import OUT_AS_MEASURED, WILD, columns_of, each_measurement, has_any_error
 from hcm_monitor.table.kinds import kind_of
 from hcm_monitor.table.quality import Misses, count_misses, defined
 from hcm_monitor.table.reasons import is_doubted, reason_codes
@@ -149,18 +150,23 @@ def misses_of(folder: RunFolder, profile: Profile, name: str) -> Misses:
     return count_misses(_measured_in_run(folder, profile, name).filter(~is_doubted()), profile, name)
 
 
-def metrics_of(folder: RunFolder, profile: Profile, name: str) -> Metrics | None:
+def metrics_of(folder: RunFolder, profile: Profile, name: str, target: Target) -> Metrics | None:
     columns = columns_of(profile, name)
     measured = _measured_in_run(folder, profile, name)
-    table = measured.select(columns.u, columns.error).head(_MOST_RANKED).collect(engine="streaming")
+    measured = measured.select(columns.u, columns.error, target.is_wild_in(columns.measured).alias(WILD))
+    table = measured.head(_MOST_RANKED).collect(engine="streaming")
     if table.is_empty():
         return None
     u = table[columns.u].to_numpy()
     error = table[columns.error].to_numpy()
+    sound = error[~table[WILD].to_numpy()]
+    kind = kind_of(profile.measurements[name])
     misses = misses_of(folder, profile, name)
     return Metrics(
         wafers=table.height,
-        error=defined(kind_of(profile.measurements[name]).overall_error(error)),
+        error=defined(kind.overall_error(error)),
+        wild=len(error) - len(sound),
+        error_without_wild=defined(kind.overall_error(sound)) if len(sound) else None,
         mean_u=defined(float(u.mean())),
         mean_error=defined(float(error.mean())),
         spearman=defined(metrics.spearman(u, error)),

@@ -303,6 +303,7 @@ class Night:
         self, folder: RunFolder, logs: Logs, health: Health, watched: Watched, issued: int
     ) -> RunSummary:
         profile = self.profile
+        targets = self.saved.model.targets
         counts = counting.count_run(folder, profile, waiting=watched.waiting.height)
         model = ModelUsed(
             id=self.saved.id,
@@ -325,7 +326,10 @@ class Night:
             history=str(self.history.folder) if self.history else None,
             context_columns=context_columns(profile),
             unchecked=counting.without_spec(folder, self.calibration),
-            metrics={name: counting.metrics_of(folder, profile, name) for name in profile.measurements},
+            metrics={
+                name: counting.metrics_of(folder, profile, name, targets[name])
+                for name in profile.measurements
+            },
             health=health,
             logs=logs.account,
             calibration=self.calibration,

@@ -22,12 +22,14 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import (
     URGENCY,
+    WILD,
     WORTH,
     columns_of,
     context_columns,
     measured_series,
     public_columns,
 )
+from hcm_monitor.table.reasons import labels_where
 
 SLICE_ROWS = 1024
 
@@ -71,9 +73,16 @@ class SurveyJob:
             evidence=evidence,
             news=news.select(*KEY, "time", *context_columns(self.profile).values()),
             earlier_metrology=self.model.known_from(wafers.take(wafers.ids["logged"].to_numpy())),
-            measurements=park([ledger.changes.drop(WHICH)], self.scratch)[0] if ledger else pl.DataFrame(),
+            measurements=park([self._to_record(ledger)], self.scratch)[0] if ledger else pl.DataFrame(),
             with_results=_with_new_results(ledger, self.profile) if ledger else set(),
         )
+
+    def _to_record(self, ledger: Ledger) -> pl.DataFrame:
+        targets = self.model.targets
+        is_wild = {
+            name: targets[name].is_wild_in(columns_of(self.profile, name).measured) for name in targets
+        }
+        return ledger.changes.drop(WHICH).with_columns(labels_where(is_wild).alias(WILD))
 
 
 def _with_new_results(ledger: Ledger, profile: Profile) -> set[str]:

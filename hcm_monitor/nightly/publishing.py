@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import cast
 
-from hcm_monitor.errors import HcmError, UsageError
+from hcm_monitor.errors import UsageError
 from hcm_monitor.history.arrivals import open_arrivals
 from hcm_monitor.history.runs import open_history
 from hcm_monitor.history.state import LineState
@@ -15,9 +15,10 @@ from hcm_monitor.history.transaction import Recovered, begin, recover
 from hcm_monitor.logs import Sources, open_logs
 from hcm_monitor.nightly.blind_spots.spot import TOLD_ONCE, BlindKind, BlindSpot
 from hcm_monitor.nightly.night import Night
-from hcm_monitor.nightly.run_folder import RunFolder
+from hcm_monitor.nightly.past_nights import earlier_reports, night_record
+from hcm_monitor.nightly.run_folder import RunFolder, write_wafers_csv
 from hcm_monitor.nightly.second_line import check_same_line
-from hcm_monitor.nightly.summary import RunSummary, read_summary
+from hcm_monitor.nightly.summary import RunSummary, read_summary, summary_in, write_summary
 from hcm_monitor.storage.atomic import fresh_folder
 from hcm_monitor.storage.folders import check_replaceable, staged
 
@@ -42,7 +43,7 @@ def prepare_destination(out: str, overwrite: bool, history: Path | None) -> Dest
     """Fill in {date} and {time}, and refuse a folder that cannot be used before any work is done."""
     now = datetime.now()
     path = Path(out.replace("{date}", f"{now:%Y-%m-%d}").replace("{time}", f"{now:%H%M%S}"))
-    existing = _summary_in(RunFolder(path))
+    existing = summary_in(RunFolder(path))
     overwrite = overwrite or (existing is not None and existing.outcome == "empty")
     # With a history, "nothing new" is no failure, so an existing run is an obstacle only later.
     check_replaceable(path, "run", overwrite or history is not None)
@@ -91,7 +92,7 @@ class ScoreCommand:
         with open_history(folder) as history, begin(history) as transaction:
             night = replace(self.night, transaction=transaction)
             recovered = recover(history)
-            earlier = _summary_in(out) if self.destination.is_dated else None
+            earlier = summary_in(out) if self.destination.is_dated else None
             told = [spot for spot in earlier.blind_spots if spot.kind != "no_new_wafers"] if earlier else []
             untold = [BlindSpot(cast(BlindKind, kind), text) for kind, text in history.state.untold]
             known_spots = [*_misplaced(recovered), *told, *untold]
@@ -115,6 +116,10 @@ class ScoreCommand:
             transaction.add("files", [arrivals.files])
 
             summary = result.summary
+            if reports := earlier_reports(history, draft, place, night.profile):
+                summary = replace(summary, earlier_reports=reports)
+                write_summary(draft, summary)
+            transaction.add_night(night_record(history.next_run, summary, transaction.state.clock))
             has_folder = not self._would_hide_more(summary)
             unseen = [] if has_folder else [spot for spot in summary.blind_spots if spot not in told]
             transaction.state = _with_untold(transaction.state, unseen)
@@ -132,7 +137,7 @@ class ScoreCommand:
         """A run with no wafers never replaces one that has some, or has more results."""
         if summary.outcome != "empty" or not self.destination.folder.summary.exists():
             return False
-        existing = _summary_in(self.destination.folder)
+        existing = summary_in(self.destination.folder)
         return (
             existing is None
             or existing.outcome != "empty"
@@ -141,15 +146,9 @@ class ScoreCommand:
 
     def _finish(self, draft: RunFolder) -> None:
         shutil.rmtree(draft.path / _SCRATCH)
+        write_wafers_csv(draft, self.night.profile)
         if self.write_report:
             self.write_report(draft.path, draft.report)
-
-
-def _summary_in(folder: RunFolder) -> RunSummary | None:
-    try:
-        return read_summary(folder)
-    except (OSError, HcmError):
-        return None
 
 
 def _with_untold(state: LineState, spots: list[BlindSpot]) -> LineState:

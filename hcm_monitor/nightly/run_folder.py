@@ -13,9 +13,10 @@ from hcm_monitor.nightly.incidents.incident_tables import with_incidents
 from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
 from hcm_monitor.nightly.parts import SLICE_ROWS, PartResult
 from hcm_monitor.profile import Profile
+from hcm_monitor.storage.batches import read_batches
 from hcm_monitor.storage.scratch import fetch
-from hcm_monitor.storage.tables import scan_parquet, write_excel_csv, write_frames
-from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, has_any_error
+from hcm_monitor.storage.tables import scan_parquet, write_excel_csv, write_frames, write_long_csv
+from hcm_monitor.table.columns import OUT_AS_MEASURED, context_columns, each_measurement, has_any_error
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,10 @@ class RunFolder:
     @property
     def wafers(self) -> Path:
         return self.path / "wafers.parquet"
+
+    @property
+    def wafers_csv(self) -> Path:
+        return self.path / "wafers.csv"
 
     @property
     def lots(self) -> Path:
@@ -89,6 +94,25 @@ def write_tables(
     lots.write_parquet(folder.lots)
     lists = pl.col("reasons", OUT_AS_MEASURED, "incidents")
     write_excel_csv(folder.flagged_lots, lots.filter(status="flagged").with_columns(lists.list.join("; ")))
+
+
+def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
+    """wafers.parquet without the columns that only programs need, and with each lot's action."""
+    about = [*KEY, "time", *context_columns(profile).values(), "status"]
+    verdict = ["reasons", OUT_AS_MEASURED, "risk", "updated", "note"]
+    figures = []
+    for columns in each_measurement(profile):
+        figures += [columns.risk, columns.u]
+        for site in zip(columns.pred, columns.lower, columns.upper, columns.measured, strict=True):
+            figures += site
+    actions = scan_parquet(folder.lots).select("lot", "action").collect()
+
+    def for_people(wafers: pl.DataFrame) -> pl.DataFrame:
+        wafers = wafers.join(actions, "lot", how="left", nulls_equal=True, maintain_order="left")
+        wafers = wafers.with_columns(pl.col("reasons", OUT_AS_MEASURED).list.join("; "))
+        return wafers.select(*about, "action", *verdict, *figures)
+
+    write_long_csv(folder.wafers_csv, map(for_people, read_batches(folder.wafers, about + verdict + figures)))
 
 
 def _late_of_both(

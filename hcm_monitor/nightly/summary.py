@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.errors import HcmError
 from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.logs import Account
 from hcm_monitor.model.facts import Period
@@ -82,6 +83,8 @@ class Metrics:
 
     wafers: int
     error: float | None
+    wild: int = 0  # of those wafers, with a reading too far from all that training saw to be believed
+    error_without_wild: float | None = None
     mean_u: float | None
     mean_error: float | None
     spearman: float | None
@@ -99,6 +102,16 @@ class ModelUsed:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EarlierReport:
+    """The night that last flagged some of this run's lots, or else first scored them."""
+
+    run: int
+    day: str
+    report: str | None  # from this run's folder; None if it is gone
+    lots: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunSummary:
     version: str
     created_at: str
@@ -113,6 +126,7 @@ class RunSummary:
     model: ModelUsed
     history_run: int | None
     history: str | None = None  # its folder
+    earlier_reports: list[EarlierReport] = field(default_factory=list)
     context_columns: dict[str, str]
     unchecked: list[str]  # what no spec was applied to
     risk: Outlook | None = None  # None without a spec, and in format 1
@@ -177,3 +191,11 @@ def write_summary(folder: RunFolder, summary: RunSummary) -> None:
 
 def read_summary(folder: RunFolder) -> RunSummary:
     return read_record(folder.summary, "run", RunSummary, "Restore it, or score the wafers again.")
+
+
+def summary_in(folder: RunFolder) -> RunSummary | None:
+    """None if it has none that can be read."""
+    try:
+        return read_summary(folder)
+    except (OSError, HcmError):
+        return None

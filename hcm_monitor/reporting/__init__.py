@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from hcm_monitor.replay.comparing.comparison import Comparison
 
 
-def write_report(run: Path, page: Path) -> None:
+def write_report(run: Path, page: Path, figures: Path | None = None) -> None:
     from hcm_monitor.reporting import run_page
 
-    run_page.write(run, page)
+    run_page.write(run, page, figures)
 
 
 def write_card(saved: SavedModel, calibration: Calibration | None) -> Path:

@@ -1,6 +1,7 @@
 """One measurement's predictions and u against what was measured: for the report and the model card."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -8,7 +9,9 @@ import polars as pl
 from hcm_monitor.calibration.record import MeasurementLimits
 from hcm_monitor.method import Bools, Floats, metrics
 from hcm_monitor.profile import ByContext, Measurement, Profile
-from hcm_monitor.reporting.chart import Chart, bulk, number_axis, share_axis
+from hcm_monitor.reporting.axes import bulk, number_axis, share_axis
+from hcm_monitor.reporting.chart import Chart
+from hcm_monitor.reporting.display import WAFER_NAME
 from hcm_monitor.table.kinds import kind_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount, percent
@@ -30,6 +33,7 @@ class Dots:
     u: Floats
     error: Floats
     flagged: Bools
+    names: list[str]  # empty if they are not known
 
     def binned(self) -> tuple[Floats, Floats]:
         """The mean u and mean error of each group of like u."""
@@ -40,8 +44,11 @@ class Dots:
         return mean_u, mean_error
 
     def draw(self, chart: Chart, x: Floats, y: Floats) -> None:
-        chart.dots(x[~self.flagged], y[~self.flagged], self.style, self.label)
-        chart.dots(x[self.flagged], y[self.flagged], "flagged", "flagged")
+        for rows, style, label in (
+            (~self.flagged, self.style, self.label),
+            (self.flagged, "flagged", "flagged"),
+        ):
+            chart.dots(x[rows], y[rows], style, label, list(compress(self.names, rows)))
 
 
 @dataclass(frozen=True)
@@ -55,19 +62,20 @@ class Confusion:
 
 @dataclass(frozen=True)
 class AccuracyCharts:
-    charts: list[Chart]
+    charts: list[Chart]  # the first is against u
     confusion: Confusion | None
     drawn: int  # wafers
 
 
 def most_dots(profile: Profile) -> int:
     """Per measurement, so that the page stays small however many there are."""
-    return max(100, min(2000, 6000 // len(profile.measurements)))
+    return max(100, min(2000, 4000 // len(profile.measurements)))
 
 
 def measured_wafers(view: MeasurementView) -> pl.DataFrame:
-    """u, error, flagged, and the predicted and measured class or mean over the measured sites."""
+    """name, u, error, flagged, and the predicted and measured class or mean over the measured sites."""
     table = pl.DataFrame({"u": view.u, "error": view.error, "flagged": view.table["status"] == "flagged"})
+    table = table.with_columns(view.table.select(name=WAFER_NAME))
     if view.kind.is_class:
         return table.with_columns(pred=view.predicted_class, measured=view.measured_class)
     predicted = np.where(np.isnan(view.measured), np.nan, view.predicted)
@@ -77,7 +85,8 @@ def measured_wafers(view: MeasurementView) -> pl.DataFrame:
 def at_calibration(limits: MeasurementLimits) -> Dots:
     u = np.array(limits.points["u"])
     error = np.array(limits.points["error"])
-    return Dots(label="calibration", style="past", u=u, error=error, flagged=np.zeros(len(u), dtype=bool))
+    unflagged = np.zeros(len(u), dtype=bool)
+    return Dots(label="calibration", style="past", u=u, error=error, flagged=unflagged, names=[])
 
 
 def accuracy_charts(
@@ -90,6 +99,7 @@ def accuracy_charts(
         u=table["u"].to_numpy(),
         error=table["error"].to_numpy(),
         flagged=table["flagged"].to_numpy(),
+        names=table["name"].to_list(),
     )
     layers = [past, now] if past else [now]
     charts = [_against_u(measurement, threshold, layers)]
@@ -100,10 +110,6 @@ def accuracy_charts(
     if kind_of(measurement).is_class:
         return AccuracyCharts(charts, _confusion(table), table.height)
     return AccuracyCharts([*charts, _predicted_against_measured(measurement, table, now)], None, table.height)
-
-
-def _titled(text: str, unit: str) -> str:
-    return f"{text} ({unit})" if unit else text
 
 
 def _tolerances(measurement: Measurement) -> dict[float, str]:
@@ -119,26 +125,29 @@ def _tolerances(measurement: Measurement) -> dict[float, str]:
     return dict(sorted(whose.items()))
 
 
-def _draw_rules(chart: Chart, name: str, values: dict[float, str], upright: bool = False) -> None:
-    for value, whose in sorted(values.items()):
-        label = f"{name} {amount(value)}{whose}" if len(values) <= _MOST_LABELLED_RULES else ""
-        chart.rule(value, label, upright)
+def _labelled(name: str, values: dict[float, str]) -> list[tuple[float, str]]:
+    are_few = len(values) <= _MOST_LABELLED_RULES
+    return [
+        (value, f"{name} {amount(value)}{values[value]}" if are_few else name) for value in sorted(values)
+    ]
 
 
 def _against_u(measurement: Measurement, threshold: float | None, layers: list[Dots]) -> Chart:
     tolerances = _tolerances(measurement)
     thresholds = tolerances | {threshold: ""} if threshold else tolerances
     unit = measurement.unit
-    x = number_axis(_titled("u(x)", unit), 0, list(thresholds), bulk(*(dots.u for dots in layers)))
+    x = number_axis("u(x)", 0, list(thresholds), bulk(*(dots.u for dots in layers)), unit=unit)
     if kind_of(measurement).is_class:
         chart = Chart("Mistake rate against u(x)", x, share_axis("wrong class"))
         _draw_mistake_rates(chart, layers)
     else:
-        y = number_axis(_titled("error", unit), 0, list(tolerances), bulk(*(dots.error for dots in layers)))
+        y = number_axis("error", 0, list(tolerances), bulk(*(dots.error for dots in layers)), unit=unit)
         chart = Chart("Error against u(x)", x, y)
         _draw_errors(chart, layers, unit)
-        _draw_rules(chart, "tolerance", tolerances)
-    _draw_rules(chart, "threshold", thresholds, upright=True)
+        for value, label in _labelled("tolerance", tolerances):
+            chart.level(value, label)
+    for value, label in _labelled("threshold", thresholds):
+        chart.upright(value, label)
     return chart
 
 
@@ -183,8 +192,8 @@ def _predicted_against_measured(measurement: Measurement, table: pl.DataFrame, d
     predicted = table["pred"].to_numpy()
     measured = table["measured"].to_numpy()
     values = bulk(predicted, measured)
-    x = number_axis(_titled("measured", measurement.unit), values)
-    y = number_axis(_titled("predicted", measurement.unit), values)
+    x = number_axis("measured", values, unit=measurement.unit)
+    y = number_axis("predicted", values, unit=measurement.unit)
     each = "a wafer's mean over its measured sites" if len(measurement.columns) > 1 else "a wafer"
     chart = Chart("Predicted against measured", x, y, f"Each dot is {each}. On the diagonal, the two agree.")
     chart.line([x.low, x.high], [y.low, y.high], "chance")

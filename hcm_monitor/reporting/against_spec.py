@@ -1,4 +1,4 @@
-"""How far a lot's worst wafer is from a spec limit, in words."""
+"""How far a wafer is from a spec limit, in words. Only `badness` takes a view of several."""
 
 import numpy as np
 
@@ -11,6 +11,16 @@ from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount, chance
 
 
+def badness(view: MeasurementView) -> Floats:
+    """What was measured out of spec goes by how far, and the rest by its risk and then its prediction."""
+    if view.kind.is_class:
+        return view.risk
+    if view.is_out_as_measured.all():
+        return np.asarray(view.past_spec(np.fmax(view.measured, view.least_range)).max(1))
+    order = np.lexsort([view.past_spec(view.best_known).max(1), np.nan_to_num(view.risk).round(2)])
+    return order.argsort().astype(float)
+
+
 def out_of_spec(view: MeasurementView, noise: float) -> str:
     if view.kind.is_class:
         return _of_class(view)
@@ -19,9 +29,9 @@ def out_of_spec(view: MeasurementView, noise: float) -> str:
     values = np.fmax(view.measured, view.least_range)
     past_spec = view.past_spec(values)
     past_spec[np.isnan(view.measured) & (values < view.lower_spec)] = -np.inf  # more sites may add to a range
-    row, site = divmod(int(past_spec.argmax()), len(view.sites))
-    verb = "measured at least" if view.lacks_some_sites[row] else "measured"
-    return _at_site(view, row, site, verb, float(values[row, site]), noise)
+    site = int(past_spec.argmax())
+    verb = "measured at least" if view.lacks_some_sites[0] else "measured"
+    return _at_site(view, site, verb, float(values[0, site]), noise)
 
 
 def near_spec(view: MeasurementView, noise: float) -> str:
@@ -31,42 +41,40 @@ def near_spec(view: MeasurementView, noise: float) -> str:
 
 
 def _of_class(view: MeasurementView) -> str:
-    row = int(np.nan_to_num(view.risk).argmax())
-    wafer = view.table["wafer"][row]
-    if view.is_out_as_measured[row]:
-        return f"Wafer {wafer} was {view.measured_class[row]}, which the spec rejects."
-    return f"Wafer {wafer} is predicted to be {view.predicted_class[row]}.{_risk(view, row)}"
+    wafer = view.table["wafer"][0]
+    if view.is_out_as_measured[0]:
+        return f"Wafer {wafer} was {view.measured_class[0]}, which the spec rejects."
+    return f"Wafer {wafer} is predicted to be {view.predicted_class[0]}.{_risk(view)}"
 
 
-def _predicted(view: MeasurementView, badness: Floats, noise: float) -> str:
-    badness = np.where(np.isnan(view.measured), badness, -np.inf)
-    row, site = divmod(int(badness.argmax()), len(view.sites))
+def _predicted(view: MeasurementView, past_spec: Floats, noise: float) -> str:
+    site = int(np.where(np.isnan(view.measured), past_spec, -np.inf).argmax())
     unit = view.settings.unit
-    text = _at_site(view, row, site, "is predicted at", float(view.best_known[row, site]), noise)
-    if view.lacks_some_sites[row]:
-        return f"{text} That draws on the sites which were measured.{_risk(view, row)}"
-    interval = f"{rounded(view.lower[row, site], noise)} to {rounded(view.upper[row, site], noise, unit)}"
-    text += f" Its interval is {interval}.{_risk(view, row)}"
-    shift = float(view.shift[row])
-    if abs(shift) > view.sigma[row] / view.widen[row]:
+    text = _at_site(view, site, "is predicted at", float(view.best_known[0, site]), noise)
+    if view.lacks_some_sites[0]:
+        return f"{text} That draws on the sites which were measured.{_risk(view)}"
+    interval = f"{rounded(view.lower[0, site], noise)} to {rounded(view.upper[0, site], noise, unit)}"
+    text += f" Its interval is {interval}.{_risk(view)}"
+    shift = float(view.shift[0])
+    if abs(shift) > view.sigma[0] / view.widen[0]:
         text += f" Other wafers' measurements moved this prediction {'up' if shift > 0 else 'down'}"
         text += f" by {amount(abs(shift), unit)}."
     return text
 
 
-def _risk(view: MeasurementView, row: int) -> str:
-    risk = float(view.risk[row])
+def _risk(view: MeasurementView) -> str:
+    risk = float(view.risk[0])
     return "" if np.isnan(risk) else f" Its risk of being out of spec is {chance(risk)}."
 
 
-def _at_site(view: MeasurementView, row: int, site: int, verb: str, value: float, noise: float) -> str:
+def _at_site(view: MeasurementView, site: int, verb: str, value: float, noise: float) -> str:
     unit = view.settings.unit
-    lower, upper = (float(ends[row, site]) for ends in view.spec_at_every_site)
+    lower, upper = (float(ends[0, site]) for ends in view.spec_at_every_site)
     is_lower_nearer = np.isnan(upper) or value - lower < upper - value
     beyond = value - (lower if is_lower_nearer else upper)
     if beyond:
         noise = min(noise, 10 * abs(beyond))  # never round it across the limit
-    text = f"Wafer {view.table['wafer'][row]} {verb} {rounded(value, noise, unit)}"
+    text = f"Wafer {view.table['wafer'][0]} {verb} {rounded(value, noise, unit)}"
     if len(view.sites) > 1:
         zone = next(name for name, sites in sites_by_zone(view.settings).items() if sites[site])
         text += f" at {view.sites[site]}" + (f" ({zone})" if zone else "")

@@ -8,7 +8,8 @@ import numpy as np
 from hcm_monitor.replay.answer import answer_of, share_in_words
 from hcm_monitor.replay.backtest import FEWEST_EVENTS, Backtest, Curve, Escapes, load_backtest
 from hcm_monitor.replay.comparing.tabulating import error_rows, schedule_in_words
-from hcm_monitor.reporting.chart import Chart, number_axis, share_axis
+from hcm_monitor.reporting.axes import count_axis, share_axis
+from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.templating import write_page
 
@@ -55,11 +56,11 @@ def _headline(backtest: Backtest) -> Headline:
 
 def _escape_chart(escapes: Escapes, today: float) -> Chart:
     shares = [0, *(row.share for row in escapes.rows)]
-    chart = Chart("Wafers that escape", share_axis("wafers measured"), number_axis("", 0, escapes.wafers))
+    chart = Chart("Wafers that escape", share_axis("wafers measured"), count_axis("wafers", escapes.wafers))
     chart.line(shares, [escapes.wafers, *(row.random for row in escapes.rows)], "chance", "at random")
     chart.line(shares, [escapes.wafers, *(row.fixed_slots for row in escapes.rows)], "past", "fixed slots")
     chart.line(shares, [escapes.wafers, *(row.ours for row in escapes.rows)], "plain", "the model's choice")
-    chart.rule(today, "today", upright=True)
+    chart.upright(today, "today")
     return chart
 
 

@@ -4,19 +4,27 @@ import math
 from collections.abc import Sequence
 from datetime import datetime
 
+import polars as pl
+
 from hcm_monitor.model.facts import Period
 from hcm_monitor.profile import ByContext, Limits, Measurement, SpecLimits
 from hcm_monitor.table.kinds import kind_of
 
 Setting = float | Limits | ByContext[float] | ByContext[SpecLimits] | None
+WAFER_NAME = pl.format("lot {}, wafer {}", pl.col("lot").fill_null("?"), pl.col("wafer").fill_null("?"))
+
+
+def decimals_for(noise: float) -> int | None:
+    """Those that reach its second significant figure. None where only an exponent will do."""
+    return max(0, 1 - math.floor(math.log10(noise))) if 1e-5 <= noise < 1e9 else None
 
 
 def rounded(value: float | None, noise: float, unit: str = "") -> str:
     """To the second significant figure of `noise`."""
     if value is None or not math.isfinite(value):
         return "-"
-    if 1e-5 <= noise < 1e9 and abs(value) < 1e12:
-        decimals = max(0, 1 - math.floor(math.log10(noise)))
+    decimals = decimals_for(noise)
+    if decimals is not None and abs(value) < 1e12:
         text = f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero turns -0.0 into 0.0
     else:
         text = f"{value:.6g}"

@@ -1,5 +1,6 @@
 """As much of a run folder as a page can show. One pass over the wafers keeps a bounded number of them."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,8 @@ from hcm_monitor.nightly.summary import RunSummary, read_summary
 from hcm_monitor.nightly.verdicts import out_as_measured
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
-from hcm_monitor.reporting.batches import read_batches, read_rows
+from hcm_monitor.reporting.display import WAFER_NAME
+from hcm_monitor.storage.batches import read_batches, read_rows
 from hcm_monitor.storage.tables import read_excel_csv
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
@@ -28,6 +30,8 @@ MOST_LOTS = 300  # in the table of all lots
 MOST_FLAGGED = 100  # lots whose wafers are read
 MOST_SLOTS = 50  # wafers of one lot
 MOST_ON_TIMELINE = 2000  # of the flagged wafers, and again of the others
+_MOST_SEARCHABLE = 8000  # wafers
+_MOST_SEARCHABLE_SITES = 3_000_000  # over all of them, for memory's sake
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +40,10 @@ class Excerpt:
     lots: pl.DataFrame  # the worst MOST_LOTS
     wafers: pl.DataFrame  # the worst MOST_SLOTS of each of the worst flagged lots, in input order
     wafers_in_run: Counter[str]  # of each of those lots
+    searchable_lots: pl.DataFrame  # the most urgent
+    searchable: pl.DataFrame  # their wafers
     updated: pl.DataFrame  # the first few
-    timeline: pl.DataFrame  # a sample: row, time, novelty, flagged, doubt
+    timeline: pl.DataFrame  # a sample: row, name, time, novelty, flagged, doubt
     measured: dict[str, pl.DataFrame]  # a sample per measurement, from `measured_wafers`
     by_context: dict[str, pl.DataFrame]  # per context column: totals by value
     predicted_classes: dict[str, Counter[str]]
@@ -56,8 +62,12 @@ class Excerpt:
 def read_excerpt(folder: RunFolder) -> Excerpt:
     summary = read_summary(folder)
     profile = summary.calibration.profile
+    most_searchable = min(_MOST_SEARCHABLE, _MOST_SEARCHABLE_SITES // len(profile.all_targets()))
+    fits = summary.counts.wafers + summary.counts.updated <= most_searchable
+    searchable_lots = _most_urgent(folder, math.inf if fits else most_searchable)
     lots = next(read_batches(folder.lots)).head(MOST_LOTS)
-    sampler = _Sampler(summary, lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list())
+    flagged_lots = lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list()
+    sampler = _Sampler(summary, flagged_lots, searchable_lots["lot"])
     of_specs = [OUT_AS_MEASURED] if summary.lots_by_action else []  # format 1 has neither
     for batch in read_batches(folder.wafers, [*_sampled_columns(profile), *of_specs]):
         sampler.add(batch)
@@ -67,14 +77,20 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
     chosen = None
     if folder.measure_next.is_file():
         chosen = read_excel_csv(folder.measure_next).select("lot", "wafer", "reason")
-    wafers = read_rows(folder.wafers, sampler.worst_wafers["row"].cast(pl.Int64).to_numpy())
-    wafers = with_spec_columns(wafers, profile)
+    worst_rows = sampler.worst_wafers["row"].cast(pl.Int64).to_numpy()
+    searchable_rows = np.array(sampler.searchable_rows[:most_searchable], dtype=int)
+    rows = np.union1d(worst_rows, searchable_rows)
+    both = with_spec_columns(read_rows(folder.wafers, rows), profile)
+    wafers = both.filter(np.isin(rows, worst_rows))
+    searchable = both.filter(np.isin(rows, searchable_rows))
     lots = with_actions(lots, wafers, profile)
     return Excerpt(
         summary=_with_action_counts(summary, lots),
         lots=lots,
         wafers=wafers,
         wafers_in_run=sampler.wafers_in_run,
+        searchable_lots=with_actions(searchable_lots, searchable, profile),
+        searchable=searchable,
         updated=sampler.updated,
         timeline=sampler.timeline,
         measured={name: sample.sort("draw") for name, sample in sampler.measured.items()},
@@ -83,6 +99,16 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
         misses=_misses(folder, summary),
         chosen=chosen,
     )
+
+
+def _most_urgent(folder: RunFolder, most_wafers: float) -> pl.DataFrame:
+    """One lot at least."""
+    lots = pl.DataFrame()
+    for batch in read_batches(folder.lots):
+        lots = _extended(lots, batch)
+        if lots["wafers"].sum() > most_wafers:
+            break
+    return lots.filter((pl.col("wafers").cum_sum() <= most_wafers) | (pl.int_range(pl.len()) == 0))
 
 
 def _with_action_counts(summary: RunSummary, lots: pl.DataFrame) -> RunSummary:
@@ -112,10 +138,12 @@ def _sampled_columns(profile: Profile) -> list[str]:
 class _Sampler:
     """What is kept of the batches seen so far."""
 
-    def __init__(self, summary: RunSummary, flagged_lots: list[str]) -> None:
+    def __init__(self, summary: RunSummary, flagged_lots: list[str], searchable_lots: pl.Series) -> None:
         self.counts = summary.counts
         self.profile = summary.calibration.profile
         self.flagged_lots = flagged_lots
+        self.searchable_lots = searchable_lots.implode()
+        self.searchable_rows: list[int] = []
         self.rng = np.random.default_rng(0)
         self.rows_seen = 0
         self.worst_wafers = pl.DataFrame()
@@ -130,6 +158,9 @@ class _Sampler:
         batch = batch.with_row_index("row", self.rows_seen)
         self.rows_seen += batch.height
         self._add_worst(batch)
+        if len(self.searchable_rows) < _MOST_SEARCHABLE:
+            is_searchable = batch["lot"].is_in(self.searchable_lots, nulls_equal=True)
+            self.searchable_rows.extend(batch["row"].filter(is_searchable))
         updated = batch.filter(batch["updated"]).head(MOST_SLOTS)
         if OUT_AS_MEASURED not in updated.columns:
             updated = updated.with_columns(out_as_measured(updated, self.profile))
@@ -161,7 +192,7 @@ class _Sampler:
         is_drawn = self.rng.random(new.height) * of_its_kind < MOST_ON_TIMELINE
         is_scored = (new["status"] != "unscored").to_numpy()
         doubt = worst_u_over_threshold(self.profile)
-        points = new.select("row", "time", "novelty", flagged=flagged, doubt=doubt)
+        points = new.select("row", "time", "novelty", name=WAFER_NAME, flagged=flagged, doubt=doubt)
         self.timeline = _extended(self.timeline, points.filter(is_drawn & is_scored))
 
     def _add_to_context(self, new: pl.DataFrame) -> None:

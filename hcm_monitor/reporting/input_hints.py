@@ -57,11 +57,12 @@ def _hint(readings: list[Reading], unit: str) -> InputHint:
     noise = 0 if low is None or high is None else (high - low) / 5  # the range is about five sigmas
     usual_from = rounded(low, noise)
     usual_to = rounded(high, noise)
+    usual = usual_from if usual_from == usual_to else f"{usual_from} to {usual_to}"
     return InputHint(
         input=typical["input"],
         wafers=len(readings),
         value="no reading" if typical["value"] is None else rounded(typical["value"], noise, unit),
-        usual=usual_from if usual_from == usual_to else f"{usual_from} to {usual_to}",
+        usual=usual if low is None else f"{usual} {unit}".rstrip(),
         remark=_remark(typical),
     )
 

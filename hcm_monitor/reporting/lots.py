@@ -59,7 +59,8 @@ class FlaggedLot:
     slots: list[Slot]
     wafers_in_run: int
     advice: str
-    lead: str  # the one hint that fits on the lot's line
+    is_flagged_earlier: bool  # in wafers that only an earlier report has
+    hint: str  # the one that fits on the lot's line
     unusual: list[InputHint]
     raising_u: list[InputHint]
     detail: LotDetail | None
@@ -118,17 +119,22 @@ def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
         flagged = [slot for slot in slots if slot.reasons]
         unusual = commonest_hints([slot.unusual_inputs for slot in flagged], run.profile)
         chosen = None if run.chosen is None else run.chosen.filter(lot=line.lot)["wafer"].to_list()
-        is_detailed = place < _most_detailed(run.profile) and len(slots) > 0
+        detail = None
+        if place < _most_detailed(run.profile) and slots:
+            named = _named_first(line.action, flagged, chosen)
+            detail = lot_detail(run, line.lot, line.reasons, line.out_as_measured, named)
         found.append(
             FlaggedLot(
                 line=line,
                 slots=slots,
                 wafers_in_run=run.wafers_in_run[line.lot],
-                advice=_advice(line.action, flagged, chosen),
-                lead=_lead(flagged, unusual),
+                advice=_advice(line.action, flagged, chosen, detail.lead if detail else None),
+                is_flagged_earlier=len(flagged) < line.flagged_wafers + line.unscored_wafers
+                and line.wafers > run.wafers_in_run[line.lot],
+                hint=_one_hint(flagged, unusual),
                 unusual=unusual,
                 raising_u=commonest_hints([slot.raises_u for slot in flagged], run.profile),
-                detail=lot_detail(run, line.lot, line.reasons, line.out_as_measured) if is_detailed else None,
+                detail=detail,
             )
         )
     return found
@@ -156,37 +162,48 @@ def _slots_by_lot(run: Excerpt) -> dict[str, list[Slot]]:
     return slots
 
 
-def _advice(action: str, flagged: list[Slot], chosen: list[str] | None) -> str:
-    """`chosen` holds the lot's wafers in measure_next.csv, if there is one."""
+def _named_first(action: str, flagged: list[Slot], chosen: list[str] | None) -> list[str]:
+    """The wafers with which the advice may begin."""
+    measured_out = [slot.wafer for slot in flagged if slot.out_as_measured]
+    surely_out = [slot.wafer for slot in flagged if slot.is_surely_out]
+    if action == "review" or surely_out:
+        return measured_out or surely_out
+    return chosen or [slot.wafer for slot in flagged if slot.is_open]
+
+
+def _advice(action: str, flagged: list[Slot], chosen: list[str] | None, lead: str | None) -> str:
+    """`chosen` holds the lot's wafers in measure_next.csv, if there is one. Each list begins with `lead`."""
+    flagged = sorted(flagged, key=lambda slot: (slot.wafer != lead, -slot.severity))
+    picks = sorted(chosen or [], key=lambda wafer: wafer != lead)
     steps = []
     if action == "hold":
-        steps.append(f"Hold the lot: {_why_held(flagged)}.")
+        steps.append(f"Hold the lot{_why_held(flagged)}.")
     elif action == "review" and flagged:
         steps.append(f"Review {_named([slot.wafer for slot in flagged])}, already measured.")
 
-    worst_first = sorted(flagged, key=lambda slot: -slot.severity)
-    still_open = [slot.wafer for slot in worst_first if slot.is_open]
-    if chosen and action == "review":
-        steps.append(f"On the list to measure: {_named(chosen, _MOST_PICKS)}.")
-    elif chosen:
-        steps.append(f"Measure {_named(chosen, _MOST_PICKS)}.")
+    still_open = [slot.wafer for slot in flagged if slot.is_open]
+    if picks and action == "review":
+        steps.append(f"On the list to measure: {_named(picks, _MOST_PICKS)}.")
+    elif picks:
+        steps.append(f"Measure {_named(picks, _MOST_PICKS)}.")
     elif still_open:
         proviso = "" if chosen is None else " if capacity allows"
-        steps.append(f"Measure {_named(sorted(still_open[:_MOST_SUGGESTED]))}{proviso}.")
+        steps.append(f"Measure {_named(still_open[:_MOST_SUGGESTED])}{proviso}.")
 
     if any(slot.status == "unscored" for slot in flagged):
         steps.append("Check its logs.")
-    return " ".join(steps) or "See the report of the night that flagged it."
+    return " ".join(steps)
 
 
 def _why_held(flagged: list[Slot]) -> str:
+    """Nothing, if the wafers that hold it are in an earlier report."""
     if measured := [slot.wafer for slot in flagged if slot.out_as_measured]:
-        return f"{_named(measured)} measured out of spec"
+        return f": {_named(measured)} measured out of spec"
     if predicted := [slot.wafer for slot in flagged if slot.is_surely_out]:
-        return f"{_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
+        return f": {_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
     if any(reason_of(label) is Reason.SHIFTED for slot in flagged for label in slot.reasons):
-        return "it ran during a shift"
-    return "see the report of the night that flagged it"
+        return ": it ran during a shift"
+    return ""
 
 
 def _named(wafers: list[str], most: int = _MOST_SUGGESTED) -> str:
@@ -194,7 +211,7 @@ def _named(wafers: list[str], most: int = _MOST_SUGGESTED) -> str:
     return f"{noun} {listed(wafers, most)}"
 
 
-def _lead(flagged: list[Slot], unusual: list[InputHint]) -> str:
+def _one_hint(flagged: list[Slot], unusual: list[InputHint]) -> str:
     note = next((slot.note for slot in flagged if slot.note), "")
     if not unusual:
         return note

@@ -6,7 +6,8 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
-from hcm_monitor.reporting.chart import DAY, EPOCH, Chart, bulk, number_axis, time_axis
+from hcm_monitor.reporting.axes import DAY, bulk, count_axis, number_axis, seconds_of, time_axis
+from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.table.kinds import kind_of
 
@@ -37,23 +38,26 @@ def timelines(run: Excerpt) -> list[Chart]:
     x = table["time"].dt.epoch("s").cast(pl.Float64).to_numpy()
     if np.isnan(x).any() or np.ptp(x) == 0:
         x = table["row"].to_numpy() + 1.0
-        x_axis = number_axis("wafer, in the order of the logs", x)
+        x_axis = count_axis("wafer, in the order of the logs", x)
     else:
         x_axis = time_axis(x)
     flagged = table["flagged"].to_numpy()
 
-    def timeline(title: str, column: str, limit: float, label: str, percent: bool = False) -> Chart:
+    def timeline(title: str, column: str, limit: float, label: str, is_share: bool = False) -> Chart:
         y = table[column].to_numpy()
-        y_axis = number_axis("", 0, limit, np.minimum(y, _HIGHEST_SHOWN * limit), percent=percent)
+        y_axis = number_axis("", 0, limit, np.minimum(y, _HIGHEST_SHOWN * limit), is_share=is_share)
         chart = Chart(title, x_axis, y_axis)
-        chart.dots(x[~flagged], y[~flagged], "plain small", "unflagged wafer")
-        chart.dots(x[flagged], y[flagged], "flagged small", "flagged, for any reason")
-        chart.rule(limit, label)
+        for rows, style, kind in (
+            (~flagged, "plain", "unflagged wafer"),
+            (flagged, "flagged", "flagged, for any reason"),
+        ):
+            chart.dots(x[rows], y[rows], f"{style} small", kind, table["name"].filter(rows).to_list())
+        chart.level(limit, label)
         return chart
 
     novelty_limit = run.summary.calibration.novelty_limit
     return [
-        timeline("u(x) as a share of its threshold", "doubt", 1.0, "uncertain above this", percent=True),
+        timeline("u(x) as a share of its threshold", "doubt", 1.0, "uncertain above this", is_share=True),
         timeline("Novelty of the inputs", "novelty", novelty_limit, "unfamiliar above this"),
     ]
 
@@ -76,7 +80,7 @@ def health_by_day(run: Excerpt, name: str) -> list[Chart]:
     if health is None or len(health.by_day) < _FEWEST_DAYS:
         return []
     days = health.by_day
-    x = np.array([(datetime.fromisoformat(day.day) - EPOCH).total_seconds() for day in days])
+    x = np.array([seconds_of(datetime.fromisoformat(day.day)) for day in days])
     measurement = run.profile.measurements[name]
     kind = kind_of(measurement)
     usual = run.noise(name)
@@ -84,16 +88,16 @@ def health_by_day(run: Excerpt, name: str) -> list[Chart]:
     def by_day(title: str, values: list[float | None], span: list[float], is_share: bool) -> Chart:
         """The axis covers at least `span`, so that noise looks flat."""
         y = np.array(values, dtype=float)
-        y_axis = number_axis("" if is_share else measurement.unit, span, bulk(y), percent=is_share)
+        y_axis = number_axis("", span, bulk(y), unit="" if is_share else measurement.unit, is_share=is_share)
         chart = Chart(title, time_axis(x, DAY), y_axis)
         chart.line(x, y, "plain")
         chart.dots(x, y, "plain large")
         return chart
 
     error = by_day(f"{kind.error_title} by day", [day.error for day in days], [0, usual], kind.is_class)
-    error.rule(usual, "at calibration")
+    error.level(usual, "at calibration")
     bias = by_day("Bias by day: measured − predicted", [day.bias for day in days], [-usual, usual], False)
-    bias.rule(0.0, "")
+    bias.level(0.0, "")
     coverage = by_day("Inside the interval, by day", [day.coverage for day in days], [0, 1], True)
-    coverage.rule(run.profile.calibration.coverage, "promised")
-    return [chart for chart in (error, bias, coverage) if chart.marks]
+    coverage.level(run.profile.calibration.coverage, "promised")
+    return [chart for chart in (error, bias, coverage) if len(chart.marks) > 1]

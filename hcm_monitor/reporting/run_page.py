@@ -1,20 +1,24 @@
-"""The report of a run."""
+"""The report of a run, and its charts as files."""
 
 from pathlib import Path
 
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.reporting import headline, lots, overview
 from hcm_monitor.reporting.accuracy import MOST_MEASUREMENTS, AccuracyCharts, accuracy_charts, at_calibration
+from hcm_monitor.reporting.display import period
 from hcm_monitor.reporting.excerpt import Excerpt, read_excerpt
+from hcm_monitor.reporting.figures import Exhibit, write_figures
 from hcm_monitor.reporting.incident_cards import incident_cards
+from hcm_monitor.reporting.run_search import earlier_nights, run_search
 from hcm_monitor.reporting.templating import write_page
 
 
-def write(folder: Path, page: Path) -> None:
+def write(folder: Path, page: Path, figures: Path | None) -> None:
     run = read_excerpt(RunFolder(folder))
     lines = lots.lot_lines(run)
     flagged = lots.flagged_lots(run, lines)
     charted = list(run.profile.measurements)[:MOST_MEASUREMENTS]
+    earlier = earlier_nights(run.summary, folder, page)
     write_page(
         page,
         "report.html",
@@ -23,8 +27,10 @@ def write(folder: Path, page: Path) -> None:
         headline=headline.of_run(run),
         age=headline.model_age(run.summary),
         not_proven=headline.not_proven(run),
+        search=run_search(run, earlier) if lines else None,
         lots=lines,
         flagged=flagged,
+        earlier=earlier,
         incidents=incident_cards(run, lines, flagged),
         chosen=None if run.chosen is None else run.chosen.height,
         measure_next=lots.measure_next(run),
@@ -35,6 +41,8 @@ def write(folder: Path, page: Path) -> None:
         measurements={name: _accuracy(run, name) for name in charted},
         health_by_day={name: overview.health_by_day(run, name) for name in charted},
     )
+    if figures:
+        _write_figures(run, figures)
 
 
 def _accuracy(run: Excerpt, name: str) -> AccuracyCharts:
@@ -46,3 +54,12 @@ def _accuracy(run: Excerpt, name: str) -> AccuracyCharts:
         threshold=limits.threshold,
         past=at_calibration(limits),
     )
+
+
+def _write_figures(run: Excerpt, folder: Path) -> None:
+    exhibits = [Exhibit(chart, "") for chart in overview.timelines(run)]
+    for name in run.profile.measurements:
+        charts = _accuracy(run, name).charts + overview.health_by_day(run, name)
+        exhibits += [Exhibit(chart, name) for chart in charts]
+    when = period(run.summary.period) or f"run of {run.summary.created_at[:10]}"
+    write_figures(exhibits, ", ".join(filter(None, [run.profile.name, when])) + ".", folder)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.reporting.chart import Chart, number_axis, slot_axis
+from hcm_monitor.reporting.axes import number_axis, slot_axis
+from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView
 
@@ -30,7 +31,7 @@ def _against_spec(view: MeasurementView, zone: str, sites: Bools) -> Chart:
         values[:, sites] for values in (view.lower, view.upper, view.predicted, view.measured)
     )
     lower_spec, upper_spec = (ends[:, sites.argmax()] for ends in view.spec_at_every_site)
-    y = number_axis(view.settings.unit, lower, upper, measured, lower_spec, upper_spec)
+    y = number_axis("", lower, upper, measured, lower_spec, upper_spec, unit=view.settings.unit)
     chart = Chart(title, slot_axis(view.table["wafer"].to_list()), y)
     slots = np.arange(len(view), dtype=float)
     interval = f"{view.profile.calibration.coverage:.0%} interval"
@@ -38,26 +39,26 @@ def _against_spec(view: MeasurementView, zone: str, sites: Bools) -> Chart:
     chart.spans(slots, _lowest(predicted), _highest(predicted), "predicted", "predicted")
     measured_ends = np.concatenate([_lowest(measured), _highest(measured)])
     chart.dots(np.tile(slots, 2), measured_ends, "measured", "measured")
-    _draw_limit(chart, lower_spec, "lower spec", ".10g")
-    _draw_limit(chart, upper_spec, "upper spec", ".10g")
+    _draw_limit(chart, lower_spec, "lower spec", ".10g", "spec")
+    _draw_limit(chart, upper_spec, "upper spec", ".10g", "spec")
     return chart
 
 
 def _against_threshold(view: MeasurementView) -> Chart:
-    y = number_axis(view.settings.unit, 0, view.u, view.threshold)
+    y = number_axis("", 0, view.u, view.threshold, unit=view.settings.unit)
     chart = Chart(f"u(x) of {view.name}", slot_axis(view.table["wafer"].to_list()), y)
     slots = np.arange(len(view), dtype=float)
     is_over = view.u > view.threshold
     chart.dots(slots[~is_over], view.u[~is_over], "plain large", "within the threshold")
     chart.dots(slots[is_over], view.u[is_over], "flagged", "uncertain")
-    _draw_limit(chart, view.threshold, "threshold", ".3g")
+    _draw_limit(chart, view.threshold, "threshold", ".3g", "rule")
     return chart
 
 
-def _draw_limit(chart: Chart, limits: Floats, label: str, number_format: str) -> None:
+def _draw_limit(chart: Chart, limits: Floats, label: str, number_format: str, style: str) -> None:
     """One line across the lot, or a dash per wafer where the limit differs."""
     if np.isfinite(limits).all() and np.ptp(limits) == 0:
-        chart.rule(limits[0], f"{label} {limits[0]:{number_format}}")
+        chart.level(limits[0], f"{label} {limits[0]:{number_format}}", style)
     else:
         limits = np.where(np.isfinite(limits), limits, np.nan)
         chart.spans(np.arange(len(limits)), limits, limits, "limit", label)

@@ -1,19 +1,36 @@
 """Plain records into a template, and the page onto the disk."""
 
+import base64
+import gzip
+import json
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hcm_monitor import __version__, wording
-from hcm_monitor.reporting import display
+from hcm_monitor.logs.column_roles import unit_of_input
+from hcm_monitor.reporting import display, svg_paths
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.table import reasons
 from hcm_monitor.table.kinds import kind_of
+
+
+def packed(data: object) -> str:
+    """Records as text in which no user's name can end a tag or a string. page.js can `unpack` it."""
+    text = json.dumps(data, default=vars, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+
+
+def _visible(value: object) -> object:
+    """A control character in a name is shown as the terminal shows it. Markup is ours, and stays."""
+    return wording.as_text(value) if type(value) is str else value
+
 
 _TEMPLATES = Environment(
     loader=PackageLoader("hcm_monitor.reporting"),
     autoescape=True,
     undefined=StrictUndefined,
+    finalize=_visible,
     trim_blocks=True,
     lstrip_blocks=True,
 )
@@ -34,6 +51,10 @@ _TEMPLATES.filters |= {
     "specs": display.specs_in_words,
     "listed": display.listed,
     "n": "{:,}".format,
+    "packed": packed,
+    "paths": svg_paths.svg_paths,
+    "ticks": svg_paths.ticks,
+    "unit_of": unit_of_input,
 }
 
 

@@ -1,13 +1,15 @@
-"""One wafer's sites: predicted, measured, and the difference."""
+"""Values at a wafer's sites, drawn as the wafer: a filled surface if they are many, with its zones."""
 
 import math
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.profile import fold
+from hcm_monitor.profile import Measurement, fold
 from hcm_monitor.reporting.display import rounded
+from hcm_monitor.reporting.surface import surface_of
 from hcm_monitor.table.views import MeasurementView
 
 MOST_SITES = 250
@@ -15,10 +17,17 @@ MOST_LABELLED = 21
 _EDGE = 100  # the wafer's radius in the drawing
 _CHARACTER_WIDTH = 5.2
 _WAFER_RADII = (50, 75, 100, 150, 225)  # mm
+_CLEAR_GAP = 1  # in the drawing, between the sites inside a zone's circle and those outside it
 # ColorBrewer's YlGnBu and PuOr, which stay distinct under colour blindness; and which shades are dark.
-_LEVEL = ("#ffffd9", "#edf8b1", "#c7e9b4", "#7fcdbb", "#41b6c4", "#1d91c0", "#225ea8", "#253494", "#081d58")
+LEVEL = ("#ffffd9", "#edf8b1", "#c7e9b4", "#7fcdbb", "#41b6c4", "#1d91c0", "#225ea8", "#253494", "#081d58")
 _SIGNED = ("#542788", "#8073ac", "#b2abd2", "#d8daeb", "#f7f7f7", "#fee0b6", "#fdb863", "#e08214", "#b35806")
-_DARK = {*_LEVEL[5:], *_SIGNED[:2], _SIGNED[-1]}
+_DARK = {*LEVEL[5:], *_SIGNED[:2], _SIGNED[-1]}
+# For a zone that is no ring: a sign, and its path from a site, where {0} is its reach and {1} twice that.
+_OUTLINES = (
+    ("□", "m-{0}-{0}h{1}v{1}h-{1}z"),
+    ("◇", "m0-{0}l{0} {0}l-{0} {0}l-{0}-{0}z"),
+    ("△", "m0-{0}l{0} {1}h-{1}z"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,38 +38,75 @@ class SiteLabel:
     is_on_dark: bool
 
 
+@dataclass(frozen=True)
+class ZoneOutline:
+    path: str
+    key: str  # what the caption says of it
+    is_ring: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class WaferMap:
     title: str
-    diameter: float  # of a site
-    shades: dict[str, str]  # colour: the path of its sites
+    surface: str  # a picture; without one, each site is a disc
+    diameter: float  # of a disc
+    sites: str  # the path of those that have a value
+    tips: list[str]  # for each of them
+    shades: dict[str, str]  # colour: the path of its discs
     labels: list[SiteLabel]
+    zones: list[ZoneOutline]
     out_of_spec: str  # a path
     scale: tuple[str, ...]
     ends: tuple[str, str]
 
 
-@dataclass(frozen=True)
-class _Layout:
-    points: list[list[int]]
-    diameter: float
-    noise: float
+def mapped_sites(measurement: Measurement) -> list[int]:
+    """The places of the sites that a map shows. It takes two that have coordinates."""
+    known = {fold(site) for site in measurement.sites}
+    located = [place for place, site in enumerate(measurement.columns) if fold(site) in known]
+    return located[:: math.ceil(len(located) / MOST_SITES)] if len(located) > 1 else []
 
-    def path(self, sites: Bools) -> str:
-        return "".join("M{} {}h.1".format(*self.points[i]) for i in np.flatnonzero(sites))
 
-    def draw(self, title: str, values: Floats, ends: Floats, scale: tuple[str, ...], out: Bools) -> WaferMap:
+class WaferOutline:
+    """Where a measurement's mapped sites and zones lie in the drawing."""
+
+    def __init__(self, measurement: Measurement, noise: float) -> None:
+        self.measurement = measurement
+        self.noise = noise
+        self.names = [measurement.columns[place] for place in mapped_sites(measurement)]
+        known = {fold(site): xy for site, xy in measurement.sites.items()}
+        xy = np.array([known[fold(name)] for name in self.names])
+        reach = float(np.hypot(*xy.T).max())
+        self.radius = next((r for r in _WAFER_RADII if r / 2 < reach <= r), reach or 1)  # mm
+        self.xy = xy * [1, -1] * _EDGE / self.radius
+        self.points = self.xy.round().astype(int).tolist()
+        gaps = np.linalg.norm(self.xy[:, None] - self.xy, axis=2)
+        self.diameter = round(float(np.clip(0.94 * np.where(gaps > 0, gaps, _EDGE).min(), 6, 38)), 1)
+
+    def draw(
+        self, title: str, values: Floats, ends: Floats, scale: tuple[str, ...], out: Bools | None = None
+    ) -> WaferMap:
         share = (values - ends[0]) / (ends[1] - ends[0] or 1)
         shade = np.floor(share * len(scale)).clip(0, len(scale) - 1)  # NaN where there is no value
+        known = np.flatnonzero(~np.isnan(values))
+        surface = surface_of(self.xy / _EDGE, share, scale)
+        discs = {colour: self._path(shade == i) for i, colour in enumerate(scale) if (shade == i).any()}
         return WaferMap(
             title=title,
+            surface=surface,
             diameter=self.diameter,
-            shades={colour: self.path(shade == i) for i, colour in enumerate(scale) if (shade == i).any()},
+            sites=self._path(~np.isnan(values)),
+            tips=[f"{self.names[i]}\n{rounded(values[i], self.noise, self.measurement.unit)}" for i in known],
+            shades={} if surface else discs,
             labels=self._labels(values, shade, scale),
-            out_of_spec=self.path(out),
+            zones=self._zones(4 if surface else self.diameter / 2 + 2),
+            out_of_spec="" if out is None else self._path(out),
             scale=scale,
             ends=(rounded(ends[0], self.noise), rounded(ends[1], self.noise)),
         )
+
+    def _path(self, sites: Bools, figure: str = "h.1") -> str:
+        return "".join("M{} {}".format(*self.points[i]) + figure for i in np.flatnonzero(sites))
 
     def _labels(self, values: Floats, shade: Floats, scale: tuple[str, ...]) -> list[SiteLabel]:
         """All of them, or none if they do not fit."""
@@ -75,37 +121,54 @@ class _Layout:
             labels.append(SiteLabel(x, y, text, is_on_dark=scale[int(shade[site])] in _DARK))
         return labels
 
+    def _zones(self, reach: float) -> list[ZoneOutline]:
+        outlines = []
+        signs = cycle(_OUTLINES)
+        for name, zone in self.measurement.zones.items():
+            is_in = np.isin(self.names, zone.sites)
+            if is_in.all() or not is_in.any():
+                continue
+            if ring := self._ring(name, is_in):
+                outlines.append(ring)
+            else:
+                sign, figure = next(signs)
+                path = self._path(is_in, figure.format(reach, 2 * reach))
+                outlines.append(ZoneOutline(path, f"{sign} {name}"))
+        return outlines
 
-def _layout(xy: Floats, noise: float) -> _Layout:
-    reach = float(np.hypot(*xy.T).max())
-    radius = next((r for r in _WAFER_RADII if r / 2 < reach <= r), reach or 1)
-    points = xy * [1, -1] * _EDGE / radius
-    gaps = np.linalg.norm(points[:, None] - points, axis=2)
-    nearest = np.where(gaps > 0, gaps, _EDGE).min(1)
-    diameter = round(np.clip(0.94 * nearest.min(), 6, 38), 1)
-    return _Layout(points.round().astype(int).tolist(), diameter, noise)
+    def _ring(self, name: str, is_in: Bools) -> ZoneOutline | None:
+        """Circles halfway between a zone's sites and the others, if circles can part them."""
+        radii = np.hypot(*self.xy.T)
+        least = radii[is_in].min()
+        most = radii[is_in].max()
+        within = radii[radii < least - _CLEAR_GAP]
+        beyond = radii[radii > most + _CLEAR_GAP]
+        if len(within) + len(beyond) < (~is_in).sum():
+            return None
+        circles = [(within.max() + least) / 2] if len(within) else []
+        circles += [(most + beyond.min()) / 2] if len(beyond) else []
+        path = "".join(f"M{r} 0A{r} {r} 0 0 0-{r} 0A{r} {r} 0 0 0 {r} 0" for r in map(round, circles))
+        side = "between two" if len(circles) == 2 else "outside a" if len(within) else "inside a"
+        return ZoneOutline(
+            path, f"{name}, {side} dashed circle{'s' if len(circles) == 2 else ''}", is_ring=True
+        )
 
 
 def wafer_maps(wafer: MeasurementView, noise: float) -> list[WaferMap]:
-    """For a view of one wafer. There are none if the measurement's sites have no coordinates."""
-    known = {fold(site): xy for site, xy in wafer.settings.sites.items()}
-    located = {i: known[fold(site)] for i, site in enumerate(wafer.sites) if fold(site) in known}
-    if len(located) < 2:
-        return []
-    sites = list(located)[:: math.ceil(len(located) / MOST_SITES)]
+    """For a view of one wafer: predicted, measured, and the difference."""
+    sites = mapped_sites(wafer.settings)
     predicted = wafer.predicted[0, sites]
     measured = wafer.measured[0, sites]
     if np.isnan(predicted).all():
         return []
-    layout = _layout(np.array([located[i] for i in sites]), noise)
+    outline = WaferOutline(wafer.settings, noise)
     both = np.concatenate([predicted, measured])
     ends = np.array([np.nanmin(both), np.nanmax(both)])
-    maps = [layout.draw("predicted", predicted, ends, _LEVEL, wafer.outside_spec(wafer.predicted)[0, sites])]
+    maps = [outline.draw("predicted", predicted, ends, LEVEL, wafer.outside_spec(wafer.predicted)[0, sites])]
     if np.isnan(measured).all():
         return maps
-    maps.append(layout.draw("measured", measured, ends, _LEVEL, wafer.outside_spec(wafer.measured)[0, sites]))
+    maps.append(outline.draw("measured", measured, ends, LEVEL, wafer.outside_spec(wafer.measured)[0, sites]))
     residual = measured - predicted
     reach = max(np.nanmax(np.abs(residual)), 3 * noise)  # an ordinary error stays pale
-    unringed = np.zeros(len(sites), dtype=bool)
-    maps.append(layout.draw("measured − predicted", residual, np.array([-reach, reach]), _SIGNED, unringed))
+    maps.append(outline.draw("measured − predicted", residual, np.array([-reach, reach]), _SIGNED))
     return maps

@@ -33,11 +33,24 @@ def write_frames(path: Path, frames: Iterable[pl.DataFrame]) -> None:
 
 
 def write_excel_csv(path: Path, table: pl.DataFrame) -> None:
-    """With a byte-order mark, and an apostrophe before text that Excel would run as a formula."""
+    """To five significant figures."""
+    write_long_csv(path, [table.with_columns(cs.float().round_sig_figs(5))])
+
+
+def write_long_csv(path: Path, tables: Iterable[pl.DataFrame]) -> None:
+    """With a byte-order mark, and an apostrophe before text that Excel would run as a formula.
+
+    Numbers keep the seven figures of a float32, which is all that a gauge resolves.
+    """
     formula = f"^({_FORMULA_START})"
-    table = table.with_columns(cs.string().str.replace(formula, "'$1"), cs.float().round_sig_figs(5))
-    table.columns = pl.Series(table.columns).str.replace(formula, "'$1").to_list()
-    table.write_csv(path, include_bom=True, datetime_format="%Y-%m-%d %H:%M:%S")
+    with path.open("wb") as file:
+        for number, table in enumerate(tables):
+            table = table.with_columns(cs.string().str.replace(formula, "'$1"), cs.float().cast(pl.Float32))
+            table.columns = pl.Series(table.columns).str.replace(formula, "'$1").to_list()
+            is_first = number == 0
+            table.write_csv(
+                file, include_bom=is_first, include_header=is_first, datetime_format="%Y-%m-%d %H:%M:%S"
+            )
 
 
 def read_excel_csv(path: Path) -> pl.DataFrame:

@@ -62,6 +62,19 @@ def worst_first(labels: Iterable[str], out_as_measured: Collection[str]) -> list
     return sorted(labels, key=badness, reverse=True)
 
 
+def verdict_in_words(
+    status: str, labels: list[str], out_as_measured: Collection[str], note: str | None
+) -> str:
+    """Of a wafer, with the note that says why if it could not be scored."""
+    words = "; ".join(in_words(label, out_as_measured) for label in worst_first(labels, out_as_measured))
+    if note and Reason.BAD_DATA.label() in labels:
+        words += f" ({note})"
+    if status in ("flagged", "unscored"):
+        return words
+    found = [f"{name} measured out of spec" for name in out_as_measured]  # where format 1 kept no verdict
+    return "; ".join(filter(None, [status, *found, words]))
+
+
 # Expressions on the `reasons` column of a table of wafers or lots.
 
 

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from hcm_monitor.reporting.chart import SIZE, Chart, bulk, number_axis, time_axis
+from hcm_monitor.reporting.axes import bulk, number_axis, time_axis
+from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.reporting.display import rounded
+from hcm_monitor.reporting.svg_paths import SIZE, svg_paths
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ def test_a_wild_value_is_drawn_at_the_edge_and_counted():
     chart.dots(values, values, "plain")
     assert axis.high < 100
     assert chart.beyond == 1
-    assert f"M{SIZE} 0h" in chart.marks[0].path
+    assert f"M{SIZE} 0h" in svg_paths(chart)[0].outline
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,12 @@ def check_health(
     unchecked = []
     figures = {}
     for name, target in targets.items():
-        view = target.sound_rows(MeasurementView(measured, calibration.profile, name))
+        every = MeasurementView(measured, calibration.profile, name)
+        view = target.sound_rows(every)
         residuals = residuals_of(view, calibration.measurements[name])
         if residuals.height:
-            figures[name] = figures_of(residuals, calibration.profile, name)
+            wild = int(target.wild(every.measured).sum())
+            figures[name] = figures_of(residuals, calibration.profile, name, wild)
         if unexplained is not measured:
             view = target.sound_rows(MeasurementView(unexplained, calibration.profile, name))
             residuals = residuals_of(view, calibration.measurements[name])

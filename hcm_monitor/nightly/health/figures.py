@@ -37,9 +37,10 @@ class MeasurementHealth:
     overall: Figures
     by_day: list[DayFigures]
     by_context: dict[str, list[ContextFigures]]
+    wild: int = 0  # wafers that the figures leave out
 
 
-def figures_of(residuals: pl.DataFrame, profile: Profile, name: str) -> MeasurementHealth:
+def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, wild: int) -> MeasurementHealth:
     drawn_at_random = int((residuals["chance"] < 1).sum())
     weighted = drawn_at_random >= FEWEST_WAFERS
     residuals = residuals.drop_nulls("chance") if weighted else residuals.with_columns(chance=1.0)
@@ -60,6 +61,7 @@ def figures_of(residuals: pl.DataFrame, profile: Profile, name: str) -> Measurem
         overall=Figures(**residuals.select(figures).row(0, named=True)),
         by_day=[DayFigures(**row) for row in days.iter_rows(named=True)],
         by_context=by_context,
+        wild=wild,
     )
 
 

@@ -1,50 +1,91 @@
-// Sorting, filtering and opening lots. Everything is readable without this.
+// Sorting, filtering and opening lots. Everything but the search is readable without scripts.
 const collator = new Intl.Collator(undefined, { numeric: true });
 
-function compare(a, b, numeric) {
-  if (!numeric) return collator.compare(a, b);
-  const [x, y] = [a, b].map((text) => parseFloat(text.replaceAll(",", "")));
-  return isNaN(x) || isNaN(y) ? isNaN(y) - isNaN(x) : x - y;
+// Children that are strings become text, never markup.
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.flat().filter((child) => child));
+  return made;
 }
 
+async function unpack(packed) {
+  const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+// By the first number in a cell. Cells with none come last, whichever way the column is sorted.
+function compare(a, b, numeric, sign) {
+  if (!numeric) return sign * collator.compare(a, b);
+  const [x, y] = [a, b].map((text) => parseFloat(text.replaceAll(",", "").match(/-?\d[\d.e+-]*/)));
+  return isNaN(x) || isNaN(y) ? isNaN(x) - isNaN(y) : sign * (x - y);
+}
+
+// A heading sorts up, then down, then gives back the first order. A section's title says which holds.
 function sortable(table) {
-  const body = table.tBodies[0], headings = [...table.tHead.rows[0].cells];
-  headings.forEach((heading, i) => {
-    const button = document.createElement("button");
-    button.append(...heading.childNodes);
-    heading.append(button);
-    button.onclick = () => {
-      const sign = heading.ariaSort === "ascending" ? -1 : 1, numeric = heading.classList.contains("n");
-      headings.forEach((other) => other.removeAttribute("aria-sort"));
-      heading.ariaSort = sign > 0 ? "ascending" : "descending";
-      const text = (row) => row.cells[i].textContent;
-      body.append(...[...body.rows].sort((a, b) => sign * compare(text(a), text(b), numeric)));
-    };
-  });
+  const body = table.tBodies[0], rows = [...body.rows], headings = [...table.tHead.rows[0].cells];
+  const order = table.closest("section")?.querySelector("h2 .order"), firstOrder = order?.textContent;
+  const restore = element("button", { className: "restore", hidden: true }, "Restore the order");
+  table.parentElement.before(restore);
+
+  function sortBy(heading, direction) {
+    headings.forEach((other) => other.removeAttribute("aria-sort"));
+    restore.hidden = !direction;
+    if (order) order.textContent = direction ? `sorted by “${heading.textContent}”` : firstOrder;
+    if (!direction) return body.append(...rows);
+    heading.ariaSort = direction;
+    const text = (row) => row.cells[heading.cellIndex].innerText;
+    const numeric = heading.classList.contains("n"), sign = direction === "ascending" ? 1 : -1;
+    body.append(...[...rows].sort((a, b) => compare(text(a), text(b), numeric, sign)));
+  }
+
+  restore.onclick = () => sortBy();
+  for (const heading of headings) {
+    const next = () => (heading.ariaSort ? { ascending: "descending" }[heading.ariaSort] : "ascending");
+    heading.append(element("button", { onclick: () => sortBy(heading, next()) }, [...heading.childNodes]));
+  }
+}
+
+// Letters must begin a word, so "flagged" is not found in "unflagged". Digits are found anywhere.
+function finder(word) {
+  const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  return new RegExp(/^[a-z]/i.test(word) ? `(?<![a-z])${literal}` : literal, "i");
 }
 
 function filterable(table) {
-  const rows = [...table.tBodies[0].rows], box = document.createElement("p");
-  const input = Object.assign(document.createElement("input"), { type: "search", placeholder: "Filter" });
-  const count = document.createElement("span");
-  input.ariaLabel = "Filter the rows of this table";
+  const rows = [...table.tBodies[0].rows], count = element("span");
+  const input = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter the rows of this table" });
   input.oninput = () => {
-    const words = input.value.toLowerCase().split(/\s+/);
+    const words = input.value.split(/\s+/).map(finder);
     for (const row of rows) {
-      const text = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
-      row.hidden = !words.every((word) => text.includes(word));
+      const text = [...row.cells].map((cell) => cell.textContent).join(" ");
+      row.hidden = !words.every((word) => word.test(text));
     }
     const shown = rows.filter((row) => !row.hidden).length;
     count.textContent = input.value ? `${shown} of the ${rows.length} rows in this table` : "";
   };
-  box.className = "filter";
-  box.append(count, input);
-  table.parentElement.before(box);
+  table.parentElement.before(element("p", { className: "filter" }, count, input));
 }
 
-for (const table of document.querySelectorAll("table:not(.fixed)")) {
-  if (table.tBodies[0].rows.length > 1) sortable(table);
-  if (table.tBodies[0].rows.length > (table.matches(".stacked") ? 1 : 10)) filterable(table);
+// A table that is too wide for its place turns each row into a card, so that no column is out of sight.
+function fitting(table) {
+  const box = table.parentElement, headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
+  for (const row of table.tBodies[0].rows) [...row.cells].forEach((cell, i) => (cell.dataset.label = headings[i]));
+  let width = 0;
+  const fit = () => {
+    if (box.offsetWidth === width) return;
+    width = box.offsetWidth;
+    table.classList.remove("cards");
+    table.classList.toggle("cards", box.scrollWidth > box.clientWidth + 1);
+  };
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(box);
+  fit();
+}
+
+for (const table of document.querySelectorAll("table")) {
+  const rows = table.matches(".fixed") ? 0 : table.tBodies[0].rows.length;
+  if (rows > (table.matches(".stacked") ? 1 : 10)) filterable(table);
+  if (rows > 1) sortable(table);
+  fitting(table);
 }
 
 const reveal = (hash) => document.getElementById(hash.slice(1))?.closest("details")?.setAttribute("open", "");

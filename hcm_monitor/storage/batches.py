@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.method import Ints
 
 _BATCH_ROWS = 4096
 
@@ -35,7 +35,7 @@ def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[pl.Da
             pa.default_memory_pool().release_unused()  # polars cannot reuse it
 
 
-def read_rows(path: Path, rows: Ints) -> pl.DataFrame:
+def read_rows(path: Path, rows: NDArray[np.intp]) -> pl.DataFrame:
     """Whole rows, by rising number, read a column at a time."""
     with _opened(path) as file:
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
@@ -47,7 +47,9 @@ def read_rows(path: Path, rows: Ints) -> pl.DataFrame:
     return pl.DataFrame(pa.table(columns))
 
 
-def _read_cells(file: pq.ParquetFile, field: pa.Field, rows_by_group: dict[int, Ints]) -> pa.Array:
+def _read_cells(
+    file: pq.ParquetFile, field: pa.Field, rows_by_group: dict[int, NDArray[np.intp]]
+) -> pa.Array:
     chunks = []
     for group, rows in rows_by_group.items():
         column = file.read_row_group(group, [field.name], use_threads=False).column(0)

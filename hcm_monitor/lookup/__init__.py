@@ -1,0 +1,1 @@
+"""What a history knows of some lots, for people who look them up."""

@@ -1,0 +1,1 @@
+"""The line over weeks, as a static site made from a history."""
