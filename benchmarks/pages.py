@@ -5,19 +5,10 @@ python benchmarks/pages.py [--nights 365] [--keep DIR]
 A night has 500 wafers. A fifth are measured, and their results come a night late.
 """
 
-import argparse
-import shutil
-import subprocess
-import sys
-import tempfile
-import time
 from datetime import timedelta
-from pathlib import Path
 
 import polars as pl
 import yaml
-from nights import megabytes
-from tables import markdown
 
 import hcm_monitor
 from hcm_monitor.sample.events import Event, in_logs
@@ -70,4 +61,6 @@ def run_nights(root, nights):
             train(root, seed=1)
         hcm_monitor.score(root / "logs", **folders, out=root / "runs" / str(night))
         if night == nights - 18:
-            hcm_monitor.maintenance(history=root / "history", where="tool=DSP-1", at=day(night), note="New pad")
+            hcm_monitor.maintenance(
+                history=root / "history", where="tool=DSP-1", at=day(night), note="New pad"
+            )

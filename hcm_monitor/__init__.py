@@ -10,6 +10,7 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 
 if TYPE_CHECKING:
     from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
+    from hcm_monitor.api.looking_back import LotResult, lot, trends
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
     from hcm_monitor.api.replacing import (
         CompareResult,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from hcm_monitor.api.responding import ack, incidents, maintenance
     from hcm_monitor.api.scoring import ScoreResult, report, score
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
+    from hcm_monitor.trending.refreshing import TrendsResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,11 +33,13 @@ __all__ = [
     "DemoResult",
     "HcmError",
     "InitResult",
+    "LotResult",
     "NoWafersError",
     "RetrainResult",
     "RollbackResult",
     "ScoreResult",
     "TrainResult",
+    "TrendsResult",
     "UsageError",
     "ValidateResult",
     "ack",
@@ -45,12 +49,14 @@ __all__ = [
     "demo",
     "incidents",
     "init",
+    "lot",
     "maintenance",
     "report",
     "retrain",
     "rollback",
     "score",
     "train",
+    "trends",
     "validate",
 ]
 
@@ -58,7 +64,15 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
-        for part in ("scoring", "responding", "learning", "onboarding", "replacing", "trials"):
+        for part in (
+            "scoring",
+            "responding",
+            "looking_back",
+            "learning",
+            "onboarding",
+            "replacing",
+            "trials",
+        ):
             module = import_module(f"hcm_monitor.api.{part}")
             if hasattr(module, name):
                 return getattr(module, name)

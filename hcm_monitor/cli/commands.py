@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 import hcm_monitor as api
-from hcm_monitor.cli import model_commands
+from hcm_monitor.cli import lookup_commands, model_commands
 from hcm_monitor.cli.exits import end_night, running
 from hcm_monitor.cli.parameters import (
     By,
@@ -417,6 +417,8 @@ def backtest(
     show(result, results.show_backtest(result), as_json)
 
 
+app.command()(lookup_commands.lot)
+app.command()(lookup_commands.trends)
 for command in (model_commands.compare, model_commands.retrain, model_commands.rollback):
     app.command()(command)
 

@@ -20,7 +20,7 @@ from hcm_monitor.logs.names import (
     without_prefix,
 )
 from hcm_monitor.logs.passes.buckets import RowSchema
-from hcm_monitor.profile import Profile
+from hcm_monitor.profile import Profile, fold
 from hcm_monitor.storage.tables import scan_parquet
 
 _VALUE = "value_"  # a user's column with one value per wafer
@@ -29,6 +29,10 @@ _READING = "reading_"  # one that differs by `label`
 
 def facts_path(run: Path, table: int) -> Path:
     return run / f"facts_{table}.parquet"
+
+
+def value_column(name: str) -> str:
+    return _VALUE + fold(name)
 
 
 def _stored_names(columns: Sequence[str]) -> dict[str, str]:

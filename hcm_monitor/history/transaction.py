@@ -103,7 +103,8 @@ class Transaction:
 
     def _index(self) -> None:
         facts = list(self.draft.glob("facts_*.parquet"))
-        others = [self.draft / f"{name}.parquet" for name in ("predictions", "measurements", "verdicts")]
+        tables = ("predictions", "revisions", "measurements", "verdicts")
+        others = [self.draft / f"{name}.parquet" for name in tables]
         self.add("lots", [self._mentioned("lot", [*facts, *filter(Path.exists, others)])])
         self.add("wafers", [self._mentioned("wafer", facts)])
 

@@ -19,6 +19,7 @@ from hcm_monitor.table.columns import columns_of, context_columns, each_measurem
 class KnownLine:
     profile: Profile
     noise: dict[str, float]  # each measurement's usual error
+    is_calibrated: bool = True  # or else its usual u stands in for that
 
     @classmethod
     def of(cls, calibration: Calibration) -> "KnownLine":
@@ -87,4 +88,4 @@ def _from_columns(predictions: pl.LazyFrame) -> KnownLine:
         {"columns": columns, "inputs": ["(inputs)"], "measurements": measurements}
     )
     usual_u = predictions.select(pl.col(f"u_{name}").median().fill_null(0) for name in sites).collect().row(0)
-    return KnownLine(profile, dict(zip(sites, usual_u, strict=True)))
+    return KnownLine(profile, dict(zip(sites, usual_u, strict=True)), is_calibrated=False)

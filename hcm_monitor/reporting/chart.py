@@ -12,7 +12,7 @@ from hcm_monitor.reporting.axes import Axis
 from hcm_monitor.wording import counted
 
 Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
-_FRONT = ("flagged", "measured", "trend")  # nothing may hide these
+_FRONT = ("flagged", "measured", "trend", "out")  # nothing may hide these
 
 
 @dataclass(frozen=True)

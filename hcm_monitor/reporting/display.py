@@ -77,3 +77,16 @@ def specs_in_words(measurement: Measurement) -> list[str]:
     """Its own, and then its zones'."""
     specs = {"": measurement.spec} | {f"{name}: ": zone.spec for name, zone in measurement.zones.items()}
     return [label + setting_in_words(spec, measurement.unit) for label, spec in specs.items() if spec]
+
+
+def spec_between(lower: float | None, upper: float | None, unit: str) -> str:
+    return (
+        "none"
+        if lower is None and upper is None
+        else setting_in_words(Limits(lower=lower, upper=upper), unit)
+    )
+
+
+def health_in_words(verdict: str) -> str:
+    words = {"healthy": "healthy", "recalibrate": "needs recalibrating", "retrain": "needs retraining"}
+    return words.get(verdict, "too few measurements to tell")

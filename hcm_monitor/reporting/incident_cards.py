@@ -1,5 +1,6 @@
 """The incidents at the top of the report, each with its lots."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hcm_monitor.history.incident_records import Incident
@@ -39,17 +40,24 @@ def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]
     summary = run.summary
     actions = {line.lot: line.action for line in lines}
     details = {lot.line.lot: number for number, lot in enumerate(flagged, start=1) if lot.detail}
-    return [
-        IncidentCard(
-            incident=incident,
-            title=_KINDS[incident.kind],
-            lots=[
-                LotChip(lot, actions.get(lot, "hold" if incident.holds else None), details.get(lot))
-                for lot in incident.lots[::-1][:_MOST_LOTS]
-            ],
-            more_lots=len(incident.lots[_MOST_LOTS:]),
-            answer=answer_in_words(incident.answer) if incident.answer else "",
-            commands=lines_to_copy(incident, summary.history) if summary.history else {},
-        )
-        for incident in summary.incidents[:MOST_CARDS]
-    ]
+    incidents = summary.incidents[:MOST_CARDS]
+    return [card_of(incident, summary.history, actions, details) for incident in incidents]
+
+
+def card_of(
+    incident: Incident,
+    history: str | None,
+    actions: Mapping[str, str] | None = None,
+    details: Mapping[str, int] | None = None,
+) -> IncidentCard:
+    """`actions` and `details` are by lot, of a night's report."""
+    held = "hold" if incident.holds else None
+    lots = incident.lots[::-1][:_MOST_LOTS]
+    return IncidentCard(
+        incident=incident,
+        title=_KINDS[incident.kind],
+        lots=[LotChip(lot, (actions or {}).get(lot, held), (details or {}).get(lot)) for lot in lots],
+        more_lots=len(incident.lots[_MOST_LOTS:]),
+        answer=answer_in_words(incident.answer) if incident.answer else "",
+        commands=lines_to_copy(incident, history) if history else {},
+    )

@@ -71,7 +71,7 @@ def _search(run: Excerpt, lots: pl.DataFrame, earlier: dict[str, EarlierNight]) 
         links = [
             Link(f"incident {id}", f"#{id}" if id in carded else None) for id in lot.get("incidents", [])
         ]
-        entries.append(Entry(lot=lot["lot"] or "", part=0, wafers=lot["wafer"], links=links))
+        entries.append(Entry(lot=lot["lot"] or "", part="part", wafers=lot["wafer"], links=links))
         note = _not_here(lot["wafers"] - len(lot["wafer"]), earlier.get(lot["lot"]))
         remarks[lot["lot"] or ""] = LotRemarks(action=lot["action"], note=note)
 

@@ -31,7 +31,7 @@ class Link:
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     lot: str
-    part: int
+    part: str
     wafers: list[str]
     links: list[Link]
 

@@ -16,6 +16,7 @@ MARKERS = {
     "backtest": "backtest.json",
     "comparison": "comparison.json",
     "demo": "demo.json",
+    "trends": "trends.json",
 }
 
 

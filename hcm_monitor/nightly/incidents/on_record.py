@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import polars as pl
 
-from hcm_monitor.history.incident_records import Incident
+from hcm_monitor.history.incident_records import Case, Incident
 from hcm_monitor.history.runs import History
 from hcm_monitor.nightly.incidents.answering import answered
 from hcm_monitor.nightly.incidents.next_steps import when_accepted
@@ -18,6 +18,10 @@ from hcm_monitor.table.columns import gauge_column
 def incidents_in(history: History, with_ended: bool) -> list[Incident]:
     """Oldest first, with the answers given since the last run."""
     cases = history.every_case() if with_ended else [case for case in history.state.cases if not case.is_over]
+    return incidents_of(cases, history)
+
+
+def incidents_of(cases: list[Case], history: History) -> list[Incident]:
     incidents = []
     for case in cases:
         incident = answered(case, history.said, history.state.clock).incident

@@ -14,7 +14,7 @@ function fromFile(name) {
 }
 
 function load(name) {
-  const inPage = searchBox.dataset[name === "catalogue" ? name : "part"];
+  const inPage = searchBox.dataset[name];
   if (!loaded.has(name)) loaded.set(name, Promise.resolve(inPage ?? fromFile(name)).then(unpack));
   return loaded.get(name);
 }
@@ -126,7 +126,7 @@ function everyWafer(catalogue, part, lot, places) {
 
 // A lot's id may have been used more than once, and then each use is shown, the newest first.
 async function shown(catalogue, { entry, wafer }) {
-  const part = await load(String(entry.part));
+  const part = await load(entry.part);
   const cards = part.lots.filter((lot) => lot.lot === entry.lot).reverse().map((lot) => {
     const places = Array.from({ length: lot.count }, (_, i) => lot.first + i);
     const own = places.filter((row) => wafer === undefined || part.wafer[row] === wafer);

@@ -1,0 +1,40 @@
+"""The verbs that read a history for people: `lot` and `trends`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from hcm_monitor.api import PathLike
+from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.runs import looking_at
+from hcm_monitor.lookup.finding import find
+from hcm_monitor.lookup.lot_stories import stories_of
+from hcm_monitor.lookup.story_records import LotStory
+from hcm_monitor.nightly.incidents.on_record import incidents_in
+from hcm_monitor.trending.refreshing import TrendsResult, refresh
+
+_MOST_WEEKS = 5_000
+
+
+@dataclass(frozen=True)
+class LotResult:
+    lots: list[LotStory]  # more than one if an id was used again, or a wafer changed lots
+
+
+@explains_system_errors
+def lot(id: str, *, history: PathLike) -> LotResult:
+    """All that is on record of a lot, of a wafer, or of LOT/WAFER."""
+    with looking_at(Path(history)) as record:
+        found = find(record, str(id))
+        incidents = incidents_in(record, with_ended=True)
+        return LotResult([story for wanted in found for story in stories_of(record, wanted, incidents)])
+
+
+@explains_system_errors
+def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult:
+    """Write or refresh the pages of the line in the folder `out`. The charts cover the last `weeks`."""
+    if not 1 <= weeks <= _MOST_WEEKS:
+        raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
+    if Path(out).resolve().is_relative_to(Path(history).resolve()):
+        raise UsageError("The pages cannot lie in the history.", "Give --out a folder of its own.", out)
+    with looking_at(Path(history)) as record:
+        return refresh(record, Path(out), weeks)

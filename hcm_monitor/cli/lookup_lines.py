@@ -1,0 +1,182 @@
+"""A lot's story, and a refresh of the site, in the terminal."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+
+from hcm_monitor.api.looking_back import LotResult
+from hcm_monitor.cli.terminal import Printout, table
+from hcm_monitor.logs.names import some
+from hcm_monitor.lookup.route import Step
+from hcm_monitor.lookup.story_records import LotStory, Scale, Value, WaferStory
+from hcm_monitor.lookup.wafer_stories import mean_of
+from hcm_monitor.reporting.display import moment, rounded
+from hcm_monitor.trending.refreshing import TrendsResult
+from hcm_monitor.wording import counted, risk_in_words
+
+_MOST_COLUMNS = 6  # measurements in the table of a lot's wafers
+_MOST_SITES = 25
+
+
+def show_trends(result: TrendsResult) -> Printout:
+    nights = f"{counted(result.nights, 'night')} ({result.new_nights:,} new)"
+    yield f"{nights} and {counted(result.lots, 'lot')}, of which the charts have {result.charted_lots:,}."
+    if result.reports < result.nights:
+        yield f"No report was found for {counted(result.nights - result.reports, 'night')}."
+    if result.open_incidents:
+        yield f"Incidents going on: {some(result.open_incidents)}."
+    yield f"Open {result.index}"
+
+
+def show_lot(result: LotResult) -> Printout:
+    for number, story in enumerate(result.lots):
+        if number:
+            yield ""
+        yield from _of_lot(story)
+        if story.wafer is None and len(story.wafers) > 1:
+            yield from _of_wafers(story)
+        else:
+            for wafer in story.wafers:
+                yield from _of_wafer(wafer, story.measurements)
+
+
+def _of_lot(story: LotStory) -> Printout:
+    scored = f"{counted(len(story.wafers), 'wafer')} scored"
+    yield f"Lot {story.lot}, {scored if story.wafer is None else f'wafer {story.wafer}'}"
+    if story.waiting:
+        yield f"Waiting for the last step, and not scored: {some(story.waiting, 25)}."
+    elif not story.wafers:
+        yield "No process log of it has come, so nothing is predicted."
+    if story.is_partly_recorded:
+        yield "An earlier release scored it, and recorded no route or verdict: only predictions and results."
+    if story.route:
+        yield from ("", "Route")
+        yield table(
+            ["When", "What", "Wafers", "Where", "From"], (_step(step, story.lot) for step in story.route)
+        )
+    if story.verdicts:
+        yield from ("", "Verdicts on the lot")
+        rows = [
+            [
+                each.day,
+                each.action or "-",
+                f"{each.flagged_wafers} of {each.wafers}",
+                each.text,
+                each.report or "-",
+            ]
+            for each in story.verdicts
+        ]
+        yield table(["Night", "Action", "Flagged", "Why", "Report"], rows)
+    if story.incidents:
+        yield from ("", "Incidents")
+        yield from (f"  {each.id} [{each.state}] {each.text}" for each in story.incidents)
+
+
+def _step(step: Step, lot: str) -> list[str]:
+    first = moment(step.first_time)
+    last = moment(step.last_time)
+    when = first if first == last else f"{first} to {last.removeprefix(first[:11])}"
+    where = [f"{name} {value}" for name, value in step.context.items()]
+    if step.lot not in (None, lot):
+        where.append(f"as lot {step.lot}")
+    return [
+        when or (f"read by {step.arrived:%Y-%m-%d}" if step.arrived else f"read in run {step.run}"),
+        "measured" if step.is_metrology else "processed",
+        f"{step.wafers:,}",
+        ", ".join(where) or "-",
+        some((PurePath(file).name for file in step.files), 2),
+    ]
+
+
+def _said(value: Value, scale: Scale) -> str:
+    return value if isinstance(value, str) else rounded(value, scale.usual_error)
+
+
+def _titled(name: str, scale: Scale) -> str:
+    return f"{name} ({scale.unit})" if scale.unit else name
+
+
+def _measured(wafer: WaferStory, name: str) -> Value:
+    result = wafer.results[-1].values.get(name) if wafer.results else None
+    return result.value if result else None
+
+
+def _of_wafers(story: LotStory) -> Printout:
+    yield from ("", "The lot's mean")
+    yield table(["Measurement", "First issued", "As revised", "Measured"], _means(story))
+
+    names = list(story.measurements)[:_MOST_COLUMNS]
+    rows = []
+    for wafer in story.wafers:
+        cells = []
+        for name in names:
+            measured = _measured(wafer, name)
+            value = wafer.predictions[-1].values[name].value if measured is None else measured
+            cells.append(_said(value, story.measurements[name]) + ("" if measured is None else "*"))
+        rows.append([wafer.wafer, *cells, risk_in_words(wafer.risk), wafer.verdict])
+    yield from ("", "Each wafer, as last predicted or as measured (*)")
+    yield table(["Wafer", *names, "Risk", "Verdict"], rows)
+    yield ""
+    yield "Values are means over the sites. Risk is the chance of being out of spec."
+    yield f"For all of one wafer, with its intervals and sites, look up {story.lot}/{story.wafers[0].wafer}."
+
+
+def _means(story: LotStory) -> Iterator[Sequence[str]]:
+    for name, scale in story.measurements.items():
+        first = [wafer.predictions[0].values[name].value for wafer in story.wafers]
+        last = [wafer.predictions[-1].values[name].value for wafer in story.wafers]
+        measured = [_measured(wafer, name) for wafer in story.wafers]
+        of_those = [value for value, result in zip(first, measured, strict=True) if result is not None]
+        result = f"{_said(mean_of(measured), scale)} on {counted(len(of_those), 'wafer')}"
+        yield [
+            _titled(name, scale),
+            _said(mean_of(first), scale),
+            "not revised" if first == last else _said(mean_of(last), scale),
+            f"{result}, predicted at {_said(mean_of(of_those), scale)}" if of_those else "-",
+        ]
+
+
+def _of_wafer(wafer: WaferStory, scales: dict[str, Scale]) -> Printout:
+    yield from (
+        "",
+        f"Wafer {wafer.wafer}: {wafer.verdict}. Risk of being out of spec: {risk_in_words(wafer.risk)}.",
+    )
+    if len(wafer.verdicts) > 1:
+        yield table(["Night", "Verdict"], ([each.day, each.text] for each in wafer.verdicts))
+    yield ""
+    rows = (row for name, scale in scales.items() for row in _values(wafer, name, scale))
+    yield table(["Measurement", "Night", "What", "Value", "Interval", "Risk"], rows)
+    for name, scale in scales.items():
+        predicted = wafer.predictions[-1].values[name].sites
+        result = wafer.results[-1].values.get(name) if wafer.results else None
+        if 1 < len(predicted) <= _MOST_SITES:
+            yield from (
+                "",
+                f"{_titled(name, scale)} by site. Above are their mean, and the span of their intervals.",
+            )
+            sites = (
+                [site, _said(value, scale), _said(result.sites[site] if result else None, scale)]
+                for site, value in predicted.items()
+            )
+            yield table(["Site", "Predicted", "Measured"], sites)
+
+
+def _values(wafer: WaferStory, name: str, scale: Scale) -> Iterator[Sequence[str]]:
+    """In the order of the nights, without what a night left as it was."""
+    lines = []
+    for number, prediction in enumerate(wafer.predictions):
+        own = prediction.values[name]
+        if number and prediction.is_revision and own == wafer.predictions[number - 1].values[name]:
+            continue
+        what = "revised" if prediction.is_revision else "scored again" if number else "first issued"
+        interval = "-" if own.lower is None else f"{_said(own.lower, scale)} to {_said(own.upper, scale)}"
+        risk = "-" if own.risk is None else risk_in_words(own.risk)
+        lines.append((prediction.run, [prediction.day, what, _said(own.value, scale), interval, risk]))
+    before = None
+    for result in wafer.results:
+        measured = result.values.get(name)
+        if measured != before:
+            what = "measured" if measured else "result of an earlier pass dropped"
+            lines.append((result.run, [result.day, what, _said(measured.value if measured else None, scale)]))
+        before = measured
+    for number, (_, cells) in enumerate(sorted(lines, key=lambda line: line[0])):
+        yield ["" if number else _titled(name, scale), *cells]

@@ -1,0 +1,67 @@
+"""From what a person typed to the lots, and perhaps the wafer, that they mean."""
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import polars as pl
+
+from hcm_monitor.errors import UsageError
+from hcm_monitor.history.runs import History
+from hcm_monitor.logs.names import some
+from hcm_monitor.logs.passes.wafer_counts import IDS
+from hcm_monitor.wording import counted
+
+_MOST_LOTS = 4  # in which one wafer's id may stand; with more, it is only a slot's number
+
+
+@dataclass(frozen=True)
+class Wanted:
+    lot: str
+    wafer: str | None = None
+
+
+def find(history: History, text: str) -> list[Wanted]:
+    """A lot, else LOT/WAFER, else a wafer. The exact spelling is preferred to another case or padding."""
+    text = text.strip()
+    lots = history.lots["lot"].unique().sort()
+    if found := _spelt(lots, text):
+        return [Wanted(lot) for lot in found]
+    for place in (place for place, sign in enumerate(text) if sign in "/ "):
+        for lot in _spelt(lots, text[:place].strip()):
+            return [_wafer_in(history, lot, text[place + 1 :].strip())]
+
+    wafers = _wafers(history, list(history.runs))
+    owners = wafers.filter(pl.col("wafer").is_in(_spelt(wafers["wafer"].unique(), text)))
+    if owners.height > _MOST_LOTS:
+        cause = f"{counted(owners.height, 'lot')} have a wafer {text!r}."
+        raise UsageError(cause, f"Name its lot too, as in {'/'.join(owners.row(-1))}.", history.folder)
+    if owners.is_empty():
+        raise UsageError(f"No lot or wafer {text!r} is on record.", _nearest(lots, text), history.folder)
+    return [Wanted(*ids) for ids in owners.iter_rows()]
+
+
+def _spelt(names: pl.Series, text: str) -> list[str]:
+    if text in names:
+        return [text]
+    is_alike = names.str.to_lowercase().str.strip_chars_start("0") == text.lower().lstrip("0")
+    return names.filter(is_alike).to_list() if text else []
+
+
+def _wafers(history: History, runs: list[int]) -> pl.DataFrame:
+    """Those that were scored, and those that wait."""
+    scored = history.of_runs("predictions", runs, IDS).collect()
+    return pl.concat([scored, history.waiting().select(IDS.names())]).drop_nulls().unique(maintain_order=True)
+
+
+def _wafer_in(history: History, lot: str, text: str) -> Wanted:
+    wafers = _wafers(history, history.runs_with("lot", pl.Series([lot]))).filter(lot=lot)["wafer"].sort()
+    if found := _spelt(wafers, text):
+        return Wanted(lot, found[0])
+    remedy = f"It has {some(wafers, 8)}." if len(wafers) else "Look up the lot alone."
+    raise UsageError(f"Lot {lot} has no wafer {text!r} on record.", remedy, history.folder)
+
+
+def _nearest(lots: pl.Series, text: str) -> str:
+    holding = lots.filter(lots.str.to_lowercase().str.contains(text.lower(), literal=True)).to_list()
+    near = holding or get_close_matches(text, lots.to_list())
+    return f"Similar lots: {some(near)}." if near else "Give the id of a lot or a wafer, or LOT/WAFER."

@@ -1,0 +1,113 @@
+"""One group of lots over time: the mean of each lot, or the share of a class."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.method import Bools
+from hcm_monitor.method.capability import FEWEST_FOR_LIMITS
+from hcm_monitor.reporting.axes import Axis, bulk, number_axis
+from hcm_monitor.reporting.chart import Chart
+from hcm_monitor.trending.capability_rows import CapabilityRow
+from hcm_monitor.trending.window import Window, seconds
+from hcm_monitor.wording import counted
+
+_MOST_DOTS = 2_000  # of one kind
+_SPEC_IN_SIGHT = 4  # times the lots' range; a limit further off would flatten them
+_MOST_CLASSES = 3
+LEVEL = pl.when(pl.col("measured_count") > 0).then("measured_mean").otherwise("all_mean")
+
+
+def shared_axis(lots: pl.DataFrame, rows: list[CapabilityRow], unit: str) -> Axis:
+    """For the charts of one family and zone, so that they can be compared by eye."""
+    limits = [end for row in rows if row.limits for end in (row.limits.lower, row.limits.upper)]
+    shown = np.concatenate([bulk(lots.select(LEVEL).to_numpy()), limits])
+    specs = np.array([rows[0].lower_spec, rows[0].upper_spec], dtype=float)
+    is_near = np.abs(specs - shown.mean()) <= _SPEC_IN_SIGHT * np.ptp(shown)
+    return number_axis("", shown, specs[is_near], unit=unit)
+
+
+def control_chart(title: str, lots: pl.DataFrame, row: CapabilityRow, window: Window, y: Axis) -> Chart:
+    chart = Chart(title, window.axis, y)
+    times = seconds(lots["time"])
+    levels = lots.select(LEVEL).to_series().to_numpy()
+    measured = pl.format("{} of {} measured", "measured_wafers", "all_wafers")
+    names = lots.select(pl.format("lot {}, {}", "lot", measured)).to_series()
+    is_measured = (lots["measured_count"] > 0).to_numpy()
+    is_out = (lots["out"] > 0).to_numpy()
+    is_beyond = np.zeros(lots.height, dtype=bool)
+    if row.limits:
+        is_beyond = is_measured & ((levels < row.limits.lower) | (levels > row.limits.upper))
+
+    remarks = []
+    for rows, style, label in (
+        (~is_measured, "foreseen", "predicted lot"),
+        (is_measured & ~is_beyond & ~is_out, "plain", "measured lot"),
+        (is_beyond & ~is_out, "flagged", "measured, beyond the control limits"),
+        (is_out, "out large", "has a wafer measured out of spec"),
+    ):
+        drawn = _thinned(rows)
+        chart.dots(times[drawn], levels[drawn], style, label, names.gather(drawn).to_list())
+        if len(drawn) < rows.sum():
+            remarks.append(f"Drawn as “{label}”: {len(drawn):,} of {counted(int(rows.sum()), 'lot')}.")
+    remarks += _draw_limits(chart, row)
+    chart.help = " ".join(remarks)
+    return chart
+
+
+def _thinned(rows: Bools) -> list[int]:
+    places: list[int] = np.flatnonzero(rows).tolist()
+    return places[:: math.ceil(len(places) / _MOST_DOTS) or 1]
+
+
+def _draw_limits(chart: Chart, row: CapabilityRow) -> list[str]:
+    """Returns what must be said in place of a line."""
+    remarks = []
+    if limits := row.limits:
+        label = f"control limits {chart.y.say(limits.lower)} to {chart.y.say(limits.upper)}"
+        chart.level(limits.centre, f"mean {chart.y.say(limits.centre)}", "centre")
+        chart.level(limits.lower, label)
+        chart.level(limits.upper, label)
+    else:
+        remarks.append(f"Control limits take {FEWEST_FOR_LIMITS} measured lots outside any shift.")
+    for side, limit in (("lower", row.lower_spec), ("upper", row.upper_spec)):
+        if limit is not None and chart.y.low <= limit <= chart.y.high:
+            chart.level(limit, "spec", "spec")
+        elif limit is not None:
+            remarks.append(f"The {side} spec, {limit:.10g}, is off the chart.")
+    return remarks
+
+
+def charted_classes(classes: pl.DataFrame) -> list[str]:
+    """Those that the spec rejects, or else the commonest after the usual one."""
+    counts = classes.group_by("label").agg(pl.col("rejected").any(), pl.col("measured", "predicted").sum())
+    counts = counts.sort("measured", "predicted", "label", descending=True)
+    labels = counts.filter("rejected")["label"].to_list() or counts["label"].to_list()[1:]
+    return labels[:_MOST_CLASSES] or counts["label"].to_list()
+
+
+def class_chart(title: str, classes: pl.DataFrame, label: str, window: Window) -> Chart:
+    """A p chart, whose upper limit follows the number of wafers measured."""
+    counts = pl.col("measured", "predicted")
+    periods = classes.group_by(window.start_of_period, maintain_order=True).agg(
+        (counts.filter(pl.col("label") == label).sum() / counts.sum()),
+        wafers=pl.col("measured").sum(),
+    )
+    times = seconds(periods["time"])
+    measured, predicted, wafers = periods.drop("time").to_numpy().T
+    has_results = wafers > 0
+    usual = float(np.nansum(measured * wafers) / max(wafers.sum(), 1))
+    upper = np.minimum(1, usual + 3 * np.sqrt(usual * (1 - usual) / wafers[has_results]))
+    is_beyond = np.zeros(len(times), dtype=bool)
+    is_beyond[has_results] = measured[has_results] > upper
+
+    y = number_axis("", [0, 0.01], measured, predicted, upper, is_share=True)
+    chart = Chart(title, window.axis_of_periods, y)
+    chart.dots(times, predicted, "foreseen large", "of all wafers, as predicted")
+    chart.dots(times[~is_beyond], measured[~is_beyond], "plain large", "of measured wafers")
+    chart.dots(times[is_beyond], measured[is_beyond], "flagged", "measured, beyond the control limit")
+    if has_results.any():
+        chart.level(usual, f"mean {y.say(usual)}", "centre")
+        chart.line(times[has_results], upper, "rule", "control limit")
+    return chart

@@ -1,0 +1,63 @@
+"""What the site's first page says of the line as a whole."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from hcm_monitor.history.incident_records import Incident
+from hcm_monitor.history.night_records import NightRecord
+from hcm_monitor.model.facts import Period
+from hcm_monitor.reporting.headline import Headline
+from hcm_monitor.trending.digest import Digest
+from hcm_monitor.wording import counted
+
+_MOST_ESCAPES = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """Of the weeks that are charted."""
+
+    period: Period
+    lots: int
+    other_lots: int  # outside them
+    wafers: int
+    measured: int
+    out: int  # measured out of spec
+    escaped: int
+    escapes: list[tuple[str, int]]  # the latest lots that had any, and how many
+
+
+def totals_of(charted: Digest, whole: Digest) -> Totals:
+    lots = charted.lots
+    escapes = (
+        lots.filter(pl.col("escaped") > 0).group_by("lot", maintain_order=True).agg(pl.col("escaped").sum())
+    )
+    return Totals(
+        period=Period.of(lots.lazy()),
+        lots=lots["lot"].n_unique(),
+        other_lots=whole.lots["lot"].n_unique() - lots["lot"].n_unique(),
+        wafers=int(lots["wafers"].list.len().sum()),
+        measured=int(lots["measured"].sum()),
+        out=int(lots["out"].sum()),
+        escaped=int(lots["escaped"].sum()),
+        escapes=escapes.reverse().head(_MOST_ESCAPES).rows(),
+    )
+
+
+def headline_of(night: NightRecord, incidents: list[Incident]) -> Headline:
+    """Of the last night, and the incidents that nobody has accepted."""
+    title = f"Night of {night.day}: {night.verdict.removesuffix('.') or 'no verdict is on record'}"
+    ongoing = [incident for incident in incidents if incident.state in ("open", "real")]
+    text = "No incident is open. A lot with no flag is not proven good."
+    if ongoing:
+        text = f"{counted(len(ongoing), 'incident')} {'is' if len(ongoing) == 1 else 'are'} going on."
+    elif night.is_in_doubt:
+        text = "That night had blind spots or warnings. Read its report before you skip any measurement."
+    if night.outcome == "failed":
+        return Headline("failed", title, text)
+    if night.outcome == "flagged" or any(incident.holds for incident in ongoing):
+        return Headline("flagged", title, text)
+    if night.outcome != "unflagged":
+        return Headline("empty", title, text if ongoing else "That is not an all clear.")
+    return Headline("doubtful" if ongoing or night.is_in_doubt else "unflagged", title, text)

@@ -1,0 +1,95 @@
+"""Bringing the site up to date with a history. Only what the new nights touch is read."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hcm_monitor.history.incident_records import Incident
+from hcm_monitor.history.runs import History
+from hcm_monitor.lookup.known_line import KnownLine, line_on
+from hcm_monitor.nightly.incidents.on_record import incidents_of
+from hcm_monitor.nightly.past_nights import night_of
+from hcm_monitor.reporting.search import Link
+from hcm_monitor.storage.atomic import hidden_beside, locked
+from hcm_monitor.storage.folders import check_replaceable
+from hcm_monitor.storage.tables import write_long_csv
+from hcm_monitor.trending.capability_rows import CapabilityRow, capability_table
+from hcm_monitor.trending.digest import Digest
+from hcm_monitor.trending.front_page import totals_of
+from hcm_monitor.trending.lot_files import renew_parts, write_catalogue
+from hcm_monitor.trending.measurement_page import measurement_page
+from hcm_monitor.trending.report_copies import copy_reports
+from hcm_monitor.trending.site_folder import Edition, SiteFolder, settings_of
+from hcm_monitor.trending.site_pages import Site, write_site
+from hcm_monitor.trending.window import Window, last_weeks, model_changes
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrendsResult:
+    index: Path
+    nights: int
+    new_nights: int  # since the last refresh
+    reports: int  # nights whose report the site has
+    lots: int
+    charted_lots: int
+    open_incidents: list[str]  # their ids
+    capability: list[CapabilityRow]  # as capability.csv has it
+
+
+def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
+    line = line_on(history)
+    check_replaceable(folder, "trends", overwrite=True)
+    site = SiteFolder(folder)
+    with locked(hidden_beside(folder, "lock"), folder):
+        folder.mkdir(exist_ok=True)
+        before, kept = site.resume(history, settings_of(line))
+        digest = renew_parts(site, history, line, before.last_run, kept)
+        site.save_digest(digest)
+        copy_reports(site, history)
+        edition = _up_to_date(before, history)
+        content = _content(site, history, line, edition, digest, weeks)
+        write_catalogue(site, digest, line, content.incidents, content.reports)
+        rows = [row for page in content.pages for row in page.rows]
+        write_long_csv(site.capability, [capability_table(rows)])
+        write_site(site, content)
+        site.save_edition(edition)
+    return TrendsResult(
+        index=site.index,
+        nights=len(edition.nights),
+        new_nights=len(edition.nights) - len(before.nights),
+        reports=sum(link.href is not None for link in content.reports.values()),
+        lots=content.totals.lots + content.totals.other_lots,
+        charted_lots=content.totals.lots,
+        open_incidents=[incident.id for incident in content.incidents if incident.state in ("open", "real")],
+        capability=rows,
+    )
+
+
+def _up_to_date(edition: Edition, history: History) -> Edition:
+    nights = [night_of(history, run) for run in history.runs if run > edition.last_run]
+    cases = {case.incident.id: case for case in [*edition.cases, *history.every_case(edition.last_run)]}
+    return replace(edition, nights=[*edition.nights, *nights], cases=list(cases.values()))
+
+
+def _content(
+    site: SiteFolder, history: History, line: KnownLine, edition: Edition, digest: Digest, weeks: int
+) -> Site:
+    incidents: list[Incident] = incidents_of(edition.cases, history)
+    window = Window(
+        line=line,
+        digest=last_weeks(digest, weeks, history.state.clock),
+        incidents=incidents,
+        maintenance=history.said.maintenance,
+        model_changes=model_changes(edition.nights),
+    )
+    names = enumerate(line.profile.measurements, start=1)
+    return Site(
+        history=history.folder,
+        window=window,
+        totals=totals_of(window.digest, digest),
+        nights=edition.nights,
+        reports={
+            night.run: Link(f"report of {night.day}", site.link_to(night.run)) for night in edition.nights
+        },
+        incidents=incidents,
+        pages=[measurement_page(window, name, f"measurement-{number}.html") for number, name in names],
+    )

@@ -1,0 +1,68 @@
+"""The site's pages, through their templates."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from hcm_monitor.history.incident_records import Incident
+from hcm_monitor.history.night_records import NightRecord
+from hcm_monitor.reporting.headline import Headline
+from hcm_monitor.reporting.incident_cards import MOST_CARDS, card_of
+from hcm_monitor.reporting.search import Link
+from hcm_monitor.reporting.templating import write_page
+from hcm_monitor.trending.front_page import Totals, headline_of
+from hcm_monitor.trending.measurement_page import MeasurementPage
+from hcm_monitor.trending.period_charts import sampling_charts
+from hcm_monitor.trending.site_folder import SiteFolder
+from hcm_monitor.trending.window import Window
+
+_MOST_NIGHTS = 400  # on the first page
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    history: Path
+    window: Window
+    totals: Totals
+    nights: list[NightRecord]  # oldest first, as are the incidents
+    reports: dict[int, Link]  # by run
+    incidents: list[Incident]
+    pages: list[MeasurementPage]
+
+
+def write_site(folder: SiteFolder, site: Site) -> None:
+    """The first page comes last, so that it never links to what is not there yet."""
+    profile = site.window.line.profile
+    newest_first = site.incidents[::-1]
+    cards = [card_of(incident, str(site.history)) for incident in newest_first]
+    ongoing = [card for card in cards if card.incident.state != "ended"]
+    ongoing.sort(key=lambda card: card.incident.state == "fine")
+
+    def write(file: str, template: str, headline: Headline, **data: object) -> None:
+        # A browser that holds the search's files of yesterday is made to ask again.
+        edition = time.time_ns() // 10**6
+        write_page(
+            folder.path / file,
+            template,
+            site=site,
+            profile=profile,
+            headline=headline,
+            edition=edition,
+            **data,
+        )
+
+    for page in site.pages:
+        write(page.file, "measurement.html", Headline("unflagged", page.name, ""), page=page)
+    write("log.html", "log.html", Headline("unflagged", "Log of the line", ""), cards=cards)
+    write(
+        folder.index.name,
+        "front.html",
+        headline_of(site.nights[-1], site.incidents),
+        cards=ongoing[:MOST_CARDS],
+        more_cards=len(ongoing[MOST_CARDS:]),
+        charts=sampling_charts(site.window) if site.totals.lots else [],
+        nights=site.nights[-_MOST_NIGHTS:],
+    )
+    for old in folder.path.glob("measurement-*.html"):
+        if old.name not in (page.file for page in site.pages):
+            old.unlink()
