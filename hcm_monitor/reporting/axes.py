@@ -103,7 +103,7 @@ def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
     low = float(values.min()) - margin
     high = float(values.max()) + margin
     span = high - low
-    steps = (step for step in _TIME_STEPS if step >= max(span / 4.6, least_step))
+    steps = (step for step in _TIME_STEPS if step >= max(span / 5.4, least_step))
     step = next(steps, DAY * math.ceil(span / DAY / 4))
     date_format = "%b %Y" if span > 365 * DAY else "%b %d"
     labels = {}

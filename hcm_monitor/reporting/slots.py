@@ -23,8 +23,8 @@ def charts(view: MeasurementView, is_uncertain: bool) -> list[Chart]:
 
 def _against_spec(view: MeasurementView, zone: str, sites: Bools) -> Chart:
     title = view.name
-    if zone or not sites.all():
-        title += f" ({zone or 'other sites'})"
+    if zone:
+        title += f" ({zone})"
     if sites.sum() > 1:
         title += ", lowest to highest site"
     lower, upper, predicted, measured = (

@@ -39,9 +39,14 @@ def spec_by_site(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floa
 
 
 def sites_by_zone(measurement: Measurement) -> dict[str, Bools]:
-    """The sites that share their limits, under their zones' names. "" has those of no zone with a spec."""
+    """The sites that share their limits, under their zones' names. "" has them all, if no zone has a spec."""
     zones = {name: set(zone.sites) for name, zone in measurement.zones.items() if zone.spec}
     names = [" and ".join(name for name in zones if site in zones[name]) for site in measurement.columns]
+    rest = {site for site, name in zip(measurement.columns, names, strict=True) if not name}
+    if zones:
+        alike = (name for name, zone in measurement.zones.items() if set(zone.sites) == rest)
+        name_of_rest = next(alike, "other sites")
+        names = [name or name_of_rest for name in names]
     labels = np.array(names or [""])
     return {name: labels == name for name in dict.fromkeys(labels.tolist())}
 

@@ -141,7 +141,7 @@ def _zones(view: MeasurementView, stay: pl.Series) -> pl.DataFrame:
                 pl.col("out", "unseen").sum(),
                 *_pooled("measured"),
                 *_pooled("all"),
-            ).with_columns(zone=pl.lit(zone if zone or sites.all() else "other sites"))
+            ).with_columns(zone=pl.lit(zone))
         )
     return pl.concat(zones).filter(pl.col("all_count") > 0)
 

@@ -352,18 +352,35 @@ def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(f
         assert fab.score().record.ongoing_shifts[0].id == shift.id
 
 
-def test_an_accepted_shift_that_another_model_has_not_learned_comes_back_at_once(fab, past):
+@pytest.fixture(scope="module")
+def other(past, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other") / "model"
+    hcm_monitor.train(past, profile=quick_profile(only=["bow"]), model=folder)
+    hcm_monitor.calibrate(model=folder)
+    return folder
+
+
+def test_an_accepted_shift_that_another_model_has_not_learned_comes_back_at_once(fab, other):
     ack(fab, only(night(fab, 0, replace(EDGE, columns=("bow",), size=5))), "fine")
     for name in ("logs", "metrology"):
         (fab.root / name / "0.parquet").unlink()
-    fab.model = fab.root / "other"
-    hcm_monitor.train(past, profile=quick_profile(only=["bow"]), model=fab.model)
-    hcm_monitor.calibrate(model=fab.model)
+    fab.model = other
     result = night(fab, 1, late=True)
     by_change = {each.change: each for each in result.record.incidents}
     assert "The model was replaced" in by_change["ended"].text
     assert (by_change["new"].value, by_change["new"].size) == ("DSP-1", pytest.approx(5, abs=1))
     assert result.wafers()["shift_bow"].abs().max() < 6.5  # the tracker's, with nothing on top
+
+
+def test_a_shift_that_is_over_does_not_come_back_with_another_model(fab, other):
+    event = replace(EDGE, columns=("bow",), size=5, since=FIRST, until=FIRST + timedelta(3))
+    for day in range(3):
+        night(fab, day, event)
+    assert only(night(fab, 3)).state == "ended"
+    fab.model = other
+    result = night(fab, 4)
+    assert (result.record.incidents, lots_with(result, "shifted")) == ([], set())
+    assert len(hcm_monitor.incidents(history=fab.root / "history", all=True)) == 1
 
 
 @pytest.fixture(scope="module")

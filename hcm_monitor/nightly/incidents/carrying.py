@@ -20,6 +20,8 @@ def carried_over(case: Case, model: str, profile: Profile, run: int) -> Case:
     if case.model == model or is_of_gauge:
         return case
     case = replace(case, model=model)
+    if case.is_over and incident.kind != "new_context":
+        return _settled(case)  # or its results, which are still recent, would open it again
     if case.is_over or (case.was_accepted and incident.kind != "new_context"):
         return _closed(
             case, run, "The model was replaced. If it has not learned this, that is a new incident."
@@ -31,9 +33,12 @@ def carried_over(case: Case, model: str, profile: Profile, run: int) -> Case:
             in_results=[],
             in_predictions={},
         )
+    return replace(_settled(case), is_carried_over=True)
+
+
+def _settled(case: Case) -> Case:
     return replace(
         case,
-        is_carried_over=True,
         in_inputs=[replace(each, lots=SETTLED_LOTS) for each in case.in_inputs],
         in_results=[replace(each, lots=SETTLED_LOTS) for each in case.in_results],
     )
