@@ -1,5 +1,6 @@
 import shutil
 
+import chromium
 import pytest
 from lines import TARGETS, quick_profile
 from nights import Fab
@@ -41,3 +42,14 @@ def fab(model, tmp_path):
 def logs(night):
     """A night before any of it is measured."""
     return night.drop(TARGETS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium.launched() as launched:
+        yield launched
+
+
+@pytest.fixture(params=chromium.WIDTHS)
+def width(request):
+    return chromium.WIDTHS[request.param]

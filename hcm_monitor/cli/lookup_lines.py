@@ -45,7 +45,9 @@ def _of_lot(story: LotStory) -> Printout:
     if story.waiting:
         yield f"Waiting for the last step, and not scored: {some(story.waiting, 25)}."
     elif not story.wafers:
-        yield "No process log of it has come, so nothing is predicted."
+        others = sorted({step.lot for step in story.route if step.lot and step.lot != story.lot})
+        no_log = "No process log of it has come, so nothing is predicted."
+        yield f"Its wafers were in another lot too. Look up {some(others)}." if others else no_log
     if story.is_partly_recorded:
         yield "An earlier release scored it, and recorded no route or verdict: only predictions and results."
     if story.route:

@@ -11,6 +11,7 @@ from hcm_monitor.logs.names import some
 from hcm_monitor.logs.passes.wafer_counts import IDS
 from hcm_monitor.wording import counted
 
+_HOW = "Give the id of a lot or a wafer, or LOT/WAFER."
 _MOST_LOTS = 4  # in which one wafer's id may stand; with more, it is only a slot's number
 
 
@@ -23,6 +24,8 @@ class Wanted:
 def find(history: History, text: str) -> list[Wanted]:
     """A lot, else LOT/WAFER, else a wafer. The exact spelling is preferred to another case or padding."""
     text = text.strip()
+    if not text:
+        raise UsageError("The id is empty.", _HOW)
     lots = history.lots["lot"].unique().sort()
     if found := _spelt(lots, text):
         return [Wanted(lot) for lot in found]
@@ -44,7 +47,7 @@ def _spelt(names: pl.Series, text: str) -> list[str]:
     if text in names:
         return [text]
     is_alike = names.str.to_lowercase().str.strip_chars_start("0") == text.lower().lstrip("0")
-    return names.filter(is_alike).to_list() if text else []
+    return names.filter(is_alike).to_list()
 
 
 def _wafers(history: History, runs: list[int]) -> pl.DataFrame:
@@ -64,4 +67,4 @@ def _wafer_in(history: History, lot: str, text: str) -> Wanted:
 def _nearest(lots: pl.Series, text: str) -> str:
     holding = lots.filter(lots.str.to_lowercase().str.contains(text.lower(), literal=True)).to_list()
     near = holding or get_close_matches(text, lots.to_list())
-    return f"Similar lots: {some(near)}." if near else "Give the id of a lot or a wafer, or LOT/WAFER."
+    return f"Similar lots: {some(near)}." if near else _HOW

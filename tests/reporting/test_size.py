@@ -1,5 +1,6 @@
 """A page stays small, and says what it leaves out, however large the run."""
 
+import re
 import subprocess
 import sys
 
@@ -20,9 +21,10 @@ def runs(tmp_path_factory):
     }
 
 
-def test_five_thousand_flagged_wafers_take_under_a_megabyte(runs):
-    assert (runs["all"] / "report.html").stat().st_size < 1e6
+def test_five_thousand_flagged_wafers_are_all_in_a_page_of_under_one_and_a_half_megabytes(runs):
+    assert (runs["all"] / "report.html").stat().st_size < 1.5e6
     text = text_of(runs["all"] / "report.html")
+    assert "too large for one page" not in text
     assert "Every lot is flagged" in text[:400]
     assert "This lists the worst 100 of 200 flagged lots." in text
     assert "Every one is in flagged_lots.csv." in text
@@ -31,8 +33,9 @@ def test_five_thousand_flagged_wafers_take_under_a_megabyte(runs):
 @pytest.mark.parametrize("flagged", ["all", "none"])
 def test_the_page_stops_growing_with_the_run(runs, tmp_path, flagged):
     page = hcm_monitor.report(repeated(runs[flagged], tmp_path / "run", 50_000))
-    assert page.stat().st_size < 1e6
+    assert page.stat().st_size < 1.5e6
     assert "sampled separately" in text_of(page)
+    assert re.search(r"too large for one page.*Every wafer is in wafers\.csv", text_of(page))
 
 
 def test_one_huge_lot_shows_its_worst_wafers_and_says_so(runs, tmp_path):

@@ -50,7 +50,7 @@ def test_a_flag_is_explained_in_units_rounded_to_what_can_be_resolved(base):
     )
     assert "Hold the lot: wafer 03 measured out of spec." in text
     assert f"Hint: {BAD_INPUT} at " in text
-    assert "dsp_coolant_setpoint at 16.12, usually 14.62" in text
+    assert "dsp_coolant_setpoint at 16.12 °C, usually 14.62 °C" in text
     assert "not causes" in text
 
 

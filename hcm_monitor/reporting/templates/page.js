@@ -66,16 +66,21 @@ function filterable(table) {
   table.parentElement.before(element("p", { className: "filter" }, count, input));
 }
 
-// A table that is too wide for its place turns each row into a card, so that no column is out of sight.
+// A table that is too wide for its place is squeezed, or else each row becomes a card: no column is out of sight.
 function fitting(table) {
   const box = table.parentElement, headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
-  for (const row of table.tBodies[0].rows) [...row.cells].forEach((cell, i) => (cell.dataset.label = headings[i]));
+  for (const cell of table.querySelectorAll("tbody tr > *")) {
+    cell.dataset.label = headings[cell.cellIndex];
+    if (cell.textContent.trim().length > 40) cell.classList.add("prose");
+  }
+  const overflows = () => box.scrollWidth > box.clientWidth + 1;
   let width = 0;
   const fit = () => {
     if (box.offsetWidth === width) return;
     width = box.offsetWidth;
-    table.classList.remove("cards");
-    table.classList.toggle("cards", box.scrollWidth > box.clientWidth + 1);
+    table.classList.remove("tight", "cards");
+    if (overflows()) table.classList.add("tight");
+    if (overflows()) table.classList.replace("tight", "cards");
   };
   new ResizeObserver(() => requestAnimationFrame(fit)).observe(box);
   fit();

@@ -1,0 +1,159 @@
+import json
+import re
+import shutil
+from datetime import timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+from lines import TARGETS, run
+from polars.testing import assert_frame_equal
+from report_fixtures import BAD_TOOL, text_of
+from weeks_fixtures import NIGHTS, copy_of, line
+
+import hcm_monitor
+from hcm_monitor.sample.line import SITE_NAMES, simulate
+
+
+@pytest.fixture
+def base(tmp_path_factory):
+    return tmp_path_factory.getbasetemp()
+
+
+def files_of(site):
+    found = [*site.glob("lots/*.js"), *site.glob("*.html")]
+    return {path.name: re.sub(r'data-edition="\d+"', "", path.read_text(encoding="utf-8")) for path in found}
+
+
+def row_of(result, measurement, where="whole line"):
+    return next(row for row in result.capability if (row.measurement, row.where) == (measurement, where))
+
+
+def test_a_site_that_is_refreshed_every_night_is_one_made_at_once(base, tmp_path):
+    result = run("trends", "--history", line(base) / "history", "--out", tmp_path / "site")
+    assert result.stdout.startswith(f"{NIGHTS} nights ({NIGHTS} new) and 100 lots")
+    assert files_of(tmp_path / "site") == files_of(line(base) / "site")
+    assert_frame_equal(*(pl.read_csv(root / "site/capability.csv") for root in (tmp_path, line(base))))
+
+
+@pytest.mark.parametrize("lost", ["lots/2-0.js", ".digest/zones.parquet", "index.html"])
+def test_a_refresh_keeps_what_has_not_changed_and_mends_what_is_lost(base, tmp_path, lost):
+    (site,) = copy_of(base, tmp_path, "site")
+    (site / lost).unlink()
+    result = hcm_monitor.trends(history=line(base) / "history", out=site)
+    assert files_of(site) == files_of(line(base) / "site")
+    assert (result.new_nights, result.reports) == (0 if lost == "index.html" else NIGHTS, NIGHTS - 1)
+
+
+def test_a_history_that_was_restored_takes_its_later_nights_out_of_the_site(base, tmp_path):
+    site, history = copy_of(base, tmp_path, "site", "history")
+    shutil.rmtree(history / "runs/000005")
+    (history / "receipts/000005").unlink()
+    assert hcm_monitor.trends(history=history, out=site).lots == 80
+    assert not (site / "nights/000005.html").exists()
+
+
+def test_a_shift_and_a_wild_reading_do_not_widen_the_control_limits(base, tmp_path):
+    result = hcm_monitor.trends(history=line(base) / "history", out=tmp_path / "site")
+    shifted = hcm_monitor.incidents(history=line(base) / "history")[0].lots
+    results = pl.read_parquet(line(base) / "metrology/[0-3].parquet")
+    tools = pl.read_parquet(line(base) / "logs").select("lot_id", "tool").unique()
+    steady = results.join(tools, "lot_id").filter(~pl.col("lot_id").is_in(shifted), tool=BAD_TOOL)
+    means = steady.unpivot(SITE_NAMES, index="lot_id").group_by("lot_id").agg(pl.col("value").mean())
+    assert row_of(result, "thickness", f"tool {BAD_TOOL}").limits.centre == pytest.approx(
+        means["value"].mean()
+    )
+    assert all(
+        row.measured.capability.overall_sd < 5 for row in result.capability if row.measurement == "bow"
+    )
+
+
+def test_limits_and_indices_match_those_worked_by_hand(fab, night):
+    warps = [10.0, 12, 11, 13, 9, 10, 12, 10]  # see tests/method/test_capability.py
+    results = pl.DataFrame({"lot_id": night["lot_id"].unique().sort(), "wafer_id": "01", "warp": warps})
+    fab.put("logs/night", night.drop(TARGETS))
+    fab.put("metrology/night", results)
+    fab.score()
+    row = row_of(hcm_monitor.trends(history=fab.root / "history", out=fab.root / "site"), "warp")
+    assert (row.limits.lower, row.limits.upper) == pytest.approx((5.556, 16.194), abs=1e-3)
+    table = pl.read_csv(fab.root / "site/capability.csv").filter(measurement="warp", where="whole line")
+    assert table.select("from", "wafers").rows() == [("measured", 8), ("all", 200)]
+    # The spec is at most 30. The squares about the mean of 10.875 add up to 12.875.
+    indices = (19.125 / (3 * 2 / 1.128), 19.125 / (3 * (12.875 / 7) ** 0.5))
+    assert table.select("cpk", "ppk").row(0) == pytest.approx(indices, rel=1e-5)
+
+
+def test_capability_from_all_wafers_is_near_the_truth_where_predictions_alone_are_not(fab):
+    simulated = simulate(120, seed=7, first_lot=60, measured=0.05)
+    fab.put("logs/week", simulated.logs)
+    wafers = fab.score().wafers()
+    result = hcm_monitor.trends(history=fab.root / "history", out=fab.root / "site")
+    for name, sites, lower, upper in (
+        ("thickness", SITE_NAMES, 772, 778),
+        ("ttv", ["ttv"], -np.inf, 2),
+        ("warp", ["warp"], -np.inf, 30),
+    ):
+        lots = simulated.truth.select(sites).to_numpy().reshape(120, -1)
+        margin = min(lots.mean() - lower, upper - lots.mean())
+        short_term = np.hypot(
+            np.abs(np.diff(lots.mean(axis=1))).mean() / 1.128, lots.var(axis=1).mean() ** 0.5
+        )
+        found = row_of(result, name).all.capability
+        assert (found.cpk, found.ppk) == pytest.approx(
+            (margin / 3 / short_term, margin / 3 / lots.std()), rel=0.1
+        )
+    assert wafers["pred_warp"].std() < 0.9 * simulated.truth["warp"].std()
+
+
+def test_the_charts_cover_the_last_weeks_and_products_far_apart_get_their_own(fab):
+    lots = simulate(40, seed=2, first_lot=60, measured=1).logs
+    days = (pl.int_range(pl.len()) // 25).cast(pl.Int64) * timedelta(days=1)
+    fab.put(
+        "logs/all",
+        lots.with_columns(pl.col("processed_at") + days, pl.col("warp") + 9 * (pl.col("product") == "P2")),
+    )
+    fab.score()
+    folders = {"history": fab.root / "history", "out": fab.root / "site"}
+    assert hcm_monitor.trends(**folders, weeks=2).charted_lots == 14
+    places = [row.where for row in hcm_monitor.trends(**folders).capability if row.measurement == "warp"]
+    assert "product P2, tool DSP-1" in places and "whole line" not in places
+
+
+def test_a_history_with_no_scored_wafer_is_no_all_clear(fab, night):
+    fab.put("metrology/early", night.select("lot_id", "wafer_id", *TARGETS))
+    fab.put("logs/none", night.clear())
+    fab.score()
+    index = hcm_monitor.trends(history=fab.root / "history", out=fab.root / "site").index
+    assert "nothing was checked That is not an all clear" in text_of(index).replace(".", "")
+
+
+@pytest.mark.parametrize("has_run_folder", [True, False])
+def test_format_1_nights_show_what_was_recorded(request, tmp_path, has_run_folder):
+    frozen = shutil.copytree(request.path.parents[1] / "formats/1", tmp_path / "frozen")
+    ties = {
+        "history/runs/000001/run.json": {"out": str(frozen / "run")},
+        "run/summary.json": {"history_run": 1},
+    }
+    for name, tie in ties.items() if has_run_folder else ():
+        (frozen / name).write_text(json.dumps(json.loads((frozen / name).read_bytes()) | tie))
+    result = hcm_monitor.trends(history=frozen / "history", out=tmp_path / "site")
+    assert (result.lots, row_of(result, "warp").all.wafers) == (1, 6)
+    assert ("no verdict is on record" in text_of(result.index)) != has_run_folder
+    said = run("lot", "L00007/02", "--history", frozen / "history").stdout
+    assert "recorded no route or verdict" in said and "first issued" in said and "measured" in said
+
+    late = pl.DataFrame({"lot_id": ["L00007"], "wafer_id": ["02"], "bow": [14.0]})
+    hcm_monitor.score(
+        [], metrology=late, model=frozen / "model", history=frozen / "history", out=frozen / "late"
+    )
+    assert hcm_monitor.trends(history=frozen / "history", out=tmp_path / "site").nights == 2
+    (story,) = hcm_monitor.lot("L00007/02", history=frozen / "history").lots
+    assert story.wafers[0].results[-1].values["bow"].value == 14
+
+
+def test_a_folder_that_is_not_ours_is_left_alone(base, tmp_path):
+    (tmp_path / "index.html").write_text("mine")
+    for out, message in ((tmp_path, "not a trends folder"), (line(base) / "history/site", "in the history")):
+        result = run("trends", "--history", line(base) / "history", "--out", out)
+        assert result.exit_code and message in result.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
