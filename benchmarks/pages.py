@@ -1,22 +1,33 @@
-"""The pages of a simulated line: their sizes, the cost of a refresh, and Cpk against the simulator's truth.
+"""The pages of a simulated line: their sizes, the cost of a refresh, and Cpk against the truth.
 
-python benchmarks/pages.py [--nights 365] [--keep DIR]
+python benchmarks/pages.py [--nights 365] [--keep DIR] [--data DIR]
 
-A night has 500 wafers. A fifth are measured, and their results come a night late.
+A night has 500 wafers. A fifth are measured, and their results come a night late. A folder that --keep
+has filled is used again. With --data, real streams are replayed instead.
 """
 
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
 from datetime import timedelta
+from pathlib import Path
 
+import numpy as np
 import polars as pl
 import yaml
+from nights import megabytes, real
+from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.sample.events import Event, in_logs
+from hcm_monitor.sample.events import Event, in_logs, in_truth
 from hcm_monitor.sample.line import LOTS_PER_DAY, PROFILE, SITE_NAMES, START, simulate
 
 TRAINING_DAYS = 12
 TARGETS = [*SITE_NAMES, "bow", "warp"]
 TIMED_NIGHTS = 5
+CHARTED_NIGHTS = 13 * 7
 
 
 def day(night):
@@ -39,9 +50,12 @@ def train(root, seed):
     hcm_monitor.calibrate(model=root / "model")
 
 
+def line_of(night, lots=LOTS_PER_DAY):
+    return simulate(lots, first_lot=(TRAINING_DAYS + night) * LOTS_PER_DAY, measured=0.2)
+
+
 def write_night(root, night, events):
-    first_lot = (TRAINING_DAYS + night) * LOTS_PER_DAY
-    logs = in_logs(simulate(LOTS_PER_DAY, first_lot=first_lot, measured=0.2).logs, events)
+    logs = in_logs(line_of(night).logs, events)
     results = logs.select("lot_id", "wafer_id", *TARGETS).filter(pl.col("warp").is_not_null())
     logs.drop(TARGETS).write_parquet(root / "logs" / f"{night}.parquet")
     if (root / "late.parquet").exists():
@@ -64,3 +78,136 @@ def run_nights(root, nights):
             hcm_monitor.maintenance(
                 history=root / "history", where="tool=DSP-1", at=day(night), note="New pad"
             )
+
+
+def cpu_seconds(*words):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([sys.executable, "-m", "hcm_monitor", *words], check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def costs(root, nights):
+    """Some further nights, each as cron would run it."""
+    refresh = ["trends", "--history", root / "history", "--out", root / "site"]
+    print(f"The first build took {cpu_seconds(*refresh):.1f} s.")
+    score = [
+        "score",
+        root / "logs",
+        *(f"--{name}={root / name}" for name in ("metrology", "model", "history")),
+    ]
+    done = len(list(root.glob("logs/*")))
+    seconds = []
+    for night in range(done, done + TIMED_NIGHTS):
+        write_night(root, night, events_of(nights))
+        seconds.append([cpu_seconds(*score, "--out", root / "runs" / str(night)), cpu_seconds(*refresh)])
+    of_score, of_refresh = np.median(seconds, axis=0)
+    print(f"score {of_score:.2f} s, refresh {of_refresh:.2f} s: {of_refresh / of_score:.2f} times.")
+
+
+def sizes(root, nights):
+    large = hcm_monitor.score(
+        line_of(nights, 200).logs, model=root / "model", out=root / "large", overwrite=True
+    )
+    pages = {
+        "A night of 500 wafers": root / "runs" / str(nights - 1) / "report.html",
+        "A night of 5,000 wafers": large.report,
+        "The site's first page": root / "site/index.html",
+        "Its largest page": max(root.glob("site/*.html"), key=lambda path: path.stat().st_size),
+        "Its catalogue of lots": root / "site/lots/catalogue.js",
+    }
+    for name, path in pages.items():
+        print(f"{name}: {path.stat().st_size / 1e6:.2f} MB")
+    print(
+        f"The site: {megabytes(root / 'site'):.0f} MB, of which reports {megabytes(root / 'site/nights'):.0f}"
+    )
+
+
+def true_spread(wafers, sites):
+    """The mean, and the short-term and overall standard deviations, by the textbook."""
+    values = wafers.unpivot(sites, index=["lot", "time"]).drop_nulls()
+    value = pl.col("value")
+    lots = values.group_by("lot").agg(pl.col("time").min(), value.mean(), squares=value.var(0) * pl.len())
+    step = lots.sort("time", "lot")["value"].diff().abs().mean()
+    short_term = np.sqrt((step / 1.128) ** 2 + lots["squares"].sum() / values.height)
+    return values["value"].mean(), short_term, values["value"].std()
+
+
+def over_truth(row, wafers, sites):
+    """Each index as a ratio to the true one. With no spec, the limit is put four sigma above the mean."""
+    mean, *true = true_spread(wafers, sites)
+    lower, upper = row.lower_spec, row.upper_spec
+    if lower is None and upper is None:
+        upper = mean + 4 * true[1]
+
+    def indices(mean, *deviations):
+        margin = min(np.inf if lower is None else mean - lower, np.inf if upper is None else upper - mean)
+        return margin / 3 / np.array(deviations)
+
+    ratios = {}
+    for name, found in (("all", row.all.capability), ("measured", row.measured.capability)):
+        ratio = indices(found.mean, found.short_term_sd, found.overall_sd) / indices(mean, *true)
+        ratios |= {f"Cpk, {name}": ratio[0], f"Ppk, {name}": ratio[1]}
+    return {"measurement": f"{row.measurement} {row.zone}", "where": row.where, **ratios}
+
+
+def of_place(wafers, where):
+    pairs = [] if where == "whole line" else [part.split(" ", 1) for part in where.split(", ")]
+    return wafers.filter(True, *(pl.col(column).cast(pl.String) == value for column, value in pairs))
+
+
+def capability(root, nights):
+    done = len(list(root.glob("logs/*")))
+    truth = pl.concat(line_of(night).truth for night in range(max(0, done - CHARTED_NIGHTS), done))
+    centre, edge = SITE_NAMES[:5], SITE_NAMES[5:]
+    truth = in_truth(truth, events_of(nights)).with_columns(
+        lot="lot_id",
+        time="processed_at",
+        ttv=pl.max_horizontal(SITE_NAMES) - pl.min_horizontal(SITE_NAMES),
+        roll_off=pl.mean_horizontal(edge) - pl.mean_horizontal(centre),
+    )
+    zones = {"edge": edge, "centre": centre}
+    rows = hcm_monitor.trends(history=root / "history", out=root / "site").capability
+    table = pl.DataFrame(
+        over_truth(row, of_place(truth, row.where), zones.get(row.zone, [row.measurement])) for row in rows
+    )
+    print(f"Over {table.height} rows, the least and greatest ratio to the truth:")
+    print(markdown(pl.concat([table.min(), table.max()]).drop("measurement", "where"), ".3f"))
+
+
+def real_capability(root, path):
+    """The truth is what measuring every wafer gave."""
+    real(root, path)
+    rows = hcm_monitor.trends(history=root / "history", out=root / "site", weeks=5000).capability
+    scored = pl.read_parquet(root / "history/runs/*/predictions.parquet", columns=["lot", "wafer"])
+    wafers = pl.read_parquet(path).with_columns(pl.col("lot", "wafer").cast(pl.String))
+    wafers = wafers.join(scored, ["lot", "wafer"], how="semi")
+    sites = [name for name in wafers.columns if name.startswith("y")]
+    largest = [row for row in rows if row.measured.wafers >= 30]
+    return [
+        over_truth(row, of_place(wafers, row.where), sites) | {"measurement": path.stem} for row in largest
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nights", type=int, default=365)
+    parser.add_argument("--keep", type=Path)
+    parser.add_argument("--data", type=Path)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root = args.keep or Path(scratch)
+        if args.data:
+            streams = sorted(args.data.glob("streams/*.parquet"))
+            rows = [row for path in streams for row in real_capability(root / path.stem, path)]
+            print(markdown(pl.DataFrame(rows), ".2f"))
+            return
+        if not (root / "history").exists():
+            run_nights(root, args.nights)
+        costs(root, args.nights)
+        sizes(root, args.nights)
+        capability(root, args.nights)
+
+
+if __name__ == "__main__":
+    main()

@@ -143,7 +143,11 @@ class RunSummary:
             case "empty":
                 return "No new wafers: nothing was checked."
             case "failed":
-                return could_not_score(counts.unscored, counts.wafers, self.lots_by_action["hold"]) + "."
+                return (
+                    could_not_score(counts.unscored, counts.wafers, self.lots_by_action.get("hold", 0)) + "."
+                )
+            case "flagged" if not self.lots_by_action:  # format 1
+                return f"{counts.flagged_lots:,} of {counted(counts.lots, 'lot')} flagged."
             case "flagged":
                 return f"{what_to_do(self.lots_by_action, counts.lots)}."
             case "unflagged" if self.blind_spots or self.ongoing_shifts:

@@ -6,7 +6,14 @@ from dataclasses import asdict, dataclass, fields
 import numpy as np
 import polars as pl
 
-from hcm_monitor.method.capability import Capability, ControlLimits, Subgroups, capability, control_limits
+from hcm_monitor.method.capability import (
+    FEWEST_FOR_LIMITS,
+    Capability,
+    ControlLimits,
+    Subgroups,
+    capability,
+    control_limits,
+)
 from hcm_monitor.trending.grouping import Group, place_in_words
 
 
@@ -25,6 +32,7 @@ class CapabilityRow:
     lower_spec: float | None
     upper_spec: float | None
     limits: ControlLimits | None  # on a lot's measured mean
+    has_steady_limits: bool  # there were enough lots outside any shift to take them from
     measured: Sample
     all: Sample  # with the predictions of the others, and their expected errors
 
@@ -32,14 +40,17 @@ class CapabilityRow:
 def capability_row(lots: pl.DataFrame, group: Group, unsteady: set[str]) -> CapabilityRow:
     """`lots` are the digest's rows for one group and zone."""
     first = lots.row(0, named=True)
-    steady = lots.filter(pl.col("measured_count") > 0, ~pl.col("lot").is_in(unsteady))
+    measured = lots.filter(pl.col("measured_count") > 0)
+    steady = measured.filter(~pl.col("lot").is_in(unsteady))
+    has_steady_limits = steady.height >= FEWEST_FOR_LIMITS
     return CapabilityRow(
         measurement=first["measurement"],
         zone=first["zone"],
         where=place_in_words(group.place),
         lower_spec=first["lower"],
         upper_spec=first["upper"],
-        limits=control_limits(steady["measured_mean"].to_numpy()),
+        limits=control_limits((steady if has_steady_limits else measured)["measured_mean"].to_numpy()),
+        has_steady_limits=has_steady_limits,
         measured=_sample(lots, "measured"),
         all=_sample(lots, "all"),
     )

@@ -69,8 +69,10 @@ def _draw_limits(chart: Chart, row: CapabilityRow) -> list[str]:
         chart.level(limits.centre, f"mean {chart.y.say(limits.centre)}", "centre")
         chart.level(limits.lower, label)
         chart.level(limits.upper, label)
+        if not row.has_steady_limits:
+            remarks.append("The control limits come from lots of a shift, since too few lie outside it.")
     else:
-        remarks.append(f"Control limits take {FEWEST_FOR_LIMITS} measured lots outside any shift.")
+        remarks.append(f"Control limits take {FEWEST_FOR_LIMITS} measured lots.")
     for side, limit in (("lower", row.lower_spec), ("upper", row.upper_spec)):
         if limit is not None and chart.y.low <= limit <= chart.y.high:
             chart.level(limit, "spec", "spec")

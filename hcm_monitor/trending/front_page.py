@@ -59,5 +59,5 @@ def headline_of(night: NightRecord, incidents: list[Incident]) -> Headline:
     if night.outcome == "flagged" or any(incident.holds for incident in ongoing):
         return Headline("flagged", title, text)
     if night.outcome != "unflagged":
-        return Headline("empty", title, text if ongoing else "That is not an all clear.")
+        return Headline("empty", title, f"That is not an all clear. {text if ongoing else ''}".strip())
     return Headline("doubtful" if ongoing or night.is_in_doubt else "unflagged", title, text)
