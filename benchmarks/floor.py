@@ -2,7 +2,7 @@
 
 python benchmarks/floor.py [large] [files] [recorded] [predict] [--keep DIR]
 
-The two sides of each ratio take turns, and each figure is the least of several. A model in --keep is used again.
+The two sides of a ratio take turns, and each figure is the least of several. Models in --keep are used again.
 """
 
 import argparse
@@ -30,8 +30,10 @@ logs, run, out = map(pathlib.Path, sys.argv[1:])
 pl.read_parquet(logs)
 for path in [*run.glob("*.parquet"), *run.glob("*.csv")]:
     start = time.process_time()
-    table = pl.read_parquet(path) if path.suffix == ".parquet" else pl.read_csv(path, infer_schema_length=None, null_values="")
-    table = table if path.suffix == ".parquet" else table.cast({pl.Float64: pl.Float32})
+    if path.suffix == ".parquet":
+        table = pl.read_parquet(path)
+    else:
+        table = pl.read_csv(path, infer_schema_length=None, null_values="").cast({pl.Float64: pl.Float32})
     print(time.process_time() - start)
     table.write_parquet(out / path.name) if path.suffix == ".parquet" else table.write_csv(out / path.name)
 """

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -28,6 +29,9 @@ from hcm_monitor.reporting import write_card
 from hcm_monitor.storage.folders import check_replaceable, staged
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.training.selection import Selection
+
+if TYPE_CHECKING:
+    from hcm_monitor.training.devices import ChosenDevice
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,14 @@ def train(
 def check_device(device: str) -> None:
     if device not in ("auto", "cpu", "cuda"):
         raise UsageError(f"There is no device {device!r}.", "Use auto, cpu or cuda.")
+
+
+def settle_device(device: str) -> "ChosenDevice":
+    """Once, for a verb that may train several times."""
+    check_device(device)
+    from hcm_monitor.training.devices import choose_device  # torch takes seconds to import
+
+    return choose_device(device)
 
 
 def _with_lots_left_out(logs: Logs, selection: Selection) -> Logs:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.learning import check_device
+from hcm_monitor.api.learning import settle_device
 from hcm_monitor.api.stating import login, storable, time_in_logs
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
@@ -165,7 +165,7 @@ def retrain(
     progress: Progress | None = None,
 ) -> RetrainResult:
     """Learn a candidate, and put it in the place of `model` if held-out lots show that it should be."""
-    check_device(device)
+    chosen = settle_device(device)
     folder = Path(model)
     current = load_calibrated(folder)
     evidence = _Evidence(logs, metrology, _history_in(history), scheduler, progress)
@@ -190,13 +190,13 @@ def retrain(
             arrival_of=partial(Arrival.of, profile=current.profile, history=evidence.history),
             since=first,
             excluded_lots=excluded,
-            device=device,
+            device=chosen.name,
             scratch=Path(scratch),
             progress=progress,
         )
         outcome = attempt.run(wafers, into=None if dry_run else Path(scratch))
         promoted = outcome.decision.promotes and not dry_run
-        notes += _limits_of(outcome, current.profile)
+        notes += _limits_of(outcome, current.profile) + chosen.notes
         now = load_calibrated(Path(scratch)) if promoted else current
         if promoted and outcome.comparison:
             write_card(now.saved, now.calibration)

@@ -1,13 +1,21 @@
 """The verbs for trying things out: `demo` and `backtest`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train, train_on
+from hcm_monitor.api.learning import (
+    CalibrateResult,
+    TrainResult,
+    calibrate,
+    check_device,
+    settle_device,
+    train,
+    train_on,
+)
 from hcm_monitor.api.scoring import ScoreResult, report, score
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
@@ -40,6 +48,7 @@ class BacktestResult:
     out: Path
     report: Path
     summary: JsonObject  # as backtest.json has it
+    notes: list[str] = field(default_factory=list)
 
     @property
     def record(self) -> Backtest:
@@ -51,6 +60,7 @@ class BacktestResult:
 def demo(
     out: PathLike = "hcm-demo",
     *,
+    device: str = "auto",
     before: Callable[[list[str]], None] = lambda command: None,
     after: Callable[[Any], None] = lambda result: None,
     progress: Progress | None = None,
@@ -59,6 +69,7 @@ def demo(
 
     `before` gets each step's command line, and `after` its result.
     """
+    check_device(device)
     folder = Path(out)
     check_replaceable(folder, "demo", overwrite=True)
     folder.mkdir(parents=True, exist_ok=True)
@@ -70,8 +81,9 @@ def demo(
     model = str(folder / "model")
     run = str(folder / "run")
 
-    before(["train", past, "--profile", profile, "--model", model, "--overwrite"])
-    trained = train(past, profile=profile, model=model, overwrite=True, progress=progress)
+    on_device = [] if device == "auto" else ["--device", device]
+    before(["train", past, "--profile", profile, "--model", model, *on_device, "--overwrite"])
+    trained = train(past, profile=profile, model=model, device=device, overwrite=True, progress=progress)
     after(trained)
 
     before(["calibrate", "--model", model])
@@ -113,6 +125,7 @@ def backtest(
         raise UsageError("--train-share and --measure-share must lie between 0 and 1.")
     every = None if retrain_every is None else _whole_days(retrain_every)
     stated = _expecting(sampling, load_profile(profile))
+    chosen = settle_device(device)
 
     with staged(folder, "backtest", overwrite) as draft:
         with connect(scheduler) as runner:
@@ -126,7 +139,12 @@ def backtest(
             account=replace(account, wafers=len(early)),
         )
         trained = train_on(
-            past, draft / "model", device=device, overwrite=False, progress=progress, selection=Selection()
+            past,
+            draft / "model",
+            device=chosen.name,
+            overwrite=False,
+            progress=progress,
+            selection=Selection(),
         )
         calibration = calibrate(model=trained.model).calibration
         night = Night(saved=load_model(trained.model), calibration=calibration)
@@ -137,13 +155,13 @@ def backtest(
             sampling=sampling,
             train_share=train_share,
             retrain_every=every,
-            device=device,
+            device=chosen.name,
             folder=draft,
             progress=progress,
         )
         save_backtest(draft, result)
         write_backtest(draft)
-    return BacktestResult(folder, folder / "report.html", to_json(result))
+    return BacktestResult(folder, folder / "report.html", to_json(result), chosen.notes)
 
 
 def _whole_days(given: str | timedelta) -> timedelta:

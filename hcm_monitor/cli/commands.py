@@ -59,6 +59,7 @@ def _options(
 @app.command()
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where the sample, model and report go.")] = _DEMO,
+    device: DeviceChoice = Device.auto,
     as_json: Json = False,
 ) -> None:
     """Train, calibrate, score and report on a simulated line."""
@@ -74,7 +75,7 @@ def demo(
             progress.clear()
             say(results.show_demo_step(step), stream)
 
-        result = api.demo(out, before=before, after=after, progress=progress)
+        result = api.demo(out, device=device.value, before=before, after=after, progress=progress)
     show(result, results.show_demo(result), as_json)
 
 

@@ -232,6 +232,7 @@ def show_backtest(result: api.BacktestResult) -> Printout:
     from hcm_monitor.replay.answer import answer_of, share_in_words
 
     backtest = result.record
+    yield from _marked("Note", result.notes)
     size = f"{counted(backtest.wafers, 'wafer')} over {counted(len(backtest.nights), 'night')}"
     yield f"Replayed {size}, measuring {percent(backtest.measured_share)} of them."
     if escapes := backtest.escapes:

@@ -24,7 +24,6 @@ from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.deriving import fit_derivation
 from hcm_monitor.training.folds import assign_folds, has_times, neighbours_are_alike
 from hcm_monitor.training.importance import importance
-from hcm_monitor.training.loop import pick_device
 from hcm_monitor.training.preparation import fit_target, require_enough, with_measured_contexts
 from hcm_monitor.training.problem import Problem, Task
 from hcm_monitor.training.stages import fit_network
@@ -75,7 +74,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     fold = assign_folds(wafers.ids, measured, levels, profile.training.seed)
     for name, each in labels.items():
         require_enough(name, each.values, fold)
-    problem = Problem(encoder.features(x, levels), lot, fold, profile.training, pick_device(device))
+    problem = Problem(encoder.features(x, levels), lot, fold, profile.training, torch.device(device))
     tasks: dict[str, Task] = {}
     centres: dict[str, Floats] = {}
     for name, each in labels.items():

@@ -14,6 +14,7 @@ from hcm_monitor.model.saved import SavedModel, save_model
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.quality import assess
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.training.devices import choose_device, explaining_lack_of_memory
 from hcm_monitor.training.fit import FittedModel, fit_model
 from hcm_monitor.training.preparation import MOST_WAFERS, gather
 from hcm_monitor.training.selection import Selection
@@ -27,12 +28,14 @@ def train_into(
     folder: Path, logs: Logs, device: str, progress: Progress | None, selection: Selection
 ) -> SavedModel:
     profile = logs.profile
+    chosen = choose_device(device)
     wafers = gather(logs, selection)
     if not len(wafers) and selection != Selection():
         raise NoWafersError(
             "No wafer is left to learn from.", "Check --since, --until and the lots left out."
         )
-    fitted = fit_model(wafers, profile, device, _stage_announcer(profile, progress))
+    with explaining_lack_of_memory(chosen.name):
+        fitted = fit_model(wafers, profile, chosen.name, _stage_announcer(profile, progress))
     unseen = fitted.unseen
     facts = TrainingFacts(
         device=fitted.device,
@@ -46,7 +49,7 @@ def train_into(
         period=Period.of(unseen.lazy()),
         quality={name: assess(MeasurementView(unseen, profile, name)) for name in profile.measurements},
         logs=logs.account,
-        notes=_notes(logs, fitted),
+        notes=[*chosen.notes, *_notes(logs, fitted)],
         learned_since=selection.since,
         excluded_lots=sorted(selection.excluded_lots),
     )

@@ -9,18 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hcm_monitor.errors import HcmError
 from hcm_monitor.method import Bools, Floats
 
 _LEAST_BATCH = 128  # a smaller one is no faster
 _BATCHES_PER_PASS = 50  # over all wafers, from which the batch grows with them
 _WARM_UP = 0.1  # of the steps
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise HcmError("--device cuda was given, but torch finds no CUDA GPU.", "Use --device cpu or auto.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
 @contextmanager

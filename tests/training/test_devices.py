@@ -7,7 +7,7 @@ from lines import quick_profile, run
 
 import hcm_monitor
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training import backbone, distil, head_members, heads
+from hcm_monitor.training import backbone, distil, head_members, heads, job
 from hcm_monitor.training.lessons import make_lesson
 from hcm_monitor.training.problem import Problem, Task
 from hcm_monitor.training.teachers import kernel, neural
@@ -29,6 +29,53 @@ def test_cuda_without_a_gpu_is_a_clear_error(past, tmp_path):
         "cuda",
     )
     assert (result.exit_code, "no CUDA GPU" in result.stderr) == (1, True)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """torch counts a GPU. Call this with what its first operation raises."""
+    eye = torch.eye
+
+    def install(error):
+        def on_card(*args, device=None, **options):
+            if device == "cuda" and error:
+                raise error
+            return eye(*args, device=None if device == "cuda" else device, **options)
+
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch, "eye", on_card)
+
+    return install
+
+
+def test_a_card_that_torch_cannot_use_gives_way_to_the_cpu_with_a_note(card, past, tmp_path):
+    card(RuntimeError("CUDA error: no kernel image is available for execution on the device\nFor debugging"))
+    options = {"profile": quick_profile(only=["bow"], steps=10), "model": tmp_path / "model"}
+    with pytest.raises(hcm_monitor.HcmError, match=r"cannot run on this GPU .*no kernel image.*--device cpu"):
+        hcm_monitor.train(past[:300], device="cuda", **options)
+    result = hcm_monitor.train(past[:300], **options)
+    assert result.device == "cpu"
+    assert result.notes[0].startswith("The GPU was not used") and "debugging" not in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), "--device cpu"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "--device cpu"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "computer ran out of memory"),
+        (MemoryError(), "computer ran out of memory"),
+    ],
+)
+def test_running_out_of_memory_is_a_message_and_leaves_no_model(card, monkeypatch, tmp_path, error, message):
+    def fit_model(*_):
+        raise error
+
+    card(None)
+    monkeypatch.setattr(job, "fit_model", fit_model)
+    result = run("demo", "--out", tmp_path, "--device", "cuda")
+    assert (result.exit_code, message in result.stderr) == (1, True)
+    assert not (tmp_path / "model").exists()
 
 
 def lessons(y):
