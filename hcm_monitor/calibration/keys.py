@@ -120,4 +120,6 @@ def _meaning(key: Key, value: Any) -> Any:
 
 def _is_ordered(key: Key) -> bool:
     """A wafer's id is joined in the order of its columns, origins go with the sites, and a sign matters."""
-    return key == ("columns", "wafer") or key[-2:] == ("origin", "column") or key[-1] == "difference_of"
+    if key in (("columns", "wafer"), ("columns", "time")):
+        return True
+    return key[-2:] == ("origin", "column") or key[-1] == "difference_of"

@@ -75,8 +75,8 @@ def build_account(
 
 def _absent_columns(profile: Profile, findings: Findings, counts: WaferCounts) -> list[str]:
     needed = [*profile.columns.context, *profile.inputs, *origin_columns(profile)]
-    if profile.columns.time and not counts.recalled_columns:
-        needed.insert(0, profile.columns.time)
+    if not counts.recalled_columns:
+        needed = [*profile.columns.time_columns, *needed]
     present = findings.available.keys() | counts.recalled_columns
     return [name for name in dict.fromkeys(needed) if fold(name) not in present]
 

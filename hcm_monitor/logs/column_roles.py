@@ -37,12 +37,13 @@ class ColumnRoles:
     def is_gauge_table(self, header: Sequence[str]) -> bool:
         """Whether a file among the logs has `columns.measured_at`, and nothing of the process."""
         profile = self.profile
-        if not profile.columns.measured_at or fold(profile.columns.measured_at) not in map(fold, header):
+        measured_at = profile.columns.measured_at_columns
+        if not measured_at or fold(measured_at[0]) not in map(fold, header):
             return False
         signals = profile.traces.signals if profile.traces else ()
         parameters = [profile.long.parameters.name] if profile.long.parameters else []
-        process = Selection([*profile.inputs, *signals, *parameters, profile.columns.time or ""])
-        results = Selection([*measurement_columns(profile), profile.columns.measured_at])
+        process = Selection([*profile.inputs, *signals, *parameters, *profile.columns.time_columns])
+        results = Selection([*measurement_columns(profile), *measured_at])
         return not any(name in process and name not in results for name in header if name.strip())
 
     def is_number(self, name: str) -> bool:

@@ -34,14 +34,43 @@ Group = Annotated[
 ]
 
 
+def _one_name_or_two(value: Any) -> Any:
+    """A list of one is that name, so that it is stored and compared as one."""
+    if isinstance(value, int | float):
+        return str(value)
+    if value is None or isinstance(value, str):
+        return value
+    is_list = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    if not is_list or len(value) not in (1, 2) or len(set(map(fold, value))) < len(value):
+        raise ValueError("give one column, or two as [date, time of day]")
+    return value[0] if len(value) == 1 else tuple(value)
+
+
+TimeColumns = Annotated[str | tuple[str, str] | None, BeforeValidator(_one_name_or_two)]
+
+
 class Columns(Section):
     lot: str | None = None
     wafer: Names = Field(min_length=1)
-    time: str | None = None
+    time: TimeColumns = None
     context: Names = ()
-    measured_at: str | None = None
+    measured_at: TimeColumns = None
     gauge: str | None = None
     join: Literal["lot_and_wafer", "wafer"] = "lot_and_wafer"
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        """None, one, or the date's and the time of day's."""
+        return tuple(listed(self.time or ()))
+
+    @property
+    def measured_at_columns(self) -> tuple[str, ...]:
+        return tuple(listed(self.measured_at or ()))
+
+    @property
+    def time_name(self) -> str:
+        """The column that holds the date, by which a table is known to have the time; or empty."""
+        return next(iter(self.time_columns), "")
 
     @property
     def identity(self) -> list[str]:
@@ -190,8 +219,8 @@ class Profile(Section):
     def labels(self) -> tuple[str, ...]:
         """The id, time, gauge and context columns, none of which can be an input or a target."""
         columns = self.columns
-        names = (columns.lot, *columns.wafer, columns.time, columns.measured_at, columns.gauge)
-        names += columns.context
+        names = (columns.lot, *columns.wafer, *columns.time_columns, *columns.measured_at_columns)
+        names += (columns.gauge, *columns.context)
         return tuple(name for name in names if name is not None)
 
     @model_validator(mode="after")

@@ -22,6 +22,7 @@ class Layout:
     lot: str | None
     wafer: tuple[str, ...]
     time: str | None
+    time_of_day: str | None = None  # if `time` holds only the date
     text: tuple[str, ...] = ()  # one value per wafer
     numbers: tuple[str, ...] = ()  # one value per wafer
     varying: tuple[str, ...] = ()  # a trace's signals, or the columns that differ by site
@@ -33,7 +34,7 @@ class Layout:
     value: str | None = None  # the column that holds that parameter's value
 
     def columns(self) -> list[str]:
-        names = [self.lot, self.time, self.clock, self.step, self.site]
+        names = [self.lot, self.time, self.time_of_day, self.clock, self.step, self.site]
         names += [*self.wafer, *self.text, *self.numbers, *self.varying, *self.xy, self.parameter, self.value]
         return [name for name in dict.fromkeys(names) if name is not None]
 
@@ -93,9 +94,18 @@ def _ids_only(header: Header, roles: ColumnRoles) -> Layout:
             remedy = "Export it with the lot; or, if wafer ids are unique, set `columns.join: wafer`."
             raise HcmError(cause, remedy)
         header.require(columns.lot, "columns.lot")
-    measured_at = header.find(columns.measured_at) if roles.metrology else None
-    time = measured_at or header.find(columns.time)
-    return Layout(kind="wide", lot=lot, wafer=wafer, time=time)
+    untimed = Layout(kind="wide", lot=lot, wafer=wafer, time=None)
+    measured = _with_time(untimed, header, columns.measured_at_columns) if roles.metrology else None
+    return measured or _with_time(untimed, header, columns.time_columns) or untimed
+
+
+def _with_time(layout: Layout, header: Header, names: Sequence[str]) -> Layout | None:
+    """A date is of use without its time of day, but not the other way round."""
+    time = header.find(names[0]) if names else None
+    if time is None:
+        return None
+    time_of_day = header.find(names[1]) if len(names) > 1 else None
+    return replace(layout, time=time, time_of_day=time_of_day)
 
 
 def _as_long(ids: Layout, header: Header, roles: ColumnRoles) -> Layout | None:
@@ -119,7 +129,7 @@ def _as_trace(ids: Layout, header: Header, roles: ColumnRoles) -> Layout | None:
     traces = roles.profile.traces
     if traces is None or roles.metrology:
         return None
-    clock = traces.clock or roles.profile.columns.time or ""
+    clock = traces.clock or roles.profile.columns.time_name
     layout = replace(ids, kind="trace", clock=header.find(clock), step=header.find(traces.step))
     signals = _free_matches(traces.signals, layout, header, roles)
     if not signals:

@@ -35,8 +35,8 @@ class _Resolver:
     allow_absent: bool
 
     def check_time_and_context(self) -> None:
-        for name in (self.profile.columns.time, *self.profile.columns.context):
-            if name and fold(name) not in self.findings.available and not self.allow_absent:
+        for name in (*self.profile.columns.time_columns, *self.profile.columns.context):
+            if fold(name) not in self.findings.available and not self.allow_absent:
                 raise self._absent_error(name, "columns")
 
     def expand(self, names: Sequence[str], profile_key: str, taken: Collection[str]) -> tuple[str, ...]:

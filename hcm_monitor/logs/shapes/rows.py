@@ -17,6 +17,7 @@ import polars as pl
 
 from hcm_monitor.logs.cells.labels import fold_labels
 from hcm_monitor.logs.cells.numbers import without_sentinels
+from hcm_monitor.logs.cells.split_times import join_date_and_clock
 from hcm_monitor.logs.cells.times import TIME, at_end_of_day, looks_like_times, to_seconds
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.column_roles import ColumnRoles, measurement_columns
@@ -114,7 +115,7 @@ class RowReader:
         if layout.kind == "trace":
             findings.signals.update(name.strip() for name in layout.varying)
         if layout.time and not self._roles.metrology:
-            findings.add_available([layout.time])
+            findings.add_available(filter(None, [layout.time, layout.time_of_day]))
         if not self._roles.metrology:
             has_values = layout.text or layout.numbers or layout.time or layout.kind != "wide"
             findings.add_values(self._provenance.name, bool(has_values))
@@ -224,13 +225,20 @@ class RowReader:
         results = Selection(measurement_columns(self._roles.profile))
         return any(name in results for name in names)
 
+    def _time_cells(self, cells: Cells, name: str) -> pl.Series:
+        time_of_day = self.layout.time_of_day
+        if name != self.layout.time or time_of_day is None:
+            return cells[name]
+        return join_date_and_clock(cells[name], cells[time_of_day], name)
+
     def _times(self, cells: Cells) -> pl.Series | pl.Expr:
         name = self.layout.time
         if name is None:
             return pl.lit(None, TIME)
-        times = self._read.times(cells[name], name)
+        written = self._time_cells(cells, name)
+        times = self._read.times(written, name)
         # A result with a date alone may be of any pass of that day.
-        return at_end_of_day(times, cells[name]) if self._roles.metrology else times
+        return at_end_of_day(times, written) if self._roles.metrology else times
 
     def _id_columns(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
         layout = self.layout
@@ -280,11 +288,13 @@ class RowReader:
     def _clock(self, cells: Cells, times: pl.Series) -> pl.Series:
         """Seconds. Times with a zone count in UTC, which daylight saving does not disturb."""
         name = self.layout.clock or ""
+        if name == self.layout.time_of_day:
+            name = self.layout.time or ""
         is_time_column = name == self.layout.time
         if is_time_column and not self._read.times_were_localised():
             return to_seconds(times)
         if is_time_column or looks_like_times(cells[name]):
-            return to_seconds(self._read.times_in_utc(cells[name], name))
+            return to_seconds(self._read.times_in_utc(self._time_cells(cells, name), name))
         return without_sentinels(self._read.numbers(cells[name], name))
 
     def _long_columns(self, cells: Cells, numbers: Cells) -> dict[str, pl.Series]:

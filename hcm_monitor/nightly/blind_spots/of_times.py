@@ -21,7 +21,7 @@ def of_missing_times(wafers: pl.DataFrame, profile: Profile, rename_advice: str)
     untimed = wafers.filter(pl.col("time").is_null())
     if profile.columns.time and untimed.height:
         text = (
-            f"{profile.columns.time} is missing for {counted(untimed.height, 'wafer')}, such as "
+            f"{profile.columns.time_name} is missing for {counted(untimed.height, 'wafer')}, such as "
             f"{some_wafers(untimed, profile)}, so rework and the order of results cannot be told. "
             f"Check the export.{rename_advice}"
         )

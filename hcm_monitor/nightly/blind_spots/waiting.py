@@ -57,7 +57,8 @@ def of_overdue(before: Queue, tonight: Queue) -> Iterator[BlindSpot]:
     if profile.columns.lot and len(lots) > 1:
         named += f"; their lots are {some(lots, 12)}"
     text = (
-        f"No row with {profile.columns.time} has come in over {in_days(profile.route.overdue_after)} for "
+        f"No row with {profile.columns.time_name} has come in "
+        f"over {in_days(profile.route.overdue_after)} for "
         f"{counted(overdue.height, 'waiting wafer')}, such as {named}. "
         "Check whether they were scrapped, held or renamed, or the last step's logs are missing."
     )

@@ -54,7 +54,7 @@ class Watch:
         trained_logs = self.saved.training.logs
         new_columns = of_logs.NewColumns(trained_logs.unread_columns)
         advice = partial(new_columns.advice, unread=account.unread_columns or [])
-        time = profile.columns.time or ""
+        time = profile.columns.time_name
         times = TimeCheck(logs=self.logs, before=self.clock, now=state.clock, longest_pause=rhythm.line)
         blind_spots = [
             *of_logs.of_files(self.logs),
