@@ -26,6 +26,10 @@ class UsageError(HcmError):
     """The options contradict each other or the model."""
 
 
+class SettingError(HcmError):
+    """The remedy is a key of the profile that a trained model can still take."""
+
+
 class NoWafersError(HcmError):
     """The logs hold no wafers, or none that the history has not seen."""
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 import polars as pl
 
+from hcm_monitor.logs.clock import PLAUSIBLE
 from hcm_monitor.logs.column_roles import gauge_columns, origin_columns
 from hcm_monitor.logs.files.formats import SEARCHED_FOR
 from hcm_monitor.logs.files.listing import Listing
@@ -55,6 +57,7 @@ def build_account(
         notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
     notes += _unreadable_notes(findings)
     notes += _time_zone_notes(profile, findings)
+    notes += _future_notes(findings)
 
     return Account(
         files=[file for file in files if file not in findings.incomplete],
@@ -148,6 +151,12 @@ def _unreadable_notes(findings: Findings) -> Iterator[str]:
     others = worst_first[MAX_UNREADABLE_NOTES:]
     if others:
         yield f"There are unreadable cells in {some(others)} too."
+
+
+def _future_notes(findings: Findings) -> Iterator[str]:
+    newest = max([*findings.newest_times, *findings.newest_results.values()], default=None)
+    if newest and newest > datetime.now() + PLAUSIBLE:
+        yield f"Times reach {newest:%Y-%m-%d}, years from now. Check the tool's clock and files.date_order."
 
 
 def _time_zone_notes(profile: Profile, findings: Findings) -> Iterator[str]:

@@ -92,7 +92,7 @@ class FileSettings(Section):
     encoding: str | None = None
     delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     decimal: Literal[".", ","] | None = None
-    date_order: Literal["day_first", "month_first"] | None = None
+    date_order: Literal["day_first", "month_first", "year_first"] | None = None
     time_format: str | None = None
     time_zone: str | None = None
     sheet: str | None = None

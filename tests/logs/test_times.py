@@ -1,12 +1,18 @@
 """Times as tools, spreadsheets and other languages write them."""
 
+import re
+from datetime import date, datetime, time, timedelta
+
 import polars as pl
 import pytest
+import yaml
+from lines import quick_profile, run
 from logs_fixtures import BASE, TRACED, line, profile, read, traces
 
 from hcm_monitor.errors import HcmError
 
 AT = pl.col("at")
+AFTERNOON = datetime(2026, 3, 13, 14, 30)
 
 
 def with_time(names, **changes):
@@ -42,3 +48,113 @@ def test_one_time_column_is_stored_as_a_name_and_three_are_refused():
         with_time(["a", "b", "c"])
     with pytest.raises(HcmError, match="'clock'"):
         read(line(), with_time(["at", "clock"]))
+
+
+def times_of(cells, **files):
+    rows = line(len(cells), 1).with_columns(at=pl.Series(cells))
+    return read(rows, profile(files=files))[0]["time"].to_list()
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "2026/3/13 下午 02:30:00",
+        "2026/3/13 下午2:30",
+        "2026年3月13日(金) 午後2時30分",
+        "26年3月13日 星期五 14:30",
+        "令和8年3月13日 14:30",
+        "115/03/13 下午 02:30",
+        "2026. 3. 13. 오후 2:30:00",
+        "2026년 3월 13일 금요일 오후 2시 30분 0초",
+        "13/03/2026 2:30:00 p. m.",
+        "13/3/2026 2:30 μ.μ.",
+        "\u200f13/03/2026 02:30 م",
+        "2:30 CH 13/03/2026",
+        "2026-03-13 PM 02:30",
+        "Fri Mar 13 14:30:00 2026",
+        "14:30, 13 März 2026",
+        "Пт, 13.03.2026 14:30",
+        "13 de marzo de 2026 14:30",
+    ],
+)
+def test_half_past_two_in_any_language_and_order(written):
+    assert times_of([written]) == [AFTERNOON]
+
+
+def test_the_first_hour_of_each_half_of_the_day():
+    cells = ["2026/3/13 上午 12:05", "2026/3/13 下午 12:05", "2026/3/13 午後0:05"]
+    assert [time.hour for time in times_of(cells)] == [0, 12, 12]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "2026/3/13 ከሰዓት 2:30",
+        "2026-03-13 2:30 KST",
+        "13/03/2569 14:30",
+        "昭和8年3月13日",
+        "1899-12-31 14:30:00",
+    ],
+)
+def test_an_unknown_word_or_calendar_is_never_read_as_a_time(written):
+    with pytest.raises(HcmError, match="not a known time"):
+        times_of([written])
+
+
+def test_a_placeholder_is_missing_and_a_time_far_ahead_is_said():
+    cells = ["2026-03-13 14:30", "9999-12-31 00:00", "2096-03-13 14:30"]
+    table, account = read(line(3, 1).with_columns(at=pl.Series(cells)))
+    assert table["time"][1] is None
+    assert re.search("9999-12-31.*Times reach 2096-03-13", " ".join(account.notes))
+
+
+@pytest.mark.parametrize("pattern", ["%y/%m/%d %H:%M", "%y.%m.%d %H:%M", "%y-%b-%d %H:%M"])
+def test_a_short_year_that_may_come_first_is_asked_about(pattern):
+    days = [AFTERNOON + timedelta(days=step) for step in range(3)]
+    cells = [day.strftime(pattern) for day in days]
+    with pytest.raises(HcmError, match="date_order: year_first"):
+        times_of(cells)
+    assert times_of(cells, date_order="year_first") == days
+
+
+def test_a_short_year_that_comes_last_needs_no_question():
+    assert times_of(["13/03/26 14:30", "14/03/26 14:30"])[0] == AFTERNOON
+    assert times_of(["03/03/19", "03/13/19"])[1] == datetime(2019, 3, 13)
+    today = datetime.combine(date.today(), time())
+    assert times_of([today.strftime("%d.%m.%y")]) == [today]
+    with pytest.raises(HcmError, match="is the year"):
+        times_of(["19/03/13"])
+
+
+@pytest.mark.parametrize(
+    ("start", "per_second"),
+    [(datetime(1904, 1, 1), 1), (datetime(1, 1, 1), 10**7), (datetime(1601, 1, 1), 10**7)],
+)
+def test_another_epoch_is_refused_with_the_setting_that_reads_it(start, per_second):
+    cells = [int((AFTERNOON - start).total_seconds()) * per_second]
+    with pytest.raises(HcmError, match="would be 2026-03-13") as refusal:
+        times_of(cells)
+    (setting,) = re.findall("time_format: (.*)}", refusal.value.remedy)
+    assert times_of(cells, time_format=setting) == [AFTERNOON]
+
+
+@pytest.mark.parametrize(("mark", "digits"), [(",", "25"), (".", "250"), (":", "250"), ("", "250000")])
+def test_a_stated_format_keeps_the_fraction_of_a_second(mark, digits):
+    found = times_of([f"13.03.2026 14:30:00{mark}{digits}"], time_format=f"%d.%m.%Y %H:%M:%S{mark}%f")
+    assert found == [AFTERNOON + timedelta(seconds=0.25)]
+
+
+def test_the_computers_own_zone_must_be_named():
+    with pytest.raises(HcmError, match=r"'localtime'.*Asia/Seoul"):
+        times_of(["2026-03-13T14:30:00Z"], time_zone="localtime")
+
+
+def test_the_remedy_for_an_unclear_date_order_needs_no_training(own_model, night, tmp_path):
+    night.head(3).with_columns(processed_at=pl.lit("03/04/2026 08:00")).write_csv(tmp_path / "night.csv")
+    scoring = ["score", tmp_path / "night.csv", "--model", own_model, "--out", tmp_path / "run"]
+    assert re.search("date_order: day_first.*calibrate --model DIR --profile FILE", run(*scoring).stderr)
+    stated = quick_profile(steps=400) | {"files": {"date_order": "day_first"}}
+    (tmp_path / "profile.yaml").write_text(yaml.safe_dump(stated, sort_keys=False))
+    assert run("calibrate", "--model", own_model, "--profile", tmp_path / "profile.yaml").exit_code == 0
+    assert run(*scoring).exit_code == 0
+    assert pl.read_parquet(tmp_path / "run/wafers.parquet")["time"][0] == datetime(2026, 4, 3, 8)

@@ -5,10 +5,11 @@ import math
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.cells.parsed import SPREADSHEET_ERROR
 from hcm_monitor.profile import Derived, Limits, fold
 
 EXCEL_QUOTED = r'^="(.*)"$'  # how an export keeps Excel from dropping leading zeros
-_NO_LABEL = ["", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "\\N", "#REF!", "#VALUE!"]
+_NO_LABEL = ["", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
 _PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
 
 
@@ -47,7 +48,8 @@ def _standard_spelling(text: pl.Series) -> pl.Series:
     text = text.str.replace(r"^(-?\d+)\.0$", "$1")
     text = text.str.replace(r"^(TRUE|True)$", "true")
     text = text.str.replace(r"^(FALSE|False)$", "false")
-    return text.set(text.is_in(_NO_LABEL), None)
+    is_error = text.str.contains(f"(?i)^({SPREADSHEET_ERROR})$")
+    return text.set(text.is_in(_NO_LABEL) | is_error, None)
 
 
 def fold_labels(labels: pl.Series) -> pl.Series:

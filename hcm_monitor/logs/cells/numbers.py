@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import polars as pl
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
+from hcm_monitor.logs.cells.durations import duration_seconds
 from hcm_monitor.logs.cells.labels import EXCEL_QUOTED, as_text
 from hcm_monitor.logs.cells.parsed import NO_READING, Parsed
 
@@ -25,7 +26,11 @@ _ACCOUNTANTS_MINUS = r"^([\d.,]+)-$|^\(([\d.,]+)\)$"  # 12- or (12)
 class NumberReader:
     """Reads the batches of one file, and remembers the decimal marks that it has seen."""
 
-    def __init__(self, stated_mark: str | None, *, text_file: bool) -> None:
+    def __init__(
+        self, stated_mark: str | None, *, text_file: bool, known_to_be_numbers: bool = False
+    ) -> None:
+        """Only where columns are `known_to_be_numbers` is 08:30:00 a duration, and no time of day."""
+        self.known_to_be_numbers = known_to_be_numbers
         self.stated_mark = stated_mark
         self.text_file = text_file
         self.marks: dict[str, str] = {}  # by column
@@ -46,7 +51,7 @@ class NumberReader:
         for name, cells in columns.items():
             if name in to_parse:
                 mark = self._choose_mark(name, to_parse[name])
-                parsed[name] = _parse(to_parse[name], mark)
+                parsed[name] = _parse(to_parse[name], mark, self.known_to_be_numbers)
             elif name in cast:
                 parsed[name] = Parsed(cast[name], none_unreadable)
             else:
@@ -92,7 +97,7 @@ class NumberReader:
         if not with_comma.any() and "," not in marks_elsewhere:
             return "."
         example = ambiguous[0]
-        raise HcmError(
+        raise SettingError(
             f"Column {name!r} has numbers like {example!r}, whose mark may be for decimals or thousands.",
             'State it in the profile: `files: {decimal: ","}` or `files: {decimal: "."}`.',
         )
@@ -147,10 +152,12 @@ def _tidy(text: pl.Series) -> pl.Series:
     return text.str.replace(r"(?i)^false$", "0")
 
 
-def _parse(text: pl.Series, decimal_mark: str) -> Parsed:
+def _parse(text: pl.Series, decimal_mark: str, known_to_be_numbers: bool) -> Parsed:
     thousands_mark = "." if decimal_mark == "," else ","
     digits = text.str.replace_all(thousands_mark, "", literal=True).str.replace(",", ".")
     well_formed = text.str.contains(_NUMBER_WITH[decimal_mark])
     numbers = digits.cast(pl.Float64, strict=False).set(~well_formed, None)
+    if text.str.contains(":", literal=True).any():
+        numbers = numbers.fill_null(duration_seconds(text, needs_days=not known_to_be_numbers))
     unreadable = text.filter(numbers.is_null() & ~text.str.contains(NO_READING))
     return Parsed(numbers, unreadable)

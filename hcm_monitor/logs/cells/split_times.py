@@ -7,7 +7,7 @@ from hcm_monitor.logs.cells.parsed import NO_READING
 
 # Spreadsheets and databases fill in the half that a cell lacks.
 _MIDNIGHT = r"(?i)[ t](0?0:00(:00(\.0+)?)?|12:00(:00)? ?am)(z|\+00:00)?$"
-_DAY_ZERO = r"^(1899-12-3[01]|1900-01-01|1904-01-01|1970-01-01)[ T]"
+_DAY_ZERO = r"^(1899-12-3[01]|1900-01-01|1904-01-01|1970-01-01)[ T]|^0 days "
 _EXCEL_DAY = r"^\d{5}$"
 _EXCEL_EPOCH = 25569  # days from Excel's day zero to 1970
 _MILLIS_PER_DAY = 86_400_000

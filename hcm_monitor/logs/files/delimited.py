@@ -14,7 +14,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files import encodings
 from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
@@ -97,7 +97,7 @@ def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
         with path.open(encoding=encoding) as file:  # any line end reads as \n
             yield file
     except UnicodeError:
-        raise HcmError(f"The file is not valid {encoding}.", encodings.REMEDY) from None
+        raise SettingError(f"The file is not valid {encoding}.", encodings.REMEDY) from None
     except csv.Error as error:
         cause = f"A quote is misplaced or never closed ({error})."
         raise HcmError(cause, "Mend it, or export again.") from None

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
 
 REMEDY = "Save it as UTF-8, or state it in the profile, as in `files: {encoding: cp949}`."
 _BYTE_ORDER_MARKS = {
@@ -37,7 +37,7 @@ def possible_encodings(path: Path, stated: str | None) -> list[str]:
         return [stated]
     fitting = [encoding for encoding in _LEGACY if _decodes(path, encoding)]
     if not fitting:
-        raise HcmError("The file's encoding is not recognised.", REMEDY)
+        raise SettingError("The file's encoding is not recognised.", REMEDY)
     return fitting
 
 

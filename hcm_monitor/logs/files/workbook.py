@@ -8,7 +8,7 @@ from pathlib import Path
 import fastexcel
 import polars as pl
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
 from hcm_monitor.logs.files.raw import RawTable, check_width, frame_table, incomplete
@@ -84,7 +84,7 @@ def _sheet_names(book: fastexcel.ExcelReader, stated: str | None) -> list[str]:
     names = [name for name in book.sheet_names if stated is None or fold(name) == fold(stated)]
     if not names:
         cause = f"There is no sheet {stated!r}, only {some(book.sheet_names)}."
-        raise HcmError(cause, "Correct files.sheet.")
+        raise SettingError(cause, "Correct files.sheet.")
     return names
 
 
@@ -112,7 +112,7 @@ def _choose_sheet(sheets: dict[str, pl.DataFrame], roles: ColumnRoles | None) ->
     fitting = with_readings or with_id or [largest]
     if len(fitting) > 1:
         cause = f"The sheets {some(fitting)} could each be the table."
-        raise HcmError(cause, f"Name one in the profile, as in `files: {{sheet: {fitting[0]}}}`.")
+        raise SettingError(cause, f"Name one in the profile, as in `files: {{sheet: {fitting[0]}}}`.")
     name = fitting[0]
     check_single_table(first_rows[name], headers[name].position)
     return name, headers[name].position

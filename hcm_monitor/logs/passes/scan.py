@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.errors import SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files.aliases import with_own_names
 from hcm_monitor.logs.files.formats import naming_file_in_errors, open_table
@@ -15,6 +16,11 @@ from hcm_monitor.logs.passes.buckets import Buckets, BucketSorter, RowSchema
 from hcm_monitor.logs.passes.pieces import Piece
 from hcm_monitor.logs.shapes.rows import RowReader
 from hcm_monitor.profile import Profile
+
+_FOR_A_TRAINED_MODEL = (
+    " Then give it to the model with `hcm-monitor calibrate --model DIR --profile FILE`, "
+    "which does not train again."
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,12 @@ class FileScanner:
         for piece in pieces:
             roles = metrology_roles if piece.metrology else log_roles
             with naming_file_in_errors(piece.provenance.name):
-                self._scan(piece, roles, findings, sorter)
+                try:
+                    self._scan(piece, roles, findings, sorter)
+                except SettingError as error:
+                    if self.scoring:
+                        error.remedy += _FOR_A_TRAINED_MODEL
+                    raise
         return findings, sorter.finish()
 
     def _scan(self, piece: Piece, roles: ColumnRoles, findings: Findings, sorter: BucketSorter) -> None:

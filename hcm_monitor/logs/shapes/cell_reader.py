@@ -1,20 +1,25 @@
 """One file's cells to labels, numbers and times, keeping count of those that cannot be read."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 
 import polars as pl
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
+from hcm_monitor.logs.cells.durations import EXCEL_DAY_ZERO
 from hcm_monitor.logs.cells.labels import group_names, to_labels
 from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
-from hcm_monitor.logs.cells.parsed import Parsed
-from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.cells.parsed import STATUS, Parsed
+from hcm_monitor.logs.cells.times import FIRST_YEAR, LAST_YEAR, TimeReader, only_plausible
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files.raw import RawTable
 from hcm_monitor.logs.findings import Findings
 from hcm_monitor.logs.names import MAX_QUOTED
 from hcm_monitor.profile import Derived, Limits
+
+_WORDS = r"^\D+$|^\p{L}{2,}[ _]\p{L}{2,}[^:]*$"  # no digit, or a sentence with one
+_TIME_OF_DAY = r"^\d\d?:\d\d[^/-]{0,11}$"
 
 
 class CellReader:
@@ -29,11 +34,14 @@ class CellReader:
         self._scoring = scoring
         self._encodings = table.encodings
         self._settings = roles.profile.files
-        self._number_reader = NumberReader(self._settings.decimal, text_file=table.format == "text")
+        self._number_reader = NumberReader(
+            self._settings.decimal, text_file=table.format == "text", known_to_be_numbers=True
+        )
         self._time_reader = TimeReader(self._settings)
         self._readable = Counter[str]()  # cells, by column
         self._unreadable = Counter[str]()
-        self._first_unreadable: dict[str, str] = {}
+        self._misread = Counter[str]()  # the unreadable cells that are no status
+        self._first_misread: dict[str, str] = {}
 
     def labels(self, cells: pl.Series, name: str) -> pl.Series:
         labels = to_labels(cells, name)
@@ -59,7 +67,8 @@ class CellReader:
         return without_sentinels(numbers, self.roles.sentinels(name))
 
     def times(self, cells: pl.Series, name: str) -> pl.Series:
-        return self._counted(self._time_reader.read(cells, name), name)
+        parsed = self._time_reader.read(cells, name)
+        return self._counted(only_plausible(parsed, cells), name)
 
     def times_were_localised(self) -> bool:
         """Whether `times` has moved any time to the profile's zone."""
@@ -88,7 +97,7 @@ class CellReader:
             return
         foreign = text.filter(text.str.contains(r"[^\x00-\x7f]"))
         if len(foreign):
-            raise HcmError(
+            raise SettingError(
                 f"The file is not UTF-8, and {foreign[0]!r} reads differently in {' and '.join(encodings)}.",
                 f"Save it as UTF-8, or put it in the profile, as in `files: {{encoding: {encodings[-1]}}}`.",
             )
@@ -105,18 +114,19 @@ class CellReader:
 
     def check_mostly_readable(self, time_columns: Collection[str | None]) -> None:
         """A few unreadable cells are counted as missing; a column of them is a misreading."""
-        for name, example in self._first_unreadable.items():
-            dead_sensor = self._scoring and not any(character.isdigit() for character in example)
-            if self._unreadable[name] <= self._readable[name] or dead_sensor:
+        for name, example in self._first_misread.items():
+            if self._misread[name] <= self._readable[name]:
                 continue
             if name in time_columns:
-                raise HcmError(
-                    f"Column {name!r} holds text like {example!r}, which is not a known time.",
-                    "State its format in the profile, as in `files: {time_format: '%d/%m/%Y %H:%M'}`.",
+                raise SettingError(
+                    f"Column {name!r} holds text like {example!r}, "
+                    f"which is not a known time between {FIRST_YEAR} and {LAST_YEAR}.",
+                    _time_remedy(example),
                 )
+            remedy = "Remove units and signs from its cells"
             raise HcmError(
                 f"Column {name!r} should hold numbers, but mostly has text like {example!r}.",
-                "Remove units and signs from its cells, or list it under columns.context.",
+                f"{remedy}." if self._scoring else f"{remedy}, or list it under columns.context.",
             )
 
     def _counted(self, parsed: Parsed, name: str) -> pl.Series:
@@ -125,7 +135,25 @@ class CellReader:
         if len(parsed.unreadable):
             example = parsed.unreadable[0][:MAX_QUOTED]
             self._unreadable[name] += len(parsed.unreadable)
-            self._first_unreadable.setdefault(name, example)
+            self._count_misread(parsed.unreadable, name)
             self.findings.unreadable[name.strip()] += len(parsed.unreadable)
             self.findings.unreadable_examples.setdefault(name.strip(), f"{example!r} in {self._file_name}")
         return parsed.values
+
+    def _count_misread(self, unreadable: pl.Series, name: str) -> None:
+        """A status says that there is no reading, so it does not suggest that the column is misread."""
+        is_status = unreadable.str.contains(STATUS)
+        if self._scoring:  # training has shown that the column holds readings
+            is_status |= unreadable.str.contains(_WORDS)
+        misread = unreadable.filter(~is_status)
+        if len(misread):
+            self._misread[name] += len(misread)
+            self._first_misread.setdefault(name, misread[0][:MAX_QUOTED])
+
+
+def _time_remedy(example: str) -> str:
+    if re.search(f"{EXCEL_DAY_ZERO}|{_TIME_OF_DAY}", example):
+        return "If the date has a column of its own, train with `columns: {time: [DATE, TIME]}`."
+    if not example.isascii():
+        return "Export it as in 2026-03-14 14:30, or state its files.time_format in the profile."
+    return "State its format in the profile, as in `files: {time_format: '%d/%m/%Y %H:%M'}`."

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.names import Selection, suggest
 from hcm_monitor.profile import fold
@@ -69,8 +69,10 @@ class Header:
     def require(self, name: str, profile_key: str) -> str:
         if found := self.find(name):
             return found
-        remedy = f"Correct {profile_key} in the profile, or leave this file out."
-        raise HcmError(f"There is no column {name!r}. {suggest(name, self.names)}", remedy)
+        remedy = (
+            f"Leave this file out, or correct the profile: {profile_key} before training, or else aliases."
+        )
+        raise SettingError(f"There is no column {name!r}. {suggest(name, self.names)}", remedy)
 
 
 def find_layout(header: Header, roles: ColumnRoles) -> Layout:
@@ -92,7 +94,7 @@ def _ids_only(header: Header, roles: ColumnRoles) -> Layout:
         if roles.metrology:
             cause = f"The metrology has no column {columns.lot!r}, so it cannot be joined on lot and wafer."
             remedy = "Export it with the lot; or, if wafer ids are unique, set `columns.join: wafer`."
-            raise HcmError(cause, remedy)
+            raise SettingError(cause, remedy)
         header.require(columns.lot, "columns.lot")
     untimed = Layout(kind="wide", lot=lot, wafer=wafer, time=None)
     measured = _with_time(untimed, header, columns.measured_at_columns) if roles.metrology else None
