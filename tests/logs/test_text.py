@@ -1,7 +1,6 @@
 """CSV and xlsx as tools, spreadsheets and people save them."""
 
 import os
-import zipfile
 from datetime import datetime
 
 import polars as pl
@@ -176,10 +175,6 @@ def test_a_huge_or_broken_workbook_is_refused(tmp_path, monkeypatch):
         read(path)
     with pytest.raises(HcmError, match="cut short"):
         read(saved(tmp_path, path.read_bytes()[:900], "b.xlsx"))
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("a.csv", csv())
-    with pytest.raises(HcmError, match="zip"):
-        read(path)
     monkeypatch.setattr(workbook, "MAX_UNPACKED", 100)
     with pytest.raises(HcmError, match="unpacks to"):
         read(path)

@@ -15,3 +15,8 @@ def duration_seconds(text: pl.Series, *, needs_days: bool) -> pl.Series:
     seconds = pl.sum_horizontal(pl.col(part) * size for part, size in _SECONDS_PER.items())
     is_duration = pl.col("days" if needs_days else "hours").is_not_null()
     return numbers.select(pl.when(is_duration).then(seconds)).to_series()
+
+
+def as_duration_text(durations: pl.Series) -> pl.Series:
+    clock = durations.dt.total_milliseconds().cast(pl.Datetime("ms")).dt.to_string("%H:%M:%S%.f")
+    return durations.dt.total_days().cast(pl.String) + " days " + clock

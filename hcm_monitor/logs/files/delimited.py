@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -17,6 +17,7 @@ import pyarrow.csv
 from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files import encodings
+from hcm_monitor.logs.files.aligned import CELL_PATTERNS, AlignedColumns
 from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable, incomplete
 from hcm_monitor.profile import FileSettings
@@ -35,6 +36,8 @@ _DELIMITERS = ",;\t|"
 _END_OF_FILE = "\x1a"  # as DOS programs write it
 _WIDEST_CHARACTER = 4  # bytes, in UTF-32
 
+Delimiter = str | AlignedColumns
+
 
 @dataclass(frozen=True, order=True)
 class _Fit:
@@ -50,7 +53,7 @@ class _Dialect:
     """One way to read a file, and its first rows when read that way."""
 
     encoding: str
-    delimiter: str
+    delimiter: Delimiter
     first_rows: list[list[str]]
     header_position: int
     fit: _Fit
@@ -73,7 +76,8 @@ def text_table(
 
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
         with _opened(path, dialect.encoding) as file:
-            rows = _split(file, dialect.delimiter)
+            is_aligned = isinstance(dialect.delimiter, AlignedColumns)
+            rows = file if is_aligned else _split(file, dialect.delimiter)
             for _ in range(dialect.header_position + 1):
                 next(rows, None)
             for chunk in _chunks(file):
@@ -103,7 +107,9 @@ def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
         raise HcmError(cause, "Mend it, or export again.") from None
 
 
-def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+def _split(lines: Iterable[str], delimiter: Delimiter, strict: bool = False) -> Iterator[list[str]]:
+    if isinstance(delimiter, AlignedColumns):
+        return map(delimiter.split, lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
@@ -125,7 +131,18 @@ def _sniff(path: Path, encoding: str, stated_delimiter: str | None, roles: Colum
                 failure = error
         if not usable:
             raise failure
-        return _best(usable)
+    best = _best(usable)
+    most_rows_are_full = best.fit.full_rows > len(lines) / 2
+    if stated_delimiter or best.fit.header_score > 1 or most_rows_are_full:
+        return best
+    aligned = _best([_try_aligned(lines, encoding, pattern, roles) for pattern in CELL_PATTERNS])
+    return _best([best, aligned]) if aligned.fit.full_rows > 1 else best
+
+
+def _try_aligned(lines: list[str], encoding: str, cell_pattern: str, roles: ColumnRoles | None) -> _Dialect:
+    columns = AlignedColumns(cell_pattern)
+    dialect = _try_dialect(lines, encoding, columns, roles)
+    return replace(dialect, delimiter=columns.under(lines[dialect.header_position :]))
 
 
 def _possible_delimiters(lines: Sequence[str], stated: str | None) -> list[str]:
@@ -137,7 +154,9 @@ def _possible_delimiters(lines: Sequence[str], stated: str | None) -> list[str]:
     return [delimiter for delimiter in _DELIMITERS if delimiter in text] or [","]
 
 
-def _try_dialect(lines: list[str], encoding: str, delimiter: str, roles: ColumnRoles | None) -> _Dialect:
+def _try_dialect(
+    lines: list[str], encoding: str, delimiter: Delimiter, roles: ColumnRoles | None
+) -> _Dialect:
     rows = list(_split(lines, delimiter))
     header = find_header(rows, roles)
     width = len(rows[header.position])
@@ -159,8 +178,11 @@ def _check_last_line(path: Path, dialect: _Dialect, may_be_growing: bool) -> Non
     if may_be_growing and abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS:
         raise incomplete("The file is still being written.")
 
+    delimiter = dialect.delimiter
+    if isinstance(delimiter, AlignedColumns):
+        delimiter = AlignedColumns(delimiter.cell_pattern)  # without a header, it fills in no cells
     whole_lines = lines[1:]  # the first may start anywhere
-    rows = [next(_split([line], dialect.delimiter)) for line in whole_lines[-_TAIL_LINES:] if line]
+    rows = [next(_split([line], delimiter)) for line in whole_lines[-_TAIL_LINES:] if line.strip()]
     if len(rows) < 2:
         return
     *before, last = rows
@@ -204,6 +226,8 @@ def _has_open_quote(chunk: str) -> bool:
 
 def _read_regular(chunk: str, dialect: _Dialect, positions: Sequence[int]) -> pl.DataFrame | None:
     """The fast way, for a chunk whose lines all have the header's width. None for any other."""
+    if isinstance(dialect.delimiter, AlignedColumns):
+        return None
     spaces_matter = dialect.delimiter == " " or f'{dialect.delimiter} "' in chunk  # pyarrow skips none
     if spaces_matter or _has_open_quote(chunk):
         return None

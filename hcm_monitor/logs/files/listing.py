@@ -10,7 +10,9 @@ from urllib.parse import unquote
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.files.compressed import unpacked_name
 from hcm_monitor.logs.files.formats import SUFFIXES
+from hcm_monitor.logs.files.lakehouse import without_dead_files
 from hcm_monitor.logs.names import is_pattern, natural_order
 
 Source = str | os.PathLike[str] | pl.DataFrame
@@ -100,12 +102,12 @@ def partition_values(path: Path) -> dict[str, str | None]:
 def _expand(path: Path, listing: Listing) -> list[Path]:
     try:
         if path.is_dir():
-            return _by_name(_walk(path, set(), listing))
+            return without_dead_files(_by_name(_walk(path, set(), listing)))
         if path.exists():
             return [path]
         if not is_pattern(str(path)):
             raise HcmError("There is no such file or folder.", "Check the path.", path)
-        matched = _by_name(_matching(path, listing))
+        matched = without_dead_files(_by_name(_matching(path, listing)))
     except OSError as error:
         cause = f"This cannot be listed ({error.strerror})."
         raise HcmError(cause, "Check its permissions.", error.filename or path) from None
@@ -151,11 +153,12 @@ def _is_hidden(name: str) -> bool:
 
 def _is_table(path: Path, listing: Listing) -> bool:
     """Whatever is not, and might have been meant as one, goes into the listing."""
-    suffix = path.suffix.lower()
+    plain = unpacked_name(path)
+    suffix = plain.suffix.lower()
     if not path.exists():
         listing.dead_links.append(path)
         return False
-    if path.stem.lower() in ("readme", "thumbs") or suffix in _NOT_DATA:
+    if plain.stem.lower() in ("readme", "thumbs") or suffix in _NOT_DATA:
         return False
     if suffix not in SUFFIXES:
         listing.passed_over.append(path)

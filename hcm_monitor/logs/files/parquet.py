@@ -1,7 +1,11 @@
 """Parquet files, read with pyarrow, which opens more of them than polars does."""
 
+import base64
 import json
+import os
+import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +17,7 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.files.raw import RawTable, batch_rows, incomplete
 
 _BUFFER = 1 << 16  # bytes per column; without a buffer, a whole row group is read at once
+_DECIMAL_DIGITS = 38  # the most that polars holds
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ def parquet_size(path: Path) -> tuple[list[int], int]:
 def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
     with _open(path) as file:
         schema = file.schema_arrow
+        instants = _int96_instants(file)
     stored = [name for name in schema.names if not name.startswith("__index_level_")]
     indexes = _range_indexes(schema)
     groups = row_groups.numbers if row_groups else None
@@ -52,7 +58,7 @@ def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
         to_read = list(renamed) or stored[:1]  # it takes a column to count the rows
         first_row = row_groups.first_row if row_groups else 0
         for batch in _read(path, groups, to_read):
-            arrays = [_for_polars(batch.column(name)) for name in renamed]
+            arrays = [_for_polars(batch.column(name), name in instants) for name in renamed]
             chosen = pa.RecordBatch.from_arrays(arrays, list(renamed.values()))
             columns = pl.DataFrame(chosen).get_columns()
             for position, index in enumerate(indexes, len(stored)):
@@ -65,13 +71,36 @@ def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
     return RawTable(header, batches, format="parquet")
 
 
-def _open(path: Path) -> pq.ParquetFile:
-    try:
-        return pq.ParquetFile(path, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=_BUFFER)
-    except (PermissionError, FileNotFoundError):
-        raise
-    except (pa.ArrowException, OSError):
-        raise incomplete("The Parquet file is cut short or damaged.") from None
+@contextmanager
+def _open(path: Path) -> Iterator[pq.ParquetFile]:
+    with pa.OSFile(os.fsencode(path)) as source:  # pyarrow takes a name that is not UTF-8 only as bytes
+        try:
+            file = pq.ParquetFile(
+                source,
+                coerce_int96_timestamp_unit="us",
+                pre_buffer=False,
+                buffer_size=_BUFFER,
+                page_checksum_verification=True,
+            )
+        except (pa.ArrowException, OSError) as error:
+            _refuse_encrypted(error)
+            raise incomplete("The Parquet file is cut short or damaged.") from None
+        yield file
+
+
+def _refuse_encrypted(error: Exception) -> None:
+    if "crypt" in str(error).lower():
+        raise HcmError("This is an encrypted Parquet file.", "Export it without encryption.") from None
+
+
+def _int96_instants(file: pq.ParquetFile) -> set[str]:
+    """INT96 names no zone. Spark and Hive mean UTC, and Arrow says in its own schema what it meant."""
+    names = {column.path for column in file.schema if column.physical_type == "INT96"}
+    stored = (file.metadata.metadata or {}).get(b"ARROW:schema") if names else None
+    if stored is None:
+        return names
+    meant = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
+    return names & {field.name for field in meant if getattr(field.type, "tz", None)}
 
 
 def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[pa.RecordBatch]:
@@ -79,21 +108,27 @@ def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[pa.Rec
         try:
             yield from file.iter_batches(batch_rows(len(names)), groups, names, use_threads=False)
         except (pa.ArrowException, OSError) as error:
+            _refuse_encrypted(error)
             raise HcmError(f"The Parquet data is damaged ({error}).", "Export the file again.") from None
     pa.default_memory_pool().release_unused()  # polars has an allocator of its own, and cannot reuse this
 
 
-def _for_polars(array: pa.Array) -> pa.Array:
+def _for_polars(array: pa.Array, is_utc: bool = False) -> pa.Array:
     """Cast what polars refuses or panics on."""
     dtype = array.type
+    if dtype == pa.uuid():
+        ids = array.storage.to_pylist()
+        return pa.array([each and str(uuid.UUID(bytes=each)) for each in ids], pa.string())
     if isinstance(dtype, pa.BaseExtensionType):
         return _for_polars(array.storage)
     if pa.types.is_dictionary(dtype):
-        return _for_polars(array.dictionary_decode())
-    if pa.types.is_timestamp(dtype) and dtype.tz:
+        return _for_polars(array.dictionary_decode(), is_utc)
+    if pa.types.is_timestamp(dtype) and (dtype.tz or is_utc):
         return array.view(pa.timestamp(dtype.unit, "UTC"))
-    if pa.types.is_decimal(dtype) and not pa.types.is_decimal128(dtype):
-        return array.cast(pa.string())
+    if pa.types.is_decimal(dtype) and dtype.precision <= _DECIMAL_DIGITS:
+        return array.cast(pa.decimal128(dtype.precision, dtype.scale))
+    if pa.types.is_decimal(dtype):
+        return pl.Series(array.cast(pa.string())).str.replace(r"\.0+$", "").to_arrow()
     if pa.types.is_nested(dtype):
         return pa.nulls(len(array), pa.list_(pa.int8()))  # refused by its type, whatever it holds
     return array

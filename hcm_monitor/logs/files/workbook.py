@@ -6,12 +6,16 @@ import zlib
 from pathlib import Path
 
 import fastexcel
+import numpy as np
+import numpy.typing as npt
 import polars as pl
 
 from hcm_monitor.errors import HcmError, SettingError
+from hcm_monitor.logs.cells.durations import as_duration_text
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
 from hcm_monitor.logs.files.raw import RawTable, check_width, frame_table, incomplete
+from hcm_monitor.logs.files.sheet_xml import MergedRows, column_number, merged_rows, with_plain_errors
 from hcm_monitor.logs.names import some
 from hcm_monitor.profile import FileSettings, fold
 
@@ -19,24 +23,42 @@ from hcm_monitor.profile import FileSettings, fold
 MAX_UNPACKED = 500_000_000  # bytes
 MAX_CELLS = 50_000_000
 _SHEET_START_BYTES = 4096  # a sheet's XML states its extent within these
+_NEAR_DAY_ZERO = r"^(1899|1900|1904)-\d\d-\d\d "
 
 
 def workbook_table(path: Path, settings: FileSettings, roles: ColumnRoles | None) -> RawTable:
     _check_size(path)
     try:
-        book = fastexcel.read_excel(path.read_bytes())
-        sheets = {name: _load_text(book, name) for name in _sheet_names(book, settings.sheet)}
-        name, header_position = _choose_sheet(sheets, roles)
-        numbers = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_polars()
+        return _read_despite_errors(path.read_bytes(), settings, roles)
     except fastexcel.FastExcelError as error:
         cause = f"This cannot be read as a workbook ({str(error).splitlines()[0]})."
-        remedy = "Unpack it if it is a zip file, or save it as xlsx without a password."
+        remedy = "Save it as xlsx without a password."
         raise HcmError(cause, remedy) from None
+
+
+def _read_despite_errors(content: bytes, settings: FileSettings, roles: ColumnRoles | None) -> RawTable:
+    try:
+        return _read(content, settings, roles)
+    except fastexcel.CalamineError as error:
+        if "cell error value" not in str(error):
+            raise
+    return _read(with_plain_errors(content), settings, roles)
+
+
+def _read(content: bytes, settings: FileSettings, roles: ColumnRoles | None) -> RawTable:
+    book = fastexcel.read_excel(content)
+    sheets = {name: _load_text(book, name) for name in _sheet_names(book, settings.sheet)}
+    name, header_position = _choose_sheet(sheets, roles)
     text = sheets[name]
-    columns = list(map(_unrounded, text, numbers))
+    numbers = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float")
+    columns = list(map(_unrounded, text, numbers.to_polars()))
+    first_column = numbers.selected_columns[0].absolute_index  # empty ones before it are not loaded
+    columns = _with_durations(columns, book, name, first_column)
+    columns = _filled_down(columns, merged_rows(content, name), first_column, header_position)
+    header = _first_rows(pl.DataFrame(columns))[header_position]
     body = pl.DataFrame(columns).slice(header_position + 1)
     return RawTable(
-        header=header_names(_first_rows(text)[header_position]),
+        header=header_names(header),
         batches=frame_table(body).batches,
         format="workbook",
         sheet=name if len(sheets) > 1 else None,
@@ -67,17 +89,9 @@ def _check_extent(xml: str) -> None:
     if corner is None:
         return
     letters, row = corner.groups()
-    if _column_number(letters) * int(row) > MAX_CELLS:
+    if column_number(letters) * int(row) > MAX_CELLS:
         cause = f"A sheet reaches cell {letters}{row}; the limit is {MAX_CELLS:,} cells."
         raise HcmError(cause, "Delete the unused rows and columns, or save it as CSV.")
-
-
-def _column_number(letters: str) -> int:
-    """A is 1, Z is 26 and AA is 27."""
-    number = 0
-    for letter in letters:
-        number = 26 * number + ord(letter) - ord("A") + 1
-    return number
 
 
 def _sheet_names(book: fastexcel.ExcelReader, stated: str | None) -> list[str]:
@@ -122,3 +136,47 @@ def _unrounded(text: pl.Series, numbers: pl.Series) -> pl.Series:
     """As text, a number comes rounded to nine decimals. A text cell equals its number, and so stays."""
     was_rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
     return numbers.cast(pl.String).zip_with(was_rounded, text).alias(text.name)
+
+
+def _with_durations(
+    columns: list[pl.Series], book: fastexcel.ExcelReader, name: str, first_column: int
+) -> list[pl.Series]:
+    """As text, [h]:mm:ss looks like a time of day near Excel's day zero. Its type tells them apart."""
+    suspects = [column.str.contains(_NEAR_DAY_ZERO).fill_null(False) for column in columns]
+    first_rows = {at: suspect.arg_true()[0] for at, suspect in enumerate(suspects) if suspect.any()}
+    if not first_rows:
+        return columns
+    durations = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="duration").to_polars()
+    mended = list(columns)
+    for row in set(first_rows.values()):
+        positions = [at for at, first in first_rows.items() if first == row]
+        typed = book.load_sheet(
+            name,
+            header_row=None,
+            skip_rows=row,
+            n_rows=1,
+            use_columns=[first_column + at for at in positions],
+        )
+        for at, cell in zip(positions, typed.to_polars(), strict=True):
+            if cell.dtype == pl.Duration:
+                written = as_duration_text(durations.to_series(at))
+                mended[at] = written.zip_with(suspects[at], columns[at]).alias(columns[at].name)
+    return mended
+
+
+def _filled_down(
+    columns: list[pl.Series], merges: list[MergedRows], first_column: int, header_position: int
+) -> list[pl.Series]:
+    """A merged cell's value holds for all its rows. One that starts above the data stays out of them."""
+    height = len(columns[0])
+    source_rows: dict[int, npt.NDArray[np.int64]] = {}  # by column
+    for merge in merges:
+        position = merge.column - first_column
+        first = merge.rows.start
+        end = merge.rows.stop if first > header_position else min(merge.rows.stop, header_position + 1)
+        if position not in source_rows:
+            source_rows[position] = np.arange(height)
+        source_rows[position][first:end] = first
+    return [
+        column.gather(source_rows[at]) if at in source_rows else column for at, column in enumerate(columns)
+    ]

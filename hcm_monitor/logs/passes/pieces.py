@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.files.compressed import likely_size
 from hcm_monitor.logs.files.formats import format_of
 from hcm_monitor.logs.files.listing import Listing, without_files
 from hcm_monitor.logs.files.parquet import RowGroups, parquet_size
@@ -90,6 +91,8 @@ def _sized(whole: Piece) -> list[Piece]:
         if file_format == "parquet":
             group_rows, columns = parquet_size(data)
             return list(_by_row_groups(whole, group_rows, width=max(columns, MIN_WIDTH)))
+        if file_format == "compressed":
+            return [replace(whole, cells=likely_size(data) // _BYTES_PER_TEXT_CELL)]
         bytes_per_cell = _BYTES_PER_TEXT_CELL if file_format == "text" else _BYTES_PER_PACKED_CELL
         return [replace(whole, cells=data.stat().st_size // bytes_per_cell)]
     except (HcmError, OSError):

@@ -22,6 +22,7 @@ from hcm_monitor.logs.cells.times import TIME, at_end_of_day, looks_like_times, 
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.column_roles import ColumnRoles, measurement_columns
 from hcm_monitor.logs.files.clutter import Cells, find_data_rows
+from hcm_monitor.logs.files.compressed import unpacked_name
 from hcm_monitor.logs.files.listing import partition_values
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable
 from hcm_monitor.logs.findings import Findings, UnreadColumns
@@ -174,7 +175,7 @@ class RowReader:
         cells = self._stored_cells(batch, positions)
         if ROW_NUMBER in self._roles.labels:
             path = self._provenance.path
-            stem = path.stem if path else self._provenance.name
+            stem = _stem(path) if path else self._provenance.name
             cells[ROW_NUMBER] = f"{stem}:" + (batch["number"] + 1).cast(pl.String)
         for name, value in self._path_columns.items():
             cells[name] = pl.repeat(value, batch.height, dtype=pl.String, eager=True)
@@ -312,6 +313,10 @@ class RowReader:
         return long.site_columns(labelled, {name: numbers[name] for name in layout.varying}, self._read)
 
 
+def _stem(path: Path) -> str:
+    return unpacked_name(path).stem
+
+
 def _path_columns(path: Path | None, table: RawTable, roles: ColumnRoles) -> dict[str, str | None]:
     """A `key=value` folder or the file's name is a column if the profile names it and the file lacks it."""
     if path is None:
@@ -324,5 +329,5 @@ def _path_columns(path: Path | None, table: RawTable, roles: ColumnRoles) -> dic
         others.append(profile.long.parameters.name)
     named = roles.labels | roles.numbers.exact | {fold(name) for name in others if name}
     lacking = named - {fold(name) for name in table.header}
-    offered = partition_values(path) | {FILE_NAME: path.stem}
+    offered = partition_values(path) | {FILE_NAME: _stem(path)}
     return {name: value for name, value in offered.items() if fold(name) in lacking}

@@ -1,0 +1,59 @@
+"""Folders in which a log says which Parquet files count: Delta Lake, Iceberg and Hudi."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from hcm_monitor.errors import HcmError
+
+_EXPORT = "Export its rows as plain Parquet files to another folder."
+
+
+def without_dead_files(paths: Sequence[Path]) -> list[Path]:
+    """After a DELETE or an UPDATE, a Delta table keeps its old files beside the live ones."""
+    folders = {path.parent for path in paths if path.suffix == ".parquet"}
+    real_folders = {folder: folder.resolve() for folder in folders}
+    above = {place for folder in real_folders.values() for place in (folder, *folder.parents)}
+    tables = {place for place in sorted(above) if _is_delta_table(place)}
+    if not tables:
+        return list(paths)
+    live = {file for table in sorted(tables) for file in _live_files(table)}
+    governed = {folder for folder, real in real_folders.items() if tables & {real, *real.parents}}
+    return [path for path in paths if path.parent not in governed or path.resolve() in live]
+
+
+def _is_delta_table(folder: Path) -> bool:
+    """A table of another kind is refused."""
+    if (folder / "_delta_log").is_dir():
+        return True
+    if (folder / ".hoodie").is_dir():
+        raise HcmError("This is an Apache Hudi table, whose files hold old rows too.", _EXPORT, folder)
+    if any((folder / "metadata").glob("*.metadata.json")):
+        raise HcmError("This is an Apache Iceberg table, whose files hold deleted rows too.", _EXPORT, folder)
+    return False
+
+
+def _live_files(folder: Path) -> set[Path]:
+    try:
+        from deltalake import DeltaTable
+        from deltalake.exceptions import DeltaError
+    except ImportError:
+        cause = "This is a Delta table, which needs the extra `delta`."
+        raise HcmError(cause, "Install it with `pip install deltalake`.", folder) from None
+    try:
+        table = DeltaTable(folder)
+        if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+            raise HcmError("This Delta table uses column mapping, which is not read.", _EXPORT, folder)
+        may_hide_rows = "deletionVectors" in (table.protocol().reader_features or [])
+        if may_hide_rows and any(batch.num_rows for batch in table.deletion_vectors()):
+            cause = "This Delta table has deletion vectors, so its files hold deleted rows."
+            raise HcmError(cause, "Run `REORG TABLE ... APPLY (PURGE)` on it, or export its rows.", folder)
+        files = {Path(os.path.realpath(name)) for name in table.file_uris()}
+    except (DeltaError, OSError, ValueError) as error:
+        cause = f"This Delta table cannot be read ({str(error).splitlines()[0]})."
+        raise HcmError(cause, _EXPORT, folder) from None
+    for file in sorted(files):
+        if not file.is_relative_to(folder) or not file.exists():
+            cause = f"This Delta table lists {file}, which is not in its folder."
+            raise HcmError(cause, "Copy the whole table again, or export its rows.", folder)
+    return files
