@@ -7,6 +7,7 @@ from typing import Self
 
 NEWEST_ROWS = 200  # the clock is their median, so that one lot with a wrong date cannot move it
 PLAUSIBLE = timedelta(days=730)  # a time further from the newest known is taken for a mistake
+EARLIEST_LIKELY = datetime(2000, 1, 1)  # a count of seconds that lands before it may start elsewhere
 JUMP = timedelta(days=7)  # a longer step may be a stoppage, or a tool's clock that is wrong
 
 

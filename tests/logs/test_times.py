@@ -74,6 +74,12 @@ def times_of(cells, **files):
         "Fri Mar 13 14:30:00 2026",
         "14:30, 13 März 2026",
         "Пт, 13.03.2026 14:30",
+        "13-MAR-26 02.30.00.000000 PM",
+        "13MAR2026:14:30:00",
+        "2026. 03. 13. du. 2:30",
+        "13.03.2026 14:30 Uhr",
+        "١٣/٠٣/٢٠٢٦ ٠٢:٣٠ م",
+        "2026031314300000",
         "13 de marzo de 2026 14:30",
     ],
 )
@@ -82,8 +88,8 @@ def test_half_past_two_in_any_language_and_order(written):
 
 
 def test_the_first_hour_of_each_half_of_the_day():
-    cells = ["2026/3/13 上午 12:05", "2026/3/13 下午 12:05", "2026/3/13 午後0:05"]
-    assert [time.hour for time in times_of(cells)] == [0, 12, 12]
+    cells = ["2026/3/13 上午 12:05", "2026/3/13 下午 12:05", "2026/3/13 午後0:05", "2026/3/13 中午11:05"]
+    assert [time.hour for time in times_of(cells)] == [0, 12, 12, 11]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +98,8 @@ def test_the_first_hour_of_each_half_of_the_day():
         "2026/3/13 ከሰዓት 2:30",
         "2026-03-13 2:30 KST",
         "13/03/2569 14:30",
+        "2026/3/13 晚上 12:30",
+        "2026-03-13 14:30+99:00",
         "昭和8年3月13日",
         "1899-12-31 14:30:00",
     ],
@@ -136,6 +144,19 @@ def test_another_epoch_is_refused_with_the_setting_that_reads_it(start, per_seco
         times_of(cells)
     (setting,) = re.findall("time_format: (.*)}", refusal.value.remedy)
     assert times_of(cells, time_format=setting) == [AFTERNOON]
+
+
+@pytest.mark.parametrize("pattern", ["%Y%m%d%H%M", "%y%m%d%H%M%S"])
+def test_twelve_digits_are_not_taken_for_milliseconds(pattern):
+    cells = [int(AFTERNOON.strftime(pattern))]
+    with pytest.raises(HcmError, match=f"time_format: '{pattern}'"):
+        times_of(cells)
+    assert times_of(cells, time_format=pattern) == [AFTERNOON]
+
+
+def test_a_count_that_lands_in_the_last_century_is_said():
+    seconds = (AFTERNOON - datetime(2000, 1, 1)).total_seconds()
+    assert "Times end on 1996-03-13" in read(line(1, 1).with_columns(at=seconds))[1].notes[0]
 
 
 @pytest.mark.parametrize(("mark", "digits"), [(",", "25"), (".", "250"), (":", "250"), ("", "250000")])

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from hcm_monitor.errors import SettingError
-from hcm_monitor.logs.clock import PLAUSIBLE
+from hcm_monitor.logs.clock import EARLIEST_LIKELY, PLAUSIBLE
 
 _MICROS_PER = {
     "days": 86400e6,
@@ -31,8 +31,8 @@ _OTHER_EPOCHS = {  # to suggest, never to assume
     "Windows": "ticks since 1601-01-01 UTC",
     "a modified Julian date": "days since 1858-11-17 UTC",
 }
+_TWELVE_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S")
 _EARLIEST_GUESS = datetime(1973, 1, 1)  # from here on, each unit has a range of its own
-_EARLIEST_LIKELY = datetime(2000, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -80,13 +80,20 @@ def guess_epoch(typical: float, name: str) -> Epoch:
     latest = datetime.now() + PLAUSIBLE
     for time_format in _SHORT_FOR:
         epoch = _epoch(time_format)
-        earliest = _EARLIEST_LIKELY if epoch.unit == "nanoseconds" else _EARLIEST_GUESS  # not to take ticks
+        may_be_other = epoch.unit in ("milliseconds", "nanoseconds")  # twelve digits of a date, or ticks
+        earliest = EARLIEST_LIKELY if may_be_other else _EARLIEST_GUESS
         if earliest < epoch.time(typical) < latest:
             return epoch
 
     cause = f"Column {name!r} has numbers like {typical:.0f}, which are no plausible times since 1970."
+    for pattern, time in _as_digits(typical).items():
+        if EARLIEST_LIKELY < time < latest:
+            raise SettingError(
+                f"{cause} As the digits of a date, that would be {time:%Y-%m-%d %H:%M}.",
+                f"If so, put `files: {{time_format: '{pattern}'}}` in the profile.",
+            )
     times = {source: _epoch(time_format).time(typical) for source, time_format in _OTHER_EPOCHS.items()}
-    likely = [source for source, time in times.items() if _EARLIEST_LIKELY < time < latest]
+    likely = [source for source, time in times.items() if EARLIEST_LIKELY < time < latest]
     if not likely:
         remedy = "Put their unit and start in the profile: `files: {time_format: seconds since 2000-01-01}`."
         raise SettingError(cause, remedy)
@@ -95,3 +102,15 @@ def guess_epoch(typical: float, name: str) -> Epoch:
         f"{cause} From {source}, that would be {times[source]:%Y-%m-%d}.",
         f"If so, put `files: {{time_format: {_OTHER_EPOCHS[source]}}}` in the profile.",
     )
+
+
+def _as_digits(number: float) -> dict[str, datetime]:
+    """By the patterns that fit."""
+    digits = f"{number:.0f}"
+    times = {}
+    for pattern in _TWELVE_DIGITS:
+        with suppress(ValueError):
+            time = datetime.strptime(digits, pattern)
+            if time.strftime(pattern) == digits:
+                times[pattern] = time
+    return times

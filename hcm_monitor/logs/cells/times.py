@@ -1,5 +1,6 @@
 """Cells to times. A time with a zone is moved to the profile's zone; one without stays as written."""
 
+import re
 from datetime import MAXYEAR, MINYEAR, timedelta
 
 import polars as pl
@@ -18,6 +19,9 @@ TIME = pl.Datetime("us")
 # Outside these years a time is a placeholder, a time of day alone, or of another calendar.
 FIRST_YEAR = 1970
 LAST_YEAR = 2099
+_ISO = "%Y-%m-%d %H:%M:%S%.f"
+_PLAIN_ISO = r"^\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:[0-5]\d(\.\d{1,6})?$"
+_WITH_HUNDREDTHS = r"20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}\d\d"
 
 
 class TimeReader:
@@ -59,6 +63,12 @@ class TimeReader:
             times = _by_pattern(text, pattern)
             if times.count():  # otherwise this file is written in another way
                 return self._from_datetimes(times)
+        if text.str.contains(_PLAIN_ISO).all():  # the usual case, which needs no taking apart
+            times = text.str.replace("T", " ", literal=True).str.to_datetime(
+                _ISO, time_unit="us", strict=False
+            )
+            if times.count():
+                return self._from_datetimes(times)
         numbers = text.str.replace(",", ".").cast(pl.Float64, strict=False)
         if numbers.count() >= text.count() / 2:
             return self._from_numbers(numbers, name)
@@ -66,14 +76,14 @@ class TimeReader:
 
     def _from_numbers(self, numbers: pl.Series, name: str) -> pl.Series:
         numbers = numbers.fill_nan(None)
-        median = numbers.median()
+        median = numbers.quantile(0.5, "lower")
         if not isinstance(median, float):  # every cell is empty
             return numbers.cast(pl.Int64).cast(TIME)
         epoch = stated_epoch(self.settings.time_format or "")
         if epoch is None and _is_date_in_digits(median):
             digits = numbers.cast(pl.Int64, strict=False).cast(pl.String)
-            digits = digits.str.pad_end(len("YYYYmmddHHMMSS"), "0")
-            return self._from_datetimes(digits.str.to_datetime("%Y%m%d%H%M%S", strict=False))
+            digits = digits.str.pad_end(len("YYYYmmddHHMMSSfff"), "0")
+            return self._from_datetimes(digits.str.to_datetime("%Y%m%d%H%M%S%3f", strict=False))
         if epoch is None:
             epoch = guess_epoch(median, name)
             numbers = numbers.set(numbers <= 0, None)  # a time that was never set
@@ -149,5 +159,7 @@ def _by_pattern(text: pl.Series, pattern: str) -> pl.Series:
 
 
 def _is_date_in_digits(number: float) -> bool:
-    """Like 20260314 or 20260314083000, in the years 1900 to 2199."""
-    return 1900_00_00 < number < 2200_00_00 or 1900_00_00_000000 < number < 2200_00_00_000000
+    """Like 20260314, 20260314083000 or, with hundredths as SECS/GEM writes it, 2026031408300000."""
+    if 1900_00_00 < number < 2200_00_00 or 1900_00_00_000000 < number < 2200_00_00_000000:
+        return True
+    return re.fullmatch(_WITH_HUNDREDTHS, f"{number:.0f}") is not None
