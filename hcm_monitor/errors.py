@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from hcm_monitor.paths import as_utf8
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -19,7 +21,7 @@ class HcmError(Exception):
 
     def __str__(self) -> str:
         place = "" if self.where is None else f"{self.where}: "
-        return f"{place}{self.cause} {self.remedy}".rstrip()
+        return as_utf8(f"{place}{self.cause} {self.remedy}".rstrip())
 
 
 class UsageError(HcmError):
@@ -34,6 +36,12 @@ class NoWafersError(HcmError):
     """The logs hold no wafers, or none that the history has not seen."""
 
 
+def not_utf8(path: object) -> HcmError:
+    """Logs may have any name, but polars and pyarrow open our own tables only by a name in UTF-8."""
+    cause = "This path is not UTF-8, so a model, a history or results cannot be kept there."
+    return HcmError(cause, "Name another folder, or rename this one.", path)
+
+
 def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
     """A full disk or a denied folder is the user's to mend, whichever library meets it."""
 
@@ -41,6 +49,10 @@ def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
     def explained(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return verb(*args, **kwargs)
+        except UnicodeEncodeError as error:
+            if "surrogates" not in error.reason or "\n" in error.object:
+                raise
+            raise not_utf8(error.object) from error
         except Exception as error:
             # polars wraps a failed write in an error of its own
             if not isinstance(error, OSError) and "(os error " not in str(error):

@@ -21,6 +21,7 @@ from hcm_monitor.model.facts import WildValue, left_out_in_words
 from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.model.saved import SavedModel, load_model
 from hcm_monitor.nightly.incidents.on_record import unfit_to_learn_from
+from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.replay.retraining.promoting import unchanged
@@ -53,6 +54,7 @@ class CalibrateResult:
     calibration: Calibration
 
 
+@expands_home
 @explains_system_errors
 def train(
     logs: Sources,
@@ -155,6 +157,7 @@ def train_on(
     )
 
 
+@expands_home
 @explains_system_errors
 def calibrate(
     logs: Sources | None = None,

@@ -21,6 +21,7 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_sys
 from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.files.clutter import BLANK_ROW
 from hcm_monitor.method import thresholds
+from hcm_monitor.paths import as_utf8, expands_home
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
 from hcm_monitor.storage.atomic import write_text
@@ -70,6 +71,7 @@ class ValidateResult:
     enough_lots: bool
 
 
+@expands_home
 @explains_system_errors
 def init(
     logs: Sources,
@@ -128,14 +130,14 @@ def _wafers_to_screen(read: Logs) -> Wafers:
 
 def _profile_name(logs: Sources, path: Path | None) -> str:
     if path and path.stem != "profile":
-        return path.stem
+        return as_utf8(path.stem)
     files = list_files(logs)
     if not files:
         return "line"
     if len(files) == 1:
-        return files[0].stem
+        return as_utf8(files[0].stem)
     common_folder = os.path.commonpath([file.absolute().parent for file in files])
-    return Path(common_folder).name or "line"
+    return as_utf8(Path(common_folder).name) or "line"
 
 
 def _write(path: Path, text: str) -> None:

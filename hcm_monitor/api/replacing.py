@@ -17,6 +17,7 @@ from hcm_monitor.history.runs import History, read_history
 from hcm_monitor.logs import Progress, Sources, Wafers, read_logs
 from hcm_monitor.model.learned import LEARNED
 from hcm_monitor.model.saved import load_model
+from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.replay.comparing.comparison import Comparison
 from hcm_monitor.replay.comparing.contest import Contestant, hold_contest
@@ -119,6 +120,7 @@ def _history_in(folder: PathLike | None) -> History | None:
     return None if folder is None else read_history(Path(folder))
 
 
+@expands_home
 @explains_system_errors
 def compare(
     logs: Sources | None = None,
@@ -149,6 +151,7 @@ def compare(
     return CompareResult(comparison.verdict, Path(out), Path(out, "report.html"), comparison)
 
 
+@expands_home
 @explains_system_errors
 def retrain(
     logs: Sources | None = None,
@@ -244,6 +247,7 @@ def _limits_of(outcome: Outcome, profile: Profile) -> list[str]:
     return notes
 
 
+@expands_home
 @explains_system_errors
 def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> RollbackResult:
     """Restore the model that the last promotion replaced, under the specs that are in force."""

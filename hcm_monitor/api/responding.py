@@ -20,17 +20,20 @@ from hcm_monitor.nightly.incidents.on_record import (
     time_zone_of,
     values_on_record,
 )
+from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
 
 _LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
 
 
+@expands_home
 @explains_system_errors
 def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
     """Those that go on, or with `all` the ended ones too, oldest first."""
     return incidents_in(read_history(Path(history)), with_ended=all)
 
 
+@expands_home
 @explains_system_errors
 def ack(
     id: str,
@@ -71,6 +74,7 @@ def ack(
     return answered(case, Said([answer]), now).incident
 
 
+@expands_home
 @explains_system_errors
 def maintenance(
     *, history: PathLike, where: str, at: str | datetime | None = None, note: str = "", by: str | None = None

@@ -18,6 +18,7 @@ from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Outcome, RunSummary
 from hcm_monitor.notifying import news
 from hcm_monitor.notifying.sending import Delivery, tell
+from hcm_monitor.paths import expands_home
 from hcm_monitor.reporting import write_report
 from hcm_monitor.storage.documents import from_json
 from hcm_monitor.storage.migrations import JsonObject
@@ -46,6 +47,7 @@ class ScoreResult:
         return scan_parquet(RunFolder(self.out).lots).collect() if self.out else pl.DataFrame()
 
 
+@expands_home
 def score(
     logs: Sources,
     *,
@@ -142,6 +144,7 @@ def _result_of(published: Published) -> ScoreResult:
     )
 
 
+@expands_home
 @explains_system_errors
 def report(run: PathLike, *, out: PathLike | None = None) -> Path:
     """Write the HTML report again, from a run folder alone."""

@@ -14,6 +14,7 @@ from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.logs import Logs, Part, Progress, Sources, read_logs
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.night import Night
+from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.replay.backtest import Backtest, save_backtest
@@ -47,6 +48,7 @@ class BacktestResult:
         return from_json(Backtest, self.summary)
 
 
+@expands_home
 @explains_system_errors
 def demo(
     out: PathLike = "hcm-demo",
@@ -88,6 +90,7 @@ def demo(
     return DemoResult(train=trained, calibrate=calibrated, score=scored, report=page)
 
 
+@expands_home
 @explains_system_errors
 def backtest(
     logs: Sources,

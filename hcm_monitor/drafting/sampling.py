@@ -12,7 +12,7 @@ from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.classifying import Sample, classify_columns
 from hcm_monitor.logs.files.clutter import find_data_rows
 from hcm_monitor.logs.files.formats import naming_file_in_errors, open_table
-from hcm_monitor.logs.files.listing import Sources, list_sources, partition_values, without_files
+from hcm_monitor.logs.files.listing import Sources, file_stem, list_sources, partition_values, without_files
 from hcm_monitor.logs.files.raw import RawTable, frame_table
 from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings, fold
@@ -188,7 +188,7 @@ def path_cells(source: Source, height: int) -> dict[str, pl.Series]:
     """The columns that `key=value` folders and the file's name stand for."""
     values: dict[str, str | None] = {FILE_NAME: None}
     if isinstance(source, Path):
-        values = partition_values(source) | {FILE_NAME: source.stem}
+        values = partition_values(source) | {FILE_NAME: file_stem(source)}
     return {name: pl.repeat(value, height, dtype=pl.String, eager=True) for name, value in values.items()}
 
 

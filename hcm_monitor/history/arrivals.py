@@ -14,6 +14,7 @@ from hcm_monitor.history.runs import FILES, History
 from hcm_monitor.logs import Logs, Progress, Sources, open_logs
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.logs.files.listing import Listing, make_listing, without_files
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
 
 _PASSED_OVER = "passed over"  # the settings of a file that is of no kind that we read
@@ -88,7 +89,7 @@ def open_arrivals(
 
 
 def _full(path: Path | str) -> str:
-    return str(path.absolute() if isinstance(path, Path) else Path(path).absolute())
+    return as_utf8(Path(path).absolute())
 
 
 def _settings_hash(profile: Profile) -> str:
@@ -130,7 +131,7 @@ def _sharing_lots(recorded: pl.DataFrame, logs: Logs) -> set[str]:
 
 
 def _has_known_folder(logs: Listing, recorded: pl.DataFrame) -> bool:
-    folders = {str(path.absolute().parent) for path in logs.files}
+    folders = {_full(path.parent) for path in logs.files}
     return any(str(Path(path).parent) in folders for path in recorded["path"])
 
 

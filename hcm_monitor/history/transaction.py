@@ -25,7 +25,7 @@ from hcm_monitor.history.fact_files import facts_path, stored_rows, stored_table
 from hcm_monitor.history.runs import INDEXES, History, TableName, receipt_path, run_path
 from hcm_monitor.history.state import LineState
 from hcm_monitor.logs.passes.buckets import RowSchema
-from hcm_monitor.storage.atomic import flush_folder, fresh_folder, publish
+from hcm_monitor.storage.atomic import flush_folder, fresh_folder, publish, rename
 from hcm_monitor.storage.documents import read_json, to_json, write_json
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
 from hcm_monitor.storage.tables import scan_parquet, write_frames
@@ -90,7 +90,7 @@ class Transaction:
         flush_folder(self.draft)
         if staged:
             flush_folder(staged)
-        self.draft.rename(run_path(self.history.folder, self.history.next_run))
+        rename(self.draft, run_path(self.history.folder, self.history.next_run))
         self.is_committed = True
         with suppress(OSError):  # the run itself is safe without it
             receipt_path(self.history.folder, self.history.next_run).touch()

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import polars as pl
 
-from hcm_monitor.logs.clock import PLAUSIBLE
+from hcm_monitor.logs.clock import EARLIEST_LIKELY, PLAUSIBLE
 from hcm_monitor.logs.column_roles import gauge_columns, origin_columns
 from hcm_monitor.logs.files.formats import SEARCHED_FOR
 from hcm_monitor.logs.files.listing import Listing
@@ -14,6 +14,7 @@ from hcm_monitor.logs.findings import Findings
 from hcm_monitor.logs.names import natural_order, some
 from hcm_monitor.logs.passes.wafer_counts import WaferCounts
 from hcm_monitor.logs.shapes.set_aside import UNMATCHED, WAITING
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile, fold
 
 MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
@@ -57,7 +58,7 @@ def build_account(
         notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
     notes += _unreadable_notes(findings)
     notes += _time_zone_notes(profile, findings)
-    notes += _future_notes(findings)
+    notes += _implausible_time_notes(profile, findings)
 
     return Account(
         files=[file for file in files if file not in findings.incomplete],
@@ -114,7 +115,7 @@ def file_notes(listing: Listing, findings: Findings) -> dict[str, str]:
 
 def some_paths(paths: Sequence[object]) -> str:
     """The first few, never shortened, since it is the end of a path that tells."""
-    shown = ", ".join(map(str, paths[:_MOST_EXAMPLES]))
+    shown = ", ".join(as_utf8(str(path)) for path in paths[:_MOST_EXAMPLES])
     rest = len(paths) - _MOST_EXAMPLES
     return f"{shown} and {rest:,} more" if rest > 0 else shown
 
@@ -153,10 +154,15 @@ def _unreadable_notes(findings: Findings) -> Iterator[str]:
         yield f"There are unreadable cells in {some(others)} too."
 
 
-def _future_notes(findings: Findings) -> Iterator[str]:
+def _implausible_time_notes(profile: Profile, findings: Findings) -> Iterator[str]:
     newest = max([*findings.newest_times, *findings.newest_results.values()], default=None)
     if newest and newest > datetime.now() + PLAUSIBLE:
         yield f"Times reach {newest:%Y-%m-%d}, years from now. Check the tool's clock and files.date_order."
+    if newest and newest < EARLIEST_LIKELY and profile.files.time_format is None:
+        yield (
+            f"Times end on {newest:%Y-%m-%d}. If they are counted from another day, "
+            "state it, as in `files: {time_format: seconds since 2000-01-01}`."
+        )
 
 
 def _time_zone_notes(profile: Profile, findings: Findings) -> Iterator[str]:

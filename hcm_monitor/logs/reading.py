@@ -36,6 +36,7 @@ from hcm_monitor.logs.shapes.resolve import resolve_patterns
 from hcm_monitor.logs.shapes.set_aside import REWORK
 from hcm_monitor.logs.shapes.traces import summary_names
 from hcm_monitor.logs.wafers import Wafers
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.storage.scratch import ParkedFrame
 
@@ -130,7 +131,7 @@ def open_logs(
         parts, counts, facts = _reduce_buckets(reducer, buckets, runner, progress)
 
         listing = log_listing.together_with(metrology_listing)
-        files = [str(source.data) for source in chosen if isinstance(source.data, Path)]
+        files = [as_utf8(source.data) for source in chosen if isinstance(source.data, Path)]
         logs = Logs(
             profile=resolved,
             parts=parts,
@@ -163,7 +164,9 @@ def _recaller(past: Past, pieces: Sequence[Piece], findings: Findings, profile: 
     return Recaller(
         past=past,
         identity=profile.columns.identity,
-        sources=[str(source.path) if source.path else f"run {past.run}, {source.name}" for source in sources],
+        sources=[
+            as_utf8(source.path) if source.path else f"run {past.run}, {source.name}" for source in sources
+        ],
         arrived=past.clock.after(findings.newest_times).now,
     )
 

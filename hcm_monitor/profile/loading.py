@@ -12,6 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.paths import in_home
 from hcm_monitor.profile.forms import BRANCH_TAGS, Limits, Section
 from hcm_monitor.profile.schema import Profile
 
@@ -68,7 +69,7 @@ def parse_profile(text: str, where: object = "profile") -> Profile:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.expanduser().open("rb") as file:
+        with in_home(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         remedy = "Check the path, or draft one with `hcm-monitor init`."

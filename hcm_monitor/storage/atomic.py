@@ -3,8 +3,9 @@
 import ctypes
 import os
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,7 +21,9 @@ def write_text(path: Path, text: str) -> None:
     try:
         draft.write_text(text, encoding="utf-8")
         _flush(draft)
-        draft.replace(path)
+        if path.exists():
+            _take_access(draft, path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -34,6 +37,36 @@ def flush_folder(folder: Path) -> None:
     for path in folder.iterdir():
         if path.is_file():
             _flush(path)
+    _flush_names(folder)
+
+
+def _flush_names(folder: Path) -> None:
+    """A new name is safe from a power cut only once its folder is flushed, which some systems cannot do."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def rename(old: Path, new: Path) -> None:
+    """One that lasts through a power cut."""
+    old.replace(new)
+    _flush_names(new.parent)
+
+
+def _take_access(new: Path, old: Path) -> None:
+    """Give `new` the group, mode and ACLs of what it replaces, as far as the system allows."""
+    status = old.stat()
+    inside = list(new.rglob("*")) if new.is_dir() and status.st_mode & stat.S_ISGID else []
+    if hasattr(os, "chown"):
+        for path in (new, *inside):
+            with suppress(OSError):
+                os.chown(path, -1, status.st_gid)
+    with suppress(OSError):
+        shutil.copystat(old, new)
+        os.utime(new)
 
 
 @contextmanager
@@ -67,16 +100,20 @@ def publish(draft: Path, folder: Path) -> None:
     flush_folder(draft)
     folder = folder.resolve()
     if not folder.exists():
-        draft.rename(folder)
-    elif folder.is_mount():
+        rename(draft, folder)
+        return
+    if folder.is_mount():
         _refill(folder, draft)
-    elif _swap(draft, folder):
+        return
+    _take_access(draft, folder)
+    if _swap(draft, folder):
+        _flush_names(folder.parent)
         shutil.rmtree(draft)
     else:
         old = hidden_beside(folder, "old")
         shutil.rmtree(old, ignore_errors=True)
         folder.rename(old)
-        draft.rename(folder)
+        rename(draft, folder)
         shutil.rmtree(old)
 
 
@@ -97,8 +134,8 @@ def _refill(folder: Path, draft: Path) -> None:
 def _swap(first: Path, second: Path) -> bool:
     """Linux's renameat2, which the standard library does not wrap. False if it is not to be had."""
     try:
-        rename = ctypes.CDLL(None).renameat2
-        status = rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+        renameat2 = ctypes.CDLL(None).renameat2
+        status = renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
     except (OSError, AttributeError, TypeError):
         return False
     return bool(status == 0)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.storage.atomic import flush_folder, fresh_folder
+from hcm_monitor.storage.atomic import flush_folder, fresh_folder, rename
 
 Read = TypeVar("Read")
 INCOMING = "incoming"
@@ -66,7 +66,7 @@ def committing(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         flush_folder(draft)
-        draft.rename(folder / INCOMING)
+        rename(draft, folder / INCOMING)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

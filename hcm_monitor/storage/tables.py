@@ -7,6 +7,9 @@ import polars as pl
 import polars.selectors as cs
 import pyarrow.parquet as pq
 
+from hcm_monitor.errors import not_utf8
+from hcm_monitor.paths import as_utf8
+
 _ROW_GROUP = 16_384  # a report reads one group at a time
 _FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of these
 
@@ -14,6 +17,9 @@ _FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of the
 def scan_parquet(paths: Path | Sequence[Path]) -> pl.LazyFrame:
     """Takes each path literally, whatever brackets or equals signs a user's folder has."""
     listed = [paths] if isinstance(paths, Path) else list(paths)
+    for path in listed:
+        if as_utf8(path) != str(path):
+            raise not_utf8(path)
     return pl.scan_parquet(listed, glob=False, hive_partitioning=False)
 
 

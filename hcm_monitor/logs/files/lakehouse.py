@@ -9,17 +9,15 @@ from hcm_monitor.errors import HcmError
 _EXPORT = "Export its rows as plain Parquet files to another folder."
 
 
-def without_dead_files(paths: Sequence[Path]) -> list[Path]:
+def dead_files(paths: Sequence[Path]) -> set[Path]:
     """After a DELETE or an UPDATE, a Delta table keeps its old files beside the live ones."""
-    folders = {path.parent for path in paths if path.suffix == ".parquet"}
-    real_folders = {folder: folder.resolve() for folder in folders}
+    parquet = [path for path in paths if path.suffix == ".parquet"]
+    real_folders = {folder: folder.resolve() for folder in {path.parent for path in parquet}}
     above = {place for folder in real_folders.values() for place in (folder, *folder.parents)}
     tables = {place for place in sorted(above) if _is_delta_table(place)}
-    if not tables:
-        return list(paths)
     live = {file for table in sorted(tables) for file in _live_files(table)}
     governed = {folder for folder, real in real_folders.items() if tables & {real, *real.parents}}
-    return [path for path in paths if path.parent not in governed or path.resolve() in live]
+    return {path for path in parquet if path.parent in governed and path.resolve() not in live}
 
 
 def _is_delta_table(folder: Path) -> bool:

@@ -12,8 +12,9 @@ import polars as pl
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.files.compressed import unpacked_name
 from hcm_monitor.logs.files.formats import SUFFIXES
-from hcm_monitor.logs.files.lakehouse import without_dead_files
+from hcm_monitor.logs.files.lakehouse import dead_files
 from hcm_monitor.logs.names import is_pattern, natural_order
+from hcm_monitor.paths import as_utf8, in_home
 
 Source = str | os.PathLike[str] | pl.DataFrame
 Sources = Source | Sequence[Source]
@@ -70,12 +71,14 @@ def make_listing(sources: Sources | Listing | None) -> Listing:
         if isinstance(source, pl.DataFrame):
             found[len(found)] = source
         elif isinstance(source, str | os.PathLike):
-            for path in _expand(Path(source).expanduser(), listing):
+            for path in _expand(in_home(source), listing):
                 found.setdefault(os.path.realpath(path), path)
         else:
             cause = f"Logs cannot be read from a {type(source).__name__}."
             raise HcmError(cause, "Pass paths or polars frames; `polars.from_pandas` converts.")
     listing.found = list(found.values())
+    dead = dead_files(listing.files)  # also of those that a shell's pattern named one by one
+    listing.found = [item for item in listing.found if not isinstance(item, Path) or item not in dead]
     return listing
 
 
@@ -89,10 +92,15 @@ def without_files(
     return [item for item in sources if not isinstance(item, Path) or os.path.realpath(item) not in excluded]
 
 
+def file_stem(path: Path) -> str:
+    """W17 for W17.csv or W17.csv.gz."""
+    return as_utf8(unpacked_name(path).stem)
+
+
 def partition_values(path: Path) -> dict[str, str | None]:
     """The columns that folders named `key=value` stand for."""
     columns = {}
-    for folder in path.absolute().parent.parts:
+    for folder in map(as_utf8, path.absolute().parent.parts):
         if "=" in folder[1:]:
             key, value = folder.split("=", 1)
             columns[unquote(key)] = None if value == _NULL_PARTITION else unquote(value)
@@ -102,17 +110,17 @@ def partition_values(path: Path) -> dict[str, str | None]:
 def _expand(path: Path, listing: Listing) -> list[Path]:
     try:
         if path.is_dir():
-            return without_dead_files(_by_name(_walk(path, set(), listing)))
+            return _by_name(_walk(path, set(), listing))
         if path.exists():
             return [path]
         if not is_pattern(str(path)):
             raise HcmError("There is no such file or folder.", "Check the path.", path)
-        matched = without_dead_files(_by_name(_matching(path, listing)))
+        matched = _by_name(_matching(path, listing))
     except OSError as error:
         cause = f"This cannot be listed ({error.strerror})."
         raise HcmError(cause, "Check its permissions.", error.filename or path) from None
     if not matched:
-        listing.empty_patterns.append(str(path))
+        listing.empty_patterns.append(as_utf8(path))
     return matched
 
 

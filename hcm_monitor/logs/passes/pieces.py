@@ -14,6 +14,7 @@ from hcm_monitor.logs.files.listing import Listing, without_files
 from hcm_monitor.logs.files.parquet import RowGroups, parquet_size
 from hcm_monitor.logs.names import natural_order
 from hcm_monitor.logs.shapes.rows import Provenance
+from hcm_monitor.paths import as_utf8
 
 BUCKET_CELLS = 3_000_000  # a bucket is reduced in memory, with several copies of its rows
 TASK_CELLS = 8_000_000  # more than a bucket, since a task holds only a batch and a buffer at a time
@@ -74,7 +75,7 @@ def split_into_pieces(sources: Sequence[ChosenSource]) -> list[Piece]:
 
 
 def _name(source: ChosenSource, number: int) -> str:
-    return str(source.data) if isinstance(source.data, Path) else f"frame {number + 1}"
+    return as_utf8(source.data) if isinstance(source.data, Path) else f"frame {number + 1}"
 
 
 def _full_name(source: ChosenSource, name: str) -> str:
