@@ -1,61 +1,86 @@
-"""Rows of a text file or sheet that are not data: blanks, units, totals, notes and repeated headers."""
+"""Rows of a text file or sheet that are not data: blanks, units, totals, notes, headers and other tables."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import polars as pl
 
 from hcm_monitor.logs.cells.labels import as_text
 from hcm_monitor.logs.cells.parsed import NO_READING
-
-Cells = Mapping[str, pl.Series]  # by column name
+from hcm_monitor.logs.files.other_tables import TableWatch
+from hcm_monitor.logs.files.totals import differs_from_neighbours, find_totals
+from hcm_monitor.logs.files.usual_rows import NUMBER, Cells, UsualRows
 
 BLANK_ROW = "blank row"
-_TOTAL = (
-    r"(?i)^(((grand|sub) ?)?totals?|sum|summe|gesamt|mean|average|avg|median|min|max|std\.? ?(dev)?"
-    r"|stdev|count|합계|총계|평균|合計|合计|平均):?$|^\S+ total$"
-)
-_RULED_LINE = r"^([-=_:+ ]{3,}|```\w*)$"
+_RULED_LINE = r"^([-=_:+.* ]{3,}|…|```\w*)$"
+_END_MARK = r"(?i)^\W*(end|eof|eod)\W*$"
+_PLAIN_ID = r"^([0-9A-Za-z][0-9A-Za-z_./-]*)?[0-9]([_./-]?[A-Za-z])?$"  # 7, L0490.1 or W12-A
+_LABEL_AND_VALUE = 2  # cells
 _COMMENT_MARK = r"^(#|//)"
-_NUMBER = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
 _NUMBER_OR_BOUND = r"^[-+<>]?[\d.,]+([eE][-+]?\d+)?$"
 
 
 def find_data_rows(
-    cells: Cells, *, ids: Sequence[str], numbers: Sequence[str], may_start_with_units: bool
+    cells: Cells,
+    *,
+    ids: Sequence[str],
+    numbers: Sequence[str],
+    may_start_with_units: bool,
+    watch: TableWatch | None = None,
 ) -> tuple[pl.Series, Counter[str]]:
-    """Which rows to keep, and how many go for each reason. `cells` starts with the file's first column."""
+    """Which rows to keep, and how many go for each reason. `cells` starts with the file's first column.
+
+    The batches of one file share a `watch`.
+    """
+    watch = watch or TableWatch()
     first = next(iter(cells))
     ids = ids or [first]
+    if not watch.is_in_other_table and _are_plainly_wafers(cells, ids):
+        every_row = pl.repeat(True, len(cells[first]), eager=True)
+        watch.usual.learn(cells, every_row)
+        watch.add_own_rows(cells[ids[0]])
+        return every_row, Counter()
+
     text = {name: as_text(cells[name], name) for name in {first, *ids}}
+    id_text = {name: text[name] for name in ids}
     first_cell = text[first]
     height = len(first_cell)
 
     lacks_id = pl.repeat(False, height, eager=True)
     for name in ids:
         lacks_id |= text[name].is_null()
+    watch.usual.learn(cells, ~lacks_id)
     rest_is_empty = _empty_after_first_cell(cells, ids, height)
-
-    is_total = first_cell.str.contains(_TOTAL) & lacks_id
-    for name in ids:
-        says_total = text[name].str.contains(_TOTAL)
-        is_total |= says_total if len(set(ids)) == 1 else says_total & lacks_id
+    is_total = find_totals(cells, id_text, lacks_id, watch.usual)
 
     lacks_data = lacks_id & ~_has_number(cells, numbers, lacks_id)
     is_sentence = first_cell.str.contains(r"\s") & (rest_is_empty | lacks_data)
-    is_comment = first_cell.str.contains(_COMMENT_MARK) & (rest_is_empty | lacks_id)
+    is_comment = first_cell.str.contains(_COMMENT_MARK)
+    if is_comment.any() and not watch.usual.mostly(first, r"^[^#/]"):  # lots may be called #1, #2
+        is_comment &= rest_is_empty | lacks_id
+    is_title = rest_is_empty & lacks_id & ~first_cell.str.contains(r"\d")
+    is_end_mark = rest_is_empty & first_cell.str.contains(_END_MARK)
     is_ruled_line = first_cell.str.contains(_RULED_LINE)
 
     is_units = pl.repeat(False, height, eager=True)
     if may_start_with_units and _starts_with_units(cells, ids, numbers):
         is_units = pl.int_range(height, eager=True) == 0
 
+    is_blank = rest_is_empty & first_cell.is_null()
+    is_note = is_sentence | is_ruled_line | is_comment | is_title | is_end_mark
+    is_label = _is_label_and_value(cells, first_cell, watch.usual)
+    may_be_header = ~(is_blank | is_note).fill_null(False)
+    may_be_data = may_be_header & ~(is_total | is_label).fill_null(False)
+    stray = watch.find(cells, id_text, numbers, may_be_header, may_be_data)
+
     clutter = {  # a row counts under the first reason that fits
-        BLANK_ROW: rest_is_empty & first_cell.is_null(),
-        "repeated header": text[ids[-1]].str.to_lowercase() == ids[-1].strip().lower(),
-        "totals row": is_total,
-        "comment or footer": is_sentence | is_ruled_line | is_comment,
+        BLANK_ROW: is_blank,
+        "repeated header": stray.own_header,
+        "comment or footer": is_note | is_label,
         "units row": is_units,
+        "row of words": stray.words,
+        "totals row": is_total,
+        "row of another table": stray.other_table,
     }
     keep = pl.repeat(True, height, eager=True)
     set_aside = Counter[str]()
@@ -65,6 +90,32 @@ def find_data_rows(
             set_aside[reason] = int(dropped.sum())
             keep &= ~dropped
     return keep, set_aside
+
+
+def _are_plainly_wafers(cells: Cells, ids: Sequence[str]) -> bool:
+    """Most batches are, and are spared the closer look."""
+    first = next(iter(cells))
+    if first not in ids and not _all_match(cells[first], r"^[0-9A-Za-z].*\d|^\d"):
+        return False
+    if any(character.isdigit() for character in ids[-1]):  # its header would pass for an id
+        return False
+    return all(_all_match(cells[name], _PLAIN_ID) for name in ids)
+
+
+def _all_match(column: pl.Series, pattern: str) -> bool:
+    return bool(column.dtype == pl.String and column.str.contains(pattern).all(ignore_nulls=False))
+
+
+def _is_label_and_value(cells: Cells, first_cell: pl.Series, usual: UsualRows) -> pl.Series:
+    """Such as `Exported, 2026-03-14` or `Checked by:`, in a table whose first cells have a digit."""
+    is_word = ~first_cell.str.contains(r"\d").fill_null(True)
+    if not is_word.any() or not usual.mostly(next(iter(cells)), r"\d"):
+        return pl.repeat(False, len(is_word), eager=True)
+    is_label = first_cell.str.ends_with(":")
+    if len(cells) > _LABEL_AND_VALUE + 1:
+        filled = sum(as_text(column, name).is_not_null().cast(pl.Int32) for name, column in cells.items())
+        is_label |= (filled <= _LABEL_AND_VALUE) & differs_from_neighbours(first_cell)
+    return is_word & is_label
 
 
 def _empty_after_first_cell(cells: Cells, ids: Sequence[str], height: int) -> pl.Series:
@@ -83,7 +134,7 @@ def _has_number(cells: Cells, numbers: Sequence[str], in_doubt: pl.Series) -> pl
     found = pl.repeat(False, len(in_doubt), eager=True)
     if in_doubt.any():
         for name in numbers:
-            found |= cells[name].cast(pl.String).str.contains(_NUMBER).fill_null(False)
+            found |= cells[name].cast(pl.String).str.contains(NUMBER).fill_null(False)
     return found
 
 

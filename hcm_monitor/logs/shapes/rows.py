@@ -21,16 +21,18 @@ from hcm_monitor.logs.cells.split_times import join_date_and_clock
 from hcm_monitor.logs.cells.times import TIME, at_end_of_day, looks_like_times, to_seconds
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.column_roles import ColumnRoles, measurement_columns
-from hcm_monitor.logs.files.clutter import Cells, find_data_rows
-from hcm_monitor.logs.files.compressed import unpacked_name
-from hcm_monitor.logs.files.listing import partition_values
+from hcm_monitor.logs.files.clutter import find_data_rows
+from hcm_monitor.logs.files.listing import file_stem, partition_values
+from hcm_monitor.logs.files.other_tables import TableWatch
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable
+from hcm_monitor.logs.files.usual_rows import Cells
 from hcm_monitor.logs.findings import Findings, UnreadColumns
 from hcm_monitor.logs.names import Selection, per_wafer_columns, per_wafer_name, varying_name, without_prefix
 from hcm_monitor.logs.shapes import long
 from hcm_monitor.logs.shapes.cell_reader import CellReader
 from hcm_monitor.logs.shapes.layout import Header, find_layout
 from hcm_monitor.logs.shapes.set_aside import NO_LOT_ID, NO_WAFER_ID, TOO_MANY_CELLS
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import fold
 
 NO_LOT = "(no lot)"
@@ -74,6 +76,7 @@ class RowReader:
             scoring=scoring,
             findings=findings,
         )
+        self._watch = TableWatch(roles.own_name)
         self._path_columns = _path_columns(provenance.path, table, roles)
 
         names = [*table.header, *self._path_columns]
@@ -166,6 +169,7 @@ class RowReader:
             ids=in_file(layout.lot, *layout.wafer),
             numbers=in_file(*layout.numbers, *layout.varying, layout.value),
             may_start_with_units=at_top,
+            watch=self._watch,
         )
         self._findings.set_aside += set_aside
         return batch.filter(keep) if set_aside else batch
@@ -175,7 +179,7 @@ class RowReader:
         cells = self._stored_cells(batch, positions)
         if ROW_NUMBER in self._roles.labels:
             path = self._provenance.path
-            stem = _stem(path) if path else self._provenance.name
+            stem = file_stem(path) if path else self._provenance.name
             cells[ROW_NUMBER] = f"{stem}:" + (batch["number"] + 1).cast(pl.String)
         for name, value in self._path_columns.items():
             cells[name] = pl.repeat(value, batch.height, dtype=pl.String, eager=True)
@@ -252,7 +256,7 @@ class RowReader:
             overflow=batch[OVERFLOW] if OVERFLOW in batch.columns else pl.lit(False),
         )
 
-        short_name = provenance.path.name if provenance.path else provenance.name
+        short_name = as_utf8(provenance.path.name) if provenance.path else provenance.name
         file_and_row = pl.concat_str(pl.lit(f"({short_name} row "), pl.col("number") + 1, pl.lit(")"))
         wafer = pl.coalesce("wafer", file_and_row)
         stated = self._roles.profile.columns
@@ -313,10 +317,6 @@ class RowReader:
         return long.site_columns(labelled, {name: numbers[name] for name in layout.varying}, self._read)
 
 
-def _stem(path: Path) -> str:
-    return unpacked_name(path).stem
-
-
 def _path_columns(path: Path | None, table: RawTable, roles: ColumnRoles) -> dict[str, str | None]:
     """A `key=value` folder or the file's name is a column if the profile names it and the file lacks it."""
     if path is None:
@@ -329,5 +329,5 @@ def _path_columns(path: Path | None, table: RawTable, roles: ColumnRoles) -> dic
         others.append(profile.long.parameters.name)
     named = roles.labels | roles.numbers.exact | {fold(name) for name in others if name}
     lacking = named - {fold(name) for name in table.header}
-    offered = partition_values(path) | {FILE_NAME: _stem(path)}
+    offered = partition_values(path) | {FILE_NAME: file_stem(path)}
     return {name: value for name, value in offered.items() if fold(name) in lacking}

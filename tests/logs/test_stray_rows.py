@@ -1,0 +1,95 @@
+"""Rows above, inside and below a table that are not wafers."""
+
+import polars as pl
+import pytest
+import xlsxwriter
+from logs_fixtures import assert_reads_as, line, profile, read
+
+import hcm_monitor
+from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.files import delimited
+
+HEADER, *ROWS = line().write_csv().splitlines()
+PARTICLES = ["", "Particles", "box,slot,when,by,small,large", *(f"B7,{n},1,Kim,{n},3" for n in range(1, 9))]
+UNITS = ",,,,kPa,rpm,µm,µm"
+FILES = {
+    "table below": [HEADER, *ROWS, *PARTICLES],
+    "table above": [*PARTICLES, "", HEADER, *ROWS],
+    "table between": [HEADER, *ROWS[:4], *PARTICLES, HEADER, *ROWS[4:]],
+    "narrow table below": [HEADER, *ROWS, "bin,count", "1,20", "2,5"],
+    "note between": [HEADER, *ROWS[:4], "Note,pad changed", *ROWS[4:]],
+    "mean of a lot": [HEADER, *ROWS[:4], "L00,Mean,,,1500,0.1,775,775", *ROWS[4:]],
+    "total with a count": [HEADER, *ROWS, "Total,12,,,18000,0.1,9300,9300"],
+    "limits": [HEADER, "USL,,,,1600,3,777,777", "LSL,,,,1400,-3,773,773", *ROWS],
+    "types and units": [HEADER, "text,text,time,text,real,real,real,real", UNITS, *ROWS],
+    "units again": [HEADER, UNITS, *ROWS[:4], HEADER, UNITS, *ROWS[4:]],
+    "summary below": [HEADER, *ROWS, "Tool,Mean,Max", "DSP-1,775,776"],
+    "labels below": [HEADER, *ROWS, "Exported,2026-03-14", "Rows,12"],
+    "any language's total": [
+        HEADER,
+        *ROWS,
+        "Итого,,,,1,1,1,1",
+        "All,All,,,1,1,1,1",
+        "L02 Average,,,,1,1,1,1",
+    ],
+    "label under the tool": [HEADER, *ROWS, ",,,Mean,1,1,1,1", ",,,Sum,1,1,1,1"],
+    "sum with no label": [HEADER, *ROWS, ",,,,18000,0.1,9300,9300"],
+    "signature": [HEADER, *ROWS, "Checked by:,Kim,Date:,2026-03-14"],
+    "commented out": [HEADER, *ROWS, "#L03,01,2026-03-14T08:30:00,T0,1,1,775,775"],
+    "end mark": [HEADER, *ROWS, "[EOF]"],
+}
+
+
+def saved(tmp_path, lines):
+    (tmp_path / "a.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return tmp_path / "a.csv"
+
+
+@pytest.mark.parametrize("lines", FILES.values(), ids=FILES)
+def test_rows_that_are_not_wafers_are_never_wafers(tmp_path, monkeypatch, lines):
+    assert_reads_as(saved(tmp_path, lines), line())
+    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 100)
+    assert_reads_as(tmp_path, line())
+
+
+def test_a_second_table_on_a_sheet_is_counted_and_not_drafted_from(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        for at, row in enumerate(FILES["table below"]):
+            sheet.write_row(at, 0, row.split(","))
+    assert read(tmp_path)[1].set_aside["row of another table"] == 8
+    assert hcm_monitor.init(tmp_path, target="thk_*").wafers == 12
+
+
+def test_the_same_wafers_under_another_header_are_refused(tmp_path):
+    swapped = HEADER.replace("s_1,s_2", "s_2,s_1")
+    with pytest.raises(HcmError, match=r"a\.csv: Another header \(lot, wafer"):
+        read(saved(tmp_path, [HEADER, *ROWS[:4], swapped, *ROWS[4:]]))
+
+
+def test_a_repeated_header_may_have_an_alias(tmp_path):
+    renamed = HEADER.replace("s_1", "speed")
+    path = saved(tmp_path, [renamed, *ROWS[:4], renamed, *ROWS[4:]])
+    assert_reads_as(path, line(), profile(aliases={"s_1": ["speed"]}))
+
+
+def test_a_wafer_with_a_wordy_id_is_still_a_wafer(tmp_path):
+    rows = [row.replace("L00,", "MAX,").replace("L01,01", "TEST,A") for row in ROWS]
+    assert read(saved(tmp_path, [HEADER, *rows]))[0].height == 12
+
+
+def test_recipes_and_corners_may_be_named_like_statistics(tmp_path):
+    line().with_columns(corner=pl.Series(["min", "nominal", "max"] * 4)).write_csv(tmp_path / "a.csv")
+    assert read(tmp_path, profile(columns={"lot": "lot", "wafer": ["wafer", "corner"]}))[0].height == 12
+
+
+def test_rows_whose_ids_are_left_out_are_not_taken_for_totals(tmp_path):
+    path = saved(tmp_path, [HEADER, ROWS[0], *[",,,,1500,0.1,775,775"] * 2, "L00,,,,1500,0.1,775,775"])
+    assert read(path)[1].set_aside == {"no wafer id": 3}
+
+
+def test_a_description_below_a_table_with_one_id(tmp_path):
+    rows = line(1, 4).select("wafer", "^s_.*$", "^thk_.*$")
+    description = rows.drop("wafer").describe().write_csv(include_header=False)
+    (tmp_path / "a.csv").write_text(rows.write_csv() + description)
+    assert read(tmp_path, profile(columns={"wafer": "wafer"}))[0].height == 4
