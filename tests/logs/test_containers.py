@@ -69,13 +69,17 @@ def test_a_compressed_file_is_read_whole_or_not_at_all(tmp_path, monkeypatch, su
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (bz2.compress(b"0" * 1_000_000) * 5000, "1,000 times its size"),
+        (bz2.compress(b"0" * 1_000_000) * 500, "1,000 times its size"),
+        (gzip.compress(b"0" * 1_000_000) * 2000, "Going by its start.* 1,000,000,000 bytes"),
         (zipped(CSV, CSV), "holds 2 files"),
         (tarred(CSV), "tar archive"),
         (gzip.compress(gzip.compress(CSV)), "compressed twice"),
         (line().write_ipc(None).getvalue(), "Arrow file"),
+        (pa.compress(CSV, "lz4", asbytes=True), "LZ4 archive"),
+        (b"<html><table><tr><td>wafer</td></tr></table></html>", "HTML file"),
+        (b"lot wafer s_1\n1 L00 01 5\n2 L00 02 6\n", "row names"),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_what_cannot_be_read_is_refused_by_name(tmp_path, content, message):
     (tmp_path / "day.csv.gz").write_bytes(content)
@@ -95,6 +99,15 @@ def test_columns_may_be_kept_apart_by_spaces(tmp_path, cell):
     (tmp_path / "a.txt").write_text(f"Polisher 3, night shift\n\n{printed(line(), cell)}\nEnd of report\n")
     assert_reads_as(tmp_path, line())
     assert hcm_monitor.init(tmp_path, target="thk_*").profile.inputs
+
+
+@pytest.mark.parametrize(
+    ("title", "cell"),
+    [("a b c d e f g h\n", "{:>22}"), ("a b c d e f g h\n\n", "{}"), ("a b c d e f g h i j\n", "{}")],
+)
+def test_a_title_is_no_header_whatever_its_number_of_words(tmp_path, title, cell):
+    (tmp_path / "a.txt").write_text(title + printed(line(), cell))
+    assert hcm_monitor.init(tmp_path, target="thk_*").wafers == 12
 
 
 def test_an_empty_cell_among_spaces_is_placed_or_refused(tmp_path):
@@ -221,7 +234,8 @@ def test_a_delta_table_gives_its_live_rows(tmp_path, monkeypatch):
     write_deltalake(folder, line(), partition_by="tool")
     DeltaTable(folder).delete("lot = 'L00'")
     DeltaTable(folder).update({"s_1": "5.0"}, predicate="lot = 'L01'")
-    for sources in (folder, folder.parent, folder / "*" / "*.parquet", list(folder.glob("tool=*"))):
+    from_a_shell = [list(folder.glob(pattern)) for pattern in ("tool=*", "tool=*/*.parquet")]
+    for sources in (folder, folder.parent, folder / "*" / "*.parquet", *from_a_shell):
         table, account = read(sources)
         assert (sorted(set(table["lot"])), account.rows_read) == (["L01", "L02"], 8)
         assert set(table.filter(lot="L01").select("tool", "s_1").rows()) == {("T1", 5)}

@@ -24,9 +24,11 @@ PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 MAX_UNPACKED = 1_000_000_000  # bytes
 # Logs shrink far less, so a file that swells like this is refused without waiting for the limit above.
 MAX_RATIO = 1000
-_RATIO_COUNTS_FROM = 50_000_000  # bytes, unpacked
+_TELLING_START = 50_000_000  # bytes, unpacked, from which the ratio counts
+_FORECAST_MARGIN = 1.25  # since the rest of a file may shrink less than its start
 _USUAL_RATIO = 6
 _BLOCK_BYTES = 1 << 20
+_UNPACK_IT = "If it is sound, unpack it first: a plain file may be of any size."
 _SIGNATURES = {
     "gzip": rb"\x1f\x8b",
     "bzip2": rb"BZh\d(1AY|\x17rE)",
@@ -76,13 +78,14 @@ def unpacked_table(path: Path, open_plain: Callable[[Path], RawTable]) -> RawTab
 
 def _unpack(path: Path, target: IO[bytes]) -> None:
     packed_size = path.stat().st_size
-    most = min(MAX_UNPACKED, max(_RATIO_COUNTS_FROM, MAX_RATIO * packed_size))
+    most = min(MAX_UNPACKED, max(_TELLING_START, MAX_RATIO * packed_size))
     compression = compression_of(path)
     try:
         with path.open("rb") as file, _unpacking(file, compression, most) as source:
             while block := source.read(_BLOCK_BYTES):
                 _check_size(target.tell() + len(block), most)
                 _write(block, target)
+                _check_forecast(target.tell(), share_read=file.tell() / packed_size)
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile):
         raise incomplete(f"The {compression} file is cut short or damaged.") from None
 
@@ -100,7 +103,16 @@ def _check_size(size: int, most: int) -> None:
     if size > most:
         limit = f"{MAX_UNPACKED:,} bytes" if most == MAX_UNPACKED else f"{MAX_RATIO:,} times its size"
         cause = f"The file unpacks to more than {limit}, which is the limit."
-        raise HcmError(cause, "If it is sound, unpack it first: a plain file may be of any size.")
+        raise HcmError(cause, _UNPACK_IT)
+
+
+def _check_forecast(size: int, share_read: float) -> None:
+    """Unpacking all that the limit allows can take most of a minute."""
+    if size > _TELLING_START and size > _FORECAST_MARGIN * MAX_UNPACKED * share_read:
+        cause = (
+            f"Going by its start, the file unpacks to more than {MAX_UNPACKED:,} bytes, which is the limit."
+        )
+        raise HcmError(cause, _UNPACK_IT)
 
 
 def _unpacking(file: IO[bytes], compression: str | None, most: int) -> IO[bytes]:

@@ -18,7 +18,14 @@ from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files import encodings
 from hcm_monitor.logs.files.aligned import CELL_PATTERNS, AlignedColumns
-from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
+from hcm_monitor.logs.files.header import (
+    SAMPLE_ROWS,
+    check_single_table,
+    find_header,
+    has_number,
+    header_names,
+    without_long_titles,
+)
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable, incomplete
 from hcm_monitor.profile import FileSettings
 
@@ -135,8 +142,28 @@ def _sniff(path: Path, encoding: str, stated_delimiter: str | None, roles: Colum
     most_rows_are_full = best.fit.full_rows > len(lines) / 2
     if stated_delimiter or best.fit.header_score > 1 or most_rows_are_full:
         return best
-    aligned = _best([_try_aligned(lines, encoding, pattern, roles) for pattern in CELL_PATTERNS])
-    return _best([best, aligned]) if aligned.fit.full_rows > 1 else best
+    candidates = [_try_aligned(lines, encoding, pattern, roles) for pattern in CELL_PATTERNS]
+    aligned = max(candidates, key=_fit_of_readings)
+    if aligned.fit.full_rows > 1:
+        return _best([best, aligned])
+    if aligned.fit > best.fit and any(map(_has_row_names, candidates)):
+        raise HcmError(
+            "Each row has one cell more than the header, as when R or pandas adds row names.",
+            "Give the extra column a name in the header, or export without row names.",
+        )
+    return best
+
+
+def _fit_of_readings(dialect: _Dialect) -> _Fit:
+    """A title that splits into as many words as there are columns must not count as one more full row."""
+    below = dialect.first_rows[dialect.header_position + 1 :]
+    full_rows = [row for row in below if len(row) == dialect.fit.width > 1]
+    return replace(dialect.fit, full_rows=sum(map(has_number, full_rows)))
+
+
+def _has_row_names(dialect: _Dialect) -> bool:
+    below = dialect.first_rows[dialect.header_position + 1 :]
+    return sum(len(row) == len(dialect.header) + 1 for row in below) > len(below) / 2
 
 
 def _try_aligned(lines: list[str], encoding: str, cell_pattern: str, roles: ColumnRoles | None) -> _Dialect:
@@ -158,7 +185,8 @@ def _try_dialect(
     lines: list[str], encoding: str, delimiter: Delimiter, roles: ColumnRoles | None
 ) -> _Dialect:
     rows = list(_split(lines, delimiter))
-    header = find_header(rows, roles)
+    is_aligned = isinstance(delimiter, AlignedColumns)
+    header = find_header(without_long_titles(rows) if is_aligned else rows, roles)
     width = len(rows[header.position])
     full_rows = sum(len(row) == width for row in rows[header.position :]) if width > 1 else 0
     return _Dialect(

@@ -34,7 +34,14 @@ _START_BYTES = 512
 _PARQUET = b"PAR1"
 _XLSX = b"PK\x03\x04"
 _XLS = b"\xd0\xcf\x11\xe0"
-_TO_UNPACK = {"a tar": rb"(?s).{257}ustar(\x00|  \x00)", "a 7z": rb"7z\xbc\xaf", "a RAR": rb"Rar!\x1a"}
+_TO_UNPACK = {
+    "a tar": rb"(?s).{257}ustar(\x00|  \x00)",
+    "a 7z": rb"7z\xbc\xaf",
+    "a RAR": rb"Rar!\x1a",
+    "an LZ4": rb"\x04\x22\x4d\x18",
+    "a Unix compress": rb"\x1f\x9d",
+}
+_TEXT_START = rb"(?i)(\xef\xbb\xbf)?\s*"
 _NOT_READ = {
     "an encrypted Parquet": rb"PARE[\x00-\xff]{0,3}\x00",
     "an Arrow": rb"ARROW1\x00",
@@ -43,6 +50,8 @@ _NOT_READ = {
     "an SQLite": rb"SQLite format 3\x00",
     "an HDF5": rb"\x89HDF",
     "a PDF": rb"%PDF-",
+    "an HTML": _TEXT_START + rb"<(!doctype html|html|table)[\s>]",  # web systems call these .xls
+    "an XML": _TEXT_START + rb"<\?xml ",
 }
 
 

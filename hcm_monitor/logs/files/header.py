@@ -38,14 +38,14 @@ def find_header(rows: Sequence[Row], roles: ColumnRoles | None) -> HeaderRow:
 def _above_the_data(rows: Sequence[Row]) -> int:
     """Of the rows of words just above the first full row with numbers, the one with the most names."""
     filled = [[cell for cell in row if cell.strip()] for row in rows]
-    data_widths = [len(row) for row in filled if _has_number(row)]
+    data_widths = [len(row) for row in filled if has_number(row)]
     usual_width = median_high(data_widths) if data_widths else 0
 
     word_rows: list[int] = []
     for position, row in enumerate(filled):
         if not row:
             continue
-        if not _has_number(row):
+        if not has_number(row):
             word_rows.append(position)
             continue
         is_full = len(row) > usual_width / 2
@@ -53,10 +53,24 @@ def _above_the_data(rows: Sequence[Row]) -> int:
         if is_full and has_header:
             break
         word_rows = []
-    return max(word_rows, key=lambda position: len(set(filled[position])), default=0)
+
+    def likelihood(position: int) -> tuple[int, int]:
+        blank_rows_above = filled[:position].count([])  # a title stands apart, and units do not
+        return len(set(filled[position])), blank_rows_above
+
+    return max(word_rows, key=likelihood, default=0)
 
 
-def _has_number(row: Row) -> bool:
+def without_long_titles(rows: Sequence[Row]) -> list[Row]:
+    """Split at its spaces, a title may have more words than the header below it."""
+    width = max(map(len, rows[len(rows) // 2 :]))
+    fitting = [at for at, row in enumerate(rows) if len(row) == width]
+    if has_number(rows[fitting[0]]):
+        return list(rows)
+    return [[] if at < fitting[0] and len(row) > width else row for at, row in enumerate(rows)]
+
+
+def has_number(row: Row) -> bool:
     return any(_NUMBER_OR_TIME.fullmatch(cell) for cell in row)
 
 
