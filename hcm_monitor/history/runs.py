@@ -18,6 +18,7 @@ from hcm_monitor.logs import KEY
 from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
+from hcm_monitor.storage.tables import check_utf8
 
 RECENT_RUNS = 30
 TableName = Literal[
@@ -128,6 +129,7 @@ def _scan_runs(runs: Sequence[Path], name: TableName, schema: pl.Schema) -> pl.L
     paths = [path for path in paths if path.exists()]
     if not paths:
         return schema.to_frame().lazy()
+    check_utf8(paths)
     return pl.scan_parquet(
         paths,
         schema=schema,

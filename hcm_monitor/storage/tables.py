@@ -17,10 +17,15 @@ _FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of the
 def scan_parquet(paths: Path | Sequence[Path]) -> pl.LazyFrame:
     """Takes each path literally, whatever brackets or equals signs a user's folder has."""
     listed = [paths] if isinstance(paths, Path) else list(paths)
-    for path in listed:
+    check_utf8(listed)
+    return pl.scan_parquet(listed, glob=False, hive_partitioning=False)
+
+
+def check_utf8(paths: Sequence[Path]) -> None:
+    """Given another name, polars raises a TypeError."""
+    for path in paths:
         if as_utf8(path) != str(path):
             raise not_utf8(path)
-    return pl.scan_parquet(listed, glob=False, hive_partitioning=False)
 
 
 def write_frames(path: Path, frames: Iterable[pl.DataFrame]) -> None:

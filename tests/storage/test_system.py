@@ -47,6 +47,7 @@ def test_a_file_name_need_not_be_utf8(model, night, tmp_path):
     assert "No new wafers" in run(*scoring, tmp_path / "second").stdout
     assert "not UTF-8" in run("score", logs, "--model", model, "--out", logs / "run").stderr
     assert "not UTF-8" in run("calibrate", "--model", shutil.copytree(model, logs / "model")).stderr
+    assert "not UTF-8" in run("incidents", "--history", (tmp_path / "history").rename(logs / "h")).stderr
 
 
 def test_time_zones_need_no_database_of_the_systems():
