@@ -48,8 +48,10 @@ def _standard_spelling(text: pl.Series) -> pl.Series:
     text = text.str.replace(r"^(-?\d+)\.0$", "$1")
     text = text.str.replace(r"^(TRUE|True)$", "true")
     text = text.str.replace(r"^(FALSE|False)$", "false")
-    is_error = text.str.contains(f"(?i)^({SPREADSHEET_ERROR})$")
-    return text.set(text.is_in(_NO_LABEL) | is_error, None)
+    is_empty = text.is_in(_NO_LABEL)
+    if text.str.contains("[#:]").any():  # far cheaper than the pattern, which few ids need
+        is_empty |= text.str.contains(f"(?i)^({SPREADSHEET_ERROR})$")
+    return text.set(is_empty, None)
 
 
 def fold_labels(labels: pl.Series) -> pl.Series:

@@ -64,13 +64,15 @@ def format_of(path: Path) -> Format | Literal["compressed"]:
     signature = start[:_SIGNATURE_BYTES]
     if not signature:
         raise incomplete("The file is empty.")
+    if signature == _PARQUET:
+        return "parquet"
     _refuse_other_formats(start)
     if compression_of(path):
         return "compressed"
 
     by_suffix = SUFFIXES.get(path.suffix.lower())
     cut_short = len(signature) < _SIGNATURE_BYTES
-    if signature == _PARQUET or by_suffix == "parquet":
+    if by_suffix == "parquet":
         return "parquet"
     if signature in (_XLSX, _XLS) or (cut_short and by_suffix == "workbook"):
         return "workbook"
