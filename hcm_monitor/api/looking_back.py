@@ -10,6 +10,7 @@ from hcm_monitor.lookup.finding import find
 from hcm_monitor.lookup.lot_stories import stories_of
 from hcm_monitor.lookup.story_records import LotStory
 from hcm_monitor.nightly.incidents.on_record import incidents_in
+from hcm_monitor.paths import expands_home
 from hcm_monitor.trending.refreshing import TrendsResult, refresh
 
 _MOST_WEEKS = 5_000
@@ -20,6 +21,7 @@ class LotResult:
     lots: list[LotStory]  # more than one if an id was used again, or a wafer changed lots
 
 
+@expands_home
 @explains_system_errors
 def lot(id: str, *, history: PathLike) -> LotResult:
     """All that is on record of a lot, of a wafer, or of LOT/WAFER."""
@@ -29,6 +31,7 @@ def lot(id: str, *, history: PathLike) -> LotResult:
         return LotResult([story for wanted in found for story in stories_of(record, wanted, incidents)])
 
 
+@expands_home
 @explains_system_errors
 def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult:
     """Write or refresh the pages of the line in the folder `out`. The charts cover the last `weeks`."""

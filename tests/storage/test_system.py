@@ -26,6 +26,7 @@ def test_a_tilde_is_the_home_in_every_path(own_model, night, tmp_path, monkeypat
     (folder,) = (tmp_path / "runs").glob("2*")
     assert hcm_monitor.report(f"~/runs/{folder.name}", out=Path("~/page.html")) == tmp_path / "page.html"
     assert hcm_monitor.incidents(history="~/history") == []
+    assert hcm_monitor.lot(night["lot_id"][0], history="~/history").lots
     assert hcm_monitor.init(line(), target="thk_*", out="~/p.yaml").path == tmp_path / "p.yaml"
     assert list(Path().iterdir()) == []
 
