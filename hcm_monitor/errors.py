@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from hcm_monitor.paths import as_utf8
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -19,15 +21,25 @@ class HcmError(Exception):
 
     def __str__(self) -> str:
         place = "" if self.where is None else f"{self.where}: "
-        return f"{place}{self.cause} {self.remedy}".rstrip()
+        return as_utf8(f"{place}{self.cause} {self.remedy}".rstrip())
 
 
 class UsageError(HcmError):
     """The options contradict each other or the model."""
 
 
+class SettingError(HcmError):
+    """The remedy is a key of the profile that a trained model can still take."""
+
+
 class NoWafersError(HcmError):
     """The logs hold no wafers, or none that the history has not seen."""
+
+
+def not_utf8(path: object) -> HcmError:
+    """Logs may have any name, but polars and pyarrow open our own tables only by a name in UTF-8."""
+    cause = "This path is not UTF-8, so a model, a history or results cannot be kept there."
+    return HcmError(cause, "Name another folder, or rename this one.", path)
 
 
 def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
@@ -37,6 +49,10 @@ def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
     def explained(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return verb(*args, **kwargs)
+        except UnicodeEncodeError as error:
+            if "surrogates" not in error.reason or "\n" in error.object:
+                raise
+            raise not_utf8(error.object) from error
         except Exception as error:
             # polars wraps a failed write in an error of its own
             if not isinstance(error, OSError) and "(os error " not in str(error):

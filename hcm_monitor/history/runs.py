@@ -19,6 +19,7 @@ from hcm_monitor.logs import KEY
 from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
+from hcm_monitor.storage.tables import check_utf8
 from hcm_monitor.table.columns import OUT_AS_MEASURED
 
 RECENT_RUNS = 30
@@ -141,6 +142,7 @@ def _scan_runs(runs: Sequence[Path], name: TableName, schema: pl.Schema) -> pl.L
     paths = [path for path in paths if path.exists()]
     if not paths:
         return schema.to_frame().lazy()
+    check_utf8(paths)
     return pl.scan_parquet(
         paths,
         schema=schema,

@@ -7,6 +7,9 @@ import polars as pl
 import polars.selectors as cs
 import pyarrow.parquet as pq
 
+from hcm_monitor.errors import not_utf8
+from hcm_monitor.paths import as_utf8
+
 _ROW_GROUP = 16_384  # a report reads one group at a time
 _FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of these
 
@@ -14,7 +17,15 @@ _FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of the
 def scan_parquet(paths: Path | Sequence[Path]) -> pl.LazyFrame:
     """Takes each path literally, whatever brackets or equals signs a user's folder has."""
     listed = [paths] if isinstance(paths, Path) else list(paths)
+    check_utf8(listed)
     return pl.scan_parquet(listed, glob=False, hive_partitioning=False)
+
+
+def check_utf8(paths: Sequence[Path]) -> None:
+    """Given another name, polars raises a TypeError."""
+    for path in paths:
+        if as_utf8(path) != str(path):
+            raise not_utf8(path)
 
 
 def write_frames(path: Path, frames: Iterable[pl.DataFrame]) -> None:

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -14,10 +14,18 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files import encodings
-from hcm_monitor.logs.files.header import SAMPLE_ROWS, check_single_table, find_header, header_names
+from hcm_monitor.logs.files.aligned import CELL_PATTERNS, AlignedColumns
+from hcm_monitor.logs.files.header import (
+    SAMPLE_ROWS,
+    check_single_table,
+    find_header,
+    has_number,
+    header_names,
+    without_long_titles,
+)
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable, incomplete
 from hcm_monitor.profile import FileSettings
 
@@ -35,6 +43,8 @@ _DELIMITERS = ",;\t|"
 _END_OF_FILE = "\x1a"  # as DOS programs write it
 _WIDEST_CHARACTER = 4  # bytes, in UTF-32
 
+Delimiter = str | AlignedColumns
+
 
 @dataclass(frozen=True, order=True)
 class _Fit:
@@ -50,7 +60,7 @@ class _Dialect:
     """One way to read a file, and its first rows when read that way."""
 
     encoding: str
-    delimiter: str
+    delimiter: Delimiter
     first_rows: list[list[str]]
     header_position: int
     fit: _Fit
@@ -73,7 +83,8 @@ def text_table(
 
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
         with _opened(path, dialect.encoding) as file:
-            rows = _split(file, dialect.delimiter)
+            is_aligned = isinstance(dialect.delimiter, AlignedColumns)
+            rows = file if is_aligned else _split(file, dialect.delimiter)
             for _ in range(dialect.header_position + 1):
                 next(rows, None)
             for chunk in _chunks(file):
@@ -97,13 +108,15 @@ def _opened(path: Path, encoding: str) -> Iterator[TextIO]:
         with path.open(encoding=encoding) as file:  # any line end reads as \n
             yield file
     except UnicodeError:
-        raise HcmError(f"The file is not valid {encoding}.", encodings.REMEDY) from None
+        raise SettingError(f"The file is not valid {encoding}.", encodings.REMEDY) from None
     except csv.Error as error:
         cause = f"A quote is misplaced or never closed ({error})."
         raise HcmError(cause, "Mend it, or export again.") from None
 
 
-def _split(lines: Iterable[str], delimiter: str, strict: bool = False) -> Iterator[list[str]]:
+def _split(lines: Iterable[str], delimiter: Delimiter, strict: bool = False) -> Iterator[list[str]]:
+    if isinstance(delimiter, AlignedColumns):
+        return map(delimiter.split, lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
@@ -125,7 +138,38 @@ def _sniff(path: Path, encoding: str, stated_delimiter: str | None, roles: Colum
                 failure = error
         if not usable:
             raise failure
-        return _best(usable)
+    best = _best(usable)
+    most_rows_are_full = best.fit.full_rows > len(lines) / 2
+    if stated_delimiter or best.fit.header_score > 1 or most_rows_are_full:
+        return best
+    candidates = [_try_aligned(lines, encoding, pattern, roles) for pattern in CELL_PATTERNS]
+    aligned = max(candidates, key=_fit_of_readings)
+    if aligned.fit.full_rows > 1:
+        return _best([best, aligned])
+    if aligned.fit > best.fit and any(map(_has_row_names, candidates)):
+        raise HcmError(
+            "Each row has one cell more than the header, as when R or pandas adds row names.",
+            "Give the extra column a name in the header, or export without row names.",
+        )
+    return best
+
+
+def _fit_of_readings(dialect: _Dialect) -> _Fit:
+    """A title that splits into as many words as there are columns must not count as one more full row."""
+    below = dialect.first_rows[dialect.header_position + 1 :]
+    full_rows = [row for row in below if len(row) == dialect.fit.width > 1]
+    return replace(dialect.fit, full_rows=sum(map(has_number, full_rows)))
+
+
+def _has_row_names(dialect: _Dialect) -> bool:
+    below = dialect.first_rows[dialect.header_position + 1 :]
+    return sum(len(row) == len(dialect.header) + 1 for row in below) > len(below) / 2
+
+
+def _try_aligned(lines: list[str], encoding: str, cell_pattern: str, roles: ColumnRoles | None) -> _Dialect:
+    columns = AlignedColumns(cell_pattern)
+    dialect = _try_dialect(lines, encoding, columns, roles)
+    return replace(dialect, delimiter=columns.under(lines[dialect.header_position :]))
 
 
 def _possible_delimiters(lines: Sequence[str], stated: str | None) -> list[str]:
@@ -137,9 +181,12 @@ def _possible_delimiters(lines: Sequence[str], stated: str | None) -> list[str]:
     return [delimiter for delimiter in _DELIMITERS if delimiter in text] or [","]
 
 
-def _try_dialect(lines: list[str], encoding: str, delimiter: str, roles: ColumnRoles | None) -> _Dialect:
+def _try_dialect(
+    lines: list[str], encoding: str, delimiter: Delimiter, roles: ColumnRoles | None
+) -> _Dialect:
     rows = list(_split(lines, delimiter))
-    header = find_header(rows, roles)
+    is_aligned = isinstance(delimiter, AlignedColumns)
+    header = find_header(without_long_titles(rows) if is_aligned else rows, roles)
     width = len(rows[header.position])
     full_rows = sum(len(row) == width for row in rows[header.position :]) if width > 1 else 0
     return _Dialect(
@@ -159,8 +206,11 @@ def _check_last_line(path: Path, dialect: _Dialect, may_be_growing: bool) -> Non
     if may_be_growing and abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS:
         raise incomplete("The file is still being written.")
 
+    delimiter = dialect.delimiter
+    if isinstance(delimiter, AlignedColumns):
+        delimiter = AlignedColumns(delimiter.cell_pattern)  # without a header, it fills in no cells
     whole_lines = lines[1:]  # the first may start anywhere
-    rows = [next(_split([line], dialect.delimiter)) for line in whole_lines[-_TAIL_LINES:] if line]
+    rows = [next(_split([line], delimiter)) for line in whole_lines[-_TAIL_LINES:] if line.strip()]
     if len(rows) < 2:
         return
     *before, last = rows
@@ -204,6 +254,8 @@ def _has_open_quote(chunk: str) -> bool:
 
 def _read_regular(chunk: str, dialect: _Dialect, positions: Sequence[int]) -> pl.DataFrame | None:
     """The fast way, for a chunk whose lines all have the header's width. None for any other."""
+    if isinstance(dialect.delimiter, AlignedColumns):
+        return None
     spaces_matter = dialect.delimiter == " " or f'{dialect.delimiter} "' in chunk  # pyarrow skips none
     if spaces_matter or _has_open_quote(chunk):
         return None

@@ -8,11 +8,13 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.logs.files.compressed import likely_size
 from hcm_monitor.logs.files.formats import format_of
 from hcm_monitor.logs.files.listing import Listing, without_files
 from hcm_monitor.logs.files.parquet import RowGroups, parquet_size
 from hcm_monitor.logs.names import natural_order
 from hcm_monitor.logs.shapes.rows import Provenance
+from hcm_monitor.paths import as_utf8
 
 BUCKET_CELLS = 3_000_000  # a bucket is reduced in memory, with several copies of its rows
 TASK_CELLS = 8_000_000  # more than a bucket, since a task holds only a batch and a buffer at a time
@@ -73,7 +75,7 @@ def split_into_pieces(sources: Sequence[ChosenSource]) -> list[Piece]:
 
 
 def _name(source: ChosenSource, number: int) -> str:
-    return str(source.data) if isinstance(source.data, Path) else f"frame {number + 1}"
+    return as_utf8(source.data) if isinstance(source.data, Path) else f"frame {number + 1}"
 
 
 def _full_name(source: ChosenSource, name: str) -> str:
@@ -90,6 +92,8 @@ def _sized(whole: Piece) -> list[Piece]:
         if file_format == "parquet":
             group_rows, columns = parquet_size(data)
             return list(_by_row_groups(whole, group_rows, width=max(columns, MIN_WIDTH)))
+        if file_format == "compressed":
+            return [replace(whole, cells=likely_size(data) // _BYTES_PER_TEXT_CELL)]
         bytes_per_cell = _BYTES_PER_TEXT_CELL if file_format == "text" else _BYTES_PER_PACKED_CELL
         return [replace(whole, cells=data.stat().st_size // bytes_per_cell)]
     except (HcmError, OSError):

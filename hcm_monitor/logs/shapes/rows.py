@@ -17,18 +17,22 @@ import polars as pl
 
 from hcm_monitor.logs.cells.labels import fold_labels
 from hcm_monitor.logs.cells.numbers import without_sentinels
+from hcm_monitor.logs.cells.split_times import join_date_and_clock
 from hcm_monitor.logs.cells.times import TIME, at_end_of_day, looks_like_times, to_seconds
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.column_roles import ColumnRoles, measurement_columns
-from hcm_monitor.logs.files.clutter import Cells, find_data_rows
-from hcm_monitor.logs.files.listing import partition_values
+from hcm_monitor.logs.files.clutter import find_data_rows
+from hcm_monitor.logs.files.listing import file_stem, partition_values
+from hcm_monitor.logs.files.other_tables import TableWatch
 from hcm_monitor.logs.files.raw import OVERFLOW, RawTable
+from hcm_monitor.logs.files.usual_rows import Cells
 from hcm_monitor.logs.findings import Findings, UnreadColumns
 from hcm_monitor.logs.names import Selection, per_wafer_columns, per_wafer_name, varying_name, without_prefix
 from hcm_monitor.logs.shapes import long
 from hcm_monitor.logs.shapes.cell_reader import CellReader
 from hcm_monitor.logs.shapes.layout import Header, find_layout
 from hcm_monitor.logs.shapes.set_aside import NO_LOT_ID, NO_WAFER_ID, TOO_MANY_CELLS
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import fold
 
 NO_LOT = "(no lot)"
@@ -72,6 +76,7 @@ class RowReader:
             scoring=scoring,
             findings=findings,
         )
+        self._watch = TableWatch(roles.own_name)
         self._path_columns = _path_columns(provenance.path, table, roles)
 
         names = [*table.header, *self._path_columns]
@@ -114,7 +119,7 @@ class RowReader:
         if layout.kind == "trace":
             findings.signals.update(name.strip() for name in layout.varying)
         if layout.time and not self._roles.metrology:
-            findings.add_available([layout.time])
+            findings.add_available(filter(None, [layout.time, layout.time_of_day]))
         if not self._roles.metrology:
             has_values = layout.text or layout.numbers or layout.time or layout.kind != "wide"
             findings.add_values(self._provenance.name, bool(has_values))
@@ -164,6 +169,7 @@ class RowReader:
             ids=in_file(layout.lot, *layout.wafer),
             numbers=in_file(*layout.numbers, *layout.varying, layout.value),
             may_start_with_units=at_top,
+            watch=self._watch,
         )
         self._findings.set_aside += set_aside
         return batch.filter(keep) if set_aside else batch
@@ -173,7 +179,7 @@ class RowReader:
         cells = self._stored_cells(batch, positions)
         if ROW_NUMBER in self._roles.labels:
             path = self._provenance.path
-            stem = path.stem if path else self._provenance.name
+            stem = file_stem(path) if path else self._provenance.name
             cells[ROW_NUMBER] = f"{stem}:" + (batch["number"] + 1).cast(pl.String)
         for name, value in self._path_columns.items():
             cells[name] = pl.repeat(value, batch.height, dtype=pl.String, eager=True)
@@ -224,13 +230,20 @@ class RowReader:
         results = Selection(measurement_columns(self._roles.profile))
         return any(name in results for name in names)
 
+    def _time_cells(self, cells: Cells, name: str) -> pl.Series:
+        time_of_day = self.layout.time_of_day
+        if name != self.layout.time or time_of_day is None:
+            return cells[name]
+        return join_date_and_clock(cells[name], cells[time_of_day], name)
+
     def _times(self, cells: Cells) -> pl.Series | pl.Expr:
         name = self.layout.time
         if name is None:
             return pl.lit(None, TIME)
-        times = self._read.times(cells[name], name)
+        written = self._time_cells(cells, name)
+        times = self._read.times(written, name)
         # A result with a date alone may be of any pass of that day.
-        return at_end_of_day(times, cells[name]) if self._roles.metrology else times
+        return at_end_of_day(times, written) if self._roles.metrology else times
 
     def _id_columns(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
         layout = self.layout
@@ -243,7 +256,7 @@ class RowReader:
             overflow=batch[OVERFLOW] if OVERFLOW in batch.columns else pl.lit(False),
         )
 
-        short_name = provenance.path.name if provenance.path else provenance.name
+        short_name = as_utf8(provenance.path.name) if provenance.path else provenance.name
         file_and_row = pl.concat_str(pl.lit(f"({short_name} row "), pl.col("number") + 1, pl.lit(")"))
         wafer = pl.coalesce("wafer", file_and_row)
         stated = self._roles.profile.columns
@@ -280,11 +293,13 @@ class RowReader:
     def _clock(self, cells: Cells, times: pl.Series) -> pl.Series:
         """Seconds. Times with a zone count in UTC, which daylight saving does not disturb."""
         name = self.layout.clock or ""
+        if name == self.layout.time_of_day:
+            name = self.layout.time or ""
         is_time_column = name == self.layout.time
         if is_time_column and not self._read.times_were_localised():
             return to_seconds(times)
         if is_time_column or looks_like_times(cells[name]):
-            return to_seconds(self._read.times_in_utc(cells[name], name))
+            return to_seconds(self._read.times_in_utc(self._time_cells(cells, name), name))
         return without_sentinels(self._read.numbers(cells[name], name))
 
     def _long_columns(self, cells: Cells, numbers: Cells) -> dict[str, pl.Series]:
@@ -314,5 +329,5 @@ def _path_columns(path: Path | None, table: RawTable, roles: ColumnRoles) -> dic
         others.append(profile.long.parameters.name)
     named = roles.labels | roles.numbers.exact | {fold(name) for name in others if name}
     lacking = named - {fold(name) for name in table.header}
-    offered = partition_values(path) | {FILE_NAME: path.stem}
+    offered = partition_values(path) | {FILE_NAME: file_stem(path)}
     return {name: value for name, value in offered.items() if fold(name) in lacking}
