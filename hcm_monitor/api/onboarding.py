@@ -31,7 +31,7 @@ USUAL_PERCENTILE = 95.0  # what `validate` checks the lots against if the profil
 
 @dataclass(frozen=True)
 class InitResult:
-    """`profile` is None if no column can be an input; `text` then explains the options."""
+    """`profile` is None if no column can be an input, or there is a `question`; `text` says what to do."""
 
     text: str
     path: Path | None
@@ -45,6 +45,7 @@ class InitResult:
     commented_out: list[str]
     left_out: dict[str, str]  # column to reason
     notes: list[str]
+    question: str | None = None  # whether rows with the same ids are one wafer
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def init(
         ) as read:
             screen_inputs(draft, _wafers_to_screen(read), read.profile)
     text = render(draft, _profile_name(logs, path), suggested_zones(read.profile))
-    profile = parse_profile(text) if draft.inputs else None
+    profile = parse_profile(text) if draft.inputs and not draft.question else None
     if path:
         _write(path, text)
     return _init_result(draft, read, text=text, path=path, profile=profile)
@@ -153,7 +154,7 @@ def _init_result(
     account = read.account
     dropped = {*draft.left_out, *draft.commented_out}
     # With no inputs every row is set aside, and `text` explains that better than the account does.
-    explained_in_text = profile is None and NO_INPUTS in account.set_aside
+    explained_in_text = not draft.inputs and NO_INPUTS in account.set_aside
     return InitResult(
         text=text,
         path=path,
@@ -162,11 +163,12 @@ def _init_result(
         rows=account.rows_read - account.set_aside.get(BLANK_ROW, 0),
         wafers=account.wafers,
         columns=draft.columns_section(),
-        inputs=[name for name in read.profile.inputs if name not in dropped] if profile else [],
+        inputs=[name for name in read.profile.inputs if name not in dropped] if draft.inputs else [],
         targets={name: list(read.profile.targets(name)) for name in read.profile.measurements},
         commented_out=as_patterns(draft.commented_out, draft.all_columns),
         left_out=draft.left_out,
         notes=draft.notes if explained_in_text else draft.notes + account.notes,
+        question=draft.question,
     )
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from hcm_monitor.api.onboarding import InitResult, ValidateResult
-from hcm_monitor.drafting.rendering import NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
+from hcm_monitor.drafting.rendering import ANSWERS, NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
 from hcm_monitor.logs.names import some
 from hcm_monitor.wording import counted
 
@@ -29,6 +29,10 @@ def show_init(result: InitResult) -> Iterator[str]:
     yield from result.notes
     if result.path:
         yield f"Wrote {result.path}."
+    if result.question:
+        yield result.question
+        yield from (f"  - {answer}" for answer in ANSWERS)
+        return
     if result.profile is None:
         yield NO_INPUTS_HEADING
         yield from (f"  - {option}" for option in NO_INPUTS_OPTIONS)

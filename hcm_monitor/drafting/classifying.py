@@ -11,7 +11,7 @@ from hcm_monitor.logs.cells.labels import to_labels
 from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
 from hcm_monitor.logs.cells.times import TimeReader
 from hcm_monitor.logs.shapes.rows import FILE_NAME
-from hcm_monitor.profile import FileSettings
+from hcm_monitor.profile import FileSettings, fold
 
 _DATE = r"\d{1,4}[-/. ]+\w+[-/. ,]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
 
@@ -29,6 +29,7 @@ class Sample:
     text: list[str] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)  # column to reason
     settings: dict[str, str] = field(default_factory=dict)  # for the profile's `files`
+    _labels: dict[str, pl.Series] = field(default_factory=dict)  # kept, since ids are asked for many times
 
     def __len__(self) -> int:
         return len(self.cells[FILE_NAME])
@@ -36,13 +37,23 @@ class Sample:
     def names(self) -> list[str]:
         return [name for name in self.cells if name != FILE_NAME and name not in self.unusable]
 
+    def spelled(self, name: str) -> str:
+        """A column's name as this table has it, since tables may differ in case."""
+        return next(own for own in self.cells if fold(own) == fold(name))
+
     def labels(self, name: str) -> pl.Series:
-        return to_labels(self.cells[name], name)
+        if name not in self._labels:
+            self._labels[name] = to_labels(self.cells[name], name)
+        return self._labels[name]
 
     def count_distinct(self, *names: str) -> int:
         """How many different combinations the columns take, blanks apart."""
         frame = pl.DataFrame({str(position): self.labels(name) for position, name in enumerate(names)})
         return frame.drop_nulls().n_unique()
+
+    def count_changes(self, name: str) -> int:
+        """How many stretches of equal values the column has."""
+        return self.labels(name).rle_id().n_unique()
 
 
 def classify_columns(sample: Sample) -> None:

@@ -61,6 +61,7 @@ class Draft:
     commented_out: list[str] = field(default_factory=list)  # inputs that may not be known in time
     upstream: list[str] = field(default_factory=list)  # columns of the steps before the last
     comments: dict[str, str] = field(default_factory=dict)  # on the keys under `columns`
+    question: str | None = None  # on the ids; `columns.wafer` is commented out until it is answered
     notes: list[str] = field(default_factory=list)
     all_columns: list[str] = field(default_factory=list)  # to check patterns against
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import polars as pl
+
 from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.classifying import Sample
-from hcm_monitor.drafting.structure import Ids, find_long_columns
+from hcm_monitor.drafting.structure import MANY_ROWS, Ids, find_long_columns
+from hcm_monitor.logs.names import Selection
 from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import fold
 
@@ -20,23 +23,41 @@ UNIQUE_WITH_ADDED_COLUMN = 0.995
 TRACE_SECONDS = 10
 FEW_ROWS = 20
 
+# A trace has signals that hardly move from one row to the next, which the readings of separate parts do not.
+SMOOTH_STEP = 0.1  # the mean square of a step, over the variance; 2 for unrelated rows
+MIN_SMOOTH_SHARE = 0.2  # of the columns that vary; the others may be idle, and show only noise
 
-def find_ids(samples: Sequence[Sample]) -> Ids:
+
+def find_ids(samples: Sequence[Sample], targets: Selection) -> Ids:
     """Ids must be in every table. The narrowest table shows best what it takes to tell wafers apart."""
-    folded_names = [{fold(name) for name in sample.names()} for sample in samples]
-    shared = set.intersection(*folded_names)
+    shared = shared_names(samples)
     sample = min(samples, key=lambda sample: (_looks_like_sites_or_trace(sample), len(sample.cells)))
     names = [name for name in sample.names() if fold(name) in shared and sample.cells[name].count()]
 
     lot = vocabulary.LOT.best_in(names)
     wafer = _find_wafer(sample, [name for name in names if name != lot], lot)
     if wafer is None:
-        file_is_wafer = _looks_like_sites_or_trace(sample) and sample.count_distinct(FILE_NAME)
-        return Ids(lot, (FILE_NAME,) if file_is_wafer else (ROW_NUMBER,))
+        return Ids(lot, (FILE_NAME,) if _file_is_wafer(sample, targets) else (ROW_NUMBER,))
 
+    lot = lot or _carrier_of_slots(sample, names, wafer)
     added = _column_completing_id(sample, names, [lot, wafer] if lot else [wafer])
+    if lot is None and added and could_be_lot_of(sample, added, wafer):
+        return Ids(added, (wafer,))
     wafer_columns = (wafer,) if added is None else (wafer, added)
     return Ids(lot or _lot_stand_in(sample, names, wafer_columns), wafer_columns)
+
+
+def shared_names(samples: Sequence[Sample]) -> set[str]:
+    """Folded."""
+    return set.intersection(*({fold(name) for name in sample.names()} for sample in samples))
+
+
+def could_be_lot_of(sample: Sample, name: str, wafer: str) -> bool:
+    """Given that the column tells apart wafers with the same id."""
+    wafer = sample.spelled(wafer)
+    if sample.count_distinct(wafer) > MAX_SLOT or vocabulary.CONTEXT.fits(name) or vocabulary.STEP.fits(name):
+        return False
+    return sample.count_changes(name) < sample.count_changes(wafer)
 
 
 def is_numbered_like_slots(sample: Sample, name: str) -> bool:
@@ -64,6 +85,15 @@ def _find_wafer(sample: Sample, names: list[str], lot: str | None) -> str | None
     return slot
 
 
+def _carrier_of_slots(sample: Sample, names: list[str], wafer: str) -> str | None:
+    """Slot 1 of one cassette is not slot 1 of the next, however alike the two wafers are."""
+    slots = sample.count_distinct(wafer)
+    for name in vocabulary.CARRIER.all_in(names):
+        if name != wafer and slots <= MAX_SLOT and slots < UNIQUE_ENOUGH * sample.count_distinct(name, wafer):
+            return name
+    return None
+
+
 def _column_completing_id(sample: Sample, names: list[str], ids: list[str]) -> str | None:
     """A category such as the stage, if each wafer has one row for each of its values."""
     if sample.count_distinct(*ids) > UNIQUE_ENOUGH * len(sample) or find_long_columns(sample):
@@ -88,6 +118,29 @@ def _lot_stand_in(sample: Sample, names: list[str], wafer_columns: Sequence[str]
         if name not in wafer_columns and MIN_LOTS <= sample.count_distinct(name) <= wafers / 2:
             return name
     return None
+
+
+def _file_is_wafer(sample: Sample, targets: Selection) -> bool:
+    """Quick rows that each have a result of their own are parts, unless they run on as a trace does."""
+    if not (_looks_like_sites_or_trace(sample) and sample.count_distinct(FILE_NAME)):
+        return False
+    results = [name for name in sample.names() if name in targets]
+    files = sample.count_distinct(FILE_NAME)
+    result_varies = any(sample.count_distinct(FILE_NAME, name) >= MANY_ROWS * files for name in results)
+    return not result_varies or find_long_columns(sample) is not None or _runs_smoothly(sample)
+
+
+def _runs_smoothly(sample: Sample) -> bool:
+    reading = pl.col("reading")
+    step = reading.diff().over("file").pow(2).mean()
+    variance = reading.var().over("file").mean()
+    smooth = []
+    for name, column in sample.numbers.items():
+        is_counter = vocabulary.CLOCK.fits(name) or vocabulary.ID_OR_COUNTER.fits(name)
+        if column.drop_nulls().n_unique() > 1 and not is_counter:
+            readings = pl.DataFrame({"file": sample.cells[FILE_NAME], "reading": column})
+            smooth.append(bool(readings.select(step < SMOOTH_STEP * variance).item()))
+    return sum(smooth) >= MIN_SMOOTH_SHARE * len(smooth)
 
 
 def _looks_like_sites_or_trace(sample: Sample) -> bool:

@@ -9,6 +9,7 @@ from hcm_monitor.drafting.classifying import Sample
 from hcm_monitor.drafting.draft import POSITION_INPUT, Draft, SitesSection
 from hcm_monitor.drafting.gauge_columns import add_gauge_columns
 from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids, is_numbered_like_slots
+from hcm_monitor.drafting.merging import check_ids
 from hcm_monitor.drafting.sampling import Source
 from hcm_monitor.drafting.screening import why_useless
 from hcm_monitor.drafting.sentinels import find_sentinels
@@ -28,7 +29,9 @@ def outline(
     logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str], sources: Sequence[Source]
 ) -> Draft:
     """`sources` are those of the logs, in which some wafers are looked up if there are several steps."""
-    ids = find_ids([*logs, *metrology])
+    samples = [*logs, *metrology]
+    checked = check_ids(find_ids(samples, Selection(targets)), samples, Selection(targets))
+    ids = checked.ids
     if metrology and ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
         raise HcmError(cause, "Give it the same name in both, such as wafer_id.")
@@ -38,7 +41,7 @@ def outline(
     metrology_tables = [find_table(sample, ids) for sample in metrology]
     tables = log_tables + metrology_tables
 
-    draft = Draft(ids)
+    draft = Draft(ids, question=checked.question)
     add_measurements(draft, tables, targets)
     _add_steps(draft, steps)
     for table in sorted(log_tables, key=lambda table: table.sample is not steps.last):  # the last step first
@@ -50,7 +53,7 @@ def outline(
         _add_position(draft, logs[0])
     draft.missing = find_sentinels(_all_readings(tables, ids))
     draft.inputs = list({fold(name): name for name in draft.inputs}.values())
-    draft.notes += _id_notes(ids)
+    draft.notes += _id_notes(ids, checked.note)
     return draft
 
 
@@ -61,16 +64,19 @@ def _all_readings(tables: Sequence[Table], ids: Ids) -> dict[str, pl.Series]:
     return {name: column for name, column in readings.items() if name not in (ids.lot, *ids.wafer)}
 
 
-def _id_notes(ids: Ids) -> list[str]:
+def _id_notes(ids: Ids, why_chosen_again: str | None) -> list[str]:
     notes = []
-    if ids.wafer == (FILE_NAME,):
+    if why_chosen_again:
+        notes.append(why_chosen_again)
+    elif ids.wafer == (FILE_NAME,):
         notes.append("No column looks like a wafer id, so each file is one wafer.")
-    if ids.wafer == (ROW_NUMBER,):
+    elif ids.wafer == (ROW_NUMBER,):
         notes.append("No column looks like a wafer id, so each row is one wafer.")
     if ids.lot is None:
         notes.append("No column looks like a lot, so each wafer is its own. Set columns.lot if there is one.")
     elif not vocabulary.LOT.fits(ids.lot):
-        notes.append(f"No column is called a lot; {ids.lot} stands in for one.")
+        stand_in = "each file" if ids.lot == FILE_NAME else ids.lot
+        notes.append(f"No column is called a lot; {stand_in} stands in for one.")
     return notes
 
 

@@ -22,6 +22,10 @@ NO_INPUTS_OPTIONS = (
     "predict most sites from a few measured ones, by naming those under inputs;",
     "or put back a column that is commented out, if it is known in time.",
 )
+ANSWERS = (
+    "If several, export every table with the lot or a unique wafer id, and run init again with --overwrite.",
+    "If one, remove the # before `wafer:` in the profile. Its readings then count as repeats.",
+)
 _SECTION_COMMENTS = {
     "missing": 'Values that seem to mean "no reading".',
     "files": "How the text files and workbooks seem to be written.",
@@ -101,6 +105,11 @@ def _columns_matching(pattern: str, columns: Sequence[str]) -> set[str]:
 def _columns(draft: Draft) -> Iterator[str]:
     for key, value in draft.columns_section().items():
         first, *others = _entries({key: value}, indent="  ")
+        if key == "wafer" and draft.question:
+            for sentence in (draft.question, *ANSWERS):
+                yield from (f"  {line}" for line in _comment(sentence))
+            yield f"  # wafer: {_inline(value)}"
+            continue
         yield f"{first}  # {draft.comments[key]}" if key in draft.comments else first
         yield from others
 

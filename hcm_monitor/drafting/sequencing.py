@@ -1,6 +1,6 @@
 """For logs with a table for each step: which step is the last, and how the tables are joined."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -117,20 +117,15 @@ def _lot_of(sample: Sample, ids: Ids) -> str | None:
     return vocabulary.LOT.best_in(sample.names()) or ids.lot
 
 
-def _spelled(sample: Sample, names: Collection[str]) -> list[str]:
-    spelling = {fold(name): name for name in sample.cells}
-    return [spelling[fold(name)] for name in names]
-
-
 def _ids_are_unique(sample: Sample, ids: Ids) -> bool:
     """Whether a wafer id keeps to one lot. A few may not, as when a wafer is reworked after a split."""
     lot = _lot_of(sample, ids)
     if lot is None:
         return True
-    wafer = _spelled(sample, ids.wafer)
+    wafer = [sample.spelled(name) for name in ids.wafer]
     if is_numbered_like_slots(sample, wafer[0]):
         return False
-    in_lots = sample.count_distinct(*_spelled(sample, [lot]), *wafer)
+    in_lots = sample.count_distinct(sample.spelled(lot), *wafer)
     return sample.count_distinct(*wafer) >= UNIQUE_ENOUGH * in_lots
 
 
@@ -153,7 +148,7 @@ def _has(sample: Sample, name: str) -> bool:
 
 
 def _lots_of_wafers(sample: Sample, lot: str, ids: Ids) -> pl.DataFrame:
-    lot_column, *wafer = _spelled(sample, [lot, *ids.wafer])
+    lot_column, *wafer = map(sample.spelled, [lot, *ids.wafer])
     columns = {str(position): sample.labels(name) for position, name in enumerate(wafer)}
     return pl.DataFrame(columns | {"lot": sample.labels(lot_column)}).drop_nulls()
 

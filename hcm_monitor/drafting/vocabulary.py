@@ -25,19 +25,23 @@ class Term:
         return found[0] if found else None
 
 
-_ID = r"( ?(id|no|nr|num|number|name|code|key))?"
+_ID = r"( ?(id|no|nr|num|number|name|code|key|번호|番号|编号|編號|号|號))?"
 _AXIS = r"((site|pos|position|die) )?{}( (pos|position|coord))?( (mm|cm|um|μm|m))?"
 _GEOMETRY = (
     r"bow|warp|ttv|ltv|thk|thick|thickness|flatness|sfqr|gbir|sori|removal|removed|stepheight|roughness"
 )
 
 # Ids
-LOT = Term(rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge){_ID}")
-LOT_STAND_IN = Term(rf"(cassette|carrier|foup|run|period|experiment){_ID}")
+LOT = Term(rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge|ロット|批|批次){_ID}")
+CARRIER = Term(rf"(cassette|cst|carrier|foup|boat){_ID}")
+LOT_STAND_IN = Term(*CARRIER.patterns, rf"(run|period|experiment){_ID}")
 WAFER_ID = Term(r"(wafer|wfr|wf|substrate) ?(id|name|key|serial)", r"(\w+ )+wafer ?id")
-SLOT = Term(rf"(wafer|wfr|wf|웨이퍼){_ID}", rf"slot{_ID}")  # a wafer's number within its lot
+SLOT = Term(  # a wafer's number within its lot
+    rf"(wafer|wfr|wf|웨이퍼|ウ[ェエ]ー?ハー?|晶圆|晶圓){_ID}", rf"(slot|슬롯|スロット){_ID}"
+)
 WAFER_STAND_IN = Term(rf"(serial|sample|part|unit|scribe|row){_ID}", r"(\w+ )*(id|key)")
 ID_OR_COUNTER = Term(r"(\w+ )*(id|key|serial|uuid)", r"index|idx|row", r"unnamed \d+")
+REPEAT = Term(rf"(repeat|repetition|rep|trial|pass|attempt|rework){_ID}")  # of one wafer
 
 # Times
 PROCESS_TIME = Term(r".*\b(process|processed|start|started)\b.*", r".*")
