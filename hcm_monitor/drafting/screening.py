@@ -1,28 +1,23 @@
 """Which columns must not be inputs: the useless, the leaks, and those not known in time."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from hcm_monitor.drafting import vocabulary
+from hcm_monitor.drafting.companions import find_companions
 from hcm_monitor.drafting.draft import POSITION_INPUT, Draft
+from hcm_monitor.drafting.leaks import find_leaks
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.column_roles import measurement_columns
 from hcm_monitor.profile import Profile, fold
 
-Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 SHORT_RUN = 20  # so few consecutive numbers need not be a counter
-
-LEAK = 0.9995  # a correlation that rounding alone explains
-UPSTREAM_LEAK = 1 - 1e-7  # an incoming measurement may rightly follow the target closely
-RANKS_AGREE = 0.99
-MIN_PAIRS = 10  # fewer correlate by chance
-MAX_PAIRS = 5000  # more add time but no certainty
 
 # An input comes from the gauge if it is present on the measured wafers, and hardly ever on the others.
 MIN_UNMEASURED = 5
@@ -48,11 +43,16 @@ def screen_inputs(draft: Draft, wafers: Wafers, profile: Profile) -> None:
             left_out[name] = reason
     candidates = [name for name in candidates if name not in left_out]
     upstream = {name for name in candidates if name in draft.upstream or vocabulary.UPSTREAM.fits(name)}
-    left_out |= _find_leaks(wafers, candidates, upstream, profile)
+    leaks = find_leaks(wafers, candidates, draft.upstream, profile)
+    left_out |= leaks
     candidates = [name for name in candidates if name not in left_out]
 
     draft.left_out |= left_out
-    draft.commented_out += _known_too_late(wafers, candidates, upstream, targets)
+    too_late = set(_known_too_late(wafers, candidates, upstream, targets))
+    numeric_targets = [name for name in targets if wafers.column(name).dtype.is_numeric()]
+    suspects = [name for name in candidates if name not in upstream]
+    too_late |= find_companions(wafers, suspects, targets=numeric_targets, leaks=leaks)
+    draft.commented_out += [name for name in candidates if name in too_late]
     draft.inputs = [name for name in draft.inputs if name not in left_out and name not in draft.commented_out]
     if draft.inputs == [POSITION_INPUT]:
         draft.inputs = []
@@ -69,75 +69,6 @@ def why_useless(name: str, column: pl.Series) -> str | None:
     if is_counter or vocabulary.ID_OR_COUNTER.fits(name):
         return "an id or a row counter"
     return None
-
-
-def _find_leaks(
-    wafers: Wafers, inputs: Sequence[str], upstream: set[str], profile: Profile
-) -> dict[str, str]:
-    """Inputs that are a target, or a figure computed from its sites, in other units perhaps."""
-    leaks: dict[str, str] = {}
-    for measurement_name, measurement in profile.measurements.items():
-        if measurement.kind != "number":
-            continue
-        sites = wafers.numbers(measurement.columns)  # (wafers, sites)
-        measured = np.flatnonzero(np.isfinite(sites).all(axis=1))[:MAX_PAIRS]
-        if len(measured) < MIN_PAIRS:
-            continue
-        labels = list(measurement.columns)
-        figures = list(sites[measured].T)
-        for label, figure in _figures_of_sites(sites[measured]).items():
-            labels.append(f"the {label} of {measurement_name}'s sites")
-            figures.append(figure)
-        stacked = np.column_stack(figures)  # (measured, figures)
-
-        readings = wafers.take(measured).numbers(inputs)  # (measured, inputs)
-        for name, values in zip(inputs, readings.T, strict=True):
-            correlations = _correlations(values, stacked)
-            limit = UPSTREAM_LEAK if name in upstream else LEAK
-            if correlations.max() >= limit:
-                closest = labels[int(correlations.argmax())]
-                leaks.setdefault(name, f"leaks the target: it follows {closest}")
-    return leaks
-
-
-def _figures_of_sites(sites: Floats) -> Mapping[str, Floats]:
-    """What a gauge may report beside its sites. (wafers, sites) to (wafers,) each."""
-    if sites.shape[1] == 1:
-        return {}
-    mean = sites.mean(axis=1)
-    deviation = sites.std(axis=1)
-    span = np.ptp(sites, axis=1)
-    level = np.where(mean == 0, 1, np.abs(mean))
-    return {
-        "mean": mean,
-        "median": np.median(sites, axis=1),
-        "range": span,
-        "deviation": deviation,
-        "minimum": sites.min(axis=1),
-        "maximum": sites.max(axis=1),
-        "relative range": span / level,
-        "relative deviation": deviation / level,
-    }
-
-
-def _correlations(values: Floats, figures: Floats) -> Floats:
-    """(figures,). Ranks must agree too, since one shared outlier is enough for a high correlation."""
-    present = np.isfinite(values)
-    if present.sum() < MIN_PAIRS:
-        return np.zeros(1)
-    columns = np.column_stack([values[present], figures[present]])
-    linear = _correlations_with_first(columns)
-    if linear.max() < LEAK:
-        return linear
-    ranks = pl.DataFrame(columns).select(pl.all().rank()).to_numpy()
-    return np.where(_correlations_with_first(ranks) > RANKS_AGREE, linear, 0)
-
-
-def _correlations_with_first(columns: Floats) -> Floats:
-    centred = columns - columns.mean(axis=0)
-    lengths = np.maximum(np.linalg.norm(centred, axis=0), 1e-300)  # a constant correlates with nothing
-    unit = centred / lengths
-    return np.asarray(np.abs(unit[:, 0] @ unit[:, 1:]))
 
 
 def _known_too_late(

@@ -30,6 +30,9 @@ _AXIS = r"((site|pos|position|die) )?{}( (pos|position|coord))?( (mm|cm|um|μm|m
 _GEOMETRY = (
     r"bow|warp|ttv|ltv|thk|thick|thickness|flatness|sfqr|gbir|sori|removal|removed|stepheight|roughness"
 )
+_STATISTIC = (
+    r"\b(min|minimum|max|maximum|mean|ave|avg|average|median|range|sigma|sd|st ?d?(ev| dev)|std|ttv)\b"
+)
 
 # Ids
 LOT = Term(rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge|ロット|批|批次){_ID}")
@@ -74,6 +77,8 @@ GAUGE = Term(
 UPSTREAM = Term(
     r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|in|upstream|target|setpoint|pad|carrier)\b.*"
 )
+SETTING = Term(r".*\b(time|duration|pressure|force|load|speed|temp|temperature|flow|power)\b.*")
+STATISTIC = Term(rf".*{_STATISTIC}.*")
 VERDICT = Term(
     r".*\b(grade|result|disposition|verdict|judge|judgement|bin|fail|fault|defect|yield|label)\b.*"
 )
@@ -84,6 +89,11 @@ def _words(name: str) -> str:
     """`WaferID`, `wafer_id` and `Wafer ID ` all give `wafer id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def without_statistic(name: str) -> str:
+    """`Width Max` and `avg_width` give `width`."""
+    return " ".join(re.sub(_STATISTIC, "", _words(name)).split())
 
 
 def unit_in(name: str) -> str:
