@@ -3,7 +3,8 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -12,12 +13,14 @@ import polars as pl
 
 from hcm_monitor.cluster import connect
 from hcm_monitor.drafting.draft import Draft
+from hcm_monitor.drafting.encoding_guess import EncodingGuess
+from hcm_monitor.drafting.omissions import name_omissions
 from hcm_monitor.drafting.outlining import outline
-from hcm_monitor.drafting.rendering import as_patterns, render
+from hcm_monitor.drafting.rendering import as_patterns, placeholder_note, render
 from hcm_monitor.drafting.sampling import sample_tables, sources_to_sample
 from hcm_monitor.drafting.screening import screen_inputs
 from hcm_monitor.drafting.zoning import suggested_zones
-from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
+from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
 from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.files.clutter import BLANK_ROW
 from hcm_monitor.method import thresholds
@@ -89,12 +92,8 @@ def init(
         raise UsageError("There is no target.", "Name what to predict, as in --target 'thk_*'.")
     if path and path.exists() and not overwrite:
         raise HcmError("The profile exists already.", "Choose another --out, or pass --overwrite.", path)
-    sources = sources_to_sample(logs, skip=metrology)
-    samples = sample_tables(sources)
-    if not samples:
-        raise NoWafersError("The logs have no rows.", "Check the paths.")
-    draft = outline(samples, sample_tables(sources_to_sample(metrology)), targets, sources)
-    with connect(scheduler) as runner:
+    with _without_a_profile(), connect(scheduler) as runner:
+        draft = _outline(logs, metrology, targets)
         first_guess = load_profile(draft.as_data())
         with open_logs(
             logs,
@@ -105,11 +104,38 @@ def init(
             progress=progress,
         ) as read:
             screen_inputs(draft, _wafers_to_screen(read), read.profile)
+    name_omissions(draft, read.account, read.profile)
     text = render(draft, _profile_name(logs, path), suggested_zones(read.profile))
     profile = parse_profile(text) if draft.inputs and not draft.question else None
     if path:
         _write(path, text)
     return _init_result(draft, read, text=text, path=path, profile=profile)
+
+
+@contextmanager
+def _without_a_profile() -> Iterator[None]:
+    """The reader's remedy for some files is a key of the profile, which does not exist yet."""
+    try:
+        yield
+    except SettingError as error:
+        remedy = "Save it as UTF-8 text with times like 2026-03-14 08:30, or run init without this file."
+        raise HcmError(error.cause, remedy, error.where) from None
+
+
+def _outline(logs: Sources, metrology: Sources | None, targets: Sequence[str]) -> Draft:
+    encoding = EncodingGuess(targets)
+    metrology_samples = sample_tables(sources_to_sample(metrology), encoding)  # first, as it has the targets
+    sources = sources_to_sample(logs, skip=metrology)
+    samples = sample_tables(sources, encoding)
+    if not samples:
+        raise NoWafersError("The logs have no rows.", "Check the paths.")
+    draft = outline(samples, metrology_samples, targets, sources)
+    if encoding.chosen and not encoding.is_confirmed:
+        draft.notes.append(
+            f"The text is not UTF-8, and reads best as {encoding.chosen}. "
+            "If names look wrong, save the files as UTF-8 and run init again."
+        )
+    return draft
 
 
 def _wafers_to_screen(read: Logs) -> Wafers:
@@ -155,6 +181,7 @@ def _init_result(
     dropped = {*draft.left_out, *draft.commented_out}
     # With no inputs every row is set aside, and `text` explains that better than the account does.
     explained_in_text = not draft.inputs and NO_INPUTS in account.set_aside
+    notes = [*draft.notes, placeholder_note(draft)] if draft.placeholders else draft.notes
     return InitResult(
         text=text,
         path=path,
@@ -167,7 +194,7 @@ def _init_result(
         targets={name: list(read.profile.targets(name)) for name in read.profile.measurements},
         commented_out=as_patterns(draft.commented_out, draft.all_columns),
         left_out=draft.left_out,
-        notes=draft.notes if explained_in_text else draft.notes + account.notes,
+        notes=notes if explained_in_text else notes + account.notes,
         question=draft.question,
     )
 

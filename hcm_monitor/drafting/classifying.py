@@ -1,5 +1,6 @@
 """A sample of a table, and whether each of its columns holds numbers, times or text."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -9,12 +10,13 @@ from hcm_monitor.drafting import vocabulary
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.cells.labels import to_labels
 from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
-from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.cells.times import TimeReader, only_plausible
 from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings, fold
 
-_DATE = r"\d{1,4}[-/. ]+\w+[-/. ,]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
+_DATE = r"\d{1,4}[-/. 年년]+\w+[-/. ,月월]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
 
+LONE_CLOCK = "a duration, or a time of day that goes with no date"
 _EPOCH_FROM = 1e9  # seconds since 1970 reached this in 2001; no duration does
 
 
@@ -28,6 +30,7 @@ class Sample:
     times: dict[str, pl.Series] = field(default_factory=dict)
     text: list[str] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)  # column to reason
+    time_of_day: dict[str, str] = field(default_factory=dict)  # by the date's column, which holds both
     settings: dict[str, str] = field(default_factory=dict)  # for the profile's `files`
     _labels: dict[str, pl.Series] = field(default_factory=dict)  # kept, since ids are asked for many times
 
@@ -36,6 +39,12 @@ class Sample:
 
     def names(self) -> list[str]:
         return [name for name in self.cells if name != FILE_NAME and name not in self.unusable]
+
+    def forget(self, name: str) -> None:
+        del self.cells[name]
+        self.numbers.pop(name, None)
+        self.unusable.pop(name, None)
+        self.text = [other for other in self.text if other != name]
 
     def spelled(self, name: str) -> str:
         """A column's name as this table has it, since tables may differ in case."""
@@ -56,6 +65,10 @@ class Sample:
         return self.labels(name).rle_id().n_unique()
 
 
+def is_unnamed(name: str) -> bool:
+    return re.fullmatch(r"\(column \d+\)", name) is not None
+
+
 def classify_columns(sample: Sample) -> None:
     reader = NumberReader(None, text_file=sample.text_file)
     failed = [name for name in sample.names() if _classify(sample, name, reader)]
@@ -64,12 +77,17 @@ def classify_columns(sample: Sample) -> None:
             sample.unusable[name] = reason
     if set(reader.marks.values()) == {","}:
         sample.settings["decimal"] = ","
+    _find_epoch_times(sample)
+    for name in list(filter(is_unnamed, sample.numbers)):
+        del sample.numbers[name]
+        sample.unusable[name] = "numbers with no name, which an input needs"
 
 
-def find_epoch_times(sample: Sample) -> None:
+def _find_epoch_times(sample: Sample) -> None:
     """File under times a column such as `saw_time` that counts from 1970."""
     for name, numbers in list(sample.numbers.items()):
-        if vocabulary.EPOCH_TIME.fits(name) and numbers.count() and (numbers >= _EPOCH_FROM).all():
+        may_be_time = vocabulary.EPOCH_TIME.fits(name) or is_unnamed(name)
+        if may_be_time and numbers.count() and (numbers >= _EPOCH_FROM).all():
             with suppress(HcmError):
                 _file_as_times(sample, name)
             if name in sample.times:
@@ -80,11 +98,11 @@ def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
     """File the column under numbers, times or text; or else say why not."""
     cells = sample.cells[name]
     if cells.dtype == pl.Time:
-        return "holds times of day"
+        return LONE_CLOCK
     try:
         if cells.dtype in (pl.Datetime, pl.Date):
             _file_as_times(sample, name)
-            return None
+            return None if name in sample.times else "no plausible times"
         parsed = reader.read_one(cells, name)
         if len(parsed.unreadable) <= parsed.values.count():
             _file_mostly_numbers(sample, name, parsed.values)
@@ -92,7 +110,8 @@ def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
             _file_mostly_text(sample, name, parsed.unreadable)
     except HcmError as error:
         cause = error.cause.removeprefix(f"Column {name!r} ")
-        return f"{cause} {error.remedy}"
+        then = " Then make it columns.time." if "date_order" in error.remedy else ""
+        return f"{cause} {error.remedy}{then}"
     return None
 
 
@@ -115,7 +134,7 @@ def _file_mostly_text(sample: Sample, name: str, text: pl.Series) -> None:
 def _file_as_times(sample: Sample, name: str) -> None:
     """Does nothing unless most cells are times."""
     reader = TimeReader(FileSettings())
-    parsed = reader.read(sample.cells[name], name)
+    parsed = only_plausible(reader.read(sample.cells[name], name), sample.cells[name])
     if parsed.values.count() > len(parsed.unreadable):
         sample.times[name] = parsed.values
         if reader.date_order:  # tomorrow's file alone may not show it

@@ -10,8 +10,10 @@ import polars as pl
 
 from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.classifying import Sample
-from hcm_monitor.drafting.sampling import Source, open_source, path_cells
+from hcm_monitor.drafting.encoding_guess import EncodingGuess
+from hcm_monitor.drafting.sampling import Source, header_of, open_source, path_cells
 from hcm_monitor.logs.cells.labels import to_labels
+from hcm_monitor.logs.cells.split_times import join_date_and_clock
 from hcm_monitor.logs.cells.times import TimeReader
 from hcm_monitor.logs.files.formats import naming_file_in_errors
 from hcm_monitor.profile import FileSettings, fold
@@ -73,12 +75,15 @@ def _look_up(
     source: Source, samples: Sequence[Sample], key: Sequence[str], followed: pl.Series
 ) -> tuple[int, list[pl.DataFrame]]:
     """Which sample the file is most like, and its rows of the followed wafers. Reads only ids and times."""
-    table, _ = open_source(source)
-    header = {fold(name): position for position, name in enumerate(table.header)}
+    encodings = (sample.settings["encoding"] for sample in samples if "encoding" in sample.settings)
+    table, _ = open_source(source, EncodingGuess(chosen=next(encodings, None)))
+    header = {fold(name): position for position, name in enumerate(header_of(table))}
     likeness = [_likeness(set(header), sample) for sample in samples]
     closest = likeness.index(max(likeness))
-    time = fold(step_time(samples[closest]) or "")
-    wanted = {name: header[name] for name in (*map(fold, key), time) if name and name in header}
+    time_name = step_time(samples[closest]) or ""
+    time = fold(time_name)
+    clock = fold(samples[closest].time_of_day.get(time_name, ""))
+    wanted = {name: header[name] for name in (*map(fold, key), time, clock) if name and name in header}
     if not wanted:
         return closest, []
 
@@ -93,6 +98,8 @@ def _look_up(
         is_followed = keys.is_in(followed.implode())
         times = None
         if time in cells:
+            if clock in cells:
+                cells[time] = join_date_and_clock(cells[time], cells[clock], time)
             times = TimeReader(settings).read(cells[time].filter(is_followed), time).values
         rows.append(_rows(keys.filter(is_followed), times))
     return closest, rows

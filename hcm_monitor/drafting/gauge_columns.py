@@ -6,14 +6,13 @@ from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.classifying import Sample
 from hcm_monitor.drafting.draft import Draft
 from hcm_monitor.drafting.identifying import MAX_CONTEXT
-from hcm_monitor.logs.names import Selection
 from hcm_monitor.profile import fold
 
 
 def add_gauge_columns(draft: Draft, logs: Sequence[Sample], metrology: Sequence[Sample]) -> None:
     """A column that the logs have too may be a copy of theirs, so its name must speak for it."""
     in_logs = {fold(name) for sample in logs for name in sample.cells}
-    targets = Selection(name for section in draft.measurements.values() for name in section["columns"])
+    targets = draft.targets()
 
     times = [name for sample in metrology for name in sample.times if fold(name) != fold(draft.time or "")]
     own_times = [name for name in times if fold(name) not in in_logs and not _is_another_events(name)]

@@ -12,7 +12,7 @@ from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids, is_numbered_
 from hcm_monitor.drafting.merging import check_ids
 from hcm_monitor.drafting.sampling import Source
 from hcm_monitor.drafting.screening import why_useless
-from hcm_monitor.drafting.sentinels import find_sentinels
+from hcm_monitor.drafting.sentinels import find_placeholders, find_sentinels
 from hcm_monitor.drafting.sequencing import Steps, find_steps
 from hcm_monitor.drafting.structure import Ids, Table, find_table
 from hcm_monitor.drafting.target_columns import add_measurements
@@ -52,9 +52,25 @@ def outline(
     if fold(ids.wafer[0]) not in steps.shared_readings:  # its copy would be an input of every step
         _add_position(draft, logs[0])
     draft.missing = find_sentinels(_all_readings(tables, ids))
+    draft.placeholders = find_placeholders(_worth_a_suggestion(draft, tables), draft.missing)
     draft.inputs = list({fold(name): name for name in draft.inputs}.values())
     draft.notes += _id_notes(ids, checked.note)
     return draft
+
+
+def _worth_a_suggestion(draft: Draft, tables: Sequence[Table]) -> dict[str, pl.Series]:
+    """The targets, then incoming geometry. A sensor that rests at 0 is mostly just switched off."""
+    targets = draft.targets()
+    of_targets = {}
+    of_inputs = {}
+    for table in tables:
+        for name, column in table.readings().items():
+            is_geometry = vocabulary.UPSTREAM.fits(name) or vocabulary.FINISHED.fits(name)
+            if table.name_in_profile(name) in targets:
+                of_targets[name] = column
+            elif is_geometry and table.name_in_profile(name) in draft.inputs:
+                of_inputs[name] = column
+    return of_targets | of_inputs
 
 
 def _all_readings(tables: Sequence[Table], ids: Ids) -> dict[str, pl.Series]:
@@ -95,16 +111,25 @@ def _add_table(draft: Draft, table: Table, steps: Steps, *, metrology: bool) -> 
     sample = table.sample
     draft.layouts.append(f"metrology with {table.describe()}" if metrology else table.describe())
     draft.files |= sample.settings
-    draft.all_columns += sample.cells
+    draft.all_columns += [*sample.cells, *sample.time_of_day.values()]
+    draft.time_of_day = sample.time_of_day | draft.time_of_day
 
-    targets = Selection(name for section in draft.measurements.values() for name in section["columns"])
+    targets = draft.targets()
     id_columns = draft.ids.columns_in(sample)
     readings = {name: column for name, column in table.readings().items() if name not in id_columns}
     measured = [name for name in readings if table.name_in_profile(name) in targets]
 
     candidates: list[str] = []
-    if not metrology:
+    if metrology:
+        columns = (*sample.cells, *sample.time_of_day.values(), *readings, *table.text_parameters())
+        in_use = {FILE_NAME, *measured, *table.layout.names()}
+        draft.spare_metrology += [name for name in columns if name not in in_use]
+    else:
         draft.left_out |= sample.unusable
+        text_parameters = [name for name in table.text_parameters() if name not in targets]
+        draft.left_out |= dict.fromkeys(
+            text_parameters, "a parameter with text; it can go under columns.context"
+        )
         _add_time(draft, sample)
         _add_context(draft, table, targets, steps)
         candidates = [name for name in readings if name not in measured]
@@ -140,7 +165,9 @@ def _leave_out_of_step(draft: Draft, candidates: list[str], steps: Steps) -> Non
 
 def _add_time(draft: Draft, sample: Sample) -> None:
     draft.time = draft.time or vocabulary.PROCESS_TIME.best_in(list(sample.times))
-    draft.left_out |= {name: "another time" for name in sample.times if fold(name) != fold(draft.time or "")}
+    others = [name for name in sample.times if fold(name) != fold(draft.time or "")]
+    their_clocks = [sample.time_of_day[name] for name in others if name in sample.time_of_day]
+    draft.left_out |= dict.fromkeys([*others, *their_clocks], "another time")
 
 
 def _add_context(draft: Draft, table: Table, targets: Selection, steps: Steps) -> None:

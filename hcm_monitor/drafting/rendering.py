@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from hcm_monitor.drafting.draft import Draft, MeasurementSection
+from hcm_monitor.drafting.sentinels import Placeholder
 from hcm_monitor.drafting.zoning import Zones
 from hcm_monitor.logs.names import is_pattern, matches, some
+from hcm_monitor.wording import amount, percent
 
 LINE_WIDTH = 100
-MAX_LEFT_OUT_SHOWN = 60  # names for each reason
 MIN_FAMILY = 3  # fewer names are clearer spelled out than as a pattern
 
 NO_INPUTS_HEADING = (
@@ -48,7 +49,7 @@ def render(draft: Draft, name: str, zones: Mapping[str, Zones]) -> str:
     lines.append("")
     lines += _inputs(draft)
     for reason, columns in by_reason(draft.left_out).items():
-        shown = some(as_patterns(columns, draft.all_columns), MAX_LEFT_OUT_SHOWN)
+        shown = ", ".join(as_patterns(columns, draft.all_columns))
         lines += _comment(f"Left out, {reason.rstrip('.')}: {shown}")
 
     lines += ["", "measurements:"]
@@ -59,9 +60,12 @@ def render(draft: Draft, name: str, zones: Mapping[str, Zones]) -> str:
         if measurement_name in zones:
             lines += _zones_and_figures(measurement_name, zones[measurement_name])
 
-    for section_name, section in draft.optional_sections().items():
+    sections = draft.optional_sections()
+    if draft.placeholders:
+        sections = {"missing": {}} | sections
+    for section_name, section in sections.items():
         lines += ["", f"# {_SECTION_COMMENTS[section_name]}", f"{section_name}:"]
-        lines += _entries(section, indent="  ")
+        lines += _missing(draft) if section_name == "missing" else _entries(section, indent="  ")
     return "\n".join(lines) + "\n"
 
 
@@ -128,6 +132,35 @@ def _inputs(draft: Draft) -> Iterator[str]:
         )
         for name in as_patterns(draft.commented_out, draft.all_columns):
             yield f"  # - {_quoted(name)}"
+
+
+def _missing(draft: Draft) -> Iterator[str]:
+    certain = {name: values for name, values in draft.missing.items() if name not in draft.placeholders}
+    yield from _entries(certain, indent="  ")
+    for name, placeholder in draft.placeholders.items():
+        suggested = _inline(draft.missing_if_confirmed(name))
+        if name in draft.missing:  # a second line would repeat the key
+            stated = _inline(draft.missing[name])
+            yield f"  {_quoted(name)}: {stated}  # or {suggested}: {_found(placeholder)}"
+        else:
+            yield f"  # {_quoted(name)}: {suggested}  # {_found(placeholder)}"
+
+
+def placeholder_note(draft: Draft) -> str:
+    name, *others = draft.placeholders
+    entry = _inline({name: draft.missing_if_confirmed(name)})
+    likewise = f" Likewise {some(others, most=3)}." if others else ""
+    return (
+        f"In {name}, {_found(draft.placeholders[name])}.{likewise} "
+        f"If that means no reading, set `missing: {entry}`; the profile has it as a comment."
+    )
+
+
+def _found(placeholder: Placeholder) -> str:
+    values = " or ".join(map(_inline, placeholder.values))
+    return (
+        f"{percent(placeholder.share)} are exactly {values}, beside values near {amount(placeholder.usual)}"
+    )
 
 
 def _keys_to_fill_in(measurement: MeasurementSection) -> Iterator[str]:

@@ -9,11 +9,14 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.drafting import vocabulary
-from hcm_monitor.drafting.classifying import Sample, classify_columns
+from hcm_monitor.drafting.classifying import Sample, classify_columns, is_unnamed
+from hcm_monitor.drafting.encoding_guess import EncodingGuess
+from hcm_monitor.drafting.times_of_day import pair_dates_and_clocks
 from hcm_monitor.logs.files.clutter import find_data_rows
 from hcm_monitor.logs.files.formats import naming_file_in_errors, open_table
 from hcm_monitor.logs.files.listing import Sources, list_sources, partition_values, without_files
 from hcm_monitor.logs.files.raw import RawTable, frame_table
+from hcm_monitor.logs.names import name_by_position
 from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings, fold
 
@@ -36,29 +39,28 @@ _NO_READINGS = (
     vocabulary.CONTEXT,
 )
 _NUMBER = r"^\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*$"
-_KOREAN_WORD = "(?<![A-Za-z])[가-힣]{2}"
-_KOREAN_SEARCH_BYTES = 1 << 20
 
 
 def sources_to_sample(sources: Sources | None, skip: Sources | None = None) -> list[Source]:
     return list(without_files(list_sources(sources), list_sources(skip)))
 
 
-def sample_tables(sources: Sequence[Source]) -> list[Sample]:
+def sample_tables(sources: Sequence[Source], encoding: EncodingGuess) -> list[Sample]:
     """One sample per kind of table, the one with the most cells first."""
     chosen = _evenly_spaced(sources, MAX_FILES)
     max_cells = MAX_CELLS // max(1, len(chosen))
     tables: list[list[Sample]] = []
-    _add_files(tables, chosen, max_cells)
+    _add_files(tables, chosen, max_cells, encoding)
 
     # Even spacing can miss a whole table: one with few files, or every third file in folders by day.
     with_overlooked = [list(table) for table in tables]
-    _add_files(with_overlooked, _overlooked(sources, chosen), max_cells)
+    _add_files(with_overlooked, _overlooked(sources, chosen), max_cells, encoding)
     tables += with_overlooked[len(tables) :]
 
     samples = [_stacked(table) for table in tables]
     for sample in samples:
         classify_columns(sample)
+        pair_dates_and_clocks(sample)
     return sorted(samples, key=lambda sample: -len(sample) * len(sample.cells))
 
 
@@ -84,9 +86,11 @@ def _series_name(source: Source) -> str:
     return re.sub(r"\d+", "0", str(source)) if isinstance(source, Path) else str(source.columns)
 
 
-def _add_files(tables: list[list[Sample]], sources: Sequence[Source], max_cells: int) -> None:
+def _add_files(
+    tables: list[list[Sample]], sources: Sequence[Source], max_cells: int, encoding: EncodingGuess
+) -> None:
     for source in sources:
-        sample = _sample_file(source, max_cells)
+        sample = _sample_file(source, max_cells, encoding)
         if sample is None:
             continue
         table = next((table for table in tables if _same_table(sample, table[0])), None)
@@ -117,18 +121,22 @@ def _looks_like_readings(name: str, cells: pl.Series) -> bool:
     return cells.dtype.is_numeric()
 
 
-def _sample_file(source: Source, max_cells: int) -> Sample | None:
+def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sample | None:
     """None if the file has no data."""
     with naming_file_in_errors(source if isinstance(source, Path) else "frame"):
-        table, settings = open_source(source)
-        uses = Counter(fold(name) for name in table.header if name.strip())
-        positions = [position for position, name in enumerate(table.header) if uses[fold(name)] == 1]
+        table, settings = open_source(source, encoding)
+        header = header_of(table)
+        uses = Counter(fold(name) for name in header)
+        positions = [position for position, name in enumerate(header) if uses[fold(name)] == 1]
         if not positions:
             return None
         rows = _first_rows(table, positions, max_cells)
         if rows.is_empty():
             return None
-        cells = {table.header[position].strip(): rows.get_column(str(position)) for position in positions}
+        cells = {header[position]: rows.get_column(str(position)) for position in positions}
+        cells = {name: column for name, column in cells.items() if not _is_margin(name, column)}
+        if not cells:
+            return None
         if table.may_have_clutter:
             cells = _without_clutter(cells)
     height = len(next(iter(cells.values())))
@@ -143,25 +151,29 @@ def _sample_file(source: Source, max_cells: int) -> Sample | None:
     )
 
 
-def open_source(source: Source) -> tuple[RawTable, dict[str, str]]:
+def header_of(table: RawTable) -> list[str]:
+    return [name.strip() or name_by_position(position) for position, name in enumerate(table.header)]
+
+
+def _is_margin(name: str, cells: pl.Series) -> bool:
+    """As a delimiter at the end of each line leaves."""
+    return is_unnamed(name) and (cells.cast(pl.String).str.strip_chars() == "").all()
+
+
+def open_source(source: Source, guess: EncodingGuess) -> tuple[RawTable, dict[str, str]]:
     """The table, and what the profile must state under `files` to read it the same way."""
     if isinstance(source, pl.DataFrame):
         return frame_table(source), {}
     table = open_table(source, FileSettings())
     if len(table.encodings) > 1:
-        encoding = _likeliest_encoding(source, table.encodings)
-        return open_table(source, FileSettings(encoding=encoding)), {"encoding": encoding}
+        readings = {
+            encoding: open_table(source, FileSettings(encoding=encoding)) for encoding in table.encodings
+        }
+        encoding = guess.choose(readings)
+        return readings[encoding], {"encoding": encoding}
     if table.sheet:
         return table, {"sheet": table.sheet}
     return table, {}
-
-
-def _likeliest_encoding(path: Path, encodings: Sequence[str]) -> str:
-    with path.open("rb") as file:
-        as_korean = file.read(_KOREAN_SEARCH_BYTES).decode("cp949", errors="ignore")
-    if "cp949" in encodings and re.search(_KOREAN_WORD, as_korean):
-        return "cp949"
-    return encodings[0]
 
 
 def _first_rows(table: RawTable, positions: Sequence[int], max_cells: int) -> pl.DataFrame:

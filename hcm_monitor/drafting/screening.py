@@ -54,6 +54,8 @@ def screen_inputs(draft: Draft, wafers: Wafers, profile: Profile) -> None:
     too_late |= find_companions(wafers, suspects, targets=numeric_targets, leaks=leaks)
     draft.commented_out += [name for name in candidates if name in too_late]
     draft.inputs = [name for name in draft.inputs if name not in left_out and name not in draft.commented_out]
+    for name in (*left_out, *draft.commented_out):
+        draft.placeholders.pop(name, None)
     if draft.inputs == [POSITION_INPUT]:
         draft.inputs = []
 

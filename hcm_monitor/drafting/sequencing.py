@@ -7,7 +7,7 @@ from itertools import combinations
 import polars as pl
 
 from hcm_monitor.drafting import vocabulary
-from hcm_monitor.drafting.classifying import Sample, find_epoch_times
+from hcm_monitor.drafting.classifying import Sample
 from hcm_monitor.drafting.following import Sightings, follow_wafers, step_time
 from hcm_monitor.drafting.identifying import UNIQUE_ENOUGH, is_numbered_like_slots
 from hcm_monitor.drafting.sampling import Source
@@ -42,8 +42,6 @@ def find_steps(
 ) -> Steps:
     if len(logs) + len(metrology) == 1 or ROW_NUMBER in ids.wafer:
         return Steps(ids)
-    for sample in (*logs, *metrology):
-        find_epoch_times(sample)
     unique = all(_ids_are_unique(sample, ids) for sample in (*logs, *metrology))
     if len(logs) == 1:
         return _one_step(logs[0], metrology, ids) if unique else Steps(ids)

@@ -80,6 +80,13 @@ class Table:
                 readings[name] = without_sentinels(parsed.values)
         return readings
 
+    def text_parameters(self) -> list[str]:
+        if not self.layout.parameter:
+            return []
+        readings = self.readings()
+        parameters = self.sample.labels(self.layout.parameter).drop_nulls().unique(maintain_order=True)
+        return [name for name in parameters if name not in readings]
+
     def is_signal(self, name: str) -> bool:
         return self.kind == "trace" and name in self.varying
 

@@ -50,10 +50,10 @@ def _no_such_target(target: str, tables: Sequence[Table]) -> HcmError:
                 return HcmError(f"Column {name!r} cannot be a target: {reason}")
     names = [name for table in tables for name in table.sample.names()]
     cause = f"No column matches the target {target!r}; the logs hold {tables[0].describe()}."
-    return HcmError(
-        f"{cause} {suggest(target, names)}",
-        "Correct --target, or pass the table of measurements with --metrology.",
-    )
+    remedy = "Correct --target, or pass the table of measurements with --metrology."
+    if not target.isascii():
+        remedy += " If the names look wrong, save the files as UTF-8."
+    return HcmError(f"{cause} {suggest(target, names)}", remedy)
 
 
 def _measurement_name(target: str, taken: Collection[str]) -> str:

@@ -30,6 +30,7 @@ _AXIS = r"((site|pos|position|die) )?{}( (pos|position|coord))?( (mm|cm|um|μm|m
 _GEOMETRY = (
     r"bow|warp|ttv|ltv|thk|thick|thickness|flatness|sfqr|gbir|sori|removal|removed|stepheight|roughness"
 )
+_TIME_WORDS = r"time|clock|uhrzeit|zeit|heure|hora|時刻|時間|时间|시각|시간"
 _STATISTIC = (
     r"\b(min|minimum|max|maximum|mean|ave|avg|average|median|range|sigma|sd|st ?d?(ev| dev)|std|ttv)\b"
 )
@@ -52,6 +53,9 @@ TIME_AS_NUMBER = Term(r"(time ?stamp|date ?time|date|time|epoch)", r".*\b(timest
 EPOCH_TIME = Term(r".*\b(time|ts|epoch|start|started|end|ended|finished)\b.*")  # if its numbers fit too
 EXPORT_TIME = Term(r".*\b(export|extract|upload|insert|updat|modif)[a-z]*\b.*")
 MEASURED_AT = Term(r".*\b(meas|metro|inspect|gauge|gage)[a-z]*\b.*")
+TIME_OF_DAY = Term(rf".*\b({_TIME_WORDS})\b.*")
+BARE_TIME = Term(rf"((start|end|process|run|log) )?({_TIME_WORDS})")
+DURATION = Term(r".*\b(time|duration|elapsed|cycle)\b.*")  # unless it is of the date's event
 CLOCK = Term(r"(t|time|elapsed|elapsed time|seconds|timestamp)( (s|sec|seconds))?")
 
 # What a row of a trace or a long table is a reading of
@@ -89,6 +93,11 @@ def _words(name: str) -> str:
     """`WaferID`, `wafer_id` and `Wafer ID ` all give `wafer id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def event_in(name: str) -> str:
+    """`StartDate` and `start_time` give `start`."""
+    return " ".join(re.sub(rf"\b(date|day|datum|{_TIME_WORDS})\b", "", _words(name)).split())
 
 
 def without_statistic(name: str) -> str:

@@ -53,6 +53,11 @@ def natural_order(name: str) -> tuple[list[str], str]:
     return padded, name
 
 
+def name_by_position(position: int) -> str:
+    """What a profile calls a column with an empty header."""
+    return f"(column {position + 1})"
+
+
 def per_wafer_name(name: str) -> str:
     """The reader's name for a user's column that has one value per wafer."""
     return _PER_WAFER + fold(name)

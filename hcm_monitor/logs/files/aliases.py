@@ -9,12 +9,16 @@ import polars as pl
 from hcm_monitor.logs.cells.labels import as_text
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files.raw import RawTable
+from hcm_monitor.logs.names import name_by_position
 from hcm_monitor.profile import fold
 
 
 def with_own_names(table: RawTable, roles: ColumnRoles) -> RawTable:
     """A file with both names, as an export across a rename has, gives each row's first value."""
     header = [roles.own_name(name) for name in table.header]
+    for position, name in enumerate(header):
+        if not name.strip() and name_by_position(position) in roles.labels:
+            header[position] = name_by_position(position)
     if header == table.header:
         return table
     renamed = [position for position, name in enumerate(table.header) if header[position] != name]
