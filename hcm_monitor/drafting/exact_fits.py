@@ -114,7 +114,7 @@ def _search(figure: Rounded, columns: Floats) -> list[int]:
         for position in _best_pair(left):
             if left[position, position] > COLLINEAR:
                 left = left - np.outer(left[position], left[position]) / left[position, position]
-                chosen[position] = _as_term(columns[:, position], figure)
+                chosen[position] = as_term(columns[:, position], figure)
         after = max(left[-1, -1], np.finfo(float).tiny)
         gains_little = after > (1 - MIN_GAIN) * before or rows * math.log(before / after) < by_chance
         if gains_little and not is_first_pair:  # the first pair may need a third column to show anything
@@ -138,7 +138,7 @@ def _best_pair(left: Floats) -> tuple[int, int]:
     return int(first), int(second)
 
 
-def _as_term(values: Floats, figure: Rounded) -> Rounded:
+def as_term(values: Floats, figure: Rounded) -> Rounded:
     """Whole numbers beside a finer figure are settings, such as minutes, and lost nothing to rounding."""
     step = rounding_step(values)
     return Rounded(values, min(step, figure.step) if step == 1 else step)

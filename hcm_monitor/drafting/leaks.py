@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -18,6 +18,7 @@ from hcm_monitor.drafting.exact_fits import (
     gives_exactly,
     rounding_step,
 )
+from hcm_monitor.drafting.pair_formulas import find_pair
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.names import some
 from hcm_monitor.profile import Profile
@@ -27,6 +28,8 @@ UPSTREAM_LEAK = 1 - 1e-7  # an incoming measurement may rightly follow the targe
 RANKS_AGREE = 0.99
 SAME_ORDER = 0.9999  # of ranks, which a logarithm or a reciprocal keeps
 CURVED = 0.7  # the correlation that such a curve still has
+STEADY_GAP = 10  # deviations of the gap; an extreme of the sites is not so steadily far from their mean
+SAME_UNIT = 0.1  # of the target's deviation; the gap to a column in other units varies more
 MIN_PAIRS = 10  # fewer correlate by chance
 MAX_PAIRS = 5000  # more add time but no certainty
 
@@ -35,6 +38,7 @@ MAX_SITES_IN_VAIN = 3  # a gauge treats its sites alike, so the others are then 
 MIN_COMPLETE_SHARE = 0.3  # of the wafers; the columns with most gaps are passed over until so many have none
 WILD_RANGES = 8  # from the 10th to the 90th percentile, as in training
 MIN_SITES = 3
+NARROWS = 0.5  # of a target's variance; a product with less may have a nominal of its own
 SAME_LEVEL_SPREADS = 3  # the medians of neighbouring sites are within so many standard deviations
 
 
@@ -66,13 +70,32 @@ def find_leaks(
         ]
         for label, values in _figures_of_sites(sites).items():
             figures.append(_Figure(f"the {label} of {name}'s sites", values, is_site=False))
+        if sites.shape[1] == 1 and sites.min() < 0 < sites.max():
+            figures.append(_Figure(f"the size of {name}", np.abs(sites[:, 0]), is_site=False))
 
         unblamed = [column for column in inputs if column not in leaks]
-        readings = dict(zip(unblamed, wafers.take(measured).numbers(unblamed).T, strict=True))
+        measured_wafers = wafers.take(measured)
+        readings = dict(zip(unblamed, measured_wafers.numbers(unblamed).T, strict=True))
         leaks |= _copies(readings, figures, earlier_steps)
-        readings = {column: values for column, values in readings.items() if column not in leaks}
-        leaks |= _formulas(readings, figures, rounding_step(sites), earlier_steps)
+        step = rounding_step(sites)
+        for rows in _groups_to_search(measured_wafers, sites[:, 0], profile.columns.context):
+            in_group = {column: values[rows] for column, values in readings.items() if column not in leaks}
+            own_figures = [replace(figure, values=figure.values[rows]) for figure in figures]
+            leaks |= _formulas(in_group, own_figures, step, earlier_steps)
     return leaks
+
+
+def _groups_to_search(wafers: Wafers, site: Floats, context: Sequence[str]) -> list[NDArray[np.bool_]]:
+    """All wafers, and those of the commonest product, on which a deviation from nominal gives the target."""
+    groups = [np.ones(len(wafers), dtype=bool)]
+    for name in context:
+        if name not in wafers.values.columns or not wafers.column(name).count():
+            continue
+        values = wafers.column(name)
+        is_commonest = values.eq_missing(values.drop_nulls().mode().min()).to_numpy()
+        if is_commonest.sum() >= MIN_ROWS and site[is_commonest].var() < NARROWS * site.var():
+            groups.append(is_commonest)
+    return groups
 
 
 def _figures_of_sites(sites: Floats) -> Mapping[str, Floats]:
@@ -112,7 +135,8 @@ def _copies(
         closest = int(linear.argmax())
         ranks = pl.DataFrame(columns[:, [0, closest + 1]], orient="row").select(pl.all().rank())
         by_rank = _correlations_with_first(ranks.to_numpy())[0]
-        if name in earlier_steps or vocabulary.UPSTREAM.fits(name):
+        is_named_upstream = name in earlier_steps or vocabulary.UPSTREAM.fits(name)
+        if is_named_upstream or _is_steadily_apart(columns[:, 0], columns[:, closest + 1]):
             follows = linear[closest] >= UPSTREAM_LEAK
         else:
             in_same_order = by_rank >= SAME_ORDER and ranks.n_unique() >= MIN_ROWS
@@ -120,6 +144,12 @@ def _copies(
         if follows and by_rank > RANKS_AGREE:  # one shared outlier is enough for a high correlation
             leaks[name] = f"leaks the target: it follows {figures[closest].label}"
     return leaks
+
+
+def _is_steadily_apart(values: Floats, figure: Floats) -> bool:
+    """As a thickness before polishing is from the one after. A second gauge would read about the same."""
+    gap = values - figure
+    return bool(abs(gap.mean()) > STEADY_GAP * gap.std() and gap.std() < SAME_UNIT * figure.std())
 
 
 def _correlations_with_first(columns: Floats) -> Floats:
@@ -147,14 +177,16 @@ def _formulas(
         values = _without_wild(figure.values[:MAX_SEARCHED_WAFERS, None])[:, 0]
         rows = complete & np.isfinite(values)
         known = len(leaks)
-        while rows.sum() >= MIN_ROWS:  # again after each find, since a gauge may give a figure in two ways
+        while rows.sum() >= MIN_PAIRS:  # again after each find, since a gauge may give a figure in two ways
             free = [position for position in searched if names[position] not in leaks]
             terms = _terms_of(Rounded(values[rows], step), tame[rows][:, free], names[free].tolist())
             blamed = _to_blame(terms, earlier_steps)
             if not blamed:
                 break
             spared = [name for name in terms if name not in blamed]
-            how = f"with {some(spared)} it gives" if spared else "together they give"
+            how = "together they give" if len(blamed) > 1 else "it gives"
+            if spared:
+                how = f"with {some(spared)} {how.removeprefix('together ')}"
             leaks |= dict.fromkeys(blamed, f"leaks the target: {how} {figure.label}")
         sites_in_vain += figure.is_site and len(leaks) == known
     return leaks
@@ -175,7 +207,7 @@ def _without_wild(columns: Floats) -> Floats:
 def _without_gaps(columns: Floats) -> tuple[NDArray[np.bool_], list[int]]:
     """Which rows to search, and the columns that have no gap in them."""
     present = np.isfinite(columns)
-    fewest = max(MIN_ROWS, MIN_COMPLETE_SHARE * len(columns))
+    fewest = max(min(MIN_ROWS, len(columns)), MIN_COMPLETE_SHARE * len(columns))
     complete = np.ones(len(columns), dtype=bool)
     searched = []
     for position in np.argsort(-present.sum(axis=0), kind="stable"):
@@ -187,8 +219,10 @@ def _without_gaps(columns: Floats) -> tuple[NDArray[np.bool_], list[int]]:
 
 def _terms_of(figure: Rounded, columns: Floats, names: Sequence[str]) -> list[str]:
     """Some columns may be sites with the figure as their range or the like, or else terms of a sum."""
-    terms = [names[position] for position in find_terms(figure, columns)]
-    if 0 < len(terms) < MIN_SITES:
+    if not names:
+        return []
+    terms = [names[position] for position in find_terms(figure, columns) or find_pair(figure, columns)]
+    if 0 < len(terms) < MIN_SITES or len(columns) < MIN_ROWS:
         return terms
     for family in _possible_sites(columns, names):
         sites = columns[:, family]
@@ -216,6 +250,8 @@ def _possible_sites(columns: Floats, names: Sequence[str]) -> list[list[int]]:
 
 def _to_blame(terms: Sequence[str], earlier_steps: Collection[str]) -> list[str]:
     """In `thickness = incoming - removal`, the numbers cannot say which is known too late, but names can."""
+    if len(terms) == 1 and vocabulary.UPSTREAM.fits(terms[0]):  # a coarse gauge hides the process's noise
+        return []
     suspects = [name for name in terms if name not in earlier_steps]
     known_before = (vocabulary.UPSTREAM, vocabulary.SETTING)
     blamed = [name for name in suspects if not any(term.fits(name) for term in known_before)]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.companions import find_companions
 from hcm_monitor.drafting.draft import POSITION_INPUT, Draft
+from hcm_monitor.drafting.grades import find_grades
 from hcm_monitor.drafting.leaks import find_leaks
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.column_roles import measurement_columns
@@ -45,6 +46,10 @@ def screen_inputs(draft: Draft, wafers: Wafers, profile: Profile) -> None:
     upstream = {name for name in candidates if name in draft.upstream or vocabulary.UPSTREAM.fits(name)}
     leaks = find_leaks(wafers, candidates, draft.upstream, profile)
     left_out |= leaks
+    not_upstream = [name for name in candidates if name not in upstream]
+    context = [name for name in draft.context if name in columns and name not in draft.ids.wafer]
+    left_out |= find_grades(wafers, not_upstream, context, profile)
+    draft.context = [name for name in draft.context if name not in left_out]
     candidates = [name for name in candidates if name not in left_out]
 
     draft.left_out |= left_out

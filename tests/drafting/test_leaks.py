@@ -18,10 +18,12 @@ MINUTES = RNG.normal(30, 2, WAFERS).round(1)
 INCOMING = RNG.normal(620, 2, WAFERS).round(2)
 REMOVED = (0.6 * MINUTES + RNG.normal(0, 0.5, WAFERS)).round(2)
 NOISE = RNG.normal(0, 0.1, WAFERS)
+ACROSS, ALONG = RNG.normal(1, 3, size=(2, WAFERS)).round(2)
+NOMINAL = 100.0 * (np.arange(WAFERS) % 3)
 
 
-def draft(result, columns, decimals=2):
-    rows = {name: values.round(2) for name, values in columns.items()}
+def draft(result, columns, decimals=2, **labels):
+    rows = {name: values.round(2) for name, values in columns.items()} | labels
     rows["pressure"] = np.random.default_rng(1).normal(9, 1, WAFERS).round(2)
     return init(pl.DataFrame(rows | {"result_um": result.round(decimals)}), "result_um")
 
@@ -35,6 +37,10 @@ def draft(result, columns, decimals=2):
         pytest.param(SPAN, dict(zip("abcdefg", SITES.T, strict=True)), id="range of sites"),
         pytest.param(np.exp(10 * NOISE), {"logarithm": 1000 * NOISE}, id="another scale"),
         pytest.param(GAUGE["g_d"], {"result_um_max": HIGHEST}, id="by name"),
+        pytest.param(np.hypot(ACROSS, ALONG), {"across": ACROSS, "along": ALONG}, id="length"),
+        pytest.param(np.maximum(ACROSS, ALONG), {"across": ACROSS, "along": ALONG}, id="the worse of two"),
+        pytest.param(np.abs(ACROSS), {"signed": ACROSS}, id="size of a column"),
+        pytest.param(ACROSS, {"unsigned": np.abs(ACROSS)}, id="its own size"),
     ],
 )
 def test_what_gives_the_result_away_is_no_input_whatever_it_is_called(result, columns):
@@ -63,9 +69,37 @@ def test_the_known_terms_of_a_formula_stay(result):
 
 @pytest.mark.parametrize(
     ("before", "minutes"),
-    [(INCOMING, MINUTES), (INCOMING + 100 * (np.arange(WAFERS) % 3), MINUTES), (INCOMING, MINUTES.round())],
+    [(INCOMING, MINUTES), (INCOMING + NOMINAL, MINUTES), (INCOMING, MINUTES.round())],
     ids=["one product", "several products", "whole minutes"],
 )
 def test_honest_inputs_stay_though_they_explain_nearly_everything(before, minutes):
     drafted = draft(before - minutes + NOISE, {"x1": before, "x2": minutes})
     assert drafted.inputs == ["x1", "x2", "pressure"]
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "decimals"), [("x1", INCOMING + NOMINAL, 2), ("incoming", INCOMING, 0)]
+)
+def test_an_incoming_thickness_stays_though_it_alone_follows_the_result(name, before, decimals):
+    assert draft(before - 20 + NOISE, {name: before}, decimals).inputs == [name, "pressure"]
+
+
+def test_a_range_is_found_on_few_wafers():
+    rows = pl.DataFrame({"high": HIGHEST, "low": LOWEST, "force": NOISE, "span": SPAN}).head(12)
+    assert init(rows.select(pl.all().round(2)), "span").inputs == ["force"]
+
+
+def test_the_deviation_from_a_products_nominal_is_a_leak_and_the_product_is_not():
+    drafted = draft(NOMINAL + ACROSS, {"off": ACROSS}, Sorte=[f"S{nominal:.0f}" for nominal in NOMINAL])
+    assert (drafted.inputs, drafted.columns["context"]) == (["pressure"], ["Sorte"])
+
+
+def test_a_grade_of_the_result_is_no_context():
+    drafted = draft(ACROSS, {}, Klasse=np.array(["low", "fair", "high"])[np.digitize(ACROSS, [-1, 3])])
+    assert "context" not in drafted.columns and "grades result_um" in drafted.left_out["Klasse"]
+
+
+def test_a_verdict_does_not_get_the_number_that_it_was_read_from_but_keeps_a_telling_sensor():
+    is_bad = np.abs(ACROSS) > 4
+    drafted = draft(is_bad * 1.0, {"across": ACROSS, "current": is_bad + NOISE})
+    assert drafted.inputs == ["current", "pressure"]
