@@ -17,12 +17,13 @@ from hcm_monitor.drafting.encoding_guess import EncodingGuess
 from hcm_monitor.drafting.omissions import name_omissions
 from hcm_monitor.drafting.outlining import outline
 from hcm_monitor.drafting.rendering import as_patterns, placeholder_note, render
-from hcm_monitor.drafting.sampling import sample_tables, sources_to_sample
+from hcm_monitor.drafting.sampling import name_of, sample_tables, sources_to_sample
 from hcm_monitor.drafting.screening import screen_inputs
 from hcm_monitor.drafting.zoning import suggested_zones
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
 from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 from hcm_monitor.logs.files.clutter import BLANK_ROW
+from hcm_monitor.logs.names import some
 from hcm_monitor.method import thresholds
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
@@ -105,6 +106,11 @@ def init(
         ) as read:
             screen_inputs(draft, _wafers_to_screen(read), read.profile)
     name_omissions(draft, read.account, read.profile)
+    if read.is_mostly_rework:
+        draft.notes.append(
+            f"{read.describe_rework()} `train` refuses so many. "
+            "If they are repeats, export only the last or the mean of each wafer's rows."
+        )
     text = render(draft, _profile_name(logs, path), suggested_zones(read.profile))
     profile = parse_profile(text) if draft.inputs and not draft.question else None
     if path:
@@ -118,7 +124,10 @@ def _without_a_profile() -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        remedy = "Save it as UTF-8 text with times like 2026-03-14 08:30, or run init without this file."
+        remedy = (
+            "Save the table alone as a UTF-8 CSV, with the other files' columns, decimal points and times "
+            "like 2026-03-14 08:30; or run init without this file."
+        )
         raise HcmError(error.cause, remedy, error.where) from None
 
 
@@ -128,7 +137,8 @@ def _outline(logs: Sources, metrology: Sources | None, targets: Sequence[str]) -
     sources = sources_to_sample(logs, skip=metrology)
     samples = sample_tables(sources, encoding)
     if not samples:
-        raise NoWafersError("The logs have no rows.", "Check the paths.")
+        where = some([name_of(source) for source in sources], most=3) or None
+        raise NoWafersError("The logs have no rows.", "Check the paths.", where)
     draft = outline(samples, metrology_samples, targets, sources)
     if encoding.chosen and not encoding.is_confirmed:
         draft.notes.append(

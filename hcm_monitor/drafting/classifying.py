@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import polars as pl
 
@@ -17,6 +18,7 @@ from hcm_monitor.profile import FileSettings, fold
 _DATE = r"\d{1,4}[-/. 年년]+\w+[-/. ,月월]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
 
 LONE_CLOCK = "a duration, or a time of day that goes with no date"
+UNREADABLE = "unreadable as it stands"
 _EPOCH_FROM = 1e9  # seconds since 1970 reached this in 2001; no duration does
 
 
@@ -26,10 +28,12 @@ class Sample:
 
     cells: dict[str, pl.Series]
     text_file: bool
+    rows_by_file: list[tuple[str, int]] = field(default_factory=list)  # in the order of the rows
     numbers: dict[str, pl.Series] = field(default_factory=dict)
     times: dict[str, pl.Series] = field(default_factory=dict)
     text: list[str] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)  # column to reason
+    errors: dict[str, HcmError] = field(default_factory=dict)  # the reader's, by unusable column
     time_of_day: dict[str, str] = field(default_factory=dict)  # by the date's column, which holds both
     settings: dict[str, str] = field(default_factory=dict)  # for the profile's `files`
     _labels: dict[str, pl.Series] = field(default_factory=dict)  # kept, since ids are asked for many times
@@ -40,10 +44,15 @@ class Sample:
     def names(self) -> list[str]:
         return [name for name in self.cells if name != FILE_NAME and name not in self.unusable]
 
+    def file_of(self, row: int = 0) -> str:
+        ends = accumulate(rows for _, rows in self.rows_by_file)
+        return next(file for (file, _), end in zip(self.rows_by_file, ends, strict=True) if row < end)
+
     def forget(self, name: str) -> None:
         del self.cells[name]
         self.numbers.pop(name, None)
         self.unusable.pop(name, None)
+        self.errors.pop(name, None)
         self.text = [other for other in self.text if other != name]
 
     def spelled(self, name: str) -> str:
@@ -97,6 +106,7 @@ def _find_epoch_times(sample: Sample) -> None:
 def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
     """File the column under numbers, times or text; or else say why not."""
     cells = sample.cells[name]
+    sample.errors.pop(name, None)
     if cells.dtype == pl.Time:
         return LONE_CLOCK
     try:
@@ -109,16 +119,18 @@ def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
         else:
             _file_mostly_text(sample, name, parsed.unreadable)
     except HcmError as error:
-        cause = error.cause.removeprefix(f"Column {name!r} ")
-        then = " Then make it columns.time." if "date_order" in error.remedy else ""
-        return f"{cause} {error.remedy}{then}"
+        sample.errors[name] = error
+        return UNREADABLE
     return None
 
 
 def _file_mostly_numbers(sample: Sample, name: str, numbers: pl.Series) -> None:
     if vocabulary.TIME_AS_NUMBER.fits(name):
-        with suppress(HcmError):  # such as seconds since the start, which are plain numbers
+        try:
             _file_as_times(sample, name)
+        except HcmError:
+            if (numbers >= _EPOCH_FROM).all():  # or else seconds since the start, which are plain numbers
+                raise
     if name not in sample.times:
         sample.numbers[name] = without_sentinels(numbers)
 

@@ -24,7 +24,7 @@ TRACE_SECONDS = 10
 FEW_ROWS = 20
 
 # A trace has signals that hardly move from one row to the next, which the readings of separate parts do not.
-SMOOTH_STEP = 0.1  # the mean square of a step, over the variance; 2 for unrelated rows
+SMOOTH_STEP = 0.1  # a roughness
 MIN_SMOOTH_SHARE = 0.2  # of the columns that vary; the others may be idle, and show only noise
 
 
@@ -62,6 +62,15 @@ def could_be_lot_of(sample: Sample, name: str, wafer: str) -> bool:
 
 def is_numbered_like_slots(sample: Sample, name: str) -> bool:
     return name in sample.numbers and sample.numbers[name].is_between(0, MAX_SLOT).all()
+
+
+def roughness(readings: pl.Series, groups: pl.Series) -> float:
+    """The mean square of a step from row to row, over the variance, within groups. 2 for unrelated rows."""
+    rows = pl.DataFrame({"group": groups, "reading": readings}).drop_nulls("reading")
+    reading = pl.col("reading")
+    step = reading.diff().over("group").pow(2).mean()
+    variance = reading.var().over("group").mean()
+    return float(rows.select((step / variance).fill_null(float("nan"))).item())
 
 
 def _find_wafer(sample: Sample, names: list[str], lot: str | None) -> str | None:
@@ -131,15 +140,11 @@ def _file_is_wafer(sample: Sample, targets: Selection) -> bool:
 
 
 def _runs_smoothly(sample: Sample) -> bool:
-    reading = pl.col("reading")
-    step = reading.diff().over("file").pow(2).mean()
-    variance = reading.var().over("file").mean()
     smooth = []
     for name, column in sample.numbers.items():
         is_counter = vocabulary.CLOCK.fits(name) or vocabulary.ID_OR_COUNTER.fits(name)
         if column.drop_nulls().n_unique() > 1 and not is_counter:
-            readings = pl.DataFrame({"file": sample.cells[FILE_NAME], "reading": column})
-            smooth.append(bool(readings.select(step < SMOOTH_STEP * variance).item()))
+            smooth.append(roughness(column, sample.cells[FILE_NAME]) < SMOOTH_STEP)
     return sum(smooth) >= MIN_SMOOTH_SHARE * len(smooth)
 
 

@@ -9,20 +9,27 @@ import polars as pl
 
 from hcm_monitor.drafting import vocabulary
 from hcm_monitor.drafting.classifying import Sample
-from hcm_monitor.drafting.identifying import MAX_SLOT, UNIQUE_ENOUGH, could_be_lot_of, shared_names
+from hcm_monitor.drafting.following import step_time
+from hcm_monitor.drafting.identifying import MAX_SLOT, UNIQUE_ENOUGH, could_be_lot_of, roughness, shared_names
 from hcm_monitor.drafting.structure import MANY_ROWS, Ids, Table, find_table
 from hcm_monitor.logs.names import Selection
+from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import fold
+from hcm_monitor.profile.schema import Route
 
 # Slots that have no lot beside them are doubted sooner than other ids, whose repeats are mostly rework.
 MANY_VISITS_TO_A_SLOT = 1.2
+MANY_RETURNS_OF_ONE_ID = 5  # more than rework explains, as when a reader writes NOREAD
 SLOT_PAUSE = timedelta(minutes=10)  # longer than a wafer waits between two chambers
 WAFER_PAUSE = timedelta(hours=12)  # as the reader's default for `traces.rework_gap`
+REUSED_AFTER = Route().ids_reused_after  # the reader then tells the wafers apart by itself
 
 # Of the variance between wafers. One wafer's repeats show nearly none of it, and different wafers all.
 DIFFERENT_WAFERS_SHARE = 0.5
+REPEATED_RESULT_SHARE = 0.15  # a target with less is of one wafer, however noisy the columns beside it
 MAX_COMPARED_COLUMNS = 50  # plenty for a median
+UNRELATED_ROWS = 1.0  # a roughness; a signal has less, and the results of separate wafers about 2
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,23 @@ class _Visits:
     def are_told_apart_by(self, name: str) -> bool:
         return self.count_distinct(name) >= UNIQUE_ENOUGH * len(self.rows)
 
+    def counts(self) -> pl.Series:
+        """For each visit, how many there are under the same ids and at the same place."""
+        keys = pl.DataFrame({"wafer": self.wafer, "place": self.place})
+        return keys.select(pl.len().over("wafer", "place")).to_series()
+
+    def share_within(self, name: str) -> float | None:
+        """How much of a column's variance is between the visits under one id."""
+        readings = self.table.sample.numbers[name].gather(self.rows)
+        rows = pl.DataFrame({"wafer": self.wafer, "place": self.place, "reading": readings})
+        reading = pl.col("reading")
+        shares = reading.var().over("wafer", "place") / reading.var().over("place")
+        share: float | None = rows.select(shares.fill_nan(None).mean()).item()
+        return share
+
 
 def check_ids(ids: Ids, samples: Sequence[Sample], targets: Selection) -> CheckedIds:
-    merged = _merged_tables(ids, samples)
+    merged = _merged_tables(ids, samples, targets)
     if not merged:
         return CheckedIds(ids)
     visits = merged[0]
@@ -61,10 +82,10 @@ def check_ids(ids: Ids, samples: Sequence[Sample], targets: Selection) -> Checke
     if len(samples) == 1 and wafer == FILE_NAME and visits.table.kind == "wide":
         return CheckedIds(Ids(ids.lot, (ROW_NUMBER,)))
 
-    for name in _possible_separators(sample, samples, ids, targets):
+    for name in _possible_separators(visits, samples, ids, targets):
         is_lot = ids.lot is None and could_be_lot_of(sample, name, wafer)
         better = Ids(name, ids.wafer) if is_lot else Ids(ids.lot, (*ids.wafer, name))
-        if visits.are_told_apart_by(name) and not _merged_tables(better, samples):
+        if visits.are_told_apart_by(name) and not _merged_tables(better, samples, targets):
             where = "file to file" if name == FILE_NAME else f"one {name} to the next"
             return CheckedIds(better, note=f"The ids in {wafer} repeat from {where}, so a wafer needs both.")
 
@@ -74,19 +95,31 @@ def check_ids(ids: Ids, samples: Sequence[Sample], targets: Selection) -> Checke
     return CheckedIds(ids, question=_question(visits, ids))
 
 
-def _merged_tables(ids: Ids, samples: Sequence[Sample]) -> list[_Visits]:
+def _merged_tables(ids: Ids, samples: Sequence[Sample], targets: Selection) -> list[_Visits]:
     if ROW_NUMBER in ids.wafer:
         return []
     merged = []
     for sample in samples:
-        visits = _find_visits(find_table(sample, ids), ids)
-        many = MANY_VISITS_TO_A_SLOT if _are_bare_slots(sample, ids) else MANY_ROWS
-        if len(visits.rows) < many * max(1, visits.count_distinct()):
+        visits = _find_visits(find_table(sample, ids), ids, targets)
+        if not _ids_return_often(visits, ids):
             continue
         repeats_are_numbered = any(map(visits.are_told_apart_by, vocabulary.REPEAT.all_in(sample.names())))
-        if not repeats_are_numbered and _readings_differ(visits, ids):
+        if not repeats_are_numbered and _readings_differ(visits, ids, targets):
             merged.append(visits)
     return merged
+
+
+def _ids_return_often(visits: _Visits, ids: Ids) -> bool:
+    sample = visits.table.sample
+    many = MANY_VISITS_TO_A_SLOT if _are_bare_slots(sample, ids) else MANY_ROWS
+    if len(visits.rows) >= many * max(1, visits.count_distinct()):
+        return True
+    labels = sample.labels(sample.spelled(ids.wafer[0])).gather(visits.rows)
+    rows = pl.DataFrame({"wafer": visits.wafer, "place": visits.place, "label": labels})
+    returns = rows.filter(~pl.struct("wafer", "place").is_first_distinct())
+    commonest = returns.filter(pl.col("label") == pl.col("label").mode().first())
+    is_many = commonest.height >= MANY_RETURNS_OF_ONE_ID * max(1, commonest["place"].n_unique())
+    return is_many and commonest.height > returns.height / 2
 
 
 def _are_bare_slots(sample: Sample, ids: Ids) -> bool:
@@ -102,7 +135,7 @@ def _numbered(sample: Sample, names: Sequence[str]) -> pl.Series:
     return pl.DataFrame(labels).hash_rows() if labels else pl.zeros(len(sample), pl.UInt64, eager=True)
 
 
-def _find_visits(table: Table, ids: Ids) -> _Visits:
+def _find_visits(table: Table, ids: Ids, targets: Selection) -> _Visits:
     sample = table.sample
     id_columns = ids.columns_in(sample)
     places = [
@@ -110,50 +143,65 @@ def _find_visits(table: Table, ids: Ids) -> _Visits:
     ]
     rows = pl.DataFrame({"wafer": _numbered(sample, id_columns), "place": _numbered(sample, places)})
     rows = rows.with_row_index("row").with_columns(file=sample.cells[FILE_NAME])
-
-    if table.kind == "wide":
-        comes_up = pl.col("row").is_not_null()
-    else:  # an unbroken stretch of rows is one wafer's, but a file's name is unbroken whatever it holds
-        by_place = FILE_NAME in ids.wafer and not table.layout.parameter
-        comes_up = pl.struct("place" if by_place else "wafer", "file").rle_id().diff().fill_null(1) > 0
-    if table.layout.clock in sample.times:  # two chambers may take turns to write their rows
+    if table.layout.clock in sample.times:
         rows = rows.with_columns(time=sample.times[table.layout.clock])
-        pause = SLOT_PAUSE if _are_bare_slots(sample, ids) else WAFER_PAUSE
-        comes_up &= pl.col("time").diff().abs().over("wafer") > pause
 
-    rows = rows.with_columns(comes_up=comes_up.fill_null(False))
-    rows = rows.with_columns(visit=pl.col("comes_up").cum_sum().over("wafer"))
+    if table.kind == "wide" or _has_a_result_in_each_row(table, rows["wafer"], targets):
+        rows = rows.with_columns(visit="row", place=0)
+    else:
+        rows = rows.with_columns(starts=_starts_a_visit(table, ids).fill_null(False))
+        rows = rows.with_columns(visit=pl.col("starts").cum_sum().over("wafer"))
     for name in id_columns:
         rows = rows.filter(sample.labels(name).gather(rows["row"]).is_not_null())
     firsts = rows.unique(["wafer", "place", "visit"], keep="first", maintain_order=True)
+    if time := step_time(sample):
+        timed = firsts.with_columns(time=sample.times[time].gather(firsts["row"]))
+        firsts = firsts.with_columns(wafer=wafer_numbers(timed, ["wafer"], REUSED_AFTER))
     return _Visits(table, rows=firsts["row"], wafer=firsts["wafer"], place=firsts["place"])
 
 
-def _readings_differ(visits: _Visits, ids: Ids) -> bool:
-    """Whether most columns differ between the visits under one id as they do between wafers."""
+def _has_a_result_in_each_row(table: Table, wafers: pl.Series, targets: Selection) -> bool:
+    """Then it only looks like a trace, since its rows have times and share an id."""
+    results = [name for name in table.sample.numbers if name in targets and table.is_signal(name)]
+    return any(roughness(table.sample.numbers[name], wafers) > UNRELATED_ROWS for name in results)
+
+
+def _starts_a_visit(table: Table, ids: Ids) -> pl.Expr:
+    """Rows that follow each other are of one visit: those of a site, or else those of a wafer."""
+    has_sites = table.layout.site or table.layout.x
+    stretch = pl.struct("file", "wafer", "place") if has_sites else pl.struct("file", "wafer")
+    comes_up = stretch.rle_id().diff().fill_null(1) > 0
+    if table.layout.clock in table.sample.times:  # two chambers may take turns to write their rows
+        pause = SLOT_PAUSE if _are_bare_slots(table.sample, ids) else WAFER_PAUSE
+        comes_up &= pl.col("time").diff().abs().over("wafer") > pause
+    return comes_up
+
+
+def _readings_differ(visits: _Visits, ids: Ids, targets: Selection) -> bool:
+    """Whether the targets, or most columns, differ between the visits under one id as between wafers."""
     sample = visits.table.sample
     layout = visits.table.layout
     labels = {*ids.columns_in(sample), *layout.names()} - {layout.value}
     names = [name for name in sample.numbers if name not in labels]
-    keys = pl.DataFrame({"wafer": visits.wafer, "place": visits.place})
-    reading = pl.col("reading")
-    share_within = reading.var().over("wafer", "place") / reading.var().over("place")
+    results = [name for name in names if name in targets or f"{name}_*" in targets]
+    of_results = _median_share(visits, results)
+    if of_results is not None and not REPEATED_RESULT_SHARE < of_results < DIFFERENT_WAFERS_SHARE:
+        return of_results >= DIFFERENT_WAFERS_SHARE
+    return (_median_share(visits, names) or 0) > DIFFERENT_WAFERS_SHARE
 
-    shares = []
-    for name in names[:MAX_COMPARED_COLUMNS]:
-        readings = keys.with_columns(reading=sample.numbers[name].gather(visits.rows))
-        share = readings.select(share_within.fill_nan(None).mean()).item()
-        if share is not None:
-            shares.append(share)
-    return bool(shares and np.median(shares) > DIFFERENT_WAFERS_SHARE)
+
+def _median_share(visits: _Visits, names: Sequence[str]) -> float | None:
+    shares = [share for share in map(visits.share_within, names[:MAX_COMPARED_COLUMNS]) if share is not None]
+    return float(np.median(shares)) if shares else None
 
 
 def _possible_separators(
-    sample: Sample, samples: Sequence[Sample], ids: Ids, targets: Selection
+    visits: _Visits, samples: Sequence[Sample], ids: Ids, targets: Selection
 ) -> list[str]:
-    """Columns that every table has, and that keep their value for several wafers. The likeliest first."""
+    """Columns that every table has, and whose values several wafers share. The likeliest first."""
+    sample = visits.table.sample
     shared = shared_names(samples)
-    taken = {*ids.columns_in(sample), *find_table(sample, ids).layout.names()}
+    taken = {*ids.columns_in(sample), *visits.table.layout.names()}
     numbered = [name for name, column in sample.numbers.items() if (column % 1 == 0).all()]
     names = [name for name in (*sample.text, *numbered) if fold(name) in shared and name not in targets]
     if len(samples) == 1 and sample.cells[FILE_NAME].count():
@@ -162,7 +210,11 @@ def _possible_separators(
 
     wafer_changes = sample.count_changes(sample.spelled(ids.wafer[0]))
     slower = [name for name in names if sample.count_changes(name) < wafer_changes]
-    return list(dict.fromkeys([*vocabulary.LOT_STAND_IN.all_in(names), *slower]))
+    likely = [*vocabulary.LOT_STAND_IN.all_in(names), *vocabulary.SLOT.all_in(names), *slower]
+    if visits.table.kind == "long":  # elsewhere, a column that changes quickly may number sites or seconds
+        most_visits = visits.counts().to_numpy().max()  # a reading in whole numbers has more values
+        likely += [name for name in names if sample.count_distinct(name) <= most_visits]
+    return list(dict.fromkeys(likely))
 
 
 def _rows_are_wafers(visits: _Visits, ids: Ids) -> bool:
@@ -175,13 +227,12 @@ def _rows_are_wafers(visits: _Visits, ids: Ids) -> bool:
 
 def _question(visits: _Visits, ids: Ids) -> str:
     sample = visits.table.sample
-    keys = pl.DataFrame({"wafer": visits.wafer, "place": visits.place})
-    counts = keys.select(pl.len().over("wafer", "place")).to_series()
+    counts = visits.counts()
     worst = counts.arg_max() or 0
     row = visits.rows[worst]
     values = {name.strip("()"): sample.labels(name)[row] for name in ids.columns_in(sample)}
     example = ", ".join(f"{name} {value}" for name, value in values.items())
     return (
-        f"Are these one wafer or several? The rows of {example} hold {counts[worst]:,} sets of readings, "
-        "which differ as those of different wafers do."
+        f"Are these one wafer or several? In {sample.file_of(row)}, the rows of {example} "
+        f"hold {counts[worst]:,} sets of readings, which differ as those of different wafers do."
     )

@@ -10,6 +10,7 @@ from hcm_monitor.drafting.draft import POSITION_INPUT, Draft, SitesSection
 from hcm_monitor.drafting.gauge_columns import add_gauge_columns
 from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids, is_numbered_like_slots
 from hcm_monitor.drafting.merging import check_ids
+from hcm_monitor.drafting.omissions import unreadable_notes
 from hcm_monitor.drafting.sampling import Source
 from hcm_monitor.drafting.screening import why_useless
 from hcm_monitor.drafting.sentinels import find_placeholders, find_sentinels
@@ -34,7 +35,7 @@ def outline(
     ids = checked.ids
     if metrology and ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
-        raise HcmError(cause, "Give it the same name in both, such as wafer_id.")
+        raise HcmError(cause, "Give it the same name in both, such as wafer_id.", metrology[0].file_of())
     steps = find_steps(logs, metrology, ids, targets, sources)
     ids = steps.ids
     log_tables = [find_table(sample, ids) for sample in logs]
@@ -126,6 +127,7 @@ def _add_table(draft: Draft, table: Table, steps: Steps, *, metrology: bool) -> 
         draft.spare_metrology += [name for name in columns if name not in in_use]
     else:
         draft.left_out |= sample.unusable
+        draft.notes += unreadable_notes(sample)
         text_parameters = [name for name in table.text_parameters() if name not in targets]
         draft.left_out |= dict.fromkeys(
             text_parameters, "a parameter with text; it can go under columns.context"

@@ -142,13 +142,18 @@ def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sam
     height = len(next(iter(cells.values())))
     if not height:
         return None
-    repeated = [name for name, count in uses.items() if count > 1]
+    repeated = [name for name in header if uses[fold(name)] > 1]
     return Sample(
         cells=path_cells(source, height) | cells,
         text_file=table.format == "text",
+        rows_by_file=[(name_of(source), height)],
         unusable=dict.fromkeys(repeated, "several columns have this name"),
         settings=settings,
     )
+
+
+def name_of(source: Source) -> str:
+    return str(source) if isinstance(source, Path) else "the frame"
 
 
 def header_of(table: RawTable) -> list[str]:
@@ -217,6 +222,7 @@ def _stacked(samples: list[Sample]) -> Sample:
         parts = [columns.get(name, empty) for columns, empty in zip(by_file, empty_columns, strict=True)]
         stacked.cells[spelling[name]] = _concatenated(parts)
     for sample in samples:
+        stacked.rows_by_file += sample.rows_by_file
         stacked.unusable |= sample.unusable
         stacked.settings |= sample.settings
     return stacked

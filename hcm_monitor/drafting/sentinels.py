@@ -17,7 +17,7 @@ SHARED_BELOW = -99  # the other sentinels could well be readings in some column
 # Any other value is only suggested, if it recurs exactly and far from readings that vary.
 MIN_RECURRENCES = 3
 MIN_RECURRING_SHARE = 0.01
-MIN_DISTINCT_READINGS = 10
+MIN_DISTINCT_READINGS = 4
 
 
 @dataclass(frozen=True)

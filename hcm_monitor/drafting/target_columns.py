@@ -47,13 +47,16 @@ def _no_such_target(target: str, tables: Sequence[Table]) -> HcmError:
     for table in tables:
         for name, reason in table.sample.unusable.items():
             if matches(target, name):
-                return HcmError(f"Column {name!r} cannot be a target: {reason}")
+                error = table.sample.errors.get(name)
+                cause = error.cause if error else f"Column {name!r} cannot be a target: {reason}."
+                remedy = "Export it as plain numbers under a name of its own, or choose another --target."
+                return HcmError(cause, remedy, table.sample.file_of())
     names = [name for table in tables for name in table.sample.names()]
     cause = f"No column matches the target {target!r}; the logs hold {tables[0].describe()}."
     remedy = "Correct --target, or pass the table of measurements with --metrology."
     if not target.isascii():
         remedy += " If the names look wrong, save the files as UTF-8."
-    return HcmError(f"{cause} {suggest(target, names)}", remedy)
+    return HcmError(f"{cause} {suggest(target, names)}", remedy, tables[0].sample.file_of())
 
 
 def _measurement_name(target: str, taken: Collection[str]) -> str:

@@ -7,6 +7,7 @@ from hcm_monitor.drafting.classifying import LONE_CLOCK, Sample
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.cells.split_times import join_date_and_clock
 from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings
 
 MIN_READABLE_SHARE = 0.98  # minutes of polishing do not all read as HHMM
@@ -18,7 +19,7 @@ def pair_dates_and_clocks(sample: Sample) -> None:
     for date, days in list(sample.times.items()):
         if not (days == days.dt.truncate("1d")).all():
             continue
-        for clock in _possible_clocks(sample, date):
+        for clock in possible_clocks(sample, date):
             if _join(sample, date, clock):
                 break
 
@@ -28,7 +29,7 @@ def pair_dates_and_clocks(sample: Sample) -> None:
             sample.unusable[name] = LONE_CLOCK
 
 
-def _possible_clocks(sample: Sample, date: str) -> list[str]:
+def possible_clocks(sample: Sample, date: str) -> list[str]:
     """Those of the same event first. A column beside the date may be named in any language."""
     columns = list(sample.cells)
     position = columns.index(date)
@@ -36,7 +37,8 @@ def _possible_clocks(sample: Sample, date: str) -> list[str]:
     named = [name for name in others if vocabulary.TIME_OF_DAY.fits(name)]
     same_event = [name for name in named if vocabulary.event_in(name) == vocabulary.event_in(date)]
     of_process = vocabulary.PROCESS_TIME.all_in([name for name in named if vocabulary.BARE_TIME.fits(name)])
-    beside = [name for name in columns[position + 1 : position + 2] if name in others]
+    neighbours = [*columns[position + 1 : position + 2], columns[position - 1]]
+    beside = [name for name in neighbours if name in others and name != FILE_NAME]
     unnamed = [name for name in beside if name not in sample.numbers and not vocabulary.DURATION.fits(name)]
     return [*same_event, *of_process, *unnamed]
 

@@ -62,6 +62,28 @@ def test_a_length_of_time_beside_the_date_is_no_time_of_day():
     assert "context" not in result.columns and "duration" in result.left_out["etch_time"]
 
 
+@pytest.mark.parametrize(
+    ("columns", "setting", "time"),
+    [
+        ({"Date": written("%y/%m/%d"), "Time": written("%T")}, "date_order: year_first", "[Date, Time]"),
+        (
+            {"timestamp": AT.dt.epoch("s") + 2_082_844_800},
+            "time_format: seconds since 1904-01-01 UTC",
+            "timestamp",
+        ),
+    ],
+)
+def test_times_that_need_a_setting_come_with_a_remedy_that_works(columns, setting, time, tmp_path):
+    logs, path = tmp_path / "log.csv", tmp_path / "profile.yaml"
+    wafers().with_columns(**columns).write_csv(logs)
+    result = init(logs, "depth")
+    assert result.inputs == ["force"]
+    assert all(part in result.notes[0] for part in (str(logs), f"files: {{{setting}}}", f"`time: {time}`"))
+    mended = result.text.replace("\ncolumns:\n", f"\nfiles: {{{setting}}}\ncolumns:\n  time: {time}\n")
+    path.write_text(mended, encoding="utf-8")
+    assert validate(logs, path).period == PERIOD
+
+
 def test_zeros_among_the_results_are_pointed_out_and_the_suggestion_works(tmp_path):
     logs, path = tmp_path / "log.csv", tmp_path / "profile.yaml"
     wafers().with_columns(depth=pl.when(ROW % 5 < 2).then(0).otherwise("depth")).write_csv(logs)

@@ -66,7 +66,7 @@ def test_with_nothing_to_tell_wafers_apart_it_asks_and_the_draft_waits_for_the_a
     logs, path = tmp_path / "log.csv", tmp_path / "profile.yaml"
     shape(wafers()).drop("box").rename({"force": "pre_width"}).write_csv(logs)
     asked = run("init", logs, "--target", "width", "--out", path)
-    assert "one wafer or several? The rows of slot 1 hold 4 sets" in asked.output
+    assert f"one wafer or several? In {logs}, the rows of slot 1 hold 4 sets" in asked.output
     assert "Next:" not in asked.output
     assert "is required" in run("validate", logs, "--profile", path).output
     path.write_text(path.read_text(encoding="utf-8").replace("# wafer:", "wafer:"), encoding="utf-8")
@@ -104,3 +104,48 @@ def test_quick_rows_with_a_result_each_are_parts_and_not_a_trace(columns, tmp_pa
     pl.DataFrame({"left": left, "right": right}).with_columns(**columns).write_csv(tmp_path / "parts.csv")
     result = init(tmp_path, "right")
     assert (result.wafers, result.inputs[0]) == (60, "left")
+
+
+def test_wafers_that_share_a_slot_are_told_apart_though_their_rows_follow_each_other():
+    rows = by_site(wafers("Kiste").sort("slot"))
+    assert init(rows, "width").wafers == WAFERS
+    assert "hold 4 sets" in init(rows.drop("Kiste"), "width").question
+
+
+def test_an_id_that_was_never_read_does_not_make_a_trace_of_a_lot():
+    rows = wafers("lot").with_columns(wafer_id=pl.lit("NOREAD"), at=START + pl.duration(minutes=ROW))
+    assert init(rows, "width").wafers == WAFERS
+    assert "wafer_id NOREAD" in init(rows.drop("slot"), "width").question
+
+
+def test_an_id_that_was_not_read_now_and_then_is_no_rework():
+    rows = pl.concat(wafers("lot", seed) for seed in range(2)).drop("slot")
+    unread = pl.when(ROW % 4 == 0).then(pl.lit("NOREAD")).otherwise(pl.format("W{}", ROW))
+    assert "wafer_id NOREAD" in init(rows.with_columns(wafer_id=unread), "width").question
+
+
+def test_ids_that_return_after_a_year_are_no_reason_to_ask():
+    rows = pl.concat(
+        wafers("lot", seed).with_columns(at=START.replace(year=2024 + seed)) for seed in range(2)
+    )
+    result = init(rows, "width")
+    assert (result.wafers, result.question) == (2 * WAFERS, None)
+
+
+def test_repeats_of_a_result_stay_one_wafer_beside_noisy_columns_and_it_says_what_train_needs():
+    width = wafers()["width"]
+    rows = pl.concat(
+        wafers("lot", seed).with_columns(width + seed / 50, fit=(ROW * seed).sin()) for seed in range(3)
+    )
+    result = init(rows, "width")
+    assert (result.wafers, result.question) == (WAFERS, None)
+    assert "export only the last or the mean" in result.notes[0]
+
+
+def test_a_signal_as_the_target_stays_a_trace_unless_it_jumps_from_row_to_row(tmp_path):
+    rows = pl.select(at=START + pl.duration(seconds=pl.int_range(60))).with_columns(heat=ROW / 9)
+    rows.with_columns(width=(ROW / 20).sin()).write_csv(tmp_path / "log.csv")
+    smooth = init(tmp_path, "width")
+    assert (smooth.layouts, smooth.question) == (["sensor traces"], None)
+    rows.with_columns(width=(ROW * 2).sin()).write_csv(tmp_path / "log.csv")
+    assert "hold 60 sets" in init(tmp_path, "width").question
