@@ -14,7 +14,7 @@ from hcm_monitor.drafting.encoding_guess import EncodingGuess
 from hcm_monitor.drafting.times_of_day import pair_dates_and_clocks
 from hcm_monitor.logs.files.clutter import find_data_rows
 from hcm_monitor.logs.files.formats import naming_file_in_errors, open_table
-from hcm_monitor.logs.files.listing import Sources, list_sources, partition_values, without_files
+from hcm_monitor.logs.files.listing import Sources, file_stem, list_sources, partition_values, without_files
 from hcm_monitor.logs.files.raw import RawTable, frame_table
 from hcm_monitor.logs.names import name_by_position
 from hcm_monitor.logs.shapes.rows import FILE_NAME
@@ -205,7 +205,7 @@ def path_cells(source: Source, height: int) -> dict[str, pl.Series]:
     """The columns that `key=value` folders and the file's name stand for."""
     values: dict[str, str | None] = {FILE_NAME: None}
     if isinstance(source, Path):
-        values = partition_values(source) | {FILE_NAME: source.stem}
+        values = partition_values(source) | {FILE_NAME: file_stem(source)}
     return {name: pl.repeat(value, height, dtype=pl.String, eager=True) for name, value in values.items()}
 
 
