@@ -18,6 +18,7 @@ from hcm_monitor.logs.files.listing import Sources, file_stem, list_sources, par
 from hcm_monitor.logs.files.raw import RawTable, frame_table
 from hcm_monitor.logs.names import name_by_position
 from hcm_monitor.logs.shapes.rows import FILE_NAME
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import FileSettings, fold
 
 Source = Path | pl.DataFrame
@@ -153,7 +154,7 @@ def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sam
 
 
 def name_of(source: Source) -> str:
-    return str(source) if isinstance(source, Path) else "the frame"
+    return as_utf8(str(source)) if isinstance(source, Path) else "the frame"
 
 
 def header_of(table: RawTable) -> list[str]:
