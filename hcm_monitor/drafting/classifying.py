@@ -1,7 +1,9 @@
 """A sample of a table, and whether each of its columns holds numbers, times or text."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import polars as pl
 
@@ -9,12 +11,14 @@ from hcm_monitor.drafting import vocabulary
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.cells.labels import to_labels
 from hcm_monitor.logs.cells.numbers import NumberReader, without_sentinels
-from hcm_monitor.logs.cells.times import TimeReader
+from hcm_monitor.logs.cells.times import TimeReader, only_plausible
 from hcm_monitor.logs.shapes.rows import FILE_NAME
-from hcm_monitor.profile import FileSettings
+from hcm_monitor.profile import FileSettings, fold
 
-_DATE = r"\d{1,4}[-/. ]+\w+[-/. ,]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
+_DATE = r"\d{1,4}[-/. 年년]+\w+[-/. ,月월]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^\d{8}T"
 
+LONE_CLOCK = "a duration, or a time of day that goes with no date"
+UNREADABLE = "unreadable as it stands"
 _EPOCH_FROM = 1e9  # seconds since 1970 reached this in 2001; no duration does
 
 
@@ -24,11 +28,15 @@ class Sample:
 
     cells: dict[str, pl.Series]
     text_file: bool
+    rows_by_file: list[tuple[str, int]] = field(default_factory=list)  # in the order of the rows
     numbers: dict[str, pl.Series] = field(default_factory=dict)
     times: dict[str, pl.Series] = field(default_factory=dict)
     text: list[str] = field(default_factory=list)
     unusable: dict[str, str] = field(default_factory=dict)  # column to reason
+    errors: dict[str, HcmError] = field(default_factory=dict)  # the reader's, by unusable column
+    time_of_day: dict[str, str] = field(default_factory=dict)  # by the date's column, which holds both
     settings: dict[str, str] = field(default_factory=dict)  # for the profile's `files`
+    _labels: dict[str, pl.Series] = field(default_factory=dict)  # kept, since ids are asked for many times
 
     def __len__(self) -> int:
         return len(self.cells[FILE_NAME])
@@ -36,13 +44,38 @@ class Sample:
     def names(self) -> list[str]:
         return [name for name in self.cells if name != FILE_NAME and name not in self.unusable]
 
+    def file_of(self, row: int = 0) -> str:
+        ends = accumulate(rows for _, rows in self.rows_by_file)
+        return next(file for (file, _), end in zip(self.rows_by_file, ends, strict=True) if row < end)
+
+    def forget(self, name: str) -> None:
+        del self.cells[name]
+        self.numbers.pop(name, None)
+        self.unusable.pop(name, None)
+        self.errors.pop(name, None)
+        self.text = [other for other in self.text if other != name]
+
+    def spelled(self, name: str) -> str:
+        """A column's name as this table has it, since tables may differ in case."""
+        return next(own for own in self.cells if fold(own) == fold(name))
+
     def labels(self, name: str) -> pl.Series:
-        return to_labels(self.cells[name], name)
+        if name not in self._labels:
+            self._labels[name] = to_labels(self.cells[name], name)
+        return self._labels[name]
 
     def count_distinct(self, *names: str) -> int:
         """How many different combinations the columns take, blanks apart."""
         frame = pl.DataFrame({str(position): self.labels(name) for position, name in enumerate(names)})
         return frame.drop_nulls().n_unique()
+
+    def count_changes(self, name: str) -> int:
+        """How many stretches of equal values the column has."""
+        return self.labels(name).rle_id().n_unique()
+
+
+def is_unnamed(name: str) -> bool:
+    return re.fullmatch(r"\(column \d+\)", name) is not None
 
 
 def classify_columns(sample: Sample) -> None:
@@ -53,12 +86,17 @@ def classify_columns(sample: Sample) -> None:
             sample.unusable[name] = reason
     if set(reader.marks.values()) == {","}:
         sample.settings["decimal"] = ","
+    _find_epoch_times(sample)
+    for name in list(filter(is_unnamed, sample.numbers)):
+        del sample.numbers[name]
+        sample.unusable[name] = "numbers with no name, which an input needs"
 
 
-def find_epoch_times(sample: Sample) -> None:
+def _find_epoch_times(sample: Sample) -> None:
     """File under times a column such as `saw_time` that counts from 1970."""
     for name, numbers in list(sample.numbers.items()):
-        if vocabulary.EPOCH_TIME.fits(name) and numbers.count() and (numbers >= _EPOCH_FROM).all():
+        may_be_time = vocabulary.EPOCH_TIME.fits(name) or is_unnamed(name)
+        if may_be_time and numbers.count() and (numbers >= _EPOCH_FROM).all():
             with suppress(HcmError):
                 _file_as_times(sample, name)
             if name in sample.times:
@@ -68,27 +106,31 @@ def find_epoch_times(sample: Sample) -> None:
 def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
     """File the column under numbers, times or text; or else say why not."""
     cells = sample.cells[name]
+    sample.errors.pop(name, None)
     if cells.dtype == pl.Time:
-        return "holds times of day"
+        return LONE_CLOCK
     try:
         if cells.dtype in (pl.Datetime, pl.Date):
             _file_as_times(sample, name)
-            return None
+            return None if name in sample.times else "no plausible times"
         parsed = reader.read_one(cells, name)
         if len(parsed.unreadable) <= parsed.values.count():
             _file_mostly_numbers(sample, name, parsed.values)
         else:
             _file_mostly_text(sample, name, parsed.unreadable)
     except HcmError as error:
-        cause = error.cause.removeprefix(f"Column {name!r} ")
-        return f"{cause} {error.remedy}"
+        sample.errors[name] = error
+        return UNREADABLE
     return None
 
 
 def _file_mostly_numbers(sample: Sample, name: str, numbers: pl.Series) -> None:
     if vocabulary.TIME_AS_NUMBER.fits(name):
-        with suppress(HcmError):  # such as seconds since the start, which are plain numbers
+        try:
             _file_as_times(sample, name)
+        except HcmError:
+            if (numbers >= _EPOCH_FROM).all():  # or else seconds since the start, which are plain numbers
+                raise
     if name not in sample.times:
         sample.numbers[name] = without_sentinels(numbers)
 
@@ -104,7 +146,7 @@ def _file_mostly_text(sample: Sample, name: str, text: pl.Series) -> None:
 def _file_as_times(sample: Sample, name: str) -> None:
     """Does nothing unless most cells are times."""
     reader = TimeReader(FileSettings())
-    parsed = reader.read(sample.cells[name], name)
+    parsed = only_plausible(reader.read(sample.cells[name], name), sample.cells[name])
     if parsed.values.count() > len(parsed.unreadable):
         sample.times[name] = parsed.values
         if reader.date_order:  # tomorrow's file alone may not show it

@@ -9,9 +9,11 @@ from hcm_monitor.drafting.classifying import Sample
 from hcm_monitor.drafting.draft import POSITION_INPUT, Draft, SitesSection
 from hcm_monitor.drafting.gauge_columns import add_gauge_columns
 from hcm_monitor.drafting.identifying import MAX_CONTEXT, find_ids, is_numbered_like_slots
+from hcm_monitor.drafting.merging import check_ids
+from hcm_monitor.drafting.omissions import unreadable_notes
 from hcm_monitor.drafting.sampling import Source
 from hcm_monitor.drafting.screening import why_useless
-from hcm_monitor.drafting.sentinels import find_sentinels
+from hcm_monitor.drafting.sentinels import find_placeholders, find_sentinels
 from hcm_monitor.drafting.sequencing import Steps, find_steps
 from hcm_monitor.drafting.structure import Ids, Table, find_table
 from hcm_monitor.drafting.target_columns import add_measurements
@@ -28,17 +30,19 @@ def outline(
     logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str], sources: Sequence[Source]
 ) -> Draft:
     """`sources` are those of the logs, in which some wafers are looked up if there are several steps."""
-    ids = find_ids([*logs, *metrology])
+    samples = [*logs, *metrology]
+    checked = check_ids(find_ids(samples, Selection(targets)), samples, Selection(targets))
+    ids = checked.ids
     if metrology and ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
-        raise HcmError(cause, "Give it the same name in both, such as wafer_id.")
+        raise HcmError(cause, "Give it the same name in both, such as wafer_id.", metrology[0].file_of())
     steps = find_steps(logs, metrology, ids, targets, sources)
     ids = steps.ids
     log_tables = [find_table(sample, ids) for sample in logs]
     metrology_tables = [find_table(sample, ids) for sample in metrology]
     tables = log_tables + metrology_tables
 
-    draft = Draft(ids)
+    draft = Draft(ids, question=checked.question)
     add_measurements(draft, tables, targets)
     _add_steps(draft, steps)
     for table in sorted(log_tables, key=lambda table: table.sample is not steps.last):  # the last step first
@@ -49,9 +53,25 @@ def outline(
     if fold(ids.wafer[0]) not in steps.shared_readings:  # its copy would be an input of every step
         _add_position(draft, logs[0])
     draft.missing = find_sentinels(_all_readings(tables, ids))
+    draft.placeholders = find_placeholders(_worth_a_suggestion(draft, tables), draft.missing)
     draft.inputs = list({fold(name): name for name in draft.inputs}.values())
-    draft.notes += _id_notes(ids)
+    draft.notes += _id_notes(ids, checked.note)
     return draft
+
+
+def _worth_a_suggestion(draft: Draft, tables: Sequence[Table]) -> dict[str, pl.Series]:
+    """The targets, then incoming geometry. A sensor that rests at 0 is mostly just switched off."""
+    targets = draft.targets()
+    of_targets = {}
+    of_inputs = {}
+    for table in tables:
+        for name, column in table.readings().items():
+            is_geometry = vocabulary.UPSTREAM.fits(name) or vocabulary.FINISHED.fits(name)
+            if table.name_in_profile(name) in targets:
+                of_targets[name] = column
+            elif is_geometry and table.name_in_profile(name) in draft.inputs:
+                of_inputs[name] = column
+    return of_targets | of_inputs
 
 
 def _all_readings(tables: Sequence[Table], ids: Ids) -> dict[str, pl.Series]:
@@ -61,16 +81,19 @@ def _all_readings(tables: Sequence[Table], ids: Ids) -> dict[str, pl.Series]:
     return {name: column for name, column in readings.items() if name not in (ids.lot, *ids.wafer)}
 
 
-def _id_notes(ids: Ids) -> list[str]:
+def _id_notes(ids: Ids, why_chosen_again: str | None) -> list[str]:
     notes = []
-    if ids.wafer == (FILE_NAME,):
+    if why_chosen_again:
+        notes.append(why_chosen_again)
+    elif ids.wafer == (FILE_NAME,):
         notes.append("No column looks like a wafer id, so each file is one wafer.")
-    if ids.wafer == (ROW_NUMBER,):
+    elif ids.wafer == (ROW_NUMBER,):
         notes.append("No column looks like a wafer id, so each row is one wafer.")
     if ids.lot is None:
         notes.append("No column looks like a lot, so each wafer is its own. Set columns.lot if there is one.")
     elif not vocabulary.LOT.fits(ids.lot):
-        notes.append(f"No column is called a lot; {ids.lot} stands in for one.")
+        stand_in = "each file" if ids.lot == FILE_NAME else ids.lot
+        notes.append(f"No column is called a lot; {stand_in} stands in for one.")
     return notes
 
 
@@ -89,16 +112,26 @@ def _add_table(draft: Draft, table: Table, steps: Steps, *, metrology: bool) -> 
     sample = table.sample
     draft.layouts.append(f"metrology with {table.describe()}" if metrology else table.describe())
     draft.files |= sample.settings
-    draft.all_columns += sample.cells
+    draft.all_columns += [*sample.cells, *sample.time_of_day.values()]
+    draft.time_of_day = sample.time_of_day | draft.time_of_day
 
-    targets = Selection(name for section in draft.measurements.values() for name in section["columns"])
+    targets = draft.targets()
     id_columns = draft.ids.columns_in(sample)
     readings = {name: column for name, column in table.readings().items() if name not in id_columns}
     measured = [name for name in readings if table.name_in_profile(name) in targets]
 
     candidates: list[str] = []
-    if not metrology:
+    if metrology:
+        columns = (*sample.cells, *sample.time_of_day.values(), *readings, *table.text_parameters())
+        in_use = {FILE_NAME, *measured, *table.layout.names()}
+        draft.spare_metrology += [name for name in columns if name not in in_use]
+    else:
         draft.left_out |= sample.unusable
+        draft.notes += unreadable_notes(sample)
+        text_parameters = [name for name in table.text_parameters() if name not in targets]
+        draft.left_out |= dict.fromkeys(
+            text_parameters, "a parameter with text; it can go under columns.context"
+        )
         _add_time(draft, sample)
         _add_context(draft, table, targets, steps)
         candidates = [name for name in readings if name not in measured]
@@ -134,7 +167,9 @@ def _leave_out_of_step(draft: Draft, candidates: list[str], steps: Steps) -> Non
 
 def _add_time(draft: Draft, sample: Sample) -> None:
     draft.time = draft.time or vocabulary.PROCESS_TIME.best_in(list(sample.times))
-    draft.left_out |= {name: "another time" for name in sample.times if fold(name) != fold(draft.time or "")}
+    others = [name for name in sample.times if fold(name) != fold(draft.time or "")]
+    their_clocks = [sample.time_of_day[name] for name in others if name in sample.time_of_day]
+    draft.left_out |= dict.fromkeys([*others, *their_clocks], "another time")
 
 
 def _add_context(draft: Draft, table: Table, targets: Selection, steps: Steps) -> None:

@@ -25,19 +25,27 @@ class Term:
         return found[0] if found else None
 
 
-_ID = r"( ?(id|no|nr|num|number|name|code|key))?"
+_ID = r"( ?(id|no|nr|num|number|name|code|key|번호|番号|编号|編號|号|號))?"
 _AXIS = r"((site|pos|position|die) )?{}( (pos|position|coord))?( (mm|cm|um|μm|m))?"
 _GEOMETRY = (
     r"bow|warp|ttv|ltv|thk|thick|thickness|flatness|sfqr|gbir|sori|removal|removed|stepheight|roughness"
 )
+_TIME_WORDS = r"time|clock|uhrzeit|zeit|heure|hora|時刻|時間|时间|시각|시간"
+_STATISTIC = (
+    r"\b(min|minimum|max|maximum|mean|ave|avg|average|median|range|sigma|sd|st ?d?(ev| dev)|std|ttv)\b"
+)
 
 # Ids
-LOT = Term(rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge){_ID}")
-LOT_STAND_IN = Term(rf"(cassette|carrier|foup|run|period|experiment){_ID}")
+LOT = Term(rf"lot{_ID}", rf"(\w+ )+lot{_ID}", rf"(batch|로트|랏|los|charge|ロット|批|批次){_ID}")
+CARRIER = Term(rf"(cassette|cst|carrier|foup|boat){_ID}")
+LOT_STAND_IN = Term(*CARRIER.patterns, rf"(run|period|experiment){_ID}")
 WAFER_ID = Term(r"(wafer|wfr|wf|substrate) ?(id|name|key|serial)", r"(\w+ )+wafer ?id")
-SLOT = Term(rf"(wafer|wfr|wf|웨이퍼){_ID}", rf"slot{_ID}")  # a wafer's number within its lot
+SLOT = Term(  # a wafer's number within its lot
+    rf"(wafer|wfr|wf|웨이퍼|ウ[ェエ]ー?ハー?|晶圆|晶圓){_ID}", rf"(slot|슬롯|スロット){_ID}"
+)
 WAFER_STAND_IN = Term(rf"(serial|sample|part|unit|scribe|row){_ID}", r"(\w+ )*(id|key)")
 ID_OR_COUNTER = Term(r"(\w+ )*(id|key|serial|uuid)", r"index|idx|row", r"unnamed \d+")
+REPEAT = Term(rf"(repeat|repetition|rep|trial|pass|attempt|rework){_ID}")  # of one wafer
 
 # Times
 PROCESS_TIME = Term(r".*\b(process|processed|start|started)\b.*", r".*")
@@ -45,6 +53,9 @@ TIME_AS_NUMBER = Term(r"(time ?stamp|date ?time|date|time|epoch)", r".*\b(timest
 EPOCH_TIME = Term(r".*\b(time|ts|epoch|start|started|end|ended|finished)\b.*")  # if its numbers fit too
 EXPORT_TIME = Term(r".*\b(export|extract|upload|insert|updat|modif)[a-z]*\b.*")
 MEASURED_AT = Term(r".*\b(meas|metro|inspect|gauge|gage)[a-z]*\b.*")
+TIME_OF_DAY = Term(rf".*\b({_TIME_WORDS})\b.*")
+BARE_TIME = Term(rf"((start|end|process|run|log) )?({_TIME_WORDS})")
+DURATION = Term(r".*\b(time|duration|elapsed|cycle)\b.*")  # unless it is of the date's event
 CLOCK = Term(r"(t|time|elapsed|elapsed time|seconds|timestamp)( (s|sec|seconds))?")
 
 # What a row of a trace or a long table is a reading of
@@ -70,6 +81,8 @@ GAUGE = Term(
 UPSTREAM = Term(
     r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|in|upstream|target|setpoint|pad|carrier)\b.*"
 )
+SETTING = Term(r".*\b(time|duration|pressure|force|load|speed|temp|temperature|flow|power)\b.*")
+STATISTIC = Term(rf".*{_STATISTIC}.*")
 VERDICT = Term(
     r".*\b(grade|result|disposition|verdict|judge|judgement|bin|fail|fault|defect|yield|label)\b.*"
 )
@@ -80,6 +93,16 @@ def _words(name: str) -> str:
     """`WaferID`, `wafer_id` and `Wafer ID ` all give `wafer id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def event_in(name: str) -> str:
+    """`StartDate` and `start_time` give `start`."""
+    return " ".join(re.sub(rf"\b(date|day|datum|{_TIME_WORDS})\b", "", _words(name)).split())
+
+
+def without_statistic(name: str) -> str:
+    """`Width Max` and `avg_width` give `width`."""
+    return " ".join(re.sub(_STATISTIC, "", _words(name)).split())
 
 
 def unit_in(name: str) -> str:
