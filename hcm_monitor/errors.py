@@ -49,6 +49,9 @@ def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
     def explained(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return verb(*args, **kwargs)
+        except MemoryError as error:
+            remedy = "Stop what else runs on it, or give fewer logs at once."
+            raise HcmError("The computer ran out of memory.", remedy) from error
         except UnicodeEncodeError as error:
             if "surrogates" not in error.reason or "\n" in error.object:
                 raise

@@ -7,7 +7,7 @@ from hcm_monitor.reporting import headline, lots, overview
 from hcm_monitor.reporting.accuracy import MOST_MEASUREMENTS, AccuracyCharts, accuracy_charts, at_calibration
 from hcm_monitor.reporting.display import period
 from hcm_monitor.reporting.excerpt import Excerpt, read_excerpt
-from hcm_monitor.reporting.figures import Exhibit, write_figures
+from hcm_monitor.reporting.figure_files import Exhibit, write_figures
 from hcm_monitor.reporting.incident_cards import incident_cards
 from hcm_monitor.reporting.run_search import earlier_nights, run_search
 from hcm_monitor.reporting.templating import write_page

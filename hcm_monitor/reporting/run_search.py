@@ -11,7 +11,7 @@ from hcm_monitor.lookup.known_line import KnownLine
 from hcm_monitor.nightly.summary import RunSummary
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.reporting.incident_cards import MOST_CARDS
-from hcm_monitor.reporting.search import Catalogue, Entry, Link, LotRemarks, part_of
+from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
 from hcm_monitor.reporting.templating import packed
 from hcm_monitor.wording import counted
 

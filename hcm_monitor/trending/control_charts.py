@@ -10,7 +10,7 @@ from hcm_monitor.method.capability import FEWEST_FOR_LIMITS
 from hcm_monitor.reporting.axes import Axis, bulk, number_axis
 from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.trending.capability_rows import CapabilityRow
-from hcm_monitor.trending.window import Window, seconds
+from hcm_monitor.trending.charted_weeks import Window, seconds
 from hcm_monitor.wording import counted
 
 _MOST_DOTS = 2_000  # of one kind

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import polars as pl
 
 from hcm_monitor.profile import ByContext, Profile, fold
+from hcm_monitor.trending.charted_weeks import Place
 from hcm_monitor.trending.digest import context_keys
-from hcm_monitor.trending.window import Place
 
 _APART = 0.8  # of the variance between lots: values that explain more would make two clouds on one chart
 _LOTS_FOR_EACH_VALUE = 4

@@ -11,7 +11,7 @@ from hcm_monitor.history.ledger import entries_of
 from hcm_monitor.history.runs import History
 from hcm_monitor.lookup.known_line import KnownLine
 from hcm_monitor.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
-from hcm_monitor.reporting.search import Catalogue, Entry, Link, LotRemarks, part_of
+from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
 from hcm_monitor.reporting.templating import packed
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.trending.digest import PART, Digest, digest_of

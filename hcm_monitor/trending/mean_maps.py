@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.reporting.wafer_map import LEVEL, WaferMap, WaferOutline
+from hcm_monitor.trending.charted_weeks import Window
 from hcm_monitor.trending.grouping import Group, place_in_words
-from hcm_monitor.trending.window import Window
 from hcm_monitor.wording import counted
 
 _FEWEST_MEASURED = 5  # wafers

@@ -9,11 +9,11 @@ import polars.selectors as cs
 from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.table.kinds import kind_of
 from hcm_monitor.trending.capability_rows import CapabilityRow, capability_row
+from hcm_monitor.trending.charted_weeks import Window
 from hcm_monitor.trending.control_charts import charted_classes, class_chart, control_chart, shared_axis
 from hcm_monitor.trending.grouping import Group, groups_of, in_panels, place_in_words
 from hcm_monitor.trending.mean_maps import MeanMap, mean_maps
 from hcm_monitor.trending.period_charts import model_charts
-from hcm_monitor.trending.window import Window
 
 Charts = dict[Group, list[Chart]]
 

@@ -7,7 +7,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.reporting.axes import Axis, bulk, count_axis, number_axis, share_axis
 from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.table.kinds import kind_of
-from hcm_monitor.trending.window import Window, seconds
+from hcm_monitor.trending.charted_weeks import Window, seconds
 
 
 def _by_period(window: Window, table: pl.DataFrame, **figures: pl.Expr) -> dict[str, Floats]:

@@ -8,11 +8,12 @@ from hcm_monitor.history.runs import History
 from hcm_monitor.lookup.known_line import KnownLine, line_on
 from hcm_monitor.nightly.incidents.on_record import incidents_of
 from hcm_monitor.nightly.past_nights import night_of
-from hcm_monitor.reporting.search import Link
+from hcm_monitor.reporting.search_data import Link
 from hcm_monitor.storage.atomic import hidden_beside, locked
 from hcm_monitor.storage.folders import check_replaceable
 from hcm_monitor.storage.tables import write_long_csv
 from hcm_monitor.trending.capability_rows import CapabilityRow, capability_table
+from hcm_monitor.trending.charted_weeks import Window, last_weeks, model_changes
 from hcm_monitor.trending.digest import Digest
 from hcm_monitor.trending.front_page import totals_of
 from hcm_monitor.trending.lot_files import renew_parts, write_catalogue
@@ -20,7 +21,6 @@ from hcm_monitor.trending.measurement_page import measurement_page
 from hcm_monitor.trending.report_copies import copy_reports
 from hcm_monitor.trending.site_folder import Edition, SiteFolder, settings_of
 from hcm_monitor.trending.site_pages import Site, write_site
-from hcm_monitor.trending.window import Window, last_weeks, model_changes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,13 @@ from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.history.night_records import NightRecord
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.incident_cards import MOST_CARDS, card_of
-from hcm_monitor.reporting.search import Link
+from hcm_monitor.reporting.search_data import Link
 from hcm_monitor.reporting.templating import write_page
+from hcm_monitor.trending.charted_weeks import Window
 from hcm_monitor.trending.front_page import Totals, headline_of
 from hcm_monitor.trending.measurement_page import MeasurementPage
 from hcm_monitor.trending.period_charts import sampling_charts
 from hcm_monitor.trending.site_folder import SiteFolder
-from hcm_monitor.trending.window import Window
 
 _MOST_NIGHTS = 400  # on the first page
 
