@@ -21,8 +21,9 @@ if TYPE_CHECKING:
         rollback,
     )
     from hcm_monitor.api.responding import ack, incidents, maintenance
-    from hcm_monitor.api.scoring import ScoreResult, report, score
+    from hcm_monitor.api.scoring import ScoreResult, load, report, score
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
+    from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.trending.refreshing import TrendsResult
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "InitResult",
     "LotResult",
     "NoWafersError",
+    "Predictor",
     "RetrainResult",
     "RollbackResult",
     "ScoreResult",
@@ -49,6 +51,7 @@ __all__ = [
     "demo",
     "incidents",
     "init",
+    "load",
     "lot",
     "maintenance",
     "report",

@@ -1,4 +1,4 @@
-"""The verbs of every night: `score` and `report`."""
+"""The verbs of every night: `score` and `report`; and `load`, for scoring in memory."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +13,7 @@ from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.logs import Progress, Sources
 from hcm_monitor.nightly.choosing import Budget
 from hcm_monitor.nightly.night import Night
+from hcm_monitor.nightly.predictor import Predictor
 from hcm_monitor.nightly.publishing import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.nightly.summary import Outcome, RunSummary
@@ -94,6 +95,14 @@ def score(
     if urls:
         _refuse_stray_urls(logs)
     return _telling(urls, run, _memory_file(out, history)) if urls else run()
+
+
+@expands_home
+@explains_system_errors
+def load(model: PathLike) -> Predictor:
+    """A calibrated model, to keep in memory and `predict` with."""
+    loaded = load_calibrated(Path(model))
+    return Predictor(loaded.saved, loaded.calibration)
 
 
 def _budget(capacity: int | None, max_lots: int | None) -> Budget:

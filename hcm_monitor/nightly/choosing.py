@@ -23,6 +23,9 @@ _MOST_FOR_SPEC = 3
 _PAST_MOST = 0.1  # times the log of how far past those a wafer is, so that the worse comes first
 _RISK_POWER = 1 / 4  # at low risks this stays below what one site with Gaussian errors gives
 _BEST_FIRST = [-pl.col(URGENCY), -pl.col(WORTH), *KEY]
+NO_CANDIDATES = pl.DataFrame(
+    schema={**dict.fromkeys([*KEY, "why"], pl.String), URGENCY: pl.Float64, WORTH: pl.Float64}
+)
 
 # Why a wafer is on the list, as measure_next.csv has it and in words. {} is the measurement.
 _WHY = {

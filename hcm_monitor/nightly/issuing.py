@@ -1,6 +1,6 @@
 """Predictions as they are issued: everything that can be said of a wafer before it is measured."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -17,7 +17,7 @@ from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
 from hcm_monitor.nightly.verdicts import judge, where_uncertain, with_issued_risks
-from hcm_monitor.table.columns import MARKS, STATE, identity
+from hcm_monitor.table.columns import MARKS, STATE, identity, measured_series
 from hcm_monitor.table.reasons import Reason, labels_where
 
 _FURTHEST = 4  # standard deviations: one wild reading must not look like drift
@@ -52,7 +52,18 @@ class Issuer:
     def judge(self, table: pl.DataFrame) -> pl.DataFrame:
         return judge(table, self.calibration, self.model.targets, self.effects)
 
+    def judge_as_new(self, issued: Issued, wafers: Wafers) -> pl.DataFrame:
+        """With the results that they bring."""
+        table = issued.table.with_columns(measured_series(wafers, self.calibration.profile))
+        return self.judge(table).with_columns(updated=False)
+
     def issue(self, wafers: Wafers) -> Issued:
+        """With the risks and priorities that a history keeps, and by which wafers are chosen to measure."""
+        issued = self.predict(wafers)
+        table = with_issued_risks(issued.table, self.calibration)
+        return replace(issued, table=table.with_columns(priorities(table, self.calibration)))
+
+    def predict(self, wafers: Wafers) -> Issued:
         wafers = self.effects.with_usual_inputs(wafers)
         encoder = self.model.encoder
         x = wafers.numbers(encoder.inputs)
@@ -81,8 +92,6 @@ class Issuer:
             marks.alias(MARKS),
             _only_for(is_odd, pl.Series(STATE, z[is_odd].astype(np.float32)).arr.to_list()),
         )
-        table = with_issued_risks(table, self.calibration)
-        table = table.with_columns(priorities(table, self.calibration))
         return Issued(table, z[scored].clip(-_FURTHEST, _FURTHEST).sum(0))
 
     def _scores(self, wafers: Wafers, x: Floats, novelty: Floats, scored: Bools) -> pl.DataFrame:

@@ -63,10 +63,23 @@ class NightResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Informed:
+    """All that is known before any wafer is scored."""
+
+    surveys: list[PartSurvey]
+    past: Recent | None
+    evidence: pl.DataFrame
+    stays: pl.DataFrame
+    inquiry: Inquiry
+    issuer: Issuer
+
+
+@dataclass(frozen=True, kw_only=True)
 class Night:
     saved: SavedModel
     calibration: Calibration
     transaction: Transaction | None = None  # None without a history
+    consulted: History | None = None  # in place of a transaction, to be read and not added to
     budget: Budget = field(default_factory=Budget)
     recall: Recall | None = None  # in place of the history's facts, of which a backtest has none
     runner: Runner = serial
@@ -79,7 +92,7 @@ class Night:
 
     @property
     def history(self) -> History | None:
-        return self.transaction.history if self.transaction else None
+        return self.transaction.history if self.transaction else self.consulted
 
     @property
     def clock(self) -> LineClock:
@@ -102,6 +115,40 @@ class Night:
     ) -> NightResult:
         """`earlier_run` is of the same night, and its wafers stay in. `blind_spots` are known already."""
         parking = scratch if len(logs.parts) > 1 else None  # one part fits in memory
+        known = self.inform(logs, parking)
+        inquiry = known.inquiry
+        stays = known.stays
+        parts = self._scored(known, logs, parking)
+        shortlisted = pl.concat(part.shortlist for part in parts)
+        chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.budget)
+
+        issued = pl.concat(part.issued_ids for part in parts)
+        with_results = {name for survey in known.surveys for name in survey.with_results}
+        watch = Watch(logs=logs, saved=self.saved, history=self.history, clock=self.clock)
+        watched = watch.over(issued, known.issuer.sensor_faults, with_results)
+        every_spot = [*watched.blind_spots, *(replace(spot, incident=None) for spot in blind_spots)]
+        inquiry, every_spot = inquiry.with_gaps(list(dict.fromkeys(every_spot)), stays, watched.state.clock)
+        watched = replace(watched, blind_spots=every_spot, state=replace(watched.state, cases=inquiry.cases))
+
+        incidents = inquiry.incidents(read_summary(earlier_run).incidents if earlier_run else [])
+        every_incident = [case.incident for case in inquiry.cases]
+        write_tables(folder, parts, every_incident, self.profile, earlier_run)
+        write_excel_csv(folder.incidents, incident_table(incidents))
+        if self.budget.wafers:
+            write_excel_csv(folder.measure_next, chosen)
+        if self.transaction:
+            self.transaction.add("stays", [stays])
+            self._record(self.transaction, logs, parts, chosen, watched)
+
+        recent = self._recent(folder, known.evidence, inquiry.effects)
+        health = self._health(recent, parts, watched, inquiry)
+        summary = self._summary(folder, logs, health, watched, issued.height)
+        outlook = counting.outlook_of(folder, self.calibration, recent.measured if self.history else None)
+        summary = replace(summary, risk=outlook, incidents=incidents)
+        write_summary(folder, summary)
+        return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
+
+    def inform(self, logs: Logs, parking: Path | None) -> Informed:
         inquiry = Inquiry.begin(self.saved, self.calibration, self.history)
         self._take_over(inquiry.effects)
         survey_job = SurveyJob(self._model, inquiry.effects, self.history, logs.account.wafers, parking)
@@ -118,35 +165,9 @@ class Night:
         inquiry = inquiry.with_shifts(stays, evidence, now)
 
         issuer = self._informed_issuer(surveys, recorded, evidence, faults, inquiry.effects)
-        parts = self._scored(issuer, logs, surveys, past, inquiry.lots_to_judge_again(), parking)
-        shortlisted = pl.concat(part.shortlist for part in parts)
-        chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.budget)
-
-        issued = pl.concat(part.issued_ids for part in parts)
-        with_results = {name for survey in surveys for name in survey.with_results}
-        watch = Watch(logs=logs, saved=self.saved, history=self.history, clock=self.clock)
-        watched = watch.over(issued, issuer.sensor_faults, with_results)
-        every_spot = [*watched.blind_spots, *(replace(spot, incident=None) for spot in blind_spots)]
-        inquiry, every_spot = inquiry.with_gaps(list(dict.fromkeys(every_spot)), stays, watched.state.clock)
-        watched = replace(watched, blind_spots=every_spot, state=replace(watched.state, cases=inquiry.cases))
-
-        incidents = inquiry.incidents(read_summary(earlier_run).incidents if earlier_run else [])
-        every_incident = [case.incident for case in inquiry.cases]
-        write_tables(folder, parts, every_incident, self.profile, earlier_run)
-        write_excel_csv(folder.incidents, incident_table(incidents))
-        if self.budget.wafers:
-            write_excel_csv(folder.measure_next, chosen)
-        if self.transaction:
-            self.transaction.add("stays", [stays])
-            self._record(self.transaction, logs, parts, chosen, watched)
-
-        recent = self._recent(folder, evidence, inquiry.effects)
-        health = self._health(recent, parts, watched, inquiry)
-        summary = self._summary(folder, logs, health, watched, issued.height)
-        outlook = counting.outlook_of(folder, self.calibration, recent.measured if self.history else None)
-        summary = replace(summary, risk=outlook, incidents=incidents)
-        write_summary(folder, summary)
-        return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
+        return Informed(
+            surveys=surveys, past=past, evidence=evidence, stays=stays, inquiry=inquiry, issuer=issuer
+        )
 
     def _on_each(self, job: Callable[[Item], Result], items: Sequence[Item], stage: str) -> list[Result]:
         results = []
@@ -203,25 +224,20 @@ class Night:
             None if recorded is None else witnesses_in(recorded, self.calibration, model.targets, effects),
         )
 
-    def _scored(
-        self,
-        issuer: Issuer,
-        logs: Logs,
-        surveys: list[PartSurvey],
-        past: Recent | None,
-        in_incidents: pl.Series,
-        parking: Path | None,
-    ) -> list[PartResult]:
+    def _scored(self, known: Informed, logs: Logs, parking: Path | None) -> list[PartResult]:
         """Tonight's parts, and the earlier lots that lie near tonight's results or that incidents touch."""
+        issuer = known.issuer
+        surveys = known.surveys
         near = pl.Series("lot", [], pl.String)
         reconciler = None
-        if self.transaction and past:
-            own = past.of_model(self.saved.id)
+        if self.transaction and known.past:
+            in_incidents = known.inquiry.lots_to_judge_again()
+            own = known.past.of_model(self.saved.id)
             news = pl.concat([survey.news for survey in surveys] or [pl.DataFrame({"lot": near})])
             nearby = lots_near(news, own.issued, own.measured, self.profile)
             near = pl.concat([nearby.lots, in_incidents]).unique()
             schema = self._prediction_schema
-            rescored = self._rescored(self.transaction)
+            rescored = self._rescored(self.transaction.with_tonight())
             history = self.transaction.history
             reconciler = Reconciler(issuer, history, schema, rescored, self.started, nearby, in_incidents)
         for survey in surveys:
@@ -234,15 +250,14 @@ class Night:
     def _prediction_schema(self) -> pl.Schema:
         return prediction_schema(self._uninformed(Effects(self.profile)))
 
-    def _rescored(self, transaction: Transaction) -> Rescored:
-        return Rescored.of(transaction.with_tonight(), self.saved.id, self._prediction_schema, self.profile)
+    def _rescored(self, history: History) -> Rescored:
+        return Rescored.of(history, self.saved.id, self._prediction_schema, self.profile)
 
     def _recent_in_history(self) -> Recent | None:
-        if self.transaction is None:
+        history = self.transaction.with_tonight() if self.transaction else self.consulted
+        if history is None:
             return None
-        history = self.transaction.with_tonight()
-        rescored = self._rescored(self.transaction)
-        return recent_in_history(history, self._prediction_schema, self.profile, rescored)
+        return recent_in_history(history, self._prediction_schema, self.profile, self._rescored(history))
 
     def _recent(self, folder: RunFolder, evidence: pl.DataFrame, effects: Effects) -> Recent:
         """This model's predictions, tonight's included, with a faulty gauge's readings put right."""

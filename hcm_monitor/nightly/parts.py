@@ -12,7 +12,7 @@ from hcm_monitor.method import Floats
 from hcm_monitor.model.model import Model
 from hcm_monitor.nightly.actions import judge_lots
 from hcm_monitor.nightly.blind_spots.sensors import SensorSurvey, survey_sensors
-from hcm_monitor.nightly.choosing import Budget, candidates, shortlist
+from hcm_monitor.nightly.choosing import NO_CANDIDATES, Budget, candidates, shortlist
 from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.incidents.stays import stays_in
 from hcm_monitor.nightly.informing import evidence_in
@@ -26,7 +26,6 @@ from hcm_monitor.table.columns import (
     WORTH,
     columns_of,
     context_columns,
-    measured_series,
     public_columns,
 )
 from hcm_monitor.table.reasons import labels_where
@@ -132,7 +131,10 @@ class ScoringJob:
         new = judged.shown.filter(~pl.col("updated"))
         is_new = pl.col("row").is_in(new["row"].implode())
         lot_verdicts = judge_lots(judged.whole_lots, profile)
-        measurable = candidates(judged.whole_lots, lot_verdicts, profile)
+        has_use_for_candidates = self.reconciler or self.budget.wafers
+        measurable = (
+            candidates(judged.whole_lots, lot_verdicts, profile) if has_use_for_candidates else NO_CANDIDATES
+        )
 
         public = judged.shown.select("row", *public_columns(profile))
         slices = list(public.iter_slices(SLICE_ROWS)) if self.scratch and public.height else [public]
@@ -160,10 +162,8 @@ class ScoringJob:
 
     def _judge_alone(self, wafers: Wafers) -> Judged:
         """Without a history every wafer is new."""
-        profile = self.issuer.calibration.profile
-        issued = self.issuer.issue(wafers)
-        table = issued.table.with_columns(measured_series(wafers, profile))
-        table = self.issuer.judge(table).with_columns(updated=False)
+        issued = self.issuer.issue(wafers) if self.budget.wafers else self.issuer.predict(wafers)
+        table = self.issuer.judge_as_new(issued, wafers)
         return Judged(
             issued=issued,
             revised=pl.DataFrame(),

@@ -1,4 +1,4 @@
-"""A chart as plain data, in its axes' own units. `svg_paths` draws it on a page, and `figure_files` into files."""
+"""A chart as plain data, in its axes' own units. `svg_paths` and `figure_files` each draw it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
