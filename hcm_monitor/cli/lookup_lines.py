@@ -40,7 +40,10 @@ def show_lot(result: LotResult) -> Printout:
 
 
 def _of_lot(story: LotStory) -> Printout:
-    scored = f"{counted(len(story.wafers), 'wafer')} scored"
+    unscored = sum(wafer.status == "unscored" for wafer in story.wafers)
+    scored = counted(len(story.wafers), "wafer") + (
+        f", of which {unscored:,} could not be scored" if unscored else ""
+    )
     yield f"Lot {story.lot}, {scored if story.wafer is None else f'wafer {story.wafer}'}"
     if story.waiting:
         yield f"Waiting for the last step, and not scored: {some(story.waiting, 25)}."
@@ -119,7 +122,7 @@ def _of_wafers(story: LotStory) -> Printout:
     yield table(["Wafer", *names, "Risk", "Verdict"], rows)
     yield ""
     yield "Values are means over the sites. Risk is the chance of being out of spec."
-    yield f"For all of one wafer, with its intervals and sites, look up {story.lot}/{story.wafers[0].wafer}."
+    yield f"For all of one wafer, with its intervals and sites, look up {story.lot}/{story.wafers[-1].wafer}."
 
 
 def _means(story: LotStory) -> Iterator[Sequence[str]]:
@@ -129,11 +132,13 @@ def _means(story: LotStory) -> Iterator[Sequence[str]]:
         measured = [_measured(wafer, name) for wafer in story.wafers]
         of_those = [value for value, result in zip(first, measured, strict=True) if result is not None]
         result = f"{_said(mean_of(measured), scale)} on {counted(len(of_those), 'wafer')}"
+        if mean_of(of_those) is not None:
+            result += f", predicted at {_said(mean_of(of_those), scale)}"
         yield [
             _titled(name, scale),
             _said(mean_of(first), scale),
             "not revised" if first == last else _said(mean_of(last), scale),
-            f"{result}, predicted at {_said(mean_of(of_those), scale)}" if of_those else "-",
+            result if of_those else "-",
         ]
 
 

@@ -52,6 +52,11 @@ class Incident:
     rivals: list[str] = field(default_factory=list)  # other places that explain it as well
     answer: Answer | None = None  # the last
 
+    @property
+    def is_unaccepted(self) -> bool:
+        """It goes on, and nobody has said that it is fine."""
+        return self.state in ("open", "real")
+
 
 @dataclass(frozen=True)
 class Stretch:

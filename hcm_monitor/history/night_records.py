@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class NightRecord:
     run: int
-    day: str  # on the line's clock, or else the computer's
+    day: str  # on the line's clock; on the computer's, if there is none or no wafer has moved it
     scored_at: str  # in UTC
     first_wafer: str | None  # its time
     model: str

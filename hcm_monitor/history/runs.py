@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -77,6 +77,7 @@ class History:
     state: LineState
     lots: pl.DataFrame  # the index
     said: Said
+    _calibrations: dict[int, Calibration] = field(default_factory=dict, repr=False)  # read so far
 
     def files(self) -> pl.DataFrame:
         """Every file met so far, as it was when last read."""
@@ -116,8 +117,12 @@ class History:
         if run in self.format_1_runs:
             return None
         holder = _read_state(self.runs[run]).calibration_run or run
-        path = run_path(self.folder, holder) / "calibration.json"
-        return read_record(path, "calibration", Calibration, "Restore it from a backup.")
+        if holder not in self._calibrations:
+            path = run_path(self.folder, holder) / "calibration.json"
+            self._calibrations[holder] = read_record(
+                path, "calibration", Calibration, "Restore it from a backup."
+            )
+        return self._calibrations[holder]
 
     def night(self, run: int) -> NightRecord | None:
         path = self.runs[run] / "night.json"

@@ -71,7 +71,12 @@ def route_of(history: History, profile: Profile, wanted: Wanted) -> list[Step]:
         )
         for step in steps.iter_rows(named=True)
     ]
-    return sorted(found, key=lambda step: (step.run, step.is_metrology, step.first_time or datetime.min))
+    return sorted(found, key=_place_in_route)
+
+
+def _place_in_route(step: Step) -> tuple[int, datetime]:
+    """Of the process steps, only the last has its time read."""
+    return step.run, step.first_time or (datetime.max if step.is_metrology else datetime.min)
 
 
 def _facts(history: History, column: str, values: pl.Series, schema: pl.Schema) -> pl.DataFrame:

@@ -14,9 +14,11 @@ from hcm_monitor.table.reasons import Reason, has_label, labels_where
 from hcm_monitor.table.views import MeasurementView
 
 LIFE = "(life)"  # a number for each lot, which tells apart two that had the same id
-ESCAPED = "(escaped)"  # measured out of spec, where nothing had warned of it
+EVER_OUT = "(ever out)"  # measured out of spec, if only before a rework
+ESCAPED = "(escaped)"  # that, where nothing had warned of it
 NOT_RECORDED = "not recorded"  # the status of a wafer that only format 1 has judged
 _WILD_SIGMAS = 20
+_ROUNDING = 1e-9
 _LOT_VERDICTS = pl.Schema(
     {
         "lot": pl.String(),
@@ -33,7 +35,7 @@ _LOT_VERDICTS = pl.Schema(
 
 
 def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
-    """In the columns of wafers.parquet, as far as the history has them, with WHICH, WILD and ESCAPED."""
+    """In the columns of wafers.parquet, as far as the history has them, with WHICH, WILD and those above."""
     results = entries.measurements.unique(WHICH, keep="last").drop(*KEY, "time").rename({"run": RESULT_RUN})
     verdicts = entries.verdicts.unique(WHICH, keep="last")
     wafers = standing_of(entries.predictions, entries.revisions).sort("time", *KEY, maintain_order=True)
@@ -48,7 +50,13 @@ def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
     )
     wafers = _with_settled_risks(wafers, profile)
     is_out = wafers[OUT_AS_MEASURED].list.len() > 0
-    return wafers.with_columns((is_out & _gave_no_warning(wafers, entries, profile)).alias(ESCAPED))
+    reworked = _out_before_rework(wafers, entries.verdicts)
+    escaped_before = reworked[WHICH].filter(_gave_no_warning(reworked, entries, profile))
+    has_escaped = is_out & _gave_no_warning(wafers, entries, profile)
+    return wafers.with_columns(
+        (is_out | wafers[WHICH].is_in(reworked[WHICH].implode())).alias(EVER_OUT),
+        (has_escaped | wafers[WHICH].is_in(escaped_before.implode())).alias(ESCAPED),
+    )
 
 
 def _far_from_prediction(wafers: pl.DataFrame, profile: Profile) -> pl.Expr:
@@ -71,9 +79,21 @@ def _with_settled_risks(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
         is_out = pl.col(OUT_AS_MEASURED).list.contains(pl.lit(name))
         risk = pl.col(columns.risk)
         settled.append(pl.when(is_out).then(1.0).otherwise(risk * ~is_in_spec).alias(columns.risk))
-    risks = [columns.risk for columns in each_measurement(profile)]
-    of_any = pl.col("risk").clip(pl.max_horizontal(risks), pl.sum_horizontal(risks))
-    return wafers.with_columns(settled).with_columns(risk=of_any)
+    of_each = pl.sum_horizontal(columns.risk for columns in each_measurement(profile))
+    of_others = wafers.select((pl.col("risk") - of_each - _ROUNDING).clip(0)).to_series()  # dropped since
+    wafers = wafers.with_columns(settled)
+    least = pl.max_horizontal(columns.risk for columns in each_measurement(profile))
+    return wafers.with_columns(risk=pl.col("risk").clip(least.fill_null(0), of_each + of_others))
+
+
+def _out_before_rework(wafers: pl.DataFrame, verdicts: pl.DataFrame) -> pl.DataFrame:
+    """The earlier passes that were measured out of spec, and in which run."""
+    earlier = verdicts.join(wafers, [WHICH, "time"], how="anti", nulls_equal=True, maintain_order="left")
+    is_out = pl.col(OUT_AS_MEASURED).list.len() > 0
+    passes = earlier.group_by(WHICH, "time").agg(
+        pl.col("run").filter(is_out).min().alias(RESULT_RUN), is_out.last()
+    )
+    return passes.filter(OUT_AS_MEASURED)
 
 
 def _gave_no_warning(wafers: pl.DataFrame, entries: Entries, profile: Profile) -> pl.Series:

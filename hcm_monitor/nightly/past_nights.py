@@ -22,9 +22,10 @@ _MOST_LOTS = 300  # the most urgent: a report lists no more
 def night_record(run: int, summary: RunSummary, clock: datetime | None) -> NightRecord:
     doubts = [summary.blind_spots, summary.ongoing_shifts, summary.health.findings, summary.warnings]
     doubts += [summary.logs.incomplete, summary.logs.absent]
+    on_line = (clock or summary.period.last) if summary.counts.wafers else None
     return NightRecord(
         run=run,
-        day=str(clock or summary.period.last or summary.created_at)[:10],
+        day=str(on_line or datetime.fromisoformat(summary.created_at).astimezone())[:10],
         scored_at=summary.created_at,
         first_wafer=summary.period.first,
         model=summary.model.id,

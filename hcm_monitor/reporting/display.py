@@ -65,7 +65,7 @@ def setting_in_words(setting: Setting, unit: str) -> str:
     if not isinstance(setting, Limits):
         return f"{setting:.10g} {unit}".rstrip()
     if isinstance(setting, SpecLimits) and setting.reject:
-        return f"not {listed(setting.reject)}"
+        return f"rejects {listed(setting.reject)}"
     if setting.lower is None:
         return "none" if setting.upper is None else f"at most {setting_in_words(setting.upper, unit)}"
     if setting.upper is None:

@@ -34,14 +34,14 @@ _FONTS = ("DejaVu Sans", "Noto Sans CJK JP", "Malgun Gothic", "Microsoft YaHei",
 class Exhibit:
     chart: Chart
     subject: str  # the measurement, or nothing for a chart of the whole run
+    source: str  # what it is of, since a figure travels without its page
 
 
-def write_figures(exhibits: list[Exhibit], source: str, folder: Path) -> None:
-    """`source` says what the charts are of, since a figure travels without its page."""
+def write_figures(exhibits: list[Exhibit], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with _own_settings():
         for name, exhibit in _by_file_name(exhibits).items():
-            _write(exhibit, source, [folder / f"{name}.{kind}" for kind in ("png", "pdf")])
+            _write(exhibit, [folder / f"{name}.{kind}" for kind in ("png", "pdf")])
 
 
 def _by_file_name(exhibits: list[Exhibit]) -> Mapping[str, Exhibit]:
@@ -72,7 +72,7 @@ def _own_settings() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _write(exhibit: Exhibit, source: str, files: list[Path]) -> None:
+def _write(exhibit: Exhibit, files: list[Path]) -> None:
     from matplotlib.figure import Figure
 
     chart = exhibit.chart
@@ -91,7 +91,7 @@ def _write(exhibit: Exhibit, source: str, files: list[Path]) -> None:
     if labels := [mark.label for mark in chart.legend]:
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 3}
         axes.legend([drawn[label] for label in labels], map(as_text, labels), frameon=False, **place)
-    caption = textwrap.fill(as_text(f"{chart.caption} {source}".strip()), _CAPTION_WIDTH)
+    caption = textwrap.fill(as_text(f"{chart.caption} {exhibit.source}".strip()), _CAPTION_WIDTH)
     figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color="#566170")
     for file in files:
         figure.savefig(file, dpi=_DOTS_PER_INCH)

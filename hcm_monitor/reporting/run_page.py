@@ -57,9 +57,11 @@ def _accuracy(run: Excerpt, name: str) -> AccuracyCharts:
 
 
 def _write_figures(run: Excerpt, folder: Path) -> None:
-    exhibits = [Exhibit(chart, "") for chart in overview.timelines(run)]
-    for name in run.profile.measurements:
-        charts = _accuracy(run, name).charts + overview.health_by_day(run, name)
-        exhibits += [Exhibit(chart, name) for chart in charts]
     when = period(run.summary.period) or f"run of {run.summary.created_at[:10]}"
-    write_figures(exhibits, ", ".join(filter(None, [run.profile.name, when])) + ".", folder)
+    tonight = ", ".join(filter(None, [run.profile.name, when])) + "."
+    recently = ", ".join(filter(None, [run.profile.name, "recent nights"])) + "."
+    exhibits = [Exhibit(chart, "", tonight) for chart in overview.timelines(run)]
+    for name in run.profile.measurements:
+        exhibits += [Exhibit(chart, name, tonight) for chart in _accuracy(run, name).charts]
+        exhibits += [Exhibit(chart, name, recently) for chart in overview.health_by_day(run, name)]
+    write_figures(exhibits, folder)

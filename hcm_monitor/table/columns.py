@@ -1,7 +1,8 @@
 """The name of every column of the wafer table. No other module builds one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
 
 import numpy as np
 import polars as pl
@@ -88,6 +89,12 @@ class MeasurementColumns:
     upper: list[str]
     measured: list[str]
 
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Those whose start is not reserved are among them."""
+        by_wafer = (getattr(self, each.name) for each in fields(self))
+        return frozenset([*(name for name in by_wafer if isinstance(name, str)), *self.raw_pred])
+
     @property
     def is_measured(self) -> pl.Expr:
         """At one site or more."""
@@ -116,7 +123,11 @@ class MeasurementColumns:
 
 
 def columns_of(profile: Profile, name: str) -> MeasurementColumns:
-    sites = profile.targets(name)
+    return _columns_of(name, profile.targets(name))
+
+
+@lru_cache(maxsize=4096)
+def _columns_of(name: str, sites: tuple[str, ...]) -> MeasurementColumns:
     return MeasurementColumns(
         u=f"u_{name}",
         sigma=f"sigma_{name}",
@@ -169,7 +180,7 @@ def context_columns(profile: Profile) -> dict[str, str]:
 def _is_taken(name: str, profile: Profile) -> bool:
     if name in _FIXED or name.startswith(_RESERVED_STARTS):
         return True
-    return any(name in (*vars(columns).values(), *columns.raw_pred) for columns in each_measurement(profile))
+    return any(name in columns.names for columns in each_measurement(profile))
 
 
 def public_columns(profile: Profile) -> list[str]:
@@ -197,7 +208,7 @@ def worst_u_over_threshold(profile: Profile) -> pl.Expr:
 def identity(wafers: Wafers, profile: Profile) -> pl.DataFrame:
     """The first columns of every wafer table: ids, time and context."""
     context = [wafers.column(name).alias(ours) for name, ours in context_columns(profile).items()]
-    return wafers.ids.select(*KEY, "time").with_columns(context)
+    return wafers.ids[[*KEY, "time"]].hstack(context)
 
 
 def measured_series(wafers: Wafers, profile: Profile) -> list[pl.Series]:

@@ -36,6 +36,13 @@ class CapabilityRow:
     measured: Sample
     all: Sample  # with the predictions of the others, and their expected errors
 
+    @property
+    def least_index(self) -> float:
+        found = [sample.capability for sample in (self.measured, self.all) if sample.capability]
+        return min(
+            (index for each in found for index in (each.cpk, each.ppk) if index is not None), default=np.inf
+        )
+
 
 def capability_row(lots: pl.DataFrame, group: Group, unsteady: set[str]) -> CapabilityRow:
     """`lots` are the digest's rows for one group and zone."""

@@ -18,7 +18,7 @@ from hcm_monitor.trending.digest import Digest
 
 Place = tuple[tuple[str, str | None], ...]  # context columns and their values; empty for the whole line
 
-_AHEAD = timedelta(days=2)  # of the line's clock; a wafer that is later has a wrong date
+_OF_RESULTS = ("process_shift", "gauge_shift")
 _LONGEST_IN_DAYS = timedelta(weeks=20)
 _SHORTEST_IN_WEEKS = timedelta(weeks=4)
 _ENOUGH_IN_A_DAY = 10  # measured wafers
@@ -42,12 +42,9 @@ def model_changes(nights: Sequence[NightRecord]) -> list[ModelChange]:
     ]
 
 
-def last_weeks(digest: Digest, weeks: int, clock: datetime | None) -> Digest:
+def last_weeks(digest: Digest, weeks: int) -> Digest:
     """They end at the newest wafer, so a history that was replayed is charted too."""
-    times = digest.lots["time"]
-    if clock and (times <= clock + _AHEAD).any():
-        times = times.filter(times <= clock + _AHEAD)
-    end = times.max()
+    end = digest.lots["time"].max()
     if not isinstance(end, datetime):
         return digest
     return digest.where(pl.col("time").is_between(end - timedelta(weeks=weeks), end, closed="right"))
@@ -95,7 +92,7 @@ class Window:
             is_there = not lots.isdisjoint(incident.lots)
             if incident.since is None or not is_there or not self._bears_on(incident, measurement):
                 continue
-            is_shift = incident.kind in ("process_shift", "gauge_shift")
+            is_shift = incident.kind in _OF_RESULTS
             style, label = ("shift", "shift") if is_shift else ("other", "other incident")
             end = seconds_of(incident.until) if incident.until else chart.x.high
             name = f"{incident.id}: {incident.text.partition('. ')[0]}"
@@ -111,13 +108,17 @@ class Window:
         lots: set[str] = set()
         for incident in self.incidents:
             is_accepted = incident.answer is not None and incident.answer.judgement == "fine"
-            if incident.kind.endswith("_shift") and not is_accepted and self._bears_on(incident, measurement):
+            if (
+                incident.kind in (*_OF_RESULTS, "input_shift")
+                and not is_accepted
+                and self._bears_on(incident, measurement)
+            ):
                 lots.update(incident.lots)
         return lots
 
     def _bears_on(self, incident: Incident, measurement: str) -> bool:
         """A shift in results is about one measurement, and about those of the same sites."""
-        if incident.kind not in ("process_shift", "gauge_shift"):
+        if incident.kind not in _OF_RESULTS:
             return incident.kind != "data_gap"
         profile = self.line.profile
 

@@ -66,7 +66,7 @@ def _draw_limits(chart: Chart, row: CapabilityRow) -> list[str]:
     remarks = []
     if limits := row.limits:
         label = f"control limits {chart.y.say(limits.lower)} to {chart.y.say(limits.upper)}"
-        chart.level(limits.centre, f"mean {chart.y.say(limits.centre)}", "centre")
+        chart.level(limits.centre, f"centre line {chart.y.say(limits.centre)}", "centre")
         chart.level(limits.lower, label)
         chart.level(limits.upper, label)
         if not row.has_steady_limits:
@@ -82,18 +82,19 @@ def _draw_limits(chart: Chart, row: CapabilityRow) -> list[str]:
 
 
 def charted_classes(classes: pl.DataFrame) -> list[str]:
-    """Those that the spec rejects, or else the commonest after the usual one."""
-    counts = classes.group_by("label").agg(pl.col("rejected").any(), pl.col("measured", "predicted").sum())
-    counts = counts.sort("measured", "predicted", "label", descending=True)
-    labels = counts.filter("rejected")["label"].to_list() or counts["label"].to_list()[1:]
-    return labels[:_MOST_CLASSES] or counts["label"].to_list()
+    """Where none is rejected: the commonest after the usual one."""
+    counts = classes.group_by("label").agg(pl.col("measured", "predicted").sum())
+    usual, *others = counts.sort("measured", "predicted", "label", descending=True)["label"].to_list()
+    return others[:_MOST_CLASSES] or [usual]
 
 
-def class_chart(title: str, classes: pl.DataFrame, label: str, window: Window) -> Chart:
-    """A p chart, whose upper limit follows the number of wafers measured."""
-    counts = pl.col("measured", "predicted")
+def class_chart(title: str, classes: pl.DataFrame, label: str | None, window: Window) -> Chart:
+    """A p chart of one class, or of all rejects. Its upper limit follows the number of wafers measured."""
+    is_counted = pl.col("rejected") if label is None else pl.col("label") == label
+    foreseen = pl.col("risk") if label is None else pl.col("predicted").filter(is_counted)
     periods = classes.group_by(window.start_of_period, maintain_order=True).agg(
-        (counts.filter(pl.col("label") == label).sum() / counts.sum()),
+        measured=pl.col("measured").filter(is_counted).sum() / pl.col("measured").sum(),
+        predicted=foreseen.sum() / pl.col("predicted").sum(),
         wafers=pl.col("measured").sum(),
     )
     times = seconds(periods["time"])
@@ -106,10 +107,13 @@ def class_chart(title: str, classes: pl.DataFrame, label: str, window: Window) -
 
     y = number_axis("", [0, 0.01], measured, predicted, upper, is_share=True)
     chart = Chart(title, window.axis_of_periods, y)
-    chart.dots(times, predicted, "foreseen large", "of all wafers, as predicted")
+    foreseen_as = (
+        "expected of all wafers" if label is None else "predicted as likeliest: too low if it is rare"
+    )
+    chart.dots(times, predicted, "foreseen large", foreseen_as)
     chart.dots(times[~is_beyond], measured[~is_beyond], "plain large", "of measured wafers")
     chart.dots(times[is_beyond], measured[is_beyond], "flagged", "measured, beyond the control limit")
     if has_results.any():
-        chart.level(usual, f"mean {y.say(usual)}", "centre")
+        chart.level(usual, f"centre line {y.say(usual)}", "centre")
         chart.line(times[has_results], upper, "rule", "control limit")
     return chart

@@ -7,30 +7,36 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.history.ledger import WHICH
-from hcm_monitor.lookup.standing import ESCAPED, LIFE
+from hcm_monitor.lookup.standing import ESCAPED, EVER_OUT, LIFE
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.wafer_map import mapped_sites
-from hcm_monitor.table.columns import OUT_AS_MEASURED, WILD, context_columns, each_measurement
+from hcm_monitor.table.columns import WILD, context_columns, each_measurement
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView
 
 PART = "(part)"  # of the search, in which a lot's wafers are
 _STAY = "(stay)"
+_FAULTY = 300  # sigmas from its prediction, which no real shift reaches
 
 
 @dataclass(frozen=True, kw_only=True)
 class Digest:
     """Every row is of one lot in one context. It has `part`, `lot`, `time` and the `context_keys`.
 
-    All but `lots` have the `measurement`. Wild readings are left out of every sum.
+    All but `lots` have the `measurement`. A wild reading is left out of `errors`, and if it is also
+    `faulty`, out of the other sums too.
     """
 
     lots: pl.DataFrame  # `wafers` (their ids), `run`, and how many were `measured`, `out` and `escaped`
-    errors: pl.DataFrame  # of predictions as issued: `wafers`, `squares`, `claimed`, `covered`; and `wild`
+    errors: (
+        pl.DataFrame
+    )  # of predictions as issued: `wafers`, `squares`, `claimed`, `covered`; `wild`, `faulty`
     zones: pl.DataFrame  # `zone`, its spec, `out`, and the fields of Subgroups, as `measured_` and `all_`
     sites: pl.DataFrame  # `site`, with the sum and count of its `measured_` and `predicted_` values
-    classes: pl.DataFrame  # `label`, whether it is `rejected`, and wafers so `measured` and `predicted`
+    classes: (
+        pl.DataFrame
+    )  # `label`, whether it is `rejected`, and wafers so `measured` and `predicted`; `risk`
 
     @property
     def tables(self) -> dict[str, pl.DataFrame]:
@@ -56,16 +62,10 @@ def context_keys(profile: Profile) -> dict[str, str]:
 
 
 def digest_of(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) -> Digest:
-    """`wafers` is as they stand, with PART and LIFE; `predictions` has all that were issued."""
+    """`wafers` is as they stand, with PART, LIFE and a time; `predictions` has all that were issued."""
     keys = context_keys(profile)
     context = {keys[name]: pl.col(column) for name, column in context_columns(profile).items()}
-    ids = wafers.select(
-        "lot",
-        LIFE,
-        part=PART,
-        time=pl.coalesce("time", pl.col("issued_at").dt.replace_time_zone(None)),
-        **context,
-    )
+    ids = wafers.select("lot", LIFE, "time", part=PART, **context)
     stay = ids.select(pl.struct("lot", LIFE, *context).rank("dense")).to_series().alias(_STAY)
     stays = ids.drop(LIFE).group_by(stay).agg(pl.exclude("time").first(), pl.col("time").min())
 
@@ -78,10 +78,16 @@ def digest_of(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile)
     tables: dict[str, list[pl.DataFrame]] = {"errors": [], "zones": [], "sites": [], "classes": []}
     for name in profile.measurements:
         is_wild = wafers[WILD].list.contains(pl.lit(name))
-        view = _believed(MeasurementView(wafers, profile, name), is_wild)
+        as_read = MeasurementView(wafers, profile, name)
+        is_faulty = is_wild & ~pl.Series(
+            np.fmax.reduce(np.abs(as_read.residual), axis=1) < _FAULTY * as_read.sigma
+        )
+        view = _believed(as_read, is_faulty)
         found = {
-            "errors": _errors(_believed(MeasurementView(issued, profile, name), is_wild), is_wild, stay),
-            "zones": _zones(view, stay),
+            "errors": _errors(
+                _believed(MeasurementView(issued, profile, name), is_wild), is_wild, is_faulty, stay
+            ),
+            "zones": _zones(view, as_read.outside_spec(as_read.measured), stay),
             "sites": _sites(view, stay),
             "classes": _classes(view, stay),
         }
@@ -101,12 +107,12 @@ def _lots(wafers: pl.DataFrame, profile: Profile, stay: pl.Series) -> pl.DataFra
         wafers=pl.col("wafer").fill_null(""),
         run=pl.col("run").min(),
         measured=pl.any_horizontal(columns.is_measured for columns in each_measurement(profile)).sum(),
-        out=(pl.col(OUT_AS_MEASURED).list.len() > 0).sum(),
+        out=pl.col(EVER_OUT).sum(),
         escaped=pl.col(ESCAPED).sum(),
     )
 
 
-def _errors(view: MeasurementView, is_wild: pl.Series, stay: pl.Series) -> pl.DataFrame:
+def _errors(view: MeasurementView, is_wild: pl.Series, is_faulty: pl.Series, stay: pl.Series) -> pl.DataFrame:
     has_error = np.isfinite(view.error)
     sums = {
         "wafers": has_error,
@@ -115,15 +121,15 @@ def _errors(view: MeasurementView, is_wild: pl.Series, stay: pl.Series) -> pl.Da
         "covered": np.nansum(view.covered, axis=1),
         "intervals": np.isfinite(view.covered).sum(axis=1),
         "wild": is_wild,
+        "faulty": is_faulty,
     }
     return pl.DataFrame(sums, nan_to_null=True).group_by(stay).sum()
 
 
-def _zones(view: MeasurementView, stay: pl.Series) -> pl.DataFrame:
+def _zones(view: MeasurementView, is_out: Bools, stay: pl.Series) -> pl.DataFrame:
     lower, upper = view.spec_at_every_site
     is_predicted = np.isnan(view.measured) & np.isfinite(view.best_known)
     unseen = np.where(is_predicted, view.sigma[:, None] ** 2, 0)
-    is_out = view.outside_spec(view.measured)
     zones = []
     for zone, sites in sites_by_zone(view.settings).items():
         by_wafer = {
@@ -185,6 +191,13 @@ def _classes(view: MeasurementView, stay: pl.Series) -> pl.DataFrame:
     for is_measured, labels in ((True, view.measured_class), (False, view.predicted_class)):
         labels = labels if view.kind.is_class else pl.repeat(None, len(view), dtype=pl.String, eager=True)
         rows = pl.DataFrame({_STAY: stay, "label": labels, "rejected": view.is_rejected(labels)})
-        counted.append(rows.drop_nulls().with_columns(measured=is_measured, predicted=not is_measured))
+        risk = (
+            pl.lit(0.0)
+            if is_measured
+            else pl.coalesce(view.table[view.columns.risk], pl.col("rejected") * 1.0)
+        )
+        counted.append(
+            rows.with_columns(measured=is_measured, predicted=not is_measured, risk=risk).drop_nulls()
+        )
     labelled = pl.concat(counted).group_by(_STAY, "label", maintain_order=True)
-    return labelled.agg(pl.col("rejected").any(), pl.col("measured", "predicted").sum())
+    return labelled.agg(pl.col("rejected").any(), pl.col("measured", "predicted", "risk").sum())

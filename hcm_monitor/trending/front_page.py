@@ -21,6 +21,7 @@ class Totals:
     period: Period
     lots: int
     other_lots: int  # outside them
+    other_out: int  # wafers of those that were measured out of spec
     wafers: int
     measured: int
     out: int  # measured out of spec
@@ -37,6 +38,7 @@ def totals_of(charted: Digest, whole: Digest) -> Totals:
         period=Period.of(lots.lazy()),
         lots=lots["lot"].n_unique(),
         other_lots=whole.lots["lot"].n_unique() - lots["lot"].n_unique(),
+        other_out=int(whole.lots["out"].sum()) - int(lots["out"].sum()),
         wafers=int(lots["wafers"].list.len().sum()),
         measured=int(lots["measured"].sum()),
         out=int(lots["out"].sum()),
@@ -48,7 +50,7 @@ def totals_of(charted: Digest, whole: Digest) -> Totals:
 def headline_of(night: NightRecord, incidents: list[Incident]) -> Headline:
     """Of the last night, and the incidents that nobody has accepted."""
     title = f"Night of {night.day}: {night.verdict.removesuffix('.') or 'no verdict is on record'}"
-    ongoing = [incident for incident in incidents if incident.state in ("open", "real")]
+    ongoing = [incident for incident in incidents if incident.is_unaccepted]
     text = "No incident is open. A lot with no flag is not proven good."
     if ongoing:
         text = f"{counted(len(ongoing), 'incident')} {'is' if len(ongoing) == 1 else 'are'} going on."

@@ -3,41 +3,80 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import cache, partial
 
 import polars as pl
 
 from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.history.ledger import entries_of
+from hcm_monitor.history.night_records import NightRecord
 from hcm_monitor.history.runs import History
 from hcm_monitor.lookup.known_line import KnownLine
 from hcm_monitor.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
+from hcm_monitor.reporting.display import listed, specs_in_words
 from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
 from hcm_monitor.reporting.templating import packed
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.trending.digest import PART, Digest, digest_of
 from hcm_monitor.trending.site_folder import SiteFolder
 
+_AHEAD = timedelta(days=30)  # the clock lags behind the newest wafers of a slow line
 _LOTS_IN_A_PART = 200
 _LOTS_AT_ONCE = 600  # in memory
-_ELSEWHERE = "`hcm-monitor lot` also knows the lots that wait for their last step."
+_ELSEWHERE = "A lot that waits for its last step is not here yet."
 
 
 def renew_parts(
-    site: SiteFolder, history: History, line: KnownLine, after: int, kept: Digest | None
+    site: SiteFolder,
+    history: History,
+    line: KnownLine,
+    nights: list[NightRecord],
+    after: int,
+    kept: Digest | None,
 ) -> Digest:
     """Write again each part with a lot that a run later than `after` mentions."""
     stale = _stale_lots(history, after)
+    note_on = cache(partial(_of_earlier_specs, history, line))
     digests = [kept.where(~pl.col("part").is_in(stale[PART].implode()))] if kept else []
     for lots in _whole_parts(stale) if stale.height or kept else [stale]:
         entries = entries_of(history, lots["lot"], line.profile, line.prediction_schema)
         wafers, verdicts = with_lot_verdicts(standing_wafers(entries, line.profile), history, line.profile)
         wafers = wafers.join(lots, "lot", maintain_order="left")
-        actions = verdicts.select(LIFE, "action").iter_rows()
-        remarks: dict[object, LotRemarks] = {life: LotRemarks(action=action) for life, action in actions}
+        actions = dict(verdicts.select(LIFE, "action").iter_rows())
+        remarks: dict[object, LotRemarks] = {
+            life: LotRemarks(action=actions.get(life), note=note_on(run))
+            for life, run in wafers.group_by(LIFE).agg(pl.col("run").min()).iter_rows()
+        }
         for (part,), own in wafers.partition_by(PART, as_dict=True).items():
             _write(site, part, part_of(own, line, LIFE, remarks))
-        digests.append(digest_of(wafers, entries.predictions, line.profile))
+        digests.append(digest_of(_with_sound_times(wafers, nights), entries.predictions, line.profile))
     return Digest.joined(digests).in_order()
+
+
+def _of_earlier_specs(history: History, line: KnownLine, run: int) -> str:
+    then = history.calibration(run)
+    if then is None:
+        return ""
+    now = {name: specs_in_words(each) for name, each in line.profile.measurements.items()}
+    changed = [
+        f"{name} {'; '.join(specs_in_words(each)) or 'had none'}"
+        for name, each in then.profile.measurements.items()
+        if specs_in_words(each) != now.get(name, [])
+    ]
+    warning = (
+        "The specs have changed since this lot was scored, and its risks and verdicts may go by the old ones"
+    )
+    return f"{warning}: {listed(changed)}." if changed else ""
+
+
+def _with_sound_times(wafers: pl.DataFrame, nights: list[NightRecord]) -> pl.DataFrame:
+    """One with no time, or far ahead of the line's clock, takes its lot's, or else that of its night."""
+    timed = {night.run: datetime.fromisoformat(night.day) for night in nights if night.first_wafer}
+    night = pl.col("run").replace_strict(timed, default=None, return_dtype=pl.Datetime("us"))
+    time = pl.when((pl.col("time") <= night + _AHEAD).fill_null(True)).then("time")
+    scored = pl.col("issued_at").dt.replace_time_zone(None)
+    return wafers.with_columns(time=pl.coalesce(time, time.min().over(LIFE), night, scored))
 
 
 def _stale_lots(history: History, after: int) -> pl.DataFrame:

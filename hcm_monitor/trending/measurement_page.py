@@ -15,6 +15,8 @@ from hcm_monitor.trending.grouping import Group, groups_of, in_panels, place_in_
 from hcm_monitor.trending.mean_maps import MeanMap, mean_maps
 from hcm_monitor.trending.period_charts import model_charts
 
+_MOST_IN_OVERVIEW = 12
+
 Charts = dict[Group, list[Chart]]
 
 
@@ -33,14 +35,16 @@ class MeasurementPage:
     name: str
     file: str
     rows: list[CapabilityRow]
-    of_families: list[CapabilityRow]
+    of_families: list[CapabilityRow]  # the least capable, for the overview
+    family_rows: int
     panels: list[Panel]
     not_charted: list[str]
     model_charts: list[Chart]
     error: float | None
     coverage: float | None
     measured: int  # wafers
-    wild: int  # readings that are left out
+    wild: int  # readings that are left out of the error
+    faulty: int  # and of all else
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,8 @@ def measurement_page(window: Window, name: str, file: str) -> MeasurementPage:
         name=name,
         file=file,
         rows=[track.row for track in tracks],
-        of_families=[track.row for track in tracks if not track.group.within],
+        of_families=_least_capable([track.row for track in tracks if not track.group.within]),
+        family_rows=sum(not track.group.within for track in tracks),
         panels=[
             Panel(
                 title=panel[0].panel_title,
@@ -78,13 +83,27 @@ def measurement_page(window: Window, name: str, file: str) -> MeasurementPage:
             )
             for panel in panels
         ],
-        not_charted=[place_in_words(group.place) for group in groups if group not in charts],
+        not_charted=[place_in_words(group.place) for group in _left_out(groups, charted)],
         model_charts=model_charts(window, name),
         error=(sums["squares"] / sums["wafers"]) ** kind.error_exponent if sums["wafers"] else None,
         coverage=sums["covered"] / sums["intervals"] if sums["intervals"] else None,
         measured=sums["wafers"],
         wild=sums["wild"],
+        faulty=sums["faulty"],
     )
+
+
+def _least_capable(rows: list[CapabilityRow]) -> list[CapabilityRow]:
+    kept = sorted(rows, key=lambda row: row.least_index)[:_MOST_IN_OVERVIEW]
+    return [row for row in rows if row in kept]
+
+
+def _left_out(groups: list[Group], charted: list[Group]) -> list[Group]:
+    """A family stands for all that is in it."""
+    families = {group.family for group in charted}
+    return [
+        group for group in groups if group not in charted and (not group.within or group.family in families)
+    ]
 
 
 def _is_finest(panel: list[Group], charted: list[Group]) -> bool:
@@ -123,10 +142,12 @@ def _of_levels(window: Window, tracks: list[_Track], charted: list[Group]) -> Ch
 
 def _of_classes(window: Window, name: str, table: pl.DataFrame, charted: list[Group]) -> Charts:
     charts: Charts = {group: [] for group in charted}
-    for label in charted_classes(table):
+    has_rejects = window.line.profile.measurements[name].has_spec
+    for label in [None] if has_rejects or table.is_empty() else charted_classes(table):
+        subject = f"share {'rejected' if label is None else f'of “{label}”'}, by {window.period}"
         for group in charted:
             lots = group.rows_of(table, window.line.profile)
-            chart = class_chart(_title(group, f"share of “{label}”, by {window.period}"), lots, label, window)
+            chart = class_chart(_title(group, subject), lots, label, window)
             window.mark_events(chart, name, group.place, set(lots["lot"]))
             charts[group].append(chart)
     return charts

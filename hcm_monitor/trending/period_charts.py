@@ -36,6 +36,9 @@ def sampling_charts(window: Window) -> list[Chart]:
     shares = number_axis("", [0, 0.01], found["share"], is_share=True)
     share = _chart("Share of wafers measured", window, shares, times, found["share"])
     share.help = "By when a wafer was processed, so the newest results may be still to come."
+    has_spec = any(measurement.has_spec for measurement in window.line.profile.measurements.values())
+    if not has_spec and not found["out"].any():
+        return [share]
     out = _chart(
         "Wafers measured out of spec", window, count_axis("", found["out"]), times, found["out"], "all"
     )
@@ -66,7 +69,7 @@ def model_charts(window: Window, name: str) -> list[Chart]:
     y = number_axis("", [0, usual], bulk(found["error"]), unit=unit, is_share=kind.is_class)
     charts = [_chart(kind.error_title, window, y, times, found["error"], "on measured wafers")]
     if not kind.is_class:
-        charts[0].line(times, np.minimum(found["claimed"], y.high), "foreseen", "as u expected")
+        charts[0].line(times, np.minimum(found["claimed"], y.high), "foreseen", "as the model expected: u(x)")
         charts.append(_chart("Inside the interval", window, share_axis(""), times, found["coverage"]))
         charts[1].level(profile.calibration.coverage, "promised")
     for chart in charts:

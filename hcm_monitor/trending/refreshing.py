@@ -42,10 +42,10 @@ def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
     with locked(hidden_beside(folder, "lock"), folder):
         folder.mkdir(exist_ok=True)
         before, kept = site.resume(history, settings_of(line))
-        digest = renew_parts(site, history, line, before.last_run, kept)
+        edition = _up_to_date(before, history)
+        digest = renew_parts(site, history, line, edition.nights, before.last_run, kept)
         site.save_digest(digest)
         copy_reports(site, history)
-        edition = _up_to_date(before, history)
         content = _content(site, history, line, edition, digest, weeks)
         write_catalogue(site, digest, line, content.incidents, content.reports)
         rows = [row for page in content.pages for row in page.rows]
@@ -59,7 +59,7 @@ def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
         reports=sum(link.href is not None for link in content.reports.values()),
         lots=content.totals.lots + content.totals.other_lots,
         charted_lots=content.totals.lots,
-        open_incidents=[incident.id for incident in content.incidents if incident.state in ("open", "real")],
+        open_incidents=[incident.id for incident in content.incidents if incident.is_unaccepted],
         capability=rows,
     )
 
@@ -76,7 +76,7 @@ def _content(
     incidents: list[Incident] = incidents_of(edition.cases, history)
     window = Window(
         line=line,
-        digest=last_weeks(digest, weeks, history.state.clock),
+        digest=last_weeks(digest, weeks),
         incidents=incidents,
         maintenance=history.said.maintenance,
         model_changes=model_changes(edition.nights),

@@ -75,14 +75,23 @@ class SiteFolder:
             return edition, digest
 
         nights = [night for night in edition.nights if _is_of(history, night)]
-        self.save_edition(Edition(nights=nights))
-        # A copy of a report may be the last one that there is.
+        if edition.nights and not nights:
+            raise HcmError(
+                "These are the pages of another history.", "Check --history, or name a new folder.", self.path
+            )
         for night in set(edition.nights) - set(nights):
-            self.report(night.run).unlink(missing_ok=True)
+            self._put_aside(night)
+        self.save_edition(Edition(nights=nights))
         for file in (self.search_file(""), self._table("")):
             shutil.rmtree(file.parent, ignore_errors=True)
             file.parent.mkdir(exist_ok=True)
         return Edition(settings=settings), None
+
+    def _put_aside(self, night: NightRecord) -> None:
+        """The copy of its report may be the last one that there is."""
+        report = self.report(night.run)
+        if report.exists():
+            report.replace(report.with_name(f"{report.stem}-withdrawn-{night.day}.html"))
 
     def _edition(self) -> Edition:
         try:

@@ -46,7 +46,7 @@ def test_the_first_page_has_the_incident_the_escape_and_each_night(browser, site
 
 def test_a_lot_of_any_night_is_found_with_its_late_result(browser, site, width):
     with opened(browser, site / "measurement-2.html", width) as page:
-        answer = search(page, "L00123/05")
+        answer = search(page, "L00123/5")
         assert "measured out of spec" in answer.inner_text()
         assert cells(answer.locator("table"))[2][3] == "31.0"
         assert answer.get_by_role("link").get_attribute("href") == "nights/000002.html"
@@ -109,3 +109,4 @@ def test_a_weak_model_of_many_measurements_has_pages_that_fit_and_no_all_clear(b
         assert len(cells(search(page, "317").locator("table"))) == 14
         assert page.evaluate(OUT_OF_SIGHT) == []
         assert not page.locator(".verdict.unflagged").count()
+        assert "Escapes found" not in page.inner_text("main")  # there is no spec

@@ -1,3 +1,5 @@
+import base64
+import gzip
 import json
 import re
 import shutil
@@ -6,7 +8,8 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 import pytest
-from lines import TARGETS, run
+from lines import TARGETS, quick_profile, run
+from nights import result_of
 from polars.testing import assert_frame_equal
 from report_fixtures import BAD_TOOL, text_of
 from weeks_fixtures import NIGHTS, copy_of, line
@@ -50,7 +53,62 @@ def test_a_history_that_was_restored_takes_its_later_nights_out_of_the_site(base
     shutil.rmtree(history / "runs/000005")
     (history / "receipts/000005").unlink()
     assert hcm_monitor.trends(history=history, out=site).lots == 80
-    assert not (site / "nights/000005.html").exists()
+    assert [path.name for path in site.glob("nights/000005*")] == ["000005-withdrawn-2026-03-10.html"]
+
+
+def test_the_pages_of_another_history_are_refused(base, fab, logs):
+    (site,) = copy_of(base, fab.root, "site")
+    fab.put("logs/night", logs)
+    fab.score()
+    with pytest.raises(hcm_monitor.HcmError, match="another history"):
+        hcm_monitor.trends(history=fab.root / "history", out=site)
+    assert files_of(site) == files_of(line(base) / "site")
+
+
+def refreshed(fab):
+    result = hcm_monitor.trends(history=fab.root / "history", out=fab.root / "site")
+    return result, text_of(result.index)
+
+
+def test_a_wafer_that_was_out_of_spec_still_counts_after_its_rework(fab, logs):
+    fab.put("logs/first", logs)
+    fab.score()
+    fab.put("metrology/first", result_of(logs, 30, warp=31.0, processed_at=logs["processed_at"][40]))
+    fab.score()
+    fab.put("logs/rework", logs[30:31].with_columns(pl.col("processed_at") + timedelta(days=1)))
+    fab.score()
+    assert re.search("Measured out of spec 1 wafer.*Escapes found 1 wafer", refreshed(fab)[1])
+
+
+def test_lots_with_no_date_a_wrong_one_or_a_large_shift_stay_in_the_figures(fab, logs):
+    time = pl.col("processed_at")
+    misdated = (
+        pl.when(lot_id="L00063").then(time.dt.offset_by("1y")).when(pl.col("lot_id") != "L00064").then(time)
+    )
+    shifted = pl.when(pl.col("lot_id").is_in(["L00063", "L00064"])).then(90.0).otherwise(15.0)
+    fab.put("logs/night", logs.with_columns(processed_at=misdated, warp=shifted))
+    fab.score()
+    result, text = refreshed(fab)
+    assert (result.charted_lots, "Measured out of spec 50 wafers" in text) == (8, True)
+    assert row_of(result, "warp").measured.capability.ppk < 0
+
+
+def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fab, logs, past):
+    fab.put("logs/first", logs[:100])
+    before = fab.score().wafers()
+    profile = quick_profile(only=["bow"], steps=10)
+    profile["measurements"]["bow"]["spec"] = {"upper": 1}
+    fab.model = fab.root / "other"
+    hcm_monitor.train(past[:500], profile=profile, model=fab.model)
+    hcm_monitor.calibrate(model=fab.model)
+    fab.put("metrology/first", result_of(logs, 0, bow=0.0))
+    fab.put("logs/first", logs[:1].clear())
+    fab.score()
+    refreshed(fab)
+    packed = (fab.root / "site/lots/1-0.js").read_text().split('"')[3]
+    part = json.loads(gzip.decompress(base64.b64decode(packed)))
+    assert "The specs have changed since" in part["lots"][0]["remarks"]["note"]
+    assert before["risk"].min() > 0 and not any("as measured" in risk for risk in part["risk"][1:])
 
 
 def test_a_shift_and_a_wild_reading_do_not_widen_the_control_limits(base, tmp_path):

@@ -19,17 +19,19 @@ function load(name) {
   return loaded.get(name);
 }
 
+const unpadded = (name) => name.replace(/^0+/, "");
+
 // Each match is a lot, or one wafer of it. A whole name is better than a piece of one.
 function matches(catalogue, text) {
   const wanted = text.toLowerCase(), whole = [], wafers = [], pieces = [];
   for (const entry of catalogue.entries) {
     const lot = entry.lot.toLowerCase();
-    if (lot === wanted) whole.push({ entry });
+    if (unpadded(lot) === unpadded(wanted)) whole.push({ entry });
     else if (lot.includes(wanted)) pieces.push({ entry });
     const after = wanted.startsWith(lot) && wanted.slice(lot.length).match(/^[\s/]+(.+)/)?.[1];
     for (const wafer of new Set(entry.wafers)) {
       const name = wafer.toLowerCase();
-      if (name === after) whole.push({ entry, wafer });
+      if (after && unpadded(name) === unpadded(after)) whole.push({ entry, wafer });
       else if (name === wanted) wafers.push({ entry, wafer });
       else if (wanted.length > 3 && name.includes(wanted)) pieces.push({ entry, wafer });
     }
