@@ -40,6 +40,7 @@ WILD_RANGES = 8  # from the 10th to the 90th percentile, as in training
 MIN_SITES = 3
 NARROWS = 0.5  # of a target's variance; a product with less may have a nominal of its own
 SAME_LEVEL_SPREADS = 3  # the medians of neighbouring sites are within so many standard deviations
+_KNOWN_BEFORE = (vocabulary.UPSTREAM, vocabulary.SETTING)
 
 
 @dataclass(frozen=True)
@@ -135,8 +136,8 @@ def _copies(
         closest = int(linear.argmax())
         ranks = pl.DataFrame(columns[:, [0, closest + 1]], orient="row").select(pl.all().rank())
         by_rank = _correlations_with_first(ranks.to_numpy())[0]
-        is_named_upstream = name in earlier_steps or vocabulary.UPSTREAM.fits(name)
-        if is_named_upstream or _is_steadily_apart(columns[:, 0], columns[:, closest + 1]):
+        is_known_before = name in earlier_steps or any(term.fits(name) for term in _KNOWN_BEFORE)
+        if is_known_before or _is_steadily_apart(columns[:, 0], columns[:, closest + 1]):
             follows = linear[closest] >= UPSTREAM_LEAK
         else:
             in_same_order = by_rank >= SAME_ORDER and ranks.n_unique() >= MIN_ROWS
@@ -253,6 +254,5 @@ def _to_blame(terms: Sequence[str], earlier_steps: Collection[str]) -> list[str]
     if len(terms) == 1 and vocabulary.UPSTREAM.fits(terms[0]):  # a coarse gauge hides the process's noise
         return []
     suspects = [name for name in terms if name not in earlier_steps]
-    known_before = (vocabulary.UPSTREAM, vocabulary.SETTING)
-    blamed = [name for name in suspects if not any(term.fits(name) for term in known_before)]
+    blamed = [name for name in suspects if not any(term.fits(name) for term in _KNOWN_BEFORE)]
     return blamed or suspects

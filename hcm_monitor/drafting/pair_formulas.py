@@ -17,6 +17,7 @@ _FORMULAS: tuple[Callable[[Floats, Floats], Floats], ...] = (
     lambda one, other: np.abs(one) + np.abs(other),  # as warp is of the two largest deviations
     lambda one, other: np.maximum(np.abs(one), np.abs(other)),
     np.hypot,  # as a misalignment is of its two axes
+    lambda one, other: 100 * np.abs(one - other) / (np.abs(one + other) + 1e-30),  # non-uniformity in %
 )
 
 

@@ -11,6 +11,7 @@ from hcm_monitor.logs.shapes.rows import FILE_NAME
 from hcm_monitor.profile import FileSettings
 
 MIN_READABLE_SHARE = 0.98  # minutes of polishing do not all read as HHMM
+MIN_HOURS = 3  # different ones, in a column of numbers
 _CLOCK = r"^\D{0,4}\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\D{0,6}$"  # with a word for the afternoon, perhaps
 
 
@@ -43,6 +44,11 @@ def possible_clocks(sample: Sample, date: str) -> list[str]:
     return [*same_event, *of_process, *unnamed]
 
 
+def _goes_round(times: pl.Series, numbers: pl.Series) -> bool:
+    """As HHMM does, and as seconds of polishing do not. Whole hours cannot be told from a duration."""
+    return times.dt.hour().n_unique() >= MIN_HOURS and not numbers.is_between(1, 99).all()
+
+
 def _join(sample: Sample, date: str, clock: str) -> bool:
     """Does nothing unless nearly every row gives a time."""
     try:
@@ -52,6 +58,8 @@ def _join(sample: Sample, date: str, clock: str) -> bool:
         return False
     is_readable = times.count() >= MIN_READABLE_SHARE * sample.times[date].count()
     if not (is_readable and (times.dt.hour() > 0).any()):  # or else it is a length of time
+        return False
+    if clock in sample.numbers and not _goes_round(times, sample.numbers[clock]):
         return False
     sample.cells[date] = written
     sample.times[date] = times

@@ -79,7 +79,7 @@ GAUGE = Term(
     rf"(tool|machine|equipment|eqp|station|tester){_ID}",
 )
 UPSTREAM = Term(
-    r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|in|upstream|target|setpoint|pad|carrier)\b.*"
+    r".*\b(pre(?!ss|d)[a-z]*|incoming|initial|before|vor|avant|in|upstream|target|setpoint|pad|carrier)\b.*"
 )
 SETTING = Term(r".*\b(time|duration|pressure|force|load|speed|temp|temperature|flow|power)\b.*")
 STATISTIC = Term(rf".*{_STATISTIC}.*")

@@ -33,6 +33,7 @@ def draft(result, columns, decimals=2, **labels):
     [
         pytest.param(SPAN, GAUGE, id="range"),
         pytest.param(50 * SPAN / MEAN, GAUGE, id="non-uniformity"),
+        pytest.param(100 * SPAN / (HIGHEST + LOWEST), {"g_a": HIGHEST, "g_b": LOWEST}, id="of two extremes"),
         pytest.param(MEAN, {"g_a": HIGHEST, "g_b": LOWEST}, id="between its extremes"),
         pytest.param(SPAN, dict(zip("abcdefg", SITES.T, strict=True)), id="range of sites"),
         pytest.param(np.exp(10 * NOISE), {"logarithm": 1000 * NOISE}, id="another scale"),
@@ -82,6 +83,13 @@ def test_honest_inputs_stay_though_they_explain_nearly_everything(before, minute
 )
 def test_an_incoming_thickness_stays_though_it_alone_follows_the_result(name, before, decimals):
     assert draft(before - 20 + NOISE, {name: before}, decimals).inputs == [name, "pressure"]
+
+
+def test_a_process_time_stays_an_input_beside_a_date_and_a_result_that_follows_it():
+    seconds = RNG.choice([120.0, 130, 145], WAFERS)
+    dates = [f"2026-03-{1 + row // 10:02}" for row in range(WAFERS)]
+    drafted = draft(seconds / 2 + NOISE, {}, Date=dates, Time=seconds)
+    assert (drafted.columns["time"], drafted.inputs) == ("Date", ["Time", "pressure"])
 
 
 def test_a_range_is_found_on_few_wafers():

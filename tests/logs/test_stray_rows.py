@@ -36,6 +36,8 @@ FILES = {
     "sum with no label": [HEADER, *ROWS, ",,,,18000,0.1,9300,9300"],
     "signature": [HEADER, *ROWS, "Checked by:,Kim,Date:,2026-03-14"],
     "commented out": [HEADER, *ROWS, "#L03,01,2026-03-14T08:30:00,T0,1,1,775,775"],
+    "Ave and SD": [HEADER, *ROWS, "L02,Ave.,,T0,1,1,1,1", "L02,S.D.,,T0,1,1,1,1", "L02,+3σ,,,1,1,1,1"],
+    "any language's count": [HEADER, *ROWS, "Razem,8,,,1,1,1,1", "Avg L02,4,,,1,1,1,1"],
     "end mark": [HEADER, *ROWS, "[EOF]"],
 }
 
@@ -76,6 +78,35 @@ def test_a_repeated_header_may_have_an_alias(tmp_path):
 def test_a_wafer_with_a_wordy_id_is_still_a_wafer(tmp_path):
     rows = [row.replace("L00,", "MAX,").replace("L01,01", "TEST,A") for row in ROWS]
     assert read(saved(tmp_path, [HEADER, *rows]))[0].height == 12
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "#SPILL!", "########", "#2 head", "***", "hold:"])
+@pytest.mark.parametrize("first", ["tool", "s_1"])
+def test_a_row_with_its_ids_and_readings_is_a_wafer_whatever_its_first_cell(tmp_path, first, cell):
+    rows = line().select(first, pl.exclude(first)).cast({first: pl.String})
+    rows[5, first] = cell
+    rows.write_csv(tmp_path / "a.csv")
+    assert read(tmp_path)[0].height == 12
+
+
+@pytest.mark.parametrize("dummy", ["DUMMY,DUMMY,Mar 14 2026 09:00,T0", "SEASON,DUMMY,n/a,T0"])
+def test_a_dummy_wafer_is_not_the_header_of_another_table(tmp_path, dummy):
+    later = [row.replace("L02", "E2A") for row in ROWS[4:]]
+    table, _ = read(saved(tmp_path, [HEADER, *ROWS[:4], f"{dummy},Bad Input,N/A,,", *later]))
+    assert table.filter(pl.col("wafer") != "DUMMY").height == 12
+
+
+def test_a_lot_of_one_wafer_may_be_named_like_a_limit(tmp_path):
+    line(3, 1).with_columns(lot=pl.Series(["MIN", "NOMINAL", "CP"])).write_csv(tmp_path / "a.csv")
+    assert read(tmp_path)[0].height == 3
+
+
+def test_aligned_text_with_two_words_beside_a_gap_and_a_count_of_rows(tmp_path):
+    rows = [f"L1   {wafer:<6} Fine      12.1      775.1" for wafer in range(1, 30)]
+    lines = ["lot  wafer  tool      s_1       thk_1", *rows, "L1   30     Fine 2              775.2"]
+    stated = profile(columns={"lot": "lot", "wafer": "wafer", "context": ["tool"]})
+    table, _ = read(saved(tmp_path, [*lines, "", "(30 rows affected)"]), stated)
+    assert table.select("wafer", "tool", "s_1", "thk_1").row(-1) == ("30", "Fine 2", None, 775.2)
 
 
 def test_recipes_and_corners_may_be_named_like_statistics(tmp_path):

@@ -179,3 +179,13 @@ def test_the_remedy_for_an_unclear_date_order_needs_no_training(own_model, night
     assert run("calibrate", "--model", own_model, "--profile", tmp_path / "profile.yaml").exit_code == 0
     assert run(*scoring).exit_code == 0
     assert pl.read_parquet(tmp_path / "run/wafers.parquet")["time"][0] == datetime(2026, 4, 3, 8)
+
+
+def test_whole_hours_are_read_in_a_column_or_by_a_format():
+    hourly = line().with_columns(AT.dt.truncate("1h"))
+    split = hourly.with_columns(date=AT.dt.date(), hour=AT.dt.hour()).drop("at")
+    assert read(split, with_time(["date", "hour"]))[0].equals(read(hourly)[0])
+    digits = hourly.with_columns(AT.dt.to_string("%Y%m%d%H"))
+    with pytest.raises(HcmError, match="time_format: '%Y%m%d%H'"):
+        read(digits)
+    assert read(digits, profile(files={"time_format": "%Y%m%d%H"}))[0].equals(read(hourly)[0])

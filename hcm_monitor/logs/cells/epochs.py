@@ -31,7 +31,7 @@ _OTHER_EPOCHS = {  # to suggest, never to assume
     "Windows": "ticks since 1601-01-01 UTC",
     "a modified Julian date": "days since 1858-11-17 UTC",
 }
-_TWELVE_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S")
+_DATES_IN_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H")
 _EARLIEST_GUESS = datetime(1973, 1, 1)  # from here on, each unit has a range of its own
 
 
@@ -108,7 +108,7 @@ def _as_digits(number: float) -> dict[str, datetime]:
     """By the patterns that fit."""
     digits = f"{number:.0f}"
     times = {}
-    for pattern in _TWELVE_DIGITS:
+    for pattern in _DATES_IN_DIGITS:
         with suppress(ValueError):
             time = datetime.strptime(digits, pattern)
             if time.strftime(pattern) == digits:

@@ -10,6 +10,7 @@ _MIDNIGHT = r"(?i)[ t](0?0:00(:00(\.0+)?)?|12:00(:00)? ?am)(z|\+00:00)?$"
 _DAY_ZERO = r"^(1899-12-3[01]|1900-01-01|1904-01-01|1970-01-01)[ T]|^0 days "
 _EXCEL_DAY = r"^\d{5}$"
 _EXCEL_EPOCH = 25569  # days from Excel's day zero to 1970
+_HOURS_A_DAY = 24
 _MILLIS_PER_DAY = 86_400_000
 _NANOS_PER_MILLI = 1_000_000
 
@@ -47,6 +48,8 @@ def _clock_text(cells: pl.Series, name: str) -> pl.Series:
     if (numbers < 1).all():  # fractions of a day
         millis = (numbers * _MILLIS_PER_DAY).round().cast(pl.Int64, strict=False)
         return _clock_text((millis * _NANOS_PER_MILLI).cast(pl.Time, strict=False), name)
+    if (numbers.is_between(0, _HOURS_A_DAY) & (numbers % 1 == 0)).all():
+        return (numbers.cast(pl.Int64).cast(pl.String) + ":00").fill_null(text)
     digits = text.str.extract(r"^\d{1,6}$", 0)
     has_seconds = (digits.str.len_chars() > len("HHMM")).any()
     padded = digits.str.zfill(6) if has_seconds else digits.str.zfill(4) + "00"

@@ -145,8 +145,11 @@ def _on_the_clock_in(times: pl.Series, zone: str) -> pl.Series:
 def _by_pattern(text: pl.Series, pattern: str) -> pl.Series:
     """To polars a bare %f counts nanoseconds, while people mean the fraction of a second."""
     spelled = pattern
+    if re.search("%[HI]", pattern) and "%M" not in pattern:  # polars takes no hour without its minute
+        spelled += " %M"
+        text += " 00"
     if ",%f" in pattern:
-        spelled = pattern.replace(",", ".")
+        spelled = spelled.replace(",", ".")
         text = text.str.replace_all(",", ".", literal=True)
     spelled = spelled.replace(".%f", "%.f")
     choices = dict.fromkeys(spelled.replace("%f", width) for width in ("%3f", "%6f", "%9f"))

@@ -13,6 +13,7 @@ Span = tuple[int, int]
 _QUOTED = r'"[^"]*"'
 _WORD = rf"{_QUOTED}|\S+"
 _DATE_AND_CLOCK = r"\d+[-/.]\w+[-/.]\d+ \d\d?:\d\d\S*(?: [AaPp][Mm]\b)?"
+_ROW_COUNT = re.compile(r"\s*\(?\d+ rows?\b")  # as databases end their output
 # What one cell may be: words with single spaces between them, a word, or a word unless it is a time.
 CELL_PATTERNS = (rf"{_QUOTED}|\S+(?: \S+)*", _WORD, rf"{_DATE_AND_CLOCK}|{_WORD}")
 
@@ -34,11 +35,14 @@ class AlignedColumns:
     def split(self, line: str) -> list[str]:
         """An empty cell leaves no mark, so only the places of the others can tell which it is."""
         cells = _cells(self.cell_pattern, line)
-        if len(cells) == self.width or not self.width or not cells:
+        if not self.width or not cells:
             return cells
-        if positions := self._positions(self._spans(line)):
-            by_position = dict(zip(positions, cells, strict=True))
-            return [by_position.get(position, "") for position in range(self.width)]
+        if _ROW_COUNT.match(line):
+            return [line.strip()]
+        if len(cells) == self.width:  # which a cell of two words and an empty one are too
+            return replace(self, cell_pattern=CELL_PATTERNS[0])._with_gaps(line) or cells
+        if placed := self._with_gaps(line):
+            return placed
         words = _cells(CELL_PATTERNS[-1], line)
         if len(words) == self.width:  # a long value has come close to its neighbour
             return words
@@ -51,6 +55,14 @@ class AlignedColumns:
                 "Write NA in empty cells, or export with commas or tabs.",
             )
         return [line.strip()]  # a note
+
+    def _with_gaps(self, line: str) -> list[str] | None:
+        cells = _cells(self.cell_pattern, line)
+        positions = self._positions(self._spans(line)) if len(cells) < self.width else None
+        if not positions:
+            return None
+        by_position = dict(zip(positions, cells, strict=True))
+        return [by_position.get(position, "") for position in range(self.width)]
 
     def _spans(self, line: str) -> list[Span]:
         return [

@@ -17,6 +17,7 @@ _END_MARK = r"(?i)^\W*(end|eof|eod)\W*$"
 _PLAIN_ID = r"^([0-9A-Za-z][0-9A-Za-z_./-]*)?[0-9]([_./-]?[A-Za-z])?$"  # 7, L0490.1 or W12-A
 _LABEL_AND_VALUE = 2  # cells
 _COMMENT_MARK = r"^(#|//)"
+_COMMENTED_OUT = r"^(# |//|#[-\d.,:/ T]{3,}$)"  # unlike #N/A, or a tool called #2
 _NUMBER_OR_BOUND = r"^[-+<>]?[\d.,]+([eE][-+]?\d+)?$"
 
 
@@ -69,6 +70,9 @@ def find_data_rows(
     is_blank = rest_is_empty & first_cell.is_null()
     is_note = is_sentence | is_ruled_line | is_comment | is_title | is_end_mark
     is_label = _is_label_and_value(cells, first_cell, watch.usual)
+    is_wafer = _is_wafer_anyway(cells, id_text, numbers, in_doubt=(is_note | is_label) & ~lacks_id)
+    is_note &= ~is_wafer
+    is_label &= ~is_wafer
     may_be_header = ~(is_blank | is_note).fill_null(False)
     may_be_data = may_be_header & ~(is_total | is_label).fill_null(False)
     stray = watch.find(cells, id_text, numbers, may_be_header, may_be_data)
@@ -90,6 +94,17 @@ def find_data_rows(
             set_aside[reason] = int(dropped.sum())
             keep &= ~dropped
     return keep, set_aside
+
+
+def _is_wafer_anyway(cells: Cells, ids: Cells, numbers: Sequence[str], in_doubt: pl.Series) -> pl.Series:
+    """It has its ids and a reading, whatever its first cell holds, unless it is commented out."""
+    first = next(iter(cells))
+    first_cell = as_text(cells[first], first)
+    is_commented_out = first_cell.str.contains(_COMMENT_MARK if first in ids else _COMMENTED_OUT)
+    is_commented_out &= ~first_cell.str.contains(NO_READING)
+    is_numbered = [*ids.values()][-1].str.contains(r"\d")
+    in_doubt = (in_doubt & is_numbered & ~is_commented_out).fill_null(False)
+    return in_doubt & _has_number(cells, numbers, in_doubt)
 
 
 def _are_plainly_wafers(cells: Cells, ids: Sequence[str]) -> bool:

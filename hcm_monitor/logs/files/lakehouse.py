@@ -1,6 +1,7 @@
 """Folders in which a log says which Parquet files count: Delta Lake, Iceberg and Hudi."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def _is_delta_table(folder: Path) -> bool:
         return True
     if (folder / ".hoodie").is_dir():
         raise HcmError("This is an Apache Hudi table, whose files hold old rows too.", _EXPORT, folder)
-    if any((folder / "metadata").glob("*.metadata.json")):
+    if any(re.match(r"v?\d", path.name) for path in (folder / "metadata").glob("*.metadata.json")):
         raise HcmError("This is an Apache Iceberg table, whose files hold deleted rows too.", _EXPORT, folder)
     return False
 

@@ -9,7 +9,7 @@ import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.cells.labels import as_text
-from hcm_monitor.logs.cells.parsed import NO_READING
+from hcm_monitor.logs.cells.parsed import NO_READING, STATUS
 from hcm_monitor.logs.files.usual_rows import Cells, UsualRows
 from hcm_monitor.logs.names import some
 from hcm_monitor.profile import fold
@@ -78,6 +78,7 @@ class TableWatch:
         wafers_are_numbered = is_numbered.any() or any("0" in shape for shape in self._id_shapes)
         words = suspects & _has_only_words(text) & (says_id.fill_null(False) | wafers_are_numbered)
         readings = text.select(str(at) for at, name in enumerate(cells) if name in numbers or not numbers)
+        words &= ~_has_only_gaps(readings)
         batch = _Batch(
             first_ids=first_ids,
             filled=text.select(pl.all().is_not_null()).to_numpy(),
@@ -145,6 +146,12 @@ def _side_by_side(cells: Cells) -> pl.DataFrame:
 
 def _has_cell(text: pl.DataFrame, pattern: str) -> pl.Series:
     return text.select(pl.any_horizontal(pl.all().str.contains(pattern)).fill_null(False)).to_series()
+
+
+def _has_only_gaps(readings: pl.DataFrame) -> pl.Series:
+    """A dummy wafer has a status or N/A where a header has names."""
+    is_gap = (pl.all().str.contains(NO_READING) | pl.all().str.contains(STATUS)).fill_null(True)
+    return readings.select(pl.all_horizontal(is_gap)).to_series() & _has_cell(readings, r"\w")
 
 
 def _has_only_words(text: pl.DataFrame) -> pl.Series:

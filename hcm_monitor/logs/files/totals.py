@@ -8,12 +8,13 @@ from hcm_monitor.logs.cells.labels import as_text
 from hcm_monitor.logs.files.usual_rows import Cells, UsualRows
 
 _STATISTIC = (
-    r"((grand|sub)[ -]?)?totals?|sum|mean|average|avg|median|variance|stdev|st(d\.?|andard) ?dev(iation)?"
-    r"|summe|gesamt|mittelwert|moyenne|promedio|합계|총계|소계|평균|표준편차|[合小総總总][計计]|平均[値值]?|標準偏差"
+    r"((grand|sub)[ -]?)?totals?|sum|mean|average|av[eg]\.?|median|variance|stdev"
+    r"|st(d\.?|andard) ?dev(iation)?|summe|gesamt|mittelwert|moyenne|promedio|итого|среднее"
+    r"|합계|총계|소계|평균|표준편차|[合小総總总][計计]|平均[値值]?|標準偏差"
 )
 _MAY_BE_A_NAME = (  # of a recipe, a corner or a tool
-    r"m(in|ax)(imum)?|std\.?|(null_)?count|range|3? ?sigma|cpk?|cv ?%?|\d\d?%|[ul][sc]l|target|nominal"
-    r"|(upper|lower|high|low) ?(spec|limit)|최[대소]|最[大小][値值]?"
+    r"m(in|ax)(imum)?|std\.?|s\.?d\.?|(null_)?count|r(ange)?|[-+±]?\d? ?(sigma|σ)|cpk?|cv ?%?|\d\d?%"
+    r"|[ul][sc]l|target|nominal|all|summary|(upper|lower|high|low) ?(spec|limit)|최[대소]|最[大小][値值]?"
 )
 _IS_STATISTIC = rf"(?i)^(lot )?({_STATISTIC})( ?\(.*\))?:?$|^\S+ total$"
 _IS_LABEL = rf"{_IS_STATISTIC}|^(lot )?({_MAY_BE_A_NAME}):?$"
@@ -37,7 +38,9 @@ def _has_label_as_id(name: str, ids: Cells, lacks_id: pl.Series, usual: UsualRow
     if not is_label.any():
         return is_label
     if name != [*ids][-1]:  # a lot may be called MAX, but then has several rows
-        return is_label & (lacks_id | differs_from_neighbours(column))
+        is_odd_one_out = usual.mostly(name, r"\d") and not usual.details(list(ids))
+        is_sure = _has(column, _IS_STATISTIC) | is_odd_one_out
+        return is_label & (lacks_id | (is_sure & differs_from_neighbours(column)))
     if usual.mostly(name, r"\d"):
         return is_label
     return is_label & (lacks_id | column.is_unique() | _has(column, _IS_STATISTIC))
@@ -47,10 +50,10 @@ def _lacks_what_wafers_have(cells: Cells, ids: Cells, lacks_id: pl.Series, usual
     """A label in any language, where an id should be, on a row that has no time or tool either."""
     *others, wafer = ids
     has_label = _reads_as_label(ids[wafer], wafer, usual)
+    for name in others:
+        has_label |= _reads_as_label(ids[name], name, usual) & (lacks_id | differs_from_neighbours(ids[name]))
     if not (has_label | lacks_id).any():
         return has_label
-    for name in others:
-        has_label |= lacks_id & _reads_as_label(ids[name], name, usual)
 
     details = usual.details(list(ids))
     if not details:
