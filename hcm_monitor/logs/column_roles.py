@@ -24,6 +24,7 @@ class ColumnRoles:
             text += profile.columns.context
         self.numbers = Selection(numbers)
         self.text = Selection(text)
+        self.results = Selection(measurement_columns(profile))
         self.labels = {fold(name) for name in profile.labels()}
         self._derived = {fold(name) for name in derived_measurements(profile)}
         self._wafer_ids = _stored_wafer_ids(profile)
@@ -32,7 +33,7 @@ class ColumnRoles:
 
     def own_name(self, name: str) -> str:
         """The profile's name for a column that may go by an alias."""
-        return self._own_names.get(fold(name), name)
+        return self._own_names.get(fold(name), name) if self._own_names else name
 
     def is_gauge_table(self, header: Sequence[str]) -> bool:
         """Whether a file among the logs has `columns.measured_at`, and nothing of the process."""
@@ -47,7 +48,8 @@ class ColumnRoles:
         return not any(name in process and name not in results for name in header if name.strip())
 
     def is_number(self, name: str) -> bool:
-        if fold(name) in self.labels or fold(name) in self._derived:
+        folded = fold(name)
+        if folded in self.labels or folded in self._derived:
             return False
         return name in self.numbers and name not in self.text
 

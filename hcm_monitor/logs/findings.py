@@ -50,8 +50,9 @@ class Findings:
     def add_available(self, names: Iterable[str]) -> None:
         """Of several spellings the first in the alphabet stands, whatever the order of the files."""
         for name in map(str.strip, names):
-            known = self.available.get(fold(name), name)
-            self.available[fold(name)] = min(name, known)
+            folded = fold(name)
+            if name < self.available.setdefault(folded, name):
+                self.available[folded] = name
         if len(self.available) > MAX_COLUMNS:
             raise HcmError(
                 f"The logs give more than {MAX_COLUMNS:,} columns.",

@@ -32,7 +32,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def matches(pattern: str, name: str) -> bool:
-    return _compile(pattern).fullmatch(fold(name)) is not None
+    return pattern == "*" or _compile(pattern).fullmatch(fold(name)) is not None
 
 
 class Selection:
@@ -43,7 +43,9 @@ class Selection:
         self.patterns = [name for name in self.exact if is_pattern(name)]
 
     def __contains__(self, name: str) -> bool:
-        return fold(name) in self.exact or any(matches(pattern, name) for pattern in self.patterns)
+        if fold(name) in self.exact:
+            return True
+        return bool(self.patterns) and any(matches(pattern, name) for pattern in self.patterns)
 
 
 def natural_order(name: str) -> tuple[list[str], str]:
@@ -58,6 +60,7 @@ def name_by_position(position: int) -> str:
     return f"(column {position + 1})"
 
 
+@lru_cache(maxsize=MAX_COLUMNS)
 def per_wafer_name(name: str) -> str:
     """The reader's name for a user's column that has one value per wafer."""
     return _PER_WAFER + fold(name)

@@ -1,6 +1,7 @@
 """Cells to text: ids, context values, steps and classes."""
 
 import math
+import re
 
 import polars as pl
 
@@ -11,6 +12,9 @@ from hcm_monitor.profile import Derived, Limits, fold
 EXCEL_QUOTED = r'^="(.*)"$'  # how an export keeps Excel from dropping leading zeros
 _NO_LABEL = ["", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
 _PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
+_FEW_CELLS = 500  # Python finds the distinct ones among so few sooner than polars starts
+_RESPELT = frozenset([*_NO_LABEL, "TRUE", "True", "FALSE", "False"])
+_PLAIN_WORDS = re.compile(r"[\w./+-]+(?: [\w./+-]+)*(?<!\.0)", re.ASCII)
 
 
 def as_text(cells: pl.Series, name: str) -> pl.Series:
@@ -34,12 +38,21 @@ def to_labels(cells: pl.Series, name: str) -> pl.Series:
         is_whole = (whole == cells).fill_null(False)
         with_fraction = cells.fill_nan(None).cast(pl.String)
         return whole.cast(pl.String).zip_with(is_whole, with_fraction)
+    if cells.dtype == pl.String and _are_standard(cells):
+        return cells
     text = as_text(cells, name)
     if cells.dtype == pl.Decimal:
         return text.str.replace(r"\.0+$", "")
     distinct = text.unique().drop_nulls()
     standard = _standard_spelling(distinct)
     return text if standard.equals(distinct) else text.replace(distinct, standard)
+
+
+def _are_standard(text: pl.Series) -> bool:
+    """Most labels are, and each pattern that polars is spared costs more than a lot's labels do here."""
+    candidates = text if len(text) <= _FEW_CELLS else text.unique()
+    distinct = set(candidates.to_list()) - {None}
+    return distinct.isdisjoint(_RESPELT) and all(map(_PLAIN_WORDS.fullmatch, distinct))
 
 
 def _standard_spelling(text: pl.Series) -> pl.Series:

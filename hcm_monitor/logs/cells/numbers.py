@@ -1,6 +1,8 @@
 """Cells to numbers. The decimal mark is decided for a column, never for a cell."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
@@ -105,6 +107,8 @@ class NumberReader:
 
 def without_sentinels(numbers: pl.Series, sentinels: Sequence[float] = ()) -> pl.Series:
     """Null for NaN, infinities, overloads and the values that mean "no reading"."""
+    if _are_all_readings(numbers, sentinels):
+        return numbers
     values = numbers.to_numpy()
     absent = ~(np.abs(values) < OVERLOAD)  # true for NaN too
     for sentinel in sentinels:
@@ -115,6 +119,19 @@ def without_sentinels(numbers: pl.Series, sentinels: Sequence[float] = ()) -> pl
     return pl.Series(numbers.name, np.where(absent, np.nan, values), nan_to_null=True)
 
 
+def _are_all_readings(numbers: pl.Series, sentinels: Sequence[float]) -> bool:
+    """Going by their range alone, which copies nothing."""
+    lowest = numbers.min()
+    highest = numbers.max()
+    if not isinstance(lowest, float) or not isinstance(highest, float):
+        return True  # every cell is empty
+    for sentinel in sentinels:
+        if lowest <= sentinel <= highest or lowest <= _as_stored_in_float32(sentinel) <= highest:
+            return False
+    return lowest > -OVERLOAD and highest < OVERLOAD and not math.isnan(numbers.sum())  # min skips NaN
+
+
+@lru_cache
 def _as_stored_in_float32(number: float) -> float:
     within_range = min(max(number, -OVERLOAD), OVERLOAD)
     return float(np.float32(within_range))

@@ -1,7 +1,7 @@
 """Cells to times. A time with a zone is moved to the profile's zone; one without stays as written."""
 
 import re
-from datetime import MAXYEAR, MINYEAR, timedelta
+from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
 
 import polars as pl
 
@@ -19,6 +19,8 @@ TIME = pl.Datetime("us")
 # Outside these years a time is a placeholder, a time of day alone, or of another calendar.
 FIRST_YEAR = 1970
 LAST_YEAR = 2099
+_FIRST_MICRO = int(datetime(FIRST_YEAR, 1, 1, tzinfo=UTC).timestamp() * MICROS_PER_SECOND)
+_END_MICRO = int(datetime(LAST_YEAR + 1, 1, 1, tzinfo=UTC).timestamp() * MICROS_PER_SECOND)
 _ISO = "%Y-%m-%d %H:%M:%S%.f"
 _PLAIN_ISO = r"^\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:[0-5]\d(\.\d{1,6})?$"
 _WITH_HUNDREDTHS = r"20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}\d\d"
@@ -56,6 +58,8 @@ class TimeReader:
             self.saw_zone = True
             times = _on_the_clock_in(times, self.settings.time_zone or "UTC")
         times = times.cast(TIME, strict=False)
+        if _are_plausible(times):
+            return times
         return times.set(~times.dt.year().is_between(MINYEAR, MAXYEAR), None)
 
     def _from_text(self, text: pl.Series, name: str) -> pl.Series:
@@ -108,11 +112,17 @@ class TimeReader:
 
 def only_plausible(parsed: Parsed, cells: pl.Series) -> Parsed:
     """A time at which no wafer was made counts as unreadable."""
-    is_implausible = ~parsed.values.dt.year().is_between(FIRST_YEAR, LAST_YEAR).fill_null(True)
-    if not is_implausible.any():
+    if _are_plausible(parsed.values):
         return parsed
+    is_implausible = ~parsed.values.dt.year().is_between(FIRST_YEAR, LAST_YEAR).fill_null(True)
     unreadable = pl.concat([parsed.unreadable, cells.filter(is_implausible).cast(pl.String)])
     return Parsed(parsed.values.set(is_implausible, None), unreadable)
+
+
+def _are_plausible(times: pl.Series) -> bool:
+    """Compared as numbers, since Python cannot hold every time that polars can."""
+    micros = times.cast(pl.Int64)
+    return bool((micros >= _FIRST_MICRO).all() and (micros < _END_MICRO).all())
 
 
 def at_end_of_day(times: pl.Series, cells: pl.Series) -> pl.Series:

@@ -26,13 +26,12 @@ from hcm_monitor.logs.files.header import (
     header_names,
     without_long_titles,
 )
-from hcm_monitor.logs.files.raw import OVERFLOW, RawTable, incomplete
+from hcm_monitor.logs.files.raw import FRESH_SECONDS, OVERFLOW, RawTable, incomplete
 from hcm_monitor.profile import FileSettings
 
 CHUNK_CHARACTERS = 8 << 20  # about a batch of cells
 SAMPLE_CHARACTERS = 1 << 20  # the delimiter and the header are looked for in these
 MAX_QUOTED_LINES = 1000  # a quote that is open for longer is a stray one
-FRESH_SECONDS = 5  # a file that changed so lately may still be growing
 
 # The last line is judged against the full rows just before it.
 _TAIL_BYTES = 1 << 17

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.files.raw import RawTable, batch_rows, incomplete
+from hcm_monitor.logs.files.raw import RawTable, batch_rows, frame_table, incomplete
 
 _BUFFER = 1 << 16  # bytes per column; without a buffer, a whole row group is read at once
 _DECIMAL_DIGITS = 38  # the most that polars holds
@@ -49,7 +49,7 @@ def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
     with _open(path) as file:
         schema = file.schema_arrow
         instants = _int96_instants(file)
-    stored = [name for name in schema.names if not name.startswith("__index_level_")]
+    stored = _stored_names(schema)
     indexes = _range_indexes(schema)
     groups = row_groups.numbers if row_groups else None
 
@@ -69,6 +69,30 @@ def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
 
     header = stored + [index.name for index in indexes]
     return RawTable(header, batches, format="parquet")
+
+
+def whole_parquet(path: Path) -> pa.Table | None:
+    """None unless the table alone says all that the file does."""
+    with _open(path) as file:
+        try:
+            table = file.read(use_threads=False)
+        except (pa.ArrowException, OSError):
+            return None
+        has_micros = pa.timestamp("us") in table.schema.types  # as INT96 is read
+        is_plain = not _range_indexes(table.schema) and not (has_micros and _int96_instants(file))
+    return table if is_plain else None
+
+
+def arrow_table(table: pa.Table) -> RawTable:
+    """Of what `whole_parquet` gave."""
+    stored = _stored_names(table.schema)
+    positions = [str(position) for position in range(len(stored))]
+    arrays = [_for_polars(table.column(name).combine_chunks()) for name in stored]
+    return replace(frame_table(pl.DataFrame(pa.table(arrays, positions))), header=stored)
+
+
+def _stored_names(schema: pa.Schema) -> list[str]:
+    return [name for name in schema.names if not name.startswith("__index_level_")]
 
 
 @contextmanager

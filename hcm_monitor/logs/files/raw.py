@@ -13,6 +13,7 @@ Format = Literal["parquet", "workbook", "text"]  # a frame in memory counts as P
 BATCH_CELLS = 1_000_000  # 8 MB of numbers
 MIN_BATCH_ROWS = 100  # fewer would spend their time on the work that each batch needs
 MIN_BATCH_WIDTH = 8  # a narrower table still gains columns for its ids
+FRESH_SECONDS = 5  # a file that changed so lately may still be growing
 OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cells than the header
 
 
@@ -57,7 +58,9 @@ def batch_rows(columns: int) -> int:
 
 def frame_table(frame: pl.DataFrame) -> RawTable:
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
-        chosen = pl.DataFrame([frame.to_series(position).alias(str(position)) for position in positions])
+        numbered = frame.clone()
+        numbered.columns = [str(position) for position in range(frame.width)]
+        chosen = numbered[:, [str(position) for position in positions]]
         yield from chosen.iter_slices(batch_rows(len(positions)))
 
     return RawTable(frame.columns, batches, format="parquet")

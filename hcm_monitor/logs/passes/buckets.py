@@ -47,8 +47,7 @@ class BucketSorter:
         self._waiting_bytes = 0
 
     def add(self, schema: RowSchema, rows: pl.DataFrame) -> None:
-        in_schema_order = pl.DataFrame([rows.get_column(name) for name in schema.columns])
-        self._waiting[schema].append(in_schema_order)
+        self._waiting[schema].append(rows[:, schema.columns])
         self._waiting_bytes += _BYTES_PER_CELL * rows.height * rows.width
         if self._folder and self._waiting_bytes > BUFFER_BYTES:
             self._flush()

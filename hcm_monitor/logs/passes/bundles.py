@@ -9,6 +9,7 @@ import polars as pl
 from hcm_monitor.logs.column_roles import derived_measurements, gauge_columns, value_types
 from hcm_monitor.logs.geometry import figure_of
 from hcm_monitor.logs.names import per_wafer_name
+from hcm_monitor.logs.quick_frames import repeated, side_by_side
 from hcm_monitor.logs.wafers import ID_SCHEMA, Wafers
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
@@ -52,14 +53,12 @@ def values_of(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     present = wafers.to_dict()
     columns = {}
     for name, dtype in value_types(profile).items():
-        if per_wafer_name(name) in present:
-            columns[name] = present[per_wafer_name(name)]
-        else:
-            columns[name] = pl.repeat(None, wafers.height, dtype=dtype, eager=True)
+        column = present.get(per_wafer_name(name))
+        columns[name] = repeated(None, dtype, wafers.height) if column is None else column
     for name in gauge_columns(profile).values():
         columns[name] = columns[name].replace("", None)
     for name in derived_measurements(profile):
         figure = figure_of(profile, name)
         sites = np.column_stack([columns[site].to_numpy() for site in figure.sites])  # NaN for no reading
         columns[name] = pl.Series(figure.formula(sites), nan_to_null=True)
-    return pl.DataFrame(columns)
+    return side_by_side(columns)

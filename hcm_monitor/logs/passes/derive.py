@@ -11,6 +11,7 @@ from hcm_monitor.logs.column_roles import gauge_columns, measurement_columns, va
 from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name
 from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity, is_fresh, marked, oddities_in
+from hcm_monitor.logs.quick_frames import repeated, without
 from hcm_monitor.logs.shapes import repeats
 from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.logs.shapes.set_aside import BEFORE_PROCESSING, BEFORE_REWORK
@@ -23,6 +24,8 @@ _TIME = ID_SCHEMA["time"]
 _NO_WAFERS = pl.Schema(
     {"index": pl.Int64(), "rows": pl.Int64()} | {name: ID_SCHEMA[name] for name in ("row", *KEY, "time")}
 )
+_NOBODY = pl.Schema({**_NO_WAFERS, "fresh": pl.Boolean(), "arrived": _TIME, "since": _TIME}).to_frame()
+_NONE_ODD = ODD_WAFERS.to_frame()
 _OF_HISTORY = ["arrived", "fresh", "tonight"]  # columns that rows have only with a history
 _CLOCK_SLACK = timedelta(minutes=1)  # a gauge's copy of a time may have lost its seconds
 
@@ -49,12 +52,14 @@ def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[s
     last_step = [wafers for table, wafers in per_step.items() if table.is_last_step]
     wafers = _side_by_side(list(per_step.values()), timed_by=last_step)
 
-    is_waiting = pl.lit(False)
-    if may_wait:
-        upstream = [of_table for table, of_table in per_step.items() if table.is_upstream]
+    upstream = [of_table for table, of_table in per_step.items() if table.is_upstream]
+    logged = wafers
+    waiting = _NOBODY
+    if may_wait and upstream:
         is_waiting = _is_in(upstream) & ~_is_in(last_step)
-    waiting = wafers.filter(is_waiting)
-    logged = wafers.filter(~is_waiting) if waiting.height else wafers
+        waiting = _with_history(wafers.filter(is_waiting), steps)
+        waiting = waiting.with_columns(since=pl.coalesce("time", "arrived"))
+        logged = wafers.filter(~is_waiting) if waiting.height else wafers
 
     results = []
     odd = [found for table, of_table in rows.items() for found in oddities_in(table, of_table)]
@@ -67,13 +72,13 @@ def derive(rows: Rows, profile: Profile, *, may_wait: bool, set_aside: Counter[s
         current = of_table.filter(pl.col("stale").is_null()).drop("stale")
         results.append(_per_wafer(table, current, profile, set_aside))
     measured = _side_by_side(results, timed_by=[])
-    unmatched = measured.filter(~_is_in([logged]))
+    unmatched = _with_history(measured.filter(~_is_in([logged])), gauged) if gauged else _NOBODY
     return Joined(
         logged=_with_history(_with_metrology(logged, measured), steps),
-        waiting=_with_history(waiting, steps).with_columns(since=pl.coalesce("time", "arrived")),
-        unmatched=_with_history(unmatched, gauged),
+        waiting=waiting,
+        unmatched=unmatched,
         matched=measured.height - unmatched.height,
-        odd=pl.concat([ODD_WAFERS.to_frame(), *odd]).unique(),
+        odd=pl.concat([_NONE_ODD, *odd]).unique() if odd else _NONE_ODD,
     )
 
 
@@ -81,18 +86,19 @@ def _indexed(rows: Rows, profile: Profile) -> Rows:
     """Add `index`, which is the same in every table for the rows of one wafer."""
     if not rows:
         return rows
-    ids = pl.concat(of_table.select(*KEY, "time", pl.col("^arrived$")) for of_table in rows.values())
+    names = [*KEY, "time", "arrived"]
+    ids = pl.concat(each[:, [name for name in names if name in each]] for each in rows.values())
     numbers = wafer_numbers(ids, profile.columns.identity, profile.route.ids_reused_after)
     indexed = {}
     start = 0
     for table, of_table in rows.items():
-        indexed[table] = of_table.with_columns(index=numbers.slice(start, of_table.height))
+        indexed[table] = of_table.with_columns(numbers.slice(start, of_table.height).alias("index"))
         start += of_table.height
     return indexed
 
 
 def _per_wafer(table: Table, rows: pl.DataFrame, profile: Profile, set_aside: Counter[str]) -> pl.DataFrame:
-    rows = rows.drop(_OF_HISTORY, strict=False)
+    rows = without(rows, *_OF_HISTORY)
     metrology = table.schema.metrology
     if table.schema.kind == "trace":  # each summary was made of all that was there by then
         rows = rows.sort("rank", "time").unique("index", keep="last")
@@ -107,7 +113,9 @@ def _per_wafer(table: Table, rows: pl.DataFrame, profile: Profile, set_aside: Co
 
 def _with_gauges(rows: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     """Note a row's gauge under each measurement that it has, since a later row may have only some."""
-    gauge = per_wafer_name(profile.columns.gauge or "")
+    if not profile.columns.gauge:
+        return rows
+    gauge = per_wafer_name(profile.columns.gauge)
     named = pl.col(gauge) if gauge in rows.columns else pl.lit(None, pl.String)
     gauges = []
     for name, column in gauge_columns(profile).items():
@@ -130,7 +138,7 @@ def _side_by_side(tables: Sequence[pl.DataFrame], timed_by: Sequence[pl.DataFram
     A wafer's time is its earliest in the tables `timed_by`, or else in any.
     """
     if not tables:
-        return _NO_WAFERS.to_frame()
+        return _NOBODY
     if len(tables) == 1:
         return tables[0]
     stacked = pl.concat(tables, how="diagonal")
@@ -195,6 +203,7 @@ def _with_history(wafers: pl.DataFrame, rows: Rows) -> pl.DataFrame:
     """Add `fresh`, and when the last of the wafer's rows `arrived`."""
     known = [each.select("index", "arrived", "fresh") for each in rows.values() if "fresh" in each.columns]
     if not known:
-        return wafers.with_columns(fresh=True, arrived=pl.lit(None, _TIME))
+        fresh = repeated(True, pl.Boolean(), wafers.height, "fresh")
+        return wafers.with_columns(fresh, repeated(None, _TIME, wafers.height, "arrived"))
     by_wafer = pl.concat(known).group_by("index").agg(pl.col("fresh").any(), pl.col("arrived").max())
     return wafers.join(by_wafer, "index", how="left", maintain_order="left")

@@ -32,7 +32,7 @@ def marked(rows: pl.DataFrame, oddity: Oddity) -> pl.DataFrame:
 
 
 def oddities_in(table: Table, rows: pl.DataFrame) -> list[pl.DataFrame]:
-    if not rows["time"].count() or not rows["index"].is_duplicated().any():
+    if not rows["time"].count() or rows["index"].n_unique() == rows.height:
         return []
     rows = rows.with_columns(fresh=is_fresh(rows))
     if table.schema.metrology:

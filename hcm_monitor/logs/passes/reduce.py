@@ -15,6 +15,7 @@ from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.passes.recall import NO_ROWS, Recalled, Recaller
 from hcm_monitor.logs.passes.table_rows import load_rows
 from hcm_monitor.logs.passes.wafer_counts import WaferCounts
+from hcm_monitor.logs.quick_frames import repeated, side_by_side
 from hcm_monitor.logs.shapes.rows import NO_LOT
 from hcm_monitor.logs.shapes.set_aside import NO_LOT_ID, UNMATCHED, WAITING
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
@@ -52,13 +53,14 @@ class BucketReducer:
             joined, revised = self._derive_with_history(self.recaller, loaded.sound, reduced)
         else:
             joined = derive(loaded.sound, self.profile, may_wait=self.may_wait, set_aside=counts.set_aside)
-            revised = pl.repeat(True, joined.logged.height, eager=True)
+            revised = repeated(True, pl.Boolean(), joined.logged.height)
 
-        logged = joined.logged.with_columns(
-            logged=True, revised=revised, problem=problem_of(joined.logged, self.profile)
-        )
+        is_logged = repeated(True, pl.Boolean(), len(revised))
+        marks = {"logged": is_logged, "revised": revised, "problem": problem_of(joined.logged, self.profile)}
+        logged = joined.logged.hstack(side_by_side(marks))
         wafers = pl.concat([logged, *self._unlogged(joined, counts), *loaded.faulty], how="diagonal")
-        wafers = wafers.with_columns(pl.col("lot").fill_null(NO_LOT))
+        if wafers["lot"].has_nulls():
+            wafers = wafers.with_columns(pl.col("lot").fill_null(NO_LOT))
         reduced.parts = self._parts(wafers, counts)
         return reduced
 
@@ -108,10 +110,12 @@ class BucketReducer:
     def _unlogged(self, joined: Joined, counts: WaferCounts) -> list[pl.DataFrame]:
         """Count the wafers that are not ready or not in the logs, and return any of them that are kept."""
         waiting = joined.waiting
-        counts.waiting = waiting.select(*KEY, "since")
+        counts.waiting = waiting[:, [*KEY, "since"]]
         counts.set_aside[WAITING] += int(waiting["rows"].sum())
         counts.matched = joined.matched
         counts.odd = joined.odd
+        if joined.unmatched.is_empty():
+            return []
         counts.unmatched = joined.unmatched.filter("fresh").select(KEY)
         if not self.keep_unmatched:
             counts.set_aside[UNMATCHED] += int(joined.unmatched["rows"].sum())
@@ -131,30 +135,33 @@ class BucketReducer:
         for group in groups.values():
             values = values_of(group, self.profile)
             _count(group, values, counts)
-            frames += [group.select(ID_SCHEMA.names()), values]
+            frames += [group[:, ID_SCHEMA.names()], values]
         parked = iter(park(frames, self.folder))
         return {number: Part(ids=next(parked), values=next(parked)) for number in groups}
 
 
-def problem_of(wafers: pl.DataFrame, profile: Profile) -> pl.Expr:
-    no_lot = pl.when(pl.col("lot").is_null()).then(pl.lit(NO_LOT_ID))
+def problem_of(wafers: pl.DataFrame, profile: Profile) -> pl.Series:
+    problem = repeated(None, pl.String(), wafers.height)
     present = set(wafers.columns)
     inputs = [name for name in map(per_wafer_name, profile.inputs) if name in present]
-    if any(wafers.get_column(name).null_count() == 0 for name in inputs):
-        return no_lot
-    is_null = [pl.col(name).is_null() for name in inputs]
-    all_null = pl.all_horizontal(pl.lit(True), *is_null)  # true if there are no inputs at all
-    return no_lot.when(all_null).then(pl.lit(NO_INPUTS))
+    if all(wafers.get_column(name).has_nulls() for name in inputs):
+        is_null = [pl.col(name).is_null() for name in inputs]
+        all_null = pl.all_horizontal(pl.lit(True), *is_null)  # true if there are no inputs at all
+        problem = problem.set(wafers.with_columns(all_null=all_null)["all_null"], NO_INPUTS)
+    if wafers["lot"].has_nulls():
+        problem = problem.set(wafers["lot"].is_null(), NO_LOT_ID)
+    return problem
 
 
 def _count(wafers: pl.DataFrame, values: pl.DataFrame, counts: WaferCounts) -> None:
-    for problem, rows in wafers.group_by("problem").agg(pl.col("rows").sum()).iter_rows():
-        if problem:
-            counts.set_aside[problem] += rows
-        else:
-            counts.rows_used += rows
-    is_usable = wafers["problem"].is_null() & wafers["logged"]
+    counts.rows_used += int(wafers["rows"].sum())
+    is_usable = wafers["logged"]
+    if wafers["problem"].count():
+        faulty = wafers[:, ["problem", "rows"]].drop_nulls("problem")
+        counts.rows_used -= int(faulty["rows"].sum())
+        counts.set_aside.update(dict(faulty.group_by("problem").sum().iter_rows()))
+        is_usable &= wafers["problem"].is_null()
     counts.wafers += wafers.height
     counts.usable += int(is_usable.sum())
     usable = values if is_usable.all() else values.filter(is_usable)
-    counts.missing.update({column.name: column.null_count() for column in usable})
+    counts.missing.update(usable.null_count().row(0, named=True) if usable.width else {})

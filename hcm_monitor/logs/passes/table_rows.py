@@ -10,6 +10,7 @@ from hcm_monitor.logs.column_roles import reader_types
 from hcm_monitor.logs.names import per_wafer_columns
 from hcm_monitor.logs.passes.buckets import Fragment, RowSchema
 from hcm_monitor.logs.passes.joining import Table
+from hcm_monitor.logs.quick_frames import repeated, without
 from hcm_monitor.logs.shapes import repeats
 from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.logs.shapes.rows import NO_LOT
@@ -41,13 +42,15 @@ def load_rows(
                 loaded.faulty.append(_as_faulty_wafers(faulty, table.schema))
             rows = rows.filter(pl.col("problem").is_null())
         if rows.height:
-            loaded.sound[table] = _counted(rows.drop("problem"), table, profile, set_aside)
+            loaded.sound[table] = _counted(without(rows, "problem"), table, profile, set_aside)
     return loaded
 
 
 def _with_every_column(rows: pl.DataFrame, table: Table, profile: Profile) -> pl.DataFrame:
     """Those that any file of the table has, so that all buckets compare rows alike."""
     absent = sorted(set(table.schema.columns) - set(rows.columns))
+    if not absent:
+        return rows
     types = reader_types(profile)
     return rows.with_columns(pl.lit(None, types.get(name, pl.Float64)).alias(name) for name in absent)
 
@@ -55,7 +58,7 @@ def _with_every_column(rows: pl.DataFrame, table: Table, profile: Profile) -> pl
 def _counted(rows: pl.DataFrame, table: Table, profile: Profile, set_aside: Counter[str]) -> pl.DataFrame:
     """With `rows`: how many rows of the files each stands for."""
     if table.schema.kind != "trace" or profile.traces is None:
-        return rows.with_columns(rows=pl.lit(1, pl.Int64))
+        return rows.hstack([repeated(1, pl.Int64(), rows.height, "rows")])
     index = wafer_numbers(rows, profile.columns.identity, profile.route.ids_reused_after)
     rows = rows.with_columns(index=index)
     summaries = repeats.from_trace(rows, profile.traces, wanted=reader_types(profile), set_aside=set_aside)

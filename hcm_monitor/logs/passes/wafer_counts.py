@@ -21,9 +21,9 @@ class WaferCounts:
     missing: Counter[str] = field(default_factory=Counter)  # usable wafers with no value, by column
     recalled_columns: set[str] = field(default_factory=set)  # folded: those that the history supplied
     matched: int = 0  # measured wafers that are in the logs
-    unmatched: pl.DataFrame = field(default_factory=IDS.to_frame)  # those that are not
-    odd: pl.DataFrame = field(default_factory=ODD_WAFERS.to_frame)
-    waiting: pl.DataFrame = field(default_factory=WAITING.to_frame)
+    unmatched: pl.DataFrame = field(default_factory=IDS.to_frame().clone)  # those that are not
+    odd: pl.DataFrame = field(default_factory=ODD_WAFERS.to_frame().clone)
+    waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)
 
     def with_oddity(self, oddity: Oddity) -> pl.DataFrame:
         return self.odd.filter(oddity=oddity.value)
@@ -36,6 +36,6 @@ class WaferCounts:
         self.missing.update(other.missing)
         self.recalled_columns |= other.recalled_columns
         self.matched += other.matched
-        self.unmatched = pl.concat([self.unmatched, other.unmatched])
-        self.odd = pl.concat([self.odd, other.odd])
-        self.waiting = pl.concat([self.waiting, other.waiting])
+        self.unmatched = self.unmatched.vstack(other.unmatched)
+        self.odd = self.odd.vstack(other.odd)
+        self.waiting = self.waiting.vstack(other.waiting)

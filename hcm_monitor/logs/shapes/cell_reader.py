@@ -43,6 +43,12 @@ class CellReader:
         self._misread = Counter[str]()  # the unreadable cells that are no status
         self._first_misread: dict[str, str] = {}
 
+    @property
+    def has_inferred(self) -> bool:
+        """Whether some cells have decided how others are read: by a decimal mark, or an order of dates."""
+        marks = set(self._number_reader.marks.values()) - {self._settings.decimal}
+        return bool(marks) or self._time_reader.date_order != self._settings.date_order
+
     def labels(self, cells: pl.Series, name: str) -> pl.Series:
         labels = to_labels(cells, name)
         self.check_encoding(labels)
@@ -60,8 +66,12 @@ class CellReader:
 
     def numbers_together(self, columns: Mapping[str, pl.Series]) -> dict[str, pl.Series]:
         """One column's decimal mark can decide another's."""
-        parsed = self._number_reader.read(columns)
-        return {name: self._counted(column, name) for name, column in parsed.items()}
+        to_parse = {name: cells for name, cells in columns.items() if not isinstance(cells.dtype, pl.Float64)}
+        parsed = self._number_reader.read(to_parse)
+        for name in columns.keys() - to_parse.keys():
+            self._readable[name] += columns[name].count()
+        counted = {name: self._counted(column, name) for name, column in parsed.items()}
+        return {**columns, **counted}
 
     def without_sentinels(self, numbers: pl.Series, name: str) -> pl.Series:
         return without_sentinels(numbers, self.roles.sentinels(name))

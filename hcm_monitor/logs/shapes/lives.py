@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import numpy as np
 import polars as pl
 
 
@@ -11,6 +12,8 @@ def wafer_numbers(rows: pl.DataFrame, identity: list[str], reused_after: timedel
     Rows with the same ids are of another wafer once their times have a gap of over `reused_after`. A row
     with no time is of the latest such wafer whose rows arrived near its own.
     """
+    if rows[:, identity].hash_rows().n_unique() == rows.height:  # each row is a wafer
+        return pl.Series(np.arange(rows.height))
     arrived = pl.col("arrived") if "arrived" in rows.columns else pl.lit(None, rows["time"].dtype)
     rows = rows.select(*identity, "time", arrived=arrived).with_row_index("position")
     rows = rows.with_columns(ids=pl.col("position").min().over(identity).cast(pl.Int64))

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 import polars as pl
 
 from hcm_monitor.logs.names import per_wafer_columns, varying_columns
+from hcm_monitor.logs.quick_frames import without
 from hcm_monitor.logs.shapes import long, traces
 from hcm_monitor.logs.shapes.set_aside import DUPLICATE, NOT_IN_PROFILE, REMEASURED, REWORK
 from hcm_monitor.logs.wafers import KEY
@@ -20,8 +21,8 @@ ColumnTypes = Mapping[str, pl.DataType]  # by `per_wafer_name`
 
 
 def from_wide(rows: pl.DataFrame, *, metrology: bool, set_aside: Counter[str]) -> pl.DataFrame:
-    is_repeated = rows["index"].is_duplicated()
-    if is_repeated.any():
+    if rows["index"].n_unique() < rows.height:
+        is_repeated = rows["index"].is_duplicated()
         repeats = _without_duplicates(rows.filter(is_repeated), set_aside)
         if metrology:  # a second visit to the gauge may cover some of the columns only
             latest = repeats.group_by("index").agg(pl.all().drop_nulls().last())
@@ -29,7 +30,7 @@ def from_wide(rows: pl.DataFrame, *, metrology: bool, set_aside: Counter[str]) -
             latest = repeats.unique("index", keep="last")
         set_aside[REMEASURED if metrology else REWORK] += _count(repeats) - _count(latest)
         rows = pl.concat([rows.filter(~is_repeated), latest], how="diagonal")
-    return rows.drop("rank")
+    return without(rows, "rank")
 
 
 def from_trace(
