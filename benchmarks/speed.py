@@ -20,7 +20,7 @@ from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, 
 import hcm_monitor
 from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
-from hcm_monitor.model.model import BLOCK
+from hcm_monitor.model.blocks import BLOCK
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.incidents.effects import Effects

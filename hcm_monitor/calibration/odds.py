@@ -3,13 +3,14 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import Intervals
-from hcm_monitor.method.risk import fit_slack, scenarios_from
+from hcm_monitor.method.risk import Scenarios, fit_slack, scenarios_from
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.table.columns import lot_codes
 from hcm_monitor.table.views import MeasurementView
@@ -48,13 +49,18 @@ class Odds:
     errors: str  # (wafers, sites of those numbers) in sigmas, as base64
     classes: dict[str, dict[str, ClassOdds]]  # by measurement, and by predicted class
 
-    def scenarios(self, profile: Profile) -> dict[str, Floats]:
+    def scenarios(self, profile: Profile) -> dict[str, Scenarios]:
         """By measurement. A row is the same wafer in each."""
         if not self.wafers:
             return {}
-        ends = np.cumsum([len(profile.targets(name)) for name in self.wafers])
-        errors = np.frombuffer(base64.b64decode(self.errors), _STORED).reshape(-1, ends[-1])
-        return dict(zip(self.wafers, np.hsplit(scenarios_from(errors), ends[:-1]), strict=True))
+        sites = tuple(len(profile.targets(name)) for name in self.wafers)
+        return dict(zip(self.wafers, _unpacked(self.errors, sites), strict=True))
+
+
+@lru_cache(maxsize=8)
+def _unpacked(stored: str, sites: tuple[int, ...]) -> list[Scenarios]:
+    errors = np.frombuffer(base64.b64decode(stored), _STORED).reshape(-1, sum(sites))
+    return [Scenarios(each) for each in np.hsplit(scenarios_from(errors), np.cumsum(sites)[:-1])]
 
 
 def fit_odds(unseen: pl.DataFrame, profile: Profile, intervals: Mapping[str, Intervals]) -> Odds:

@@ -7,6 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from hcm_monitor.logs.quick_frames import as_numbers
+
 KEY = ["lot", "wafer"]  # what identifies a wafer
 ID_SCHEMA = pl.Schema(
     {
@@ -46,9 +48,7 @@ class Wafers:
 
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
         """(wafers, names), with NaN for no reading."""
-        if not names:
-            return np.empty((len(self), 0))
-        return pl.DataFrame([self.values.get_column(name) for name in names]).to_numpy(writable=True)
+        return as_numbers(self.values, names) if names else np.empty((len(self), 0))
 
     def where(self, condition: pl.Expr | pl.Series) -> "Wafers":
         """`condition` is on `ids`, and null counts as false."""

@@ -59,13 +59,13 @@ def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
     )
 
 
-def _far_from_prediction(wafers: pl.DataFrame, profile: Profile) -> pl.Expr:
+def _far_from_prediction(wafers: pl.DataFrame, profile: Profile) -> pl.Series:
     """Stands in for WILD where that was not recorded."""
     is_far = {}
     for name in profile.measurements:
         view = MeasurementView(wafers, profile, name)
-        is_far[name] = pl.Series(np.fmax.reduce(np.abs(view.residual), axis=1) > _WILD_SIGMAS * view.sigma)
-    return labels_where(is_far)
+        is_far[name] = np.fmax.reduce(np.abs(view.residual), axis=1) > _WILD_SIGMAS * view.sigma
+    return labels_where(is_far, wafers.height)
 
 
 def _with_settled_risks(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:

@@ -1,12 +1,14 @@
 """How unlike the training wafers a wafer's inputs are, and which inputs make it so."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Bools, Floats
 
 _FAR = 1e6  # standard deviations; keeps a wild reading finite in every product below
+_MOST_DRIFT = 4  # standard deviations: one wild reading must not look like drift
 _BATCH_CELLS = 2**22  # bounds the memory for the matrices that fill gaps
 _RIDGE = 1e-3  # the levels of two contexts are collinear, so least squares alone has no single answer
 _TAIL = 0.001  # left out of an input's range at each end, so that one wild reading cannot set the scale
@@ -16,6 +18,13 @@ _LEAST_SPREAD = 0.01  # of an input's spread before centring, for one that its c
 _CONSTANT = 1e-9  # an input whose spread is at most this share of its median never varied
 _SHRINKAGE = 0.25  # towards the identity; approached when the inputs far outnumber the wafers
 _LEAST_SHRINKAGE = 1e-3  # keeps the covariance invertible
+
+
+@dataclass(frozen=True)
+class Strangeness:
+    index: Floats  # (wafers,)
+    furthest: Floats  # standard deviations: of any input from usual, or from what the others imply
+    departure: Floats  # (inputs,) from usual, in standard deviations, summed over the wafers
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,28 @@ class Novelty:
 
     def standardise(self, x: Floats, levels: Floats) -> Floats:
         """Distances from the centre. A gap takes the value that the other inputs imply."""
-        z = (x - self.centre(levels)) / self.scale
-        return _fill_gaps(z.clip(-_FAR, _FAR), self.precision)
+        z = self.centre(levels)
+        np.subtract(x, z, out=z)
+        z /= self.scale
+        return _fill_gaps(z.clip(-_FAR, _FAR, out=z), self.precision)
+
+    def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
+        """Of few enough wafers for a processor's cache. Only those that count add to the departure."""
+        z = self.standardise(x, levels).astype(np.float32)
+        root, to_surprise = self._factors
+        surprise = z @ to_surprise
+        mahalanobis = np.einsum("ij,ij->i", surprise * root, z)
+        worst = np.abs(surprise, out=surprise).max(1)
+        return Strangeness(
+            index=_index_of(mahalanobis.astype(float), np.square(worst, dtype=float), z.shape[1]),
+            furthest=np.maximum(worst, np.abs(z).max(1)),
+            departure=counts @ z.clip(-_MOST_DRIFT, _MOST_DRIFT),
+        )
+
+    @cached_property
+    def _factors(self) -> tuple[Floats, Floats]:
+        root = np.sqrt(np.diag(self.precision))
+        return root.astype(np.float32), (self.precision / root).astype(np.float32)
 
     def surprise(self, z: Floats) -> Floats:
         """Per input: standard deviations from what all the other inputs imply."""
@@ -52,18 +81,22 @@ class Novelty:
         return np.asarray(np.column_stack(columns) / np.sqrt(2))
 
     def _index(self, z: Floats, pull: Floats) -> Floats:
-        inputs = z.shape[1]
-        mahalanobis = np.einsum("ij,ij->i", pull, z) / inputs
         squared_surprise = pull**2 / np.diag(self.precision)
-        usual_worst = 1 + 2 * np.log(inputs)  # roughly the largest of this many squared Gaussians
-        worst = squared_surprise.max(1) / usual_worst
-        mean_square = (mahalanobis + worst).clip(0) / 2
-        return np.asarray(np.sqrt(mean_square))
+        return _index_of(np.einsum("ij,ij->i", pull, z), squared_surprise.max(1), z.shape[1])
+
+
+def _index_of(mahalanobis: Floats, worst: Floats, inputs: int) -> Floats:
+    """Both are squared."""
+    usual_worst = 1 + 2 * np.log(inputs)  # roughly the largest of this many squared Gaussians
+    mean_square = (mahalanobis / inputs + worst / usual_worst).clip(0) / 2
+    return np.asarray(np.sqrt(mean_square))
 
 
 def _fill_gaps(z: Floats, precision: Floats) -> Floats:
     """Replaces each NaN, in place, by its mean given the wafer's other inputs."""
     gaps = np.isnan(z)
+    if not gaps.any():
+        return z
     counts = gaps.sum(1)
     z[gaps] = 0
     for count in np.unique(counts[counts > 0]):

@@ -4,6 +4,7 @@ A scenario is one past wafer's errors at all its sites, so it has their ties, th
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,21 +47,35 @@ class Crossings:
         return np.asarray(np.maximum(share, self.beyond))
 
 
-def crossings(scenarios: Floats, room: Floats, past_wafers: int) -> Crossings:
-    """Where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
-    bits = np.zeros((len(room), len(scenarios) // _BITS), dtype=np.uint64)
-    worst = scenarios.max(0)
-    for site in np.flatnonzero((room < worst).any(0)):
-        rows = np.flatnonzero(room[:, site] < worst[site])
-        rising = np.sort(scenarios[:, site])
-        # Wafers whose limit lies between the same two scenarios cross in the same ones.
-        places, which = np.unique(rising.searchsorted(room[rows, site], "right"), return_inverse=True)
-        crosses = scenarios[:, site] >= rising[places, None]
-        bits[rows] |= np.packbits(crosses, axis=1).view(np.uint64)[which]
+@dataclass(frozen=True)
+class Scenarios:
+    errors: Floats  # (scenarios, sites) in sigmas
 
-    reach = np.abs(scenarios).max(0).clip(1)
-    nearness = (reach / np.maximum(room, reach)).max(1)
-    return Crossings(bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, len(scenarios)) + 2))
+    @cached_property
+    def mirrored(self) -> "Scenarios":
+        """For a lower limit."""
+        return Scenarios(-self.errors)
+
+    @cached_property
+    def _rising(self) -> Floats:
+        return np.sort(self.errors.T)
+
+    def crossings(self, room: Floats, past_wafers: int) -> Crossings:
+        """Where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
+        count = len(self.errors)
+        bits = np.zeros((len(room), count // _BITS), dtype=np.uint64)
+        worst = self._rising[:, -1]
+        for site in np.flatnonzero((room < worst).any(0)):
+            rows = np.flatnonzero(room[:, site] < worst[site])
+            rising = self._rising[site]
+            # Wafers whose limit lies between the same two scenarios cross in the same ones.
+            places, which = np.unique(rising.searchsorted(room[rows, site], "right"), return_inverse=True)
+            crosses = self.errors[:, site].copy() >= rising[places, None]
+            bits[rows] |= np.packbits(crosses, axis=1).view(np.uint64)[which]
+
+        reach = np.maximum(worst, -self._rising[:, 0]).clip(1)
+        nearness = (reach / np.maximum(room, reach)).max(1)
+        return Crossings(bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, count) + 2))
 
 
 def fit_slack(errors: Floats, room: Floats, lot: Ints) -> float:

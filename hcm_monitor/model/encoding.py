@@ -6,11 +6,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.quick_frames import places_in
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.novelty import Novelty, fit_novelty
+from hcm_monitor.method.novelty import Novelty, Strangeness, fit_novelty
+from hcm_monitor.model.blocks import each_block
 from hcm_monitor.model.network import soft_clip
 
 _COMMON_GAP = 0.005  # the share of wafers from which the network is told that an input is missing
@@ -39,15 +40,26 @@ class Encoder:
     def features(self, x: Floats, levels: Floats) -> Floats:
         """Scaled and softly clipped inputs, a mark for each gap, and the context."""
         gaps = np.isnan(x)
-        z = (x - self.median) / self.scale
-        rows = np.flatnonzero(gaps.any(1))
-        if len(rows):
+        z = x - self.median
+        z /= self.scale
+        if gaps.any():
+            rows = np.flatnonzero(gaps.any(1))
             implied = (self._implied(x[rows], levels[rows]) - self.median) / self.scale
             z[rows] = np.where(gaps[rows], implied, z[rows])
         z.clip(-_FURTHEST, _FURTHEST, out=z)
         clipped = soft_clip(z.astype(np.float32))
         is_marked = (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)
         return np.concatenate([clipped, gaps[:, is_marked], levels], axis=1, dtype=np.float32)
+
+    def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
+        blocks = each_block(
+            lambda rows: self.novelty.strangeness(x[rows], levels[rows], counts[rows]), len(x)
+        )
+        return Strangeness(
+            index=np.concatenate([block.index for block in blocks]),
+            furthest=np.concatenate([block.furthest for block in blocks]),
+            departure=np.sum([block.departure for block in blocks], axis=0, dtype=float),
+        )
 
     def filled(self, x: Floats, levels: Floats) -> Floats:
         filled = x.copy()
@@ -78,7 +90,9 @@ class Encoder:
         return np.asarray(np.isnan(x) & always_read)
 
     def new_context(self, wafers: Wafers) -> dict[str, Bools]:
-        return {name: ~_labels(wafers, name).is_in(seen).to_numpy() for name, seen in self.context.items()}
+        return {
+            name: places_in(wafers.column(name), seen) == len(seen) for name, seen in self.context.items()
+        }
 
     def unprecedented(self, wafers: Wafers, x: Floats) -> Bools:
         """Unfamiliar whatever the novelty index says: training never saw the like."""
@@ -94,22 +108,17 @@ def lacks_half(present: Bools, usual_share: Floats) -> Bools:
     return np.asarray(present @ usual_share < 0.5 * usual_share @ usual_share)
 
 
-def _labels(wafers: Wafers, name: str) -> pl.Series:
-    return wafers.column(name).fill_null("")
-
-
 def one_hot(wafers: Wafers, context: dict[str, list[str]]) -> Floats:
     """(wafers, levels); a value not in `context` is all zeros."""
     blocks: list[Floats] = [np.empty((len(wafers), 0), dtype=np.float32)]
     for name, seen in context.items():
-        codes = _labels(wafers, name).cast(pl.Enum(seen), strict=False).to_physical().cast(pl.Int64)
         rows = np.eye(len(seen) + 1, len(seen), dtype=np.float32)  # the last is for a new value
-        blocks.append(rows[codes.fill_null(len(seen)).to_numpy()])
+        blocks.append(rows[places_in(wafers.column(name), seen)])
     return np.hstack(blocks)
 
 
 def fit_encoder(wafers: Wafers, inputs: list[str], context: list[str]) -> Encoder:
-    seen = {name: _labels(wafers, name).unique().sort().to_list() for name in context}
+    seen = {name: wafers.column(name).fill_null("").unique().sort().to_list() for name in context}
     x = wafers.numbers(inputs)
     gap_share = np.isnan(x).mean(0)
     x[:, gap_share == 1] = 0

@@ -5,11 +5,12 @@ A table of evidence has a row for each measured pass: what `network_table` gives
 
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import numpy as np
 import polars as pl
 
+from hcm_monitor.logs.quick_frames import places_in
 from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.intervals import Intervals
@@ -22,7 +23,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import FRESH, REGION, context_columns, gauge_column
 from hcm_monitor.table.views import MeasurementView
 
-_MICROSECONDS_A_DAY = 86_400e6
+_DAYS_A_MICROSECOND = 1 / 86_400e6
 _SOON_AFTER = timedelta(days=7)  # a maintenance, within which a step is expected
 _FAULTY = 300  # typical sigmas, beyond which a wild value is a faulty record however many agree
 _FURTHEST = 1e4  # likewise; more would cost precision
@@ -35,31 +36,43 @@ def places_of(
 
     `serviced` has the time of the last maintenance, by context column. A value is another one after it.
     """
-    days = pl.col("time").dt.epoch("us") / _MICROSECONDS_A_DAY
-    time = table.with_columns(time=pl.coalesce(days, days.max().over("lot"), days.max(), 0.0))["time"]
-    wafer = _codes(table, pl.struct(profile.columns.identity))
-    contexts = [_codes(table, pl.col(name).fill_null("")) for name in context_columns(profile).values()]
+    time = _days(table)
+    wafer = _codes(table, profile.columns.identity)
+    contexts = [_codes(table, [name]) for name in context_columns(profile).values()]
     just_serviced = np.zeros((table.height, len(contexts)), dtype=bool)
     for place, name in enumerate(profile.columns.context):
         if serviced and name in serviced:
             contexts[place] = contexts[place] ^ serviced[name].dt.epoch("us").fill_null(0).to_numpy()
             just_serviced[:, place] = (table["time"] - serviced[name] <= _SOON_AFTER).fill_null(False)
-    nowhere = pl.Series([np.zeros(REGION_DIRECTIONS)], dtype=table[REGION].dtype)
+    regions = table[REGION]
+    if regions.has_nulls():
+        regions = regions.fill_null(pl.Series([np.zeros(REGION_DIRECTIONS)], dtype=regions.dtype))
     return Places(
-        time=time.to_numpy(),
+        time=time,
         lot=_lots(time, wafer_numbers(table, ["lot"], profile.route.ids_reused_after), wafer),
         wafer=wafer,
         contexts=np.array(contexts, dtype=np.intp).reshape(len(contexts), table.height).T,
         just_serviced=just_serviced,
         gauge=np.zeros(table.height, dtype=np.intp),
-        region=table[REGION].fill_null(nowhere).to_numpy(),
+        region=regions.to_numpy(),
         level=np.zeros(table.height),
         noise=np.ones(table.height),
     )
 
 
-def _lots(time: pl.Series, lot: pl.Series, wafer: Ints) -> Ints:
+def _days(table: pl.DataFrame) -> Floats:
+    time = table["time"]
+    if time.has_nulls():
+        stated = pl.col("time")
+        filled = pl.coalesce(stated, stated.max().over("lot"), stated.max(), datetime(1970, 1, 1))
+        time = table.with_columns(filled)["time"]
+    return np.asarray(time.to_numpy().astype("datetime64[us]").view(np.int64) * _DAYS_A_MICROSECOND)
+
+
+def _lots(time: Floats, lot: pl.Series, wafer: Ints) -> Ints:
     """Rework has not the first pass's luck, so from halfway to a wafer's second pass it is another lot."""
+    if np.diff(np.sort(wafer)).all():
+        return np.asarray(2 * lot.to_numpy())
     table = pl.DataFrame({"time": time, "lot": lot, "wafer": wafer})
     first = pl.col("time").min().over("lot", "wafer")
     table = table.with_columns(halfway=pl.when(pl.col("time") > first).then((first + pl.col("time")) / 2))
@@ -67,8 +80,8 @@ def _lots(time: pl.Series, lot: pl.Series, wafer: Ints) -> Ints:
     return table.select(2 * pl.col("lot") + is_rework).to_series().to_numpy()
 
 
-def _codes(table: pl.DataFrame, values: pl.Expr) -> Ints:
-    return table.select(values.hash().reinterpret(signed=True)).to_series().to_numpy()
+def _codes(table: pl.DataFrame, columns: list[str]) -> Ints:
+    return table[:, columns].hash_rows().to_numpy().view(np.intp)
 
 
 def with_scores(places: Places, view: MeasurementView, intervals: Intervals) -> Places:
@@ -85,7 +98,9 @@ def sound_residuals(view: MeasurementView, model: Model, intervals: Intervals) -
     is_faulty = (view.measured < target.low) | (view.measured > target.high)
     is_faulty &= np.abs(view.raw_residual) > _FAULTY * intervals.typical_sigma
     for name, column in context_columns(view.profile).items():
-        is_faulty &= view.table[column].fill_null("").is_in(model.encoder.context[name]).to_numpy()[:, None]
+        if is_faulty.any():
+            seen = model.encoder.context[name]
+            is_faulty &= places_in(view.table[column], seen)[:, None] < len(seen)
     return np.where(is_faulty, np.nan, view.raw_residual)
 
 
@@ -93,11 +108,12 @@ def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, res
     """From a table of evidence: the rows that have a residual, and of a wafer the last in each lot."""
     places = with_scores(places, view, intervals)
     if gauge := gauge_column(view.profile, view.name):
-        codes = _codes(view.table, pl.col(gauge))
+        codes = _codes(view.table, [gauge])
         places = replace(places, gauge=codes * view.table[gauge].is_not_null().to_numpy())
-    rows = pl.DataFrame({"time": places.time, "lot": places.lot, "wafer": places.wafer}).with_row_index()
-    rows = rows.filter(~np.isnan(site_mean(residual))).sort("time", "index")
-    kept = rows.unique(["lot", "wafer"], keep="last", maintain_order=True)["index"].cast(pl.Int64).to_numpy()
+    rows = np.flatnonzero(~np.isnan(site_mean(residual)))
+    newest_first = rows[places.time[rows].argsort(kind="stable")][::-1]
+    _, latest = np.unique((places.wafer ^ places.lot)[newest_first], return_index=True)
+    kept = newest_first[np.sort(latest)][::-1]
     errors = scaled_errors(residual[kept], intervals)
     return Evidence(places.take(kept), errors, view.table[FRESH].to_numpy()[kept])
 

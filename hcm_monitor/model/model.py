@@ -1,8 +1,9 @@
 """A trained model: wafers in, predictions and u out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,7 @@ from hcm_monitor.logs.geometry import Figure, figure_of
 from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.model.baseline import Baseline
+from hcm_monitor.model.blocks import each_block
 from hcm_monitor.model.derived import Derivation, Sites
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
@@ -21,7 +23,7 @@ from hcm_monitor.model.targets import Target
 from hcm_monitor.model.trackers import REGION_DIRECTIONS, Tracking
 from hcm_monitor.profile import ColumnOrigin, Profile
 
-BLOCK = 512  # rows whose activations fit in a processor's cache
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -75,31 +77,36 @@ class Model:
             if isinstance(measurement.origin, ColumnOrigin):
                 gaps = np.isnan(wafers.numbers(measurement.origin.column))
                 causes[f"the origin of {name} is missing"] = np.any(gaps, axis=1)
+        if not any(applies.any() for applies in causes.values()):
+            return wafers.ids["problem"].alias("note")
         words = [pl.when(pl.Series(applies)).then(pl.lit(cause)) for cause, applies in causes.items()]
         return wafers.ids.select(note=pl.coalesce("problem", *words)).to_series()
 
-    def blocks(self, wafers: Wafers, x: Floats) -> Iterator[Block]:
-        """At least one. `x` is the wafers' raw inputs."""
+    def on_blocks(self, work: Callable[[Block], Result], wafers: Wafers, x: Floats) -> list[Result]:
+        """`x` is the wafers' raw inputs."""
         levels = self.encoder.levels(wafers)
         origins = given_origins(self.profile, self.targets, wafers, levels)
         earlier = self.earlier.features(wafers, list(self.encoder.context)) if self.earlier else None
-        for start in range(0, max(len(x), 1), BLOCK):
-            rows = slice(start, start + BLOCK)
+
+        def work_on(rows: slice) -> Result:
             features = self.encoder.features(x[rows], levels[rows])
             if earlier is not None:
                 features = np.hstack([features, earlier[rows]])
-            yield Block(rows, features, levels[rows], {name: each[rows] for name, each in origins.items()})
+            return work(Block(rows, features, levels[rows], {name: origins[name][rows] for name in origins}))
+
+        return each_block(work_on, len(x))
 
     def predict(self, wafers: Wafers, x: Floats) -> Predicted:
         """The network alone, which no measurement moves."""
-        pieces: dict[str, list[Scores]] = {name: [] for name in self.targets}
         regions = np.zeros((len(x), REGION_DIRECTIONS), dtype=np.float32)
-        for block in self.blocks(wafers, x):
+
+        def predict_block(block: Block) -> dict[str, Scores]:
             if self.tracking:
                 regions[block.rows] = block.features @ self.tracking.directions
-            for name, scores in self.scores_of(block).items():
-                pieces[name].append(scores)
-        return Predicted({name: _joined(scores) for name, scores in pieces.items()}, regions)
+            return self.scores_of(block)
+
+        pieces = self.on_blocks(predict_block, wafers, x)
+        return Predicted({name: _joined([piece[name] for piece in pieces]) for name in self.targets}, regions)
 
     def scores_of(self, block: Block) -> dict[str, Scores]:
         """In each measurement's unit."""

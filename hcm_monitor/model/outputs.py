@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.quick_frames import with_series
 from hcm_monitor.method import Floats
 from hcm_monitor.method.hcm import Scores
 from hcm_monitor.method.metrics import site_rms
@@ -56,7 +57,7 @@ def network_table(model: Model, wafers: Wafers, x: Floats) -> pl.DataFrame:
             pl.Series(columns.level, (scores.prediction - target.centre(levels)).mean(1), nan_to_null=True),
             *_predicted_series(columns.raw_pred, target, scores.prediction),
         ]
-    return identity(wafers, model.profile).with_columns(series)
+    return with_series(identity(wafers, model.profile), series)
 
 
 def evidence_table(model: Model, wafers: Wafers, profile: Profile) -> pl.DataFrame:

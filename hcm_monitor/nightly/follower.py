@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration, thresholds
+from hcm_monitor.logs.quick_frames import with_series
 from hcm_monitor.method import Floats
 from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.model.evidence import (
@@ -75,14 +76,14 @@ class Follower:
             moved[name] = self._in_line_with(figure.of(sites), views[name], moved[name])
         series = [column for name, view in views.items() for column in self._issued(view, moved[name])]
         shared = np.mean([each.shared for each in followed.values()] or [np.zeros(table.height)], axis=0)
-        return table.with_columns(*series, pl.Series(SHARED, shared))
+        return with_series(table, [*series, pl.Series(SHARED, shared)])
 
     def _followed(self, table: pl.DataFrame) -> dict[str, Followed]:
         if not self.trackers or table.is_empty():
             return {}
         profile = self.calibration.profile
         ids = ["lot", "wafer", "time", REGION, *context_columns(profile).values()]
-        both = pl.concat([self.evidence.select(ids), table.select(ids)])
+        both = self.evidence[:, ids].vstack(table[:, ids])
         places = places_of(both, profile, self.effects.last_maintenance(both))
         measured, asking = map(places.take, np.split(np.arange(len(places)), [self.evidence.height]))
         finder = Finder(asking)

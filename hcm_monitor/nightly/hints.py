@@ -1,15 +1,16 @@
 """Why a wafer stands out. These are hints from correlations, not causes.
 
-`x` is the raw inputs, (wafers, inputs), and `z` their distance from usual in standard deviations.
+`x` is the raw inputs, (wafers, inputs), and `levels` is the context, one-hot.
 """
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.quick_frames import repeated
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.model import Model
+from hcm_monitor.model.model import Block, Model
 from hcm_monitor.model.network import Head
 from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.table.columns import each_measurement
@@ -19,14 +20,22 @@ _UNUSUAL = 3.3  # standard deviations; a little more where there are many inputs
 _TIE = 0.75  # standard deviations
 _NEVER_VARIED = 1e12  # stands for the distance of an input that was constant in training
 _RAISES = 1.1  # times the u that the wafer would have with the input at its median
+_READING = {"input": pl.String(), "value": pl.Float64(), "low": pl.Float64(), "high": pl.Float64()}
+_UNUSUAL_INPUTS = pl.List(pl.Struct({**_READING, "sigmas": pl.Float64}))
+_RAISES_U = pl.List(pl.Struct({**_READING, "measurement": pl.String, "factor": pl.Float64}))
 
 
-def unusual_inputs(encoder: Encoder, x: Floats, z: Floats, scored: Bools) -> pl.Series:
+def unusual_inputs(encoder: Encoder, x: Floats, levels: Floats, furthest: Floats, scored: Bools) -> pl.Series:
     """The inputs furthest from what the context and the other inputs imply, or from their usual range."""
+    least = _UNUSUAL + 0.15 * np.log(x.shape[1])
+    is_changed = encoder.changed_constants(x)
+    shown = np.flatnonzero(scored & ((furthest >= least) | is_changed.any(1)))
+    if not len(shown):
+        return repeated(None, _UNUSUAL_INPUTS, len(x), "unusual_inputs")
+    z = encoder.novelty.standardise(x[shown], levels[shown])
     distance = np.maximum(np.abs(encoder.novelty.surprise(z)), np.abs(z))
-    distance[encoder.changed_constants(x)] = _NEVER_VARIED
-    distance[np.isnan(x) | ~scored[:, None]] = 0
-    distance[distance < _UNUSUAL + 0.15 * np.log(x.shape[1])] = 0
+    distance[is_changed[shown]] = _NEVER_VARIED
+    distance[np.isnan(x[shown]) | (distance < least)] = 0
 
     # One bad sensor makes its partners look about as wrong. Of those, name first the one that the
     # others pin down most tightly: the smallest fault would explain it.
@@ -37,18 +46,23 @@ def unusual_inputs(encoder: Encoder, x: Floats, z: Floats, scored: Bools) -> pl.
 
     sigmas = distance[rows, inputs]
     sigmas[sigmas == _NEVER_VARIED] = np.nan
-    found = _readings(encoder, x, rows, inputs).with_columns(sigmas=pl.Series(sigmas, nan_to_null=True))
+    found = _readings(encoder, x, shown[rows], inputs).with_columns(
+        sigmas=pl.Series(sigmas, nan_to_null=True)
+    )
     return _list_per_wafer(found, len(x)).alias("unusual_inputs")
 
 
 def raises_u(model: Model, wafers: Wafers, x: Floats, table: pl.DataFrame, rows: Ints) -> pl.Series:
     """For these rows of `table`, the inputs that raise u most, in the measurement nearest its threshold."""
+    if not len(rows):
+        return repeated(None, _RAISES_U, len(x), "raises_u")
     names = list(model.targets)
     nearness = table[rows, :].select(columns.u_over_threshold for columns in each_measurement(model.profile))
     nearest = nearness.to_numpy().argmax(1)  # (rows,) a place in `names`
 
     factors = np.ones((len(rows), x.shape[1]))
-    for block in model.blocks(wafers.take(rows), x[rows]):
+
+    def fill_in(block: Block) -> None:
         head_inputs = model.network.head_inputs(block.features, block.given_origins)
         for place in np.unique(nearest[block.rows]):
             name = model.head_behind(names[place])
@@ -57,6 +71,7 @@ def raises_u(model: Model, wafers: Wafers, x: Floats, table: pl.DataFrame, rows:
             origin = head_inputs[name].origin[chosen]
             factors[block.rows][chosen] = _u_factors(model.network.heads[name], origin, features, x.shape[1])
 
+    model.on_blocks(fill_in, wafers.take(rows), x[rows])
     places, inputs = _highest(factors, above=_RAISES)
     found = _readings(model.encoder, x, rows[places], inputs).with_columns(
         measurement=pl.Series(names).gather(nearest[places]),
@@ -81,6 +96,8 @@ def unprecedented_in_words(
     encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault]
 ) -> pl.Series:
     """The first thing about each wafer that training never saw; null if there is none."""
+    if not sensor_faults and not encoder.unprecedented(wafers, x).any():
+        return repeated(None, pl.String(), len(x), "note")
     notes = [pl.lit(None, pl.String)]
     for name, is_new in encoder.new_context(wafers).items():
         value = pl.lit(wafers.column(name)).fill_null("(none)")

@@ -7,6 +7,7 @@ import polars as pl
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import Wafers
+from hcm_monitor.logs.quick_frames import repeated, with_series
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import network_table
@@ -19,8 +20,6 @@ from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
 from hcm_monitor.nightly.verdicts import judge, where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import MARKS, STATE, identity, measured_series
 from hcm_monitor.table.reasons import Reason, labels_where
-
-_FURTHEST = 4  # standard deviations: one wild reading must not look like drift
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,8 @@ class Issuer:
 
     def judge_as_new(self, issued: Issued, wafers: Wafers) -> pl.DataFrame:
         """With the results that they bring."""
-        table = issued.table.with_columns(measured_series(wafers, self.calibration.profile))
-        return self.judge(table).with_columns(updated=False)
+        table = with_series(issued.table, measured_series(wafers, self.calibration.profile))
+        return self.judge(table).hstack([repeated(False, pl.Boolean(), table.height, "updated")])
 
     def issue(self, wafers: Wafers) -> Issued:
         """With the risks and priorities that a history keeps, and by which wafers are chosen to measure."""
@@ -70,33 +69,37 @@ class Issuer:
         refusal = self.model.refusals(wafers, x)
         scored = refusal.is_null().to_numpy()
         x[~scored] = encoder.median  # a stand-in, of which no result is kept
-        z = encoder.novelty.standardise(x, encoder.levels(wafers))
-        novelty = encoder.novelty.index(z)
+        levels = encoder.levels(wafers)
+        strangeness = encoder.strangeness(x, levels, scored)
 
         marks = marks_of(encoder, wafers, x, self.sensor_faults, self.effects.excuses(wafers))
-        is_odd = scored & ((novelty > self.calibration.novelty_limit) | (marks.list.len() > 0).to_numpy())
-        is_vouched_for = self._vouched_for(is_odd, marks, z)
-        reasons = where_uncertain(self.calibration.profile) | {
-            Reason.UNFAMILIAR.label(): pl.lit(pl.Series(is_odd & ~is_vouched_for)),
-            Reason.BAD_DATA.label(): pl.lit(pl.Series(~scored)),
+        is_novel = strangeness.index > self.calibration.novelty_limit
+        is_odd = scored & (is_novel | (marks.list.len() > 0).to_numpy())
+        states = encoder.novelty.standardise(x[is_odd], levels[is_odd])
+        is_vouched_for = self._vouched_for(is_odd, marks, states)
+        table = self._scores(wafers, x, strangeness.index, scored)
+        reasons = where_uncertain(table, self.calibration.profile) | {
+            Reason.UNFAMILIAR.label(): is_odd & ~is_vouched_for,
+            Reason.BAD_DATA.label(): ~scored,
         }
-        table = self._scores(wafers, x, novelty, scored).with_columns(reasons=labels_where(reasons))
 
-        flagged = (table["reasons"].list.len() > 0).to_numpy()
+        is_flagged = np.any(list(reasons.values()), axis=0)
         note = hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)
-        table = table.with_columns(
+        note = note.scatter(np.flatnonzero(is_vouched_for), VOUCHED_FOR)
+        explanations = [
+            labels_where(reasons, table.height).alias("reasons"),
             wafers.ids["row"],
-            refusal.fill_null(note.set(pl.Series(is_vouched_for), VOUCHED_FOR)),
-            hints.unusual_inputs(encoder, x, z, scored),
-            hints.raises_u(self.model, wafers, x, table, np.flatnonzero(flagged & scored)),
+            refusal.zip_with(pl.Series(~scored), note),
+            hints.unusual_inputs(encoder, x, levels, strangeness.furthest, scored),
+            hints.raises_u(self.model, wafers, x, table, np.flatnonzero(is_flagged & scored)),
             marks.alias(MARKS),
-            _only_for(is_odd, pl.Series(STATE, z[is_odd].astype(np.float32)).arr.to_list()),
-        )
-        return Issued(table, z[scored].clip(-_FURTHEST, _FURTHEST).sum(0))
+            _states_for(is_odd, states),
+        ]
+        return Issued(with_series(table, explanations), strangeness.departure)
 
     def _scores(self, wafers: Wafers, x: Floats, novelty: Floats, scored: Bools) -> pl.DataFrame:
         """With nulls for a wafer that cannot be scored."""
-        table = network_table(self.model, wafers, x).with_columns(novelty=pl.Series(novelty))
+        table = network_table(self.model, wafers, x).hstack([pl.Series("novelty", novelty)])
         table = self.effects.with_effect_of_inputs(table)
         if scored.all():
             return self.follower.follow(table)
@@ -104,13 +107,19 @@ class Issuer:
         scores = self.follower.follow(table.filter(scored)).drop(ids.columns)
         return ids.with_columns(_only_for(scored, series) for series in scores)
 
-    def _vouched_for(self, is_odd: Bools, marks: pl.Series, z: Floats) -> Bools:
-        vouched = np.zeros(len(z), dtype=bool)
+    def _vouched_for(self, is_odd: Bools, marks: pl.Series, states: Floats) -> Bools:
+        vouched = np.zeros(len(is_odd), dtype=bool)
         if self.witnesses and is_odd.any():
             novelty = self.model.encoder.novelty
             limit = self.calibration.novelty_limit
-            vouched[is_odd] = self.witnesses.vouch_for(marks.filter(is_odd), z[is_odd], novelty, limit)
+            vouched[is_odd] = self.witnesses.vouch_for(marks.filter(is_odd), states, novelty, limit)
         return vouched
+
+
+def _states_for(is_odd: Bools, states: Floats) -> pl.Series:
+    if not is_odd.any():
+        return repeated(None, pl.List(pl.Float32), len(is_odd), STATE)
+    return _only_for(is_odd, pl.Series(STATE, states.astype(np.float32)).arr.to_list())
 
 
 def _only_for(rows: Bools, values: pl.Series) -> pl.Series:

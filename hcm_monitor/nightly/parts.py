@@ -29,6 +29,7 @@ from hcm_monitor.table.columns import (
     public_columns,
 )
 from hcm_monitor.table.reasons import labels_where
+from hcm_monitor.table.views import MeasurementView
 
 SLICE_ROWS = 1024
 
@@ -77,11 +78,12 @@ class SurveyJob:
         )
 
     def _to_record(self, ledger: Ledger) -> pl.DataFrame:
-        targets = self.model.targets
+        changes = ledger.changes
         is_wild = {
-            name: targets[name].is_wild_in(columns_of(self.profile, name).measured) for name in targets
+            name: target.wild(MeasurementView(changes, self.profile, name).measured)
+            for name, target in self.model.targets.items()
         }
-        return ledger.changes.drop(WHICH).with_columns(labels_where(is_wild).alias(WILD))
+        return changes.drop(WHICH).with_columns(labels_where(is_wild, changes.height).alias(WILD))
 
 
 def _with_new_results(ledger: Ledger, profile: Profile) -> set[str]:

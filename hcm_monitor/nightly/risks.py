@@ -10,7 +10,7 @@ import polars as pl
 from hcm_monitor.calibration.odds import ClassOdds, Slack
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.risk import Crossings, crossings
+from hcm_monitor.method.risk import Crossings, Scenarios
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import each_measurement
 from hcm_monitor.table.views import MeasurementView
@@ -25,28 +25,28 @@ class _Risk:
     crossings: Crossings | None  # None for a class
 
 
-def risk_series(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]:
+def risk_series(views: list[MeasurementView], rows: int, calibration: Calibration) -> list[pl.Series]:
     """That of each measurement, and of any. Null where there is no spec, or nothing to go by."""
     profile = calibration.profile
     odds = calibration.odds
     assert odds is not None, "only a summary leaves them out"
     scenarios = odds.scenarios(profile)
     risks = {}
-    for name in profile.measurements:
-        view = MeasurementView(table, profile, name)
+    for view in views:
+        name = view.name
         if name in scenarios:
             risks[view.columns.risk] = _of_number(view, scenarios[name], odds.wafers[name], odds.slack[name])
         elif name in odds.classes:
             risks[view.columns.risk] = _of_class(view, odds.classes[name], calibration.wafers)
 
-    unknown = np.full(table.height, np.nan)
+    unknown = np.full(rows, np.nan)
     chances = {columns.risk: unknown for columns in each_measurement(profile)}
     chances |= {column: np.where(risk.has_limit, risk.chance, np.nan) for column, risk in risks.items()}
     chances["risk"] = _of_any(list(risks.values())) if risks else unknown
     return [pl.Series(column, values, nan_to_null=True) for column, values in chances.items()]
 
 
-def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int, slack: Slack) -> _Risk:
+def _of_number(view: MeasurementView, scenarios: Scenarios, past_wafers: int, slack: Slack) -> _Risk:
     centre = view.best_known if view.settings.derivation else view.completed
     sigma = (view.sigma * np.sqrt(1 - view.share_measured))[:, None]
     is_open = np.isnan(view.measured) & view.has_limit
@@ -54,8 +54,8 @@ def _of_number(view: MeasurementView, scenarios: Floats, past_wafers: int, slack
     def room(distance: Floats) -> Floats:
         return np.where(is_open & ~np.isnan(distance), distance / np.fmax(sigma, 1e-30), np.inf)
 
-    above = crossings(scenarios, room(view.upper_spec - centre) + slack.upper, past_wafers)
-    below = crossings(-scenarios, room(centre - view.lower_spec) + slack.lower, past_wafers)
+    above = scenarios.crossings(room(view.upper_spec - centre) + slack.upper, past_wafers)
+    below = scenarios.mirrored.crossings(room(centre - view.lower_spec) + slack.lower, past_wafers)
     either = above | below
     chance = np.where((is_open & np.isnan(centre)).any(1), np.nan, either.chance)
     has_limit = np.asarray(view.has_limit.any(1))
@@ -69,8 +69,8 @@ def _of_class(view: MeasurementView, by_predicted: dict[str, ClassOdds], past_wa
         rows = view.predicted_class.eq_missing(predicted).to_numpy()
         chance[rows] = 0
         for label, shares in odds.shares.items():
-            is_rejected = view.table.select(limits.rejects(view.profile, view.name, label)).to_series()
-            chance += rows * is_rejected.to_numpy() * np.interp(np.nan_to_num(view.u), odds.u, shares)
+            is_rejected = limits.rejects(view.table, view.profile, view.name, label)
+            chance += rows * is_rejected * np.interp(np.nan_to_num(view.u), odds.u, shares)
     has_limit = view.has_limit[:, 0]
     least = 1 / (2 * past_wafers + 2)  # only a measurement is certain
     chance = chance.clip(least, 1 - least) * has_limit

@@ -41,8 +41,9 @@ def reconsidered(predictions: pl.DataFrame, measured: pl.DataFrame, follower: Fo
         for name, rows in is_open.items()
         for column in columns_of(profile, name).issued
     )
-    uncertain = where_uncertain(profile)
+    uncertain = where_uncertain(table, profile)
     others = pl.col("reasons").list.filter(~pl.element().is_in(list(uncertain)))
-    table = table.with_columns(reasons=pl.concat_list(labels_where(uncertain), others)).filter(has_moved)
+    table = table.with_columns(reasons=pl.concat_list(labels_where(uncertain, table.height), others))
+    table = table.filter(has_moved)
     table = with_issued_risks(table, follower.calibration)
     return table.with_columns(priorities(table, follower.calibration))

@@ -5,6 +5,7 @@ import polars as pl
 
 from hcm_monitor.calibration.far_sites import site_surprise
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.logs.quick_frames import with_series
 from hcm_monitor.method import Bools
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
@@ -16,20 +17,18 @@ from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
     each_measurement,
     measured_columns,
-    worst_u_over_threshold,
 )
-from hcm_monitor.table.reasons import Reason, has_label, labels_where, worst_severity
+from hcm_monitor.table.reasons import Reason, labels_where, with_labels, worst_severities
 from hcm_monitor.table.views import MeasurementView
 
-NEAR_RISK = 0.1
+NEAR_RISK = 0.1  # many sites can add up to this, though the interval of none crosses a limit
+_STATUSES = pl.Series("status", ["unflagged", "flagged", "unscored"])
 
 
-def where_uncertain(profile: Profile) -> dict[str, pl.Expr]:
-    """By label, the condition on a table of issued predictions."""
-    return {
-        Reason.UNCERTAIN.label(name): pl.col(columns.u) > pl.col(columns.threshold)
-        for name, columns in zip(profile.measurements, each_measurement(profile), strict=True)
-    }
+def where_uncertain(table: pl.DataFrame, profile: Profile) -> dict[str, Bools]:
+    """By label, in a table of issued predictions."""
+    views = (MeasurementView(table, profile, name) for name in profile.measurements)
+    return {Reason.UNCERTAIN.label(view.name): view.u > view.threshold for view in views}
 
 
 def as_if_unmeasured(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
@@ -63,30 +62,29 @@ def judge(
         view = MeasurementView(corrected, profile, name)
         far_site = calibration.measurements[name].far_site
         conditions[Reason.MISPREDICTED.label(name)] = _is_mispredicted(view, target, far_site)
-    conditions |= {
-        Reason.SHIFTED.label(name): pl.Series(rows) for name, rows in effects.held(trusted).items()
-    }
+    conditions |= {Reason.SHIFTED.label(name): rows for name, rows in effects.held(trusted).items()}
     for name, rows in suspicion.to_measure_again.items():
-        conditions[Reason.SUSPECT_READING.label(name)] = pl.Series(rows)
+        conditions[Reason.SUSPECT_READING.label(name)] = rows
 
     errors = [MeasurementView(table, profile, name).error_series for name in targets]
-    as_read = table.select(measured_columns(profile).values())
-    table = _against_specs(trusted, calibration).with_columns(*as_read, *errors)
-    table = suspicion.with_risks(table, effects)
-    table = table.with_columns(reasons=pl.concat_list("reasons", labels_where(conditions)))
-    return table.with_columns(status=_status(), severity=_severity(profile))
+    as_read = table[:, list(measured_columns(profile).values())].get_columns() if trusted is not table else []
+    table = suspicion.with_risks(_against_specs(trusted, calibration), effects)
+    reasons = with_labels(table["reasons"], conditions)
+    return with_series(table, [*as_read, *errors, reasons, *_status_and_severity(table, reasons, profile)])
 
 
 def _against_specs(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
     profile = calibration.profile
-    table = table.with_columns(risk_series(table, calibration))
+    views = views_with_spec(table, profile)
+    risks = risk_series(views, table.height, calibration)
+    table = with_series(table, risks)
     conditions = {}
-    for view in views_with_spec(table, profile):
+    for view in views:
         is_out = view.is_out_as_measured | view.is_out_as_predicted
-        conditions[Reason.OUT_OF_SPEC.label(view.name)] = pl.Series(is_out)
-        conditions[Reason.NEAR_SPEC.label(view.name)] = pl.Series(_is_near_spec(view) & ~is_out)
-    reasons = pl.concat_list("reasons", labels_where(conditions))
-    return table.with_columns(out_as_measured(table, profile), reasons=reasons)
+        is_near = _interval_crosses(view) | (table[view.columns.risk].to_numpy() >= NEAR_RISK)
+        conditions[Reason.OUT_OF_SPEC.label(view.name)] = is_out
+        conditions[Reason.NEAR_SPEC.label(view.name)] = is_near & ~is_out
+    return with_series(table, [_found_out(views, table.height), with_labels(table["reasons"], conditions)])
 
 
 def views_with_spec(table: pl.DataFrame, profile: Profile) -> list[MeasurementView]:
@@ -101,39 +99,38 @@ def out_of_spec(table: pl.DataFrame, profile: Profile) -> Bools | None:
     return np.asarray(np.any([view.is_out_as_measured for view in views], axis=0)) if views else None
 
 
-def out_as_measured(table: pl.DataFrame, profile: Profile) -> pl.Expr:
-    conditions = {view.name: pl.Series(view.is_out_as_measured) for view in views_with_spec(table, profile)}
-    return labels_where(conditions).alias(OUT_AS_MEASURED)
+def out_as_measured(table: pl.DataFrame, profile: Profile) -> pl.Series:
+    return _found_out(views_with_spec(table, profile), table.height)
 
 
-def _is_near_spec(view: MeasurementView) -> Bools:
-    """Many sites can add up to a high risk, though the interval of none crosses a limit."""
-    interval_crosses = (view.lower < view.lower_spec) | (view.upper > view.upper_spec)
+def _found_out(views: list[MeasurementView], rows: int) -> pl.Series:
+    return labels_where({view.name: view.is_out_as_measured for view in views}, rows).alias(OUT_AS_MEASURED)
+
+
+def _interval_crosses(view: MeasurementView) -> Bools:
+    crosses = (view.lower < view.lower_spec) | (view.upper > view.upper_spec)
     is_open = np.isnan(view.measured) & ~view.lacks_some_sites[:, None]
-    return np.asarray(np.any(is_open & interval_crosses, axis=1) | (view.risk >= NEAR_RISK))
+    return np.asarray(np.any(is_open & crosses, axis=1))
 
 
-def _is_mispredicted(view: MeasurementView, target: Target, far_site: float) -> pl.Series:
-    too_far = pl.Series(view.error > view.max_error)
+def _is_mispredicted(view: MeasurementView, target: Target, far_site: float) -> Bools:
+    too_far = view.error > view.max_error
+    if np.isnan(view.error).all():
+        return too_far
     if not target.classes:
         has_jumped = site_rms(view.raw_residual) > view.max_raw_error
-        return too_far | pl.Series(has_jumped | (site_surprise(view, far_site).max(axis=1) > 1))
-    is_new_class = pl.Series(view.error > 0) & ~view.measured_class.is_in(target.classes)
-    return too_far | is_new_class
+        return np.asarray(too_far | has_jumped | (site_surprise(view, far_site).max(axis=1) > 1))
+    is_known_class = view.measured_class.is_in(target.classes).fill_null(True).to_numpy()
+    return np.asarray(too_far | ((view.error > 0) & ~is_known_class))
 
 
-def _status() -> pl.Expr:
-    return (
-        pl.when(has_label(Reason.BAD_DATA.label()))
-        .then(pl.lit("unscored"))
-        .when(pl.col("reasons").list.len() > 0)
-        .then(pl.lit("flagged"))
-        .otherwise(pl.lit("unflagged"))
-    )
-
-
-def _severity(profile: Profile) -> pl.Expr:
-    """That of the worst reason, plus a fraction that breaks ties by u, novelty and risk."""
-    excess = worst_u_over_threshold(profile).fill_null(0) + pl.col("novelty").fill_null(0)
-    excess += pl.col("risk").fill_null(0) / NEAR_RISK
-    return worst_severity() + excess / (1 + excess)
+def _status_and_severity(table: pl.DataFrame, reasons: pl.Series, profile: Profile) -> list[pl.Series]:
+    """The severity is that of the worst reason, plus a fraction that breaks ties by u, novelty and risk."""
+    worst = worst_severities(reasons)
+    status = (worst > 0).astype(np.intp)
+    if status.any():
+        status += reasons.list.contains(Reason.BAD_DATA.label()).to_numpy()
+    views = (MeasurementView(table, profile, name) for name in profile.measurements)
+    nearness = np.fmax.reduce([view.u / view.threshold for view in views])
+    excess = np.nansum([nearness, table["novelty"].to_numpy(), table["risk"].to_numpy() / NEAR_RISK], axis=0)
+    return [_STATUSES.gather(status), pl.Series("severity", worst + excess / (1 + excess))]

@@ -146,13 +146,16 @@ def _most_detailed(profile: Profile) -> int:
 
 
 def _slots_by_lot(run: Excerpt) -> dict[str, list[Slot]]:
-    is_measured = {name: columns_of(run.profile, name).is_measured for name in run.profile.measurements}
+    is_measured = {
+        name: run.wafers.select(columns_of(run.profile, name).is_measured).to_series().to_numpy()
+        for name in run.profile.measurements
+    }
     kept = ("lot", "wafer", "status", "reasons", "severity", "updated", "note", "unusual_inputs", "raises_u")
     slots = defaultdict(list)
     wafers = run.wafers.select(
         *kept,
         OUT_AS_MEASURED,
-        measured=labels_where(is_measured),
+        measured=labels_where(is_measured, run.wafers.height),
         is_surely_out=is_surely_out(run.profile),
         is_open=is_open(run.profile),
     )

@@ -1,4 +1,4 @@
-"""Each wafer's tolerance and spec, which can differ by a context column. Null means that it has none."""
+"""Each wafer's tolerance and spec, which can differ by a context column. NaN means that it has none."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,6 +6,7 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
+from hcm_monitor.logs.quick_frames import places_in
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.profile import ByContext, Measurement, Profile, SpecLimits, fold
 from hcm_monitor.profile.measurement import Spec
@@ -14,8 +15,8 @@ from hcm_monitor.table.columns import context_columns
 Setting = TypeVar("Setting")
 
 
-def tolerance(profile: Profile, name: str) -> pl.Expr:
-    return _by_wafer(profile.measurements[name].tolerance, float, profile)
+def tolerance(table: pl.DataFrame, profile: Profile, name: str) -> Floats:
+    return _by_wafer(table, profile.measurements[name].tolerance, float, profile)
 
 
 def spec_by_site(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floats, Floats]:
@@ -52,20 +53,18 @@ def sites_by_zone(measurement: Measurement) -> dict[str, Bools]:
 
 
 def _ends(table: pl.DataFrame, spec: Spec | None, profile: Profile) -> tuple[Floats, Floats]:
-    ends = table.select(
-        lower=_by_wafer(spec, lambda limits: limits.lower, profile),
-        upper=_by_wafer(spec, lambda limits: limits.upper, profile),
-    ).to_numpy()
-    return ends[:, :1], ends[:, 1:]
+    lower = _by_wafer(table, spec, lambda limits: limits.lower, profile)
+    upper = _by_wafer(table, spec, lambda limits: limits.upper, profile)
+    return lower[:, None], upper[:, None]
 
 
-def rejects(profile: Profile, name: str, label: str | None = None) -> pl.Expr:
+def rejects(table: pl.DataFrame, profile: Profile, name: str, label: str | None = None) -> Bools:
     """Whether a wafer's spec rejects this class, whatever its case; or without one, any class."""
 
     def count(limits: SpecLimits) -> float:
         return sum(label is None or fold(label) == fold(each) for each in limits.reject)
 
-    return _by_wafer(profile.measurements[name].spec, count, profile).fill_null(0) > 0
+    return _by_wafer(table, profile.measurements[name].spec, count, profile) > 0
 
 
 def deciding_column(by: str, profile: Profile) -> str:
@@ -74,15 +73,15 @@ def deciding_column(by: str, profile: Profile) -> str:
 
 
 def _by_wafer(
+    table: pl.DataFrame,
     setting: Setting | ByContext[Setting] | None,
     number_of: Callable[[Setting], float | None],
     profile: Profile,
-) -> pl.Expr:
+) -> Floats:
     def number(value: Setting | None) -> float | None:
         return None if value is None else number_of(value)
 
     if not isinstance(setting, ByContext):
-        return pl.repeat(number(setting), pl.len(), dtype=pl.Float64)
-    numbers = {context: number(value) for context, value in setting.values.items()}
-    column = pl.col(deciding_column(setting.by, profile))
-    return column.replace_strict(numbers, default=number(setting.default), return_dtype=pl.Float64)
+        return np.full(table.height, number(setting), dtype=float)
+    numbers = np.array([*map(number, setting.values.values()), number(setting.default)], dtype=float)
+    return numbers[places_in(table[deciding_column(setting.by, profile)], list(setting.values))]

@@ -8,7 +8,7 @@ import polars as pl
 from hcm_monitor.method import Floats, metrics
 from hcm_monitor.profile import Profile
 from hcm_monitor.table import limits
-from hcm_monitor.table.columns import columns_of, lot_codes
+from hcm_monitor.table.columns import columns_of, context_columns, lot_codes
 from hcm_monitor.table.usefulness import Usefulness, usefulness_of
 from hcm_monitor.table.views import MeasurementView
 
@@ -55,9 +55,11 @@ class Misses:
 
 def count_misses(undoubted: pl.LazyFrame, profile: Profile, name: str) -> Misses:
     """`undoubted` must not go by status: measuring a large error flags its wafer, which would hide it."""
-    over = pl.col(columns_of(profile, name).error) > limits.tolerance(profile, name)  # null without either
-    counts = undoubted.select(trusted=over.count(), over_tolerance=over.sum()).collect(engine="streaming")
-    return Misses(**counts.row(0, named=True))
+    error = columns_of(profile, name).error
+    measured = undoubted.select(error, *context_columns(profile).values()).drop_nulls(error)
+    table = measured.collect(engine="streaming")
+    excess = table[error].to_numpy() - limits.tolerance(table, profile, name)
+    return Misses(trusted=int(np.sum(~np.isnan(excess))), over_tolerance=int(np.sum(excess > 0)))
 
 
 def defined(value: float) -> float | None:

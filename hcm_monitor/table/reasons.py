@@ -6,8 +6,14 @@ A table holds a reason as a label: its code, then the measurement if it is about
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
+from itertools import compress
 
+import numpy as np
 import polars as pl
+
+from hcm_monitor.logs.quick_frames import repeated
+from hcm_monitor.method import Bools, Ints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,13 +81,40 @@ def verdict_in_words(
     return "; ".join(filter(None, [status, *found, words]))
 
 
-# Expressions on the `reasons` column of a table of wafers or lots.
-
-
-def labels_where(conditions: Mapping[str, pl.Expr | pl.Series]) -> pl.Expr:
+def labels_where(conditions: Mapping[str, Bools], rows: int) -> pl.Series:
     """For each row, the list of the labels whose condition holds."""
-    labels = [pl.when(condition).then(pl.lit(label)) for label, condition in conditions.items()]
-    return pl.concat_list(labels or [pl.repeat(None, pl.len(), dtype=pl.String)]).list.drop_nulls()
+    met = {label: holds for label, holds in conditions.items() if holds.any()}
+    if not met:
+        return repeated((), pl.List(pl.String), rows)
+    table = np.column_stack(list(met.values()))
+    packed = np.packbits(table, axis=1)
+    _, examples, kinds = np.unique(
+        packed.view(f"S{packed.shape[1]}")[:, 0], return_index=True, return_inverse=True
+    )
+    lists = [list(compress(met, table[row])) for row in examples]
+    return pl.Series(lists, dtype=pl.List(pl.String)).gather(kinds)
+
+
+def with_labels(reasons: pl.Series, conditions: Mapping[str, Bools]) -> pl.Series:
+    if not any(holds.any() for holds in conditions.values()):
+        return reasons
+    return reasons.list.concat(labels_where(conditions, len(reasons)))
+
+
+def worst_severities(reasons: pl.Series) -> Ints:
+    """0 where there is no reason."""
+    severities = np.zeros(len(reasons), dtype=np.intp)
+    rows = np.flatnonzero(reasons.list.len())
+    severities[rows] = [max(map(_severity_of, labels)) for labels in reasons[rows].to_list()]
+    return severities
+
+
+@lru_cache
+def _severity_of(label: str) -> int:
+    return reason_of(label).value.severity
+
+
+# Expressions on the `reasons` column of a table of wafers or lots.
 
 
 def has_label(label: str) -> pl.Expr:
@@ -107,13 +140,6 @@ def reason_codes() -> pl.Expr:
 def is_doubted() -> pl.Expr:
     doubts = [code for code, reason in _BY_CODE.items() if reason.value.is_doubt]
     return pl.col("reasons").list.eval(_code(pl.element()).is_in(doubts)).list.any()
-
-
-def worst_severity() -> pl.Expr:
-    """0 where there is no reason."""
-    severities = {code: reason.value.severity for code, reason in _BY_CODE.items()}
-    severity = _code(pl.element()).replace_strict(severities, return_dtype=pl.Int64)
-    return pl.col("reasons").list.eval(severity).list.max().fill_null(0)
 
 
 def _code(label: pl.Expr) -> pl.Expr:

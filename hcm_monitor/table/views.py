@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs.geometry import Figure, figure_of
+from hcm_monitor.logs.quick_frames import as_numbers
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.profile import Measurement, Profile
@@ -102,7 +103,7 @@ class MeasurementView:
 
     @cached_property
     def tolerance(self) -> Floats:
-        return self._evaluate(limits.tolerance(self.profile, self.name))
+        return limits.tolerance(self.table, self.profile, self.name)
 
     @cached_property
     def error(self) -> Floats:
@@ -236,7 +237,7 @@ class MeasurementView:
     @property
     def has_limit(self) -> Bools:
         if self.kind.is_class:
-            return self.table.select(limits.rejects(self.profile, self.name)).to_numpy()
+            return limits.rejects(self.table, self.profile, self.name)[:, None]
         return ~np.isnan(self.lower_spec) | ~np.isnan(self.upper_spec)
 
     @cached_property
@@ -256,12 +257,11 @@ class MeasurementView:
 
     def is_rejected(self, labels: pl.Series) -> Bools:
         """(wafers,), of a class."""
-        by_label = [
-            pl.lit(labels).eq_missing(label) & limits.rejects(self.profile, self.name, label)
-            for label in labels.drop_nulls().unique()
-        ]
-        is_any = pl.any_horizontal(pl.repeat(False, pl.len()), *by_label)
-        return self.table.select(is_any).to_series().to_numpy()
+        is_rejected = np.zeros(len(self), dtype=bool)
+        for label in labels.drop_nulls().unique():
+            has_label = labels.eq_missing(label).to_numpy()
+            is_rejected |= has_label & limits.rejects(self.table, self.profile, self.name, label)
+        return is_rejected
 
     def outside_spec(self, values: Floats) -> Bools:
         return (values < self.lower_spec) | (values > self.upper_spec)
@@ -274,7 +274,4 @@ class MeasurementView:
     def _by_site(self, names: list[str]) -> Floats:
         if self.kind.is_class:
             return np.full((len(self), 1), np.nan)
-        return np.array([self.table[name].to_numpy() for name in names], dtype=float).T
-
-    def _evaluate(self, expression: pl.Expr) -> Floats:
-        return self.table.select(expression).to_series().to_numpy()
+        return as_numbers(self.table, names)

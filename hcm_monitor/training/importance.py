@@ -18,7 +18,7 @@ def importance(model: Model, wafers: Wafers) -> dict[str, dict[str, float]]:
     """Per measurement: how far the prediction moves when an input is shuffled, as shares of the total."""
     inputs = model.encoder.inputs
     wafers = wafers.take(np.random.default_rng(0).permutation(len(wafers))[:_WAFERS])
-    block = next(model.blocks(wafers, wafers.numbers(inputs)))
+    block = model.on_blocks(lambda block: block, wafers, wafers.numbers(inputs))[0]
     x = block.features
     before = model.scores_of(block)
     weights = _first_layer_weight(model.network, x.shape[1])[: len(inputs)]

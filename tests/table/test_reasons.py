@@ -23,6 +23,6 @@ def test_the_manual_lists_every_reason_worst_first_with_its_words():
 def test_a_measurements_name_cannot_change_what_a_reason_means(reason):
     label = reason.label("uncertain:{0}")
     wafers = pl.DataFrame({"reasons": [[label], []]})
-    found = wafers.select(doubted=reasons.is_doubted(), severity=reasons.worst_severity())
+    found = wafers.select(doubted=reasons.is_doubted(), severity=reasons.worst_severities(wafers["reasons"]))
     assert found.rows() == [(reason.value.is_doubt, reason.value.severity), (False, 0)]
     assert (reasons.reason_of(label), reasons.measurement_of(label)) == (reason, "uncertain:{0}")

@@ -7,12 +7,12 @@ import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs.cells.parsed import SPREADSHEET_ERROR
+from hcm_monitor.logs.quick_frames import distinct
 from hcm_monitor.profile import Derived, Limits, fold
 
 EXCEL_QUOTED = r'^="(.*)"$'  # how an export keeps Excel from dropping leading zeros
 _NO_LABEL = ["", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
 _PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
-_FEW_CELLS = 500  # Python finds the distinct ones among so few sooner than polars starts
 _RESPELT = frozenset([*_NO_LABEL, "TRUE", "True", "FALSE", "False"])
 _PLAIN_WORDS = re.compile(r"[\w./+-]+(?: [\w./+-]+)*(?<!\.0)", re.ASCII)
 
@@ -43,16 +43,15 @@ def to_labels(cells: pl.Series, name: str) -> pl.Series:
     text = as_text(cells, name)
     if cells.dtype == pl.Decimal:
         return text.str.replace(r"\.0+$", "")
-    distinct = text.unique().drop_nulls()
-    standard = _standard_spelling(distinct)
-    return text if standard.equals(distinct) else text.replace(distinct, standard)
+    spellings = text.unique().drop_nulls()
+    standard = _standard_spelling(spellings)
+    return text if standard.equals(spellings) else text.replace(spellings, standard)
 
 
 def _are_standard(text: pl.Series) -> bool:
     """Most labels are, and each pattern that polars is spared costs more than a lot's labels do here."""
-    candidates = text if len(text) <= _FEW_CELLS else text.unique()
-    distinct = set(candidates.to_list()) - {None}
-    return distinct.isdisjoint(_RESPELT) and all(map(_PLAIN_WORDS.fullmatch, distinct))
+    labels = {label for label in distinct(text) if label is not None}
+    return labels.isdisjoint(_RESPELT) and all(map(_PLAIN_WORDS.fullmatch, labels))
 
 
 def _standard_spelling(text: pl.Series) -> pl.Series:

@@ -11,7 +11,7 @@ from hcm_monitor.logs.column_roles import gauge_columns, measurement_columns, va
 from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name
 from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity, is_fresh, marked, oddities_in
-from hcm_monitor.logs.quick_frames import repeated, without
+from hcm_monitor.logs.quick_frames import repeated, with_series, without
 from hcm_monitor.logs.shapes import repeats
 from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.logs.shapes.set_aside import BEFORE_PROCESSING, BEFORE_REWORK
@@ -92,7 +92,7 @@ def _indexed(rows: Rows, profile: Profile) -> Rows:
     indexed = {}
     start = 0
     for table, of_table in rows.items():
-        indexed[table] = of_table.with_columns(numbers.slice(start, of_table.height).alias("index"))
+        indexed[table] = with_series(of_table, [numbers.slice(start, of_table.height).alias("index")])
         start += of_table.height
     return indexed
 
@@ -204,6 +204,6 @@ def _with_history(wafers: pl.DataFrame, rows: Rows) -> pl.DataFrame:
     known = [each.select("index", "arrived", "fresh") for each in rows.values() if "fresh" in each.columns]
     if not known:
         fresh = repeated(True, pl.Boolean(), wafers.height, "fresh")
-        return wafers.with_columns(fresh, repeated(None, _TIME, wafers.height, "arrived"))
+        return with_series(wafers, [fresh, repeated(None, _TIME, wafers.height, "arrived")])
     by_wafer = pl.concat(known).group_by("index").agg(pl.col("fresh").any(), pl.col("arrived").max())
     return wafers.join(by_wafer, "index", how="left", maintain_order="left")

@@ -1,9 +1,10 @@
 """Which rows are of one wafer: those with its ids, unless the ids have come round again."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
-import numpy as np
 import polars as pl
+
+from hcm_monitor.logs.quick_frames import first_rows
 
 
 def wafer_numbers(rows: pl.DataFrame, identity: list[str], reused_after: timedelta) -> pl.Series:
@@ -12,15 +13,12 @@ def wafer_numbers(rows: pl.DataFrame, identity: list[str], reused_after: timedel
     Rows with the same ids are of another wafer once their times have a gap of over `reused_after`. A row
     with no time is of the latest such wafer whose rows arrived near its own.
     """
-    if rows[:, identity].hash_rows().n_unique() == rows.height:  # each row is a wafer
-        return pl.Series(np.arange(rows.height))
-    arrived = pl.col("arrived") if "arrived" in rows.columns else pl.lit(None, rows["time"].dtype)
-    rows = rows.select(*identity, "time", arrived=arrived).with_row_index("position")
-    rows = rows.with_columns(ids=pl.col("position").min().over(identity).cast(pl.Int64))
-    spans = rows.select(pl.col("time", "arrived").max() - pl.col("time", "arrived").min()).row(0)
-    if all(span is None or span <= reused_after for span in spans):
-        return rows["ids"]
+    ids = first_rows(rows[:, identity])
+    if all(_span(rows[name]) <= reused_after for name in ("time", "arrived") if name in rows.columns):
+        return ids
 
+    arrived = pl.col("arrived") if "arrived" in rows.columns else pl.lit(None, rows["time"].dtype)
+    rows = rows.select("time", arrived=arrived, ids=ids).with_row_index("position")
     timed = rows.drop_nulls("time").sort("ids", "time")
     is_another = (pl.col("ids").diff() != 0) | (pl.col("time").diff() > reused_after)
     timed = timed.with_columns(number=rows.height + is_another.fill_null(True).cum_sum().cast(pl.Int64))
@@ -35,3 +33,9 @@ def wafer_numbers(rows: pl.DataFrame, identity: list[str], reused_after: timedel
     placed = pl.concat([timed.select("position", "number"), untimed])
     numbered = rows.join(placed, "position", how="left", maintain_order="left")
     return numbered["number"].fill_null(numbered["ids"])
+
+
+def _span(times: pl.Series) -> timedelta:
+    first = times.min()
+    last = times.max()
+    return last - first if isinstance(first, datetime) and isinstance(last, datetime) else timedelta(0)

@@ -1,6 +1,7 @@
 """From measured errors to each wafer's expected error, and to clues on how sure that is."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -10,7 +11,13 @@ from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.method.tracking.patterns import modes_of
 from hcm_monitor.method.tracking.places import Places
 from hcm_monitor.method.tracking.posterior import Posterior, Scene, posterior, scene_of
-from hcm_monitor.method.tracking.surprise import Record, lasting_growth, neighbours_say, of_neighbours
+from hcm_monitor.method.tracking.surprise import (
+    Differences,
+    Record,
+    lasting_growth,
+    neighbours_say,
+    of_neighbours,
+)
 
 _CLEAR = 3  # standard errors, from which a long stretch can overrule the neighbours on the errors' size
 _DECISIVE = 3  # the power of their variances by which two opinions are weighed
@@ -68,7 +75,10 @@ def estimate(bands: list[Band], rest: float, wafers: Places, evidence: Evidence,
     doubt, jump, surprise, sureness = np.zeros((4, len(bands), count))
     modes = [modes_of(band.patterns, evidence.errors) for band in bands]
     record = Record(evidence.places, np.flatnonzero(evidence.is_fresh))
-    differences = [record.differences(band.covariance, own) for band, own in zip(bands, modes, strict=True)]
+
+    @cache
+    def differences(at: int) -> Differences:
+        return record.differences(bands[at].covariance, modes[at])
 
     for near in finder.among(evidence.places):
         is_wafer = near.wafers >= 0
@@ -89,7 +99,7 @@ def estimate(bands: list[Band], rest: float, wafers: Places, evidence: Evidence,
 
             local = of_neighbours(found.misses, weights)
             variance = found.variance + band.covariance.own(asking)
-            lasting = lasting_growth(differences[at], stretch, stretch_weights, variance)
+            lasting = lasting_growth(differences(at), stretch, stretch_weights, variance)
             is_surer = lasting.sureness[is_wafer] > np.maximum(local.sureness[own_case], _CLEAR)
             surprise[at, rows] = np.where(is_surer, lasting.log_size[is_wafer], local.log_size[own_case])
             sureness[at, rows] = np.where(is_surer, lasting.sureness[is_wafer], local.sureness[own_case])

@@ -4,7 +4,7 @@ One wafer cannot show any of these, so they are found before scoring, and make t
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal, Self
 
@@ -13,6 +13,7 @@ import polars as pl
 
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.names import some
+from hcm_monitor.logs.quick_frames import distinct, places_in, repeated
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.habits import guess_habits
@@ -46,8 +47,9 @@ class Scope:
         if self.by_lot:
             return wafers.ids["lot"]
         if self.context is None:
-            return pl.repeat("", len(wafers), eager=True)
-        return wafers.column(self.context).fill_null("(none)")
+            return repeated("", pl.String(), len(wafers))
+        values = wafers.column(self.context)
+        return values.fill_null("(none)") if values.has_nulls() else values
 
 
 @dataclass(frozen=True)
@@ -83,34 +85,42 @@ class Extents:
     highest: Floats
 
     @classmethod
-    def of(cls, groups: pl.Series, lots: pl.Series, x: Floats) -> Self:
-        first_of_lot = pl.DataFrame({"group": groups, "lot": lots}).select(
-            pl.struct(pl.all()).is_first_distinct()
-        )
-        each_wafer = cls(
-            groups=groups.to_list(),
-            wafers=np.ones(len(x), dtype=np.intp),
-            lots=first_of_lot.to_series().to_numpy().astype(np.intp),
-            readings=(~np.isnan(x)).astype(np.intp),
-            lowest=x,
-            highest=x,
-        )
-        return cls.merged([each_wafer])
-
-    @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """No part may be empty."""
-        names = pl.Series([group for part in parts for group in part.groups], dtype=pl.String)
-        order = names.arg_sort().to_numpy()
-        starts = names.gather(order).is_first_distinct().arg_true().to_numpy().astype(np.intp)
+        names = np.array([group for part in parts for group in part.groups], dtype=object)
+        order = names.argsort()
+        groups, starts = np.unique(names[order], return_index=True)
         return cls(
-            groups=names.gather(order[starts]).to_list(),
+            groups=groups.tolist(),
             wafers=np.add.reduceat(np.concatenate([part.wafers for part in parts])[order], starts),
             lots=np.add.reduceat(np.concatenate([part.lots for part in parts])[order], starts),
             readings=np.add.reduceat(np.concatenate([part.readings for part in parts])[order], starts),
             lowest=np.fmin.reduceat(np.concatenate([part.lowest for part in parts])[order], starts),
             highest=np.fmax.reduceat(np.concatenate([part.highest for part in parts])[order], starts),
         )
+
+
+def _extents(wafers: Wafers, x: Floats, scopes: list[Scope]) -> dict[Scope, Extents]:
+    """The readings are gone through once, in stretches of wafers that no scope tells apart."""
+    groups = [scope.groups(wafers) for scope in scopes]
+    codes = np.array([places_in(each, list(filter(None, distinct(each)))) for each in groups])
+    starts = np.flatnonzero(np.diff(codes, prepend=-1).any(0))
+    stretches = Extents(
+        groups=[],
+        wafers=np.diff(starts, append=len(x)),
+        lots=np.zeros(len(starts), dtype=np.intp),
+        readings=np.add.reduceat(~np.isnan(x), starts, dtype=np.intp),
+        lowest=np.fmin.reduceat(x, starts),
+        highest=np.fmax.reduceat(x, starts),
+    )
+    lots = wafers.ids["lot"][starts].to_list()
+    extents = {}
+    for scope, each in zip(scopes, groups, strict=True):
+        names = each[starts].to_list()
+        last_of_lot = {pair: place for place, pair in enumerate(zip(names, lots, strict=True))}
+        new_lots = np.bincount(list(last_of_lot.values()), minlength=len(starts))
+        extents[scope] = Extents.merged([replace(stretches, groups=names, lots=new_lots)])
+    return extents
 
 
 @dataclass(frozen=True)
@@ -122,7 +132,9 @@ class SensorSurvey:
 
 
 def survey_sensors(wafers: Wafers, model: Model) -> SensorSurvey:
-    is_tonights = wafers.ids["problem"].is_null() & wafers.ids["revised"]
+    is_tonights = wafers.ids["revised"]
+    if wafers.ids["problem"].count():
+        is_tonights = is_tonights & wafers.ids["problem"].is_null()
     if not is_tonights.any():
         return SensorSurvey([], {})
     if not is_tonights.all():
@@ -130,7 +142,7 @@ def survey_sensors(wafers: Wafers, model: Model) -> SensorSurvey:
     x = wafers.numbers(model.encoder.inputs)
     by_lot = Scope(by_lot=True)
     scopes = [by_lot, Scope(), *(Scope(context=name) for name in model.encoder.context)]
-    extents = {scope: Extents.of(scope.groups(wafers), wafers.ids["lot"], x) for scope in scopes}
+    extents = _extents(wafers, x, scopes)
     return SensorSurvey(list(_faults(by_lot, extents.pop(by_lot), model)), extents)
 
 

@@ -46,6 +46,8 @@ class Effects:
 
     def with_usual_inputs(self, wafers: Wafers) -> Wafers:
         """Accepted shifts are taken out, and a sensor that is known to be frozen is not read."""
+        if not self.cases:
+            return wafers
         values = wafers.values.to_dict()
         ids = identity(wafers, self.profile)
         for case, rows in self._accepted(ids, *_OF_INPUTS):
@@ -139,11 +141,12 @@ class Effects:
 
     def trusted(self, table: pl.DataFrame, but_for: Bools | None = None) -> pl.DataFrame:
         """As if it had read nothing, unless its shift is accepted."""
-        return table.with_columns(
+        blanked = [
             table[column].set(pl.Series(rows if but_for is None else rows & ~but_for), None)
             for name, rows in self.misread(table).items()
             for column in columns_of(self.profile, name).measured
-        )
+        ]
+        return table.with_columns(blanked) if blanked else table
 
 
 def _moved_inputs(case: Case) -> set[str]:
