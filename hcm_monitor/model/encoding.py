@@ -62,8 +62,11 @@ class Encoder:
         )
 
     def filled(self, x: Floats, levels: Floats) -> Floats:
-        filled = x.copy()
+        """`x` itself if it has no gaps."""
         rows = np.flatnonzero(np.isnan(x).any(1))
+        if not len(rows):
+            return x
+        filled = x.copy()
         filled[rows] = np.where(np.isnan(x[rows]), self._implied(x[rows], levels[rows]), x[rows])
         return filled
 
@@ -100,7 +103,9 @@ class Encoder:
         return np.asarray(np.any([by_input, *self.new_context(wafers).values()], axis=0))
 
     def too_sparse(self, x: Floats) -> Bools:
-        return lacks_half(~np.isnan(x), 1 - self.gap_share)
+        is_sparse = np.asarray(np.isnan(x).any(1))
+        is_sparse[is_sparse] = lacks_half(~np.isnan(x[is_sparse]), 1 - self.gap_share)
+        return is_sparse
 
 
 def lacks_half(present: Bools, usual_share: Floats) -> Bools:

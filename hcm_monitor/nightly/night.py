@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor import __version__
+from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.history.fact_files import recall_wafers
@@ -104,6 +105,7 @@ class Night:
             last_jump=self.history.state.clock_jump if self.history else None,
         )
 
+    @blas_on_one_thread()
     def run(
         self,
         logs: Logs,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.runs import looking_at
@@ -41,6 +42,7 @@ class Predictor:
         return self._night.profile
 
     @explains_system_errors
+    @blas_on_one_thread()
     def predict(
         self,
         frame: pl.DataFrame,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hcm_monitor.errors import HcmError
 
-_BATCH_ROWS = 4096
+_BATCH_ROWS = 8192
 
 
 @contextmanager

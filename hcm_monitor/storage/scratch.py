@@ -32,11 +32,11 @@ def park(frames: Iterable[pl.DataFrame], folder: Path | None) -> list[ParkedFram
     path = folder / f"{uuid.uuid4().hex}.arrow"
     parked: list[ParkedFrame] = []
     try:
-        with path.open("wb") as file:
+        with path.open("wb", buffering=0) as file:
             for frame in frames:
                 start = file.tell()
-                size = file.write(frame.write_ipc(None).getbuffer())
-                parked.append(FrameOnDisk(path, start, size))
+                frame.write_ipc(file)
+                parked.append(FrameOnDisk(path, start, file.tell() - start))
     except OSError as error:
         raise _unusable(error, folder) from None
     return parked
@@ -55,4 +55,4 @@ def fetch(frame: ParkedFrame) -> pl.DataFrame:
 
 def _unusable(error: OSError, where: Path) -> HcmError:
     remedy = "Point TMPDIR at a folder with room, which every Dask worker can see too."
-    return HcmError(f"The scratch folder cannot be used ({error.strerror}).", remedy, where)
+    return HcmError(f"The scratch folder cannot be used ({error.strerror or error}).", remedy, where)

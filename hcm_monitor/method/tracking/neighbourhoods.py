@@ -51,6 +51,8 @@ class Finder:
 
     def among(self, measured: Places) -> list[Neighbourhoods]:
         """`measured` is oldest first, with no wafer twice in a lot."""
+        if not len(measured):
+            return []
         codes = measured.wafer ^ measured.lot
         for earlier_codes, found in self._earlier:
             is_kept = np.isin(earlier_codes, codes)

@@ -109,9 +109,9 @@ def _extents(wafers: Wafers, x: Floats, scopes: list[Scope]) -> dict[Scope, Exte
         groups=[],
         wafers=np.diff(starts, append=len(x)),
         lots=np.zeros(len(starts), dtype=np.intp),
-        readings=np.add.reduceat(~np.isnan(x), starts, dtype=np.intp),
-        lowest=np.fmin.reduceat(x, starts),
-        highest=np.fmax.reduceat(x, starts),
+        readings=np.add.reduceat(~np.isnan(x.T), starts, axis=1, dtype=np.intp).T,
+        lowest=np.fmin.reduceat(x.T, starts, axis=1).T,
+        highest=np.fmax.reduceat(x.T, starts, axis=1).T,
     )
     lots = wafers.ids["lot"][starts].to_list()
     extents = {}

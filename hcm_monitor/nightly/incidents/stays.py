@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 
+from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.logs import Wafers
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
@@ -43,10 +44,9 @@ def stays_in(wafers: Wafers, model: Model) -> pl.DataFrame:
     encoder = model.encoder
     x = wafers.numbers(encoder.inputs)
     is_kept = (model.refusals(wafers, x).is_null() & wafers.ids["revised"]).to_numpy()
-    wafers = wafers.take(is_kept)
     keys = context_keys(model.profile)
     rows = wafers.ids.select("lot", "time").with_row_index()
-    rows = rows.with_columns(wafers.column(name).alias(key) for name, key in keys.items())
+    rows = rows.with_columns(wafers.column(name).alias(key) for name, key in keys.items()).filter(is_kept)
     stays = rows.group_by("lot", *keys.values()).agg("index", pl.col("time").min(), last=pl.col("time").max())
     stays = stays.sort("time", "lot", *keys.values(), nulls_last=True)
     latest = stays.tail(MOST_STAYS)
@@ -54,15 +54,19 @@ def stays_in(wafers: Wafers, model: Model) -> pl.DataFrame:
     order = latest["index"].explode().drop_nulls().cast(pl.Int64).to_numpy()
     counts = latest["index"].list.len().cast(pl.Int64).to_numpy()
     starts = counts.cumsum() - counts
-    x = x[is_kept][order]
     # A gap is filled in, or the means of inputs that go together would seem to disagree.
-    means = np.add.reduceat(
-        encoder.filled(x, encoder.levels(wafers)[order]) / counts.repeat(counts)[:, None], starts
-    )
-    means[np.logical_and.reduceat(np.isnan(x), starts)] = np.nan
+    filled = encoder.filled(x, encoder.levels(wafers))
+    means = _sums(filled, order, starts) / counts[:, None]
+    if filled is not x:
+        means[_sums(~np.isnan(x), order, starts) == 0] = np.nan
     latest = latest.hstack(pl.DataFrame(means, schema=input_keys(model), orient="row", nan_to_null=True))
     table = pl.concat([stays.head(stays.height - latest.height), latest], how="diagonal")
     return table.with_columns(run=0).select(stay_schema(model).names()).cast(stay_schema(model))
+
+
+def _sums(values: Floats | Bools, order: Ints, starts: Ints) -> Floats:
+    """Along the transposed table, since that is how its cells lie in memory."""
+    return np.add.reduceat(values.T.take(order, axis=1), starts, axis=1, dtype=float).T
 
 
 def timed(stays: pl.DataFrame, run: int, before: datetime | None, now: datetime) -> pl.DataFrame:
