@@ -1,11 +1,16 @@
 """Where work runs: in this process, or on a Dask cluster whose workers see the same files."""
 
+import hashlib
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from hcm_monitor import __version__
 from hcm_monitor.errors import HcmError
 
 Item = TypeVar("Item")
@@ -51,8 +56,41 @@ def connect(scheduler: str | None) -> Iterator[Runner]:
         raise HcmError(f"No Dask scheduler answers ({error}).", remedy, scheduler) from None
     with client:
         _await_worker(client, scheduler)
+        _check_releases(client, scheduler)
         threads = sum(client.nthreads().values())
         yield _Cluster(client, scheduler, threads=max(1, threads))
+
+
+@cache
+def release() -> str:
+    """With a digest of the code, since a version number may stand for several. A process keeps its first."""
+    digest = hashlib.sha256()
+    for source in sorted(path.read_text(encoding="utf-8") for path in Path(__file__).parent.rglob("*.py")):
+        digest.update(source.encode())
+    return f"{__version__} ({digest.hexdigest()[:8]})"
+
+
+def _check_releases(client: Any, address: str) -> None:
+    def their_release() -> str:
+        """Travels as code, since it is nested, and so runs where hcm-monitor is older or absent."""
+        try:
+            from hcm_monitor import cluster
+        except ImportError:
+            return "none"
+        return cluster.release() if hasattr(cluster, "release") else "an older one"
+
+    found = {f"worker {worker}": theirs for worker, theirs in client.run(their_release).items()}
+    for who, theirs in {"scheduler": client.run_on_scheduler(their_release), **found}.items():
+        if theirs != release():
+            raise _other_release(who, theirs, release(), address)
+
+
+def _other_release(who: str, theirs: str, ours: str, address: str) -> HcmError:
+    return HcmError(
+        f"This is hcm-monitor {ours}, but the cluster's {who} has {theirs}.",
+        "Install this release on the scheduler and every worker, and restart them.",
+        address,
+    )
 
 
 def _await_worker(client: Any, address: str) -> None:
@@ -69,10 +107,13 @@ class _Cluster:
     threads: int
 
     def __call__(self, function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
+        from cloudpickle import dumps
+
         pending: deque[Any] = deque()
+        packed = dumps(function)
         try:
             for item in items:
-                call = _Call(function, item)
+                call = _CheckedCall(release(), self.address, packed, dumps(item))
                 pending.append(self.client.submit(call, retries=RETRIES, pure=False))
                 if len(pending) > QUEUED_PER_THREAD * self.threads:
                     yield self._result(pending.popleft())
@@ -92,7 +133,10 @@ class _Cluster:
             while not _finishes_soon(future):
                 _await_worker(self.client, self.address)
             result = future.result()
-        except (KilledWorker, CancelledError, CommClosedError, ImportError) as error:
+        except (KilledWorker, CancelledError, CommClosedError, ImportError, AttributeError) as error:
+            _check_releases(self.client, self.address)  # a worker may have joined since
+            if isinstance(error, AttributeError):
+                raise
             remedy = "Check that the workers run, have enough memory, and have this version of hcm-monitor."
             raise HcmError(f"The cluster lost a task ({error}).", remedy, self.address) from None
         if isinstance(result, HcmError):
@@ -109,15 +153,19 @@ def _finishes_soon(future: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Call:
-    """Hides the arguments from Dask, which would look for its own keys and tasks inside them."""
+class _CheckedCall:
+    """Packed, or Dask would look for its own keys inside. Format 1's release cannot even load this class."""
 
-    function: Callable[[Any], Any]
-    item: Any
+    release: str
+    address: str
+    function: bytes
+    item: bytes
 
     def __call__(self) -> Any:
         """Return bad input as a value: it is not worth a retry, nor a traceback in the worker's log."""
+        if self.release != release():
+            return _other_release("newest worker", release(), self.release, self.address)
         try:
-            return self.function(self.item)
+            return pickle.loads(self.function)(pickle.loads(self.item))
         except HcmError as error:
             return error

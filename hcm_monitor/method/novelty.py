@@ -37,7 +37,10 @@ class Novelty:
     precision: Floats  # (inputs, inputs)
 
     def centre(self, levels: Floats) -> Floats:
-        return self.overall + levels @ self.offsets
+        """By columns in memory, as the inputs are."""
+        centre = self.offsets.T @ levels.T.astype(float)
+        centre += self.overall[:, None]
+        return np.asarray(centre.T)
 
     def standardise(self, x: Floats, levels: Floats) -> Floats:
         """Distances from the centre. A gap takes the value that the other inputs imply."""

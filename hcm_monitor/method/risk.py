@@ -43,7 +43,7 @@ class Crossings:
     def chance(self) -> Floats:
         """Never quite 1, which only a measurement can show."""
         scenarios = _BITS * self.bits.shape[1]
-        share = np.bitwise_count(self.bits).sum(1) / (scenarios + 1)
+        share = np.bitwise_count(self.bits).sum(1, dtype=np.uint16) / (scenarios + 1)
         return np.asarray(np.maximum(share, self.beyond))
 
 

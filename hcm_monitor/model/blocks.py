@@ -12,9 +12,13 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from hcm_monitor.method import Floats
+
 Result = TypeVar("Result")
 
-BLOCK = 512  # wafers
+BLOCK = 512  # wafers, at least
+_LARGEST_BLOCK = 2048
+_BLOCK_CELLS = 250_000
 _MOST_THREADS = 8  # more would only wait for the interpreter's lock
 _LIMITING = Lock()  # the limit is the whole process's, so one caller sets it and lifts it
 
@@ -36,9 +40,10 @@ def blas_on_one_thread() -> Iterator[None]:
         yield
 
 
-def each_block(work: Callable[[slice], Result], wafers: int) -> list[Result]:
-    """In order, and at least one."""
-    blocks = [slice(start, start + BLOCK) for start in range(0, max(wafers, 1), BLOCK)]
+def each_block(work: Callable[[slice], Result], x: Floats) -> list[Result]:
+    """Of the rows of `x`: in order, and at least one."""
+    size = min(max(_BLOCK_CELLS // max(x.shape[1], 1), BLOCK), _LARGEST_BLOCK)
+    blocks = [slice(start, start + size) for start in range(0, max(len(x), 1), size)]
     threads = min(_blas()[1], _MOST_THREADS, len(blocks))
     with blas_on_one_thread():
         if threads == 1:

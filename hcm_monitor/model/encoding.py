@@ -49,12 +49,12 @@ class Encoder:
         z.clip(-_FURTHEST, _FURTHEST, out=z)
         clipped = soft_clip(z.astype(np.float32))
         is_marked = (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)
-        return np.concatenate([clipped, gaps[:, is_marked], levels], axis=1, dtype=np.float32)
+        return np.concatenate(
+            [clipped.T, gaps.T[is_marked], np.ascontiguousarray(levels.T)], dtype=np.float32
+        ).T
 
     def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
-        blocks = each_block(
-            lambda rows: self.novelty.strangeness(x[rows], levels[rows], counts[rows]), len(x)
-        )
+        blocks = each_block(lambda rows: self.novelty.strangeness(x[rows], levels[rows], counts[rows]), x)
         return Strangeness(
             index=np.concatenate([block.index for block in blocks]),
             furthest=np.concatenate([block.furthest for block in blocks]),
@@ -90,7 +90,9 @@ class Encoder:
 
     def new_gaps(self, x: Floats) -> Bools:
         always_read = (self.gap_share == 0) & np.isfinite(self.scale)
-        return np.asarray(np.isnan(x) & always_read)
+        gaps = np.isnan(x)
+        gaps[:, ~always_read] = False
+        return gaps
 
     def new_context(self, wafers: Wafers) -> dict[str, Bools]:
         return {

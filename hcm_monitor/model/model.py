@@ -94,7 +94,7 @@ class Model:
                 features = np.hstack([features, earlier[rows]])
             return work(Block(rows, features, levels[rows], {name: origins[name][rows] for name in origins}))
 
-        return each_block(work_on, len(x))
+        return each_block(work_on, x)
 
     def predict(self, wafers: Wafers, x: Floats) -> Predicted:
         """The network alone, which no measurement moves."""

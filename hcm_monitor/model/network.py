@@ -4,16 +4,40 @@ A head sees the wafer's encoded inputs and then a few side inputs, which say how
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from hcm_monitor.method import Floats, hcm
+from hcm_monitor.method import Floats, Ints, hcm
 from hcm_monitor.model.memory import Memory
 
 
 def soft_clip(z: Floats) -> Floats:
     """Leaves ordinary values alone and keeps the rest within ±3."""
-    return z / np.sqrt(1 + z * z * (1 / 9))
+    size = z * z
+    size *= 1 / 9
+    size += 1
+    return np.asarray(z / np.sqrt(size, out=size))
+
+
+@dataclass(frozen=True)
+class _FirstLayer:
+    """Without the features whose weights are all zero."""
+
+    inputs: Ints  # of each feature; the waves come last
+    frequency: Floats
+    phase: Floats
+    weight: Floats
+
+    def features(self, x: Floats) -> Floats:
+        if not len(self.phase) and len(self.inputs) == x.shape[1]:
+            return x
+        features = x.T[self.inputs]
+        waves = features[len(features) - len(self.phase) :]
+        waves *= self.frequency[:, None]
+        waves += self.phase[:, None]
+        np.sin(waves, out=waves)
+        return features.T
 
 
 @dataclass(frozen=True)
@@ -26,20 +50,40 @@ class Mlp:
     biases: list[Floats]
 
     def __call__(self, x: Floats) -> Floats:
-        hidden = x
-        if len(self.frequency):
-            waves = x[:, None, :] * self.frequency
-            waves += self.phase
-            np.sin(waves, out=waves)
-            hidden = np.concatenate([x, waves.reshape(len(x), self.phase.size)], axis=1)
-        for weight, bias in zip(self.weights[:-1], self.biases[:-1], strict=True):
+        first = self._first_layer
+        hidden = first.features(x)
+        hidden = hidden @ first.weight
+        hidden += self.biases[0]
+        for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
+            _silu(hidden)
             hidden = hidden @ weight
             hidden += bias
-            hidden *= 0.5  # SiLU as h/2 · (1 + tanh(h/2)), which cannot overflow
-            gate = np.tanh(hidden)
-            gate += 1
-            hidden *= gate
-        return np.asarray(hidden @ self.weights[-1] + self.biases[-1])
+        return hidden
+
+    def features(self, x: Floats) -> Floats:
+        """One for each row of the first weights."""
+        waves = np.sin(x[:, None, :] * self.frequency + self.phase)
+        return np.concatenate([x, waves.reshape(len(x), self.phase.size)], axis=1)
+
+    @cached_property
+    def _first_layer(self) -> _FirstLayer:
+        inputs = len(self.weights[0]) - self.phase.size
+        rows = np.flatnonzero(self.weights[0].any(1)) if self.phase.size else np.arange(inputs)
+        waves = rows[rows >= inputs] - inputs
+        return _FirstLayer(
+            inputs=rows % inputs,
+            frequency=self.frequency.ravel()[waves],
+            phase=self.phase.ravel()[waves],
+            weight=self.weights[0][rows],
+        )
+
+
+def _silu(hidden: Floats) -> None:
+    gate = np.negative(hidden)
+    with np.errstate(over="ignore"):
+        np.exp(gate, out=gate)
+    gate += 1
+    hidden /= gate
 
 
 def origin_side_inputs(origin: Floats, is_class: bool) -> Floats:
@@ -76,7 +120,7 @@ class Head:
 
     def features(self, x: Floats, side_inputs: Floats) -> Floats:
         scaled = soft_clip((side_inputs - self.side_centre) / self.side_spread)
-        return np.concatenate([x, scaled], axis=1, dtype=np.float32)
+        return np.concatenate([x.T, np.ascontiguousarray(scaled.T)], dtype=np.float32).T
 
     def __call__(self, features: Floats) -> Floats:
         """(wafers, 1 + dimensions): log R̂, then d̂."""

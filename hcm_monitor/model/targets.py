@@ -31,7 +31,9 @@ class Target:
 
     def centre(self, levels: Floats) -> Floats:
         """Classes stay one-hot."""
-        return np.zeros((len(levels), 1)) if self.classes else self.mean + levels @ self.offsets
+        if self.classes:
+            return np.zeros((len(levels), 1))
+        return np.asarray(self.mean + levels.astype(float) @ self.offsets)
 
     def wild(self, values: Floats) -> Bools:
         return np.asarray(((values < self.low) | (values > self.high)).any(1))

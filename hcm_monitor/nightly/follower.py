@@ -134,7 +134,7 @@ class Follower:
             by_site = [label.alias(columns.pred[0]), *ends]
         else:
             prediction = self._prediction(view, followed)
-            half_width = sigma[:, None] * limits.intervals.site_factors
+            half_width = np.outer(limits.intervals.site_factors, sigma).T  # by columns, as the prediction is
             by_site = site_series(columns.pred, prediction)
             by_site += site_series(columns.lower, prediction - half_width)
             by_site += site_series(columns.upper, prediction + half_width)

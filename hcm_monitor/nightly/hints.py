@@ -9,6 +9,7 @@ import polars as pl
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.quick_frames import repeated
 from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.model.blocks import BLOCK
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.model import Block, Model
 from hcm_monitor.model.network import Head
@@ -83,21 +84,19 @@ def raises_u(model: Model, wafers: Wafers, x: Floats, table: pl.DataFrame, rows:
 def _u_factors(head: Head, origin: Floats, features: Floats, inputs: int) -> Floats:
     """(wafers, inputs): u as it is, over u with that input at its median."""
     u = head.finish(origin, head(features)).u
-    factors = np.ones((len(features), inputs))
-    for i in range(inputs):
-        kept = features[:, i].copy()
-        features[:, i] = 0  # the median, once encoded
-        factors[:, i] = u / np.maximum(head.finish(origin, head(features)).u, 1e-30)
-        features[:, i] = kept
-    return factors
+    at_median = np.empty(len(features) * inputs)
+    for start in range(0, len(at_median), BLOCK):
+        wafer, changed = np.divmod(np.arange(start, min(start + BLOCK, len(at_median))), inputs)
+        trials = features[wafer]
+        trials[np.arange(len(trials)), changed] = 0  # the median, once encoded
+        at_median[start : start + BLOCK] = head.finish(origin[wafer], head(trials)).u
+    return np.asarray(u[:, None] / at_median.reshape(-1, inputs).clip(1e-30))
 
 
 def unprecedented_in_words(
     encoder: Encoder, wafers: Wafers, x: Floats, sensor_faults: list[SensorFault]
 ) -> pl.Series:
     """The first thing about each wafer that training never saw; null if there is none."""
-    if not sensor_faults and not encoder.unprecedented(wafers, x).any():
-        return repeated(None, pl.String(), len(x), "note")
     notes = [pl.lit(None, pl.String)]
     for name, is_new in encoder.new_context(wafers).items():
         value = pl.lit(wafers.column(name)).fill_null("(none)")

@@ -16,7 +16,7 @@ from hcm_monitor.nightly.blind_spots.sensors import SensorFault
 from hcm_monitor.nightly.choosing import priorities
 from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.incidents.effects import Effects
-from hcm_monitor.nightly.trust import VOUCHED_FOR, Witnesses, marks_of
+from hcm_monitor.nightly.trust import NO_MARKS, VOUCHED_FOR, Witnesses, marks_of
 from hcm_monitor.nightly.verdicts import judge, where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import MARKS, STATE, identity, measured_series
 from hcm_monitor.table.reasons import Reason, labels_where
@@ -72,7 +72,11 @@ class Issuer:
         levels = encoder.levels(wafers)
         strangeness = encoder.strangeness(x, levels, scored)
 
-        marks = marks_of(encoder, wafers, x, self.sensor_faults, self.effects.excuses(wafers))
+        marks = NO_MARKS.new_from_index(0, len(wafers))
+        note = repeated(None, pl.String(), len(wafers))
+        if self.sensor_faults or encoder.unprecedented(wafers, x).any():
+            marks = marks_of(encoder, wafers, x, self.sensor_faults, self.effects.excuses(wafers))
+            note = hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)
         is_novel = strangeness.index > self.calibration.novelty_limit
         is_odd = scored & (is_novel | (marks.list.len() > 0).to_numpy())
         states = encoder.novelty.standardise(x[is_odd], levels[is_odd])
@@ -84,7 +88,6 @@ class Issuer:
         }
 
         is_flagged = np.any(list(reasons.values()), axis=0)
-        note = hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)
         note = note.scatter(np.flatnonzero(is_vouched_for), VOUCHED_FOR)
         explanations = [
             labels_where(reasons, table.height).alias("reasons"),

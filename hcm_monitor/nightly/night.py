@@ -11,7 +11,6 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor import __version__
-from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.history.fact_files import recall_wafers
@@ -19,6 +18,7 @@ from hcm_monitor.history.runs import VERDICTS, History
 from hcm_monitor.history.transaction import Transaction
 from hcm_monitor.logs import KEY, Logs, Progress, empty_part
 from hcm_monitor.logs.clock import LineClock
+from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.facts import Period
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.saved import SavedModel

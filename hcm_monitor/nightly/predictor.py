@@ -8,12 +8,12 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.runs import looking_at
 from hcm_monitor.logs import Logs, Wafers, empty_part, open_logs
 from hcm_monitor.logs.shapes.rows import ROW_BITS
+from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults, survey_sensors
 from hcm_monitor.nightly.issuing import Issuer

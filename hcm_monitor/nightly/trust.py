@@ -26,7 +26,7 @@ _FEWEST_LOTS = 2
 _MOST_MISPREDICTED = 0.2
 _LARGEST = 1e38  # that float32 holds
 _NEARER = 0.7  # of a wafer's novelty; a witness that is odd in some other way is further off than this
-_NO_MARKS = pl.Series([[]], dtype=pl.List(pl.Struct({"what": pl.String, "size": pl.Float32})))
+NO_MARKS = pl.Series([[]], dtype=pl.List(pl.Struct({"what": pl.String, "size": pl.Float32})))
 
 
 def marks_of(
@@ -43,8 +43,6 @@ def marks_of(
         table = pl.DataFrame({"row": rows, "size": sizes.astype(np.float32)})
         marks.append(table.with_columns(what=pl.lit(what), excusable=pl.lit(excusable)))
 
-    if not sensor_faults and not encoder.unprecedented(wafers, x).any():
-        return _NO_MARKS.new_from_index(0, len(wafers))
     for name, is_new in encoder.new_context(wafers).items():
         values = wafers.column(name).filter(is_new).fill_null("")
         mark(np.flatnonzero(is_new), f"{name} is " + values, excusable=name)

@@ -5,7 +5,7 @@ import polars as pl
 
 from hcm_monitor.calibration.far_sites import site_surprise
 from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.logs.quick_frames import with_series
+from hcm_monitor.logs.quick_frames import repeated, with_series
 from hcm_monitor.method import Bools
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.targets import Target
@@ -34,16 +34,16 @@ def where_uncertain(table: pl.DataFrame, profile: Profile) -> dict[str, Bools]:
 def as_if_unmeasured(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
     """Issued predictions with their risks, and with the reasons that specs give before any measurement."""
     nothing = [
-        table[predicted].clear(table.height).alias(measured)
+        repeated(None, table[predicted].dtype, table.height, measured)
         for columns in each_measurement(calibration.profile)
         for predicted, measured in zip(columns.pred, columns.measured, strict=True)
     ]
-    return _against_specs(table.with_columns(nothing), calibration)
+    return _against_specs(with_series(table, nothing), calibration)
 
 
 def with_issued_risks(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
     risks = [columns.risk for columns in each_measurement(calibration.profile)]
-    return table.with_columns(as_if_unmeasured(table, calibration).select(*risks, "risk"))
+    return with_series(table, as_if_unmeasured(table, calibration)[:, [*risks, "risk"]])
 
 
 def judge(

@@ -16,6 +16,7 @@ from hcm_monitor.training.blend import Blend
 from hcm_monitor.training.lessons import Projection, site_weights
 from hcm_monitor.training.loop import optimise, to_tensor
 from hcm_monitor.training.problem import Problem, Task
+from hcm_monitor.training.pruning import pruned
 
 _MOST_REAL = 30_000  # wafers
 _MOST_ANCHORS = 8192  # wafers that mixtures start from; finding their neighbours costs their square
@@ -73,7 +74,8 @@ def fit_trunk(problem: Problem, tasks: list[Task], blends: list[Blend]) -> Mlp:
         unit=(np.repeat(errors, widths) + _LEAST_ERROR) / site_weights(widths),
     )
     to_sites = block_diag(*(lesson.sites.back(np.eye(lesson.y.shape[1])) for lesson in finals))
-    return projected(distil(problem, examples, is_rough), first=view.directions, last=to_sites)
+    trunk = projected(distil(problem, examples, is_rough), first=view.directions, last=to_sites)
+    return pruned(trunk, x, np.repeat(errors, [task.y.shape[1] for task in tasks]))
 
 
 def _with_slopes(view: Projection, blends: list[Blend], centre: Floats) -> Projection:

@@ -74,7 +74,8 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     fold = assign_folds(wafers.ids, measured, levels, profile.training.seed)
     for name, each in labels.items():
         require_enough(name, each.values, fold)
-    problem = Problem(encoder.features(x, levels), lot, fold, profile.training, torch.device(device))
+    features = np.ascontiguousarray(encoder.features(x, levels))  # training picks rows
+    problem = Problem(features, lot, fold, profile.training, torch.device(device))
     tasks: dict[str, Task] = {}
     centres: dict[str, Floats] = {}
     for name, each in labels.items():

@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 
-from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.logs import Wafers
+from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
 
