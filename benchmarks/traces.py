@@ -1,9 +1,10 @@
 """Summarise simulated sensor traces in one process, then on a local Dask cluster, and compare.
 
-    python benchmarks/traces.py [--wafers 8000] [--workers 2]
+    python benchmarks/traces.py [--wafers 80000] [--workers 2]
 
 polars uses every core by itself, so the serial run is timed twice: on one thread, which shows what
-more workers add, and on all, which shows what a cluster on this one machine adds.
+more workers add, and on all, which shows what a cluster on this one machine adds. The serial part is the
+CPU time of the client and the scheduler, as a share of the one-thread run.
 """
 
 import argparse
@@ -44,20 +45,28 @@ def write_traces(folder: Path, wafers: int) -> None:
 def timed(folder: Path, repeats: int, runner: Runner = serial) -> tuple[float, float, pl.DataFrame]:
     """The best time after a warm-up, the CPU time of this process in that run, and the summaries."""
     profile, runs = load_profile(PROFILE), []
-    for _ in range(1 + repeats):
+    read_logs(folder / "0.parquet", profile, scoring=True, runner=runner)
+    for _ in range(repeats):
         start, cpu = time.perf_counter(), time.process_time()
         wafers, _, _ = read_logs(folder, profile, scoring=True, runner=runner)
         runs.append((time.perf_counter() - start, time.process_time() - cpu))
-    return *min(runs[1:]), wafers.ids.hstack(wafers.values)
+    return *min(runs), wafers.ids.hstack(wafers.values)
+
+
+def idle_share(seconds: int = 20) -> float:
+    """Of a core, what heartbeats and monitors take with no job at all. No worker waits for them."""
+    start = time.process_time()
+    time.sleep(seconds)
+    return (time.process_time() - start) / seconds
 
 
 def main() -> None:
     from dask.distributed import LocalCluster
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--wafers", type=int, default=8000)
+    parser.add_argument("--wafers", type=int, default=80_000)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     local = {
         "host": "127.0.0.1",
@@ -76,6 +85,7 @@ def main() -> None:
             connect(cluster.scheduler_address) as runner,
         ):
             shared, central, table = timed(folder, options.repeats, runner)
+            idle = idle_share() * shared
     rows = options.wafers * SECONDS
     print(f"{options.wafers:,} wafers, {rows:,} rows, {SIGNALS} signals, {os.cpu_count()} cores\n")
     print("| Run | Seconds | Rows per second | Speed-up |\n|---|---|---|---|")
@@ -83,12 +93,8 @@ def main() -> None:
     for label, seconds in (runs | {f"Dask, {options.workers} workers": shared}).items():
         print(f"| {label} | {seconds:.2f} | {rows / seconds:,.0f} | {one_thread / seconds:.2f} |")
     print(f"\nDask equals serial, bit for bit: {table.equals(expected)}")
-    estimate = one_thread / (central + one_thread / 100)
-    print(
-        f"Estimate, not measured, for 100 workers: {estimate:.0f} times one thread, by Amdahl's law with the"
-        f" client's and scheduler's {central:.2f} s of CPU as the serial part,"
-        " given 100 files or more and a file system that keeps up."
-    )
+    print(f"Client and scheduler: {central:.2f} s of CPU, {central / one_thread:.1%} of one thread's time.")
+    print(f"Less the {idle:.2f} s that they take when idle for as long: {(central - idle) / one_thread:.1%}.")
     if not table.equals(expected):
         raise SystemExit(1)
 

@@ -152,7 +152,7 @@ def _finishes_soon(future: Any) -> bool:
     return True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # Dask names a task by it
 class _CheckedCall:
     """Packed, or Dask would look for its own keys inside. Format 1's release cannot even load this class."""
 

@@ -38,7 +38,7 @@ from hcm_monitor.logs.shapes.traces import summary_names
 from hcm_monitor.logs.wafers import Wafers
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile, fold
-from hcm_monitor.storage.scratch import ParkedFrame
+from hcm_monitor.storage.scratch import FrameOnDisk, ParkedFrame, discard
 
 Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]  # stage, steps done, steps in all
@@ -251,6 +251,7 @@ def _reduce_buckets(
 ) -> tuple[list[Part], WaferCounts, dict[RowSchema, list[ParkedFrame]]]:
     """Empties `buckets`, so that their rows are freed while the caller works on the parts."""
     tasks = [buckets.pop(number) for number in sorted(buckets)]
+    files = list({rows.path for task in tasks for _, rows in task if isinstance(rows, FrameOnDisk)})
     results = _reported(runner(reducer, tasks), progress, stage="Joining", total=len(tasks))
     pieces = defaultdict(list)  # of each part
     counts = WaferCounts()
@@ -261,6 +262,8 @@ def _reduce_buckets(
         counts.merge(reduced.counts)
         for schema, rows in reduced.facts.items():
             facts[schema].append(rows)
+    threads = min(thread_count(runner), len(files))
+    list(runner(discard, [files[first::threads] for first in range(threads)]))
     parts = [replace(first, rest=tuple(rest)) for first, *rest in pieces.values()]
     return parts, counts, dict(facts)
 

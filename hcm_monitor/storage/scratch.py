@@ -2,17 +2,17 @@
 
 import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
 from hcm_monitor.errors import HcmError
 
 
-@dataclass(frozen=True)
-class FrameOnDisk:
-    """Some bytes of a scratch file."""
+class FrameOnDisk(NamedTuple):
+    """Some bytes of a scratch file. A cluster passes tens of thousands of these around."""
 
     path: Path
     start: int
@@ -51,6 +51,13 @@ def fetch(frame: ParkedFrame) -> pl.DataFrame:
             return pl.read_ipc(file.read(frame.size))
     except OSError as error:
         raise _unusable(error, frame.path) from None
+
+
+def discard(paths: Iterable[Path]) -> None:
+    """What cannot be deleted now goes with its folder."""
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
 
 
 def _unusable(error: OSError, where: Path) -> HcmError:

@@ -169,6 +169,29 @@ def test_a_cluster_keeps_order_and_passes_messages_on(tmp_path, scheduler):
             read(tmp_path, runner=runner)
 
 
+def test_a_cluster_on_another_release_is_refused(scheduler, monkeypatch):
+    def forget_release():
+        from hcm_monitor import cluster
+
+        cluster.kept = cluster.__dict__.pop("release")
+
+    def restore_release():
+        from hcm_monitor import cluster
+
+        cluster.release = cluster.kept
+
+    with cluster.connect(scheduler) as runner:
+        worker = min(runner.client.nthreads())
+        runner.client.run(forget_release, workers=[worker])
+        with pytest.raises(HcmError, match=f"{worker} has an older one"), cluster.connect(scheduler):
+            pass
+        runner.client.run(restore_release, workers=[worker])
+
+        monkeypatch.setattr(cluster, "release", lambda: "9.9")  # as if the workers had joined since
+        with pytest.raises(HcmError, match=r"9\.9, but the cluster's newest worker has"):
+            list(runner(abs, [1]))
+
+
 def test_a_scheduler_that_has_stopped_is_named(monkeypatch):
     distributed = pytest.importorskip("dask.distributed")
     with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as started:

@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -24,8 +25,7 @@ class RowSchema:
     timed: bool  # the files have a time column
 
 
-@dataclass(frozen=True)
-class Fragment:
+class Fragment(NamedTuple):
     """Some of a bucket's rows."""
 
     schema: RowSchema
