@@ -20,53 +20,28 @@ from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, 
 import hcm_monitor
 from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
-from hcm_monitor.model.blocks import BLOCK
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.nightly.follower import Follower
 from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.issuing import Issuer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
-
-
-def products_only(network, features):
-    """The floor: the network's matrix products and nothing else."""
-    weights = [
-        w for part in (network.trunk, *(h.layers for h in network.heads.values())) for w in part.weights
-    ]
-    inputs = [np.ones((BLOCK, len(w)), dtype=np.float32) for w in weights]
-    return lambda: [
-        x @ w for _ in range(len(features) // BLOCK) for x, w in zip(inputs, weights, strict=True)
-    ]
+ALWAYS_WITH_MEMORY = 2500  # wafers
 
 
 def ours(folder, train, test):
     seconds = best_of(1, lambda: hcm_monitor.train(train, profile=PROFILE, model=folder))
     hcm_monitor.calibrate(model=folder)
     stored = load_model(folder)
-    model, wafers = stored.model, read_logs(test, stored.model.profile)[0]
+    model = stored.model
+    wafers = read_logs(test, model.profile)[0]
     issuer = Issuer(Follower(model, load_calibration(stored), {}, pl.DataFrame(), Effects(model.profile)))
     x = wafers.numbers(INPUTS)
     error = model.predict(wafers, x).scores["thickness"].prediction - test.select(SITES).to_numpy()
-
-    def five_passes():
-        """An ensemble of our own network: encoded once, run five times."""
-        levels = model.encoder.levels(wafers)
-        for rows in (slice(at, at + BLOCK) for at in range(0, len(x), BLOCK)):
-            features = model.encoder.features(x[rows], levels[rows])
-            np.var([model.network(features, {})["thickness"].prediction for _ in range(5)], axis=0)
-
-    return [
-        (
-            "hcm-monitor: prediction and u",
-            seconds,
-            np.sqrt(np.mean(error**2)),
-            lambda: model.predict(wafers, x),
-        ),
-        ("hcm-monitor: with intervals, novelty and hints", None, None, lambda: issuer.issue(wafers)),
-        ("floor: bare matrix products", None, None, products_only(model.network, x)),
-        ("five of our network", None, None, five_passes),
-    ]
+    has_memory = any(head.memory for head in model.network.heads.values())
+    name = f"{train.height:,} wafers, {'a' if has_memory else 'no'} memory layer"
+    yield f"{name}: prediction and u", seconds, np.sqrt(np.mean(error**2)), lambda: model.predict(wafers, x)
+    yield f"{name}: full scoring", None, None, lambda: issuer.issue(wafers)
 
 
 def rivals(train, test, sites):
@@ -115,17 +90,20 @@ def main():
     parser.add_argument("--wafers", type=int, default=50_000)
     parser.add_argument("--sites", type=int, default=17, help="how many the per-site peers fit")
     args = parser.parse_args()
-    train, test = wide_line(args.wafers), wide_line(40 * BLOCK, first=500_000)
+    train, test = wide_line(args.wafers), wide_line(20_000, first=500_000)
     with tempfile.TemporaryDirectory() as folder:
-        entries = [*ours(Path(folder, "model"), train, test), *rivals(train, test, args.sites)]
-        rows = [
-            (name, seconds, error, round(test.height / best_of(5, work)))
-            for name, seconds, error, work in entries
+        entries = [
+            *ours(Path(folder, "model"), train, test),
+            *ours(Path(folder, "small"), train.head(ALWAYS_WITH_MEMORY), test),
+            *rivals(train, test, args.sites),
         ]
-        table = pl.DataFrame(rows, ["method", "train s", "RMSE", "wafers/s"], orient="row")
-        speed = table["wafers/s"]
+        turns = [[best_of(2, work) for *_, work in entries] for _ in range(5)]
+        rows = [entry[:3] for entry in entries]
+        table = pl.DataFrame(rows, ["method", "train s", "RMSE"], orient="row")
+        speed = test.height / np.min(turns, axis=0)
+        ensemble = speed[table["method"].index_of("deep ensemble")]
         table = table.with_columns(
-            (speed[0] / speed).alias("prediction ÷ this"), (speed[1] / speed).alias("full scoring ÷ this")
+            pl.Series("wafers/s", speed.astype(int)), pl.Series("÷ ensemble", speed / ensemble)
         )
         print(
             f"{torch.get_num_threads()} threads",

@@ -153,7 +153,7 @@ def test_a_cluster_reads_what_one_process_reads_even_if_workers_die(tmp_path, sc
             shared, again = read(logs, stated, metrology=gauge, runner=each)
             assert_frame_equal(table, shared, check_exact=True)
             assert account == again
-    assert len(list(tmp_path.glob("*.killed"))) == 2
+    assert len(list(tmp_path.glob("*.killed"))) == 3  # in scanning, reducing and clearing up
 
 
 def test_a_cluster_keeps_order_and_passes_messages_on(tmp_path, scheduler):

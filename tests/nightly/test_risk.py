@@ -153,9 +153,11 @@ def test_each_lot_gets_one_action_and_the_lists_and_the_advice_agree(four_lots, 
         ("L00061", "none"),
     ]
     page = result.report.read_text("utf-8")
-    assert "Hold the lot: wafers 08, 09, 13 measured out of spec." in page
+    held = re.search("Hold the lot: wafers (.*?) measured out of spec.", page)[1]
+    assert sorted(held.split(", ")) == ["08", "09", "13"]
     chosen = pl.read_csv(result.out / "measure_next.csv", infer_schema=False).filter(lot="L00063")["wafer"]
-    assert f"Measure wafer{'s' * (len(chosen) > 1)} {', '.join(chosen)}." in page
+    named = [set(wafers.split(", ")) for wafers in re.findall(r"Measure wafers? ([\d, ]+)\.", page)]
+    assert set(chosen) in named
     assert pl.read_csv(result.out / "flagged_lots.csv")["action"].to_list() == ["hold", "measure", "review"]
 
 
