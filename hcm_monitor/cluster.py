@@ -64,30 +64,36 @@ def connect(scheduler: str | None) -> Iterator[Runner]:
 @cache
 def release() -> str:
     """With a digest of the code, since a version number may stand for several. A process keeps its first."""
-    digest = hashlib.sha256()
-    for source in sorted(path.read_text(encoding="utf-8") for path in Path(__file__).parent.rglob("*.py")):
-        digest.update(source.encode())
-    return f"{__version__} ({digest.hexdigest()[:8]})"
+    files = Path(__file__).parent.rglob("[!.]*.py")
+    sources = sorted(path.read_bytes().replace(b"\r\n", b"\n") for path in files)
+    return f"{__version__} ({hashlib.sha256(b''.join(sources)).hexdigest()[:8]})"
+
+
+def _release_asker() -> Callable[[], str]:
+    """A nested function travels as code, and so runs where hcm-monitor is older or absent."""
+
+    def their_release() -> str:
+        try:
+            from hcm_monitor import cluster
+
+            return cluster.release() if hasattr(cluster, "release") else "an older one"
+        except Exception:  # a broken install can raise anything
+            return "none that works"
+
+    return their_release
 
 
 def _check_releases(client: Any, address: str) -> None:
-    def their_release() -> str:
-        """Travels as code, since it is nested, and so runs where hcm-monitor is older or absent."""
-        try:
-            from hcm_monitor import cluster
-        except ImportError:
-            return "none"
-        return cluster.release() if hasattr(cluster, "release") else "an older one"
-
-    found = {f"worker {worker}": theirs for worker, theirs in client.run(their_release).items()}
-    for who, theirs in {"scheduler": client.run_on_scheduler(their_release), **found}.items():
+    ask = _release_asker()
+    found = {f"worker {worker}": theirs for worker, theirs in client.run(ask).items()}
+    for who, theirs in {"scheduler": client.run_on_scheduler(ask), **found}.items():
         if theirs != release():
-            raise _other_release(who, theirs, release(), address)
+            raise _other_release(who, theirs, address)
 
 
-def _other_release(who: str, theirs: str, ours: str, address: str) -> HcmError:
+def _other_release(who: str, theirs: str, address: str) -> HcmError:
     return HcmError(
-        f"This is hcm-monitor {ours}, but the cluster's {who} has {theirs}.",
+        f"This is hcm-monitor {release()}, but the cluster's {who} has {theirs}.",
         "Install this release on the scheduler and every worker, and restart them.",
         address,
     )
@@ -113,7 +119,7 @@ class _Cluster:
         packed = dumps(function)
         try:
             for item in items:
-                call = _CheckedCall(release(), self.address, packed, dumps(item))
+                call = _checked_call(packed, dumps(item))
                 pending.append(self.client.submit(call, retries=RETRIES, pure=False))
                 if len(pending) > QUEUED_PER_THREAD * self.threads:
                     yield self._result(pending.popleft())
@@ -132,13 +138,12 @@ class _Cluster:
         try:
             while not _finishes_soon(future):
                 _await_worker(self.client, self.address)
-            result = future.result()
-        except (KilledWorker, CancelledError, CommClosedError, ImportError, AttributeError) as error:
-            _check_releases(self.client, self.address)  # a worker may have joined since
-            if isinstance(error, AttributeError):
-                raise
-            remedy = "Check that the workers run, have enough memory, and have this version of hcm-monitor."
+            worker, theirs, result = future.result()
+        except (KilledWorker, CancelledError, CommClosedError, ImportError) as error:
+            remedy = "Check that the workers run, have enough memory, and have all that hcm-monitor needs."
             raise HcmError(f"The cluster lost a task ({error}).", remedy, self.address) from None
+        if theirs != release():
+            raise _other_release(f"worker {worker}", theirs, self.address)
         if isinstance(result, HcmError):
             raise result
         return result
@@ -152,20 +157,22 @@ def _finishes_soon(future: Any) -> bool:
     return True
 
 
-@dataclass(frozen=True, repr=False)  # Dask names a task by it
-class _CheckedCall:
-    """Packed, or Dask would look for its own keys inside. Format 1's release cannot even load this class."""
+def _checked_call(function: bytes, item: bytes) -> Callable[[], tuple[str, str, Any]]:
+    """It checks again, since workers come and go. Packing hides from Dask what it could take for its keys."""
+    ours = release()
+    ask = _release_asker()
 
-    release: str
-    address: str
-    function: bytes
-    item: bytes
+    def call() -> tuple[str, str, Any]:
+        from distributed import get_worker
 
-    def __call__(self) -> Any:
-        """Return bad input as a value: it is not worth a retry, nor a traceback in the worker's log."""
-        if self.release != release():
-            return _other_release("newest worker", release(), self.release, self.address)
+        worker = get_worker().address
+        if ask() != ours:
+            return worker, ask(), None
+        from hcm_monitor.errors import HcmError as BadInput
+
         try:
-            return pickle.loads(self.function)(pickle.loads(self.item))
-        except HcmError as error:
-            return error
+            return worker, ours, pickle.loads(function)(pickle.loads(item))
+        except BadInput as error:  # not worth a retry, nor a traceback in the worker's log
+            return worker, ours, error
+
+    return call

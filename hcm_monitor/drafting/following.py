@@ -99,7 +99,7 @@ def _look_up(
         times = None
         if time in cells:
             if clock in cells:
-                cells[time] = join_date_and_clock(cells[time], cells[clock], time)
+                cells[time] = join_date_and_clock(cells[time], cells[clock], clock)
             times = TimeReader(settings).read(cells[time].filter(is_followed), time).values
         rows.append(_rows(keys.filter(is_followed), times))
     return closest, rows

@@ -52,7 +52,7 @@ def _goes_round(times: pl.Series, numbers: pl.Series) -> bool:
 def _join(sample: Sample, date: str, clock: str) -> bool:
     """Does nothing unless nearly every row gives a time."""
     try:
-        written = join_date_and_clock(sample.cells[date], sample.cells[clock], date)
+        written = join_date_and_clock(sample.cells[date], sample.cells[clock], clock)
         times = TimeReader(FileSettings.model_validate(sample.settings)).read(written, date).values
     except (HcmError, pl.exceptions.PolarsError):
         return False

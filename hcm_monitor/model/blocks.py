@@ -6,7 +6,6 @@ BLAS would spread only the matrix products over the cores, and keep them spinnin
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from threading import Lock
 from typing import TypeVar
 
@@ -20,31 +19,42 @@ BLOCK = 512  # wafers, at least
 _LARGEST_BLOCK = 2048
 _BLOCK_CELLS = 250_000
 _MOST_THREADS = 8  # more would only wait for the interpreter's lock
-_LIMITING = Lock()  # the limit is the whole process's, so one caller sets it and lifts it
 
 
-@cache
-def _blas() -> tuple[ThreadpoolController, int]:
-    """With the threads that it was given, as by OMP_NUM_THREADS."""
-    blas = ThreadpoolController().select(user_api="blas")
-    return blas, min((library["num_threads"] for library in blas.info()), default=1)
+class _Blas:
+    """Its number of threads is the whole process's: the first caller sets it, and the last restores it."""
+
+    def __init__(self) -> None:
+        self._libraries = ThreadpoolController().select(user_api="blas")
+        self.threads = min((library["num_threads"] for library in self._libraries.info()), default=1)
+        self._lock = Lock()
+        self._callers = 0
+        self._undo = ExitStack()
+
+    @contextmanager
+    def on_one_thread(self) -> Iterator[None]:
+        with self._lock:
+            if not self._callers:
+                self._undo.enter_context(self._libraries.limit(limits=1))
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                if not self._callers:
+                    self._undo.close()
 
 
-@contextmanager
-def blas_on_one_thread() -> Iterator[None]:
-    blas, _ = _blas()
-    with ExitStack() as undo:
-        if _LIMITING.acquire(blocking=False):
-            undo.callback(_LIMITING.release)
-            undo.enter_context(blas.limit(limits=1))
-        yield
+_BLAS = _Blas()
+blas_on_one_thread = _BLAS.on_one_thread
 
 
 def each_block(work: Callable[[slice], Result], x: Floats) -> list[Result]:
     """Of the rows of `x`: in order, and at least one."""
     size = min(max(_BLOCK_CELLS // max(x.shape[1], 1), BLOCK), _LARGEST_BLOCK)
     blocks = [slice(start, start + size) for start in range(0, max(len(x), 1), size)]
-    threads = min(_blas()[1], _MOST_THREADS, len(blocks))
+    threads = min(_BLAS.threads, _MOST_THREADS, len(blocks))
     with blas_on_one_thread():
         if threads == 1:
             return list(map(work, blocks))

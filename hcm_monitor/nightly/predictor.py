@@ -1,5 +1,6 @@
 """A model held in memory, which predicts as a night would and writes nothing."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,16 +12,18 @@ import polars as pl
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.runs import looking_at
-from hcm_monitor.logs import Logs, Wafers, empty_part, open_logs
-from hcm_monitor.logs.shapes.rows import ROW_BITS
+from hcm_monitor.logs import NO_INPUTS, Logs, Wafers, empty_part, open_logs
 from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults, survey_sensors
 from hcm_monitor.nightly.issuing import Issuer
-from hcm_monitor.nightly.night import Night
+from hcm_monitor.nightly.night import Informed, Night
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import public_columns
+
+Frames = pl.DataFrame | Sequence[pl.DataFrame]  # several, as for a table of each step
+_GIVE_LOGS = "Give the logs of every step; and results that have a table of their own as `metrology`."
 
 
 class Predictor:
@@ -31,7 +34,7 @@ class Predictor:
         self._columns = public_columns(calibration.profile)
         self._no_wafers = empty_part(calibration.profile)
         with open_logs([], calibration.profile, scoring=True) as nothing:
-            self._with_no_news = self._informed(nothing, None)
+            self._with_no_news = self._informed(nothing, None).issuer
 
     @property
     def model_id(self) -> str:
@@ -45,33 +48,43 @@ class Predictor:
     @blas_on_one_thread()
     def predict(
         self,
-        frame: pl.DataFrame,
+        frame: Frames,
         *,
-        recent: pl.DataFrame | None = None,
+        recent: Frames = (),
+        metrology: Frames = (),
         history: str | PathLike[str] | None = None,
     ) -> pl.DataFrame:
         """The wafers of `frame`, in the columns of wafers.parquet.
 
-        `recent` has the logs and results of other wafers to draw on, as has a `history`.
+        `recent` has the logs of other wafers to draw on, and `metrology` results that the logs lack.
         """
-        frames = [frame] if recent is None else [frame, recent]
-        if not all(isinstance(each, pl.DataFrame) for each in frames):
-            raise UsageError("predict takes polars frames.", "Convert one of pandas with polars.from_pandas.")
-        with open_logs(frames, self.profile, scoring=True) as logs:
-            if frame.height and not logs.parts:
+        own, others, results = _listed(frame), _listed(recent), _listed(metrology)
+        folder = None if history is None else in_home(history)
+        with open_logs(own, self.profile, metrology=results, scoring=True) as logs:
+            if not logs.parts and any(each.height for each in own):
                 raise NoWafersError(
-                    " ".join(["No wafer of this frame can be scored yet.", *logs.account.notes])
+                    " ".join(["No wafer can be scored yet.", *logs.account.notes]), _GIVE_LOGS
                 )
             parts = [part.load() for part in logs.parts or [self._no_wafers]]
-            if history is None and self._is_one_unmeasured_lot(parts):
+            if others or results:
+                issuer = self._informed_by([*own, *others], results, logs, folder)
+            elif folder is None and self._is_one_unmeasured_lot(parts):
                 issuer = self._with_faults_of(parts[0], logs)
             else:
-                issuer = self._informed(logs, None if history is None else in_home(history))
-        if recent is not None:
-            parts = [wafers.where(pl.col("row") < 1 << ROW_BITS) for wafers in parts]
+                issuer = self._informed(logs, folder).issuer
         tables = [issuer.judge_as_new(issuer.predict(wafers), wafers) for wafers in parts]
         table = pl.concat(tables).sort("row") if len(tables) > 1 else tables[0]
         return table[self._columns]
+
+    def _informed_by(
+        self, frames: list[pl.DataFrame], results: list[pl.DataFrame], own: Logs, folder: Path | None
+    ) -> Issuer:
+        with open_logs(frames, self.profile, metrology=results, scoring=True) as logs:
+            known = self._informed(logs, folder)
+        lacks_logs = logs.account.metrology_unmatched or _without_inputs(logs) > _without_inputs(own)
+        if lacks_logs and not any(survey.evidence.height for survey in known.surveys):
+            raise UsageError("No result is of a wafer whose logs were given.", _GIVE_LOGS)
+        return known.issuer
 
     def _is_one_unmeasured_lot(self, parts: list[Wafers]) -> bool:
         """It can show no shift, and tells the tracker nothing."""
@@ -84,7 +97,22 @@ class Predictor:
         faults = find_sensor_faults([survey_sensors(wafers, model)], logs.account.absent, model)
         return replace(self._with_no_news, sensor_faults=faults)
 
-    def _informed(self, logs: Logs, folder: Path | None) -> Issuer:
+    def _informed(self, logs: Logs, folder: Path | None) -> Informed:
         with looking_at(folder) if folder else nullcontext() as history:
             night = replace(self._night, consulted=history, started=datetime.now(UTC))
-            return night.inform(logs, None).issuer
+            return night.inform(logs, None)
+
+
+def _listed(frames: Frames | None) -> list[pl.DataFrame]:
+    listed = list(frames) if isinstance(frames, list | tuple) else [frames]
+    for each in listed:
+        if each is not None and not isinstance(each, pl.DataFrame):
+            remedy = (
+                "Use `collect()` on a lazy one, `polars.from_pandas` on one of pandas, or `score` for files."
+            )
+            raise UsageError(f"predict takes polars frames, not a {type(each).__name__}.", remedy)
+    return [each for each in listed if isinstance(each, pl.DataFrame)]
+
+
+def _without_inputs(logs: Logs) -> int:
+    return logs.account.set_aside.get(NO_INPUTS, 0) + logs.account.waiting

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from hcm_monitor.errors import HcmError
 
 _BATCH_ROWS = 8192
+_BATCH_CELLS = 1_000_000
 
 
 @contextmanager
@@ -36,22 +37,24 @@ def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[pl.Da
 
 
 def read_rows(path: Path, rows: NDArray[np.intp]) -> pl.DataFrame:
-    """Whole rows, by rising number, read a column at a time."""
+    """Whole rows, by rising number, read a few columns at a time."""
     with _opened(path) as file:
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         starts = np.cumsum([0, *sizes])
         group_of = np.searchsorted(starts, rows, "right") - 1
-        by_group = {int(group): rows[group_of == group] - starts[group] for group in np.unique(group_of)}
-        columns = {field.name: _read_cells(file, field, by_group) for field in file.schema_arrow}
+        found = [
+            _read_from(file, group, rows[group_of == group] - starts[group]) for group in np.unique(group_of)
+        ]
+        table = pl.concat(found) if found else pl.DataFrame(file.read_row_groups([]))
     pa.default_memory_pool().release_unused()
-    return pl.DataFrame(pa.table(columns))
+    return table
 
 
-def _read_cells(
-    file: pq.ParquetFile, field: pa.Field, rows_by_group: dict[int, NDArray[np.intp]]
-) -> pa.Array:
-    chunks = []
-    for group, rows in rows_by_group.items():
-        column = file.read_row_group(group, [field.name], use_threads=False).column(0)
-        chunks += column.take(rows).chunks
-    return pa.chunked_array(chunks, field.type).combine_chunks()
+def _read_from(file: pq.ParquetFile, group: int, rows: NDArray[np.intp]) -> pl.DataFrame:
+    names = file.schema_arrow.names
+    width = max(_BATCH_CELLS // file.metadata.row_group(group).num_rows, 1)
+    columns = []
+    for start in range(0, len(names), width):
+        some = file.read_row_group(group, names[start : start + width], use_threads=False)
+        columns += pl.DataFrame(some)[rows, :].get_columns()
+    return pl.DataFrame(columns)

@@ -17,7 +17,7 @@ def pruned(mlp: Mlp, x: Floats, errors: Floats) -> Mlp:
     """A feature that goes has weights of zero, and its mean is in the bias. `errors` is (outputs,)."""
     if not mlp.phase.size:
         return mlp
-    x = x[:: 1 + len(x) // _MOST_EXAMPLES]
+    x = x[np.random.default_rng(0).permutation(len(x))[:_MOST_EXAMPLES]]
     features = mlp.features(x)
     means = features.mean(0)
     weakest_first = np.argsort(features.std(0) * np.linalg.norm(mlp.weights[0], axis=1))

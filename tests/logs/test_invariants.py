@@ -169,7 +169,7 @@ def test_a_cluster_keeps_order_and_passes_messages_on(tmp_path, scheduler):
             read(tmp_path, runner=runner)
 
 
-def test_a_cluster_on_another_release_is_refused(scheduler, monkeypatch):
+def test_a_cluster_on_another_release_is_refused(scheduler):
     def forget_release():
         from hcm_monitor import cluster
 
@@ -185,11 +185,9 @@ def test_a_cluster_on_another_release_is_refused(scheduler, monkeypatch):
         runner.client.run(forget_release, workers=[worker])
         with pytest.raises(HcmError, match=f"{worker} has an older one"), cluster.connect(scheduler):
             pass
+        with pytest.raises(HcmError, match=f"{worker} has an older one"):  # as if it had joined since
+            list(runner(time.sleep, [0.05] * 20))
         runner.client.run(restore_release, workers=[worker])
-
-        monkeypatch.setattr(cluster, "release", lambda: "9.9")  # as if the workers had joined since
-        with pytest.raises(HcmError, match=r"9\.9, but the cluster's newest worker has"):
-            list(runner(abs, [1]))
 
 
 def test_a_scheduler_that_has_stopped_is_named(monkeypatch):

@@ -117,6 +117,20 @@ def test_each_file_keeps_its_name_and_folders(tmp_path, monkeypatch, kind):
     assert_as_alone(monkeypatch, tmp_path, by_place)
 
 
+def test_each_files_own_rows_say_what_its_times_and_totals_are(tmp_path, monkeypatch):
+    for (lot,), rows in line().group_by("lot"):
+        rows.with_columns(AT.dt.epoch("s" if lot == "L00" else "ms")).write_csv(tmp_path / f"{lot}.csv")
+    assert_reads_as(tmp_path, line())
+    lettered = line().with_columns(wafer=pl.Series(["A", "B", "C", "Max"] * 3))
+    assert_as_alone(monkeypatch, write_lots(lettered, tmp_path))
+
+
+def test_categories_of_many_files_may_outnumber_what_one_file_can_hold(tmp_path):
+    for (lot,), rows in line(140, 1).group_by("lot"):
+        rows.to_pandas().astype({"lot": "category"}).to_parquet(tmp_path / f"{lot}.parquet")
+    assert_reads_as(tmp_path, line(140, 1).sort(pl.col("lot").str.slice(1).cast(int)))
+
+
 def test_traces_in_a_file_for_each_lot(tmp_path, monkeypatch):
     rows, sites = traces()
     results = write_lots(sites, tmp_path / "results", "parquet")

@@ -189,3 +189,9 @@ def test_whole_hours_are_read_in_a_column_or_by_a_format():
     with pytest.raises(HcmError, match="time_format: '%Y%m%d%H'"):
         read(digits)
     assert read(digits, profile(files={"time_format": "%Y%m%d%H"}))[0].equals(read(hourly)[0])
+
+
+@pytest.mark.parametrize("clock", ["0015", "001500", 15])
+def test_a_lot_just_after_midnight_is_not_read_in_whole_hours(clock):
+    lot = line(1).with_columns(date=AT.dt.date(), clock=pl.lit(clock)).drop("at")
+    assert read(lot, with_time(["date", "clock"]))[0]["time"][0] == datetime(2026, 3, 14, 0, 15)

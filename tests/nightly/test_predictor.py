@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 import pytest
-from lines import TARGETS, changed
+from lines import IDS, TARGETS, changed
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
@@ -60,6 +60,20 @@ def test_recent_results_move_a_lot_as_they_do_in_one_run(predictor, model, tmp_p
     assert_same(informed, scored.wafers().head(25))
     assert informed["shift_thickness"].mean() > 0.25
     assert predictor.predict(lot)["shift_thickness"].abs().max() < 0.1
+
+
+def test_recent_may_hold_the_lot_itself_and_its_results_may_come_apart(predictor):
+    line = simulate(9, seed=1, first_lot=60).logs.with_columns(pl.col(SITE_NAMES) + 0.5)
+    lot = line.tail(25).drop(TARGETS)
+    together = predictor.predict(lot, recent=line)
+    assert together.select("lot", "wafer").rows() == lot.select(IDS).rows()
+
+    results = line.head(-25).select(*IDS, *TARGETS)
+    apart = predictor.predict([lot], recent=line.drop(TARGETS), metrology=results)
+    assert_same(apart, predictor.predict(lot, recent=line.head(-25)))
+    for lacking_logs in ({"recent": results}, {"metrology": results}):
+        with pytest.raises(hcm_monitor.UsageError, match="whose logs were given"):
+            predictor.predict(lot, **lacking_logs)
 
 
 def test_a_history_is_drawn_on_and_left_as_it_is(predictor, model, night, tmp_path):

@@ -42,6 +42,7 @@ def find_data_rows(
         watch.add_own_rows(cells[ids[0]])
         return every_row, Counter()
 
+    watch.has_looked_closer = True
     text = {name: as_text(cells[name], name) for name in {first, *ids}}
     id_text = {name: text[name] for name in ids}
     first_cell = text[first]

@@ -46,6 +46,7 @@ class TableWatch:
 
     def __init__(self, own_name: Callable[[str], str] = str) -> None:
         self.usual = UsualRows()
+        self.has_looked_closer = False  # some batch was not plainly of wafers alone
         self._own_name = own_name  # of a column that may go by an alias
         self._id_shapes: set[str] = set()  # of the table's own rows
         self._has_rows = False  # since its own header was last seen

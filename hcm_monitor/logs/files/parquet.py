@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs.files.raw import RawTable, batch_rows, frame_table, incomplete
+from hcm_monitor.logs.files.raw import RawTable, batch_rows, incomplete
 
 _BUFFER = 1 << 16  # bytes per column; without a buffer, a whole row group is read at once
 _DECIMAL_DIGITS = 38  # the most that polars holds
@@ -80,15 +80,26 @@ def whole_parquet(path: Path) -> pa.Table | None:
             return None
         has_micros = pa.timestamp("us") in table.schema.types  # as INT96 is read
         is_plain = not _range_indexes(table.schema) and not (has_micros and _int96_instants(file))
-    return table if is_plain else None
+    has_own_names = len(set(table.schema.names)) == table.num_columns
+    return table if is_plain and has_own_names else None
 
 
 def arrow_table(table: pa.Table) -> RawTable:
     """Of what `whole_parquet` gave."""
     stored = _stored_names(table.schema)
-    positions = [str(position) for position in range(len(stored))]
-    arrays = [_for_polars(table.column(name).combine_chunks()) for name in stored]
-    return replace(frame_table(pl.DataFrame(pa.table(arrays, positions))), header=stored)
+
+    def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
+        arrays = [_for_polars(_in_one_piece(table.column(stored[position]))) for position in positions]
+        yield pl.DataFrame(pa.table(arrays, [str(position) for position in positions]))
+
+    return RawTable(stored, batches, format="parquet")
+
+
+def _in_one_piece(column: pa.ChunkedArray) -> pa.Array:
+    """Each file has a dictionary of its own, and together they may outgrow its index."""
+    if pa.types.is_dictionary(column.type):
+        return pa.concat_arrays([chunk.dictionary_decode() for chunk in column.chunks])
+    return column.combine_chunks()
 
 
 def _stored_names(schema: pa.Schema) -> list[str]:

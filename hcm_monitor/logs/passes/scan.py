@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
 from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.logs.column_roles import ColumnRoles
@@ -61,7 +62,7 @@ class _Scan:
         if len(stack.pieces) == 1:
             self.add_piece(stack.pieces[0])
             return
-        with suppress(HcmError, OSError):
+        with suppress(HcmError, OSError, pa.ArrowException):
             if self._add_if_uneventful(stack):
                 return
         for smaller in stack.split():

@@ -9,6 +9,7 @@ label               in a trace: the step; in a long table: the site or parameter
 the user's          under their `per_wafer_name` or `varying_name`
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,6 +84,7 @@ class RowReader:
             findings=findings,
         )
         self._watch = TableWatch(roles.own_name)
+        self._digits_in_times: dict[str, set[int | None]] = defaultdict(set)
         self._path_columns = _path_columns(sources, table, roles)
 
         names = [*table.header, *self._path_columns]
@@ -127,7 +129,9 @@ class RowReader:
 
     @property
     def has_inferred(self) -> bool:
-        return self._read.has_inferred
+        """Whether some rows may have decided how others are read, as by the size of the usual time."""
+        has_mixed_times = any(len(lengths) > 1 for lengths in self._digits_in_times.values())
+        return self._read.has_inferred or self._watch.has_looked_closer or has_mixed_times
 
     def _places(self, positions: NDArray[np.intp]) -> list[pl.Series]:
         """Which of the sources each row is of, and its number there."""
@@ -192,6 +196,12 @@ class RowReader:
         numeric = (*layout.numbers, *layout.varying, *layout.xy)
         numbers = self._read.numbers_together({name: cells[name] for name in numeric})
 
+        for name in filter(None, [layout.time, layout.time_of_day]) if len(self._sources) > 1 else ():
+            digits = cells[name].cast(pl.String, strict=False).str.extract(r"^\s*(\d+)([.,]\d*)?\s*$")
+            self._digits_in_times[name].update(
+                digits.filter(cells[name].is_not_null()).str.len_chars().unique()
+            )
+
         columns = self._id_columns(batch, cells)
         for name in layout.text:
             columns[per_wafer_name(name)] = self._read.categories(cells[name], name)
@@ -208,7 +218,7 @@ class RowReader:
         time_of_day = self.layout.time_of_day
         if name != self.layout.time or time_of_day is None:
             return cells[name]
-        return join_date_and_clock(cells[name], cells[time_of_day], name)
+        return join_date_and_clock(cells[name], cells[time_of_day], time_of_day)
 
     def _times(self, cells: Cells, height: int) -> pl.Series:
         name = self.layout.time
