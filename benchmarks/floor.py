@@ -126,7 +126,7 @@ def predict(root):
             lambda model=model, lot=lot: call_seconds(
                 lambda: hcm_monitor.score(lot, model=model, out=root / "run", overwrite=True)
             ),
-            repeats=15,
+            repeats=40,
         )
 
 

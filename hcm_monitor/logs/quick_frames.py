@@ -50,9 +50,9 @@ def with_series(frame: pl.DataFrame, columns: Iterable[pl.Series]) -> pl.DataFra
 def as_numbers(frame: pl.DataFrame, names: Sequence[str]) -> NDArray[np.float64]:
     """(rows, names), with NaN for null."""
     numbers = np.empty((len(names), frame.height))
-    for place, name in enumerate(names):
+    for place, name in enumerate(names if numbers.size else ()):
         column = frame.get_column(name)
-        numbers[place] = column.to_numpy() if column.null_count() < frame.height else np.nan
+        numbers[place] = column.to_numpy() if column.count() else np.nan
     return numbers.T
 
 

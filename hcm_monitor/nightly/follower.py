@@ -8,6 +8,7 @@ import polars as pl
 from hcm_monitor.calibration.record import Calibration, thresholds
 from hcm_monitor.logs.quick_frames import with_series
 from hcm_monitor.method import Floats
+from hcm_monitor.method.tracking.estimate import Evidence
 from hcm_monitor.method.tracking.neighbourhoods import Finder
 from hcm_monitor.model.evidence import (
     evidence_of,
@@ -91,7 +92,11 @@ class Follower:
         for name, tracker in self.trackers.items():
             intervals = self.calibration.measurements[name].intervals
             known = MeasurementView(self.evidence, profile, name)
-            evidence = evidence_of(measured, known, intervals, sound_residuals(known, self.model, intervals))
+            evidence = Evidence(measured, np.empty((0, len(known.sites))), np.empty(0, dtype=bool))
+            if len(known):
+                evidence = evidence_of(
+                    measured, known, intervals, sound_residuals(known, self.model, intervals)
+                )
             wafers = with_scores(asking, MeasurementView(table, profile, name), intervals)
             followed[name] = tracker.follow(wafers, evidence, finder)
         return followed
@@ -148,4 +153,4 @@ class Follower:
             columns.shift: shift.mean(1),
             columns.offered: shift.mean(1),
         }
-        return [*(pl.Series(name, values, nan_to_null=True) for name, values in by_wafer.items()), *by_site]
+        return site_series(list(by_wafer), np.array(list(by_wafer.values())).T) + by_site

@@ -67,18 +67,19 @@ class Issuer:
         encoder = self.model.encoder
         x = wafers.numbers(encoder.inputs)
         refusal = self.model.refusals(wafers, x)
-        scored = refusal.is_null().to_numpy()
+        scored = refusal.is_null().to_numpy() if refusal.count() else np.ones(len(x), dtype=bool)
         x[~scored] = encoder.median  # a stand-in, of which no result is kept
         levels = encoder.levels(wafers)
         strangeness = encoder.strangeness(x, levels, scored)
 
+        is_odd = strangeness.index > self.calibration.novelty_limit
         marks = NO_MARKS.new_from_index(0, len(wafers))
         note = repeated(None, pl.String(), len(wafers))
         if self.sensor_faults or encoder.unprecedented(wafers, x).any():
             marks = marks_of(encoder, wafers, x, self.sensor_faults, self.effects.excuses(wafers))
             note = hints.unprecedented_in_words(encoder, wafers, x, self.sensor_faults)
-        is_novel = strangeness.index > self.calibration.novelty_limit
-        is_odd = scored & (is_novel | (marks.list.len() > 0).to_numpy())
+            is_odd |= (marks.list.len() > 0).to_numpy()
+        is_odd &= scored
         states = encoder.novelty.standardise(x[is_odd], levels[is_odd])
         is_vouched_for = self._vouched_for(is_odd, marks, states)
         table = self._scores(wafers, x, strangeness.index, scored)

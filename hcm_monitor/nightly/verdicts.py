@@ -27,8 +27,7 @@ _STATUSES = pl.Series("status", ["unflagged", "flagged", "unscored"])
 
 def where_uncertain(table: pl.DataFrame, profile: Profile) -> dict[str, Bools]:
     """By label, in a table of issued predictions."""
-    views = (MeasurementView(table, profile, name) for name in profile.measurements)
-    return {Reason.UNCERTAIN.label(view.name): view.u > view.threshold for view in views}
+    return {Reason.UNCERTAIN.label(view.name): view.u > view.threshold for view in _views(table, profile)}
 
 
 def as_if_unmeasured(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
@@ -38,7 +37,7 @@ def as_if_unmeasured(table: pl.DataFrame, calibration: Calibration) -> pl.DataFr
         for columns in each_measurement(calibration.profile)
         for predicted, measured in zip(columns.pred, columns.measured, strict=True)
     ]
-    return _against_specs(with_series(table, nothing), calibration)
+    return _against_specs(_views(with_series(table, nothing), calibration.profile), calibration)
 
 
 def with_issued_risks(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
@@ -57,27 +56,37 @@ def judge(
     suspicion = suspicion_of(table, effects)
     trusted = effects.trusted(table, but_for=suspicion.is_gross)
     corrected = effects.corrected(trusted)
+    as_read = _views(table, profile)
+    as_trusted = as_read if trusted is table else _views(trusted, profile)
+    as_corrected = as_trusted if corrected is trusted else _views(corrected, profile)
     conditions = {}
-    for name, target in targets.items():
-        view = MeasurementView(corrected, profile, name)
-        far_site = calibration.measurements[name].far_site
-        conditions[Reason.MISPREDICTED.label(name)] = _is_mispredicted(view, target, far_site)
+    for view in as_corrected:
+        far_site = calibration.measurements[view.name].far_site
+        conditions[Reason.MISPREDICTED.label(view.name)] = _is_mispredicted(
+            view, targets[view.name], far_site
+        )
     conditions |= {Reason.SHIFTED.label(name): rows for name, rows in effects.held(trusted).items()}
     for name, rows in suspicion.to_measure_again.items():
         conditions[Reason.SUSPECT_READING.label(name)] = rows
 
-    errors = [MeasurementView(table, profile, name).error_series for name in targets]
-    as_read = table[:, list(measured_columns(profile).values())].get_columns() if trusted is not table else []
-    table = suspicion.with_risks(_against_specs(trusted, calibration), effects)
+    errors = [view.error_series for view in as_read]
+    readings = (
+        table[:, list(measured_columns(profile).values())].get_columns() if trusted is not table else []
+    )
+    table = suspicion.with_risks(_against_specs(as_trusted, calibration), effects)
     reasons = with_labels(table["reasons"], conditions)
-    return with_series(table, [*as_read, *errors, reasons, *_status_and_severity(table, reasons, profile)])
+    return with_series(table, [*readings, *errors, reasons, *_status_and_severity(table, reasons, profile)])
 
 
-def _against_specs(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
-    profile = calibration.profile
-    views = views_with_spec(table, profile)
-    risks = risk_series(views, table.height, calibration)
-    table = with_series(table, risks)
+def _views(table: pl.DataFrame, profile: Profile) -> list[MeasurementView]:
+    return [MeasurementView(table, profile, name) for name in profile.measurements]
+
+
+def _against_specs(every_view: list[MeasurementView], calibration: Calibration) -> pl.DataFrame:
+    """The views' table, with what the specs say of it."""
+    views = [view for view in every_view if view.settings.has_spec]
+    table = every_view[0].table
+    table = with_series(table, risk_series(views, table.height, calibration))
     conditions = {}
     for view in views:
         is_out = view.is_out_as_measured | view.is_out_as_predicted
@@ -88,9 +97,7 @@ def _against_specs(table: pl.DataFrame, calibration: Calibration) -> pl.DataFram
 
 
 def views_with_spec(table: pl.DataFrame, profile: Profile) -> list[MeasurementView]:
-    return [
-        MeasurementView(table, profile, name) for name, each in profile.measurements.items() if each.has_spec
-    ]
+    return [view for view in _views(table, profile) if view.settings.has_spec]
 
 
 def out_of_spec(table: pl.DataFrame, profile: Profile) -> Bools | None:
@@ -130,7 +137,6 @@ def _status_and_severity(table: pl.DataFrame, reasons: pl.Series, profile: Profi
     status = (worst > 0).astype(np.intp)
     if status.any():
         status += reasons.list.contains(Reason.BAD_DATA.label()).to_numpy()
-    views = (MeasurementView(table, profile, name) for name in profile.measurements)
-    nearness = np.fmax.reduce([view.u / view.threshold for view in views])
+    nearness = np.fmax.reduce([view.u / view.threshold for view in _views(table, profile)])
     excess = np.nansum([nearness, table["novelty"].to_numpy(), table["risk"].to_numpy() / NEAR_RISK], axis=0)
     return [_STATUSES.gather(status), pl.Series("severity", worst + excess / (1 + excess))]

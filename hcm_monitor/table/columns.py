@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 
-import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import KEY, Wafers
@@ -221,8 +220,9 @@ def measured_table(wafers: Wafers, profile: Profile) -> pl.DataFrame:
 
 def site_series(names: Sequence[str], values: Floats) -> list[pl.Series]:
     """(wafers, sites) to a column for each site, with null for NaN."""
-    by_site = np.asfortranarray(values).T
-    return [pl.Series(name, site, nan_to_null=True) for name, site in zip(names, by_site, strict=True)]
+    rows = len(values)
+    cells = pl.Series(values.ravel("F"), nan_to_null=True)  # slicing a series is cheaper than making one
+    return [cells.slice(site * rows, rows).alias(name) for site, name in enumerate(names)]
 
 
 def lot_codes(table: pl.DataFrame) -> Ints:

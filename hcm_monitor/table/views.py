@@ -162,6 +162,8 @@ class MeasurementView:
     @property
     def completed(self) -> Floats:
         """The measured sites, and the others as predicted but moved along with those."""
+        if np.isnan(self.measured).all():
+            return self.predicted
         count = np.sum(~np.isnan(self.residual), axis=1, keepdims=True)
         along = np.nansum(self.residual, axis=1, keepdims=True) / (count + 1)
         return np.where(np.isnan(self.measured), self.predicted + along, self.measured)
@@ -185,7 +187,7 @@ class MeasurementView:
             return np.zeros(len(self))
         return np.asarray(np.mean(~np.isnan(self._measured_sites), axis=1))
 
-    @property
+    @cached_property
     def lacks_some_sites(self) -> Bools:
         return (self.share_measured > 0) & (self.share_measured < 1)
 
@@ -234,7 +236,7 @@ class MeasurementView:
         shape = (len(self), len(self.sites))
         return np.broadcast_to(self.lower_spec, shape), np.broadcast_to(self.upper_spec, shape)
 
-    @property
+    @cached_property
     def has_limit(self) -> Bools:
         if self.kind.is_class:
             return limits.rejects(self.table, self.profile, self.name)[:, None]
