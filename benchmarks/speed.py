@@ -41,7 +41,8 @@ def ours(folder, train, test):
     has_memory = any(head.memory for head in model.network.heads.values())
     name = f"{train.height:,} wafers, {'a' if has_memory else 'no'} memory layer"
     yield f"{name}: prediction and u", seconds, np.sqrt(np.mean(error**2)), lambda: model.predict(wafers, x)
-    yield f"{name}: full scoring", None, None, lambda: issuer.issue(wafers)
+    yield f"{name}: with intervals, novelty and hints", None, None, lambda: issuer.predict(wafers)
+    yield f"{name}: with risks and priorities too", None, None, lambda: issuer.issue(wafers)
 
 
 def rivals(train, test, sites):

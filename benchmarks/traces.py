@@ -93,8 +93,8 @@ def main() -> None:
     for label, seconds in (runs | {f"Dask, {options.workers} workers": shared}).items():
         print(f"| {label} | {seconds:.2f} | {rows / seconds:,.0f} | {one_thread / seconds:.2f} |")
     print(f"\nDask equals serial, bit for bit: {table.equals(expected)}")
-    print(f"Client and scheduler: {central:.2f} s of CPU, {central / one_thread:.1%} of one thread's time.")
-    print(f"Less the {idle:.2f} s that they take when idle for as long: {(central - idle) / one_thread:.1%}.")
+    print(f"Client and scheduler: {central:.2f} s of CPU, {central / one_thread:.2%} of one thread's time.")
+    print(f"Less the {idle:.2f} s that they take when idle for as long: {(central - idle) / one_thread:.2%}.")
     if not table.equals(expected):
         raise SystemExit(1)
 

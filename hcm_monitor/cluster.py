@@ -20,6 +20,7 @@ CONNECT_SECONDS = 10  # a scheduler that runs answers at once
 WORKER_SECONDS = 60  # time enough for a worker to start, or to come back
 POLL_SECONDS = 5  # how often to check that a waiting call still has a worker
 RETRIES = 2  # rides out a passing fault, such as a hiccup of the shared disk
+TASKS_PER_THREAD = 16  # enough to share work evenly; each costs the client and scheduler about 10 ms
 QUEUED_PER_THREAD = 3  # keeps the workers busy without piling results up in their memory
 
 
@@ -118,13 +119,15 @@ class _Cluster:
         pending: deque[Any] = deque()
         packed = dumps(function)
         try:
-            for item in items:
-                call = _checked_call(packed, dumps(item))
+            every = list(items)
+            size = max(len(every) // (TASKS_PER_THREAD * self.threads), 1)
+            for start in range(0, len(every), size):
+                call = _checked_call(packed, dumps(every[start : start + size]))
                 pending.append(self.client.submit(call, retries=RETRIES, pure=False))
                 if len(pending) > QUEUED_PER_THREAD * self.threads:
-                    yield self._result(pending.popleft())
+                    yield from self._result(pending.popleft())
             while pending:
-                yield self._result(pending.popleft())
+                yield from self._result(pending.popleft())
         finally:
             for future in pending:
                 future.release()
@@ -157,7 +160,7 @@ def _finishes_soon(future: Any) -> bool:
     return True
 
 
-def _checked_call(function: bytes, item: bytes) -> Callable[[], tuple[str, str, Any]]:
+def _checked_call(function: bytes, items: bytes) -> Callable[[], tuple[str, str, Any]]:
     """It checks again, since workers come and go. Packing hides from Dask what it could take for its keys."""
     ours = release()
     ask = _release_asker()
@@ -171,7 +174,7 @@ def _checked_call(function: bytes, item: bytes) -> Callable[[], tuple[str, str, 
         from hcm_monitor.errors import HcmError as BadInput
 
         try:
-            return worker, ours, pickle.loads(function)(pickle.loads(item))
+            return worker, ours, list(map(pickle.loads(function), pickle.loads(items)))
         except BadInput as error:  # not worth a retry, nor a traceback in the worker's log
             return worker, ours, error
 
