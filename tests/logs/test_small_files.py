@@ -135,3 +135,12 @@ def test_traces_in_a_file_for_each_lot(tmp_path, monkeypatch):
     rows, sites = traces()
     results = write_lots(sites, tmp_path / "results", "parquet")
     assert_as_alone(monkeypatch, write_lots(rows, tmp_path / "logs"), profile(**TRACED), metrology=results)
+
+
+def test_a_passing_fault_of_the_scratch_folder_is_not_taken_for_an_odd_file(tmp_path, monkeypatch):
+    def fail_once(*given):
+        monkeypatch.undo()
+        raise HcmError("The scratch folder cannot be used.")
+
+    monkeypatch.setattr("hcm_monitor.logs.passes.buckets.BucketSorter.add", fail_once)
+    assert "scratch folder" in outcome(write_lots(line(), tmp_path), profile())

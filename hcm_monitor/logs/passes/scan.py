@@ -62,11 +62,17 @@ class _Scan:
         if len(stack.pieces) == 1:
             self.add_piece(stack.pieces[0])
             return
+        read = None
         with suppress(HcmError, OSError, pa.ArrowException):
-            if self._add_if_uneventful(stack):
-                return
-        for smaller in stack.split():
-            self.add_stack(smaller)
+            read = self._read_if_uneventful(stack)
+        if read is None:
+            for smaller in stack.split():
+                self.add_stack(smaller)
+            return
+        findings, batches = read
+        self.findings.merge(findings)
+        for schema, rows in batches:
+            self.sorter.add(schema, rows)
 
     def add_piece(self, piece: Piece) -> None:
         with naming_file_in_errors(piece.provenance.name):
@@ -77,7 +83,9 @@ class _Scan:
                     error.remedy += _FOR_A_TRAINED_MODEL
                 raise
 
-    def _add_if_uneventful(self, stack: Stack) -> bool:
+    def _read_if_uneventful(
+        self, stack: Stack
+    ) -> tuple[Findings, list[tuple[RowSchema, pl.DataFrame]]] | None:
         *starts, height = accumulate((file.height for file in stack.files), initial=0)
         sources = [
             replace(piece.provenance, first_row=start)
@@ -89,11 +97,8 @@ class _Scan:
             reader = self._reader(table, sources, roles, findings)
             batches = list(_with_schemas(reader, first_row=0))
         if reader.has_inferred or findings.rows_read != height or not is_uneventful(findings, batches):
-            return False
-        self.findings.merge(findings)
-        for schema, rows in batches:
-            self.sorter.add(schema, rows)
-        return True
+            return None
+        return findings, batches
 
     def _add_piece(self, piece: Piece) -> None:
         roles = self._roles_of(piece)
