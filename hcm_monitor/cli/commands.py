@@ -1,5 +1,6 @@
 """The commands and their options. Anything slow to import waits until a command runs."""
 
+import gc
 import shlex
 import sys
 from pathlib import Path
@@ -440,4 +441,5 @@ def _is_option_or_path(word: str) -> bool:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # or the imports alone set off hundreds of collections that free nothing
     app(spread_targets(sys.argv[1:]), prog_name="hcm-monitor")

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from hcm_monitor.logs.quick_frames import as_numbers
+from hcm_monitor.logs.quick_frames import as_numbers, places_in
 
 KEY = ["lot", "wafer"]  # what identifies a wafer
 ID_SCHEMA = pl.Schema(
@@ -49,6 +50,17 @@ class Wafers:
     def numbers(self, names: Sequence[str]) -> NDArray[np.float64]:
         """(wafers, names), with NaN for no reading."""
         return as_numbers(self.values, names) if names else np.empty((len(self), 0))
+
+    def places(self, name: str, known: Sequence[str]) -> NDArray[np.intp]:
+        """See `places_in`. Scoring asks for the same ones several times."""
+        key = (name, *known)
+        if key not in self._places:
+            self._places[key] = places_in(self.column(name), known)
+        return self._places[key]
+
+    @cached_property
+    def _places(self) -> dict[tuple[str, ...], NDArray[np.intp]]:
+        return {}
 
     def where(self, condition: pl.Expr | pl.Series) -> "Wafers":
         """`condition` is on `ids`, and null counts as false."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hcm_monitor.method import Bools, Floats
 
@@ -38,28 +39,28 @@ class Novelty:
 
     def centre(self, levels: Floats) -> Floats:
         """By columns in memory, as the inputs are."""
-        centre = self.offsets.T @ levels.T.astype(float)
-        centre += self.overall[:, None]
-        return np.asarray(centre.T)
+        with_ones = np.vstack([levels.T, np.ones(len(levels))])
+        return np.asarray(np.column_stack([self.offsets.T, self.overall]) @ with_ones).T
 
-    def standardise(self, x: Floats, levels: Floats) -> Floats:
+    def standardise(self, x: Floats, levels: Floats, dtype: DTypeLike = float) -> Floats:
         """Distances from the centre. A gap takes the value that the other inputs imply."""
-        z = self.centre(levels)
-        np.subtract(x, z, out=z)
-        z /= self.scale
+        apart = self.centre(levels)
+        np.subtract(x, apart, out=apart)
+        with np.errstate(over="ignore"):
+            z = np.multiply(apart, 1 / self.scale, out=apart).astype(dtype, copy=False)
         return _fill_gaps(z.clip(-_FAR, _FAR, out=z), self.precision)
 
     def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
         """Of few enough wafers for a processor's cache. Only those that count add to the departure."""
-        z = self.standardise(x, levels).astype(np.float32)
+        z = self.standardise(x, levels, np.float32)
         root, to_surprise = self._factors
-        surprise = z @ to_surprise
-        mahalanobis = np.einsum("ij,ij->i", surprise * root, z)
+        surprise = (to_surprise.T @ z.T).T
+        mahalanobis = (surprise * z) @ root
         worst = np.abs(surprise, out=surprise).max(1)
         return Strangeness(
             index=_index_of(mahalanobis.astype(float), np.square(worst, dtype=float), z.shape[1]),
-            furthest=np.maximum(worst, np.abs(z).max(1)),
-            departure=counts @ z.clip(-_MOST_DRIFT, _MOST_DRIFT),
+            furthest=np.maximum(worst, np.abs(z, out=surprise).max(1)),
+            departure=counts.astype(np.float32) @ z.clip(-_MOST_DRIFT, _MOST_DRIFT, out=z),
         )
 
     @cached_property

@@ -33,17 +33,23 @@ def scenarios_from(errors: Floats) -> Floats:
 class Crossings:
     """In which scenarios each wafer is out of spec."""
 
-    bits: NDArray[np.uint64]  # (wafers, scenarios / 64)
+    rows: Ints  # rising: the wafers that are out in any, which are usually few
+    bits: NDArray[np.uint64]  # (rows, scenarios / 64)
     beyond: Floats  # (wafers,) the chance from errors larger than any scenario's
 
     def __or__(self, other: "Crossings") -> "Crossings":
-        return Crossings(self.bits | other.bits, np.maximum(self.beyond, other.beyond))
+        rows = np.union1d(self.rows, other.rows)
+        bits = np.zeros((len(rows), self.bits.shape[1]), dtype=np.uint64)
+        bits[rows.searchsorted(self.rows)] = self.bits
+        bits[rows.searchsorted(other.rows)] |= other.bits
+        return Crossings(rows, bits, np.maximum(self.beyond, other.beyond))
 
-    @property
+    @cached_property
     def chance(self) -> Floats:
         """Never quite 1, which only a measurement can show."""
         scenarios = _BITS * self.bits.shape[1]
-        share = np.bitwise_count(self.bits).sum(1, dtype=np.uint16) / (scenarios + 1)
+        share = np.zeros(len(self.beyond))
+        share[self.rows] = np.bitwise_count(self.bits).sum(1, dtype=np.uint16) / (scenarios + 1)
         return np.asarray(np.maximum(share, self.beyond))
 
 
@@ -63,19 +69,21 @@ class Scenarios:
     def crossings(self, room: Floats, past_wafers: int) -> Crossings:
         """Where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
         count = len(self.errors)
-        bits = np.zeros((len(room), count // _BITS), dtype=np.uint64)
         worst = self._rising[:, -1]
-        for site in np.flatnonzero((room < worst).any(0)):
-            rows = np.flatnonzero(room[:, site] < worst[site])
+        can_cross = room < worst
+        at_risk = np.flatnonzero(can_cross.any(1))
+        bits = np.zeros((len(at_risk), count // _BITS), dtype=np.uint64)
+        for site in np.flatnonzero(can_cross.any(0)):
+            rows = np.flatnonzero(can_cross[:, site])
             rising = self._rising[site]
             # Wafers whose limit lies between the same two scenarios cross in the same ones.
             places, which = np.unique(rising.searchsorted(room[rows, site], "right"), return_inverse=True)
             crosses = self.errors[:, site].copy() >= rising[places, None]
-            bits[rows] |= np.packbits(crosses, axis=1).view(np.uint64)[which]
+            bits[at_risk.searchsorted(rows)] |= np.packbits(crosses, axis=1).view(np.uint64)[which]
 
         reach = np.maximum(worst, -self._rising[:, 0]).clip(1)
-        nearness = (reach / np.maximum(room, reach)).max(1)
-        return Crossings(bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, count) + 2))
+        nearness = 1 / (room / reach).min(1).clip(1)
+        return Crossings(at_risk, bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, count) + 2))
 
 
 def fit_slack(errors: Floats, room: Floats, lot: Ints) -> float:

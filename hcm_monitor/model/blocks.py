@@ -3,6 +3,7 @@
 BLAS would spread only the matrix products over the cores, and keep them spinning in between.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -15,9 +16,9 @@ from hcm_monitor.method import Floats
 
 Result = TypeVar("Result")
 
-BLOCK = 512  # wafers, at least
-_LARGEST_BLOCK = 2048
-_BLOCK_CELLS = 250_000
+BLOCK = 512  # wafers
+_LARGEST_BLOCK = 4096
+_BLOCK_CELLS = 400_000
 _MOST_THREADS = 8  # more would only wait for the interpreter's lock
 
 
@@ -53,6 +54,8 @@ blas_on_one_thread = _BLAS.on_one_thread
 def each_block(work: Callable[[slice], Result], x: Floats) -> list[Result]:
     """Of the rows of `x`: in order, and at least one."""
     size = min(max(_BLOCK_CELLS // max(x.shape[1], 1), BLOCK), _LARGEST_BLOCK)
+    if len(x) > size:  # an even number, of one size, so that the threads finish together
+        size = math.ceil(len(x) / (2 * math.ceil(len(x) / (2 * size))))
     blocks = [slice(start, start + size) for start in range(0, max(len(x), 1), size)]
     threads = min(_BLAS.threads, _MOST_THREADS, len(blocks))
     with blas_on_one_thread():

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.quick_frames import places_in
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.novelty import Novelty, Strangeness, fit_novelty
 from hcm_monitor.model.blocks import each_block
@@ -39,19 +38,21 @@ class Encoder:
 
     def features(self, x: Floats, levels: Floats) -> Floats:
         """Scaled and softly clipped inputs, a mark for each gap, and the context."""
-        gaps = np.isnan(x)
         z = x - self.median
-        z /= self.scale
+        gaps = np.isnan(z)
         if gaps.any():
             rows = np.flatnonzero(gaps.any(1))
-            implied = (self._implied(x[rows], levels[rows]) - self.median) / self.scale
-            z[rows] = np.where(gaps[rows], implied, z[rows])
-        z.clip(-_FURTHEST, _FURTHEST, out=z)
-        clipped = soft_clip(z.astype(np.float32))
-        is_marked = (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)
-        return np.concatenate(
-            [clipped.T, gaps.T[is_marked], np.ascontiguousarray(levels.T)], dtype=np.float32
-        ).T
+            z[rows] = np.where(gaps[rows], self._implied(x[rows], levels[rows]) - self.median, z[rows])
+        marks = gaps[:, (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)]
+        ends = np.cumsum([x.shape[1], marks.shape[1], levels.shape[1]])
+        features = np.empty((len(x), ends[-1]), dtype=np.float32, order="F")
+        scaled = features[:, : ends[0]]
+        with np.errstate(over="ignore"):
+            np.divide(z, self.scale, out=scaled)
+        soft_clip(scaled.clip(-_FURTHEST, _FURTHEST, out=scaled), out=scaled)
+        features[:, ends[0] : ends[1]] = marks
+        features[:, ends[1] :] = levels
+        return features
 
     def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
         blocks = each_block(lambda rows: self.novelty.strangeness(x[rows], levels[rows], counts[rows]), x)
@@ -84,25 +85,23 @@ class Encoder:
         """The network cannot have learned anything about these."""
         is_constant = np.isinf(self.scale) & (self.gap_share < 1)
         constants = self.median[is_constant]
-        changed = np.zeros_like(x, dtype=bool)
+        changed = np.zeros(x.shape, dtype=bool, order="F")
         changed[:, is_constant] = np.abs(x[:, is_constant] - constants) > self.slack[is_constant]
         return changed
 
     def new_gaps(self, x: Floats) -> Bools:
         always_read = (self.gap_share == 0) & np.isfinite(self.scale)
         gaps = np.isnan(x)
-        gaps[:, ~always_read] = False
+        gaps[:, np.flatnonzero(~always_read)] = False
         return gaps
 
     def new_context(self, wafers: Wafers) -> dict[str, Bools]:
-        return {
-            name: places_in(wafers.column(name), seen) == len(seen) for name, seen in self.context.items()
-        }
+        return {name: wafers.places(name, seen) == len(seen) for name, seen in self.context.items()}
 
     def unprecedented(self, wafers: Wafers, x: Floats) -> Bools:
         """Unfamiliar whatever the novelty index says: training never saw the like."""
-        by_input = (self.changed_constants(x) | self.new_gaps(x)).any(1)
-        return np.asarray(np.any([by_input, *self.new_context(wafers).values()], axis=0))
+        by_input = [self.changed_constants(x).any(1), self.new_gaps(x).any(1)]
+        return np.asarray(np.any([*by_input, *self.new_context(wafers).values()], axis=0))
 
     def too_sparse(self, x: Floats) -> Bools:
         is_sparse = np.asarray(np.isnan(x).any(1))
@@ -117,11 +116,8 @@ def lacks_half(present: Bools, usual_share: Floats) -> Bools:
 
 def one_hot(wafers: Wafers, context: dict[str, list[str]]) -> Floats:
     """(wafers, levels); a value not in `context` is all zeros."""
-    blocks: list[Floats] = [np.empty((len(wafers), 0), dtype=np.float32)]
-    for name, seen in context.items():
-        rows = np.eye(len(seen) + 1, len(seen), dtype=np.float32)  # the last is for a new value
-        blocks.append(rows[places_in(wafers.column(name), seen)])
-    return np.hstack(blocks)
+    blocks = [np.arange(len(seen))[:, None] == wafers.places(name, seen) for name, seen in context.items()]
+    return np.concatenate([np.empty((0, len(wafers))), *blocks], dtype=np.float32).T
 
 
 def fit_encoder(wafers: Wafers, inputs: list[str], context: list[str]) -> Encoder:

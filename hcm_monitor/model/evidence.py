@@ -110,7 +110,7 @@ def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, res
     if gauge := gauge_column(view.profile, view.name):
         codes = _codes(view.table, [gauge])
         places = replace(places, gauge=codes * view.table[gauge].is_not_null().to_numpy())
-    rows = np.flatnonzero(~np.isnan(site_mean(residual)))
+    rows = np.flatnonzero(~np.isnan(residual).all(1))
     newest_first = rows[places.time[rows].argsort(kind="stable")][::-1]
     _, latest = np.unique((places.wafer ^ places.lot)[newest_first], return_index=True)
     kept = newest_first[np.sort(latest)][::-1]
@@ -120,8 +120,10 @@ def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, res
 
 def scaled_errors(residual: Floats, intervals: Intervals) -> Floats:
     """In typical sigmas. A missing site takes its wafer's mean."""
-    errors = (residual / intervals.typical_sigma).clip(-_FURTHEST, _FURTHEST)
-    return np.where(np.isnan(errors), site_mean(errors)[:, None], errors)
+    errors = residual / intervals.typical_sigma
+    errors.clip(-_FURTHEST, _FURTHEST, out=errors)
+    gaps = np.isnan(errors)
+    return np.where(gaps, site_mean(errors)[:, None], errors) if gaps.any() else errors
 
 
 def site_positions(view: MeasurementView) -> Floats | None:

@@ -150,7 +150,7 @@ def in_units(scores: Scores, centre: Floats, scale: float) -> Scores:
 
 def _joined(pieces: list[Scores]) -> Scores:
     return Scores(
-        prediction=np.concatenate([piece.prediction for piece in pieces]),
+        prediction=np.concatenate([piece.prediction.T for piece in pieces], axis=1).T,
         u=np.concatenate([piece.u for piece in pieces]),
         sigma=np.concatenate([piece.sigma for piece in pieces]),
     )

@@ -1,6 +1,7 @@
 """The shipped network: one trunk that places the origin, and an HCM head for each measurement.
 
 A head sees the wafer's encoded inputs and then a few side inputs, which say how far its origin may be off.
+Arrays of (wafers, columns) lie by columns in memory: polars keeps them so, and sums over sites are quicker.
 """
 
 from dataclasses import dataclass
@@ -12,12 +13,12 @@ from hcm_monitor.method import Floats, Ints, hcm
 from hcm_monitor.model.memory import Memory
 
 
-def soft_clip(z: Floats) -> Floats:
+def soft_clip(z: Floats, out: Floats | None = None) -> Floats:
     """Leaves ordinary values alone and keeps the rest within ±3."""
     size = z * z
     size *= 1 / 9
     size += 1
-    return np.asarray(z / np.sqrt(size, out=size))
+    return np.asarray(np.divide(z, np.sqrt(size, out=size), out=out))
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,16 @@ class _FirstLayer:
     phase: Floats
     weight: Floats
 
-    def features(self, x: Floats) -> Floats:
+    def __call__(self, x: Floats) -> Floats:
+        """(units, wafers), before the bias."""
         if not len(self.phase) and len(self.inputs) == x.shape[1]:
-            return x
+            return np.asarray(self.weight.T @ x.T)
         features = x.T[self.inputs]
         waves = features[len(features) - len(self.phase) :]
         waves *= self.frequency[:, None]
         waves += self.phase[:, None]
         np.sin(waves, out=waves)
-        return features.T
+        return np.asarray(self.weight.T @ features)
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,13 @@ class Mlp:
     biases: list[Floats]
 
     def __call__(self, x: Floats) -> Floats:
-        first = self._first_layer
-        hidden = first.features(x)
-        hidden = hidden @ first.weight
-        hidden += self.biases[0]
+        hidden = self._first_layer(x)
+        hidden += self.biases[0][:, None]
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
             _silu(hidden)
-            hidden = hidden @ weight
-            hidden += bias
-        return hidden
+            hidden = weight.T @ hidden
+            hidden += bias[:, None]
+        return hidden.T
 
     def features(self, x: Floats) -> Floats:
         """One for each row of the first weights."""
@@ -163,7 +163,7 @@ class Network:
         trunk = x if self.trunk is None else self.trunk(x)
         inputs = {}
         for name, head in self.heads.items():
-            own = trunk[:, head.trunk_outputs]
+            own = trunk.T[head.trunk_outputs].T
             origin = given.get(name, own)
             side_inputs = [origin_side_inputs(origin, head.is_class)]
             if name in given and not head.published:

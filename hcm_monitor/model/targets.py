@@ -33,7 +33,9 @@ class Target:
         """Classes stay one-hot."""
         if self.classes:
             return np.zeros((len(levels), 1))
-        return np.asarray(self.mean + levels.astype(float) @ self.offsets)
+        centre = self.offsets.T @ levels.T.astype(float)
+        centre += self.mean[:, None]
+        return np.asarray(centre.T)
 
     def wild(self, values: Floats) -> Bools:
         return np.asarray(((values < self.low) | (values > self.high)).any(1))

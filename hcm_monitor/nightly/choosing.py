@@ -62,18 +62,19 @@ def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]
         if view.settings.has_spec:
             nearness[f"spec_risk:{name}"] = _nearness_to_spec(view)
     nearness["bad_data"] = unscored.astype(float)
-    values = np.nan_to_num(np.column_stack(list(nearness.values())))
-    return [pl.Series("priority", values.max(1)), pl.Series("why", list(nearness)).gather(values.argmax(1))]
+    values = np.nan_to_num(list(nearness.values()))
+    why = pl.Series("why", list(nearness)).gather(values.argmax(0))
+    return [pl.Series("priority", values.max(0)), why]
 
 
 def _nearness_to_spec(view: MeasurementView) -> Floats:
     """The interval's half-width over the room left to the limit at the worst site, or as the risk has it."""
-    room = -view.past_spec(view.predicted)
-    half_width = view.half_width + 1e-30
-    by_site = half_width / np.maximum(room, half_width / _MOST_FOR_SPEC)
-    by_site += _PAST_MOST * np.log1p((1 / _MOST_FOR_SPEC - room / half_width).clip(0))
+    past = view.past_spec(view.predicted)
+    past /= view.half_width + 1e-30
+    room = -np.fmax.reduce(past, axis=1)  # in half-widths
+    at_worst = 1 / room.clip(1 / _MOST_FOR_SPEC) + _PAST_MOST * np.log1p((1 / _MOST_FOR_SPEC - room).clip(0))
     by_risk = (view.risk / NEAR_RISK) ** _RISK_POWER
-    return np.asarray(np.fmax(np.nan_to_num(by_site).max(1), by_risk))
+    return np.asarray(np.fmax(np.nan_to_num(at_worst), by_risk))
 
 
 def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl.DataFrame:

@@ -10,6 +10,7 @@ from hcm_monitor.logs.quick_frames import with_series
 from hcm_monitor.method import Floats
 from hcm_monitor.method.tracking.estimate import Evidence
 from hcm_monitor.method.tracking.neighbourhoods import Finder
+from hcm_monitor.method.tracking.places import Places
 from hcm_monitor.model.evidence import (
     evidence_of,
     places_of,
@@ -91,15 +92,17 @@ class Follower:
         followed = {}
         for name, tracker in self.trackers.items():
             intervals = self.calibration.measurements[name].intervals
-            known = MeasurementView(self.evidence, profile, name)
-            evidence = Evidence(measured, np.empty((0, len(known.sites))), np.empty(0, dtype=bool))
-            if len(known):
-                evidence = evidence_of(
-                    measured, known, intervals, sound_residuals(known, self.model, intervals)
-                )
             wafers = with_scores(asking, MeasurementView(table, profile, name), intervals)
-            followed[name] = tracker.follow(wafers, evidence, finder)
+            followed[name] = tracker.follow(wafers, self._evidence_of(name, measured), finder)
         return followed
+
+    def _evidence_of(self, name: str, measured: Places) -> Evidence:
+        known = MeasurementView(self.evidence, self.calibration.profile, name)
+        if not len(known):
+            return Evidence(measured, np.empty((0, len(known.sites))), np.empty(0, dtype=bool))
+        intervals = self.calibration.measurements[name].intervals
+        residual = sound_residuals(replace(known), self.model, intervals)  # a copy, whose arrays are let go
+        return evidence_of(measured, known, intervals, residual)
 
     def _towards(self, accepted: MeasurementView, view: MeasurementView, followed: Followed) -> Followed:
         typical_sigma = self.calibration.measurements[view.name].intervals.typical_sigma

@@ -136,6 +136,6 @@ def _readings(encoder: Encoder, x: Floats, rows: Ints, inputs: Ints) -> pl.DataF
 
 def _list_per_wafer(readings: pl.DataFrame, wafers: int) -> pl.Series:
     """Each wafer's readings as a list of structs; null where it has none."""
-    lists = readings.group_by("row", maintain_order=True).agg(hints=pl.struct(pl.exclude("row")))
-    every_row = pl.DataFrame({"row": np.arange(wafers)})
-    return every_row.join(lists, on="row", how="left", maintain_order="left")["hints"]
+    lists = readings.group_by("row").agg(hints=pl.struct(pl.exclude("row")))
+    places = repeated(None, pl.Int64(), wafers).scatter(lists["row"], np.arange(lists.height))
+    return lists["hints"].gather(places)

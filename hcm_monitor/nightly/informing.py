@@ -1,5 +1,7 @@
 """Gather what tonight's predictions can draw on: training's tail, the history, and tonight's measurements."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import polars as pl
 
@@ -28,7 +30,10 @@ def evidence_in(wafers: Wafers, model: Model, effects: Effects, wafers_tonight: 
 
 
 def all_evidence(
-    saved: SavedModel, calibration: Calibration, recorded: pl.DataFrame | None, tonight: list[pl.DataFrame]
+    saved: SavedModel,
+    calibration: Calibration,
+    recorded: pl.DataFrame | None,
+    tonight: Iterable[pl.DataFrame],
 ) -> pl.DataFrame:
     """One row per pass. `recorded` holds this model's measured predictions from the history."""
     model = saved.model
@@ -46,14 +51,13 @@ def all_evidence(
         tables.append(as_network_table(recorded, calibration).select(*none.columns, RESULT_RUN))
     tables.append(pl.concat([none, *tonight]).sort(KEY))
 
-    table = pl.concat(tables, how="diagonal").join(
-        learned, same_pass, how="left", nulls_equal=True, maintain_order="left"
-    )
-    table = table.with_columns(pl.col(FRESH).fill_null(True), pl.col(RESULT_RUN).max().over(same_pass))
+    table = pl.concat(tables, how="diagonal")
+    fresh = table.select(same_pass).join(learned, same_pass, "left", nulls_equal=True, maintain_order="left")
+    table = table.with_columns(fresh[FRESH].fill_null(True), pl.col(RESULT_RUN).max().over(same_pass))
     if model.tracking:
         table = pl.concat([model.tracking.tail, table], how="diagonal")
     identity = profile.columns.identity
-    table = table.unique([*identity, "time"], keep="last", maintain_order=True)
+    table = table.filter(pl.struct(*identity, "time").is_last_distinct())
     # A result with no date moves to a wafer's latest pass, and must not count for both.
-    result = pl.struct(*identity, *measured_columns(profile).values())
+    result = table.select(*identity, *measured_columns(profile).values()).hash_rows()
     return table.filter(result.is_first_distinct())

@@ -9,6 +9,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.quick_frames import repeated, with_series
 from hcm_monitor.method import Bools, Floats
+from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import network_table
 from hcm_monitor.nightly import hints
@@ -62,6 +63,7 @@ class Issuer:
         table = with_issued_risks(issued.table, self.calibration)
         return replace(issued, table=table.with_columns(priorities(table, self.calibration)))
 
+    @blas_on_one_thread()
     def predict(self, wafers: Wafers) -> Issued:
         wafers = self.effects.with_usual_inputs(wafers)
         encoder = self.model.encoder

@@ -18,6 +18,7 @@ from hcm_monitor.history.runs import VERDICTS, History
 from hcm_monitor.history.transaction import Transaction
 from hcm_monitor.logs import KEY, Logs, Progress, empty_part
 from hcm_monitor.logs.clock import LineClock
+from hcm_monitor.logs.quick_frames import without
 from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.facts import Period
 from hcm_monitor.model.model import Model
@@ -35,7 +36,7 @@ from hcm_monitor.nightly.incidents.effects import Effects
 from hcm_monitor.nightly.incidents.incident_tables import incident_table
 from hcm_monitor.nightly.incidents.inquiry import Inquiry
 from hcm_monitor.nightly.incidents.of_inputs import without_dead_sensors
-from hcm_monitor.nightly.incidents.stays import stay_schema, timed
+from hcm_monitor.nightly.incidents.stays import input_keys, stay_schema, timed
 from hcm_monitor.nightly.informing import all_evidence
 from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.nearby import lots_near
@@ -70,7 +71,7 @@ class Informed:
     surveys: list[PartSurvey]
     past: Recent | None
     evidence: pl.DataFrame
-    stays: pl.DataFrame
+    stays: pl.DataFrame  # without their inputs
     inquiry: Inquiry
     issuer: Issuer
 
@@ -124,10 +125,7 @@ class Night:
         shortlisted = pl.concat(part.shortlist for part in parts)
         chosen = choose(shortlisted, sum(part.candidate_count for part in parts), self.budget)
 
-        issued = pl.concat(part.issued_ids for part in parts)
-        with_results = {name for survey in known.surveys for name in survey.with_results}
-        watch = Watch(logs=logs, saved=self.saved, history=self.history, clock=self.clock)
-        watched = watch.over(issued, known.issuer.sensor_faults, with_results)
+        issued, watched = self._watched(logs, known, parts)
         every_spot = [*watched.blind_spots, *(replace(spot, incident=None) for spot in blind_spots)]
         inquiry, every_spot = inquiry.with_gaps(list(dict.fromkeys(every_spot)), stays, watched.state.clock)
         watched = replace(watched, blind_spots=every_spot, state=replace(watched.state, cases=inquiry.cases))
@@ -139,16 +137,15 @@ class Night:
         if self.budget.wafers:
             write_excel_csv(folder.measure_next, chosen)
         if self.transaction:
-            self.transaction.add("stays", [stays])
             self._record(self.transaction, logs, parts, chosen, watched)
 
         recent = self._recent(folder, known.evidence, inquiry.effects)
         health = self._health(recent, parts, watched, inquiry)
-        summary = self._summary(folder, logs, health, watched, issued.height)
+        summary = self._summary(folder, logs, health, watched, issued)
         outlook = counting.outlook_of(folder, self.calibration, recent.measured if self.history else None)
         summary = replace(summary, risk=outlook, incidents=incidents)
         write_summary(folder, summary)
-        return NightResult(summary, issued.height, chosen, pl.concat(part.overruled for part in parts))
+        return NightResult(summary, issued, chosen, pl.concat(part.overruled for part in parts))
 
     def inform(self, logs: Logs, parking: Path | None) -> Informed:
         inquiry = Inquiry.begin(self.saved, self.calibration, self.history)
@@ -160,11 +157,14 @@ class Night:
 
         past = self._recent_in_history()
         recorded = past.of_model(self.saved.id).measured if past else None
-        evidence = all_evidence(self.saved, self.calibration, recorded, [each.evidence for each in surveys])
+        evidence = all_evidence(self.saved, self.calibration, recorded, (fetch(s.evidence) for s in surveys))
         faults = find_sensor_faults([each.sensors for each in surveys], logs.account.absent, self._model)
         now = self.clock.after(logs.findings.newest_times).now
         stays = self._stays(surveys, faults, now)
         inquiry = inquiry.with_shifts(stays, evidence, now)
+        if self.transaction:
+            self.transaction.add("stays", [stays])
+        stays = without(stays, *input_keys(self.saved.model))
 
         issuer = self._informed_issuer(surveys, recorded, evidence, faults, inquiry.effects)
         return Informed(
@@ -202,7 +202,7 @@ class Night:
     ) -> pl.DataFrame:
         """Logs without times take that of the run."""
         model = self.saved.model
-        stays = pl.concat([stay_schema(model).to_frame(), *(survey.stays for survey in surveys)])
+        stays = pl.concat([stay_schema(model).to_frame(), *(fetch(survey.stays) for survey in surveys)])
         run = self.history.next_run if self.history else 0
         now = now or stays.select(pl.col("last").max()).item() or self.started.replace(tzinfo=None)
         stays = timed(stays, run, self.clock.now, now)
@@ -246,7 +246,15 @@ class Night:
             near = near.filter(~near.is_in(survey.lots.implode()))
         first, *others = logs.parts or [empty_part(self.profile)]  # so that the tables have their columns
         portions = [Portion(first, near), *(Portion(part, near.clear()) for part in others)]
-        return self._on_each(ScoringJob(issuer, reconciler, self.budget, parking), portions, "Scoring")
+        job = ScoringJob(issuer, reconciler, self.budget, len(portions), parking)
+        return self._on_each(job, portions, "Scoring")
+
+    def _watched(self, logs: Logs, known: Informed, parts: list[PartResult]) -> tuple[int, Watched]:
+        """After the number of wafers that were given a prediction."""
+        issued = pl.concat(fetch(part.issued_ids) for part in parts)
+        with_results = {name for survey in known.surveys for name in survey.with_results}
+        watch = Watch(logs=logs, saved=self.saved, history=self.history, clock=self.clock)
+        return issued.height, watch.over(issued, known.issuer.sensor_faults, with_results)
 
     @cached_property
     def _prediction_schema(self) -> pl.Schema:
@@ -302,7 +310,7 @@ class Night:
     def _health(self, recent: Recent, parts: list[PartResult], watched: Watched, inquiry: Inquiry) -> Health:
         model = self.saved.model
         lots = sum(part.lots.height for part in parts)
-        scored = sum(part.issued_ids["novelty"].count() for part in parts)
+        scored = sum(part.scored for part in parts)
         mean_departure = np.sum([part.departure for part in parts], axis=0) / max(scored, 1)
         others = recent.issued.filter(~pl.col("lot").is_in(inquiry.lots_explained()))
         others = others.filter(model=self.saved.id) if self.history else others

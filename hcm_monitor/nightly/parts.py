@@ -31,15 +31,16 @@ from hcm_monitor.table.columns import (
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
 
-SLICE_ROWS = 1024
+_MERGED_ROWS = 12_000  # in a slice of every part, which are in memory together
+_FEWEST_IN_SLICE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class PartSurvey:
     sensors: SensorSurvey
     lots: pl.Series
-    stays: pl.DataFrame
-    evidence: pl.DataFrame  # for the tracker
+    stays: ParkedFrame
+    evidence: ParkedFrame  # for the tracker
     news: pl.DataFrame  # the ids of those wafers of it whose results the history lacks
     earlier_metrology: pl.DataFrame  # as a model of format 1 takes it for an input
     measurements: ParkedFrame  # rows for the history
@@ -66,14 +67,16 @@ class SurveyJob:
         ledger = look_up(self.history, wafers, self.profile, PREDICTION_IDS, lots) if self.history else None
         evidence = evidence_in(wafers, self.model, self.effects, self.wafers_tonight)
         news = evidence.join(ledger.changes, KEY, how="semi") if ledger else evidence.clear()
+        to_record = self._to_record(ledger) if ledger else pl.DataFrame()
+        stays, parked_evidence = park([stays_in(wafers, self.model), evidence], self.scratch)
         return PartSurvey(
             sensors=survey_sensors(wafers, self.model),
             lots=lots,
-            stays=stays_in(wafers, self.model),
-            evidence=evidence,
+            stays=stays,
+            evidence=parked_evidence,
             news=news.select(*KEY, "time", *context_columns(self.profile).values()),
             earlier_metrology=self.model.known_from(wafers.take(wafers.ids["logged"].to_numpy())),
-            measurements=park([self._to_record(ledger)], self.scratch)[0] if ledger else pl.DataFrame(),
+            measurements=park([to_record], self.scratch)[0] if ledger else to_record,
             with_results=_with_new_results(ledger, self.profile) if ledger else set(),
         )
 
@@ -102,13 +105,14 @@ class PartResult:
     wafers: list[ParkedFrame]  # slices of wafers.parquet, with `row`
     predictions: ParkedFrame  # rows for the history, with `row`
     revisions: ParkedFrame  # likewise
-    issued_ids: pl.DataFrame  # with time, context and `is_new`, of the wafers that were given a prediction
+    issued_ids: ParkedFrame  # with time, context and `is_new`, of the wafers that were given a prediction
     measured_late: ParkedFrame
     overruled: pl.DataFrame
     lots: pl.DataFrame
     shortlist: pl.DataFrame
     candidate_count: int
-    departure: Floats  # summed over `issued_ids`
+    scored: int  # of `issued_ids`
+    departure: Floats  # summed over those
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ class ScoringJob:
     issuer: Issuer
     reconciler: Reconciler | None  # None without a history
     budget: Budget
+    parts: int  # of the night
     scratch: Path | None
 
     def __call__(self, portion: Portion) -> PartResult:
@@ -139,26 +144,27 @@ class ScoringJob:
         )
 
         public = judged.shown.select("row", *public_columns(profile))
-        slices = list(public.iter_slices(SLICE_ROWS)) if self.scratch and public.height else [public]
+        slice_rows = max(_MERGED_ROWS // self.parts, _FEWEST_IN_SLICE)
+        slices = list(public.iter_slices(slice_rows)) if self.scratch and public.height else [public]
         late = judged.measured_late.select(public_columns(profile))
         to_record = issued if self.reconciler else issued.clear()
         to_record = to_record.join(
             measurable.select(*KEY, URGENCY, WORTH), KEY, "left", maintain_order="left"
         )
-        tables = [to_record, judged.revised, late, *slices]
-        predictions, revisions, parked_late, *parked_slices = park(tables, self.scratch)
+        ids = issued.select(*KEY, "time", *context_columns(profile).values(), is_new=is_new)
+        tables = [to_record, judged.revised, ids, late, *slices]
+        predictions, revisions, issued_ids, parked_late, *parked_slices = park(tables, self.scratch)
         return PartResult(
             wafers=parked_slices,
             predictions=predictions,
             revisions=revisions,
-            issued_ids=issued.select(
-                *KEY, "time", *context_columns(profile).values(), "novelty", is_new=is_new
-            ),
+            issued_ids=issued_ids,
             measured_late=parked_late,
             overruled=judged.overruled,
             lots=lot_verdicts,
             shortlist=shortlist(measurable, self.budget),
             candidate_count=measurable.height,
+            scored=issued["novelty"].count(),
             departure=judged.issued.departure,
         )
 

@@ -20,6 +20,7 @@ from hcm_monitor.nightly.issuing import Issuer
 from hcm_monitor.nightly.night import Informed, Night
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
+from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import public_columns
 
 Frames = pl.DataFrame | Sequence[pl.DataFrame]  # several, as for a table of each step
@@ -82,7 +83,7 @@ class Predictor:
         with open_logs(frames, self.profile, metrology=results, scoring=True) as logs:
             known = self._informed(logs, folder)
         lacks_logs = logs.account.metrology_unmatched or _without_inputs(logs) > _without_inputs(own)
-        if lacks_logs and not any(survey.evidence.height for survey in known.surveys):
+        if lacks_logs and not any(fetch(survey.evidence).height for survey in known.surveys):
             raise UsageError("No result is of a wafer whose logs were given.", _GIVE_LOGS)
         return known.issuer
 

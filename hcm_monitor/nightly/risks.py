@@ -51,11 +51,14 @@ def _of_number(view: MeasurementView, scenarios: Scenarios, past_wafers: int, sl
     sigma = (view.sigma * np.sqrt(1 - view.share_measured))[:, None]
     is_open = np.isnan(view.measured) & view.has_limit
 
-    def room(distance: Floats) -> Floats:
-        return np.where(is_open & ~np.isnan(distance), distance / np.fmax(sigma, 1e-30), np.inf)
+    def room(distance: Floats, more: float) -> Floats:
+        distance /= np.fmax(sigma, 1e-30)
+        distance += more
+        distance[np.isnan(distance) | ~is_open] = np.inf
+        return distance
 
-    above = scenarios.crossings(room(view.upper_spec - centre) + slack.upper, past_wafers)
-    below = scenarios.mirrored.crossings(room(centre - view.lower_spec) + slack.lower, past_wafers)
+    above = scenarios.crossings(room(view.upper_spec - centre, slack.upper), past_wafers)
+    below = scenarios.mirrored.crossings(room(centre - view.lower_spec, slack.lower), past_wafers)
     either = above | below
     chance = np.where((is_open & np.isnan(centre)).any(1), np.nan, either.chance)
     has_limit = np.asarray(view.has_limit.any(1))

@@ -8,10 +8,11 @@ import polars as pl
 
 from hcm_monitor.history.incident_records import Incident
 from hcm_monitor.logs import KEY
+from hcm_monitor.logs.quick_frames import with_series, without
 from hcm_monitor.nightly.actions import lot_urgency
 from hcm_monitor.nightly.incidents.incident_tables import with_incidents
 from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
-from hcm_monitor.nightly.parts import SLICE_ROWS, PartResult
+from hcm_monitor.nightly.parts import PartResult
 from hcm_monitor.profile import Profile
 from hcm_monitor.storage.batches import read_batches
 from hcm_monitor.storage.scratch import fetch
@@ -88,7 +89,7 @@ def write_tables(
         earlier_lots = with_actions(scan_parquet(earlier_run.lots).collect(), earlier, profile)
         lots = _overlay(earlier_lots, lots, ["lot"])
         late = [_late_of_both(earlier_run.late_wafers().collect(), pl.concat(late), merged, profile)]
-    write_frames(folder.wafers, wafers)
+    write_frames(folder.wafers, wafers, compression="snappy")  # it is read again at once, and more than once
     write_frames(folder.measured_late, (rows for rows in late if rows.height))
     lots = with_incidents(lots, incidents).sort(lot_urgency(), "lot", descending=[True, False])
     lots.write_parquet(folder.lots)
@@ -108,9 +109,9 @@ def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
     actions = scan_parquet(folder.lots).select("lot", "action").collect()
 
     def for_people(wafers: pl.DataFrame) -> pl.DataFrame:
-        wafers = wafers.join(actions, "lot", how="left", nulls_equal=True, maintain_order="left")
-        wafers = wafers.with_columns(pl.col("reasons", OUT_AS_MEASURED).list.join("; "))
-        return wafers.select(*about, "action", *verdict, *figures)
+        action = wafers[:, ["lot"]].join(actions, "lot", "left", nulls_equal=True, maintain_order="left")
+        lists = [wafers[name].list.join("; ") for name in ("reasons", OUT_AS_MEASURED)]
+        return with_series(wafers, [action["action"], *lists])[:, [*about, "action", *verdict, *figures]]
 
     write_long_csv(folder.wafers_csv, map(for_people, read_batches(folder.wafers, about + verdict + figures)))
 
@@ -140,6 +141,7 @@ def _in_input_order(parts: list[PartResult]) -> Iterator[pl.DataFrame]:
     """Merge the parts, each of which is sorted by `row`, holding about one slice of each in memory."""
     unread = [iter(part.wafers) for part in parts]
     loaded = [fetch(next(slices)) for slices in unread]
+    slice_rows = max(rows.height for rows in loaded)
     yield loaded[0].clear().drop("row")  # so that a run without wafers has its columns
     while any(rows.height for rows in loaded):
         # No part has an unread row below this one.
@@ -149,8 +151,9 @@ def _in_input_order(parts: list[PartResult]) -> Iterator[pl.DataFrame]:
             count = rows["row"].search_sorted(safe_row, "right")
             ready.append(rows.head(count))
             loaded[i] = rows.slice(count)
-            if loaded[i].height < SLICE_ROWS // 2:
+            if loaded[i].height <= slice_rows // 2:
                 following = next(unread[i], None)
                 if following is not None:
                     loaded[i] = pl.concat([loaded[i], fetch(following)])
-        yield pl.concat(ready).sort("row", *KEY).drop("row")
+        merged = pl.concat(ready, rechunk=True)  # from which rows are picked much sooner
+        yield without(merged, "row")[merged.select(pl.arg_sort_by("row", *KEY)).to_series(), :]

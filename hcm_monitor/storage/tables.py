@@ -28,7 +28,7 @@ def check_utf8(paths: Sequence[Path]) -> None:
             raise not_utf8(path)
 
 
-def write_frames(path: Path, frames: Iterable[pl.DataFrame]) -> None:
+def write_frames(path: Path, frames: Iterable[pl.DataFrame], compression: str = "zstd") -> None:
     """One Parquet file from frames of one schema; no frames, no file."""
     writer = None
     try:
@@ -36,7 +36,7 @@ def write_frames(path: Path, frames: Iterable[pl.DataFrame]) -> None:
             table = frame.to_arrow(compat_level=pl.CompatLevel.oldest())
             if writer is None:
                 text = frame.select(cs.string()).columns
-                writer = pq.ParquetWriter(path, table.schema, use_dictionary=text, compression="zstd")
+                writer = pq.ParquetWriter(path, table.schema, use_dictionary=text, compression=compression)
             writer.write_table(table, row_group_size=_ROW_GROUP)
     finally:
         if writer is not None:
@@ -53,15 +53,25 @@ def write_long_csv(path: Path, tables: Iterable[pl.DataFrame]) -> None:
 
     Numbers keep the seven figures of a float32, which is all that a gauge resolves.
     """
-    formula = f"^({_FORMULA_START})"
     with path.open("wb") as file:
         for number, table in enumerate(tables):
-            table = table.with_columns(cs.string().str.replace(formula, "'$1"), cs.float().cast(pl.Float32))
-            table.columns = pl.Series(table.columns).str.replace(formula, "'$1").to_list()
+            table = pl.DataFrame([_for_excel(column) for column in table])
+            table.columns = _as_text(pl.Series(table.columns)).to_list()
             is_first = number == 0
             table.write_csv(
                 file, include_bom=is_first, include_header=is_first, datetime_format="%Y-%m-%d %H:%M:%S"
             )
+
+
+def _for_excel(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:
+        return _as_text(column.alias("")).alias(column.name)  # polars reads a name like ^P$ as a pattern
+    return column.cast(pl.Float32) if column.dtype.is_float() else column
+
+
+def _as_text(cells: pl.Series) -> pl.Series:
+    formula = f"^({_FORMULA_START})"
+    return cells.str.replace(formula, "'$1") if cells.str.contains(formula).any() else cells
 
 
 def read_excel_csv(path: Path) -> pl.DataFrame:

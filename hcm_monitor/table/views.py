@@ -147,8 +147,14 @@ class MeasurementView:
         return self._by_site(self.columns.measured)
 
     @cached_property
+    def _is_unmeasured(self) -> bool:
+        return bool(np.isnan(self.measured).all())
+
+    @cached_property
     def best_known(self) -> Floats:
         """The measured value, or else the predicted one. A figure draws on such of its sites as it has."""
+        if self._is_unmeasured and not self.settings.derivation:
+            return self.predicted
         values = np.where(np.isnan(self.measured), self.predicted, self.measured)
         rows = self.lacks_some_sites
         if rows.any():
@@ -162,7 +168,7 @@ class MeasurementView:
     @property
     def completed(self) -> Floats:
         """The measured sites, and the others as predicted but moved along with those."""
-        if np.isnan(self.measured).all():
+        if self._is_unmeasured:
             return self.predicted
         count = np.sum(~np.isnan(self.residual), axis=1, keepdims=True)
         along = np.nansum(self.residual, axis=1, keepdims=True) / (count + 1)
@@ -271,7 +277,8 @@ class MeasurementView:
     def past_spec(self, values: Floats) -> Floats:
         """How far each value lies outside the spec: negative inside it, and -inf if unknown."""
         distance = np.fmax(self.lower_spec - values, values - self.upper_spec)
-        return np.nan_to_num(distance, nan=-np.inf)
+        distance[np.isnan(distance)] = -np.inf
+        return np.asarray(distance)
 
     def _by_site(self, names: list[str]) -> Floats:
         if self.kind.is_class:

@@ -64,6 +64,8 @@ class BucketSorter:
             if len(positions) == 1:
                 parked = park([rows], self._folder)
             else:  # a generator, so that one bucket's copy is in memory at a time
+                frames.clear()
+                rows = rows.rechunk()  # from which rows are picked much sooner
                 parked = park((rows[chosen, :] for chosen in positions.values()), self._folder)
             for number, bucket_rows in zip(positions, parked, strict=True):
                 self._buckets[number].append(Fragment(schema, bucket_rows))

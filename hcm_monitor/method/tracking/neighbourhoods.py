@@ -64,8 +64,9 @@ class Finder:
 
 
 def _neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[Neighbourhoods]:
-    by_lot = _rows_by_value(measured.lot, np.arange(len(measured)))
-    line = _spread_over_lots(by_lot)
+    line = _spread_over_lots(measured.lot)
+    of_own_lots = np.flatnonzero(np.isin(measured.lot, wafers.lot))
+    by_lot = _rows_by_value(measured.lot[of_own_lots], of_own_lots)
     by_value = [_rows_by_value(column[line], line) for column in measured.contexts.T]
     no_rows = line[:0]
     found = []
@@ -92,13 +93,12 @@ def _rows_by_value(codes: Ints, rows: Ints) -> dict[int, Ints]:
     return dict(zip(values.tolist(), np.split(rows[order], starts[1:]), strict=False))
 
 
-def _spread_over_lots(by_lot: dict[int, Ints]) -> Ints:
+def _spread_over_lots(lots: Ints) -> Ints:
     """The rows that other lots may see, in order: a few of each lot, from its first to its last."""
-    kept = [np.empty(0, dtype=np.intp)]
-    for rows in by_lot.values():
-        is_large = len(rows) > _MOST_OF_EACH_OTHER
-        kept.append(rows[np.linspace(0, len(rows) - 1, _MOST_OF_EACH_OTHER, dtype=int)] if is_large else rows)
-    return np.sort(np.concatenate(kept))
+    order = lots.argsort(kind="stable")
+    _, starts, counts = np.unique(lots[order], return_index=True, return_counts=True)
+    places = np.linspace(0, counts - 1, _MOST_OF_EACH_OTHER, dtype=int)  # all of a small lot, some twice
+    return np.unique(order[starts + places])
 
 
 def _groups(wafers: Places) -> Iterator[Ints]:

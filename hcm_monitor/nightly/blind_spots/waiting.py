@@ -27,7 +27,7 @@ class Queue:
     def next_night(self, found: pl.DataFrame, scored: pl.DataFrame, now: datetime | None) -> "Queue":
         """`found` are those that tonight's files show waiting. None is given up before it was named."""
         identity = self.profile.columns.identity
-        kept = self.wafers.join(scored, identity, how="anti")
+        kept = self.wafers.join(scored, identity, how="anti") if self.wafers.height else self.wafers
         if self.now:
             longest = self.profile.route.overdue_after + GIVEN_UP_AFTER
             kept = kept.filter((self.now - pl.col("since") <= longest).fill_null(True))
