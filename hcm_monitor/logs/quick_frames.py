@@ -36,12 +36,12 @@ def without(frame: pl.DataFrame, *names: str) -> pl.DataFrame:
 
 def with_series(frame: pl.DataFrame, columns: Iterable[pl.Series]) -> pl.DataFrame:
     """As `with_columns`."""
-    places = {name: place for place, name in enumerate(frame.columns)}
+    present = set(frame.columns)
     result = frame.clone()
     added = []
     for column in columns:
-        if column.name in places:
-            result.replace_column(places[column.name], column)
+        if column.name in present:
+            result.replace_column(frame.get_column_index(column.name), column)
         else:
             added.append(column)
     return result.hstack(added)

@@ -63,8 +63,12 @@ class Scenarios:
         return Scenarios(-self.errors)
 
     @cached_property
+    def _by_site(self) -> Floats:
+        return np.ascontiguousarray(self.errors.T)
+
+    @cached_property
     def _rising(self) -> Floats:
-        return np.sort(self.errors.T)
+        return np.sort(self._by_site)
 
     def crossings(self, room: Floats, past_wafers: int) -> Crossings:
         """Where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
@@ -73,17 +77,21 @@ class Scenarios:
         can_cross = room < worst
         at_risk = np.flatnonzero(can_cross.any(1))
         bits = np.zeros((len(at_risk), count // _BITS), dtype=np.uint64)
-        for site in np.flatnonzero(can_cross.any(0)):
+        for site in np.flatnonzero(can_cross.any(0)).tolist():
             rows = np.flatnonzero(can_cross[:, site])
-            rising = self._rising[site]
-            # Wafers whose limit lies between the same two scenarios cross in the same ones.
-            places, which = np.unique(rising.searchsorted(room[rows, site], "right"), return_inverse=True)
-            crosses = self.errors[:, site].copy() >= rising[places, None]
-            bits[at_risk.searchsorted(rows)] |= np.packbits(crosses, axis=1).view(np.uint64)[which]
+            bits[at_risk.searchsorted(rows)] |= self._crossed(site, room[rows, site])
 
         reach = np.maximum(worst, -self._rising[:, 0]).clip(1)
         nearness = 1 / (room / reach).min(1).clip(1)
         return Crossings(at_risk, bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, count) + 2))
+
+    def _crossed(self, site: int, room: Floats) -> NDArray[np.uint64]:
+        """(wafers, scenarios / 64). Those whose limit lies between the same two scenarios cross alike."""
+        rising = self._rising[site]
+        places = rising.searchsorted(room, "right")
+        distinct = np.bincount(places).nonzero()[0]
+        crosses = self._by_site[site] >= rising[distinct, None]
+        return np.asarray(np.packbits(crosses, axis=1).view(np.uint64)[distinct.searchsorted(places)])
 
 
 def fit_slack(errors: Floats, room: Floats, lot: Ints) -> float:

@@ -12,6 +12,7 @@ from hcm_monitor.profile import Profile
 
 _LEAST_SHARE = 0.25  # of the usual σ̂, which is zero wherever d̂ happens to reach the unit sphere
 _MOST_SHARE = 1e3
+_CELLS_AT_ONCE = 30_000
 
 
 def is_computed(profile: Profile, name: str) -> bool:
@@ -48,8 +49,10 @@ class Roughness:
 
     def added(self, figure: Figure, prediction: Floats, noise: Floats) -> Floats:
         size = noise[:, None] ** self.power
-        drawn = [figure.formula(prediction + size * errors) for errors in self.errors]
-        return np.asarray(np.mean(drawn, axis=0) - figure.formula(prediction))
+        batches = min(1 + prediction.size * len(self.errors) // _CELLS_AT_ONCE, len(self.errors))
+        draws = np.array_split(self.errors[:, None], batches)
+        drawn = np.concatenate([figure.formula(prediction + size * errors) for errors in draws])
+        return np.asarray(drawn.mean(0) - figure.formula(prediction))
 
 
 @dataclass(frozen=True)

@@ -87,8 +87,10 @@ def _codes(table: pl.DataFrame, columns: list[str]) -> Ints:
 def with_scores(places: Places, view: MeasurementView, intervals: Intervals) -> Places:
     """For one measurement. A wafer that could not be scored stands as a typical one."""
     unit = intervals.typical_sigma
-    level = np.nan_to_num(view.level / unit).clip(-_FAULTY, _FAULTY)
-    noise = np.nan_to_num(intervals.sigma(view.raw_sigma) / unit, nan=1).clip(max=_FAULTY)
+    level = (view.level / unit).clip(-_FAULTY, _FAULTY)
+    level[np.isnan(level)] = 0
+    noise = np.minimum(intervals.sigma(view.raw_sigma) / unit, _FAULTY)
+    noise[np.isnan(noise)] = 1
     return replace(places, level=level, noise=noise)
 
 

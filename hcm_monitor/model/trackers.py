@@ -1,6 +1,6 @@
 """What a model has learned of how its errors move, and the measurements that it starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -44,6 +44,8 @@ class Tracker:
     head: TrackedHead
 
     def follow(self, wafers: Places, evidence: Evidence, finder: Finder) -> Followed:
+        if not len(evidence.errors) and not wafers.just_serviced.any():
+            return replace(Followed.untouched(len(wafers)), shared=self._shared_unaided(wafers))
         found = estimate(self.bands, self.rest, wafers, evidence, finder)
         clues = clues_of(found, wafers.noise)
         unchecked = np.where(_awaits_result(wafers, evidence.places), _AFTER_MAINTENANCE, 1)
@@ -56,6 +58,11 @@ class Tracker:
             headroom=u_factor.clip(1, self.head.headroom),
             shared=(found.shared.clip(0) + found.doubt) / (found.after + found.doubt),
         )
+
+    def _shared_unaided(self, wafers: Places) -> Floats:
+        shared = sum(band.variance * band.covariance.shared(wafers) for band in self.bands)
+        own = sum(band.variance * band.covariance.own(wafers) for band in self.bands)
+        return np.asarray(shared / (shared + own + self.rest * wafers.noise**2))
 
 
 def _awaits_result(wafers: Places, measured: Places) -> Bools:

@@ -139,4 +139,4 @@ def _status_and_severity(table: pl.DataFrame, reasons: pl.Series, profile: Profi
         status += reasons.list.contains(Reason.BAD_DATA.label()).to_numpy()
     nearness = np.fmax.reduce([view.u / view.threshold for view in _views(table, profile)])
     excess = np.nansum([nearness, table["novelty"].to_numpy(), table["risk"].to_numpy() / NEAR_RISK], axis=0)
-    return [_STATUSES.gather(status), pl.Series("severity", worst + excess / (1 + excess))]
+    return [_STATUSES[status], pl.Series("severity", worst + excess / (1 + excess))]

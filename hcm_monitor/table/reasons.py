@@ -104,7 +104,7 @@ def with_labels(reasons: pl.Series, conditions: Mapping[str, Bools]) -> pl.Serie
 def worst_severities(reasons: pl.Series) -> Ints:
     """0 where there is no reason."""
     severities = np.zeros(len(reasons), dtype=np.intp)
-    rows = np.flatnonzero(reasons.list.len())
+    rows = np.flatnonzero(np.diff(reasons.to_arrow().offsets))  # `list.len` starts the query engine
     severities[rows] = [max(map(_severity_of, labels)) for labels in reasons[rows].to_list()]
     return severities
 

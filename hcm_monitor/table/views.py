@@ -110,7 +110,7 @@ class MeasurementView:
         """RMS over the sites measured, or 1 for a wrong class; NaN if unmeasured or unscored."""
         if self.kind.is_class:
             return (self.predicted_class != self.measured_class).cast(pl.Float64).to_numpy()
-        return site_rms(self.residual)
+        return np.full(len(self), np.nan) if self._is_unmeasured else site_rms(self.residual)
 
     @property
     def error_series(self) -> pl.Series:
@@ -153,7 +153,7 @@ class MeasurementView:
     @cached_property
     def best_known(self) -> Floats:
         """The measured value, or else the predicted one. A figure draws on such of its sites as it has."""
-        if self._is_unmeasured and not self.settings.derivation:
+        if self._is_unmeasured and not self.lacks_some_sites.any():
             return self.predicted
         values = np.where(np.isnan(self.measured), self.predicted, self.measured)
         rows = self.lacks_some_sites
@@ -182,6 +182,11 @@ class MeasurementView:
         return figure, {source: replace(self, name=source) for source in figure.sources}
 
     @cached_property
+    def _has_no_site_measured(self) -> bool:
+        sites = (site for source in self._made_from[1].values() for site in source.columns.measured)
+        return not any(self.table.get_column(site).count() for site in sites)
+
+    @cached_property
     def _measured_sites(self) -> Floats:
         figure, sources = self._made_from
         return figure.pick({name: source.measured for name, source in sources.items()})
@@ -189,7 +194,7 @@ class MeasurementView:
     @cached_property
     def share_measured(self) -> Floats:
         """(wafers,): of a derived figure's sites, and 0 for any other measurement."""
-        if not self.settings.derivation:
+        if not self.settings.derivation or self._has_no_site_measured:
             return np.zeros(len(self))
         return np.asarray(np.mean(~np.isnan(self._measured_sites), axis=1))
 
@@ -200,7 +205,7 @@ class MeasurementView:
     @property
     def least_range(self) -> Floats:
         """(wafers, 1): a range is at least that of the sites measured. NaN for any other measurement."""
-        if self.settings.range_of is None:
+        if self.settings.range_of is None or self._has_no_site_measured:
             return np.full((len(self), 1), np.nan)
         sites = self._measured_sites
         return np.asarray(np.fmax.reduce(sites, 1, keepdims=True) - np.fmin.reduce(sites, 1, keepdims=True))

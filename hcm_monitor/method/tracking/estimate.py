@@ -1,7 +1,7 @@
 """From measured errors to each wafer's expected error, and to clues on how sure that is."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Band:
     # Of the level's departure from usual, with the network left out. None on a steady line.
     without_network: Covariance | None = None
 
-    @property
+    @cached_property
     def variance(self) -> float:
         return float(np.square(self.patterns).mean(1).sum())
 

@@ -87,6 +87,8 @@ class Extents:
     @classmethod
     def merged(cls, parts: Sequence[Self]) -> Self:
         """No part may be empty."""
+        if len(parts) == 1 and len(parts[0].groups) == 1:
+            return parts[0]
         names = np.array([group for part in parts for group in part.groups], dtype=object)
         order = names.argsort()
         groups, starts = np.unique(names[order], return_index=True)
