@@ -1,6 +1,6 @@
 """Errors that a user can mend: what is wrong, where, and what to do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -34,6 +34,13 @@ class SettingError(HcmError):
 
 class NoWafersError(HcmError):
     """The logs hold no wafers, or none that the history has not seen."""
+
+
+def check_excluded_lots(excluded: Iterable[str], known: Iterable[str], among: str) -> None:
+    if unknown := sorted(set(excluded).difference(known)):
+        raise UsageError(
+            f"There is no lot {unknown[0]!r} {among}.", "Check the spelling after --exclude-lot."
+        )
 
 
 def not_utf8(path: object) -> HcmError:

@@ -14,7 +14,13 @@ from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table
 from hcm_monitor.calibration.record import Calibration, save_calibration
 from hcm_monitor.cluster import connect
-from hcm_monitor.errors import HcmError, NoWafersError, UsageError, explains_system_errors
+from hcm_monitor.errors import (
+    HcmError,
+    NoWafersError,
+    UsageError,
+    check_excluded_lots,
+    explains_system_errors,
+)
 from hcm_monitor.history.runs import read_history
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
 from hcm_monitor.logs.names import some
@@ -122,8 +128,7 @@ def _with_lots_left_out(logs: Logs, selection: Selection) -> Logs:
     if not logs.parts or not (selection.excluded_lots or selection.unfit_lots):
         return logs
     lots = {lot for part in logs.parts for lot in part.load().ids["lot"].unique()}
-    if unknown := sorted(set(selection.excluded_lots) - lots):
-        raise UsageError(f"The logs have no lot {unknown[0]!r}.", "Check the spelling after --exclude-lot.")
+    check_excluded_lots(selection.excluded_lots, lots, "in the logs")
     notes = list(logs.account.notes)
     if selection.excluded_lots:
         notes.append(f"Lots left out by --exclude-lot: {some(sorted(selection.excluded_lots))}.")
@@ -199,13 +204,14 @@ def calibrate(
                 logs, settings, metrology=metrology, scoring=True, runner=runner, progress=progress
             )
         table = _as_unseen(saved, settings, wafers, account)
-    unfit = sorted(_unfit(history) & set(table["lot"].unique()) - set(exclude_lots))
+    excluded = [exclude_lots] if isinstance(exclude_lots, str) else exclude_lots
+    unfit = sorted(_unfit(history) & set(table["lot"].unique()) - set(excluded))
     calibration = calibrate_table(
         table,
         profile=settings,
         base_profile=base.profile,
         notes=[*base.notes, *([left_out_in_words(unfit)] if unfit else [])],
-        excluded_lots=[*exclude_lots, *unfit],
+        excluded_lots=[*excluded, *unfit],
         source="training" if logs is None else "logs",
         weights_hash=saved.weights_hash,
     )

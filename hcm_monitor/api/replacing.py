@@ -12,7 +12,7 @@ from hcm_monitor.api.learning import settle_device
 from hcm_monitor.api.stating import login, storable, time_in_logs
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
-from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
+from hcm_monitor.errors import HcmError, UsageError, check_excluded_lots, explains_system_errors
 from hcm_monitor.history.runs import History, read_history
 from hcm_monitor.logs import Progress, Sources, Wafers, read_logs
 from hcm_monitor.model.learned import LEARNED
@@ -177,8 +177,8 @@ def retrain(
     notes = evidence.notes
     is_seen = is_seen_by(current.saved, wafers)
     excluded = [exclude_lots] if isinstance(exclude_lots, str) else exclude_lots
-    if unknown := sorted(set(excluded) - {*wafers.ids["lot"], *current.saved.unseen(["lot"])["lot"]}):
-        raise UsageError(f"There is no lot {unknown[0]!r}.", "Check the spelling after --exclude-lot.")
+    known_lots = {*wafers.ids["lot"], *current.saved.unseen(["lot"])["lot"]}
+    check_excluded_lots(excluded, known_lots, "to learn from")
     if not is_seen.any() and not (current.saved.folder / LEARNED).exists():
         notes.append("This model has not kept its own wafers. Name their logs too, to learn from them again.")
     if evidence.history and evidence.history.state.tables:

@@ -11,7 +11,7 @@ from hcm_monitor.calibration.far_sites import fit_far_site
 from hcm_monitor.calibration.odds import fit_odds
 from hcm_monitor.calibration.promise import keep_promise
 from hcm_monitor.calibration.record import Calibration, Effect, MeasurementLimits, Points, Source, thresholds
-from hcm_monitor.errors import HcmError, UsageError
+from hcm_monitor.errors import HcmError, check_excluded_lots
 from hcm_monitor.method import Bools, Floats, Ints, metrics
 from hcm_monitor.method.intervals import Intervals, fit_intervals
 from hcm_monitor.method.thresholds import conformal_quantile, lot_maxima, needed
@@ -26,10 +26,7 @@ _PREDICTED_WELL = 0.99  # the share of healthy lots that have no mispredicted wa
 
 
 def _without_lots(table: pl.DataFrame, lots: Sequence[str]) -> pl.DataFrame:
-    unknown = sorted(set(lots) - set(table["lot"].unique()))
-    if unknown:
-        cause = f"There is no calibration lot {unknown[0]!r}."
-        raise UsageError(cause, "Check the spelling after --exclude-lot.")
+    check_excluded_lots(lots, table["lot"].unique(), "among those to calibrate on")
     table = table.filter(~pl.col("lot").is_in(list(lots)))
     if table.is_empty():
         raise HcmError("No wafer is left to calibrate on.", "Give other logs, or exclude fewer lots.")

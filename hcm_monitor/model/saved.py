@@ -68,7 +68,7 @@ def load_model(folder: Path) -> SavedModel:
 def _load(folder: Path) -> SavedModel:
     path = folder / "model.json"
     if not path.is_file():
-        raise HcmError("There is no model here.", "Check --model, or run `hcm-monitor train` first.", folder)
+        raise HcmError("There is no model here.", "Check the path, or run `hcm-monitor train` first.", folder)
     content = read_json(path, "model")
     arrays = _read_arrays(folder / "weights.safetensors", content.get("weights_hash"))
     tail = read_table(folder / "tail.parquet")

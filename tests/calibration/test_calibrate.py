@@ -35,7 +35,7 @@ def test_a_past_excursion_is_listed_and_can_be_left_out(own_model):
     logs = simulate(25, first_lot=100, excursions={4: "dsp_slurry_flow"}).logs
     blind = hcm_monitor.calibrate(logs, model=own_model).calibration
     assert blind.setting_lots[0]["lot"] == "L00105"
-    sharp = hcm_monitor.calibrate(logs, model=own_model, exclude_lots=["L00105"]).calibration
+    sharp = hcm_monitor.calibrate(logs, model=own_model, exclude_lots="L00105").calibration
     assert sharp.novelty_limit < 0.7 * blind.novelty_limit
 
 

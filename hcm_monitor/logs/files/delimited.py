@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -26,7 +25,7 @@ from hcm_monitor.logs.files.header import (
     header_names,
     without_long_titles,
 )
-from hcm_monitor.logs.files.raw import FRESH_SECONDS, OVERFLOW, RawTable, incomplete
+from hcm_monitor.logs.files.raw import OVERFLOW, RawTable, incomplete, is_fresh
 from hcm_monitor.profile import FileSettings
 
 CHUNK_CHARACTERS = 8 << 20  # about a batch of cells
@@ -202,7 +201,7 @@ def _check_last_line(path: Path, dialect: _Dialect, may_be_growing: bool) -> Non
     lines = _last_lines(path, dialect.encoding)
     if not lines[-1].strip(" \t" + _END_OF_FILE):
         return
-    if may_be_growing and abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS:
+    if may_be_growing and is_fresh(path):
         raise incomplete("The file is still being written.")
 
     delimiter = dialect.delimiter

@@ -1,7 +1,9 @@
 """A table as a file holds it, before the profile gives its columns a meaning."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import polars as pl
@@ -13,7 +15,7 @@ Format = Literal["parquet", "workbook", "text"]  # a frame in memory counts as P
 BATCH_CELLS = 1_000_000  # 8 MB of numbers
 MIN_BATCH_ROWS = 100  # fewer would spend their time on the work that each batch needs
 MIN_BATCH_WIDTH = 8  # a narrower table still gains columns for its ids
-FRESH_SECONDS = 5  # a file that changed so lately may still be growing
+_FRESH_SECONDS = 5
 OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cells than the header
 
 
@@ -49,6 +51,11 @@ def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         cause = f"There are {columns:,} columns; the limit is {MAX_COLUMNS:,}."
         raise HcmError(cause, "Export fewer, and check that wafers are in rows.")
+
+
+def is_fresh(path: Path) -> bool:
+    """Whether it changed so lately that it may still be growing."""
+    return abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS
 
 
 def batch_rows(columns: int) -> int:

@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import pyarrow as pa
 from hcm_monitor.logs.column_roles import ColumnRoles
 from hcm_monitor.logs.files.formats import format_of, open_table
 from hcm_monitor.logs.files.parquet import arrow_table, whole_parquet
-from hcm_monitor.logs.files.raw import FRESH_SECONDS, RawTable
+from hcm_monitor.logs.files.raw import RawTable, is_fresh
 from hcm_monitor.profile import FileSettings
 
 _DELIMITED = re.compile(rb"[,;\t|]")
@@ -41,8 +40,7 @@ def _small_text(path: Path, may_be_growing: bool) -> SmallFile | None:
     text = path.read_bytes().replace(b"\r\n", b"\n")
     header, _, lines = text.partition(b"\n")
     if last_line := lines.rpartition(b"\n")[2]:
-        is_fresh = abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS
-        if (may_be_growing and is_fresh) or _DELIMITED.findall(last_line) != _DELIMITED.findall(header):
+        if (may_be_growing and is_fresh(path)) or _DELIMITED.findall(last_line) != _DELIMITED.findall(header):
             return None
         lines += b"\n"
     is_plain = b"\r" not in text and b"\0" not in text and text.count(b'"') % 2 == 0
