@@ -1,4 +1,4 @@
-"""What a release stored must open in every later one. Never change tests/formats/1; add a folder."""
+"""What a release stored must open in every later one. Never change a released example; add a folder."""
 
 import json
 import re
@@ -13,10 +13,18 @@ import hcm_monitor
 from hcm_monitor.model.saved import load_model, save_model
 from hcm_monitor.storage.migrations import FORMAT_VERSION
 
+FORMATS = Path(__file__).parents[1] / "formats"
+
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def frozen(request, tmp_path):
-    return shutil.copytree(Path(__file__).parents[1] / "formats" / str(request.param), tmp_path / "frozen")
+    return shutil.copytree(FORMATS / str(request.param), tmp_path / "frozen")
+
+
+@pytest.fixture(params=range(2, FORMAT_VERSION + 1))
+def eventful(request, tmp_path):
+    """Format 1 had no incidents, answers or promotions."""
+    return shutil.copytree(FORMATS / str(request.param) / "eventful", tmp_path / "eventful")
 
 
 def test_a_stored_model_scores_as_it_did_and_can_be_calibrated_again(frozen):
@@ -58,6 +66,33 @@ def test_a_stored_history_takes_a_result_for_a_wafer_whose_log_is_gone(frozen):
     assert result.lots()["wafers"].item() == 6
 
 
+def test_a_stored_incident_keeps_its_answer_and_goes_on_holding(eventful):
+    folders = {name: eventful / name for name in ("model", "history")}
+    result = hcm_monitor.score(eventful / "next_night.parquet", out=eventful / "again", **folders)
+    assert [(each.id, each.state) for each in result.record.incidents] == [("I3-1", "real")]
+    assert result.lots().filter(action="hold")["lot"].to_list() == ["L00073"]
+    assert "Worn carrier" in (result.out / "report.html").read_text(encoding="utf-8")
+
+
+def test_stored_nights_give_a_lots_story_a_report_and_a_site(eventful):
+    (story,) = hcm_monitor.lot("L00061/03", history=eventful / "history").lots
+    first, revised = story.wafers[0].predictions
+    rise = revised.values["thickness"].value - first.values["thickness"].value
+    assert rise == pytest.approx(6, abs=0.5)
+    assert [verdict.action for verdict in story.verdicts] == ["none", "hold"]
+    assert "I3-1" in hcm_monitor.report(eventful / "run").read_text(encoding="utf-8")
+    hcm_monitor.trends(history=eventful / "history", out=eventful / "site")
+    pages = "".join(path.read_text(encoding="utf-8") for path in (eventful / "site").glob("*.html"))
+    assert "New pad" in pages
+
+
+def test_a_stored_promotion_can_be_undone(eventful):
+    earlier = hcm_monitor.load(eventful / "model/earlier/000001").model_id
+    assert hcm_monitor.load(eventful / "model").model_id != earlier
+    hcm_monitor.rollback(model=eventful / "model")
+    assert hcm_monitor.load(eventful / "model").model_id == earlier
+
+
 def test_a_damaged_folder_can_be_overwritten(frozen):
     summary = frozen / "run/summary.json"
     summary.write_text(json.dumps(json.loads(summary.read_bytes()) | {"counts": None}))
@@ -77,14 +112,14 @@ def keys_of(value, path=""):
 
 def test_what_is_written_has_the_keys_of_the_current_formats_example(tmp_path):
     """If this fails, a stored key has changed: see "Changing a stored format" in CONTRIBUTING.md."""
-    frozen = Path(__file__).parents[1] / "formats" / str(FORMAT_VERSION)
+    frozen = FORMATS / str(FORMAT_VERSION)
     saved = load_model(frozen / "model")
     (tmp_path / "model").mkdir()
     save_model(tmp_path / "model", saved.model, saved.unseen(), saved.training)
     hcm_monitor.calibrate(model=tmp_path / "model")
     night = pl.read_parquet(frozen / "night.parquet")
     hcm_monitor.score(night, **{name: tmp_path / name for name in ("model", "history")}, out=tmp_path / "run")
-    for path in frozen.rglob("*.json"):
+    for path in set(frozen.rglob("*.json")) - set(frozen.glob("eventful/**/*.json")):
         written = tmp_path / path.relative_to(frozen)
         assert keys_of(json.loads(written.read_bytes())) == keys_of(json.loads(path.read_bytes())), path
 
