@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.stating import time_in_logs
+from hcm_monitor.api.stating import one_or_several, time_in_logs
 from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table
 from hcm_monitor.calibration.record import Calibration, save_calibration
@@ -97,7 +97,7 @@ def train(
     selection = Selection(
         since=dict.fromkeys(settings.measurements, first) if first else {},
         until=time_in_logs(until, "--until", settings),
-        excluded_lots=[exclude_lots] if isinstance(exclude_lots, str) else exclude_lots,
+        excluded_lots=one_or_several(exclude_lots),
         unfit_lots=_unfit(history) or (),
     )
     with (
@@ -204,7 +204,7 @@ def calibrate(
                 logs, settings, metrology=metrology, scoring=True, runner=runner, progress=progress
             )
         table = _as_unseen(saved, settings, wafers, account)
-    excluded = [exclude_lots] if isinstance(exclude_lots, str) else exclude_lots
+    excluded = one_or_several(exclude_lots)
     unfit = sorted(_unfit(history) & set(table["lot"].unique()) - set(excluded))
     calibration = calibrate_table(
         table,

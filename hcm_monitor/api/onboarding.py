@@ -11,6 +11,7 @@ from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.api.stating import one_or_several
 from hcm_monitor.cluster import connect
 from hcm_monitor.drafting.draft import Draft
 from hcm_monitor.drafting.encoding_guess import EncodingGuess
@@ -89,7 +90,7 @@ def init(
     progress: Progress | None = None,
 ) -> InitResult:
     """Draft a profile with one measurement for each target name or pattern, and write it to `out`."""
-    targets = [target] if isinstance(target, str) else list(target)
+    targets = list(one_or_several(target))
     path = None if out is None else Path(out)
     if not targets:
         raise UsageError("There is no target.", "Name what to predict, as in --target 'thk_*'.")

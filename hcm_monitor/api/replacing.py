@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.learning import settle_device
-from hcm_monitor.api.stating import login, storable, time_in_logs
+from hcm_monitor.api.stating import login, one_or_several, storable, time_in_logs
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, check_excluded_lots, explains_system_errors
@@ -176,7 +176,7 @@ def retrain(
     wafers = evidence.wafers(current.profile)
     notes = evidence.notes
     is_seen = is_seen_by(current.saved, wafers)
-    excluded = [exclude_lots] if isinstance(exclude_lots, str) else exclude_lots
+    excluded = one_or_several(exclude_lots)
     known_lots = {*wafers.ids["lot"], *current.saved.unseen(["lot"])["lot"]}
     check_excluded_lots(excluded, known_lots, "to learn from")
     if not is_seen.any() and not (current.saved.folder / LEARNED).exists():

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.api import PathLike
+from hcm_monitor.api.stating import one_or_several
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
@@ -91,7 +92,7 @@ def score(
             )
             return _result_of(command.run())
 
-    urls = [notify] if isinstance(notify, str) else notify
+    urls = one_or_several(notify)
     if urls:
         _refuse_stray_urls(logs)
     return _telling(urls, run, _memory_file(out, history)) if urls else run()

@@ -1,6 +1,7 @@
 """Times and names as users state them."""
 
 import getpass
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
@@ -25,6 +26,11 @@ def time_in_logs(given: str | datetime | None, option: str, profile: Profile) ->
         raise UsageError(cause, "Set columns.time in the profile.")
     zone = profile.files.time_zone
     return time_of(given, option, ZoneInfo(zone) if zone else None)
+
+
+def one_or_several(given: str | Sequence[str]) -> Sequence[str]:
+    """A lone string is one name, not a name for each of its letters."""
+    return [given] if isinstance(given, str) else given
 
 
 def login() -> str:
