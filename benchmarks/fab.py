@@ -17,10 +17,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
+from hcm_monitor.backtesting.answer import answer_of
 from hcm_monitor.logs import read_logs
 from hcm_monitor.method.metrics import spearman
 from hcm_monitor.profile.loading import load_profile
-from hcm_monitor.replay.answer import answer_of
 
 PROFILES = Path(__file__).parents[1] / "profiles"
 SEEDS = range(3)

@@ -18,12 +18,12 @@ from tables import markdown
 from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, write_line
 
 import hcm_monitor
+from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.logs import read_logs
 from hcm_monitor.model.saved import load_model
-from hcm_monitor.nightly.follower import Follower
-from hcm_monitor.nightly.incidents.effects import Effects
-from hcm_monitor.nightly.issuing import Issuer
+from hcm_monitor.scoring.drift import DriftCorrector
+from hcm_monitor.scoring.scorer import WaferScorer
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
 ALWAYS_WITH_MEMORY = 2500  # wafers
@@ -35,7 +35,9 @@ def ours(folder, train, test):
     stored = load_model(folder)
     model = stored.model
     wafers = read_logs(test, model.profile)[0]
-    issuer = Issuer(Follower(model, load_calibration(stored), {}, pl.DataFrame(), Effects(model.profile)))
+    issuer = WaferScorer(
+        DriftCorrector(model, load_calibration(stored), {}, pl.DataFrame(), AlertEffects(model.profile))
+    )
     x = wafers.numbers(INPUTS)
     error = model.predict(wafers, x).scores["thickness"].prediction - test.select(SITES).to_numpy()
     has_memory = any(head.memory for head in model.network.heads.values())

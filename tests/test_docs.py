@@ -1,6 +1,5 @@
 import re
 from pathlib import Path
-from typing import get_args
 
 import duckdb
 import polars as pl
@@ -10,9 +9,12 @@ from lines import changed, run
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
+from hcm_monitor.alerts.faults import sensors, stuck_gauge
+from hcm_monitor.alerts.watch import every_check
 from hcm_monitor.cli import app
 from hcm_monitor.cli.commands import spread_targets
-from hcm_monitor.nightly.blind_spots.spot import BlindKind
+from hcm_monitor.nightly.command import MISPLACED_RUN
+from hcm_monitor.run_folder.writing import NO_NEW_WAFERS
 from hcm_monitor.sample import line
 
 ROOT = Path(__file__).parents[1]
@@ -62,11 +64,13 @@ def test_the_manuals_sql_gives_each_measured_wafer_once_with_its_latest_values(
     assert rows.select(columns).row(0) == updated.select(columns).row(0)
 
 
-def test_the_manual_lists_every_kind_of_blind_spot():
+def test_the_manual_lists_every_kind_of_alert():
     manual = (ROOT / "docs/outputs.md").read_text(encoding="utf-8")
+    health = (ROOT / "docs/nightly.md").read_text(encoding="utf-8").partition("| Check |")[2]
     section = manual[manual.index("## Blind spots") : manual.index("## The run folder")]
-    first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.M))
-    assert set(re.findall(r"`(\w+)`", first_cells)) == set(get_args(BlindKind))
+    first_cells = "".join(re.findall(r"^\| (`.*?) \|", section + health, re.M))
+    kinds = {kind for module in [*every_check(), sensors, stuck_gauge] for kind in module.KINDS}
+    assert set(re.findall(r"`(\w+)`", first_cells)) == kinds | {MISPLACED_RUN, NO_NEW_WAFERS}
 
 
 def test_the_sample_in_the_repository_is_the_simulators(tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from hcm_monitor.alerts.screening import LeftOut, Screen
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.stating import one_or_several, time_in_logs
 from hcm_monitor.calibration.options import base_profile, with_options
@@ -21,18 +22,18 @@ from hcm_monitor.errors import (
     check_excluded_lots,
     explains_system_errors,
 )
-from hcm_monitor.history.runs import read_history
+from hcm_monitor.history.on_record import alerts_on_record
+from hcm_monitor.history.runs import looking_at
 from hcm_monitor.logs import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
 from hcm_monitor.logs.names import some
-from hcm_monitor.model.facts import WildValue, left_out_in_words
+from hcm_monitor.model.facts import WildValue
 from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.model.saved import SavedModel, load_model
-from hcm_monitor.nightly.incidents.on_record import unfit_to_learn_from
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.replay.retraining.promoting import unchanged
 from hcm_monitor.reporting import write_card
+from hcm_monitor.retraining.promoting import unchanged
 from hcm_monitor.storage.folders import check_replaceable, staged
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.training.selection import Selection
@@ -84,7 +85,7 @@ def train(
 ) -> TrainResult:
     """Learn a model from logs, and write it to the folder `model`.
 
-    With a `history`, the lots of real incidents and those that a faulty gauge read are left out.
+    With a `history`, what its incidents have spoilt is left out, by the rule of `retrain`.
     """
     settings = load_profile(profile)
     check_device(device)
@@ -98,13 +99,16 @@ def train(
         since=dict.fromkeys(settings.measurements, first) if first else {},
         until=time_in_logs(until, "--until", settings),
         excluded_lots=one_or_several(exclude_lots),
-        unfit_lots=_unfit(history) or (),
     )
+    screen = _screen(history, settings)
     with (
         connect(scheduler) as runner,
         open_logs(logs, settings, metrology=metrology, runner=runner, progress=progress) as read,
     ):
-        noted = _with_lots_left_out(read, selection)
+        if screen:
+            screen = replace(screen, profile=read.profile)
+            selection = replace(selection, screen=screen.to_learn_from)
+        noted = _with_lots_left_out(read, selection, screen)
         return train_on(
             noted, Path(model), device=device, overwrite=overwrite, progress=progress, selection=selection
         )
@@ -123,22 +127,29 @@ def settle_device(device: str) -> "ChosenDevice":
     return choose_device(device)
 
 
-def _with_lots_left_out(logs: Logs, selection: Selection) -> Logs:
+def _with_lots_left_out(logs: Logs, selection: Selection, screen: Screen | None) -> Logs:
     """Names them in the notes. A misspelt one would be learned from, so it is refused."""
-    if not logs.parts or not (selection.excluded_lots or selection.unfit_lots):
+    if not logs.parts or not (selection.excluded_lots or screen):
         return logs
-    lots = {lot for part in logs.parts for lot in part.load().ids["lot"].unique()}
+    lots: set[str] = set()
+    left_out: dict[tuple[str, str], list[str]] = {}
+    for wafers in (part.load() for part in logs.parts):
+        lots.update(wafers.ids["lot"].unique())
+        for each in screen.sound(wafers)[1] if screen else ():
+            left_out.setdefault((each.incident, each.why), []).extend(each.lots)
     check_excluded_lots(selection.excluded_lots, lots, "in the logs")
     notes = list(logs.account.notes)
     if selection.excluded_lots:
         notes.append(f"Lots left out by --exclude-lot: {some(sorted(selection.excluded_lots))}.")
-    if unfit := sorted(lots & set(selection.unfit_lots)):
-        notes.append(left_out_in_words(unfit))
+    notes += [LeftOut(*cause, sorted(own)).in_words for cause, own in left_out.items()]
     return replace(logs, account=replace(logs.account, notes=notes))
 
 
-def _unfit(history: PathLike | None) -> set[str]:
-    return set() if history is None else unfit_to_learn_from(read_history(Path(history)))
+def _screen(history: PathLike | None, profile: Profile) -> Screen | None:
+    if history is None:
+        return None
+    with looking_at(Path(history)) as record:
+        return Screen(record.state.model, profile, alerts_on_record(record))
 
 
 def train_on(
@@ -196,6 +207,8 @@ def calibrate(
     settings = with_options(base.profile, percentile, per, tolerance)
     if logs is None and metrology is not None:
         raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
+    screen = _screen(history, saved.model.profile if logs is None else settings)
+    misread: list[LeftOut] = []
     if logs is None:
         table = saved.unseen()
     else:
@@ -203,15 +216,22 @@ def calibrate(
             wafers, _, account = read_logs(
                 logs, settings, metrology=metrology, scoring=True, runner=runner, progress=progress
             )
+        if screen:  # accepted shifts are taken out, as they are before the network is asked in a run
+            screen = replace(screen, model_id=saved.id)
+            wafers, misread = screen.without_misreadings(screen.with_gauges_corrected(wafers))
+            wafers = screen.as_in_training(wafers)
         table = _as_unseen(saved, settings, wafers, account)
+    unfit = screen.unfit(table)[1] if screen else []
+    if screen and logs is None:  # its stored scores are of whole lots
+        unfit += screen.misread(table)[1]
+
     excluded = one_or_several(exclude_lots)
-    unfit = sorted(_unfit(history) & set(table["lot"].unique()) - set(excluded))
     calibration = calibrate_table(
         table,
         profile=settings,
         base_profile=base.profile,
-        notes=[*base.notes, *([left_out_in_words(unfit)] if unfit else [])],
-        excluded_lots=[*excluded, *unfit],
+        notes=[*base.notes, *(each.in_words for each in [*unfit, *misread])],
+        excluded_lots=list(dict.fromkeys([*excluded, *(lot for each in unfit for lot in each.lots)])),
         source="training" if logs is None else "logs",
         weights_hash=saved.weights_hash,
     )

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from hcm_monitor.api import PathLike
 from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.lookup.finding import find
+from hcm_monitor.history.lookup.lot_stories import stories_of
+from hcm_monitor.history.lookup.story_records import LotStory
+from hcm_monitor.history.on_record import incidents_in
 from hcm_monitor.history.runs import looking_at
-from hcm_monitor.lookup.finding import find
-from hcm_monitor.lookup.lot_stories import stories_of
-from hcm_monitor.lookup.story_records import LotStory
-from hcm_monitor.nightly.incidents.on_record import incidents_in
 from hcm_monitor.paths import expands_home
 from hcm_monitor.trending.refreshing import TrendsResult, refresh
 

@@ -1,29 +1,33 @@
 """The verbs that replace a model with evidence: `compare`, `retrain` and `rollback`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from hcm_monitor.alerts.screening import LeftOut
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.learning import settle_device
 from hcm_monitor.api.stating import login, one_or_several, storable, time_in_logs
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, check_excluded_lots, explains_system_errors
-from hcm_monitor.history.runs import History, read_history
+from hcm_monitor.evaluation.compare_models import Contestant, compare_models
+from hcm_monitor.evaluation.comparison import Comparison
+from hcm_monitor.evaluation.lots_on_hand import ask_for_logs, is_seen_by, on_hand
+from hcm_monitor.evaluation.reissuing import Arrival, tables_in
+from hcm_monitor.history.runs import History, looking_at
 from hcm_monitor.logs import Progress, Sources, Wafers, read_logs
 from hcm_monitor.model.learned import LEARNED
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
-from hcm_monitor.replay.comparing.comparison import Comparison
-from hcm_monitor.replay.comparing.contest import Contestant, hold_contest
-from hcm_monitor.replay.comparing.lots_on_hand import Arrival, ask_for_logs, is_seen_by, on_hand
-from hcm_monitor.replay.retraining.attempt import Attempt, Outcome, calibrated_like
-from hcm_monitor.replay.retraining.promoting import (
+from hcm_monitor.reporting import write_card, write_comparison
+from hcm_monitor.retraining.attempt import Attempt, Outcome, alerts_for_learning, calibrated_like
+from hcm_monitor.retraining.promoting import (
     COMPARISON_PAGE,
     KEPT_MODELS,
     MODEL_FILES,
@@ -34,8 +38,6 @@ from hcm_monitor.replay.retraining.promoting import (
     read_promotions,
     tidied,
 )
-from hcm_monitor.replay.retraining.screening_lots import LeftOut, cases_in, cases_on_record
-from hcm_monitor.reporting import write_card, write_comparison
 from hcm_monitor.storage.documents import to_json, write_json
 from hcm_monitor.storage.folders import staged
 from hcm_monitor.storage.switching import link_files
@@ -116,8 +118,8 @@ class _Evidence:
         return [f"{request.cause} {request.remedy}"] if request else []
 
 
-def _history_in(folder: PathLike | None) -> History | None:
-    return None if folder is None else read_history(Path(folder))
+def _looking_at(history: PathLike | None) -> AbstractContextManager[History | None]:
+    return nullcontext() if history is None else looking_at(Path(history))
 
 
 @expands_home
@@ -139,13 +141,13 @@ def compare(
         raise UsageError("Comparing takes two models.", "Give --model twice: the one in use, then the other.")
     models = [load_calibrated(Path(folder)) for folder in model]
     first = time_in_logs(since, "--since", models[0].profile)
-    evidence = _Evidence(logs, metrology, _history_in(history), scheduler, progress)
-    with staged(Path(out), "comparison", overwrite) as draft:
+    with _looking_at(history) as record, staged(Path(out), "comparison", overwrite) as draft:
+        evidence = _Evidence(logs, metrology, record, scheduler, progress)
         contestants = [
             Contestant(str(folder), each, evidence.wafers(each.profile))
             for folder, each in zip(model, models, strict=True)
         ]
-        comparison = hold_contest(contestants, evidence.history, first, evidence.notes)
+        comparison = compare_models(contestants, evidence.history, first, evidence.notes)
         write_json(draft / "comparison.json", "comparison", to_json(comparison))
         write_comparison(comparison, draft / "report.html")
     return CompareResult(comparison.verdict, Path(out), Path(out, "report.html"), comparison)
@@ -171,26 +173,23 @@ def retrain(
     chosen = settle_device(device)
     folder = Path(model)
     current = load_calibrated(folder)
-    evidence = _Evidence(logs, metrology, _history_in(history), scheduler, progress)
-    first = time_in_logs(since, "--since", current.profile)
-    wafers = evidence.wafers(current.profile)
-    notes = evidence.notes
-    is_seen = is_seen_by(current.saved, wafers)
-    excluded = one_or_several(exclude_lots)
-    known_lots = {*wafers.ids["lot"], *current.saved.unseen(["lot"])["lot"]}
-    check_excluded_lots(excluded, known_lots, "to learn from")
-    if not is_seen.any() and not (current.saved.folder / LEARNED).exists():
-        notes.append("This model has not kept its own wafers. Name their logs too, to learn from them again.")
-    if evidence.history and evidence.history.state.tables:
-        cases = cases_on_record(evidence.history)
-    else:
-        cases = cases_in(wafers.where(~is_seen), current)
-
-    with TemporaryDirectory() as scratch:
+    with _looking_at(history) as on_record, TemporaryDirectory() as scratch:
+        evidence = _Evidence(logs, metrology, on_record, scheduler, progress)
+        first = time_in_logs(since, "--since", current.profile)
+        wafers = evidence.wafers(current.profile)
+        notes = evidence.notes
+        is_seen = is_seen_by(current.saved, wafers)
+        excluded = one_or_several(exclude_lots)
+        known_lots = {*wafers.ids["lot"], *current.saved.unseen(["lot"])["lot"]}
+        check_excluded_lots(excluded, known_lots, "to learn from")
+        if not is_seen.any() and not (current.saved.folder / LEARNED).exists():
+            notes.append(
+                "This model has not kept its own wafers. Name their logs too, to learn from them again."
+            )
         attempt = Attempt(
             model=current,
-            cases=cases,
-            arrival_of=partial(Arrival.of, profile=current.profile, history=evidence.history),
+            alerts=alerts_for_learning(evidence.history, wafers.where(~is_seen), current),
+            arrival_of=partial(Arrival.of, profile=current.profile, table_of=tables_in(evidence.history)),
             since=first,
             excluded_lots=excluded,
             device=chosen.name,

@@ -5,21 +5,22 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import get_args
 
+from hcm_monitor.alerts.life import answered
+from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses
+from hcm_monitor.alerts.views import as_incident
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.stating import login, storable, time_of
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.history.answers import Said, add_said
-from hcm_monitor.history.incident_records import Answer, Incident, Judgement, Maintenance
-from hcm_monitor.history.runs import History, read_history
-from hcm_monitor.logs.names import some
-from hcm_monitor.nightly.incidents.answering import answered
-from hcm_monitor.nightly.incidents.on_record import (
+from hcm_monitor.history.answers import add_response
+from hcm_monitor.history.on_record import (
     has_times,
     incidents_in,
     newest_time,
     time_zone_of,
     values_on_record,
 )
+from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.logs.names import some
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
 
@@ -30,7 +31,8 @@ _LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history
 @explains_system_errors
 def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
     """Those that go on, or with `all` the ended ones too, oldest first."""
-    return incidents_in(read_history(Path(history)), with_ended=all)
+    with looking_at(Path(history)) as record:
+        return incidents_in(record, with_ended=all)
 
 
 @expands_home
@@ -47,31 +49,31 @@ def ack(
     """Answer an incident: as `fine`, which accepts the new state, or as `real`. The last answer counts."""
     if as_ not in get_args(Judgement):
         raise UsageError(f"{as_!r} is not an answer.", "Use fine or real.")
-    record = read_history(Path(history))
-    cases = {fold(case.incident.id): case for case in record.every_case()}
-    if fold(id.strip()) not in cases:
-        raise UsageError(
-            f"There is no incident {id!r}.", "`hcm-monitor incidents --all` lists them.", history
-        )
-    case = cases[fold(id.strip())]
-    if until is not None:
-        _require_times(record, "--until")
-    lapse = None if until is None else time_of(until, "--until", time_zone_of(record))
-    now = record.state.clock
+    with looking_at(Path(history)) as record:
+        alerts = {fold(alert.id): alert for alert in record.alerts if alert.is_incident}
+        if fold(id.strip()) not in alerts:
+            raise UsageError(
+                f"There is no incident {id!r}.", "`hcm-monitor incidents --all` lists them.", history
+            )
+        if until is not None:
+            _require_times(record, "--until")
+        lapse = None if until is None else time_of(until, "--until", time_zone_of(record))
+        now = record.state.clock
+    alert = alerts[fold(id.strip())]
     if lapse and now and lapse <= now:
         raise UsageError(
             f"--until is not after the line's newest wafers, of {now:%Y-%m-%d %H:%M}.", "Give a later time."
         )
     answer = Answer(
-        incident=case.incident.id,
+        incident=alert.id,
         judgement=as_,
         by=by or login(),
         at=datetime.now(UTC),
         note=storable(note),
         until=lapse,
     )
-    add_said(record.folder, answer)
-    return answered(case, Said([answer]), now).incident
+    add_response(record.folder, answer)
+    return as_incident(answered(alert, Responses([answer]), now), record.next_run - 2)
 
 
 @expands_home
@@ -83,20 +85,21 @@ def maintenance(
     column, has_sign, value = where.partition("=")
     if not has_sign:
         raise UsageError(f"--where {where!r} names no value.", "Write it like tool=DSP-1.")
-    record = read_history(Path(history))
-    _require_times(record, "A maintenance")
-    known = values_on_record(record)
+    with looking_at(Path(history)) as record:
+        _require_times(record, "A maintenance")
+        known = values_on_record(record)
+        time = _now_on_line(record) if at is None else time_of(at, "--at", time_zone_of(record))
     column = _one_of(column.strip(), known, "a context or gauge column")
     value = _one_of(value.strip(), known[column], f"a {column} on record")
     serviced = Maintenance(
         column=column,
         value=value,
-        time=_now_on_line(record) if at is None else time_of(at, "--at", time_zone_of(record)),
+        time=time,
         by=by or login(),
         at=datetime.now(UTC),
         note=storable(note),
     )
-    add_said(record.folder, serviced)
+    add_response(record.folder, serviced)
     return serviced
 
 

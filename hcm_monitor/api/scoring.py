@@ -11,17 +11,18 @@ from hcm_monitor.api.stating import one_or_several
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
+from hcm_monitor.history.commit import owed_file
 from hcm_monitor.logs import Progress, Sources
-from hcm_monitor.nightly.choosing import Budget
-from hcm_monitor.nightly.night import Night
+from hcm_monitor.nightly.command import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.predictor import Predictor
-from hcm_monitor.nightly.publishing import Published, ScoreCommand, prepare_destination
-from hcm_monitor.nightly.run_folder import RunFolder
-from hcm_monitor.nightly.summary import Outcome, RunSummary
 from hcm_monitor.notifying import news
 from hcm_monitor.notifying.sending import Delivery, tell
 from hcm_monitor.paths import expands_home
 from hcm_monitor.reporting import write_report
+from hcm_monitor.run_folder.summary import Outcome, RunSummary
+from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.scoring.sampling import Budget
+from hcm_monitor.scoring.step import Step
 from hcm_monitor.storage.documents import from_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.storage.tables import scan_parquet
@@ -76,15 +77,10 @@ def score(
         loaded = load_calibrated(Path(model))
         destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
         with connect(scheduler) as runner:
-            night = Night(
-                saved=loaded.saved,
-                calibration=loaded.calibration,
-                budget=budget,
-                runner=runner,
-                progress=progress,
-            )
             command = ScoreCommand(
-                night=night,
+                step=Step(model=loaded, runner=runner, progress=progress),
+                budget=budget,
+                notifies=bool(urls),
                 logs=logs,
                 metrology=metrology,
                 destination=destination,
@@ -95,15 +91,14 @@ def score(
     urls = one_or_several(notify)
     if urls:
         _refuse_stray_urls(logs)
-    return _telling(urls, run, _memory_file(out, history)) if urls else run()
+    return _telling(urls, run, out, history) if urls else run()
 
 
 @expands_home
 @explains_system_errors
 def load(model: PathLike) -> Predictor:
     """A calibrated model, to keep in memory and `predict` with."""
-    loaded = load_calibrated(Path(model))
-    return Predictor(loaded.saved, loaded.calibration)
+    return Predictor(load_calibrated(Path(model)))
 
 
 def _budget(capacity: int | None, max_lots: int | None) -> Budget:
@@ -129,19 +124,24 @@ def _memory_file(out: PathLike, history: PathLike | None) -> Path:
     return Path(history or shared) / ".hcm-notices.json"
 
 
-def _telling(urls: Sequence[str], run: Callable[[], ScoreResult], memory_file: Path) -> ScoreResult:
+def _telling(
+    urls: Sequence[str], run: Callable[[], ScoreResult], out: PathLike, history: PathLike | None
+) -> ScoreResult:
+    def send(tonight: news.News) -> list[Delivery]:
+        return tell(urls, tonight, _memory_file(out, history), owed_file(Path(history)) if history else None)
+
     try:
         result = run()
     except Exception as error:
         cause = (
             str(error) if isinstance(error, HcmError) else f"hcm-monitor stopped with {type(error).__name__}."
         )
-        troubles = [each.trouble for each in tell(urls, news.of_failure(cause), memory_file) if each.trouble]
+        troubles = [each.trouble for each in send(news.of_failure(cause)) if each.trouble]
         if isinstance(error, HcmError):
             error.remedy = " ".join([error.remedy, *troubles])
         raise
     tonight = news.of_night(result.record, result.lots(), result.report)
-    return replace(result, deliveries=tell(urls, tonight, memory_file))
+    return replace(result, deliveries=send(tonight))
 
 
 def _result_of(published: Published) -> ScoreResult:

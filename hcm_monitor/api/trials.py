@@ -17,17 +17,16 @@ from hcm_monitor.api.learning import (
     train_on,
 )
 from hcm_monitor.api.scoring import ScoreResult, report, score
+from hcm_monitor.backtesting.days import Sampling, split_by_time
+from hcm_monitor.backtesting.record import Backtest, save_backtest
+from hcm_monitor.backtesting.trial import run_backtest
+from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.logs import Logs, Part, Progress, Sources, read_logs
-from hcm_monitor.model.saved import load_model
-from hcm_monitor.nightly.night import Night
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.replay.backtest import Backtest, save_backtest
-from hcm_monitor.replay.days import Sampling, split_by_time
-from hcm_monitor.replay.trial import run_backtest
 from hcm_monitor.reporting import write_backtest
 from hcm_monitor.sample.line import write_sample
 from hcm_monitor.storage.documents import from_json, to_json, write_json
@@ -149,12 +148,10 @@ def backtest(
             progress=progress,
             selection=Selection(),
         )
-        calibration = calibrate(model=trained.model).calibration
-        night = Night(saved=load_model(trained.model), calibration=calibration)
+        calibrate(model=trained.model)
         result = run_backtest(
-            night,
+            load_calibrated(trained.model),
             later,
-            account=account,
             sampling=sampling,
             train_share=train_share,
             retrain_every=every,

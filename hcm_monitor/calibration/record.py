@@ -1,7 +1,10 @@
 """What `calibrate` decides, and calibration.json. The fields' names are the file's keys, and are public."""
 
+import hashlib
+import json
 import shlex
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -141,6 +144,11 @@ class CalibratedModel:
     @property
     def profile(self) -> Profile:
         return self.calibration.profile
+
+    @cached_property
+    def stamp(self) -> str:
+        """It changes with the weights and with the calibration."""
+        return hashlib.sha256(json.dumps(to_json(self.calibration)).encode()).hexdigest()
 
 
 def load_calibrated(folder: Path) -> CalibratedModel:

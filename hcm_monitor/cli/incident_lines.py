@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hcm_monitor.alerts.views import answer_in_words, lines_to_copy
 from hcm_monitor.cli.terminal import Printout
 from hcm_monitor.logs.names import some
-from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, lines_to_copy
 
 if TYPE_CHECKING:
-    from hcm_monitor.history.incident_records import Incident, Maintenance
+    from hcm_monitor.alerts.records import Incident, Maintenance
 
 _MOST_IN_A_NIGHT = 8
 _MOST_LOTS = 6

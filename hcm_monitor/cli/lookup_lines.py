@@ -5,10 +5,10 @@ from pathlib import PurePath
 
 from hcm_monitor.api.looking_back import LotResult
 from hcm_monitor.cli.terminal import Printout, table
+from hcm_monitor.history.lookup.route import Step
+from hcm_monitor.history.lookup.story_records import LotStory, Scale, Value, WaferStory
+from hcm_monitor.history.lookup.wafer_stories import mean_of
 from hcm_monitor.logs.names import some
-from hcm_monitor.lookup.route import Step
-from hcm_monitor.lookup.story_records import LotStory, Scale, Value, WaferStory
-from hcm_monitor.lookup.wafer_stories import mean_of
 from hcm_monitor.reporting.display import moment, rounded
 from hcm_monitor.trending.refreshing import TrendsResult
 from hcm_monitor.wording import counted, risk_in_words

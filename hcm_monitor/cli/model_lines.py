@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import astuple
 
 import hcm_monitor as api
+from hcm_monitor.backtesting.answer import schedule_in_words
+from hcm_monitor.backtesting.record import Retraining
 from hcm_monitor.cli.terminal import Printout, table
-from hcm_monitor.logs.names import some
-from hcm_monitor.replay.backtest import Retraining
-from hcm_monitor.replay.comparing.tabulating import Row, error_rows, other_rows, schedule_in_words
+from hcm_monitor.evaluation.tabulating import Row, error_rows, other_rows
 from hcm_monitor.wording import counted
 
 
@@ -42,9 +42,7 @@ def show_retrain(result: api.RetrainResult) -> Printout:
         yield f"On the latest {counted(found.overall.lots, 'lot')}, which were held out:"
         yield from _table("model", "candidate", error_rows(found, found.overall))
         yield from _window(result)
-    for each in result.left_out:
-        of = f" of {each.incident}" if each.incident else ""
-        yield f"Left out {counted(len(each.lots), 'lot')}{of} ({some(each.lots)}): {each.why}."
+    yield from (each.in_words for each in result.left_out)
     yield from (f"Note: {note}" for note in result.notes)
     if result.promoted:
         yield f"The new model has learned from the held-out lots too. The evidence: {result.report}"

@@ -23,7 +23,7 @@ from hcm_monitor.wording import (
 
 if TYPE_CHECKING:
     from hcm_monitor.calibration.record import Calibration, MeasurementLimits
-    from hcm_monitor.nightly.summary import Counts
+    from hcm_monitor.run_folder.summary import Counts
     from hcm_monitor.table.quality import Quality
 
 _MOST_ROWS = 8
@@ -229,7 +229,7 @@ def show_demo(result: api.DemoResult) -> Printout:
 
 
 def show_backtest(result: api.BacktestResult) -> Printout:
-    from hcm_monitor.replay.answer import answer_of, share_in_words
+    from hcm_monitor.backtesting.answer import answer_of, share_in_words
 
     backtest = result.record
     yield from _marked("Note", result.notes)

@@ -1,30 +1,21 @@
 """What people have told a history. Each record is a file of its own, so none waits for a run's lock."""
 
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from hcm_monitor.history.incident_records import Answer, Maintenance
+from hcm_monitor.alerts.records import Answer, Maintenance, Responses
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 
-Told = TypeVar("Told", Answer, Maintenance)
+Response = TypeVar("Response", Answer, Maintenance)
 _KINDS = {Answer: "answer", Maintenance: "maintenance"}
 
 
-@dataclass(frozen=True)
-class Said:
-    """Oldest first."""
-
-    answers: list[Answer] = field(default_factory=list)
-    maintenance: list[Maintenance] = field(default_factory=list)
+def read_responses(history: Path) -> Responses:
+    return Responses(_read(history, Answer), _read(history, Maintenance))
 
 
-def read_said(history: Path) -> Said:
-    return Said(_read(history, Answer), _read(history, Maintenance))
-
-
-def _read(history: Path, record_type: type[Told]) -> list[Told]:
+def _read(history: Path, record_type: type[Response]) -> list[Response]:
     kind = _KINDS[record_type]
     paths = sorted((history / "answers").glob(f"[!.]*-{kind}.json"))
     return [
@@ -32,7 +23,7 @@ def _read(history: Path, record_type: type[Told]) -> list[Told]:
     ]
 
 
-def add_said(history: Path, record: Answer | Maintenance) -> None:
+def add_response(history: Path, record: Answer | Maintenance) -> None:
     kind = _KINDS[type(record)]
     path = history / "answers" / f"{record.at:%Y%m%dT%H%M%S%f}-{os.getpid()}-{kind}.json"
     path.parent.mkdir(exist_ok=True)

@@ -52,7 +52,7 @@ def open_arrivals(
 
     An unchanged file is read too if a trace of the same lots began in it, since a summary needs it whole.
     """
-    recorded = history.files()
+    recorded = history.files
     settings = _settings_hash(profile)
     results = make_listing(metrology)
     logs = make_listing(sources)

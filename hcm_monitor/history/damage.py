@@ -12,8 +12,6 @@ from hcm_monitor.storage.documents import NewerFormatError, read_json
 from hcm_monitor.storage.tables import scan_parquet
 
 GIVEN_UP = "LOST"  # a file by which the user says that a run cannot be restored
-_FORMAT_1_TABLES = ("files.parquet", "lots.parquet", "predictions.parquet")
-_PARQUET_END = b"PAR1"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +20,7 @@ class RunRecord:
 
     out: str | None  # where the run's folder belongs
     staged: str | None  # where it waited
-    sizes: dict[str, int] | None  # in bytes, of the run's other files; format 1 did not keep them
+    sizes: dict[str, int]  # in bytes, of the run's other files
 
 
 def damaged(run: Path, name: str, trouble: str) -> HcmError:
@@ -35,25 +33,16 @@ def damaged(run: Path, name: str, trouble: str) -> HcmError:
     )
 
 
-def checked_record(run: Path) -> RunRecord | None:
-    """None for a run that was given up. Sizes are enough to tell a file that is gone or cut short."""
+def checked_record(run: Path) -> RunRecord:
+    """Sizes are enough to tell a file that is gone or cut short."""
     try:
         found = {entry.name: entry.stat().st_size for entry in os.scandir(run)}
     except FileNotFoundError:
         raise damaged(run, "", "run's folder is missing") from None
-    if GIVEN_UP in found:
-        return None
     record = _read_record(run)
-    for name in record.sizes or _FORMAT_1_TABLES:
-        if name not in found:
-            raise damaged(run, name, "file is missing")
-    for name, size in found.items():
-        if record.sizes is None:
-            is_whole = not name.endswith(".parquet") or _has_its_end(run / name, size)
-        else:
-            is_whole = record.sizes.get(name, size) == size
-        if not is_whole:
-            raise damaged(run, name, "file is cut short or changed")
+    for name, size in record.sizes.items():
+        if found.get(name) != size:
+            raise damaged(run, name, "file is cut short or changed" if name in found else "file is missing")
     return record
 
 
@@ -65,12 +54,6 @@ def _read_record(run: Path) -> RunRecord:
         raise
     except (FileNotFoundError, HcmError, KeyError):
         raise damaged(run, "run.json", "file is missing or unreadable") from None
-
-
-def _has_its_end(path: Path, size: int) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(size - len(_PARQUET_END), 0))
-        return size > 2 * len(_PARQUET_END) and file.read() == _PARQUET_END
 
 
 def find_unreadable(runs: Iterable[Path]) -> HcmError | None:

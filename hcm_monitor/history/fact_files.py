@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.history.runs import History
-from hcm_monitor.history.state import FactTable
+from hcm_monitor.history.stored_state import FactTable
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.logs.column_roles import reader_types
@@ -87,7 +87,7 @@ class FactSource:
         return RowSchema(metrology=table.metrology, kind=table.layout, columns=columns, timed=table.timed)
 
     def facts(self, column: str, values: pl.Series) -> dict[RowSchema, pl.DataFrame]:
-        runs = [self.history.runs[run] for run in self.history.runs_with(column, values)]
+        runs = [self.history.path(run) for run in self.history.runs_with(column, values)]
         found: dict[RowSchema, list[pl.DataFrame]] = {}
         for number, schema in enumerate(self.schemas):
             paths = [facts_path(run, number) for run in runs]

@@ -1,41 +1,36 @@
-"""Reading a history. Each run is one folder under runs/, there whole or not at all."""
+"""Reading a history. Each run is one folder under runs/, there whole or not at all.
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+The last run's folder also has CARRIED: the indexes, alerts and window, which sum up all runs so that
+none need be opened. Whatever is missing there is worked out from the runs again.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from tempfile import TemporaryDirectory
 
 import polars as pl
 
+from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.answers import Said, read_said
-from hcm_monitor.history.damage import RunRecord, checked_record, damaged, find_unreadable
-from hcm_monitor.history.incident_records import Case
-from hcm_monitor.history.night_records import NightRecord
-from hcm_monitor.history.state import LineState
+from hcm_monitor.history.answers import read_responses
+from hcm_monitor.history.damage import GIVEN_UP, RunRecord, checked_record, damaged, find_unreadable
+from hcm_monitor.history.stored_state import NightRecord, StoredState
+from hcm_monitor.history.upgrade import upgraded_runs
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
 from hcm_monitor.storage.tables import check_utf8
-from hcm_monitor.table.columns import OUT_AS_MEASURED
 
-RECENT_RUNS = 30
-TableName = Literal[
-    "predictions",
-    "revisions",
-    "rescored",
-    "measurements",
-    "verdicts",
-    "lot_verdicts",
-    "stays",
-    "waiting",
-    "files",
-    "lots",
-    "wafers",
-]
+CARRIED = "carried"
+_CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
+_UNREADABLE = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
 FILES = pl.Schema(
     {
         "path": pl.String(),
@@ -48,20 +43,14 @@ FILES = pl.Schema(
 )
 # In which runs to look for a lot or a wafer, so that the others stay closed.
 INDEXES = {column: pl.Schema({column: pl.String(), "run": pl.Int64()}) for column in KEY}
-VERDICTS = pl.Schema(
-    {
-        "lot": pl.String(),
-        "wafer": pl.String(),
-        "time": pl.Datetime("us"),
-        "status": pl.String(),
-        "reasons": pl.List(pl.String),
-        "severity": pl.Float64(),
-        "updated": pl.Boolean(),
-        "risk": pl.Float64(),
-        OUT_AS_MEASURED: pl.List(pl.String),
-        "run": pl.Int64(),
-    }
-)
+
+
+@dataclass(frozen=True)
+class Carried:
+    """alerts.json in CARRIED."""
+
+    alerts: list[Alert]  # every incident so far, and the recent other alerts
+    lost_runs: list[int]  # that were given up by then
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,82 +58,127 @@ class History:
     """Rows come oldest first, and in the columns of `schema` whatever columns each run's model had."""
 
     folder: Path
-    runs: dict[int, Path]
-    next_run: int
-    format_1_runs: frozenset[int]  # they hold no facts or verdicts, and only the changes to measurements
-    last_record: RunRecord | None
-    run_folders: dict[int, str]  # where each run put its own, if it had one
-    state: LineState
-    lots: pl.DataFrame  # the index
-    said: Said
-    _calibrations: dict[int, Calibration] = field(default_factory=dict, repr=False)  # read so far
+    runs: list[int]  # without those that were given up
+    lost_runs: list[int]
+    upgraded: dict[int, Path]  # where the runs of an earlier format are read from
+    _records: dict[int, RunRecord] = field(default_factory=dict, repr=False)  # of the runs checked so far
+    _calibrations: dict[int, Calibration] = field(default_factory=dict, repr=False)
 
+    @property
+    def next_run(self) -> int:
+        return len(self.runs) + len(self.lost_runs) + 1
+
+    @property
+    def runs_without_inputs(self) -> frozenset[int]:
+        return frozenset(self.upgraded)
+
+    def path(self, run: int) -> Path:
+        self.record(run)
+        return self.upgraded.get(run) or run_path(self.folder, run)
+
+    def record(self, run: int) -> RunRecord:
+        """Once the run is checked to be whole."""
+        if run not in self._records:
+            self._records[run] = checked_record(self.upgraded.get(run) or run_path(self.folder, run))
+        return self._records[run]
+
+    @cached_property
+    def state(self) -> StoredState:
+        return self._state_of(self.runs[-1]) if self.runs else StoredState()
+
+    @cached_property
+    def responses(self) -> Responses:
+        return read_responses(self.folder)
+
+    @cached_property
+    def alerts(self) -> list[Alert]:
+        """Each as it last stood, oldest first."""
+        if self._carried:
+            return self._carried.alerts
+        return list({alert.id: alert for run in self.runs for alert in self._state_of(run).alerts}.values())
+
+    @cached_property
+    def lots(self) -> pl.DataFrame:
+        """The index."""
+        return self.summed_up("lots", INDEXES["lot"])
+
+    @cached_property
+    def wafers(self) -> pl.DataFrame:
+        """Likewise."""
+        return self.summed_up("wafers", INDEXES["wafer"])
+
+    @cached_property
     def files(self) -> pl.DataFrame:
         """Every file met so far, as it was when last read."""
-        return self.of_runs("files", self.runs, FILES).unique("path", keep="last").collect()
+        return self.summed_up("files", FILES).unique("path", keep="last", maintain_order=True)
 
     def waiting(self) -> pl.DataFrame:
-        return self.of_runs("waiting", list(self.runs)[-1:], WAITING).collect()
+        return self.of_runs("waiting", self.runs[-1:], WAITING).collect()
 
-    def of_lots(self, name: TableName, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
+    def of_lots(self, name: str, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         runs = self.runs_with("lot", lots)
         return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
 
-    def of_runs(self, name: TableName, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
-        return _scan_runs([self.runs[run] for run in runs], name, schema)
+    def of_runs(self, name: str, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
+        file = f"{name}.parquet"
+        return _scan([self.path(run) / file for run in runs if file in self.record(run).sizes], schema)
 
-    def recent(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
-        return self.of_runs(name, list(self.runs)[-RECENT_RUNS:], schema)
-
-    def every(self, name: TableName, schema: pl.Schema) -> pl.LazyFrame:
+    def every(self, name: str, schema: pl.Schema) -> pl.LazyFrame:
         return self.of_runs(name, self.runs, schema)
-
-    def distinct(self, name: TableName, columns: list[str]) -> list[str]:
-        """The values of some columns of text, over all runs."""
-        rows = (
-            self.of_runs(name, self.runs, pl.Schema(dict.fromkeys(columns, pl.String()))).unique().collect()
-        )
-        return sorted({value for column in rows for value in column.drop_nulls()})
 
     def runs_with(self, column: str, values: pl.Series) -> list[int]:
         """Those that mention any of these lots or wafers."""
-        index = self.lots.lazy() if column == "lot" else self.of_runs("wafers", self.runs, INDEXES["wafer"])
-        found = index.filter(pl.col(column).is_in(values.implode())).select("run").unique()
-        return sorted(found.collect()["run"])
+        index = self.lots if column == "lot" else self.wafers
+        return index["run"].filter(index[column].is_in(values.implode())).unique().sort().to_list()
+
+    def carried(self, name: str, schema: pl.Schema) -> pl.DataFrame | None:
+        """None if the last run did not hand that table on, or it cannot be read in these columns."""
+        if self._carried is None:
+            return None
+        try:
+            return _scan([self.path(self.runs[-1]) / CARRIED / f"{name}.parquet"], schema).collect()
+        except _UNREADABLE:
+            return None
+
+    def summed_up(self, name: str, schema: pl.Schema) -> pl.DataFrame:
+        carried = self.carried(name, schema)
+        return self.every(name, schema).collect() if carried is None else carried
+
+    @cached_property
+    def _carried(self) -> Carried | None:
+        path = self.path(self.runs[-1]) / CARRIED / "alerts.json" if self.runs else None
+        try:
+            carried = read_record(path, "history alerts", Carried, "") if path else None
+        except (OSError, HcmError):
+            return None
+        return carried if carried and carried.lost_runs == self.lost_runs else None
 
     def calibration(self, run: int) -> Calibration | None:
-        """The one in force on that run, with its profile. Format 1 did not record it."""
-        if run in self.format_1_runs:
-            return None
-        holder = _read_state(self.runs[run]).calibration_run or run
-        if holder not in self._calibrations:
-            path = run_path(self.folder, holder) / "calibration.json"
+        """The one in force on that run, with its profile. None if that is not known."""
+        holder = self._state_of(run).calibration_run
+        if holder is not None and holder not in self._calibrations:
+            path = (self.upgraded.get(holder) or run_path(self.folder, holder)) / "calibration.json"
             self._calibrations[holder] = read_record(
                 path, "calibration", Calibration, "Restore it from a backup."
             )
-        return self._calibrations[holder]
+        return None if holder is None else self._calibrations[holder]
 
-    def night(self, run: int) -> NightRecord | None:
-        path = self.runs[run] / "night.json"
-        if not path.exists():
-            return None
-        return read_record(path, "history night", NightRecord, "Restore it from a backup.")
+    def night(self, run: int) -> NightRecord:
+        return read_record(
+            self.path(run) / "night.json", "history night", NightRecord, "Restore it from a backup."
+        )
 
-    def every_case(self, after: int = 0) -> list[Case]:
-        """Each as it last stood, oldest first. This reads every run that is later than `after`."""
-        runs = [run for run in self.runs if run > after and run not in self.format_1_runs]
-        states = (_read_state(self.runs[run]) for run in runs)
-        return list({case.incident.id: case for state in states for case in state.cases}.values())
-
-    @property
-    def is_format_1(self) -> pl.Expr:
-        """Of rows with a `run`."""
-        return pl.col("run").is_in(list(self.format_1_runs))
+    def _state_of(self, run: int) -> StoredState:
+        path = self.path(run) / "state.json"
+        try:
+            return read_record(path, "history state", StoredState, "")
+        except NewerFormatError:
+            raise
+        except HcmError:
+            raise damaged(path.parent, path.name, "file cannot be read") from None
 
 
-def _scan_runs(runs: Sequence[Path], name: TableName, schema: pl.Schema) -> pl.LazyFrame:
-    paths = [run / f"{name}.parquet" for run in runs]
-    paths = [path for path in paths if path.exists()]
+def _scan(paths: list[Path], schema: pl.Schema) -> pl.LazyFrame:
     if not paths:
         return schema.to_frame().lazy()
     check_utf8(paths)
@@ -167,9 +201,16 @@ def receipt_path(folder: Path, run: int) -> Path:
     return folder / "receipts" / f"{run:06}"
 
 
+def last_run_in(folder: Path) -> int:
+    """0 if there is none."""
+    places = [place for place in (folder / "runs", folder / "receipts") if place.is_dir()]
+    names = (name for place in places for name in os.listdir(place))  # noqa: PTH208 (thousands of them)
+    return max(map(int, filter(str.isdecimal, names)), default=0)
+
+
 @contextmanager
 def open_history(folder: Path) -> Iterator[History]:
-    """Make it if need be, lock it, and check that it is whole."""
+    """Make it if need be, lock it, and upgrade it."""
     marker = folder / "history.json"
     if folder.exists() and not marker.exists() and any(folder.glob("[!.]*")):
         cause = "This exists and is not a history, or has lost its history.json."
@@ -180,67 +221,36 @@ def open_history(folder: Path) -> Iterator[History]:
         read_json(marker, "history")
         for name in ("runs", "receipts"):
             (folder / name).mkdir(exist_ok=True)
-        with _naming_damage(folder.resolve()) as history:
+        with _opened(folder.resolve(), is_locked=True) as history:
             yield history
 
 
 @contextmanager
-def _naming_damage(folder: Path) -> Iterator[History]:
-    records = _checked_records(folder)
-    try:
-        yield _read(folder, records)
-    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
-            raise
-        runs = [run_path(folder, run) for run, record in records.items() if record]
-        raise find_unreadable(reversed(runs)) or error from None
-
-
-@contextmanager
 def looking_at(folder: Path) -> Iterator[History]:
-    """It takes no lock, and so never stops a night. A table that proves unreadable in the block is named."""
+    """It takes no lock and writes nothing there, and so never stops a run."""
     if not (folder / "history.json").is_file():
         raise HcmError("There is no history here.", "Name the folder that `score --history` writes.", folder)
-    read_json(folder / "history.json", "history")
-    with _naming_damage(folder.resolve()) as history:
+    with _opened(folder.resolve(), is_locked=False) as history:
         yield history
 
 
-def read_history(folder: Path) -> History:
-    with looking_at(folder) as history:
-        return history
-
-
-def _checked_records(folder: Path) -> dict[int, RunRecord | None]:
-    names = []
-    for place in (folder / "runs", folder / "receipts"):
-        names += [path.name for path in place.glob("*")]
-    last_run = max((int(name) for name in names if name.isdecimal()), default=0)
-    return {run: checked_record(run_path(folder, run)) for run in range(1, last_run + 1)}
-
-
-def _read(folder: Path, records: dict[int, RunRecord | None]) -> History:
-    sound = {run: record for run, record in records.items() if record}
-    runs = {run: run_path(folder, run) for run in sound}
-    format_1_runs = frozenset(run for run, record in sound.items() if record.sizes is None)
-    with_state = [path for run, path in runs.items() if run not in format_1_runs]
-    return History(
-        folder=folder,
-        runs=runs,
-        next_run=len(records) + 1,
-        format_1_runs=format_1_runs,
-        run_folders={run: record.out for run, record in sound.items() if record.out},
-        last_record=records.get(len(records)),
-        state=_read_state(with_state[-1]) if with_state else LineState(),
-        lots=_scan_runs(list(runs.values()), "lots", INDEXES["lot"]).collect(),
-        said=read_said(folder),
-    )
-
-
-def _read_state(run: Path) -> LineState:
-    try:
-        return read_record(run / "state.json", "history state", LineState, "")
-    except NewerFormatError:
-        raise
-    except HcmError:
-        raise damaged(run, "state.json", "file cannot be read") from None
+@contextmanager
+def _opened(folder: Path, is_locked: bool) -> Iterator[History]:
+    """A table that proves unreadable in the block is named."""
+    every_run = range(1, last_run_in(folder) + 1)
+    place = os.fspath(folder / "runs")
+    lost = [run for run in every_run if os.access(f"{place}/{run:06}/{GIVEN_UP}", os.F_OK)]
+    runs = sorted(set(every_run) - set(lost))
+    with ExitStack() as stack:
+        try:
+            scratch = None if is_locked else lambda: Path(stack.enter_context(TemporaryDirectory()))
+            upgraded = upgraded_runs(folder, (run_path(folder, run) for run in runs), scratch)
+            history = History(folder=folder, runs=runs, lost_runs=lost, upgraded=upgraded)
+            turn = _CHECKED_RUNS * (len(runs) % (1 + len(runs) // _CHECKED_RUNS))
+            for run in sorted({*runs[turn : turn + _CHECKED_RUNS], *runs[-_CHECKED_RUNS:]}):
+                history.record(run)
+            yield history
+        except _UNREADABLE as error:
+            if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
+                raise
+            raise find_unreadable(run_path(folder, run) for run in reversed(runs)) or error from None

@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hcm_monitor.method import Bools, Floats
+from hcm_monitor.method import Floats
 
 _FAR = 1e6  # standard deviations; keeps a wild reading finite in every product below
-_MOST_DRIFT = 4  # standard deviations: one wild reading must not look like drift
 _BATCH_CELLS = 2**22  # bounds the memory for the matrices that fill gaps
 _RIDGE = 1e-3  # the levels of two contexts are collinear, so least squares alone has no single answer
 _TAIL = 0.001  # left out of an input's range at each end, so that one wild reading cannot set the scale
@@ -25,7 +24,6 @@ _LEAST_SHRINKAGE = 1e-3  # keeps the covariance invertible
 class Strangeness:
     index: Floats  # (wafers,)
     furthest: Floats  # standard deviations: of any input from usual, or from what the others imply
-    departure: Floats  # (inputs,) from usual, in standard deviations, summed over the wafers
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,8 @@ class Novelty:
             z = np.multiply(apart, 1 / self.scale, out=apart).astype(dtype, copy=False)
         return _fill_gaps(z.clip(-_FAR, _FAR, out=z), self.precision)
 
-    def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
-        """Of few enough wafers for a processor's cache. Only those that count add to the departure."""
+    def strangeness(self, x: Floats, levels: Floats) -> Strangeness:
+        """Of few enough wafers for a processor's cache."""
         z = self.standardise(x, levels, np.float32)
         root, to_surprise = self._factors
         surprise = (to_surprise.T @ z.T).T
@@ -60,7 +58,6 @@ class Novelty:
         return Strangeness(
             index=_index_of(mahalanobis.astype(float), np.square(worst, dtype=float), z.shape[1]),
             furthest=np.maximum(worst, np.abs(z, out=surprise).max(1)),
-            departure=counts.astype(np.float32) @ z.clip(-_MOST_DRIFT, _MOST_DRIFT, out=z),
         )
 
     @cached_property

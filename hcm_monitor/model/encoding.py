@@ -54,12 +54,11 @@ class Encoder:
         features[:, ends[1] :] = levels
         return features
 
-    def strangeness(self, x: Floats, levels: Floats, counts: Bools) -> Strangeness:
-        blocks = each_block(lambda rows: self.novelty.strangeness(x[rows], levels[rows], counts[rows]), x)
+    def strangeness(self, x: Floats, levels: Floats) -> Strangeness:
+        blocks = each_block(lambda rows: self.novelty.strangeness(x[rows], levels[rows]), x)
         return Strangeness(
             index=np.concatenate([block.index for block in blocks]),
             furthest=np.concatenate([block.furthest for block in blocks]),
-            departure=np.sum([block.departure for block in blocks], axis=0, dtype=float),
         )
 
     def filled(self, x: Floats, levels: Floats) -> Floats:

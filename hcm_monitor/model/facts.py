@@ -8,7 +8,6 @@ import polars as pl
 from typing_extensions import TypedDict
 
 from hcm_monitor.logs import Account
-from hcm_monitor.logs.names import some
 from hcm_monitor.table.quality import Quality
 
 
@@ -57,7 +56,3 @@ class TrainingFacts:
     def speaks_from(self) -> datetime:
         """Earlier wafers may be of a state of the line that it was not meant to learn."""
         return max(self.learned_since.values(), default=datetime.min)
-
-
-def left_out_in_words(lots: list[str]) -> str:
-    return f"Lots left out, since an incident was real or a faulty gauge read them: {some(lots)}."

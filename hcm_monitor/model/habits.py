@@ -23,13 +23,12 @@ class Habits:
 
     narrowest: Floats  # the least range of a block's readings; 0 where it is not known
     most_blank: Floats  # the highest share of gaps in a block; 1 where it is not known
+    set_points: tuple[Floats, ...] = ()  # each (inputs,): values at which a sensor does not count as frozen
 
-    def still_below(self, readings: Ints) -> Floats:
-        """For (groups, inputs) counts of readings, the range under which a sensor is stuck."""
-        limit = np.zeros(readings.shape)
+    def frozen_below(self) -> Iterator[tuple[int, Floats]]:
+        """Numbers of readings, each with the (inputs,) range under which so many show a stuck sensor."""
         for window, narrowest in zip(WINDOWS, self.narrowest, strict=True):
-            limit = np.where(readings >= 2 * window, np.maximum(limit, narrowest / _STILLER), limit)
-        return limit
+            yield 2 * window, narrowest / _STILLER
 
     def never_blank_for(self, wafers: Ints) -> Bools:
         """For (groups,) counts of wafers: (groups, inputs), whether training had no gap as long."""
@@ -68,8 +67,8 @@ def _blocks(wafers: Wafers, context: Sequence[str], window: int) -> Iterator[Int
 
 
 def guess_habits(encoder: Encoder) -> Habits:
-    """For a model of format 1, which did not record them. It takes fifty wafers to call a sensor stuck."""
+    """For a model that recorded none. It takes fifty wafers to call a sensor stuck."""
     usual_range = np.nan_to_num(encoder.high - encoder.low)
     narrowest = np.outer([0, 0.02, 0.02], usual_range)
     most_blank = np.tile(np.where(encoder.gap_share < _RARE_GAPS, 0.0, 1.0), (len(WINDOWS), 1))
-    return Habits(narrowest, most_blank)
+    return Habits(narrowest, most_blank, set_points=(encoder.low, encoder.median, encoder.high))

@@ -17,7 +17,7 @@ from hcm_monitor.model.blocks import each_block
 from hcm_monitor.model.derived import Derivation, Sites
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.habits import Habits
+from hcm_monitor.model.habits import Habits, guess_habits
 from hcm_monitor.model.network import Network
 from hcm_monitor.model.targets import Target
 from hcm_monitor.model.trackers import REGION_DIRECTIONS, Tracking
@@ -57,6 +57,10 @@ class Model:
     @cached_property
     def figures(self) -> dict[str, Figure]:
         return {name: figure_of(self.profile, name) for name in self.derivations}
+
+    @cached_property
+    def sensor_habits(self) -> Habits:
+        return self.habits or guess_habits(self.encoder)
 
     def head_behind(self, name: str) -> str:
         """The measurement whose head gives this one its u."""

@@ -1,1 +1,1 @@
-"""One night: wafers to predictions, verdicts, what to measure, health and the run folder."""
+"""The step on files and frames: `score` with its one commit, and `predict`."""

@@ -9,17 +9,18 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.alerts.faults.sensors import faults_in, with_faults
+from hcm_monitor.alerts.lot_means import lot_means_in
+from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
+from hcm_monitor.history.line_state import load_state
 from hcm_monitor.history.runs import looking_at
 from hcm_monitor.logs import NO_INPUTS, Logs, Wafers, empty_part, open_logs
 from hcm_monitor.model.blocks import blas_on_one_thread
-from hcm_monitor.model.saved import SavedModel
-from hcm_monitor.nightly.blind_spots.sensors import find_sensor_faults, survey_sensors
-from hcm_monitor.nightly.issuing import Issuer
-from hcm_monitor.nightly.night import Informed, Night
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.step import Assessment, Step
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import public_columns
 from hcm_monitor.table.views import is_out_as_measured
@@ -31,20 +32,20 @@ _GIVE_LOGS = "Give the logs of every step; and results that have a table of thei
 class Predictor:
     """Threads may share one. It keeps the model that it was given, whatever `retrain` does to the folder."""
 
-    def __init__(self, saved: SavedModel, calibration: Calibration) -> None:
-        self._night = Night(saved=saved, calibration=calibration)
-        self._columns = public_columns(calibration.profile)
-        self._no_wafers = empty_part(calibration.profile)
-        with open_logs([], calibration.profile, scoring=True) as nothing:
-            self._with_no_news = self._informed(nothing, None).issuer
+    def __init__(self, model: CalibratedModel) -> None:
+        self._step = Step(model=model)
+        self._columns = public_columns(model.profile)
+        self._no_wafers = empty_part(model.profile)
+        with open_logs([], model.profile, scoring=True) as nothing:
+            self._with_no_news = self._assess(nothing, None).scorer
 
     @property
     def model_id(self) -> str:
-        return self._night.saved.id
+        return self._step.model.saved.id
 
     @property
     def profile(self) -> Profile:
-        return self._night.profile
+        return self._step.profile
 
     @explains_system_errors
     @blas_on_one_thread()
@@ -69,12 +70,12 @@ class Predictor:
                 )
             parts = [part.load() for part in logs.parts or [self._no_wafers]]
             if others or results:
-                issuer = self._informed_by([*own, *others], results, logs, folder)
+                scorer = self._informed_by([*own, *others], results, logs, folder)
             elif folder is None and self._is_one_unmeasured_lot(parts):
-                issuer = self._with_faults_of(parts[0], logs)
+                scorer = self._with_faults_of(parts[0], logs)
             else:
-                issuer = self._informed(logs, folder).issuer
-        tables = [issuer.judge_as_new(issuer.predict(wafers), wafers) for wafers in parts]
+                scorer = self._assess(logs, folder).scorer
+        tables = [scorer.judge_as_new(scorer.predict(wafers), wafers) for wafers in parts]
         table = pl.concat(tables).sort("row") if len(tables) > 1 else tables[0]
         return table[self._columns]
 
@@ -85,18 +86,18 @@ class Predictor:
             metrology=results,
             scoring=True,
             is_out=is_out_as_measured,
-            trained_on=self._night.saved.model.encoder.context,
+            trained_on=self._step.model.saved.model.encoder.context,
         )
 
     def _informed_by(
         self, frames: list[pl.DataFrame], results: list[pl.DataFrame], own: Logs, folder: Path | None
-    ) -> Issuer:
+    ) -> WaferScorer:
         with self._open(frames, results) as logs:
-            known = self._informed(logs, folder)
+            known = self._assess(logs, folder)
         lacks_logs = logs.account.metrology_unmatched or _without_inputs(logs) > _without_inputs(own)
         if lacks_logs and not any(fetch(survey.evidence).height for survey in known.surveys):
             raise UsageError("No result is of a wafer whose logs were given.", _GIVE_LOGS)
-        return known.issuer
+        return known.scorer
 
     def _is_one_unmeasured_lot(self, parts: list[Wafers]) -> bool:
         """It can show no shift, and tells the tracker nothing."""
@@ -104,15 +105,16 @@ class Predictor:
         has_results = any(wafers.values.get_column(site).count() for site in self.profile.all_targets())
         return not others and not has_results and wafers.ids["lot"].n_unique() <= 1
 
-    def _with_faults_of(self, wafers: Wafers, logs: Logs) -> Issuer:
+    def _with_faults_of(self, wafers: Wafers, logs: Logs) -> WaferScorer:
         model = self._with_no_news.model
-        faults = find_sensor_faults([survey_sensors(wafers, model)], logs.account.absent, model)
-        return replace(self._with_no_news, sensor_faults=faults)
+        rows = with_faults(lot_means_in(wafers, model), model, logs.account.absent)
+        return replace(self._with_no_news, sensor_faults=faults_in(rows, self.profile))
 
-    def _informed(self, logs: Logs, folder: Path | None) -> Informed:
+    def _assess(self, logs: Logs, folder: Path | None) -> Assessment:
+        """The first half of the step, which is all that a prediction depends on."""
         with looking_at(folder) if folder else nullcontext() as history:
-            night = replace(self._night, consulted=history, started=datetime.now(UTC))
-            return night.inform(logs, None)
+            state = load_state(history, self._step) if history else self._step.empty_state
+            return self._step.assess(state, logs, None, datetime.now(UTC))
 
 
 def _listed(frames: Frames | None) -> list[pl.DataFrame]:

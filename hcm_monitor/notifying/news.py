@@ -5,12 +5,13 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.nightly.incidents.incident_tables import in_one_line
-from hcm_monitor.nightly.summary import RunSummary
+from hcm_monitor.alerts.views import in_one_line
+from hcm_monitor.run_folder.summary import RunSummary
 
 
 @dataclass(frozen=True, kw_only=True)
 class News:
+    run: int | None = None  # of the history
     line: str  # the profile's name
     verdict: str
     conditions: dict[str, str]  # each under a key that stays the same for as long as it lasts
@@ -41,9 +42,8 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
     health = summary.health
     if health.findings:
         conditions[health.verdict] = " ".join([f"Model health: {health.verdict}.", *health.findings])
-    if summary.risk and summary.risk.check.is_alarming:
-        conditions["risks"] = summary.warnings[0]
     return News(
+        run=summary.history_run,
         line=summary.calibration.profile.name,
         verdict=summary.verdict,
         conditions=conditions,

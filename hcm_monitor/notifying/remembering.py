@@ -86,3 +86,20 @@ def recall(path: Path) -> Memory:
 def remember(path: Path, memory: Memory) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_json(path, "notices", to_json(memory))
+
+
+@dataclass(frozen=True)
+class Owed:
+    """The news of runs that were committed, and whose messages may not have gone out. Oldest first."""
+
+    news: list[News] = field(default_factory=list)
+
+
+def read_owed(path: Path) -> list[News]:
+    remedy = "Delete it, and read the last reports."
+    return read_record(path, "owed messages", Owed, remedy).news if path.is_file() else []
+
+
+def write_owed(path: Path, news: list[News]) -> None:
+    if news:
+        write_json(path, "owed messages", to_json(Owed(news)))

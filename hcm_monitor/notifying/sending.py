@@ -9,7 +9,7 @@ from typing import Literal
 
 from hcm_monitor.notifying.messages import Message, message_for
 from hcm_monitor.notifying.news import News
-from hcm_monitor.notifying.remembering import Memory, key_of, recall, remember
+from hcm_monitor.notifying.remembering import Memory, key_of, read_owed, recall, remember
 
 _NO_APPRISE = "Apprise is missing, too old or broken. Install it with: pip install --upgrade apprise."
 _MISSPELT = "Apprise does not understand its URL. Check the spelling."
@@ -31,17 +31,23 @@ class _Address:
     trouble: str  # what to say if one of them fails
 
 
-def tell(texts: Sequence[str], news: News, memory_file: Path) -> list[Delivery]:
-    """Send the news to each URL in `texts` that lacks it. Never raises for a delivery that fails."""
+def tell(texts: Sequence[str], news: News, memory_file: Path, owed_file: Path | None) -> list[Delivery]:
+    """Send the news to each URL in `texts` that lacks it. Never raises for a delivery that fails.
+
+    What earlier runs have left in `owed_file` goes with it.
+    """
+    owed = [each for each in read_owed(owed_file) if each.run != news.run] if owed_file else []
     memory = recall(memory_file)
     news = replace(news, line=news.line or memory.line)
     memory = replace(memory, line=news.line)
     with _silence():
         addresses = {address.url: address for text in texts for address in _addresses_in(text)}
         numbered = enumerate(addresses.values(), start=1)
-        deliveries = [_deliver(number, address, news, memory) for number, address in numbered]
+        deliveries = [_deliver(number, address, news, owed, memory) for number, address in numbered]
     try:
         remember(memory_file, memory)
+        if owed_file:
+            owed_file.unlink(missing_ok=True)
     except OSError as error:
         trouble = (
             f"{memory_file} cannot be written ({error.strerror}), so the next run will not know of this."
@@ -70,13 +76,15 @@ def _addresses_in(text: str) -> list[_Address]:
     ]
 
 
-def _deliver(number: int, address: _Address, news: News, memory: Memory) -> Delivery:
+def _deliver(number: int, address: _Address, news: News, owed: list[News], memory: Memory) -> Delivery:
     """Send to each recipient that is due a message, and note in `memory` what became of it."""
     is_sent = False
     failed = []
     for place, (recipient, send) in enumerate(address.senders.items(), start=1):
         name = address.url + recipient
         told = memory.of(name, address.url, address.former)
+        for earlier in owed:
+            told = told.after(earlier, is_delivered=False)
         is_due = told.is_due(news)
         is_delivered = not is_due or _is_taken(send, message_for(news, told))
         memory.by_address[key_of(name)] = told.after(news, is_delivered)

@@ -11,7 +11,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.model.saved import SavedModel
 
 if TYPE_CHECKING:
-    from hcm_monitor.replay.comparing.comparison import Comparison
+    from hcm_monitor.evaluation.comparison import Comparison
 
 
 def write_report(run: Path, page: Path, figures: Path | None = None) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hcm_monitor.replay.answer import answer_of, share_in_words
-from hcm_monitor.replay.backtest import FEWEST_EVENTS, Backtest, Curve, Escapes, load_backtest
-from hcm_monitor.replay.comparing.tabulating import error_rows, schedule_in_words
+from hcm_monitor.backtesting.answer import answer_of, schedule_in_words, share_in_words
+from hcm_monitor.backtesting.record import FEWEST_EVENTS, Backtest, Curve, Escapes, load_backtest
+from hcm_monitor.evaluation.tabulating import error_rows
 from hcm_monitor.reporting.axes import count_axis, share_axis
 from hcm_monitor.reporting.chart import Chart
 from hcm_monitor.reporting.headline import Headline

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hcm_monitor.replay.comparing.comparison import LEAST_DIFFERENCE, Comparison
-from hcm_monitor.replay.comparing.tabulating import error_rows, other_rows
+from hcm_monitor.evaluation.comparison import LEAST_DIFFERENCE, Comparison
+from hcm_monitor.evaluation.tabulating import error_rows, other_rows
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.templating import write_page
 

@@ -2,19 +2,17 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.nightly.counting import lots_by_action, misses_of
-from hcm_monitor.nightly.older_runs import with_actions, with_spec_columns
-from hcm_monitor.nightly.run_folder import RunFolder
-from hcm_monitor.nightly.summary import RunSummary, read_summary
-from hcm_monitor.nightly.verdicts import out_as_measured
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
 from hcm_monitor.reporting.display import WAFER_NAME
+from hcm_monitor.run_folder.summary import RunSummary, read_summary
+from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.storage.batches import read_batches, read_rows
 from hcm_monitor.storage.tables import read_excel_csv
 from hcm_monitor.table.columns import (
@@ -60,6 +58,11 @@ class Excerpt:
 
 
 def read_excerpt(folder: RunFolder) -> Excerpt:
+    with opened(folder) as current:
+        return _read(current)
+
+
+def _read(folder: RunFolder) -> Excerpt:
     summary = read_summary(folder)
     profile = summary.calibration.profile
     most_searchable = min(_MOST_SEARCHABLE, _MOST_SEARCHABLE_SITES // len(profile.all_targets()))
@@ -68,8 +71,7 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
     lots = next(read_batches(folder.lots)).head(MOST_LOTS)
     flagged_lots = lots.filter(status="flagged")["lot"].head(MOST_FLAGGED).to_list()
     sampler = _Sampler(summary, flagged_lots, searchable_lots["lot"])
-    of_specs = [OUT_AS_MEASURED] if summary.lots_by_action else []  # format 1 has neither
-    for batch in read_batches(folder.wafers, [*_sampled_columns(profile), *of_specs]):
+    for batch in read_batches(folder.wafers, [*_sampled_columns(profile), OUT_AS_MEASURED]):
         sampler.add(batch)
     if summary.counts.measured_late or folder.measured_late.exists():
         for batch in read_batches(folder.measured_late, _sampled_columns(profile)):
@@ -80,23 +82,22 @@ def read_excerpt(folder: RunFolder) -> Excerpt:
     worst_rows = sampler.worst_wafers["row"].cast(pl.Int64).to_numpy()
     searchable_rows = np.array(sampler.searchable_rows[:most_searchable], dtype=int)
     rows = np.union1d(worst_rows, searchable_rows)
-    both = with_spec_columns(read_rows(folder.wafers, rows), profile)
+    both = read_rows(folder.wafers, rows)
     wafers = both.filter(np.isin(rows, worst_rows))
     searchable = both.filter(np.isin(rows, searchable_rows))
-    lots = with_actions(lots, wafers, profile)
     return Excerpt(
-        summary=_with_action_counts(summary, lots),
+        summary=summary,
         lots=lots,
         wafers=wafers,
         wafers_in_run=sampler.wafers_in_run,
-        searchable_lots=with_actions(searchable_lots, searchable, profile),
+        searchable_lots=searchable_lots,
         searchable=searchable,
         updated=sampler.updated,
         timeline=sampler.timeline,
         measured={name: sample.sort("draw") for name, sample in sampler.measured.items()},
         by_context=sampler.by_context,
         predicted_classes=sampler.predicted_classes,
-        misses=_misses(folder, summary),
+        misses={name: found.misses for name, found in summary.metrics.items() if found and found.misses},
         chosen=chosen,
     )
 
@@ -109,22 +110,6 @@ def _most_urgent(folder: RunFolder, most_wafers: float) -> pl.DataFrame:
         if lots["wafers"].sum() > most_wafers:
             break
     return lots.filter((pl.col("wafers").cum_sum() <= most_wafers) | (pl.int_range(pl.len()) == 0))
-
-
-def _with_action_counts(summary: RunSummary, lots: pl.DataFrame) -> RunSummary:
-    """Format 1 has none. Its flagged lots that are not on the page are left to review."""
-    if summary.lots_by_action:
-        return summary
-    counts = lots_by_action(lots.lazy())
-    counts["review"] = summary.counts.flagged_lots - counts["hold"] - counts["measure"]
-    return replace(summary, lots_by_action=counts)
-
-
-def _misses(folder: RunFolder, summary: RunSummary) -> dict[str, Misses]:
-    """The summary has them, unless it is of format 1."""
-    profile = summary.calibration.profile
-    measured = {name: metrics for name, metrics in summary.metrics.items() if metrics}
-    return {name: metrics.misses or misses_of(folder, profile, name) for name, metrics in measured.items()}
 
 
 def _sampled_columns(profile: Profile) -> list[str]:
@@ -162,8 +147,6 @@ class _Sampler:
             is_searchable = batch["lot"].is_in(self.searchable_lots, nulls_equal=True)
             self.searchable_rows.extend(batch["row"].filter(is_searchable))
         updated = batch.filter(batch["updated"]).head(MOST_SLOTS)
-        if OUT_AS_MEASURED not in updated.columns:
-            updated = updated.with_columns(out_as_measured(updated, self.profile))
         updated = updated.select("lot", "wafer", "reasons", OUT_AS_MEASURED)
         self.updated = _extended(self.updated, updated).head(MOST_SLOTS)
         new = batch.filter(~batch["updated"])

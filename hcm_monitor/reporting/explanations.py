@@ -53,7 +53,12 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
         case Reason.SHIFTED:
             return "They have no result yet, and ran after the last good measurement: see the incident."
         case Reason.SUSPECT_READING:
-            return f"{names}: out of spec by a gauge that has shifted. Measure again on another."
+            return f"{names}: read on a gauge that has shifted or is stuck. Measure again on another."
+        case Reason.FOLLOWS_BAD_LOT:
+            return (
+                "Every result of an earlier lot on this tool was far from its prediction, and no later lot "
+                "has been measured fine. Measuring this one will show whether the tool has moved."
+            )
         case Reason.UNCERTAIN:
             return _uncertain(first)
         case Reason.UNFAMILIAR:

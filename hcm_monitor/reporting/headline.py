@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from hcm_monitor.nightly.summary import Counts, RunSummary
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import Excerpt
+from hcm_monitor.run_folder.summary import Counts, RunSummary
 from hcm_monitor.wording import but_for, could_not_score, counted, percent, what_to_do
 
 _MOST_NAMED = 6
@@ -84,9 +84,6 @@ def _nothing_flagged(summary: RunSummary) -> Headline:
     if is_in_doubt:
         text = "Read the warnings below before you skip any measurement."
         return Headline("doubtful", f"{title}, but the model is in doubt", text)
-    if summary.logs.incomplete or summary.logs.absent:  # format 1 had no other blind spots
-        text = "Some files or columns could not be read, so wafers or faults may be missing from this report."
-        return Headline("doubtful", f"{title}, but the logs are incomplete", text)
     text = "That is not proof that every wafer is good. Keep your routine sampling."
     return Headline("unflagged", title, text)
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from hcm_monitor.history.incident_records import Incident
-from hcm_monitor.nightly.incidents.incident_tables import answer_in_words, lines_to_copy
+from hcm_monitor.alerts.records import Incident
+from hcm_monitor.alerts.views import answer_in_words, lines_to_copy
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.reporting.lots import FlaggedLot, LotLine
 

@@ -4,13 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
-from hcm_monitor.nightly.actions import HOLD_RISK, is_open, is_surely_out
-from hcm_monitor.nightly.choosing import RANDOM, why_in_words
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import MOST_FLAGGED, Excerpt
 from hcm_monitor.reporting.input_hints import InputHint, Reading, commonest_hints
 from hcm_monitor.reporting.lot_detail import LotDetail, lot_detail
+from hcm_monitor.scoring.actions import HOLD_RISK, is_open, is_surely_out
+from hcm_monitor.scoring.sampling import RANDOM, why_in_words
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns
 from hcm_monitor.table.reasons import Reason, labels_where, reason_of
 from hcm_monitor.wording import expected

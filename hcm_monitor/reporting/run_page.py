@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from hcm_monitor.nightly.run_folder import RunFolder
 from hcm_monitor.reporting import headline, lots, overview
 from hcm_monitor.reporting.accuracy import MOST_MEASUREMENTS, AccuracyCharts, accuracy_charts, at_calibration
 from hcm_monitor.reporting.display import period
@@ -11,6 +10,7 @@ from hcm_monitor.reporting.figure_files import Exhibit, write_figures
 from hcm_monitor.reporting.incident_cards import incident_cards
 from hcm_monitor.reporting.run_search import earlier_nights, run_search
 from hcm_monitor.reporting.templating import write_page
+from hcm_monitor.run_folder.tables import RunFolder
 
 
 def write(folder: Path, page: Path, figures: Path | None) -> None:

@@ -7,12 +7,12 @@ from urllib.parse import quote
 
 import polars as pl
 
-from hcm_monitor.lookup.known_line import KnownLine
-from hcm_monitor.nightly.summary import RunSummary
+from hcm_monitor.history.lookup.known_line import KnownLine
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.reporting.incident_cards import MOST_CARDS
 from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
 from hcm_monitor.reporting.templating import packed
+from hcm_monitor.run_folder.summary import RunSummary
 from hcm_monitor.wording import counted
 
 _MOST_BYTES = 450_000  # of a page that must stay under 1.5 MB

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hcm_monitor.history.lookup.known_line import KnownLine
 from hcm_monitor.logs import KEY
-from hcm_monitor.lookup.known_line import KnownLine
 from hcm_monitor.method import Floats
 from hcm_monitor.method.metrics import site_mean
 from hcm_monitor.reporting.display import decimals_for, listed, moment, specs_in_words

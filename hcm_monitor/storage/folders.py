@@ -1,4 +1,7 @@
-"""Output folders: which may be replaced, and how one is built out of sight."""
+"""Output folders: which may be replaced, and how one is built out of sight.
+
+Every folder is committed in one way: it is filled within `drafting`, and `publish` flushes and renames it.
+"""
 
 import shutil
 from collections.abc import Iterator
@@ -35,18 +38,26 @@ def check_replaceable(folder: Path, kind: str, overwrite: bool) -> None:
 
 
 @contextmanager
+def drafting(draft: Path) -> Iterator[Path]:
+    """An empty folder, that is removed at the end of the block unless `publish` has put it in place."""
+    try:
+        yield fresh_folder(draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
 def staged(folder: Path, kind: str, overwrite: bool) -> Iterator[Path]:
     """Yield a hidden folder that takes the place of `folder` if the block succeeds and leaves it there."""
     check_replaceable(folder, kind, overwrite)
     lock = hidden_beside(folder, "lock")
     with locked(lock, folder):
-        draft = fresh_folder(hidden_beside(folder, "draft"))
         try:
-            yield draft
-            if draft.exists():
-                check_replaceable(folder, kind, overwrite)
-                publish(draft, folder)
+            with drafting(hidden_beside(folder, "draft")) as draft:
+                yield draft
+                if draft.exists():
+                    check_replaceable(folder, kind, overwrite)
+                    publish(draft, folder)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
             with suppress(OSError):
                 lock.unlink()

@@ -12,7 +12,7 @@ JsonObject = dict[str, Any]
 
 
 def migrate(content: JsonObject, kind: str, version: int) -> JsonObject:
-    for old_version in range(version, FORMAT_VERSION):
+    for old_version in range(version, FORMAT_VERSION + 1):
         if step := _STEPS.get((kind, old_version)):
             step(content)
     return content
@@ -62,7 +62,7 @@ def _backtest_from_1(backtest: JsonObject) -> None:
 
 
 def _history_run_from_1(run: JsonObject) -> None:
-    run["sizes"] = None
+    run["sizes"] = {}
 
 
 def _model_from_2(model: JsonObject) -> None:
@@ -91,7 +91,36 @@ def _run_from_2(summary: JsonObject) -> None:
     _calibration_from_2(summary["calibration"])
 
 
-# By the kind of file and the version that the step starts from. A kind with no step did not change.
+def _history_state_from_3(state: JsonObject) -> None:
+    """Release 0.3.0 wrote format 3 with `cases`, and counted runs where the logs had no times."""
+    if "cases" not in state:
+        return
+    state["alerts"] = [_alert_from_case(case) for case in state.pop("cases")]
+    results = {name: last | {"lots": 0} for name, last in state.pop("last_results").items()}
+    state["last_heard"] = {"context": state.pop("last_seen"), "results": results}
+
+
+def _alert_from_case(case: JsonObject) -> JsonObject:
+    incident = case["incident"]
+    alert: JsonObject = incident | case
+    alert |= {
+        "shown_as": "incident",
+        "subjects": [incident["subject"]] if incident["subject"] else [],
+        "values": case["values"] or ([incident["value"]] if incident["column"] else []),
+        "rivals": [{"column": column, "value": value} for column, value in case["rivals"]],
+        "opened_run": int(incident["id"][1:].partition("-")[0]),
+        "found_run": case["last_run"],
+    }
+    if case["gap"]:
+        is_event = case["gap"]["kind"] not in _LASTING_GAPS_OF_3
+        alert |= case["gap"] | {"shown_as": "data_gap", "is_event": is_event}
+    return alert
+
+
+_LASTING_GAPS_OF_3 = ("blank_sensor", "frozen_sensor", "absent_column", "quiet_context", "quiet_metrology")
+
+# By the kind of file and the version that the step starts from. A kind with no step did not change. A step
+# from today's format is for what its earlier releases wrote, and leaves a newer file as it is.
 _STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
     ("model", 1): _model_from_1,
     ("run", 1): _run_from_1,
@@ -101,4 +130,5 @@ _STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
     ("history state", 2): _history_state_from_2,
     ("calibration", 2): _calibration_from_2,
     ("run", 2): _run_from_2,
+    ("history state", 3): _history_state_from_3,
 }

@@ -1,6 +1,6 @@
 """Replacing the files of a folder that is in use, on any file system and inside a mount point.
 
-1. The new files are gathered under a hidden name, which one rename makes INCOMING. This is the commit.
+1. The new files are published as the folder INCOMING. This is the commit.
 2. They are linked into the folder itself, one at a time. Meanwhile readers use INCOMING.
 3. INCOMING is dropped.
 
@@ -9,17 +9,15 @@ After a kill or a full disk, the next writer finishes steps 2 and 3.
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.storage.atomic import discard, flush_folder, fresh_folder, rename
+from hcm_monitor.storage.atomic import discard, flush_folder
 
 Read = TypeVar("Read")
 INCOMING = "incoming"
-_DRAFT = ".draft"
 
 
 def in_force(folder: Path) -> Path:
@@ -57,18 +55,6 @@ def link_files(names: Iterable[str], source: Path, target: Path) -> None:
                 shutil.copyfile(source / name, draft)
             draft.replace(target / name)
             draft.unlink(missing_ok=True)  # renaming does nothing if the two are one file already
-
-
-@contextmanager
-def committing(folder: Path) -> Iterator[Path]:
-    """Step 1. Fill the folder that this yields."""
-    draft = fresh_folder(folder / _DRAFT)
-    try:
-        yield draft
-        flush_folder(draft)
-        rename(draft, folder / INCOMING)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def finish_switch(folder: Path, names: list[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcm_monitor.method import Floats
-from hcm_monitor.profile import Measurement
+from hcm_monitor.profile import Measurement, Profile
 from hcm_monitor.wording import amount, percent
 
 
@@ -32,3 +32,10 @@ CLASS = Kind(is_class=True, baseline="the commonest class", error_title="Mistake
 
 def kind_of(measurement: Measurement) -> Kind:
     return CLASS if measurement.kind == "class" else NUMBER
+
+
+def gauged_numbers(profile: Profile) -> list[str]:
+    """The measurements that a gauge gives, and that are not classes."""
+    return [
+        name for name, each in profile.measurements.items() if each.columns and not kind_of(each).is_class
+    ]

@@ -29,6 +29,9 @@ class Reason(Enum):
     SHIFTED = Meaning(code="shifted", severity=7, words="run during a shift in {}")
     SUSPECT_READING = Meaning(code="suspect_reading", severity=6, words="{} read on a faulty gauge")
     MISPREDICTED = Meaning(code="mispredicted", severity=5, words="{} far from its prediction")
+    FOLLOWS_BAD_LOT = Meaning(
+        code="follows_bad_lot", severity=4, words="run after a lot that was far off in {}"
+    )
     BAD_DATA = Meaning(code="bad_data", severity=4, words="could not be scored")
     UNFAMILIAR = Meaning(code="unfamiliar", severity=3, words="unfamiliar inputs", is_doubt=True)
     UNCERTAIN = Meaning(code="uncertain", severity=2, words="{} prediction uncertain", is_doubt=True)
@@ -77,7 +80,7 @@ def verdict_in_words(
         words += f" ({note})"
     if status in ("flagged", "unscored"):
         return words
-    found = [f"{name} measured out of spec" for name in out_as_measured]  # where format 1 kept no verdict
+    found = [f"{name} measured out of spec" for name in out_as_measured]  # where no verdict was kept
     return "; ".join(filter(None, [status, *found, words]))
 
 

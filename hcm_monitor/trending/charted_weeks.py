@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import polars as pl
 
-from hcm_monitor.history.incident_records import Incident, Maintenance
-from hcm_monitor.history.night_records import NightRecord
-from hcm_monitor.lookup.known_line import KnownLine
+from hcm_monitor.alerts.records import Incident, Maintenance
+from hcm_monitor.history.lookup.known_line import KnownLine
+from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.method import Floats
 from hcm_monitor.reporting.axes import DAY, Axis, seconds_of, time_axis
 from hcm_monitor.reporting.chart import Chart

@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from hcm_monitor.history.ledger import WHICH
-from hcm_monitor.lookup.standing import ESCAPED, EVER_OUT, LIFE
+from hcm_monitor.history.lookup.standing import ESCAPED, EVER_OUT, LIFE
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.method.capability import Subgroups, sum_by
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.ledger import WHICH
 from hcm_monitor.table.columns import WILD, context_columns, each_measurement
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from hcm_monitor.history.incident_records import Incident
-from hcm_monitor.history.night_records import NightRecord
+from hcm_monitor.alerts.records import Incident
+from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.model.facts import Period
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.trending.digest import Digest

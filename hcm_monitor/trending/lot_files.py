@@ -8,15 +8,16 @@ from functools import cache, partial
 
 import polars as pl
 
-from hcm_monitor.history.incident_records import Incident
-from hcm_monitor.history.ledger import entries_of
-from hcm_monitor.history.night_records import NightRecord
+from hcm_monitor.alerts.records import Incident
+from hcm_monitor.history.line_state import StoredRecords
+from hcm_monitor.history.lookup.known_line import KnownLine
+from hcm_monitor.history.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
 from hcm_monitor.history.runs import History
-from hcm_monitor.lookup.known_line import KnownLine
-from hcm_monitor.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
+from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.reporting.display import listed, specs_in_words
 from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
 from hcm_monitor.reporting.templating import packed
+from hcm_monitor.scoring.ledger import entries_of
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.trending.digest import PART, Digest, digest_of
 from hcm_monitor.trending.site_folder import SiteFolder
@@ -40,7 +41,7 @@ def renew_parts(
     note_on = cache(partial(_of_earlier_specs, history, line))
     digests = [kept.where(~pl.col("part").is_in(stale[PART].implode()))] if kept else []
     for lots in _whole_parts(stale) if stale.height or kept else [stale]:
-        entries = entries_of(history, lots["lot"], line.profile, line.prediction_schema)
+        entries = entries_of(StoredRecords(history), lots["lot"], line.profile, line.prediction_schema)
         wafers, verdicts = with_lot_verdicts(standing_wafers(entries, line.profile), history, line.profile)
         wafers = wafers.join(lots, "lot", maintain_order="left")
         actions = dict(verdicts.select(LIFE, "action").iter_rows())

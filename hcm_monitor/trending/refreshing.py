@@ -3,11 +3,9 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hcm_monitor.history.incident_records import Incident
+from hcm_monitor.history.lookup.known_line import KnownLine, line_on
+from hcm_monitor.history.on_record import incidents_in
 from hcm_monitor.history.runs import History
-from hcm_monitor.lookup.known_line import KnownLine, line_on
-from hcm_monitor.nightly.incidents.on_record import incidents_of
-from hcm_monitor.nightly.past_nights import night_of
 from hcm_monitor.reporting.search_data import Link
 from hcm_monitor.storage.atomic import hidden_beside, locked
 from hcm_monitor.storage.folders import check_replaceable
@@ -65,20 +63,19 @@ def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
 
 
 def _up_to_date(edition: Edition, history: History) -> Edition:
-    nights = [night_of(history, run) for run in history.runs if run > edition.last_run]
-    cases = {case.incident.id: case for case in [*edition.cases, *history.every_case(edition.last_run)]}
-    return replace(edition, nights=[*edition.nights, *nights], cases=list(cases.values()))
+    nights = [history.night(run) for run in history.runs if run > edition.last_run]
+    return replace(edition, nights=[*edition.nights, *nights])
 
 
 def _content(
     site: SiteFolder, history: History, line: KnownLine, edition: Edition, digest: Digest, weeks: int
 ) -> Site:
-    incidents: list[Incident] = incidents_of(edition.cases, history)
+    incidents = incidents_in(history, with_ended=True)
     window = Window(
         line=line,
         digest=last_weeks(digest, weeks),
         incidents=incidents,
-        maintenance=history.said.maintenance,
+        maintenance=history.responses.maintenance,
         model_changes=model_changes(edition.nights),
     )
     names = enumerate(line.profile.measurements, start=1)

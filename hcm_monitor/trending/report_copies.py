@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from hcm_monitor.history.reports import report_of
 from hcm_monitor.history.runs import History
-from hcm_monitor.nightly.past_nights import report_of
-from hcm_monitor.nightly.run_folder import RunFolder
+from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.trending.site_folder import SiteFolder
 
@@ -14,7 +14,7 @@ _LINK = re.compile(r'<a data-night="(\d+)" href="[^"]*">')
 
 def copy_reports(site: SiteFolder, history: History) -> None:
     """Those that are new, or were written again."""
-    last_in_folder = {folder: run for run, folder in history.run_folders.items()}
+    last_in_folder = {out: run for run in history.runs if (out := history.record(run).out)}
     for folder, run in sorted(last_in_folder.items(), key=lambda pair: pair[1]):
         copy = site.report(run)
         is_newer = _written_at(RunFolder(Path(folder)).report) > _written_at(copy)

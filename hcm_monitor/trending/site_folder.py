@@ -10,10 +10,9 @@ import polars as pl
 
 from hcm_monitor import __version__
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.incident_records import Case
-from hcm_monitor.history.night_records import NightRecord
+from hcm_monitor.history.lookup.known_line import KnownLine
 from hcm_monitor.history.runs import History
-from hcm_monitor.lookup.known_line import KnownLine
+from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.reporting.display import decimals_for
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 from hcm_monitor.storage.folders import MARKERS
@@ -27,7 +26,6 @@ class Edition:
 
     settings: str = ""  # a hash of all else that the digest and the search depend on
     nights: list[NightRecord] = field(default_factory=list)
-    cases: list[Case] = field(default_factory=list)
 
     @property
     def last_run(self) -> int:
@@ -119,4 +117,5 @@ class SiteFolder:
 
 
 def _is_of(history: History, night: NightRecord) -> bool:
-    return night.run in history.runs and history.night(night.run) in (None, night)
+    """The record of an upgraded run depends on whether its run folder was still there."""
+    return night.run in history.upgraded or (night.run in history.runs and history.night(night.run) == night)

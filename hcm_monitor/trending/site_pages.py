@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from hcm_monitor.history.incident_records import Incident
-from hcm_monitor.history.night_records import NightRecord
+from hcm_monitor.alerts.records import Incident
+from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.incident_cards import MOST_CARDS, card_of
 from hcm_monitor.reporting.search_data import Link

@@ -251,7 +251,8 @@ def test_after_a_fault_at_any_write_no_wafer_is_lost_or_doubled(model, logs, tmp
 
 def test_a_process_killed_just_after_its_commit_is_finished_by_the_next(fab, logs):
     fab.put("logs/a", changed(logs, 0, tool="DSP-9"))
-    code = "import os, hcm_monitor.history.transaction as h; h.publish = lambda *_: os.kill(os.getpid(), 9)\n"
+    code = "import os, hcm_monitor.history.commit as h\n"
+    code += "h._put_in_place = lambda *_: os.kill(os.getpid(), 9)\n"
     code += "from hcm_monitor.cli import main; main()"
     assert subprocess.run([sys.executable, "-c", code, *fab.words("first")]).returncode == -9
     assert run(*fab.words("second"), "--fail-on-flag").exit_code == 3
@@ -281,11 +282,7 @@ def test_a_backtest_replays_with_the_budget_and_beats_chance(tmp_path):
     assert (summary["trained_on"]["lots"], summary["lots"], summary["measured_share"]) == (60, 60, 0.1)
     assert 0.85 < summary["measurements"]["thickness"]["coverage"] < 0.95
     assert summary["curves"][0]["caught"] > 0.3
-    known = [
-        pl.read_parquet(p).height
-        for p in sorted(Path(result.out).glob("history/runs/*/measurements.parquet"))
-    ]
-    assert known == [0, 50, 50]
+    assert [night["measured"] for night in summary["nights"]] == [0, 50, 50]
     assert result.report.stat().st_size > 1000
 
 

@@ -11,7 +11,7 @@ from nights import Fab, blind_spots, result_of
 
 import hcm_monitor
 from hcm_monitor import HcmError
-from hcm_monitor.history import transaction
+from hcm_monitor.history import commit
 from hcm_monitor.history.runs import open_history
 from hcm_monitor.sample.line import simulate
 
@@ -101,7 +101,7 @@ def three_nights(model, logs, tmp_path_factory):
         ("000001/predictions.parquet", cut_short),
         ("000001/predictions.parquet", garble),
         ("000001/facts_0.parquet", garble),
-        ("000001/lots.parquet", garble),
+        ("000001/lots.parquet", cut_short),
         ("000002/predictions.parquet", Path.unlink),
         ("000002/run.json", cut_short),
         ("000003/state.json", garble),
@@ -144,14 +144,14 @@ def test_the_history_alone_has_the_rows_the_verdicts_and_the_calibration(own_mod
 
 
 def test_a_run_folder_that_is_held_open_spoils_only_its_own_night(fab, logs, monkeypatch):
-    publish = transaction.publish
+    publish = commit.publish
 
     def refuse_monday(draft, folder):
         if folder.name == "monday":
             raise PermissionError(errno.EACCES, "The file is in use")
         publish(draft, folder)
 
-    monkeypatch.setattr(transaction, "publish", refuse_monday)
+    monkeypatch.setattr(commit, "publish", refuse_monday)
     fab.put("logs/a", changed(logs.head(50), 0, tool="DSP-9"))
     with pytest.raises(HcmError, match="recorded, but its run folder cannot be put in place"):
         fab.score("monday")

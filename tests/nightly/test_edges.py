@@ -83,7 +83,11 @@ def test_a_value_on_its_limit_is_in_spec_and_one_digit_beyond_is_not(trained, tm
         [row[:4] for row in READINGS], dict.fromkeys([*SITES, "warp"], stored_as), orient="row"
     )
     night = readings.with_columns(
-        lot=pl.format("N{}", pl.int_range(pl.len())), wafer=1, product=pl.lit("A"), load=0.0
+        warp=pl.when(warp=1).then(1 + pl.int_range(pl.len()) / 8).otherwise("warp").cast(stored_as),
+        lot=pl.format("N{}", pl.int_range(pl.len())),
+        wafer=1,
+        product=pl.lit("A"),
+        load=0.0,
     )
     night.write_parquet(tmp_path / "night.parquet")
     result = hcm_monitor.score(tmp_path / "night.parquet", model=trained, out=tmp_path / "run")
@@ -187,7 +191,7 @@ def test_answering_a_new_product_does_not_stand_for_its_spec(own_model, tmp_path
             if incident.state == "open":
                 hcm_monitor.ack(incident.id, history=tmp_path / "history", as_="fine")
         text = blind_spots(result).get("missing_spec", "")
-        assert text.startswith("No spec of bow covers product P7") == (product == "P7")
+        assert text.startswith("No spec of bow covers product P7")
     assert {incident.state for incident in result.record.incidents} == {"fine"}
     assert result.record.needs_attention
 

@@ -11,7 +11,6 @@ from lines import IDS, TARGETS, quick_profile, run
 from nights import Fab
 
 import hcm_monitor
-from hcm_monitor.nightly.incidents import casebook
 from hcm_monitor.sample.events import Event, in_logs
 from hcm_monitor.sample.line import SITE_NAMES, simulate
 
@@ -146,7 +145,8 @@ def test_a_gauge_is_blamed_once_and_its_readings_condemn_no_wafer(fab, past):
         history=fab.root / "history",
     )
     calibration = json.loads((fab.root / "copy/calibration.json").read_text(encoding="utf-8"))
-    assert calibration["excluded_lots"] == incident.lots
+    assert f"Left out 5 lots of {incident.id}" in calibration["notes"][-1]
+    assert calibration["measurements"]["bow"]["quality"]["error"] < 1
 
 
 def test_a_tool_with_a_gauge_of_its_own_gets_the_blame_and_the_doubt_is_told(fab):
@@ -163,7 +163,7 @@ def test_a_tool_with_a_gauge_of_its_own_gets_the_blame_and_the_doubt_is_told(fab
 
 
 def test_an_accepted_sensor_stops_flagging_and_a_real_fault_on_its_tool_is_still_found(fab):
-    before = night(fab, 0, METER)
+    before = night(fab, 0, METER, late=True)
     incident = only(before)
     assert (incident.kind, incident.value, incident.subject) == ("input_shift", "DSP-1", "dsp_slurry_flow")
     assert incident.size == pytest.approx(1.6, abs=0.3)
@@ -173,11 +173,11 @@ def test_an_accepted_sensor_stops_flagging_and_a_real_fault_on_its_tool_is_still
     assert ack(fab, incident, "fine", "--note", "<b>new</b> meter", "--by", "night shift").exit_code == 0
     after = night(fab, 1, METER, report=True)
     assert (only(after).id, only(after).state, after.record.needs_attention) == (incident.id, "fine", False)
-    assert after.lots().filter(tool="DSP-1", status="flagged").height <= 1
+    assert after.wafers().filter(tool="DSP-1", status="flagged", updated=False)["lot"].n_unique() <= 1
     assert re.search("fine by night shift on .*: &lt;b&gt;new", after.report.read_text(encoding="utf-8"))
 
     further = replace(METER, columns=("dsp_rinse_flow",), size=2, since=FIRST + timedelta(2))
-    later = night(fab, 2, METER, further)
+    later = night(fab, 2, METER, further, late=True)
     assert [(each.subject, each.state) for each in later.record.incidents] == [
         ("dsp_rinse_flow", "open"),
         ("dsp_slurry_flow", "fine"),
@@ -354,12 +354,11 @@ def test_a_faulty_gauge_still_condemns_a_gross_failure_and_hides_none(fab):
     assert wafers["risk"].min() == 1
 
 
-def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(fab, monkeypatch):
+def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(fab):
     def misdated(table):
         years = pl.col("lot_id").replace_strict({"L00113": "-1y", "L00117": "1y"}, default="0d")
         return table.with_columns(pl.col("processed_at").dt.offset_by(years))
 
-    monkeypatch.setattr(casebook, "RECENT_RUNS", 1)
     night(fab, -1)
     first = night(fab, 0, replace(EDGE, since=FIRST), alter=misdated)
     shift = first.record.incidents[0]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import polars as pl
 import pytest
@@ -32,11 +33,12 @@ def score(own_model, tmp_path):
 
 
 def as_format_1(history):
-    for path in history.glob("runs/*/predictions.parquet"):
-        old = pl.read_parquet(path).select(pl.exclude(r"^(raw_|\().*$"))
-        old.with_columns(pl.col("issued_at") - pl.duration(days=1)).write_parquet(path)
-        record = path.with_name("run.json")
-        record.write_text(json.dumps(json.loads(record.read_bytes()) | {"format_version": 1}))
+    (run,) = history.glob("runs/*")
+    path = run / "predictions.parquet"
+    pl.read_parquet(path).select(pl.exclude(r"^(raw_|risk|\().*$")).write_parquet(path)
+    for path in (history / "history.json", run / "run.json"):
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"format_version": 1}))
+    shutil.rmtree(run / "carried")
 
 
 def test_calibrating_again_does_not_widen_twice_and_clears_the_verdict(score, own_model):
@@ -60,18 +62,12 @@ def test_a_calibration_that_only_changes_specs_keeps_the_widening(score, own_mod
     assert score(renamed).wafers()["widen_warp"].mean() == pytest.approx(before)
 
 
-@pytest.mark.parametrize(("calibrated_at", "is_used"), [("2000-01-01T00:00:00+00:00", True), (None, False)])
-def test_rows_of_format_1_are_tracked_but_count_for_health_only_under_the_calibration_that_issued_them(
-    score, own_model, tmp_path, calibrated_at, is_used
-):
+def test_the_results_of_format_1_are_tracked_and_counted(score, tmp_path):
     score(noisy(100, 100))
     as_format_1(tmp_path / "history")
-    if calibrated_at:
-        path = own_model / "calibration.json"
-        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"calibrated_at": calibrated_at}))
     result = score(noisy(4, 200).drop(TARGETS))
     assert result.wafers()["widen_warp"].mean() > 1.4
-    assert result.record.health.verdict == ("recalibrate" if is_used else "healthy")
+    assert result.record.health.measurements["warp"].overall.wafers == 2500
 
 
 @pytest.mark.parametrize("measured_a_lot", [25, 3, 1])

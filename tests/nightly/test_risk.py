@@ -128,7 +128,8 @@ def test_the_history_says_how_many_of_the_unflagged_were_found(tight, tmp_path, 
     assert check.found == line.truth.filter(is_clear, is_out).height
     page = later.report.read_text("utf-8")
     assert f"{check.found} found out of spec" in page
-    assert ("The risks are too low" in page) == bool(added_warp)
+    assert [each.subject for each in later.record.incidents] == ["warp"] * bool(added_warp)
+    assert later.record.health.findings == []
 
 
 @pytest.fixture(scope="module")

@@ -28,9 +28,9 @@ from small_line import (
 import hcm_monitor
 from hcm_monitor.api import learning, replacing
 from hcm_monitor.calibration.record import load_calibrated
-from hcm_monitor.replay.retraining import promoting
-from hcm_monitor.replay.retraining.attempt import Outcome
-from hcm_monitor.replay.retraining.deciding import Decision
+from hcm_monitor.retraining import promoting
+from hcm_monitor.retraining.attempt import Outcome
+from hcm_monitor.retraining.deciding import Decision
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,7 @@ def test_the_readings_of_a_stuck_gauge_are_left_out(root, gauges):
     logs = days([5, 6, 7]).with_columns(y=pl.when(is_stuck).then(0.25).otherwise("y"))
     result = hcm_monitor.retrain(logs, model=root / "model")
     assert not result.promoted
-    assert set(result.left_out[0].lots) == set(logs.filter(is_stuck)["lot"])
+    assert {lot for each in result.left_out for lot in each.lots} == set(logs.filter(is_stuck)["lot"])
 
 
 def test_a_seldom_taken_measurement_does_not_hold_all_lots_out_and_named_lots_are_not_learned(tmp_path):
@@ -269,7 +269,7 @@ def promote(first, promoted, tmp_path, monkeypatch):
     models = [first, promoted[0] / "model"]
     comparison = hcm_monitor.compare(changed_days([8]), model=models, out=tmp_path / "evidence").comparison
     monkeypatch.setattr(replacing.Attempt, "run", attempt)
-    monkeypatch.setattr(replacing, "cases_in", lambda *_: [])
+    monkeypatch.setattr(replacing, "alerts_for_learning", lambda *_: [])
     return lambda model: hcm_monitor.retrain(days([5]).head(10), model=model)
 
 

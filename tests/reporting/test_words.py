@@ -122,7 +122,6 @@ def test_nothing_flagged_is_not_called_good(base, tmp_path):
     [
         (("health", "findings"), "the model is in doubt"),
         (("calibration", "measurements", "bow", "quality", "warnings"), "the model is in doubt"),
-        (("logs", "incomplete"), "the logs are incomplete"),
     ],
 )
 def test_a_doubt_about_a_quiet_night_is_in_the_headline(base, tmp_path, path, but):
@@ -136,7 +135,7 @@ def test_a_doubt_about_a_quiet_night_is_in_the_headline(base, tmp_path, path, bu
     text = text_of(edited(quiet(base), tmp_path / "run", edit))
     assert but in text[:70]
     assert "A note on reading." in text[: text.index("Across the line")]
-    assert ("Something is off." in text) == (path[0] != "logs")
+    assert "Something is off." in text
 
 
 def test_a_large_error_counts_against_the_model_even_though_measuring_it_flagged_the_wafer(base):

@@ -13,7 +13,7 @@ from lines import run
 from logs_fixtures import line, profile, read
 
 import hcm_monitor
-from hcm_monitor.storage import atomic, switching
+from hcm_monitor.storage import atomic, folders, switching
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs bytes as names, and POSIX modes")
 
@@ -50,7 +50,7 @@ def test_a_file_name_need_not_be_utf8(model, night, tmp_path):
     assert "No new wafers" in run(*scoring, tmp_path / "second").stdout
     assert "not UTF-8" in run("score", logs, "--model", model, "--out", logs / "run").stderr
     assert "not UTF-8" in run("calibrate", "--model", shutil.copytree(model, logs / "model")).stderr
-    assert "not UTF-8" in run("incidents", "--history", (tmp_path / "history").rename(logs / "h")).stderr
+    assert "not UTF-8" in run("lot", "L00061", "--history", (tmp_path / "history").rename(logs / "h")).stderr
 
 
 def test_time_zones_need_no_database_of_the_systems():
@@ -121,9 +121,10 @@ def test_a_file_that_is_open_on_nfs_stops_no_run(model, night, tmp_path, monkeyp
 @on_linux
 def test_a_file_that_is_open_on_nfs_stops_no_switch_of_models(tmp_path, open_on_nfs):
     for content in ("first", "second", "third"):
-        with switching.committing(tmp_path) as draft:
+        with folders.drafting(tmp_path / ".draft") as draft:
             (draft / "model.json").write_text(content)
             (draft / "read.bin").touch()
             open_on_nfs.add((draft / "read.bin").stat().st_ino)
+            atomic.publish(draft, tmp_path / switching.INCOMING)
         switching.finish_switch(tmp_path, ["model.json"])
         assert (tmp_path / "model.json").read_text() == content

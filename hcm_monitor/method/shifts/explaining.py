@@ -1,15 +1,15 @@
-"""From last night's shifts to tonight's: they move to a better scope, grow or end, and new ones begin."""
+"""From the known shifts to today's: they move to a better scope, grow or end, and new ones begin."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hcm_monitor.method import Floats, Ints
+from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.method.shifts.lenses import Lens
 from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps, scatter_about, step_of_size
 
-_TO_OPEN = 11  # odds. Every night tests every scope again, so one test must be very strict.
+_TO_OPEN = 11  # odds. Every run tests every scope again, so one test must be very strict.
 _TO_CHANGE = 8  # a shift that is known
 _TO_STAY = 3
 _RIVAL = 3  # odds, within which another scope explains as well
@@ -20,7 +20,7 @@ _ALIKE = 0.6  # a cosine
 _GONE = 0.7  # of the least magnitude, and
 _MOSTLY_GONE = 0.2  # of the last one
 _USUAL_SCATTER = 2  # times the variance, at most
-_MOST_CHANGES = 12  # in one night
+_MOST_CHANGES = 12  # in one search
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Shift:
     until: float = np.inf
     last_good: float | None = None  # the last cell before it that speaks against it
     rivals: list[int] = field(default_factory=list)  # scopes
+    sites: Bools | None = None  # that showed it
     is_pinned: bool = False  # to a cause that is known otherwise, so only its sizes are open
     is_answered: bool = False  # so its scope and start stay
     is_accepted: bool = False  # so any growth is another shift
@@ -80,6 +81,16 @@ def explain(cells: Cells, scopes: list[Scope], lens: Lens, known: list[Shift]) -
     return [*shifts[: len(known)], *(shift for shift in shifts[len(known) :] if shift.until > shift.since)]
 
 
+def unexplained(cells: Cells, scopes: list[Scope], shifts: list[Shift]) -> Cells:
+    if not shifts:
+        return cells
+    explained = np.zeros_like(cells.values)
+    for shift in shifts:
+        for level, end in shift.spans():
+            explained[cells.between(scopes[shift.scope].rows, level.since, end)] += level.size
+    return cells.less(explained)
+
+
 @dataclass
 class _Explanation:
     cells: Cells
@@ -88,17 +99,14 @@ class _Explanation:
     shifts: list[Shift]
 
     def unexplained(self, but_for: int | None = None) -> Cells:
-        explained = np.zeros_like(self.cells.values)
-        for number, shift in enumerate(self.shifts):
-            for level, end in shift.spans() if number != but_for else ():
-                explained[self._rows(shift.scope, level.since, end)] += level.size
-        return self.cells.less(explained)
+        others = [shift for number, shift in enumerate(self.shifts) if number != but_for]
+        return unexplained(self.cells, self.scopes, others)
 
     def _rows(self, scope: int, since: float, until: float = np.inf) -> Ints:
         return self.cells.between(self.scopes[scope].rows, since, until)
 
     def reconsider(self, number: int) -> None:
-        """While the evidence is thin, or fits two scopes, tonight's may point elsewhere."""
+        """While the evidence is thin, or fits two scopes, the latest may point elsewhere."""
         shift = self.shifts[number]
         lots = shift.levels[-1].lots
         if (shift.is_pinned and lots <= _FEWEST_LOTS) or (shift.harmless is not None and lots < _FIRST_LOTS):
@@ -247,7 +255,8 @@ class _Explanation:
         cells = self.unexplained(but_for=number)
         before = cells.telling(self._rows(shift.scope, -np.inf, shift.since), size)
         good = before[cells.odds(before, size) < 0]
-        return replace(shift, last_good=float(cells.time[good[-1]]) if len(good) else None)
+        known = shift.last_good if shift.last_good is not None and shift.last_good < shift.since else None
+        return replace(shift, last_good=float(cells.time[good[-1]]) if len(good) else known)
 
     def end_those_that_cancel(self) -> None:
         """Shifts that only make up for each other would otherwise go on for ever."""

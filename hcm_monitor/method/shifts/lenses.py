@@ -28,6 +28,9 @@ class Lens(Protocol):
     def magnitude(self, size: Floats, information: Floats) -> float:
         """As a multiple of the least that is worth an incident."""
 
+    def large_at(self, size: Floats) -> Bools:
+        """The sites, or the inputs, that have over half of the largest move."""
+
 
 @dataclass(frozen=True)
 class ResultLens:
@@ -44,6 +47,9 @@ class ResultLens:
         """A line that wandered as far in training has not changed."""
         is_new = self._stands_out(size**2 * information / (1 + self.wander * information))
         return float(np.abs((size * is_new) @ self.patterns).max())
+
+    def large_at(self, size: Floats) -> Bools:
+        return _over_half(size @ self.patterns)
 
     def _stands_out(self, squares: Floats) -> Bools:
         counts = np.diff(self.group_starts, append=len(squares))
@@ -89,6 +95,9 @@ class InputLens:
         novelty = self.novelty.index(z[None] * self._has_varied)[0]
         return float(max(np.abs(z).max() / _LEAST_OF_INPUT, novelty / self.novelty_limit))
 
+    def large_at(self, size: Floats) -> Bools:
+        return _over_half(self.moves(size))
+
     @cached_property
     def _has_varied(self) -> Bools:
         return np.isfinite(self.novelty.scale)
@@ -102,3 +111,7 @@ class InputLens:
             precision[np.ix_(named, named)], precision[named] @ (z * self._has_varied)
         )
         return moves
+
+
+def _over_half(moves: Floats) -> Bools:
+    return np.asarray(2 * np.abs(moves) > np.abs(moves).max())

@@ -17,6 +17,7 @@ _FURTHEST = 3.5  # standard deviations that one cell counts for, in the first lo
 _WILD = 4  # standard deviations from the median, beyond which a cell has no say in a size
 _WORTH_A_LOOK = 12  # squared standard errors
 _REACHES = (4, 16, 64, None)  # cells back: a long, slight shift must not hide a new one
+_SHORT_STEPS = (2, 4, 16, 64)  # cells
 _MOST_LOOKED_AT = 32
 _LATEST_CELLS = 24
 _BY_CHANCE = 2  # standard errors
@@ -77,7 +78,8 @@ class Cells:
         # A cell that is far from zero, and far from this size too, says little for it.
         misfit = (pull - squares) ** 2 / (squares + (2 * _UNEVEN * squares) ** 2).clip(1e-300) / 2
         at_best = (most + _USUAL_MISFIT - misfit).clip(most / 4, most)
-        return np.asarray((pull - squares / 2).clip(-most, at_best))
+        together = np.bincount(self.lot[rows], squares > 0)[self.lot[rows]]  # a lot's cells share its luck
+        return np.asarray(((pull - squares / 2) / together.clip(1)).clip(-most, at_best))
 
     def could_be_the_same(self, known: Floats, size: Floats, lots: int) -> bool:
         """Whether a size that is known from so many lots may be off by that much."""
@@ -116,7 +118,7 @@ class Step:
 
 def likeliest_steps(cells: Cells, scopes: list[Scope], lens: Lens) -> list[Step]:
     """Best first."""
-    pulls = (cells.values * np.sqrt(cells.weights)).clip(-_FURTHEST, _FURTHEST) * np.sqrt(cells.weights)
+    pulls = _pulls(cells)
     looks = [
         (squares, number, start)
         for number, scope in enumerate(scopes)
@@ -129,11 +131,36 @@ def likeliest_steps(cells: Cells, scopes: list[Scope], lens: Lens) -> list[Step]
     return sorted(steps.values(), key=lambda step: -step.odds)
 
 
+def strongest_steps_ending(cells: Cells, scopes: list[Scope], lens: Lens) -> Floats:
+    """For each cell, the squared standard errors of the clearest short step that ends with it."""
+    pulls = _pulls(cells)
+    strongest = np.zeros(len(cells.time))
+    for rows in (scope.rows for scope in scopes if len(scope.rows)):
+        sums = np.array([pulls[rows], cells.weights[rows]]).cumsum(1)
+        for reach in _SHORT_STEPS:
+            within = sums.copy()
+            within[:, reach:] -= sums[:, :-reach]
+            strongest[rows] = np.maximum(strongest[rows], _strongest_group(within[0], within[1], lens))
+    return strongest
+
+
+def _pulls(cells: Cells) -> Floats:
+    root = np.sqrt(cells.weights)
+    return np.asarray((cells.values * root).clip(-_FURTHEST, _FURTHEST) * root)
+
+
+def _strongest_group(pulls: Floats, weights: Floats, lens: Lens) -> Floats:
+    """For each row of sums, the squared standard errors of the group of features that stands out most."""
+    squares = pulls**2 / weights.clip(1e-12)
+    counts = np.diff(lens.group_starts, append=pulls.shape[1])
+    if len(counts) < pulls.shape[1]:
+        squares = np.add.reduceat(squares, lens.group_starts, axis=1) - 1.5 * (counts - 1)
+    return np.asarray(squares.max(1))
+
+
 def _first_look(cells: Cells, rows: Ints, pulls: Floats, lens: Lens) -> dict[int, float]:
     """A few places among the rows at which a step may start, each with its squared standard errors."""
-    squares = _from_each_on(pulls[rows]) ** 2 / _from_each_on(cells.weights[rows]).clip(1e-300)
-    counts = np.diff(lens.group_starts, append=pulls.shape[1])
-    by_start = (np.add.reduceat(squares, lens.group_starts, axis=1) - 1.5 * (counts - 1)).max(1)
+    by_start = _strongest_group(_from_each_on(pulls[rows]), _from_each_on(cells.weights[rows]), lens)
     starts = _starts(cells, rows)
     found = {}
     for reach in _REACHES if len(rows) else ():

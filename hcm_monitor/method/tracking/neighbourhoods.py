@@ -15,6 +15,8 @@ _MOST_OF_EACH_OTHER = 8  # or one fully measured lot would crowd out the rest
 _REACH = 400  # measured wafers, along the line or in one context
 _NEARLY_ALL = 0.9
 _MOST_DAYS = 90  # apart
+_DAYS_AHEAD = 1
+LOTS_AHEAD = 2  # measured ones, on the line or in a context
 _GROUPS_AT_ONCE = 40  # their matrices fit in a processor's cache
 # Places in a queue by distance in time: all of the nearest, and then ever fewer.
 _STEPS = np.arange(_MOST_OF_OTHER_LOTS)
@@ -61,6 +63,27 @@ class Finder:
         found = list(_neighbourhoods(self._wafers, measured, self.until))
         self._earlier.append((codes, found))
         return found
+
+
+def horizon(wafers: Places, measured: Places) -> Floats:
+    """For each wafer, the time of the last result that it may see: a day on, or a few measured lots on.
+
+    A late result brings back the lots as far before it, so a wafer ends up with the same evidence whether
+    it is scored at once or weeks later.
+    """
+    until = wafers.time + _DAYS_AHEAD
+    if not len(measured) or measured.time.max() <= until.min(initial=np.inf):
+        return until
+    newest_first = measured.time.argsort()[::-1]
+    lines = [np.zeros(len(each), dtype=np.intp) for each in (wafers, measured)]
+    for own, theirs in [lines, *zip(wafers.contexts.T, measured.contexts.T, strict=True)]:
+        asking = _rows_by_value(own, np.arange(len(own)))
+        for value, rows in _rows_by_value(theirs[newest_first], newest_first).items():
+            if value in asking:
+                ends = np.sort(measured.time[rows[np.unique(measured.lot[rows], return_index=True)[1]]])
+                place = ends.searchsorted(wafers.time[asking[value]]) + LOTS_AHEAD
+                until[asking[value]] = np.maximum(until[asking[value]], ends[place.clip(max=len(ends) - 1)])
+    return until
 
 
 def _neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator[Neighbourhoods]:

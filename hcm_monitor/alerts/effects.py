@@ -1,0 +1,286 @@
+"""What alerts, and people's answers to them, mean for wafers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.alerts.lot_means import WRONG_DATE, is_at
+from hcm_monitor.alerts.offsets import Offsets, shifted_measurements, sizes_at, with_figures
+from hcm_monitor.alerts.records import Alert, Maintenance, Segment
+from hcm_monitor.logs import Wafers
+from hcm_monitor.method import Bools
+from hcm_monitor.profile import Profile
+from hcm_monitor.table.columns import (
+    RESULT_RUN,
+    columns_of,
+    context_columns,
+    gauge_column,
+    identity,
+    measured_columns,
+)
+
+_OF_INPUTS = ("input_shift", "new_context")
+_OF_WAFERS = ("process_shift", *_OF_INPUTS)
+_OF_MISSING_INPUTS = ("blank_sensor", "frozen_sensor", "absent_column")
+
+
+@dataclass(frozen=True)
+class AffectedWafers:
+    """The wafers of a table that an alert is about. The table has `lot`, `time` and the context."""
+
+    alert: Alert
+    table: pl.DataFrame
+    profile: Profile
+
+    @property
+    def during(self) -> Bools:
+        """At its place, from its first evidence to its end."""
+        is_in_time = pl.col("time") >= _time(self.alert.since or datetime.min)
+        is_in_time &= pl.col("time") < _time(self.alert.until or datetime.max)
+        if self.alert.shown_as == "data_gap":
+            is_in_time = self._is_in_lots | (not self.alert.is_over)
+        return self._rows(self._is_at_place & is_in_time.fill_null(self._is_in_lots))
+
+    @property
+    def in_doubt(self) -> Bools:
+        """Of its lots, back to the last good one, and not covered by an answer."""
+        before = _time(self.alert.last_good) - pl.col("time")
+        after = pl.col("time") - _time(self.alert.last_wafer)
+        is_other_pass = before.is_between(timedelta(0), WRONG_DATE).fill_null(False)
+        is_other_pass |= after.is_between(timedelta(0), WRONG_DATE, closed="right").fill_null(False)
+        return self._rows(self._is_at_place & self._is_in_lots & ~is_other_pass & ~self._is_answered_fine)
+
+    @property
+    def at_place(self) -> Bools:
+        """At any time."""
+        return self._rows(self._is_at_place)
+
+    @property
+    def accepted(self) -> Bools:
+        """Those of `during` that an answer of `fine` covers."""
+        return self.during & self._rows(self._is_answered_fine)
+
+    def read(self, name: str) -> Bools:
+        """In a measurement, by the gauge that has shifted. A result that comes after the end is sound."""
+        gauge = gauge_column(self.profile, name)
+        was_read = pl.col(gauge).eq_missing(self.alert.place.value) if gauge else self._is_in_lots
+        if self.alert.is_over and RESULT_RUN in self.table.columns:
+            was_read &= pl.col(RESULT_RUN).fill_null(0) <= self.alert.ended_run
+        return self._rows(was_read) & self.during
+
+    @property
+    def stuck(self) -> Bools:
+        """Those that have the reading which a gauge repeats, unless that is accepted."""
+        columns = measured_columns(self.profile)
+        reading = self.alert.reading
+        is_same = [pl.col(columns[site]).eq_missing(reading[site]) for site in reading if site in columns]
+        return self._rows(pl.all_horizontal(self._is_in_lots, *is_same) & ~self._is_answered_fine)
+
+    def lack_result(self, name: str) -> Bools:
+        """Those that are not measured at most of the sites which showed the alert."""
+        columns = measured_columns(self.profile)
+        sites = [columns[site] for site in self.profile.targets(name) if site in self.alert.sites]
+        if not sites:
+            return self._rows(~columns_of(self.profile, name).is_measured)
+        return self._rows(2 * pl.sum_horizontal(pl.col(sites).is_not_null()) <= len(sites))
+
+    @property
+    def _is_in_lots(self) -> pl.Expr:
+        return pl.col("lot").is_in(self.alert.lots)
+
+    @property
+    def _is_at_place(self) -> pl.Expr:
+        column = "" if self.alert.kind in ("gauge_shift", "stuck_gauge") else self.alert.column
+        return is_at(column, self.alert.values, self.profile)
+
+    @property
+    def _is_answered_fine(self) -> pl.Expr:
+        answer = self.alert.answer
+        if answer is None or not self.alert.was_accepted:
+            return pl.lit(False)
+        return (pl.col("time") <= _time(answer.until)).fill_null(self.alert.state != "open")
+
+    def _rows(self, condition: pl.Expr) -> Bools:
+        return self.table.select(condition & pl.repeat(True, pl.len())).to_series().to_numpy(writable=True)
+
+
+def _time(time: datetime | None) -> pl.Expr:
+    return pl.lit(time, pl.Datetime("us"))
+
+
+@dataclass(frozen=True)
+class Waiver:
+    """People have accepted a column's new value, or an input's gap, on some wafers."""
+
+    rows: Bools
+    name: str
+
+
+@dataclass(frozen=True)
+class AlertEffects:
+    profile: Profile
+    alerts: list[Alert] = field(default_factory=list)
+    maintenance: list[Maintenance] = field(default_factory=list)
+
+    def _each(self, table: pl.DataFrame, *kinds: str) -> Iterator[tuple[Alert, AffectedWafers]]:
+        for alert in self.alerts:
+            if alert.kind in kinds:
+                yield alert, AffectedWafers(alert, table, self.profile)
+
+    def _accepted(self, table: pl.DataFrame, *kinds: str) -> Iterator[tuple[Alert, Bools]]:
+        return ((alert, wafers.accepted) for alert, wafers in self._each(table, *kinds) if alert.was_accepted)
+
+    # Inputs that people have accepted.
+
+    def with_usual_inputs(self, wafers: Wafers) -> Wafers:
+        """Accepted shifts are taken out, and a sensor that is known to be frozen is not read."""
+        if not any(alert.was_accepted for alert in self.alerts):
+            return wafers
+        values = wafers.values.to_dict()
+        ids = identity(wafers, self.profile)
+        for alert, rows in self._accepted(ids, *_OF_INPUTS):
+            for name in moved_inputs(alert) & set(self.profile.inputs):
+                values[name] = values[name] - pl.Series(sizes_at(ids, alert.in_inputs, [name])[:, 0] * rows)
+        for alert, rows in self._accepted(ids, "frozen_sensor"):
+            for name in set(alert.subjects) & set(self.profile.inputs):
+                values[name] = values[name].set(pl.Series(rows), None)
+        return Wafers(wafers.ids, pl.DataFrame(values))
+
+    def with_effect_of_inputs(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Gives the network's predictions back what `with_usual_inputs` took from them."""
+        offsets = Offsets(table, self.profile)
+        for alert, rows in self._accepted(table, *_OF_INPUTS):
+            offsets.add([Segment(datetime.min, alert.in_predictions)], rows)
+        return offsets.on_predictions()
+
+    def waivers(self, wafers: Wafers) -> Iterator[Waiver]:
+        for alert, rows in self._accepted(identity(wafers, self.profile), "new_context", *_OF_MISSING_INPUTS):
+            names = [alert.column] if alert.kind == "new_context" else alert.subjects
+            yield from (Waiver(rows, name) for name in names)
+
+    # Shifts in the wafers themselves.
+
+    def with_accepted_shifts(self, table: pl.DataFrame) -> pl.DataFrame:
+        """The network's predictions, moved by the shifts that people have accepted."""
+        offsets = Offsets(table, self.profile)
+        for alert, rows in self._accepted(table, *_OF_WAFERS):
+            offsets.add(alert.in_results, rows)
+        return offsets.on_predictions()
+
+    def unexplained_errors(self, table: pl.DataFrame) -> pl.DataFrame:
+        """The wafers that can speak of the model, with its predictions moved by every shift."""
+        if unfamiliar := [wafers.during & ~wafers.accepted for _, wafers in self._each(table, *_OF_INPUTS)]:
+            table = table.filter(~np.any(unfamiliar, axis=0))
+        offsets = Offsets(table, self.profile)
+        for alert, wafers in self._each(table, *_OF_WAFERS):
+            offsets.add(alert.in_results, wafers.during)
+        return offsets.on_predictions()
+
+    def held(self, table: pl.DataFrame) -> dict[str, Bools]:
+        """By measurement, the wafers that may have a shift, and lack the result that would tell."""
+        holding = [(alert, alert.holds_for) for alert in self.alerts if alert.holds]
+        return self._lacking_results(table, holding)
+
+    def after_bad_lots(self, table: pl.DataFrame) -> dict[str, Bools]:
+        """Likewise, those that followed a bad lot."""
+        doubts = [alert for alert in self.alerts if alert.kind == "bad_lot" and not alert.is_over]
+        return self._lacking_results(table, [(alert, alert.subjects[0]) for alert in doubts])
+
+    def _lacking_results(self, table: pl.DataFrame, wanted: list[tuple[Alert, str]]) -> dict[str, Bools]:
+        found: dict[str, Bools] = {}
+        for alert, name in wanted:
+            if name in self.profile.measurements:
+                wafers = AffectedWafers(alert, table, self.profile)
+                found[name] = (wafers.in_doubt & wafers.lack_result(name)) | found.get(name, False)
+        return found
+
+    def last_maintenance(self, table: pl.DataFrame) -> dict[str, pl.Series]:
+        """By context column, when each wafer's value of it was last serviced before the wafer came."""
+        last: dict[str, pl.Series] = {}
+        for name, column in context_columns(self.profile).items():
+            times = [
+                pl.when(pl.col(column) == each.value, pl.col("time") >= each.time).then(each.time)
+                for each in self.maintenance
+                if each.column == name
+            ]
+            if times:
+                last[name] = table.select(pl.max_horizontal(times)).to_series()
+        return last
+
+    # Gauges that are stuck or have shifted.
+
+    def stuck(self, table: pl.DataFrame) -> dict[str, Bools]:
+        """By measurement, derived ones too: the wafers that a stuck gauge read."""
+        return self._with_figures(
+            (name, wafers.stuck)
+            for alert, wafers in self._each(table, "stuck_gauge")
+            for name in alert.subjects
+        )
+
+    def misread(self, table: pl.DataFrame, *, accepted_too: bool = False) -> dict[str, Bools]:
+        """Likewise, those that a shifted gauge read."""
+        return self._with_figures(
+            (name, wafers.read(name) & (accepted_too | ~wafers.accepted))
+            for alert, wafers in self._each(table, "gauge_shift")
+            for name in shifted_measurements(alert.in_results, self.profile)
+        )
+
+    def _with_figures(self, rows_by_source: Iterator[tuple[str, Bools]]) -> dict[str, Bools]:
+        found: dict[str, Bools] = {}
+        for source, rows in rows_by_source:
+            for name in with_figures(source, self.profile) if rows.any() else ():
+                found[name] = rows | found.get(name, False)
+        return found
+
+    def without_stuck_readings(self, table: pl.DataFrame) -> pl.DataFrame:
+        return self._blanked(table, self.stuck(table))
+
+    def corrected(self, table: pl.DataFrame, times: float = 1) -> pl.DataFrame:
+        """Without stuck readings, and with so many times a gauge's shift taken from its readings."""
+        table = self.without_stuck_readings(table)
+        offsets = Offsets(table, self.profile)
+        for alert, wafers in self._each(table, "gauge_shift"):
+            for name in shifted_measurements(alert.in_results, self.profile):
+                offsets.add_to(name, alert.in_results, wafers.read(name) * -float(times))
+        return offsets.on_readings()
+
+    def trusted(self, table: pl.DataFrame, but_for: Bools | None = None) -> pl.DataFrame:
+        """As if a faulty gauge had read nothing, unless that is accepted."""
+        for faulty in (self.stuck(table), self.misread(table)):
+            table = self._blanked(
+                table, {name: rows if but_for is None else rows & ~but_for for name, rows in faulty.items()}
+            )
+        return table
+
+    def _blanked(self, table: pl.DataFrame, rows_by_name: dict[str, Bools]) -> pl.DataFrame:
+        blanked = [
+            table[column].set(pl.Series(rows), None)
+            for name, rows in rows_by_name.items()
+            for column in columns_of(self.profile, name).measured
+        ]
+        return table.with_columns(blanked) if blanked else table
+
+
+def moved_inputs(alert: Alert) -> set[str]:
+    return {name for segment in alert.in_inputs for name in segment.sizes}
+
+
+def lots_affected_differently(before: list[Alert], after: list[Alert]) -> set[str]:
+    """Those that an alert has taken hold of or let go, or whose readings it now doubts or trusts."""
+    known = {alert.id: alert for alert in before}
+    changed = (alert for alert in after if alert != known.get(alert.id))
+    return {lot for alert in changed for lot, _ in _effects(alert) ^ _effects(known.get(alert.id))}
+
+
+def _effects(alert: Alert | None) -> set[tuple[str, str]]:
+    """Its lots, each with what the alert does to it."""
+    if alert is None:
+        return set()
+    if alert.kind in ("gauge_shift", "stuck_gauge"):
+        return {(lot, f"{alert.values} {alert.was_accepted}") for lot in alert.lots}
+    if alert.kind.endswith("_sensor") or (alert.kind == "bad_lot" and not alert.is_over):
+        return {(lot, alert.kind) for lot in alert.lots}
+    return {(lot, f"{alert.holds_for} {alert.place}") for lot in alert.lots if alert.holds}

@@ -1,0 +1,184 @@
+"""The model's health: the figures that its checks go by, and the summary's record of them."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.alerts.records import Alert
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.method.metrics import site_mean, site_rms
+from hcm_monitor.profile import Profile
+from hcm_monitor.table.columns import context_columns
+from hcm_monitor.table.kinds import kind_of
+from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import counted, expected
+
+HealthVerdict = Literal["healthy", "recalibrate", "retrain", "too few measurements"]
+
+SURE = 4.6  # standard errors. Every run tests each measurement again, so one test must be very strict.
+FEWEST_WAFERS = 30
+_FEWEST_LOTS = 5
+_SURELY_MORE = 3  # wafers
+_MOST_DAYS = 60
+_MOST_CONTEXT_VALUES = 50
+
+
+@dataclass(frozen=True)
+class Figures:
+    wafers: int
+    bias: float | None  # None for a class, as is the coverage
+    error: float | None
+    coverage: float | None
+
+
+@dataclass(frozen=True)
+class DayFigures(Figures):
+    day: str
+
+
+@dataclass(frozen=True)
+class ContextFigures(Figures):
+    value: str | None
+
+
+@dataclass(frozen=True)
+class MeasurementHealth:
+    weighted: bool  # by each wafer's chance of being chosen, so that the figures speak of the whole line
+    overall: Figures
+    by_day: list[DayFigures]
+    by_context: dict[str, list[ContextFigures]]
+    wild: int = 0  # wafers that the figures leave out
+
+
+@dataclass(frozen=True)
+class FlagRate:
+    """The share of recent lots that were uncertain or unfamiliar."""
+
+    lots: int
+    observed: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class DriftedInput:
+    input: str
+    sigmas: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class RiskCheck:
+    """Recent wafers that were predicted with no flag, and have been measured."""
+
+    wafers: int
+    expected: float  # out of spec, by their risks before that
+    found: int
+
+    @property
+    def is_alarming(self) -> bool:
+        """Far more were found than chance explains, even though bad wafers come in clumps."""
+        return self.found > _SURELY_MORE + 2 * self.expected + 3 * math.sqrt(self.expected)
+
+    @property
+    def in_words(self) -> str:
+        wafers = counted(self.wafers, "recent wafer")
+        found = f"{self.found:,} found out of spec, {expected(self.expected)} expected"
+        return f"Of {wafers} predicted with no flag and then measured: {found}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    verdict: HealthVerdict
+    findings: list[str]  # the texts of its alerts
+    unchecked: list[str]  # the measurements with too few recent results
+    flag_rate: FlagRate
+    drifted_inputs: list[DriftedInput]
+    measurements: dict[str, MeasurementHealth]
+
+
+def verdict_of(findings: list[Alert], unchecked: list[str]) -> HealthVerdict:
+    if any(alert.shown_as == "retrain" for alert in findings):
+        return "retrain"
+    if findings:
+        return "recalibrate"
+    return "too few measurements" if unchecked else "healthy"
+
+
+def are_enough(residuals: pl.DataFrame) -> bool:
+    return residuals.height >= FEWEST_WAFERS and residuals["lot"].n_unique() >= _FEWEST_LOTS
+
+
+def _grouping_columns(profile: Profile) -> dict[str, str]:
+    """Each context column's name in the table of residuals, where no name of a user's can be in the way."""
+    return {name: f"by_{place}" for place, name in enumerate(profile.columns.context)}
+
+
+def residuals_of(view: MeasurementView, model: CalibratedModel) -> pl.DataFrame:
+    """A row for each wafer with a sound result, oldest first. A class has only `error` and `error_over_u`.
+
+    The checks go by today's calibration, and by the network's own predictions, since tracking hides a drift.
+    """
+    view = model.saved.model.targets[view.name].sound_rows(view.filter(~np.isnan(view.raw_u)))
+    limits = model.calibration.measurements[view.name]
+    raw_residual = view.raw_residual
+    half_width = limits.intervals.sigma(view.raw_sigma)[:, None] * limits.intervals.site_factors
+    raw_covered = np.where(np.isnan(raw_residual + half_width), np.nan, np.abs(raw_residual) <= half_width)
+    raw_error = view.error if view.kind.is_class else site_rms(raw_residual)
+    figures = {
+        "error": view.error,
+        "error_over_u": raw_error / np.maximum(view.raw_u, limits.u_floor),
+        "bias": site_mean(view.residual),
+        "covered": site_mean(view.covered),
+        "raw_covered": site_mean(raw_covered),
+    }
+    ours = context_columns(view.profile)
+    table = view.table.select(
+        "lot",
+        "chance",
+        *(pl.col(ours[name]).alias(column) for name, column in _grouping_columns(view.profile).items()),
+        day=pl.coalesce(pl.col("time").dt.date(), pl.col("issued_at").dt.date()),
+        is_known_context=is_known_context(model),
+    )
+    return table.with_columns(pl.Series(name, values, nan_to_null=True) for name, values in figures.items())
+
+
+def is_known_context(model: CalibratedModel) -> pl.Expr:
+    """Of any table with the context: whether training had each of a row's values."""
+    known = model.saved.model.encoder.context
+    columns = context_columns(model.profile).items()
+    is_known = (pl.col(ours).fill_null("").is_in(known[name]) for name, ours in columns)
+    return pl.all_horizontal(pl.repeat(True, pl.len()), *is_known)
+
+
+def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, wild: int) -> MeasurementHealth:
+    drawn_at_random = int((residuals["chance"] < 1).sum())
+    weighted = drawn_at_random >= FEWEST_WAFERS
+    residuals = residuals.drop_nulls("chance") if weighted else residuals.with_columns(chance=1.0)
+    figures = [
+        pl.len().alias("wafers"),
+        _weighted_mean(pl.col("bias")).alias("bias"),
+        _weighted_mean(pl.col("error") ** 2).pow(kind_of(profile.measurements[name]).error_exponent),
+        _weighted_mean(pl.col("covered")).alias("coverage"),
+    ]
+    days = residuals.group_by(pl.col("day").cast(pl.String)).agg(figures).sort("day").tail(_MOST_DAYS)
+    by_context = {}
+    for context, column in _grouping_columns(profile).items():
+        values = residuals.group_by(value=column).agg(figures)
+        values = values.sort("wafers", "value", descending=[True, False]).head(_MOST_CONTEXT_VALUES)
+        by_context[context] = [ContextFigures(**row) for row in values.iter_rows(named=True)]
+    return MeasurementHealth(
+        weighted=weighted,
+        overall=Figures(**residuals.select(figures).row(0, named=True)),
+        by_day=[DayFigures(**row) for row in days.iter_rows(named=True)],
+        by_context=by_context,
+        wild=wild,
+    )
+
+
+def _weighted_mean(value: pl.Expr) -> pl.Expr:
+    """Null where there is no value."""
+    total = (value / pl.col("chance")).sum()
+    weight = (value.is_not_null() / pl.col("chance")).sum()
+    return (total / weight).fill_nan(None)

@@ -1,0 +1,165 @@
+"""The life of every alert: opened, continued, answered and ended. Silence never ends one."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+import polars as pl
+
+from hcm_monitor.alerts.effects import AlertEffects
+from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses, State
+from hcm_monitor.profile import Profile
+
+COMES_BACK_WITHIN = timedelta(days=7)  # of its end, a data gap is the same incident again
+_AFTER_MAINTENANCE = timedelta(days=2)  # within which a shift is expected
+
+
+@dataclass
+class AlertLog:
+    """A line's alerts while one run works on them."""
+
+    by_id: dict[str, Alert]  # oldest first
+    responses: Responses
+    run: int
+    now: datetime  # on the line's clock, or the computer's if the logs have no times
+
+    @classmethod
+    def of(cls, alerts: list[Alert], responses: Responses, run: int, now: datetime) -> "AlertLog":
+        """With the answers that were given since."""
+        return cls({alert.id: answered(alert, responses, now) for alert in alerts}, responses, run, now)
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return list(self.by_id.values())
+
+    def of_kind(self, *kinds: str) -> list[Alert]:
+        return [alert for alert in self.by_id.values() if alert.kind in kinds]
+
+    def effects(self, profile: Profile, lot_means: pl.DataFrame, lots: Collection[str] = ()) -> AlertEffects:
+        """Of the alerts that go on, reach into the time of these lot means, or have one of these lots."""
+        start = lot_means["time"][0] if lot_means.height else datetime.max
+        alerts = [
+            alert
+            for alert in self.by_id.values()
+            if alert.ended_run in (None, self.run)
+            or (alert.until and alert.until >= start)
+            or any(lot in lots for lot in alert.lots)
+        ]
+        return AlertEffects(profile, alerts, self.responses.maintenance)
+
+    def put(self, alert: Alert) -> Alert:
+        """Store an alert with its answer. One without an id is opened."""
+        if not alert.id:
+            # The id has the run in it, so that none comes twice even if a run is lost.
+            start = f"{'I' if alert.is_incident else 'A'}{self.run}-"
+            number = 1 + sum(other.startswith(start) for other in self.by_id)
+            alert = replace(alert, id=f"{start}{number}", opened_run=self.run)
+        self.by_id[alert.id] = answered(alert, self.responses, self.now)
+        return self.by_id[alert.id]
+
+    def end(self, alert: Alert, until: datetime | None = None) -> Alert:
+        until = alert.until or until or self.now
+        return self.put(replace(alert, until=until, ended_run=alert.ended_run or self.run))
+
+    def follow(
+        self, kinds: Collection[str], found: Iterable[Alert], is_over: Callable[[Alert], bool]
+    ) -> None:
+        """Each finding of a check continues an alert or opens one. Of the rest, end those that are over.
+
+        A finding with an `until` is of something that is over already.
+        """
+        unmatched = [alert for alert in self.of_kind(*kinds) if self._could_continue(alert)]
+        for finding in found:
+            alike = [alert for alert in unmatched if _covers(alert, finding)]
+            known = max(alike, key=lambda alert: _likeness(alert, finding), default=None)
+            if known:
+                unmatched.remove(known)
+            alert = self.put(self._continued(known, finding))
+            if alert.until:
+                self.end(alert)
+        for alert in unmatched:
+            if not alert.is_over and is_over(alert):
+                self.end(alert)
+
+    def _could_continue(self, alert: Alert) -> bool:
+        return not alert.is_over or (alert.shown_as == "data_gap" and not self._is_long_over(alert))
+
+    def _is_long_over(self, alert: Alert) -> bool:
+        return alert.is_over and self.now - (alert.until or self.now) > COMES_BACK_WITHIN
+
+    def _continued(self, known: Alert | None, finding: Alert) -> Alert:
+        alert = replace(finding, since=finding.since or self.now, found_run=self.run)
+        if known is None:
+            return alert
+        if known.answer:  # what was answered stays as it was
+            alert = replace(alert, subjects=known.subjects, column=known.column, values=known.values)
+        return replace(
+            alert,
+            id=known.id,
+            opened_run=known.opened_run,
+            since=min(filter(None, [known.since, alert.since])),
+            lots=list(dict.fromkeys([*known.lots, *finding.lots])),
+        )
+
+    def tidy(self, window_start: datetime) -> None:
+        """End accepted alerts that have had no lot in the window. Only incidents are kept for good."""
+        for alert in self.alerts:
+            last = alert.last_wafer or alert.since or self.now
+            if alert.state == "fine" and alert.found_run < self.run and last < window_start:
+                self.end(alert, just_after(last))
+            elif not alert.is_incident and self._is_long_over(alert):
+                del self.by_id[alert.id]
+
+
+def just_after(time: datetime) -> datetime:
+    return time + timedelta(seconds=1)
+
+
+def _covers(alert: Alert, finding: Alert) -> bool:
+    """Whether a finding continues an alert. An answer covers no more than what it was given on."""
+    if alert.kind != finding.kind or alert.reading != finding.reading:
+        return False
+    if alert.answer is None and alert.shown_as != "flag":
+        return not alert.subjects or bool(set(alert.subjects) & set(finding.subjects))
+    if not alert.subjects and not alert.values:
+        return alert.text == finding.text
+    is_there = finding.column == alert.column and set(finding.values) <= set(alert.values)
+    return set(finding.subjects) <= set(alert.subjects) and (is_there or not alert.values)
+
+
+def _likeness(alert: Alert, finding: Alert) -> tuple[bool, ...]:
+    return alert.text == finding.text, not alert.is_over, alert.column == finding.column
+
+
+def answered(alert: Alert, responses: Responses, now: datetime | None) -> Alert:
+    """With its last answer and its state. Unanswered, a shift that began at a maintenance is accepted."""
+    expected = [_as_answer(each, alert) for each in responses.maintenance if _began_at(alert, each)]
+    given = [answer for answer in responses.answers if answer.incident == alert.id]
+    answer = next(reversed([*expected, *given]), None)
+    state: State = "open"
+    if alert.is_over:
+        state = "ended"
+    elif answer and not (answer.until and now and now > answer.until):
+        state = answer.judgement
+    is_unchanged = (answer, state) == (alert.answer, alert.state)
+    return alert if is_unchanged else replace(alert, answer=answer, state=state)
+
+
+def _began_at(alert: Alert, maintenance: Maintenance) -> bool:
+    """Not one that began before it, which may be why the tool was serviced, nor one that spoils wafers."""
+    if alert.kind not in ("process_shift", "input_shift") or alert.since is None or alert.has_bad_wafers:
+        return False
+    is_there = (alert.column, alert.values) == (maintenance.column, [maintenance.value])
+    earliest = max(alert.last_good or datetime.min, alert.since - _AFTER_MAINTENANCE)
+    return is_there and earliest <= maintenance.time <= alert.since
+
+
+def _as_answer(maintenance: Maintenance, alert: Alert) -> Answer:
+    return Answer(
+        incident=alert.id,
+        judgement="fine",
+        by=maintenance.by,
+        at=maintenance.at,
+        note=maintenance.note,
+        is_maintenance=True,
+    )

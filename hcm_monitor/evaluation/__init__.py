@@ -1,0 +1,1 @@
+"""Past lots through the step again, and two models compared on them."""

@@ -1,0 +1,189 @@
+"""Adding a run to the history and putting its run folder in place, so that neither happens alone.
+
+1. The run's tables are written into the history's draft, and its run folder under a hidden name.
+2. The draft is published as the history's next run. This is the commit.
+3. The run folder is published.
+
+A kill before the commit changes nothing. After it, `recover` takes step 3 on the next run, which also
+finds the messages that are owed.
+"""
+
+import shutil
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from hcm_monitor.alerts.lot_means import RANGES
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.errors import HcmError
+from hcm_monitor.history.arrivals import Arrivals
+from hcm_monitor.history.damage import RunRecord
+from hcm_monitor.history.fact_files import facts_path, stored_rows, stored_table
+from hcm_monitor.history.line_state import as_stored
+from hcm_monitor.history.runs import CARRIED, INDEXES, Carried, History, last_run_in, receipt_path, run_path
+from hcm_monitor.history.stored_state import FactTable, StoredState, night_record
+from hcm_monitor.logs.passes.buckets import RowSchema
+from hcm_monitor.run_folder.summary import RunSummary, history_run_of
+from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.scoring.step import Decisions
+from hcm_monitor.storage.atomic import flush_folder, publish
+from hcm_monitor.storage.documents import to_json, write_json
+from hcm_monitor.storage.scratch import ParkedFrame, fetch
+from hcm_monitor.storage.tables import scan_parquet, write_frames
+
+OWED = "owed.json"  # the messages that are still to be sent. Each run takes over those of the one before
+
+
+def pending_folder(history: History, out: Path) -> Path:
+    """The hidden name of a run folder. It is this run's own, so that no later one can be in its way."""
+    return out.with_name(f".pending-{zlib.crc32(bytes(history.folder)):08x}-{history.next_run:06}")
+
+
+def owed_file(history: Path) -> Path:
+    return run_path(history, last_run_in(history)) / OWED
+
+
+def write_run(
+    draft: Path,
+    history: History,
+    model: CalibratedModel,
+    arrivals: Arrivals,
+    decisions: Decisions,
+    summary: RunSummary,
+    shown_run: int | None,
+) -> None:
+    """Step 1, for the history."""
+    run, state, before = decisions.run, decisions.state, history.state
+    for record, frames in decisions.tables().items():
+        write_frames(draft / f"{record}.parquet", frames)
+    tables = _write_facts(draft, arrivals.logs.facts, before.tables)
+    lots = _index("lot", run, sorted(draft.glob("*.parquet")))
+    wafers = _index("wafer", run, sorted(draft.glob("facts_*.parquet")))
+    stays = as_stored(decisions.lot_means.drop(RANGES), model.saved.model)
+    own = {"lots": lots, "wafers": wafers, "files": arrivals.files, "stays": stays, "waiting": state.waiting}
+    for name, table in own.items():
+        write_frames(draft / f"{name}.parquet", [table])
+
+    has_calibration = state.stamp == before.calibration_hash and before.calibration_run in history.runs
+    if not has_calibration:
+        write_json(draft / "calibration.json", "calibration", to_json(model.calibration))
+    known = {alert.id: alert for alert in history.alerts}
+    stored = StoredState(
+        name=model.profile.name,
+        clock=state.clock,
+        clock_jump=state.clock_jump,
+        tables=tables,
+        inputs=[*model.profile.inputs, *model.profile.columns.context],
+        calibration_run=before.calibration_run if has_calibration else run,
+        calibration_hash=state.stamp,
+        model=model.saved.id,
+        last_heard=state.last_heard,
+        shown_run=shown_run,
+        alerts=[alert for alert in state.alerts if not alert.is_over or alert != known.get(alert.id)],
+    )
+    write_json(draft / "state.json", "history state", to_json(stored))
+    write_json(draft / "night.json", "history night", to_json(night_record(run, summary, state.clock)))
+
+    carried = {
+        "lots": pl.concat([history.lots, lots]),
+        "files": pl.concat([history.files, arrivals.files]),
+        "lot_means": as_stored(state.lot_means, model.saved.model),
+        "measured": state.measured,
+    }
+    if model.profile.columns.join == "wafer":  # or else that index is never asked
+        carried["wafers"] = pl.concat([history.wafers, wafers])
+    (draft / CARRIED).mkdir()
+    for name, table in carried.items():
+        table.write_parquet(draft / CARRIED / f"{name}.parquet", compression="lz4", statistics=False)
+    write_json(
+        draft / CARRIED / "alerts.json", "history alerts", to_json(Carried(state.alerts, history.lost_runs))
+    )
+
+
+def _write_facts(
+    draft: Path, facts: Mapping[RowSchema, Sequence[ParkedFrame]], known: list[FactTable]
+) -> list[FactTable]:
+    """Gives the known tables, and then any new ones."""
+    tables = list(known)
+    for schema, parked in facts.items():
+        table = stored_table(schema)
+        if table not in tables:
+            tables.append(table)
+        number = tables.index(table)
+        # Buckets may have recalled different columns, and a file has one set of them.
+        empty = pl.concat((fetch(rows).clear() for rows in parked), how="diagonal")
+        frames = (pl.concat([empty, fetch(rows)], how="diagonal") for rows in parked)
+        write_frames(facts_path(draft, number), (stored_rows(rows, number) for rows in frames))
+    return tables
+
+
+def _index(column: str, run: int, paths: list[Path]) -> pl.DataFrame:
+    none = INDEXES[column].to_frame().lazy().select(column)
+    values = pl.concat([none, *(scan_parquet(path).select(column) for path in paths)])
+    return values.drop_nulls().unique().sort(column).with_columns(run=pl.lit(run, pl.Int64)).collect()
+
+
+def commit(draft: Path, history: History, staged: Path | None, out: Path | None) -> None:
+    """Steps 2 and 3. A run may have no folder."""
+    files = [path for path in sorted(draft.iterdir()) if path.is_file() and path.name != OWED]
+    record = RunRecord(
+        out=str(out) if out else None,
+        staged=str(staged) if staged else None,
+        sizes={path.name: path.stat().st_size for path in files},
+    )
+    write_json(draft / "run.json", "history run", to_json(record))
+    if staged:
+        flush_folder(staged)
+    publish(draft, run_path(history.folder, history.next_run))
+    with suppress(OSError):  # the run itself is safe without it
+        receipt_path(history.folder, history.next_run).touch()
+    for run in history.runs[-3:-1]:  # the last but one stays, for a reader that has just opened it
+        shutil.rmtree(run_path(history.folder, run) / CARRIED, ignore_errors=True)
+    if staged and out:
+        _put_in_place(staged, out)
+
+
+def _put_in_place(staged: Path, out: Path) -> None:
+    try:
+        publish(staged, out)
+    except OSError as error:
+        raise HcmError(
+            f"The night is recorded, but its run folder cannot be put in place ({error.strerror or error}).",
+            f"Close what is open there, or free some space. Its files are in {staged} until the next run.",
+            out,
+        ) from error
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """The run folder of a run that was committed, and then cut off."""
+
+    folder: Path
+    meant_for: Path  # another place than `folder`, if it still cannot be put there
+
+
+def recover(history: History) -> Recovered | None:
+    """Make step 3 of the last run, if it is still owed. A failure must not stop this run too."""
+    last_run = history.next_run - 1
+    record = history.record(last_run) if last_run in history.runs else None
+    if not record or not record.staged or not record.out:
+        return None
+    staged = Path(record.staged)
+    out = Path(record.out)
+    if not (staged / "summary.json").exists():
+        return None
+    if (
+        history_run_of(RunFolder(staged)) != last_run
+    ):  # the swap was made, and this is the folder that it replaced
+        shutil.rmtree(staged, ignore_errors=True)
+        return None
+    for place in (out, out.with_name(f"{out.name}.run{last_run}")):
+        with suppress(OSError):
+            publish(staged, place)
+        if history_run_of(RunFolder(place)) == last_run:
+            return Recovered(place, out)
+    return Recovered(staged, out)

@@ -1,0 +1,82 @@
+"""A lot's route, verdicts, incidents and wafers, put together."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from functools import cache
+
+import polars as pl
+
+from hcm_monitor.alerts.records import Incident
+from hcm_monitor.history.line_state import StoredRecords
+from hcm_monitor.history.lookup.finding import Wanted
+from hcm_monitor.history.lookup.known_line import line_on
+from hcm_monitor.history.lookup.route import route_of
+from hcm_monitor.history.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
+from hcm_monitor.history.lookup.story_records import LotStory, LotVerdict, Scale
+from hcm_monitor.history.lookup.wafer_stories import DayOf, wafer_stories
+from hcm_monitor.history.reports import report_of
+from hcm_monitor.history.runs import History
+from hcm_monitor.scoring.ledger import entries_of
+from hcm_monitor.table.columns import OUT_AS_MEASURED
+from hcm_monitor.table.reasons import verdict_in_words
+
+
+def stories_of(history: History, wanted: Wanted, incidents: list[Incident]) -> Iterator[LotStory]:
+    """One for each time that the lot's id was used, oldest first."""
+    lot = pl.Series([wanted.lot])
+    runs = history.runs_with("lot", lot)
+    line = line_on(history, runs[-1])
+    profile = line.profile
+    entries = entries_of(StoredRecords(history), lot, profile, line.prediction_schema)
+    wafers, verdicts = with_lot_verdicts(standing_wafers(entries, profile), history, profile)
+    waiting = history.waiting().filter(lot=wanted.lot)
+    if wanted.wafer is not None:
+        wafers = wafers.filter(wafer=wanted.wafer)
+        waiting = waiting.filter(wafer=wanted.wafer)
+    route = route_of(history, profile, wanted)
+    starts = dict(wafers.group_by(LIFE, maintain_order=True).agg(pl.col("time").min()).iter_rows())
+    starts = starts or {0: None}
+    day_of = cache(lambda run: history.night(run).day)
+
+    for life in starts:
+        own = wafers.filter(pl.col(LIFE) == life)
+        yield LotStory(
+            lot=wanted.lot,
+            wafer=wanted.wafer,
+            route=[step for step in route if _nearest(starts, step.first_time or step.arrived) == life],
+            verdicts=list(_verdicts(verdicts.filter(pl.col(LIFE) == life), history, day_of)),
+            incidents=[
+                incident
+                for incident in incidents
+                if wanted.lot in incident.lots and _nearest(starts, incident.since) == life
+            ],
+            wafers=list(wafer_stories(own, entries, profile, day_of)),
+            waiting=waiting["wafer"].sort().to_list() if _nearest(starts, None) == life else [],
+            measurements={
+                name: Scale(unit=measurement.unit, usual_error=line.noise[name])
+                for name, measurement in profile.measurements.items()
+            },
+            is_partly_recorded=bool(history.runs_without_inputs.intersection(own["run"])),
+        )
+
+
+def _nearest(starts: dict[int, datetime | None], time: datetime | None) -> int:
+    """The use of the id to which something belongs; the last, if it has no time."""
+    distances = {life: abs(start - time) for life, start in starts.items() if start and time}
+    return min(distances, key=distances.__getitem__) if distances else list(starts)[-1]
+
+
+def _verdicts(rows: pl.DataFrame, history: History, day_of: DayOf) -> Iterator[LotVerdict]:
+    for row in rows.iter_rows(named=True):
+        report = report_of(history, row["run"])
+        status = "flagged" if row["reasons"] else "unflagged"
+        yield LotVerdict(
+            run=row["run"],
+            day=day_of(row["run"]),
+            action=row["action"],
+            wafers=row["wafers"],
+            flagged_wafers=row["flagged_wafers"] + row["unscored_wafers"],
+            reasons=row["reasons"],
+            text=verdict_in_words(status, row["reasons"], row[OUT_AS_MEASURED] or [], None),
+            report=str(report) if report else None,
+        )

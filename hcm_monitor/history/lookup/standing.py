@@ -1,0 +1,123 @@
+"""Each wafer of some lots as it now stands: its last prediction, result and verdict in one row."""
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.history.runs import History
+from hcm_monitor.logs import KEY
+from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.ledger import WHICH, Entries, standing_of
+from hcm_monitor.scoring.verdicts import NEAR_RISK, out_as_measured, views_with_spec
+from hcm_monitor.table.columns import OUT_AS_MEASURED, RESULT_RUN, WILD, columns_of, each_measurement
+from hcm_monitor.table.reasons import Reason, has_label, labels_where
+from hcm_monitor.table.views import MeasurementView
+
+LIFE = "(life)"  # a number for each lot, which tells apart two that had the same id
+EVER_OUT = "(ever out)"  # measured out of spec, if only before a rework
+ESCAPED = "(escaped)"  # that, where nothing had warned of it
+NOT_RECORDED = "not recorded"  # the status of a wafer whose verdict was not kept
+_WILD_SIGMAS = 20
+_ROUNDING = 1e-9
+_LOT_VERDICTS = pl.Schema(
+    {
+        "lot": pl.String(),
+        "first_time": pl.Datetime("us"),
+        "action": pl.String(),
+        "wafers": pl.UInt32(),
+        "flagged_wafers": pl.UInt32(),
+        "unscored_wafers": pl.UInt32(),
+        "reasons": pl.List(pl.String),
+        OUT_AS_MEASURED: pl.List(pl.String),
+        "run": pl.Int64(),
+    }
+)
+
+
+def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
+    """In the columns of wafers.parquet, as far as the history has them, with WHICH, WILD and those above."""
+    results = entries.measurements.unique(WHICH, keep="last").drop(*KEY, "time").rename({"run": RESULT_RUN})
+    verdicts = entries.verdicts.unique(WHICH, keep="last")
+    wafers = standing_of(entries.predictions, entries.revisions).sort("time", *KEY, maintain_order=True)
+    wafers = wafers.join(results, WHICH, how="left", maintain_order="left")
+    told = wafers.select(WHICH).join(verdicts, WHICH, how="left", maintain_order="left")
+    wafers = wafers.with_columns(
+        pl.coalesce(told["reasons"], "reasons").alias("reasons"),
+        pl.coalesce(told["risk"], "risk").alias("risk"),
+        told["status"].fill_null(NOT_RECORDED),
+        pl.coalesce(told[OUT_AS_MEASURED], out_as_measured(wafers, profile)).alias(OUT_AS_MEASURED),
+        pl.col(WILD).fill_null(_far_from_prediction(wafers, profile)),
+    )
+    wafers = _with_settled_risks(wafers, profile)
+    is_out = wafers[OUT_AS_MEASURED].list.len() > 0
+    reworked = _out_before_rework(wafers, entries.verdicts)
+    escaped_before = reworked[WHICH].filter(_gave_no_warning(reworked, entries, profile))
+    has_escaped = is_out & _gave_no_warning(wafers, entries, profile)
+    return wafers.with_columns(
+        (is_out | wafers[WHICH].is_in(reworked[WHICH].implode())).alias(EVER_OUT),
+        (has_escaped | wafers[WHICH].is_in(escaped_before.implode())).alias(ESCAPED),
+    )
+
+
+def _far_from_prediction(wafers: pl.DataFrame, profile: Profile) -> pl.Series:
+    """Stands in for WILD where that was not recorded."""
+    is_far = {}
+    for name in profile.measurements:
+        view = MeasurementView(wafers, profile, name)
+        is_far[name] = np.fmax.reduce(np.abs(view.residual), axis=1) > _WILD_SIGMAS * view.sigma
+    return labels_where(is_far, wafers.height)
+
+
+def _with_settled_risks(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """The risks on record are from before a result that changed no verdict."""
+    settled = []
+    for name in profile.measurements:
+        columns = columns_of(profile, name)
+        doubts = (Reason.OUT_OF_SPEC, Reason.NEAR_SPEC, Reason.SUSPECT_READING, Reason.SHIFTED)
+        is_in_doubt = pl.any_horizontal(has_label(reason.label(name)) for reason in doubts)
+        is_in_spec = pl.all_horizontal(pl.col(columns.measured).is_not_null()) & ~is_in_doubt
+        is_out = pl.col(OUT_AS_MEASURED).list.contains(pl.lit(name))
+        risk = pl.col(columns.risk)
+        settled.append(pl.when(is_out).then(1.0).otherwise(risk * ~is_in_spec).alias(columns.risk))
+    of_each = pl.sum_horizontal(columns.risk for columns in each_measurement(profile))
+    of_others = wafers.select((pl.col("risk") - of_each - _ROUNDING).clip(0)).to_series()  # dropped since
+    wafers = wafers.with_columns(settled)
+    least = pl.max_horizontal(columns.risk for columns in each_measurement(profile))
+    return wafers.with_columns(risk=pl.col("risk").clip(least.fill_null(0), of_each + of_others))
+
+
+def _out_before_rework(wafers: pl.DataFrame, verdicts: pl.DataFrame) -> pl.DataFrame:
+    """The earlier passes that were measured out of spec, and in which run."""
+    earlier = verdicts.join(wafers, [WHICH, "time"], how="anti", nulls_equal=True, maintain_order="left")
+    is_out = pl.col(OUT_AS_MEASURED).list.len() > 0
+    passes = earlier.group_by(WHICH, "time").agg(
+        pl.col("run").filter(is_out).min().alias(RESULT_RUN), is_out.last()
+    )
+    return passes.filter(OUT_AS_MEASURED)
+
+
+def _gave_no_warning(wafers: pl.DataFrame, entries: Entries, profile: Profile) -> pl.Series:
+    """By the first verdict on the pass; or by its first prediction, if the result was in by then."""
+
+    def first_of(rows: pl.DataFrame) -> pl.DataFrame:
+        firsts = rows.unique([WHICH, "time"], keep="first")
+        passes = wafers.select(WHICH, "time")
+        return passes.join(firsts, [WHICH, "time"], how="left", nulls_equal=True, maintain_order="left")
+
+    prediction = first_of(entries.predictions)
+    looked_fine = (prediction["reasons"].list.len() == 0) & (prediction["risk"].fill_null(0) < NEAR_RISK)
+    for view in views_with_spec(prediction, profile):
+        looked_fine &= ~pl.Series(np.any(view.interval_crosses_spec, axis=1))
+    verdict = first_of(entries.verdicts)
+    came_first = (verdict["run"] < wafers[RESULT_RUN]).fill_null(False)
+    return (verdict["status"] == "unflagged").zip_with(came_first, looked_fine)
+
+
+def with_lot_verdicts(
+    wafers: pl.DataFrame, history: History, profile: Profile
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The wafers, and every verdict on their lots, oldest first. Both have LIFE."""
+    verdicts = history.of_lots("lot_verdicts", wafers["lot"].unique(), _LOT_VERDICTS)
+    times = pl.concat([wafers.select("lot", "time"), verdicts.select("lot", time="first_time")])
+    lives = wafer_numbers(times, ["lot"], profile.route.ids_reused_after).alias(LIFE)
+    return wafers.with_columns(lives[: wafers.height]), verdicts.with_columns(lives[wafers.height :])

@@ -1,0 +1,97 @@
+"""Each wafer's rows in the history, as records."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.history.lookup.story_records import (
+    Measured,
+    Predicted,
+    Prediction,
+    Result,
+    Value,
+    WaferStory,
+    WaferVerdict,
+)
+from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.ledger import WHICH, Entries
+from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
+from hcm_monitor.table.reasons import verdict_in_words
+
+DayOf = Callable[[int], str]  # a run
+
+
+def wafer_stories(
+    wafers: pl.DataFrame, entries: Entries, profile: Profile, day_of: DayOf
+) -> Iterator[WaferStory]:
+    """`wafers` is as they stand."""
+    issued = pl.concat([entries.predictions, entries.revisions])
+    issued = issued.with_columns(night=pl.coalesce("revised_in", "run")).sort("night", maintain_order=True)
+    for wafer in wafers.sort("wafer").iter_rows(named=True):
+        is_own = pl.col(WHICH) == wafer[WHICH]
+        yield WaferStory(
+            wafer=wafer["wafer"],
+            status=wafer["status"],
+            verdict=verdict_in_words(
+                wafer["status"], wafer["reasons"], wafer[OUT_AS_MEASURED], wafer["note"]
+            ),
+            risk=wafer["risk"],
+            predictions=list(_predictions(issued.filter(is_own), profile, day_of)),
+            results=list(_results(entries.measurements.filter(is_own), profile, day_of)),
+            verdicts=list(_verdicts(entries.verdicts.filter(is_own), day_of)),
+        )
+
+
+def _predictions(rows: pl.DataFrame, profile: Profile, day_of: DayOf) -> Iterator[Prediction]:
+    for row in rows.iter_rows(named=True):
+        values = {}
+        for name in profile.measurements:
+            columns = columns_of(profile, name)
+            by_site = [row[column] for column in columns.pred]
+            values[name] = Predicted(
+                value=mean_of(by_site),
+                lower=min(_numbers([row.get(column) for column in columns.lower]), default=None),
+                upper=max(_numbers([row.get(column) for column in columns.upper]), default=None),
+                u=row[columns.u],
+                risk=row[columns.risk],
+                sites=dict(zip(profile.targets(name), by_site, strict=True)),
+            )
+        yield Prediction(
+            run=row["night"],
+            day=day_of(row["night"]),
+            is_revision=row["revised_in"] is not None,
+            model=row["model"],
+            time=row["time"],
+            values=values,
+        )
+
+
+def _results(rows: pl.DataFrame, profile: Profile, day_of: DayOf) -> Iterator[Result]:
+    for row in rows.iter_rows(named=True):
+        values = {}
+        for name in profile.measurements:
+            by_site = [row[column] for column in columns_of(profile, name).measured]
+            if mean_of(by_site) is not None:
+                sites = dict(zip(profile.targets(name), by_site, strict=True))
+                values[name] = Measured(mean_of(by_site), sites)
+        yield Result(run=row["run"], day=day_of(row["run"]), values=values)
+
+
+def _verdicts(rows: pl.DataFrame, day_of: DayOf) -> Iterator[WaferVerdict]:
+    for run, status, reasons, out in rows.select("run", "status", "reasons", OUT_AS_MEASURED).iter_rows():
+        text = verdict_in_words(status, reasons, out or [], None)
+        yield WaferVerdict(run=run, day=day_of(run), status=status, reasons=reasons, text=text)
+
+
+def _numbers(values: list[Value]) -> list[float]:
+    return [value for value in values if isinstance(value, float) and math.isfinite(value)]
+
+
+def mean_of(values: list[Value]) -> Value:
+    """Of classes, the commonest."""
+    if numbers := _numbers(values):
+        return float(np.mean(numbers))
+    classes = [value for value in values if isinstance(value, str)]
+    return max(sorted(set(classes)), key=classes.count, default=None)

@@ -1,0 +1,212 @@
+"""`score`: load the line's state, read what is new, take the step, and commit once."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from hcm_monitor.alerts.records import BlindSpot
+from hcm_monitor.errors import UsageError
+from hcm_monitor.history.arrivals import open_arrivals
+from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
+from hcm_monitor.history.line_state import load_state
+from hcm_monitor.history.reports import earlier_reports
+from hcm_monitor.history.runs import History, open_history, run_path
+from hcm_monitor.logs import Sources, open_logs
+from hcm_monitor.nightly.same_line import check_same_line
+from hcm_monitor.notifying.news import of_night
+from hcm_monitor.notifying.remembering import read_owed, write_owed
+from hcm_monitor.run_folder.summary import RunSummary, read_summary, summary_in, write_summary
+from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
+from hcm_monitor.run_folder.upgrade import opened
+from hcm_monitor.run_folder.writing import RunWriter
+from hcm_monitor.scoring.sampling import Budget
+from hcm_monitor.scoring.step import Step
+from hcm_monitor.storage.atomic import discard, fresh_folder
+from hcm_monitor.storage.folders import check_replaceable, drafting, staged
+from hcm_monitor.table.views import is_out_as_measured
+
+MISPLACED_RUN = "misplaced_run"
+_SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: RunFolder
+    overwrite: bool
+    is_dated: bool  # the folder is named by its night, so a run that replaces it keeps its wafers
+    history: Path | None
+
+
+@dataclass(frozen=True)
+class Published:
+    folder: RunFolder | None  # None if there was nothing new, and an earlier run folder was left as it is
+    summary: RunSummary
+
+
+def prepare_destination(out: str, overwrite: bool, history: Path | None) -> Destination:
+    """Fill in {date} and {time}, and refuse a folder that cannot be used before any work is done."""
+    now = datetime.now()
+    path = Path(out.replace("{date}", f"{now:%Y-%m-%d}").replace("{time}", f"{now:%H%M%S}"))
+    existing = summary_in(RunFolder(path))
+    overwrite = overwrite or (existing is not None and existing.outcome == "empty")
+    # With a history, "nothing new" is no failure, so an existing run is an obstacle only later.
+    check_replaceable(path, "run", overwrite or history is not None)
+    if history is not None and history.resolve().is_relative_to(path.resolve()):
+        raise UsageError("The history cannot lie in the run folder.", "Give --history a folder of its own.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return Destination(RunFolder(path), overwrite, is_dated="{date}" in out, history=history)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreCommand:
+    step: Step
+    logs: Sources
+    metrology: Sources | None
+    budget: Budget
+    destination: Destination
+    write_report: Callable[[Path, Path], None] | None  # given the run folder and the page
+    notifies: bool  # so its messages are owed from its commit on
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+    def run(self) -> Published:
+        if self.destination.history is None:
+            return self._without_history()
+        with open_history(self.destination.history) as history:
+            recovered = recover(history)
+            pending = fresh_folder(pending_folder(history, self.destination.folder.path.resolve()))
+            try:
+                published = self._with_history(history, RunFolder(pending), recovered)
+            except BaseException:
+                if not run_path(history.folder, history.next_run).exists():  # or else `recover` needs it
+                    shutil.rmtree(pending, ignore_errors=True)
+                raise
+        if recovered and published.summary.outcome == "empty":  # the killed run's result was never shown
+            return Published(RunFolder(recovered.folder), read_summary(RunFolder(recovered.folder)))
+        return published
+
+    def _without_history(self) -> Published:
+        step, out = self.step, self.destination.folder
+        with staged(out.path, "run", self.destination.overwrite) as draft:
+            scratch = fresh_folder(draft / _SCRATCH)
+            with open_logs(
+                self.logs,
+                step.profile,
+                metrology=self.metrology,
+                scoring=True,
+                runner=step.runner,
+                scratch=scratch,
+                progress=step.progress,
+                is_out=is_out_as_measured,
+                trained_on=step.model.saved.model.encoder.context,
+            ) as logs:
+                decisions = step.run(
+                    step.empty_state, logs, budget=self.budget, scratch=scratch, started=self.started
+                )
+                tables = RunTables.of(decisions, has_list=self.budget.wafers > 0)
+                writer = RunWriter(model=step.model, started=self.started)
+                summary, _ = writer.write(RunFolder(draft), tables, decisions, logs.account)
+            if self._would_hide_more(summary):
+                discard(draft)  # so there is nothing to put in place
+                return Published(None, summary)
+            self._finish(RunFolder(draft), summary)
+        return Published(out, summary)
+
+    def _with_history(self, history: History, pending: RunFolder, recovered: Recovered | None) -> Published:
+        step, out = self.step, self.destination.folder
+        place = out.path.resolve()
+        scratch = fresh_folder(pending.path / _SCRATCH)
+        earlier = summary_in(out) if self.destination.is_dated else None
+        shown_run = _shown_run(history, earlier)
+        state = load_state(history, step)
+        with drafting(history.folder / ".draft") as draft:
+            with open_arrivals(
+                history,
+                self.logs,
+                step.profile,
+                metrology=self.metrology,
+                trained_on=step.model.saved.model.encoder.context,
+                clock=step.clock_of(state),
+                runner=step.runner,
+                scratch=scratch,
+                progress=step.progress,
+            ) as arrivals:
+                decisions = step.run(
+                    state, arrivals.logs, budget=self.budget, scratch=scratch, started=self.started
+                )
+                check_same_line(history, arrivals, decisions)
+
+                tables = RunTables.of(decisions, has_list=self.budget.wafers > 0)
+                if earlier and tables.lots.height:
+                    with opened(out) as folder:
+                        tables = tables.after(folder, step.profile)
+                writer = RunWriter(
+                    model=step.model, started=self.started, history=history.folder, shown_run=shown_run
+                )
+                summary, lots = writer.write(pending, tables, decisions, arrivals.logs.account)
+                summary = replace(
+                    summary,
+                    blind_spots=[*summary.blind_spots, *_misplaced(recovered)],
+                    earlier_reports=earlier_reports(history, lots, place, step.profile),
+                )
+                has_folder = not self._would_hide_more(summary)
+                if not (has_folder or arrivals.logs.account.rows_read or arrivals.files.height):
+                    discard(pending.path)
+                    return Published(None, summary)
+                write_run(
+                    draft,
+                    history,
+                    step.model,
+                    arrivals,
+                    decisions,
+                    summary,
+                    None if has_folder else shown_run,
+                )
+
+            report = out.report.absolute() if has_folder and self.write_report else None
+            news = [of_night(summary, lots, report)] if self.notifies else []
+            write_owed(draft / OWED, [*read_owed(owed_file(history.folder)), *news])
+            if not has_folder:
+                discard(pending.path)
+                commit(draft, history, None, None)
+                return Published(None, summary)
+            self._finish(pending, summary)
+            check_replaceable(place, "run", self.destination.overwrite)
+            commit(draft, history, pending.path, place)
+        return Published(out, summary)
+
+    def _would_hide_more(self, summary: RunSummary) -> bool:
+        """A run with no wafers never replaces one that has some, or has more results."""
+        if summary.outcome != "empty" or not self.destination.folder.summary.exists():
+            return False
+        existing = summary_in(self.destination.folder)
+        return (
+            existing is None
+            or existing.outcome != "empty"
+            or existing.counts.measured > summary.counts.measured
+        )
+
+    def _finish(self, draft: RunFolder, summary: RunSummary) -> None:
+        shutil.rmtree(draft.path / _SCRATCH, ignore_errors=True)
+        write_summary(draft, summary)
+        write_wafers_csv(draft, self.step.profile)
+        if self.write_report:
+            self.write_report(draft.path, draft.report)
+
+
+def _shown_run(history: History, earlier: RunSummary | None) -> int:
+    """The last run whose alerts are in another folder than this run's. `earlier` is what that has so far."""
+    if earlier and earlier.history_run:
+        return (earlier.first_history_run or earlier.history_run) - 1
+    return history.next_run - 1 if history.state.shown_run is None else history.state.shown_run
+
+
+def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:
+    if recovered is None or recovered.folder == recovered.meant_for:
+        return []
+    text = (
+        f"The last run's folder could not be put in {recovered.meant_for}. "
+        f"Read its report in {recovered.folder}."
+    )
+    return [BlindSpot(MISPLACED_RUN, text)]

@@ -1,1 +1,0 @@
-"""Is the model still as good as its calibration says?"""

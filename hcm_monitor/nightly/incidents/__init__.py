@@ -1,1 +1,0 @@
-"""One cause, named once: finding incidents, following them, and what they mean for wafers."""

@@ -1,0 +1,1 @@
+"""A run's folder: its tables, and the summary of them."""

@@ -1,0 +1,176 @@
+"""The files of a run folder. Its tables are written in input order, a bounded number of rows at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from hcm_monitor.logs import KEY
+from hcm_monitor.logs.quick_frames import with_series, without
+from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.step import Decisions
+from hcm_monitor.storage.batches import read_batches
+from hcm_monitor.storage.scratch import ParkedFrame, fetch
+from hcm_monitor.storage.tables import read_excel_csv, scan_parquet, write_long_csv
+from hcm_monitor.table.columns import (
+    OUT_AS_MEASURED,
+    columns_of,
+    context_columns,
+    each_measurement,
+    has_any_error,
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def wafers(self) -> Path:
+        return self.path / "wafers.parquet"
+
+    @property
+    def wafers_csv(self) -> Path:
+        return self.path / "wafers.csv"
+
+    @property
+    def lots(self) -> Path:
+        return self.path / "lots.parquet"
+
+    @property
+    def measured_late(self) -> Path:
+        """Exists only if it has rows."""
+        return self.path / "measured_late.parquet"
+
+    @property
+    def flagged_lots(self) -> Path:
+        return self.path / "flagged_lots.csv"
+
+    @property
+    def measure_next(self) -> Path:
+        return self.path / "measure_next.csv"
+
+    @property
+    def incidents(self) -> Path:
+        return self.path / "incidents.csv"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunTables:
+    wafers: Iterable[pl.DataFrame]
+    measured_late: Iterable[pl.DataFrame]
+    lots: pl.DataFrame
+    chosen: pl.DataFrame | None  # None if no list was asked for
+    measured_twice: int = 0  # wafers that have a result both among the new ones and among the late ones
+
+    @classmethod
+    def of(cls, decisions: Decisions, has_list: bool) -> "RunTables":
+        return cls(
+            wafers=_in_input_order([part.wafers for part in decisions.parts]),
+            measured_late=(fetch(part.measured_late) for part in decisions.parts),
+            lots=pl.concat(part.lots for part in decisions.parts),
+            chosen=decisions.chosen if has_list else None,
+        )
+
+    def after(self, earlier: RunFolder, profile: Profile) -> "RunTables":
+        """With the wafers of an earlier run into the same folder, and what is left of its list to measure."""
+        wafers = _overlay(scan_parquet(earlier.wafers).collect(), pl.concat(self.wafers), KEY)
+        wafers = wafers.sort("updated", maintain_order=True)
+        late = pl.concat(self.measured_late)
+        if earlier.measured_late.exists():
+            late = pl.concat([scan_parquet(earlier.measured_late).collect(), late], how="diagonal_relaxed")
+        late = _each_error_once(late[:, wafers.columns], wafers, profile)
+        measured = wafers.filter(has_any_error(profile))
+        chosen = self.chosen
+        if earlier.measure_next.exists():
+            chosen = _still_to_measure(earlier, chosen, pl.concat([measured, late]), profile)
+        return RunTables(
+            wafers=[wafers],
+            measured_late=[late],
+            lots=_overlay(scan_parquet(earlier.lots).collect(), self.lots, ["lot"]),
+            chosen=chosen,
+            measured_twice=late.join(measured.filter(~pl.col("updated")), KEY, how="semi").height,
+        )
+
+
+def _still_to_measure(
+    earlier: RunFolder, later: pl.DataFrame | None, measured: pl.DataFrame, profile: Profile
+) -> pl.DataFrame:
+    """The earlier list without the wafers that now have every result, and then the later one."""
+    chance = pl.col("chance").cast(pl.Float64, strict=False)
+    first = read_excel_csv(earlier.measure_next).with_columns(chance, random=pl.col("random") == "true")
+    gauged = (columns_of(profile, name) for name, each in profile.measurements.items() if each.columns)
+    first = first.join(
+        measured.filter(columns.is_measured for columns in gauged), KEY, "anti", maintain_order="left"
+    )
+    both = pl.concat(each.drop("rank") for each in (first, later) if each is not None)
+    ranked = both.unique(KEY, keep="first", maintain_order=True).with_row_index("rank", offset=1)
+    return ranked[:, first.columns]
+
+
+def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
+    """wafers.parquet without the columns that only programs need, and with each lot's action."""
+    about = [*KEY, "time", *context_columns(profile).values(), "status"]
+    verdict = ["reasons", OUT_AS_MEASURED, "risk", "updated", "note"]
+    figures = []
+    for columns in each_measurement(profile):
+        figures += [columns.risk, columns.u]
+        for site in zip(columns.pred, columns.lower, columns.upper, columns.measured, strict=True):
+            figures += site
+    actions = scan_parquet(folder.lots).select("lot", "action").collect()
+
+    def for_people(wafers: pl.DataFrame) -> pl.DataFrame:
+        action = wafers[:, ["lot"]].join(actions, "lot", "left", nulls_equal=True, maintain_order="left")
+        lists = [wafers[name].list.join("; ") for name in ("reasons", OUT_AS_MEASURED)]
+        return with_series(wafers, [action["action"], *lists])[:, [*about, "action", *verdict, *figures]]
+
+    write_long_csv(folder.wafers_csv, map(for_people, read_batches(folder.wafers, about + verdict + figures)))
+
+
+def _each_error_once(both: pl.DataFrame, wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Of two runs' late results. Each error stands once: among the new wafers, or else here."""
+    errors = [columns.error for columns in each_measurement(profile)]
+    late = both.with_columns(pl.col(errors).forward_fill().over(KEY)).unique(
+        KEY, keep="last", maintain_order=True
+    )
+    new = wafers.filter(~pl.col("updated")).unique(KEY, keep="last").select(*KEY, *errors)
+    counted = late.select(KEY).join(new, KEY, how="left", maintain_order="left")
+    late = late.with_columns(pl.when(counted[error].is_null()).then(error) for error in errors)
+    return late.filter(has_any_error(profile))
+
+
+def _overlay(earlier: pl.DataFrame, later: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+    """The rows of `earlier` that `later` does not replace, then `later`."""
+    kept = earlier.join(later, key, how="anti", maintain_order="left")
+    return pl.concat([kept, later], how="diagonal_relaxed").select(later.columns)
+
+
+def _in_input_order(parts: list[list[ParkedFrame]]) -> Iterator[pl.DataFrame]:
+    """Merge the parts, each of which is sorted by `row`, holding about one slice of each in memory."""
+    unread = [iter(slices) for slices in parts]
+    loaded = [fetch(next(slices)) for slices in unread]
+    slice_rows = max(rows.height for rows in loaded)
+    yield loaded[0].clear().drop("row")  # so that a run without wafers has its columns
+    while any(rows.height for rows in loaded):
+        # No part has an unread row below this one.
+        safe_row = min(rows["row"][-1] for rows in loaded if rows.height)
+        ready = []
+        for i, rows in enumerate(loaded):
+            count = rows["row"].search_sorted(safe_row, "right")
+            ready.append(rows.head(count))
+            loaded[i] = rows.slice(count)
+            if loaded[i].height <= slice_rows // 2:
+                following = next(unread[i], None)
+                if following is not None:
+                    loaded[i] = pl.concat([loaded[i], fetch(following)])
+        merged = pl.concat(ready, rechunk=True)  # from which rows are picked much sooner
+        yield without(merged, "row")[merged.select(pl.arg_sort_by("row", *KEY)).to_series(), :]

@@ -1,0 +1,100 @@
+"""From a step's decisions to the tables of a run folder, and their summary."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+import polars as pl
+
+from hcm_monitor import __version__
+from hcm_monitor.alerts.records import BlindSpot
+from hcm_monitor.alerts.views import blind_spots_since, incident_table, incidents_since, with_incidents
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.logs import Account
+from hcm_monitor.run_folder import counting
+from hcm_monitor.run_folder.summary import Counts, ModelUsed, RunSummary
+from hcm_monitor.run_folder.tables import RunFolder, RunTables
+from hcm_monitor.scoring.actions import lot_urgency
+from hcm_monitor.scoring.step import Decisions
+from hcm_monitor.storage.tables import write_excel_csv, write_frames
+from hcm_monitor.table.columns import OUT_AS_MEASURED, context_columns
+
+NO_NEW_WAFERS = "no_new_wafers"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunWriter:
+    model: CalibratedModel
+    started: datetime
+    history: Path | None = None
+    shown_run: int = -1  # the last whose alerts an earlier folder has
+
+    def write(
+        self, folder: RunFolder, tables: RunTables, decisions: Decisions, account: Account
+    ) -> tuple[RunSummary, pl.DataFrame]:
+        """Gives the summary, which is not written yet, and the table of lots."""
+        saved, calibration, profile = self.model.saved, self.model.calibration, self.model.profile
+        alerts = decisions.state.alerts
+        if self.history is None:  # there is nothing to follow, and a blind spot says it all
+            alerts = [
+                replace(each, shown_as="blind_spot") if each.shown_as == "data_gap" else each
+                for each in alerts
+            ]
+        incidents = incidents_since(alerts, self.shown_run)
+
+        tally = counting.Tally(profile, saved.model.targets)
+        write_frames(
+            folder.wafers, map(tally.add, tables.wafers), compression="snappy"
+        )  # it is read again at once
+        write_frames(
+            folder.measured_late, (tally.add_late(rows) for rows in tables.measured_late if rows.height)
+        )
+        lots = with_incidents(tables.lots, alerts).sort(lot_urgency(), "lot", descending=[True, False])
+        lots.write_parquet(folder.lots)
+        lists = pl.col("reasons", OUT_AS_MEASURED, "incidents")
+        write_excel_csv(
+            folder.flagged_lots, lots.filter(status="flagged").with_columns(lists.list.join("; "))
+        )
+        write_excel_csv(folder.incidents, incident_table(incidents))
+        if tables.chosen is not None:
+            write_excel_csv(folder.measure_next, tables.chosen)
+
+        counts = tally.counts(lots, decisions.state.waiting.height, tables.measured_twice)
+        blind_spots = blind_spots_since(alerts, self.shown_run, decisions.run)
+        summary = RunSummary(
+            version=__version__,
+            created_at=self.started.isoformat(timespec="seconds"),
+            outcome=counting.outcome_of(counts),
+            counts=counts,
+            incidents=incidents,
+            blind_spots=blind_spots + _without_new_wafers(counts, decisions.scored),
+            lots_by_reason=counting.lots_by_reason(lots),
+            lots_by_action=counting.lots_by_action(lots),
+            expected_by_chance=calibration.chance_rate * counts.lots,
+            period=tally.period,
+            model=ModelUsed(
+                id=saved.id,
+                folder=str(saved.folder),
+                trained_at=saved.training.trained_at,
+                period=saved.training.period,
+            ),
+            history_run=decisions.run if self.history else None,
+            history=str(self.history) if self.history else None,
+            first_history_run=self.shown_run + 1 if self.history else None,
+            context_columns=context_columns(profile),
+            unchecked=counting.without_spec(tally.contexts, calibration),
+            risk=tally.outlook(decisions.risk_check),
+            metrics=tally.metrics,
+            health=decisions.health,
+            logs=account,
+            calibration=calibration,
+        )
+        return summary, lots
+
+
+def _without_new_wafers(counts: Counts, scored: int) -> list[BlindSpot]:
+    """Such a run would read as all clear. One with no lots at all is empty, as its exit code says."""
+    if counts.lots and not counts.flagged_lots and not counts.wafers and not scored:
+        text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
+        return [BlindSpot(NO_NEW_WAFERS, text)]
+    return []

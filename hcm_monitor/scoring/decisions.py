@@ -1,0 +1,301 @@
+"""From one part of a run's lots to the decisions on them. It can run on another machine, and run twice."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import polars as pl
+
+from hcm_monitor.alerts.lot_means import DOUBTED
+from hcm_monitor.logs import KEY, Part, Wafers, empty_part
+from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.actions import judge_lots, verdict
+from hcm_monitor.scoring.late_metrology import Revisit, revised
+from hcm_monitor.scoring.ledger import WHICH, Ledger, fingerprint_of, has_sound_ids, look_up
+from hcm_monitor.scoring.sampling import NO_CANDIDATES, Budget, candidates, shortlist
+from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.state import PASS, Records
+from hcm_monitor.scoring.window import MOST_MEASURED, with_results
+from hcm_monitor.storage.scratch import ParkedFrame, park
+from hcm_monitor.table.columns import (
+    NETWORK,
+    RESULT_RUN,
+    URGENCY,
+    WORTH,
+    context_columns,
+    each_measurement,
+    has_any_error,
+    measured_columns,
+    public_columns,
+)
+from hcm_monitor.table.reasons import Reason, has_label, is_about_other_than, is_doubted
+
+_MERGED_ROWS = 12_000  # in a slice of every part, which are in memory together
+_FEWEST_IN_SLICE = 512
+_EARLIER_ROWS = 1 << 62  # added to the row of an earlier run's wafer, which comes last
+
+
+@dataclass(frozen=True)
+class Portion:
+    part: Part
+    earlier_lots: pl.Series  # to score again, of which no part has a wafer
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartDecisions:
+    wafers: list[ParkedFrame]  # slices of wafers.parquet, with `row`
+    lots: pl.DataFrame
+    measured_late: ParkedFrame
+    predictions: ParkedFrame  # rows for the records
+    revisions: ParkedFrame  # likewise
+    measured: ParkedFrame  # rows for the window, of the wafers that were given a prediction
+    scored: ParkedFrame  # the ids, time, context, `is_new` and DOUBTED of those
+    overruled: pl.DataFrame
+    shortlist: pl.DataFrame
+    candidate_count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Judged:
+    """Some whole lots, as of this run."""
+
+    issued: pl.DataFrame  # the predictions that it made
+    measured: pl.DataFrame  # those of them that have results, with these
+    shown: pl.DataFrame  # the new wafers, then earlier ones whose verdict changed
+    whole_lots: pl.DataFrame  # every wafer so far of the lots in `shown`
+    revised: pl.DataFrame  # earlier predictions that it changed, verdict and all
+    measured_late: pl.DataFrame  # earlier wafers, with an error only for what is known since
+    overruled: pl.DataFrame  # wafers that another model scored in full, and that came with other inputs
+
+
+def prediction_schema(scorer: WaferScorer) -> pl.Schema:
+    """Of the records' predictions, as they are read."""
+    issued = scorer.issue(empty_part(scorer.calibration.profile).load()).drop("row").schema
+    stamps = {"model": pl.String(), "issued_at": pl.Datetime("us", "UTC"), "run": pl.Int64()}
+    return pl.Schema({**issued, **stamps, "fingerprint": pl.Int64()})
+
+
+@dataclass(frozen=True)
+class DecisionJob:
+    reconciler: "Reconciler"
+    records: Records | None
+    window_columns: list[str]
+    budget: Budget
+    parts: int  # of the run
+    scratch: Path | None
+
+    def __call__(self, portion: Portion) -> PartDecisions:
+        profile = self.reconciler.profile
+        wafers = portion.part.load()
+        if self.records:
+            lots = pl.concat([wafers.ids["lot"].unique(), portion.earlier_lots])
+            judged = self.reconciler.against(self.records, wafers, lots)
+        else:
+            judged = self.reconciler.alone(wafers, with_priorities=self.budget.wafers > 0)
+        lot_verdicts = judge_lots(judged.whole_lots, profile)
+        has_priorities = "priority" in judged.issued.columns
+        measurable = candidates(judged.whole_lots, lot_verdicts, profile) if has_priorities else NO_CANDIDATES
+
+        issued = judged.issued
+        to_record = (issued if self.records else issued.clear()).drop("row")
+        to_record = to_record.join(measurable[:, [*KEY, URGENCY, WORTH]], KEY, "left", maintain_order="left")
+        is_new = pl.col("row").is_in(judged.shown["row"].filter(~judged.shown["updated"]).implode())
+        ids = issued.select(
+            *PASS, *context_columns(profile).values(), is_doubted().alias(DOUBTED), is_new=is_new
+        )
+        measured = judged.measured.select(set(self.window_columns).intersection(judged.measured.columns))
+        measured = measured.sort("time", maintain_order=True).tail(1 + MOST_MEASURED // self.parts)
+        public = judged.shown.select("row", *public_columns(profile))
+        slice_rows = max(_MERGED_ROWS // self.parts, _FEWEST_IN_SLICE)
+        slices = list(public.iter_slices(slice_rows)) if self.scratch and public.height else [public]
+        late = judged.measured_late.select(public_columns(profile))
+        tables = [to_record, judged.revised, measured, ids, late, *slices]
+        predictions, revisions, parked_measured, scored, parked_late, *parked_slices = park(
+            tables, self.scratch
+        )
+        return PartDecisions(
+            wafers=parked_slices,
+            lots=lot_verdicts,
+            measured_late=parked_late,
+            predictions=predictions,
+            revisions=revisions,
+            measured=parked_measured,
+            scored=scored,
+            overruled=judged.overruled,
+            shortlist=shortlist(measurable, self.budget),
+            candidate_count=measurable.height,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reconciler:
+    """Says which wafers are new, which are scored again, and whose verdict changes."""
+
+    scorer: WaferScorer
+    model_id: str
+    run: int
+    issued_at: datetime
+    schema: pl.Schema  # of the records' predictions
+    revisit: Revisit
+
+    @property
+    def profile(self) -> Profile:
+        return self.scorer.calibration.profile
+
+    def alone(self, wafers: Wafers, with_priorities: bool) -> Judged:
+        """Without records every wafer is new."""
+        issued = self.scorer.issue(wafers) if with_priorities else self.scorer.predict(wafers)
+        table = self.scorer.judge_as_new(issued, wafers)
+        measured = self._stamped(table.filter(has_any_error(self.profile)))
+        return Judged(
+            issued=issued,
+            measured=measured.with_columns(pl.col("model").alias(NETWORK), pl.col("run").alias(RESULT_RUN)),
+            shown=table,
+            whole_lots=table,
+            revised=pl.DataFrame(),
+            measured_late=table.clear(),
+            overruled=pl.DataFrame(),
+        )
+
+    def against(self, records: Records, wafers: Wafers, lots: pl.Series) -> Judged:
+        """`lots` has those of `wafers`, and may have more."""
+        ledger = look_up(records, wafers, lots, self.profile, self.schema, self.run)
+        results = ledger.measured_now
+        last = ledger.standing
+        is_due = self._is_due(wafers, ledger, last)
+        due = wafers.take(is_due.to_numpy())
+        issued = self._with_stamps(self.scorer.issue(due), due)
+
+        now = issued.with_columns(ledger.which.filter(is_due))
+        is_again = has_sound_ids(due) & now[WHICH].is_in(last[WHICH].implode())
+        again = now.filter(is_again).drop("row")
+        new = self._with_verdicts(now.filter(~is_again), results).with_columns(updated=False)
+
+        kept = self._with_foreign_reasons(last.join(again, WHICH, how="anti"), ledger)
+        changed = self._revised(kept, ledger, records)
+        standing = pl.concat([kept.join(changed, WHICH, how="anti"), changed, again])
+        earlier = self._with_verdicts(standing.sort(*KEY, WHICH), results)
+        earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
+        before = self._as_before(earlier, last, ledger)
+
+        with_news = pl.concat([again[WHICH], changed[WHICH], ledger.changes[WHICH]])
+        has_news = earlier[WHICH].is_in(with_news.implode())
+        has_news |= earlier["lot"].is_in(self.revisit.judged_again.implode())
+        is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
+        is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
+        updated = earlier.filter(has_news & (self._differ(earlier, before) | is_flagged_rework))
+        shown = pl.concat([new, updated], how="diagonal")
+
+        was_whole = ~has_label(Reason.BAD_DATA.label()) & pl.col("note").is_null()
+        was_foreign = (pl.col("model") != self.model_id) & ~pl.col("run").is_in(records.runs_without_inputs)
+        is_overruled = earlier[WHICH].is_in(again[WHICH].implode())
+        is_overruled &= before.select(was_whole & was_foreign).to_series()
+        return Judged(
+            issued=issued,
+            measured=with_results(now, results, [WHICH]),
+            shown=shown,
+            whole_lots=pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal"),
+            revised=changed.drop(WHICH).with_columns(revised_in=pl.lit(self.run, pl.Int64)),
+            measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
+            overruled=earlier.select("lot", is_later_pass=is_later_pass).filter(is_overruled),
+        )
+
+    def _stamped(self, table: pl.DataFrame) -> pl.DataFrame:
+        run = pl.lit(self.run, pl.Int64)
+        return table.with_columns(model=pl.lit(self.model_id), issued_at=pl.lit(self.issued_at), run=run)
+
+    def _with_stamps(self, table: pl.DataFrame, wafers: Wafers) -> pl.DataFrame:
+        return self._stamped(table).with_columns(
+            fingerprint=fingerprint_of(wafers, self.scorer.model.encoder)
+        )
+
+    def _revised(self, predictions: pl.DataFrame, ledger: Ledger, records: Records) -> pl.DataFrame:
+        """Those whose verdict changes when they are scored again, with their new predictions."""
+        near = predictions.filter(self.revisit.has_wafer, ~has_label(Reason.BAD_DATA.label()))
+        if near.is_empty():
+            return near
+        wafers = records.recall(near[:, KEY], self.profile)
+        now = self._with_stamps(self.scorer.issue(wafers), wafers).drop_nulls("novelty").unique(PASS)
+        unchanged = near[:, [*PASS, WHICH, "run", "issued_at"]]
+        now = unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
+        near = now.select(WHICH).join(near, WHICH, maintain_order="left")
+        trusted = self.scorer.effects.trusted(self._with_results(near, ledger.measured_before))
+        results = ledger.measured_now
+        now = revised(near, now, trusted, near["lot"].is_in(ledger.changes["lot"].implode()), self.scorer)[
+            :, predictions.columns
+        ]
+        before = now.select(WHICH).join(near, WHICH, maintain_order="left")
+        return now.filter(self._differ(*(self._with_verdicts(each, results) for each in (before, now))))
+
+    def _differ(self, one: pl.DataFrame, other: pl.DataFrame) -> pl.Series:
+        """Row for row, in their verdicts."""
+        first, second = (table.select(verdict(self.profile)).to_series() for table in (one, other))
+        return first != second
+
+    def _is_due(self, wafers: Wafers, ledger: Ledger, last: pl.DataFrame) -> pl.Series:
+        """New wafers; and known ones whose data changed, or that another model could not score."""
+        now = wafers.ids.with_columns(
+            ledger.which,
+            fingerprint=fingerprint_of(wafers, self.scorer.model.encoder),
+            has_sound_ids=has_sound_ids(wafers),
+        )
+        last = last.select(WHICH, "model", "reasons", last_time="time", last_fingerprint="fingerprint")
+        now = now.join(last, WHICH, how="left", maintain_order="left")
+
+        has_changed = pl.col("fingerprint") != pl.col("last_fingerprint")
+        has_changed |= (pl.col("time") != pl.col("last_time")).fill_null(False)
+        could_be_scored_now = has_label(Reason.BAD_DATA.label()) & pl.col("problem").is_null()
+        # Fingerprints of two models cannot be compared, so there the facts decide.
+        is_own = pl.col("model") == self.model_id
+        is_stale = pl.when(is_own).then(has_changed).otherwise(pl.col("revised") | could_be_scored_now)
+        # Where the inputs were not kept, a row with none says nothing against the prediction.
+        is_stale &= pl.col("problem").is_null() | ~pl.col(WHICH).is_in(ledger.without_inputs[WHICH].implode())
+        due_by_ids = pl.col("model").is_null() | is_stale
+
+        # A row with a faulty id can be told from another only by its content.
+        content = pl.struct(*KEY, "fingerprint")
+        due_by_content = ~content.is_in(ledger.predictions.select(content).to_series().implode())
+        is_due = pl.when("has_sound_ids").then(due_by_ids).otherwise(due_by_content)
+        return now.select(pl.col("logged") & is_due).to_series()
+
+    def _with_results(self, predictions: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+        values = results.select(
+            WHICH, *measured_columns(self.profile).values(), pl.col("run").alias(RESULT_RUN)
+        )
+        return predictions.join(values, WHICH, how="left", maintain_order="left")
+
+    def _with_verdicts(self, predictions: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
+        return self.scorer.judge(self._with_results(predictions, results)).drop(RESULT_RUN)
+
+    def _with_foreign_reasons(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+        """A flag on a measurement that only an earlier model had cannot be judged again, so it stands."""
+        is_foreign = is_about_other_than(pl.element(), self.profile.measurements)
+        foreign = ledger.verdicts.select(WHICH, was=pl.col("reasons").list.filter(is_foreign))
+        table = predictions.join(foreign, WHICH, how="left")
+        reasons = pl.concat_list("reasons", pl.col("was").fill_null([])).list.unique(maintain_order=True)
+        return table.with_columns(reasons=reasons).drop("was")
+
+    def _as_before(self, earlier: pl.DataFrame, last: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+        """Row for row with `earlier`, with the reasons that were last reported if they are on record."""
+        before = earlier.select(WHICH).join(last, WHICH, how="left", maintain_order="left")
+        before = self._with_verdicts(before, ledger.measured_before)
+        reported = before.select(WHICH).join(ledger.verdicts, WHICH, how="left", maintain_order="left")
+        return before.with_columns(reasons=pl.coalesce(reported["reasons"], "reasons"))
+
+    def _lot_mates(self, earlier: pl.DataFrame, shown: pl.DataFrame) -> pl.DataFrame:
+        """The earlier wafers of the lots shown, but not of an older lot that had the same id."""
+        gap = self.profile.route.ids_reused_after
+        spans = shown.group_by("lot").agg(first_time=pl.col("time").min(), last_time=pl.col("time").max())
+        is_near = pl.col("time").is_between(pl.col("first_time") - gap, pl.col("last_time") + gap)
+        return earlier.join(spans, "lot").filter(is_near.fill_null(True)).drop("first_time", "last_time")
+
+
+def _known_since(before: pl.DataFrame, now: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """Of two tables of the same wafers, the rows of `now` with a new result, or first scored since."""
+    errors = []
+    for columns in each_measurement(profile):
+        is_new = pl.any_horizontal(now[site].ne_missing(before[site]) for site in columns.measured)
+        errors.append(
+            pl.when(is_new | before[columns.error].is_null()).then(columns.error).alias(columns.error)
+        )
+    return now.with_columns(errors).filter(has_any_error(profile))

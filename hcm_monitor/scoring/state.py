@@ -1,0 +1,45 @@
+"""What a step knows of its line, and hands on to the next."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Literal, Protocol
+
+import polars as pl
+
+from hcm_monitor.alerts.records import Alert, Responses
+from hcm_monitor.alerts.silence import LastHeard
+from hcm_monitor.logs import KEY, Wafers
+from hcm_monitor.logs.passes.wafer_counts import WAITING
+from hcm_monitor.profile import Profile
+
+PASS = [*KEY, "time"]  # what identifies one trip of a wafer through the last step
+RecordTable = Literal["predictions", "revisions", "measurements", "verdicts", "lot_verdicts"]
+
+
+class Records(Protocol):
+    """All that earlier steps have decided. It is too much to hold, so a step asks for the lots it needs."""
+
+    @property
+    def runs_without_inputs(self) -> frozenset[int]:
+        """Those whose wafers cannot be recalled."""
+
+    def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
+        """Oldest first, and in the columns of `schema` whatever columns each run's model had."""
+
+    def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
+        """The latest pass of those of these wafers that are on record, with their inputs and results."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineState:
+    lot_means: pl.DataFrame  # the window; see `alerts.lot_means`
+    measured: pl.DataFrame  # its measured wafers; see `scoring.window`
+    records: Records | None = None  # None without a history, when every wafer is new
+    run: int = 0  # the number of the next one; 0 without a history
+    clock: datetime | None = None
+    clock_jump: timedelta | None = None  # its last, which a later run may undo
+    stamp: str = ""  # of the model and calibration that scored last
+    alerts: list[Alert] = field(default_factory=list)  # every incident so far, and the recent other alerts
+    responses: Responses = field(default_factory=Responses)
+    last_heard: LastHeard = field(default_factory=LastHeard)
+    waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)  # for their last step

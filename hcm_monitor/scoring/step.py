@@ -1,0 +1,436 @@
+"""One step, from a line's state and new wafers to decisions and the next state.
+
+`score`, `predict`, `backtest`, `compare` and `retrain` all take it. It opens no file itself and changes
+nothing: wafers come in parts, earlier lots come from the state's records, and what does not fit in memory
+waits in `scratch`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import polars as pl
+
+from hcm_monitor.alerts import lot_means, watch
+from hcm_monitor.alerts.effects import AlertEffects, lots_affected_differently
+from hcm_monitor.alerts.faults import sensors, shifts
+from hcm_monitor.alerts.faults.evidence import LineEvidence
+from hcm_monitor.alerts.health import Health, RiskCheck
+from hcm_monitor.alerts.life import AlertLog
+from hcm_monitor.alerts.lot_means import DOUBTED, LAST, SCORED_BY
+from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.renames import NewColumns
+from hcm_monitor.alerts.silence import UsualPauses, still_waiting, training_wafers
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.cluster import Runner, serial
+from hcm_monitor.logs import KEY, Logs, Progress, Wafers, empty_part
+from hcm_monitor.logs.clock import LineClock
+from hcm_monitor.model.blocks import blas_on_one_thread
+from hcm_monitor.model.model import Model
+from hcm_monitor.profile import Profile
+from hcm_monitor.scoring import window
+from hcm_monitor.scoring.decisions import DecisionJob, PartDecisions, Portion, Reconciler, prediction_schema
+from hcm_monitor.scoring.drift import DriftCorrector, all_evidence, trackers_in_use
+from hcm_monitor.scoring.late_metrology import Revisit, lots_near
+from hcm_monitor.scoring.ledger import VERDICTS
+from hcm_monitor.scoring.sampling import RANDOM, Budget, choose
+from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.state import PASS, LineState, RecordTable
+from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
+from hcm_monitor.scoring.trust import witnesses_in
+from hcm_monitor.scoring.verdicts import check_risks, out_of_spec
+from hcm_monitor.storage.scratch import fetch
+from hcm_monitor.table.columns import (
+    FRESH,
+    OUT_AS_MEASURED,
+    context_columns,
+    measured_columns,
+    measured_series,
+)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MOST_EARLIER_LOTS = 1000  # in one portion
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """All that is known before any wafer is scored."""
+
+    surveys: list[Survey]
+    clock: LineClock
+    lot_means: pl.DataFrame  # of the window and this run
+    measured: pl.DataFrame  # the window, with the late results of earlier wafers
+    log: AlertLog
+    revisit: Revisit
+    scorer: WaferScorer
+
+    @property
+    def changes(self) -> list[Changes]:
+        return [survey.changes for survey in self.surveys if survey.changes]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decisions:
+    run: int
+    parts: list[PartDecisions]
+    changes: list[Changes]
+    chosen: pl.DataFrame  # the list to measure
+    scored: int  # wafers that were given a prediction, for the first time or again
+    lot_means: pl.DataFrame  # those that this run added or changed
+    health: Health
+    risk_check: RiskCheck | None
+    state: LineState  # the next. Its records are still those from before this run
+
+    def tables(self) -> dict[RecordTable, Iterator[pl.DataFrame]]:
+        """What the records gain, a part at a time."""
+        run = pl.lit(self.run, pl.Int64)
+        how = pl.when("random").then(pl.lit(RANDOM)).otherwise(pl.lit("priority"))
+        listed = self.chosen.select(*KEY, how.alias("chosen"), "chance")
+        predictions = (fetch(part.predictions) for part in self.parts)
+        shown = (fetch(rows).with_columns(run=run) for part in self.parts for rows in part.wafers)
+        return {
+            "predictions": (
+                rows.join(listed, KEY, how="left", maintain_order="left") for rows in predictions
+            ),
+            "revisions": (rows for part in self.parts if (rows := fetch(part.revisions)).height),
+            "measurements": (fetch(each.measurements) for each in self.changes),
+            "verdicts": (rows.select(VERDICTS.names()) for rows in shown),
+            "lot_verdicts": (part.lots.with_columns(run=run) for part in self.parts),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    model: CalibratedModel
+    runner: Runner = serial
+    progress: Progress | None = None
+
+    @blas_on_one_thread()
+    def run(
+        self,
+        state: LineState,
+        logs: Logs,
+        *,
+        budget: Budget | None = None,
+        scratch: Path | None = None,
+        started: datetime | None = None,
+    ) -> Decisions:
+        budget = budget or Budget()
+        started = started or datetime.now(UTC)
+        scratch = scratch if len(logs.parts) > 1 else None  # one part fits in memory
+
+        known = self.assess(state, logs, scratch, started)
+        parts = self._decide(state, logs, known, budget, scratch, started)
+        shortlisted = pl.concat(part.shortlist for part in parts)
+        chosen = choose(shortlisted, sum(part.candidate_count for part in parts), budget)
+        seen = self._observe(state, logs, known, parts, chosen)
+        watch.run_checks(known.log, seen.observations)
+        return Decisions(
+            run=state.run,
+            parts=parts,
+            changes=known.changes,
+            chosen=chosen,
+            scored=seen.observations.scored.height,
+            lot_means=seen.lot_means.filter(run=state.run),
+            health=watch.health_of(known.log, seen.observations),
+            risk_check=seen.risk_check,
+            state=self._next_state(state, known, seen),
+        )
+
+    def assess(self, state: LineState, logs: Logs, scratch: Path | None, started: datetime) -> Assessment:
+        """Survey the new wafers, find the faults, and make a scorer that knows of both."""
+        clock = self.clock_of(state).after(logs.findings.newest_times)
+        log = AlertLog.of(
+            state.alerts, state.responses, state.run, clock.now or _in_place_of_time(state, started)
+        )
+        shifts.carry_over(log, self.model)
+        effects = log.effects(self.profile, state.lot_means)
+        network = self._network_knowing(state.measured)
+        job = SurveyJob(
+            model=network,
+            model_id=self.model.saved.id,
+            calibration=self.model.calibration,
+            effects=effects,
+            records=state.records,
+            issued_schema=window.issued_schema(self._prediction_schema),
+            run=state.run,
+            wafers_in_run=logs.account.wafers,
+            absent=logs.account.absent,
+            scratch=scratch,
+        )
+        surveys = self._on_each(job, logs.parts, "Checking sensors and measurements")
+        changes = [survey.changes for survey in surveys if survey.changes]
+
+        rows = self._lot_means(state, surveys, clock, log.now)
+        measured = window.updated(state.measured, (fetch(each.of_earlier_wafers) for each in changes))
+        if state.records:
+            measured = window.taken_over(
+                measured, state.records, self._plain_scorer(effects), self.model.saved
+            )
+        evidence = all_evidence(self.model, measured, (fetch(survey.evidence) for survey in surveys))
+        new_columns = NewColumns(self.model.saved.training.logs.unread_columns)
+        line = LineEvidence(
+            model=self.model,
+            run=state.run,
+            absent=logs.account.absent,
+            rename_advice=partial(new_columns.advice, unread=logs.account.unread_columns or []),
+            lot_means=rows,
+            results=lot_means.with_lot_times(evidence.filter(FRESH), rows, self.profile),
+        )
+        watch.find_faults(log, line)
+
+        revisit = self._revisit(state, log, rows, measured, changes)
+        lots = (
+            {*revisit.judged_again, *(lot for survey in surveys for lot in survey.lots)}
+            if state.alerts
+            else ()
+        )
+        effects = log.effects(self.profile, rows, lots)
+        drift = DriftCorrector(
+            network.knowing([survey.earlier_metrology for survey in surveys]),
+            self.model.calibration,
+            trackers_in_use(self.model, has_history=state.records is not None),
+            effects.with_accepted_shifts(effects.corrected(evidence)),
+            effects,
+        )
+        scorer = WaferScorer(drift, sensors.unaccepted(sensors.faults_in(rows, self.profile), effects))
+        return Assessment(
+            surveys=surveys,
+            clock=clock,
+            lot_means=rows,
+            measured=measured,
+            log=log,
+            revisit=revisit,
+            scorer=_with_trust(scorer, measured, changes),
+        )
+
+    def _decide(
+        self,
+        state: LineState,
+        logs: Logs,
+        known: Assessment,
+        budget: Budget,
+        scratch: Path | None,
+        started: datetime,
+    ) -> list[PartDecisions]:
+        """Score this run's parts, and again the earlier lots that its results or alerts bear on."""
+        earlier = known.revisit.lots
+        for survey in known.surveys:
+            earlier = earlier.filter(~earlier.is_in(survey.lots.implode()))
+        no_wafers = empty_part(self.profile)
+        first, *others = logs.parts or [no_wafers]  # so that the tables have their columns
+        portions = [Portion(first, earlier.head(_MOST_EARLIER_LOTS))]
+        portions += [Portion(part, earlier.clear()) for part in others]
+        for start in range(_MOST_EARLIER_LOTS, len(earlier), _MOST_EARLIER_LOTS):
+            portions.append(Portion(no_wafers, earlier.slice(start, _MOST_EARLIER_LOTS)))
+        reconciler = Reconciler(
+            scorer=known.scorer,
+            model_id=self.model.saved.id,
+            run=state.run,
+            issued_at=started,
+            schema=self._prediction_schema,
+            revisit=known.revisit,
+        )
+        job = DecisionJob(reconciler, state.records, state.measured.columns, budget, len(portions), scratch)
+        return self._on_each(job, portions, "Scoring")
+
+    def _observe(
+        self,
+        state: LineState,
+        logs: Logs,
+        known: Assessment,
+        parts: list[PartDecisions],
+        chosen: pl.DataFrame,
+    ) -> "_Seen":
+        """Add what was scored to the window, and gather all that the checks look at."""
+        scored = pl.concat(fetch(part.scored) for part in parts)
+        listed = chosen[:, [*KEY, "chance"]]
+        new_rows = (fetch(part.measured).join(listed, KEY, how="left") for part in parts)
+        measured = window.updated(known.measured, new_rows)
+        rows = _with_doubts(known.lot_means, scored, state.run, self.model.stamp)
+        recent = lot_means.in_window(rows, known.clock.now)
+        measured = window.within(measured, recent) if state.records else measured
+
+        effects = known.scorer.effects
+        corrected = effects.corrected(measured)
+        all_risks, unexplained_risks = (
+            check_risks(corrected, self.model, effects) if state.records else (None, None)
+        )
+        new = rows.filter(run=state.run)
+        last_heard = state.last_heard.after(
+            new.select(*context_columns(self.profile).values(), time=LAST),
+            new_lots=new["lot"].filter(~new["lot"].is_in(state.lot_means["lot"].implode())).n_unique(),
+            with_results={name for each in known.changes for name in each.names},
+            now=known.clock.now,
+            pauses=self._pauses,
+            profile=self.profile,
+        )
+        unmatched = logs.counts.unmatched
+        for each in known.changes if unmatched.height else ():
+            unmatched = unmatched.join(each.without_logs, self.profile.columns.identity, how="anti")
+        clocks = (state.clock, known.clock.now)
+        observations = Observations(
+            model=self.model,
+            run=state.run,
+            logs=logs,
+            scored=scored,
+            unmatched=unmatched,
+            lot_means=rows,
+            measured=corrected,
+            risk_check=unexplained_risks,
+            effects=effects,
+            clock_before=self.clock_of(state),
+            now=known.clock.now,
+            waiting_before=state.waiting,
+            waiting=still_waiting(state.waiting, logs.counts.waiting, scored, clocks, self.profile),
+            last_heard=last_heard,
+            pauses=self._pauses,
+            trained_on=self._trained_on,
+        )
+        return _Seen(observations, rows, recent, measured, all_risks)
+
+    def _next_state(self, state: LineState, known: Assessment, seen: "_Seen") -> LineState:
+        if seen.recent.height:
+            known.log.tidy(seen.recent["time"][0])
+        return replace(
+            state,
+            run=state.run + 1,
+            clock=known.clock.now,
+            clock_jump=known.clock.last_jump,
+            stamp=self.model.stamp,
+            alerts=known.log.alerts,
+            last_heard=seen.observations.last_heard,
+            waiting=seen.observations.waiting,
+            lot_means=seen.recent,
+            measured=seen.measured,
+        )
+
+    def _lot_means(
+        self, state: LineState, surveys: list[Survey], clock: LineClock, now: datetime
+    ) -> pl.DataFrame:
+        """Those of the window and of this run, with the sensor faults that only both together show."""
+        new = state.lot_means.clear()
+        for survey in surveys:
+            new = pl.concat([new, fetch(survey.lot_means)], how="diagonal")
+            new = lot_means.with_arrays_of_latest(new.sort("time", maintain_order=True))
+        if new.is_empty():
+            return state.lot_means
+        has_times = self.profile.columns.time is not None
+        now = clock.now or (has_times and new.select(pl.col(LAST).max()).item()) or now
+        new = lot_means.on_clock(new, state.clock, now, has_times).with_columns(
+            run=pl.lit(state.run, pl.Int64)
+        )
+        return sensors.with_faults(
+            lot_means.merged(state.lot_means, new, self.profile), self.model.saved.model
+        )
+
+    def _revisit(
+        self,
+        state: LineState,
+        log: AlertLog,
+        rows: pl.DataFrame,
+        measured: pl.DataFrame,
+        changes: list[Changes],
+    ) -> Revisit:
+        """A late result, an alert that changes and a new spec all mean that some lots are scored again."""
+        if state.records is None:
+            return Revisit()
+        lots = lots_affected_differently(state.alerts, log.alerts)
+        if state.stamp != self.model.stamp and (is_out := out_of_spec(measured, self.profile)) is not None:
+            failing = measured.filter(is_out)
+            verdicts = state.records.of_lots("verdicts", failing["lot"].unique(), VERDICTS)
+            told = verdicts.unique(PASS, keep="last").filter(pl.col(OUT_AS_MEASURED).list.len() > 0)
+            lots.update(failing.join(told, PASS, how="anti", nulls_equal=True)["lot"])
+        near = lots_near([each.lots for each in changes], rows, measured["lot"], self.profile)
+        return replace(near, judged_again=pl.Series("lot", sorted(lots), pl.String))
+
+    def _on_each(self, job: Callable[[Item], Result], items: Sequence[Item], stage: str) -> list[Result]:
+        results = []
+        for result in self.runner(job, items):
+            results.append(result)
+            if self.progress:
+                self.progress(stage, len(results), len(items))
+        return results
+
+    # What follows from the model alone.
+
+    @property
+    def profile(self) -> Profile:
+        return self.model.profile
+
+    @cached_property
+    def empty_state(self) -> LineState:
+        """Of a line without a history. A history's tables are read in the columns of these."""
+        return LineState(
+            lot_means=lot_means.lot_means_schema(self.model.saved.model).to_frame(),
+            measured=window.window_schema(self._prediction_schema, self.model).to_frame(),
+        )
+
+    def clock_of(self, state: LineState) -> LineClock:
+        last = self.model.saved.training.period.last
+        return LineClock(state.clock, datetime.fromisoformat(last) if last else None, state.clock_jump)
+
+    def _plain_scorer(self, effects: AlertEffects) -> WaferScorer:
+        """One that knows of no measurement."""
+        return WaferScorer(
+            DriftCorrector(self.model.saved.model, self.model.calibration, {}, pl.DataFrame(), effects)
+        )
+
+    def _network_knowing(self, measured: pl.DataFrame) -> Model:
+        """With the window's measurements, if it takes any as inputs."""
+        network = self.model.saved.model
+        if network.earlier is None or measured.is_empty():
+            return network
+        ours = context_columns(self.profile) | measured_columns(self.profile)
+        wafers = Wafers(measured, pl.DataFrame({name: measured[column] for name, column in ours.items()}))
+        return network.knowing([network.known_from(wafers)])
+
+    @cached_property
+    def _prediction_schema(self) -> pl.Schema:
+        return prediction_schema(self._plain_scorer(AlertEffects(self.profile)))
+
+    @cached_property
+    def _trained_on(self) -> pl.DataFrame:
+        return training_wafers(self.model.saved, self.profile)
+
+    @cached_property
+    def _pauses(self) -> UsualPauses:
+        return UsualPauses.of(self._trained_on, self.profile)
+
+
+@dataclass(frozen=True)
+class _Seen:
+    observations: Observations
+    lot_means: pl.DataFrame  # of the window and this run
+    recent: pl.DataFrame  # those of them that stay in the window
+    measured: pl.DataFrame  # likewise, as they were read
+    risk_check: RiskCheck | None = field(default=None)
+
+
+def _in_place_of_time(state: LineState, started: datetime) -> datetime:
+    """For logs without times: the computer's, but after every lot so far."""
+    last = [time + timedelta(microseconds=1) for time in state.lot_means[LAST].tail(1)]
+    return max([started.replace(tzinfo=None), *last])
+
+
+def _with_trust(scorer: WaferScorer, measured: pl.DataFrame, changes: list[Changes]) -> WaferScorer:
+    """Unfamiliar wafers that come with their results count as they would in a later run."""
+    profile = scorer.calibration.profile
+    tables = [measured]
+    for wafers in (each.unfamiliar for each in changes if len(each.unfamiliar)):
+        tables.append(scorer.predict(wafers).with_columns(measured_series(wafers, profile)))
+    return replace(scorer, witnesses=witnesses_in(tables, scorer.judge, profile))
+
+
+def _with_doubts(rows: pl.DataFrame, scored: pl.DataFrame, run: int, stamp: str) -> pl.DataFrame:
+    is_new = pl.col("run") == run
+    is_doubted = pl.col("lot").is_in(scored["lot"].filter(scored[DOUBTED]).implode())
+    return rows.with_columns(
+        pl.when(is_new).then(is_doubted | pl.col(DOUBTED).fill_null(False)).otherwise(DOUBTED).alias(DOUBTED),
+        pl.when(is_new).then(pl.lit(stamp)).otherwise(SCORED_BY).alias(SCORED_BY),
+    )
