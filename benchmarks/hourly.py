@@ -7,7 +7,6 @@ stay in their folders. The costs are those of `nights.py`.
 """
 
 import argparse
-import shutil
 import tempfile
 from datetime import timedelta
 from pathlib import Path
@@ -35,10 +34,14 @@ def hourly_lots(count):
 
 
 def deliver(root, lots, run):
-    lots[run].drop(TARGETS).write_parquet(root / "logs" / f"{run:05}.parquet")
-    if run >= DELAY:
-        results = lots[run - DELAY].filter(pl.col("wafer_id").is_in(["03", "13", "23"]))
-        results.select(*IDS, *TARGETS).write_parquet(root / "metrology" / f"{run:05}.parquet")
+    """Write a run's files, and give them as `score` takes them."""
+    files = {name: folder / f"{run:05}.parquet" for name, folder in nights.sources(root).items()}
+    lots[run].drop(TARGETS).write_parquet(files["logs"])
+    if run < DELAY:
+        return {"logs": files["logs"]}
+    results = lots[run - DELAY].filter(pl.col("wafer_id").is_in(["03", "13", "23"]))
+    results.select(*IDS, *TARGETS).write_parquet(files["metrology"])
+    return files
 
 
 def main():
@@ -57,9 +60,8 @@ def main():
             hcm_monitor.train(past, profile=profile, model=root / "model")
             hcm_monitor.calibrate(model=root / "model")
             for run in range(count - 1):
-                deliver(root, lots, run)
-                nights.score(root, run, report=False)
-                shutil.rmtree(root / "runs")
+                folders = {name: root / name for name in ("model", "history", "out")}
+                hcm_monitor.score(**deliver(root, lots, run), **folders, overwrite=True, report=False)
             deliver(root, lots, count - 1)
             incidents = hcm_monitor.incidents(history=root / "history", all=True)
             print(

@@ -115,7 +115,7 @@ def quarter(trained, seed, count):
     incidents, wafers, verdicts = {}, [], Counter()
     for day, run, _ in trained.nights(logs, results, NIGHTS):
         incidents[day] = run.record.incidents
-        wafers.append(run.wafers().select("status", lot_id="lot", wafer_id="wafer"))
+        wafers.append(run.wafers().select("status", "reasons", lot_id="lot", wafer_id="wafer"))
         verdicts[run.record.health.verdict] += 1
 
     wanted = [(KINDS[event.what], event.where, first_evidence(event, trained, truth)) for event in events]
@@ -129,7 +129,11 @@ def quarter(trained, seed, count):
     ]
 
     is_flagged = pl.col("status") != "unflagged"
-    last = pl.concat(wafers).with_columns(ever=is_flagged.any().over(IDS)).unique(IDS, keep="last")
+    has_other_flag = pl.col("reasons").list.eval(~pl.element().str.starts_with("follows_bad_lot")).list.any()
+    last = pl.concat(wafers).with_columns(
+        ever=is_flagged.any().over(IDS), other=has_other_flag.any().over(IDS)
+    )
+    last = last.unique(IDS, keep="last")
     last = last.join(truth, IDS)
     bad = last.filter(is_out_of_spec(plant))
     touched = pl.any_horizontal(
@@ -137,7 +141,7 @@ def quarter(trained, seed, count):
     )
     times = [pl.col("processed_at").is_between(event.since, event.until) for event in events]
     lots = last.group_by("lot_id").agg(
-        pl.col("ever").any(),
+        pl.col("ever", "other").any(),
         touched=touched.any(),
         during=pl.any_horizontal(pl.col("ever") & False, *times).any(),
     )
@@ -152,6 +156,7 @@ def quarter(trained, seed, count):
         "of those unflagged": bad.filter(touched, ~is_flagged).height,
         "untouched lots": untouched.height,
         "ever flagged": untouched["ever"].sum(),
+        "only after a bad lot": untouched.filter("ever", other=False).height,
         "untouched, during events": untouched["during"].sum(),
         "ever flagged, during": untouched.filter("during")["ever"].sum(),
         "retrain nights": verdicts["retrain"],

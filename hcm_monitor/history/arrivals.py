@@ -14,7 +14,7 @@ from hcm_monitor.history.runs import FILES, History
 from hcm_monitor.logs import Logs, Progress, Sources, open_logs
 from hcm_monitor.logs.cells.labels import Spellings
 from hcm_monitor.logs.clock import LineClock
-from hcm_monitor.logs.files.listing import Listing, make_listing, without_files
+from hcm_monitor.logs.files.listing import Listing, Stamp, make_listing, stamp_of, without_files
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.views import is_out_as_measured
@@ -27,12 +27,6 @@ class Arrivals:
     logs: Logs  # its findings leave out what was told of the same files on an earlier night
     files: pl.DataFrame  # their entries for the history
     is_from_known_folder: bool  # some log file lies where the history has read before
-
-
-@dataclass(frozen=True)
-class _Stamp:
-    size: int
-    modified: int
 
 
 @contextmanager
@@ -54,18 +48,18 @@ def open_arrivals(
     """
     recorded = history.files
     settings = _settings_hash(profile)
-    results = make_listing(metrology)
-    logs = make_listing(sources)
+    is_done = (pl.col("settings") == settings) & (pl.col("lots").list.len() == 0)
+    done = recorded.filter(is_done)
+    read_before = dict(zip(done["path"], done[:, ["size", "modified"]].rows(), strict=True))
+    results = make_listing(metrology, read_before)
+    logs = make_listing(sources, read_before)
     logs = replace(logs, found=without_files(logs.found, results.found))
     # Stamped before reading, so that a file which grows meanwhile counts as changed next time.
     stamps = _stamps([*logs.files, *logs.passed_over, *results.files, *results.passed_over])
-    unchanged = {
-        path: read_with
-        for path, size, modified, read_with in recorded.select(
-            "path", "size", "modified", "settings"
-        ).iter_rows()
-        if stamps.get(path) == _Stamp(size, modified)
-    }
+    listed = recorded.filter(pl.col("path").is_in(list(stamps))).select(
+        "path", "size", "modified", "settings"
+    )
+    unchanged = {path: read_with for path, *stamp, read_with in listed.rows() if stamps[path] == tuple(stamp)}
     wanted = {path for path in stamps if unchanged.get(path, "") != settings}
     past = FactSource(history=history, profile=profile, clock=clock, unchanged_files=frozenset(unchanged))
     while True:
@@ -105,12 +99,8 @@ def _settings_hash(profile: Profile) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _stamps(paths: list[Path]) -> dict[str, _Stamp]:
-    stamps = {}
-    for path in paths:
-        status = path.stat()
-        stamps[_full(path)] = _Stamp(status.st_size, status.st_mtime_ns)
-    return stamps
+def _stamps(paths: list[Path]) -> dict[str, Stamp]:
+    return {_full(path): stamp_of(path.stat()) for path in paths}
 
 
 def _without_told(listing: Listing, unchanged: dict[str, str | None]) -> Listing:
@@ -136,18 +126,18 @@ def _sharing_lots(recorded: pl.DataFrame, logs: Logs) -> set[str]:
 
 def _has_known_folder(logs: Listing, recorded: pl.DataFrame) -> bool:
     folders = {_full(path.parent) for path in logs.files}
-    return any(str(Path(path).parent) in folders for path in recorded["path"])
+    return logs.skipped > 0 or any(str(Path(path).parent) in folders for path in recorded["path"])
 
 
-def _entries(logs: Logs, stamps: dict[str, _Stamp], settings: str) -> pl.DataFrame:
+def _entries(logs: Logs, stamps: dict[str, Stamp], settings: str) -> pl.DataFrame:
     lots_by_file = logs.lots_by_file
     read_with = dict.fromkeys(logs.account.files, settings)
     read_with |= {str(path): _PASSED_OVER for path in logs.listing.passed_over}
     entries = [
         {
             "path": _full(file),
-            "size": stamps[_full(file)].size,
-            "modified": stamps[_full(file)].modified,
+            "size": stamps[_full(file)][0],
+            "modified": stamps[_full(file)][1],
             "lots": lots_by_file.get(file, []),
             "settings": read_with[file],
             "lost_checksum": logs.findings.lost_checksum[file],

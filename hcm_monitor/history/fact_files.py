@@ -96,8 +96,10 @@ class FactSource:
                 for path in paths
                 if path.exists()
             ]
-            found.setdefault(schema, []).extend(map(self._for_reader, pl.collect_all(scans)))
-        return {schema: pl.concat(frames, how="diagonal") for schema, frames in found.items() if frames}
+            if scans:
+                rows = pl.concat(pl.collect_all(scans), how="diagonal_relaxed", rechunk=True)
+                found.setdefault(schema, []).append(self._for_reader(rows))
+        return {schema: pl.concat(frames, how="diagonal") for schema, frames in found.items()}
 
     def _for_reader(self, stored: pl.DataFrame) -> pl.DataFrame:
         """A column that was a number then and is a class now, or the reverse, is converted if it can be."""

@@ -1,6 +1,6 @@
 """summary.json: all that a report needs beside the run's tables. The fields' names are its keys."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hcm_monitor.alerts.health import Health, RiskCheck
@@ -156,7 +156,7 @@ class RunSummary:
         return self.calibration.warnings
 
     def as_json(self) -> JsonObject:
-        content = to_json(self)
+        content = to_json(replace(self, calibration=replace(self.calibration, odds=None)))
         del content["calibration"]["base_profile"]
         del content["calibration"]["odds"]
         return content

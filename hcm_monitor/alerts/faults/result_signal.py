@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.faults.evidence import GAUGE, LineEvidence, gauge_of
-from hcm_monitor.alerts.faults.signal import Signal
-from hcm_monitor.alerts.lot_means import LOT_TIME
 from hcm_monitor.alerts.faults.sensors import lots_with_dead_sensors
+from hcm_monitor.alerts.faults.signal import Signal
 from hcm_monitor.alerts.health import is_known_context
+from hcm_monitor.alerts.lot_means import LOT_TIME
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.method import Floats
 from hcm_monitor.method.shifts.lenses import ResultLens

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -19,6 +19,8 @@ from hcm_monitor.paths import as_utf8, in_home
 Source = str | os.PathLike[str] | pl.DataFrame
 Sources = Source | Sequence[Source]
 
+Stamp = tuple[int, int]  # a file's size, and when it was modified
+
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _HIDDEN = (".", "_", "~$")  # Spark's bookkeeping, and Excel's lock files
 # What lies beside data, and is not data.
@@ -33,6 +35,8 @@ class Listing:
     passed_over: list[Path] = field(default_factory=list)  # files of other kinds
     dead_links: list[Path] = field(default_factory=list)
     empty_patterns: list[str] = field(default_factory=list)
+    read_before: Mapping[str, Stamp] = field(default_factory=dict)  # see `make_listing`
+    skipped: int = 0  # of those
 
     @property
     def files(self) -> list[Path]:
@@ -50,6 +54,10 @@ class Listing:
         )
 
 
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns
+
+
 def list_files(sources: Sources) -> list[Path]:
     return make_listing(sources).files
 
@@ -58,11 +66,16 @@ def list_sources(sources: Sources | None) -> list[Path | pl.DataFrame]:
     return make_listing(sources).found
 
 
-def make_listing(sources: Sources | Listing | None) -> Listing:
-    """Each file once: sources in the order given, a folder's files by name."""
+def make_listing(
+    sources: Sources | Listing | None, read_before: Mapping[str, Stamp] | None = None
+) -> Listing:
+    """Each file once: sources in the order given, a folder's files by name.
+
+    A file in a folder is skipped if `read_before` has its absolute path and its stamp.
+    """
     if isinstance(sources, Listing):
         return sources
-    listing = Listing()
+    listing = Listing(read_before=read_before or {})
     if sources is None:
         return listing
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
@@ -115,11 +128,12 @@ def _expand(path: Path, listing: Listing) -> list[Path]:
             return [path]
         if not is_pattern(str(path)):
             raise HcmError("There is no such file or folder.", "Check the path.", path)
+        skipped = listing.skipped
         matched = _by_name(_matching(path, listing))
     except OSError as error:
         cause = f"This cannot be listed ({error.strerror})."
         raise HcmError(cause, "Check its permissions.", error.filename or path) from None
-    if not matched:
+    if not matched and listing.skipped == skipped:
         listing.empty_patterns.append(as_utf8(path))
     return matched
 
@@ -145,10 +159,14 @@ def _walk(folder: Path, seen: set[Path], listing: Listing) -> Iterator[Path]:
     if folder.resolve() in seen:  # a link can lead back up
         return
     seen.add(folder.resolve())
+    place = f"{folder.absolute()}{os.sep}"
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if _is_hidden(entry.name):
             continue
-        if entry.is_dir():
+        stamp = listing.read_before.get(place + entry.name)
+        if stamp and entry.is_file() and stamp == stamp_of(entry.stat()):
+            listing.skipped += 1
+        elif entry.is_dir():
             yield from _walk(Path(entry), seen, listing)
         elif _is_table(Path(entry), listing):
             yield Path(entry)

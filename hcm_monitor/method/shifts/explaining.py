@@ -109,7 +109,9 @@ class _Explanation:
         """While the evidence is thin, or fits two scopes, the latest may point elsewhere."""
         shift = self.shifts[number]
         lots = shift.levels[-1].lots
-        if (shift.is_pinned and lots <= _FEWEST_LOTS) or (shift.harmless is not None and lots < _FIRST_LOTS):
+        if shift.is_pinned and (shift.harmless is None or lots <= _FEWEST_LOTS):
+            self.refit(number)  # or what its cause does to the wafers would open a shift of its own
+        elif shift.harmless is not None and lots < _FIRST_LOTS:
             self.refit(number)
         first = shift.levels[0]
         is_young = len(shift.levels) == 1 and (first.lots < SETTLED_LOTS or bool(shift.rivals))
