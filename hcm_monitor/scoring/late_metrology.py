@@ -81,14 +81,20 @@ def _near_along(rows: pl.DataFrame, grouping: str) -> pl.Series:
 
 
 def revised(
-    before: pl.DataFrame, now: pl.DataFrame, results: pl.DataFrame, is_settled: pl.Series, scorer: WaferScorer
+    before: pl.DataFrame,
+    now: pl.DataFrame,
+    results: pl.DataFrame,
+    has_results: pl.Series,
+    scorer: WaferScorer,
 ) -> pl.DataFrame:
     """Those of some predictions that `now` changes, with the new ones. The three tables are row for row.
 
-    `results` has the wafers' results from before this run, and `is_settled` where their lot has a new one.
+    `results` are those from before this run: a measurement that had one keeps its prediction. A lot that
+    `has_results` in this run is predicted as if they had come with it, but is not doubted for a slight change.
     """
     profile = scorer.calibration.profile
-    has_moved = is_settled.to_numpy(writable=True)
+    has_moved = np.zeros(now.height, dtype=bool)
+    turns_uncertain = has_moved.copy()
     kept = []
     for name in profile.measurements:
         old = MeasurementView(before, profile, name)
@@ -97,7 +103,9 @@ def revised(
         has_shifted = site_rms(new.predicted - old.predicted) > _LEAST_MOVE * old.sigma
         has_other_u = np.maximum(new.u, old.u) > _LEAST_FACTOR * np.minimum(new.u, old.u)
         has_moved |= is_open.to_numpy() & (has_shifted | has_other_u)
+        turns_uncertain |= (new.u > new.threshold) & ~(old.u > old.threshold)
         kept += [now[column].zip_with(is_open, before[column]) for column in columns_of(profile, name).issued]
+    has_moved |= has_results.to_numpy() & ~turns_uncertain
 
     # Only trust clears a wafer that was unfamiliar. To another model, inputs may be missing that never were.
     unfamiliar = Reason.UNFAMILIAR.label()
