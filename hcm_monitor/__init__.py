@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.trending.refreshing import TrendsResult
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "BacktestResult",
     "CalibrateResult",

@@ -90,7 +90,7 @@ def revised(
     """Those of some predictions that `now` changes, with the new ones. The three tables are row for row.
 
     `results` are those from before this run: a measurement that had one keeps its prediction. A lot that
-    `has_results` in this run is predicted as if they had come with it, but is not doubted for a slight change.
+    `has_results` in this run is predicted as if they had come with it, but not doubted for a slight change.
     """
     profile = scorer.calibration.profile
     has_moved = np.zeros(now.height, dtype=bool)
