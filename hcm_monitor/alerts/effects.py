@@ -71,13 +71,24 @@ class AffectedWafers:
             was_read &= pl.col(RESULT_RUN).fill_null(0) <= self.alert.ended_run
         return self._rows(was_read) & self.during
 
-    @property
-    def stuck(self) -> Bools:
-        """Those that have the reading which a gauge repeats, unless that is accepted."""
+    def stuck(self, name: str) -> Bools:
+        """Those whose result, at the sites that it has, is the reading which a gauge repeats."""
         columns = measured_columns(self.profile)
         reading = self.alert.reading
-        is_same = [pl.col(columns[site]).eq_missing(reading[site]) for site in reading if site in columns]
-        return self._rows(pl.all_horizontal(self._is_in_lots, *is_same) & ~self._is_answered_fine)
+        is_same = [
+            pl.col(columns[site]) == reading[site] for site in self.profile.targets(name) if site in reading
+        ]
+        if not is_same:
+            return self._rows(pl.lit(False))
+        is_stuck = pl.any_horizontal(is_same) & pl.all_horizontal(each.fill_null(True) for each in is_same)
+        gauge = gauge_column(self.profile, name)
+        if gauge and self.alert.values:
+            is_stuck &= pl.col(gauge).is_in(self.alert.values)
+        is_during = pl.col("time").is_between(
+            _time(self.alert.since), _time(self.alert.until or datetime.max)
+        )
+        is_stuck &= self._is_in_lots | is_during.fill_null(not self.alert.is_over)
+        return self._rows(is_stuck.fill_null(False) & ~self._is_answered_fine)
 
     def lack_result(self, name: str) -> Bools:
         """Those that are not measured at most of the sites which showed the alert."""
@@ -181,7 +192,7 @@ class AlertEffects:
 
     def held(self, table: pl.DataFrame) -> dict[str, Bools]:
         """By measurement, the wafers that may have a shift, and lack the result that would tell."""
-        holding = [(alert, alert.holds_for) for alert in self.alerts if alert.holds]
+        holding = [(alert, name) for alert in self.alerts if alert.holds for name in alert.holds_for]
         return self._lacking_results(table, holding)
 
     def after_bad_lots(self, table: pl.DataFrame) -> dict[str, Bools]:
@@ -215,9 +226,10 @@ class AlertEffects:
     def stuck(self, table: pl.DataFrame) -> dict[str, Bools]:
         """By measurement, derived ones too: the wafers that a stuck gauge read."""
         return self._with_figures(
-            (name, wafers.stuck)
+            (name, wafers.stuck(name))
             for alert, wafers in self._each(table, "stuck_gauge")
             for name in alert.subjects
+            if name in self.profile.measurements
         )
 
     def misread(self, table: pl.DataFrame, *, accepted_too: bool = False) -> dict[str, Bools]:

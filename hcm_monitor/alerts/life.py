@@ -99,6 +99,7 @@ class AlertLog:
             opened_run=known.opened_run,
             since=min(filter(None, [known.since, alert.since])),
             lots=list(dict.fromkeys([*known.lots, *finding.lots])),
+            reading=known.reading | finding.reading,
         )
 
     def tidy(self, window_start: datetime) -> None:
@@ -115,12 +116,20 @@ def just_after(time: datetime) -> datetime:
     return time + timedelta(seconds=1)
 
 
+def agree(one: Alert, other: Alert) -> bool:
+    """Whether they are not about two different readings at a site."""
+    return all(one.reading[site] == other.reading[site] for site in one.reading.keys() & other.reading.keys())
+
+
 def _covers(alert: Alert, finding: Alert) -> bool:
     """Whether a finding continues an alert. An answer covers no more than what it was given on."""
-    if alert.kind != finding.kind or alert.reading != finding.reading:
+    if alert.kind != finding.kind or not agree(alert, finding):
         return False
-    if alert.answer is None and alert.shown_as != "flag":
-        return not alert.subjects or bool(set(alert.subjects) & set(finding.subjects))
+    if alert.answer is None:
+        is_elsewhere = alert.column == finding.column != "" and set(alert.values).isdisjoint(finding.values)
+        return not is_elsewhere and (
+            not alert.subjects or not set(alert.subjects).isdisjoint(finding.subjects)
+        )
     if not alert.subjects and not alert.values:
         return alert.text == finding.text
     is_there = finding.column == alert.column and set(finding.values) <= set(alert.values)

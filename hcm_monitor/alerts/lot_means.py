@@ -33,7 +33,7 @@ MOST_SEARCHED = 2000  # the latest rows, that have their means. Also the window 
 MOST_LOTS = 20_000
 WRONG_DATE = timedelta(days=300)  # from where it should be
 _MOST_WITH_RANGES = 600
-_SAME_PASS = timedelta(days=1)  # wafers of a lot that come further apart have a row of their own
+SAME_PASS = timedelta(days=1)  # wafers of a lot that come further apart have a row of their own
 _OF_THE_PRODUCT = re.compile(r"product|recipe|part|device|customer|type|grade|size|diameter", re.IGNORECASE)
 _TICK = timedelta(microseconds=1)
 
@@ -137,7 +137,7 @@ def merged(earlier: pl.DataFrame, new: pl.DataFrame, profile: Profile) -> pl.Dat
     spans = [each.select(*key, "time", LAST, "wafers").with_row_index("(row)") for each in (new, earlier)]
     pairs = spans[0].join(spans[1], key, nulls_equal=True, suffix=" old")
     gap = pl.max_horizontal(pl.col("time") - pl.col(f"{LAST} old"), pl.col("time old") - pl.col(LAST))
-    pairs = pairs.filter(gap <= _SAME_PASS).unique("(row)", keep="last").unique("(row) old", keep="last")
+    pairs = pairs.filter(gap <= SAME_PASS).unique("(row)", keep="last").unique("(row) old", keep="last")
     if pairs.height:
         is_paired = pl.int_range(pl.len()).is_in(pairs["(row)"].implode())
         is_more = gap > timedelta(0)

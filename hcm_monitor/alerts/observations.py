@@ -35,7 +35,8 @@ class Observations:
     scored: pl.DataFrame  # the ids, time, context and `is_new` of the wafers that this run scored
     unmatched: pl.DataFrame  # the measured wafers that neither the logs nor the history have
     lot_means: pl.DataFrame  # of the window and this run
-    measured: pl.DataFrame  # likewise: predictions as issued with their results, a faulty gauge's corrected
+    as_read: pl.DataFrame  # its measured wafers: predictions as issued, with their results
+    measured: pl.DataFrame  # the same, with a faulty gauge's results corrected
     risk_check: RiskCheck | None  # of those that no incident explains; None without a spec or a history
     effects: AlertEffects
     clock_before: LineClock
@@ -63,8 +64,8 @@ class Observations:
 
     @cached_property
     def measured_in_order(self) -> pl.DataFrame:
-        """`measured` with LOT_TIME."""
-        return with_lot_times(self.measured, self.lot_means, self.profile)
+        """`as_read` with LOT_TIME."""
+        return with_lot_times(self.as_read, self.lot_means, self.profile)
 
     @cached_property
     def unexplained(self) -> pl.DataFrame:

@@ -94,7 +94,7 @@ class Alert:
     # Of a shift or a new context.
     size: float | None = None
     unit: str = ""
-    holds_for: str = ""  # the measurement that a held wafer lacks, if it is large enough to hold any
+    holds_for: list[str] = field(default_factory=list)  # the measurements that moved enough to hold lots
     in_results: list[Segment] = field(default_factory=list)  # measured, less the network's prediction
     in_inputs: list[Segment] = field(default_factory=list)
     in_predictions: dict[str, float] = field(default_factory=dict)  # what the inputs' shift does to those

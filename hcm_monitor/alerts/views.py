@@ -12,9 +12,10 @@ from hcm_monitor.wording import counted
 _CHANGES = ("new", "continuing", "ended")
 # By kind, for an incident that goes on, is not accepted, and holds no lot.
 _ACTIONS = {
-    "gauge_shift": "Check the gauge, and measure again on another any wafer that is flagged for its reading.",
+    "gauge_shift": "Check the gauge. Use another to measure the wafers that are flagged for its reading.",
     "process_shift": "Check {place}. The shift is too small to hold lots for.",
     "input_shift": "Check the sensor and its setting. If the change is meant, answer that it is fine.",
+    "frozen_sensor": "Check the sensor. If it is no longer in use, answer that it is fine.",
     "new_context": "Measure these lots, and retrain once you have some ten of them.",
 }
 _MEND_GAP = "Find out why these data are missing. If that is meant, answer that it is fine."

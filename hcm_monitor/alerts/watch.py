@@ -18,6 +18,15 @@ from hcm_monitor.alerts.silence import SLOW_GAUGE
 from hcm_monitor.table.columns import columns_of
 from hcm_monitor.table.views import MeasurementView
 
+_FAULTS = (
+    *sensors.KINDS,
+    *stuck_gauge.KINDS,
+    "new_context",
+    "process_shift",
+    "gauge_shift",
+    "input_shift",
+    "bad_lot",
+)
 _WITHOUT_RESULTS = ("quiet_metrology", "quiet_gauge", "unmeasured_context", "stuck_gauge")
 
 
@@ -38,16 +47,16 @@ def every_check() -> list[ModuleType]:
 
 def run_checks(log: AlertLog, seen: Observations) -> None:
     found = [alert for module in every_check() for alert in module.check(seen)]
-    module_of = {kind: module for module in every_check() for kind in module.KINDS}
-    log.follow(module_of, found, partial(_is_over, module_of, seen))
+    kinds = {alert.kind for alert in log.alerts} - set(_FAULTS)  # also those of a check that is gone
+    log.follow(kinds, found, partial(_is_over, seen))
 
 
-def _is_over(module_of: dict[str, ModuleType], seen: Observations, alert: Alert) -> bool:
+def _is_over(seen: Observations, alert: Alert) -> bool:
     """An event is over once later wafers have come without it."""
     if alert.is_event:
         return seen.has_new_wafers
-    module = module_of[alert.kind]
-    return not hasattr(module, "is_over") or bool(module.is_over(alert, seen))
+    own = (module for module in every_check() if alert.kind in module.KINDS and hasattr(module, "is_over"))
+    return all(module.is_over(alert, seen) for module in own)
 
 
 def health_of(log: AlertLog, seen: Observations) -> Health:

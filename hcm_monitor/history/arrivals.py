@@ -53,7 +53,9 @@ def open_arrivals(
     read_before = dict(zip(done["path"], done[:, ["size", "modified"]].rows(), strict=True))
     results = make_listing(metrology, read_before)
     logs = make_listing(sources, read_before)
-    logs = replace(logs, found=without_files(logs.found, results.found))
+    of_logs = set(_stamps(logs.files).values())  # a skipped file of results may be one of them, by a link
+    alike = [Path(path) for path in results.skipped if read_before[path] in of_logs]
+    logs = replace(logs, found=without_files(logs.found, [*results.found, *alike]))
     # Stamped before reading, so that a file which grows meanwhile counts as changed next time.
     stamps = _stamps([*logs.files, *logs.passed_over, *results.files, *results.passed_over])
     listed = recorded.filter(pl.col("path").is_in(list(stamps))).select(
@@ -126,7 +128,7 @@ def _sharing_lots(recorded: pl.DataFrame, logs: Logs) -> set[str]:
 
 def _has_known_folder(logs: Listing, recorded: pl.DataFrame) -> bool:
     folders = {_full(path.parent) for path in logs.files}
-    return logs.skipped > 0 or any(str(Path(path).parent) in folders for path in recorded["path"])
+    return bool(logs.skipped) or any(str(Path(path).parent) in folders for path in recorded["path"])
 
 
 def _entries(logs: Logs, stamps: dict[str, Stamp], settings: str) -> pl.DataFrame:

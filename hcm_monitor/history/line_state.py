@@ -5,7 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.lot_means import FAULTS, LAST, MEANS, MOST_LOTS, RANGES, array_series, in_window
+from hcm_monitor.alerts.lot_means import (
+    DOUBTED,
+    FAULTS,
+    LAST,
+    MEANS,
+    MOST_LOTS,
+    RANGES,
+    SCORED_BY,
+    array_series,
+    in_window,
+)
 from hcm_monitor.history.fact_files import recall_wafers
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Wafers
@@ -17,6 +27,7 @@ from hcm_monitor.scoring.ledger import measurement_schema
 from hcm_monitor.scoring.state import LineState, RecordTable
 from hcm_monitor.scoring.step import Step
 from hcm_monitor.table.columns import NETWORK, RESULT_RUN, context_columns
+from hcm_monitor.table.reasons import is_doubted
 
 
 @dataclass(frozen=True)
@@ -105,4 +116,21 @@ def _lot_means(history: History, step: Step) -> pl.DataFrame:
     rows = rows.drop(_mean_columns(model)).rename({name: ours for ours, name in _stored_names(model).items()})
     rows = rows.with_columns(pl.when(has_any).then(array_series(MEANS, means)), pl.col(FAULTS).fill_null([]))
     rows = pl.concat([empty, rows], how="diagonal")
-    return in_window(rows, history.state.clock) if carried is None else rows
+    return _with_doubts(in_window(rows, history.state.clock), history) if carried is None else rows
+
+
+def _with_doubts(rows: pl.DataFrame, history: History) -> pl.DataFrame:
+    """Earlier releases did not store which lots were doubted, so their predictions are asked."""
+    is_unknown = pl.col(SCORED_BY).is_null() & (
+        pl.col("run") >= (history.state.calibration_run or history.next_run)
+    )
+    schema = pl.Schema({"lot": pl.String(), "reasons": pl.List(pl.String)})
+    predictions = history.of_runs("predictions", rows.filter(is_unknown)["run"].unique(), schema)
+    doubted = predictions.filter(is_doubted()).select("lot").collect().to_series()
+    return rows.with_columns(
+        pl.when(is_unknown).then(pl.col("lot").is_in(doubted.implode())).otherwise(DOUBTED).alias(DOUBTED),
+        pl.when(is_unknown)
+        .then(pl.lit(history.state.calibration_hash))
+        .otherwise(SCORED_BY)
+        .alias(SCORED_BY),
+    )

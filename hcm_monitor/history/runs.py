@@ -7,13 +7,15 @@ none need be opened. Whatever is missing there is worked out from the runs again
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
 import polars as pl
 
+from hcm_monitor.alerts.life import just_after
 from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
@@ -95,7 +97,15 @@ class History:
         """Each as it last stood, oldest first."""
         if self._carried:
             return self._carried.alerts
-        return list({alert.id: alert for run in self.runs for alert in self._state_of(run).alerts}.values())
+        alerts: dict[str, Alert] = {}
+        for run in self.runs:
+            state = self._state_of(run)
+            if run - 1 in self.lost_runs:  # what this run does not list has ended in that one
+                for alert in [alert for alert in alerts.values() if not alert.is_over]:
+                    until = just_after(alert.last_wafer) if alert.last_wafer else state.clock
+                    alerts[alert.id] = replace(alert, state="ended", until=until, ended_run=run - 1)
+            alerts |= {alert.id: alert for alert in state.alerts}
+        return list(alerts.values())
 
     @cached_property
     def lots(self) -> pl.DataFrame:
@@ -132,11 +142,12 @@ class History:
         return index["run"].filter(index[column].is_in(values.implode())).unique().sort().to_list()
 
     def carried(self, name: str, schema: pl.Schema) -> pl.DataFrame | None:
-        """None if the last run did not hand that table on, or it cannot be read in these columns."""
+        """None if the last run did not hand that table on, or its model lacked some of these columns."""
         if self._carried is None:
             return None
+        path = self.path(self.runs[-1]) / CARRIED / f"{name}.parquet"
         try:
-            return _scan([self.path(self.runs[-1]) / CARRIED / f"{name}.parquet"], schema).collect()
+            return _scan([path], schema, missing_columns="raise").collect()
         except _UNREADABLE:
             return None
 
@@ -178,14 +189,16 @@ class History:
             raise damaged(path.parent, path.name, "file cannot be read") from None
 
 
-def _scan(paths: list[Path], schema: pl.Schema) -> pl.LazyFrame:
+def _scan(
+    paths: list[Path], schema: pl.Schema, missing_columns: Literal["insert", "raise"] = "insert"
+) -> pl.LazyFrame:
     if not paths:
         return schema.to_frame().lazy()
     check_utf8(paths)
     return pl.scan_parquet(
         paths,
         schema=schema,
-        missing_columns="insert",
+        missing_columns=missing_columns,
         extra_columns="ignore",
         glob=False,
         hive_partitioning=False,

@@ -96,8 +96,12 @@ class Owed:
 
 
 def read_owed(path: Path) -> list[News]:
-    remedy = "Delete it, and read the last reports."
-    return read_record(path, "owed messages", Owed, remedy).news if path.is_file() else []
+    """Damage to the file stops no run, and is itself news."""
+    try:
+        return read_record(path, "owed messages", Owed, "").news if path.is_file() else []
+    except (OSError, HcmError):
+        text = "The messages of an earlier run were lost before they were sent. Read the last reports."
+        return [News(run=0, line="", verdict="", conditions={"lost messages": text}, has_run=False)]
 
 
 def write_owed(path: Path, news: list[News]) -> None:

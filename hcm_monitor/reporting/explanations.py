@@ -56,8 +56,8 @@ def explain(label: str, wafers: pl.DataFrame, run: Excerpt) -> str:
             return f"{names}: read on a gauge that has shifted or is stuck. Measure again on another."
         case Reason.FOLLOWS_BAD_LOT:
             return (
-                "Every result of an earlier lot on this tool was far from its prediction, and no later lot "
-                "has been measured fine. Measuring this one will show whether the tool has moved."
+                "The results of an earlier lot on this tool were far from their predictions, and no later "
+                "lot has been measured fine. Measuring this one will show whether the tool has moved."
             )
         case Reason.UNCERTAIN:
             return _uncertain(first)

@@ -54,15 +54,21 @@ def learns_held_shift(
 
     A shift that came only from inputs which act in a new way leaves the older wafers' level as it was.
     """
-    if not (alert.id and alert.holds):
-        return False
+    names = [name for name in alert.holds_for if name in model.profile.measurements]
+    is_holding = bool(alert.id and alert.holds)
+    return is_holding and any(_has_learned(name, alert, model, candidate, wafers) for name in names)
+
+
+def _has_learned(
+    name: str, alert: Alert, model: CalibratedModel, candidate: CalibratedModel, wafers: Wafers
+) -> bool:
     is_earlier = (wafers.ids["time"] < alert.since).fill_null(False)
-    is_earlier &= wafers.has_any(model.profile.targets(alert.holds_for))
+    is_earlier &= wafers.has_any(model.profile.targets(name))
     earlier = wafers.take(is_earlier.arg_true().tail(_MOST_WAFERS).cast(pl.Int64).to_numpy())
     if not len(earlier):
         return True
     network = candidate.saved.model
     table = unseen_table(network.knowing([network.known_from(earlier)]), earlier)
-    residual = MeasurementView(table, candidate.profile, alert.holds_for).residual
+    residual = MeasurementView(table, candidate.profile, name).residual
     level = pl.DataFrame(residual, orient="row").fill_nan(None).median().fill_null(0).to_numpy()
-    return bool(np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, alert.holds_for))
+    return bool(np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, name))

@@ -14,7 +14,7 @@ from hcm_monitor.scoring.late_metrology import Revisit, revised
 from hcm_monitor.scoring.ledger import WHICH, Ledger, fingerprint_of, has_sound_ids, look_up
 from hcm_monitor.scoring.sampling import NO_CANDIDATES, Budget, candidates, shortlist
 from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.state import PASS, Records
+from hcm_monitor.scoring.state import PASS, Records, latest_inputs
 from hcm_monitor.scoring.window import MOST_MEASURED, with_results
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import (
@@ -172,7 +172,7 @@ class Reconciler:
         new = self._with_verdicts(now.filter(~is_again), results).with_columns(updated=False)
 
         kept = self._with_foreign_reasons(last.join(again, WHICH, how="anti"), ledger)
-        changed = self._revised(kept, ledger, records)
+        changed = self._revised(kept, wafers, ledger, records)
         standing = pl.concat([kept.join(changed, WHICH, how="anti"), changed, again])
         earlier = self._with_verdicts(standing.sort(*KEY, WHICH), results)
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
@@ -209,13 +209,20 @@ class Reconciler:
             fingerprint=fingerprint_of(wafers, self.scorer.model.encoder)
         )
 
-    def _revised(self, predictions: pl.DataFrame, ledger: Ledger, records: Records) -> pl.DataFrame:
+    def _revised(
+        self, predictions: pl.DataFrame, wafers: Wafers, ledger: Ledger, records: Records
+    ) -> pl.DataFrame:
         """Those whose verdict changes when they are scored again, with their new predictions."""
         near = predictions.filter(self.revisit.has_wafer, ~has_label(Reason.BAD_DATA.label()))
         if near.is_empty():
             return near
-        wafers = records.recall(near[:, KEY], self.profile)
-        now = self._with_stamps(self.scorer.issue(wafers), wafers).drop_nulls("novelty").unique(PASS)
+        found = latest_inputs(near, [wafers], records, self.profile)
+        now = pl.concat(
+            self._with_stamps(self.scorer.issue(each), each)
+            for each in found
+            if len(each) or each is found[0]
+        )
+        now = now.drop_nulls("novelty").unique(PASS)
         unchanged = near[:, [*PASS, WHICH, "run", "issued_at"]]
         now = unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
         near = now.select(WHICH).join(near, WHICH, maintain_order="left")

@@ -1,5 +1,6 @@
 """What a step knows of its line, and hands on to the next."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Literal, Protocol
@@ -43,3 +44,13 @@ class LineState:
     responses: Responses = field(default_factory=Responses)
     last_heard: LastHeard = field(default_factory=LastHeard)
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)  # for their last step
+
+
+def latest_inputs(
+    ids: pl.DataFrame, parts: Iterable[Wafers], records: Records, profile: Profile
+) -> list[Wafers]:
+    """These wafers from a run's own parts, which may have more columns, and the rest from the records."""
+    is_wanted = pl.col("logged") & pl.struct(KEY).is_in(ids.select(pl.struct(KEY)).to_series().implode())
+    found = [wafers.where(is_wanted) for wafers in parts]
+    rest = ids[:, KEY].join(pl.concat([ids[:0, KEY], *(each.ids[:, KEY] for each in found)]), KEY, how="anti")
+    return [*found, records.recall(rest, profile)] if rest.height or not found else found

@@ -170,7 +170,7 @@ class Step:
         measured = window.updated(state.measured, (fetch(each.of_earlier_wafers) for each in changes))
         if state.records:
             measured = window.taken_over(
-                measured, state.records, self._plain_scorer(effects), self.model.saved
+                measured, logs.parts, state.records, self._plain_scorer(effects), self.model.saved
             )
         evidence = all_evidence(self.model, measured, (fetch(survey.evidence) for survey in surveys))
         new_columns = NewColumns(self.model.saved.training.logs.unread_columns)
@@ -206,7 +206,7 @@ class Step:
             measured=measured,
             log=log,
             revisit=revisit,
-            scorer=_with_trust(scorer, measured, changes),
+            scorer=_with_trust(scorer, self.model, measured, changes),
         )
 
     def _decide(
@@ -281,6 +281,7 @@ class Step:
             scored=scored,
             unmatched=unmatched,
             lot_means=rows,
+            as_read=measured,
             measured=corrected,
             risk_check=unexplained_risks,
             effects=effects,
@@ -418,13 +419,14 @@ def _in_place_of_time(state: LineState, started: datetime) -> datetime:
     return max([started.replace(tzinfo=None), *last])
 
 
-def _with_trust(scorer: WaferScorer, measured: pl.DataFrame, changes: list[Changes]) -> WaferScorer:
+def _with_trust(
+    scorer: WaferScorer, model: CalibratedModel, measured: pl.DataFrame, changes: list[Changes]
+) -> WaferScorer:
     """Unfamiliar wafers that come with their results count as they would in a later run."""
-    profile = scorer.calibration.profile
     tables = [measured]
     for wafers in (each.unfamiliar for each in changes if len(each.unfamiliar)):
-        tables.append(scorer.predict(wafers).with_columns(measured_series(wafers, profile)))
-    return replace(scorer, witnesses=witnesses_in(tables, scorer.judge, profile))
+        tables.append(scorer.predict(wafers).with_columns(measured_series(wafers, model.profile)))
+    return replace(scorer, witnesses=witnesses_in(tables, model, scorer.effects))
 
 
 def _with_doubts(rows: pl.DataFrame, scored: pl.DataFrame, run: int, stamp: str) -> pl.DataFrame:

@@ -1,21 +1,22 @@
 """An unfamiliar state of the line is trusted once wafers measured in it were fine and well predicted."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from hcm_monitor.alerts.effects import Waiver
+from hcm_monitor.alerts.effects import AlertEffects, Waiver
 from hcm_monitor.alerts.faults.sensors import SensorFault
+from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.quick_frames import places_in
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.method.novelty import Novelty
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.state import PASS
+from hcm_monitor.scoring.verdicts import judge
 from hcm_monitor.table.columns import MARKS, STATE, columns_of
 from hcm_monitor.table.reasons import Reason, reason_codes
 
@@ -25,6 +26,7 @@ _LATEST = 20  # witnesses of a state that count
 _FEWEST_WAFERS = 5
 _FEWEST_LOTS = 2
 _MOST_MISPREDICTED = 0.2
+_NEARLY_ALL = 0.8  # of the sites
 _LARGEST = 1e38  # that float32 holds
 _NEARER = 0.7  # of a wafer's novelty; a witness that is odd in some other way is further off than this
 NO_MARKS = pl.Series([[]], dtype=pl.List(pl.Struct({"what": pl.String, "size": pl.Float32})))
@@ -123,7 +125,7 @@ class Witnesses:
 
 
 def witnesses_in(
-    tables: list[pl.DataFrame], judge: Callable[[pl.DataFrame], pl.DataFrame], profile: Profile
+    tables: list[pl.DataFrame], model: CalibratedModel, effects: AlertEffects
 ) -> Witnesses | None:
     """The tables hold predictions as they were issued, with their results."""
     unfamiliar = [table.drop_nulls(STATE) for table in tables if table[STATE].count()]
@@ -131,8 +133,10 @@ def witnesses_in(
         return None
     rows = pl.concat(unfamiliar, how="diagonal").unique(PASS, keep="last", maintain_order=True)
     rows = rows.sort("time", maintain_order=True).tail(MOST_WITNESSES).reverse()
-    codes = judge(rows).select(reason_codes()).to_series()
-    gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
+    verdicts = judge(rows, model.calibration, model.saved.model.targets, effects)
+    codes = verdicts.select(reason_codes()).to_series()
+    trusted = effects.trusted(rows)
+    gauged = [name for name, each in model.profile.measurements.items() if each.columns]
     lots = rows["lot"].unique().sort().to_list()
     return Witnesses(
         marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],
@@ -140,7 +144,15 @@ def witnesses_in(
         time=rows["time"].to_numpy(),
         lots=lots,
         lot=places_in(rows["lot"], lots),
-        is_measured=np.array([rows.select(columns.is_measured).to_series() for columns in gauged]),
+        is_measured=np.array([_has_usual_sites(trusted, name, model) for name in gauged]),
         is_out_of_spec=codes.list.contains(Reason.OUT_OF_SPEC.label()).to_numpy(),
         is_mispredicted=codes.list.contains(Reason.MISPREDICTED.label()).to_numpy(),
     )
+
+
+def _has_usual_sites(table: pl.DataFrame, name: str, model: CalibratedModel) -> Bools:
+    """Whether each wafer is measured at nearly as many sites as those of training were."""
+    columns = columns_of(model.profile, name)
+    sites = pl.sum_horizontal(pl.col(columns.measured).is_not_null())
+    usual = model.saved.unseen(columns.measured).filter(columns.is_measured).select(sites.median()).item()
+    return table.select(sites >= _NEARLY_ALL * (usual or 1)).to_series().to_numpy()

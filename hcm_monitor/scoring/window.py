@@ -4,16 +4,16 @@ A row is a pass's prediction as it was issued, with its `chance` of being listed
 The network's own scores in it are those of the model NETWORK, and are null if that could not give any.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import polars as pl
 
 from hcm_monitor.calibration.record import CalibratedModel
-from hcm_monitor.logs import KEY
+from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.scoring.ledger import measurement_schema
 from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.state import PASS, Records
+from hcm_monitor.scoring.state import PASS, Records, latest_inputs
 from hcm_monitor.table.columns import MARKS, NETWORK, REGION, RESULT_RUN, STATE, each_measurement
 
 MOST_MEASURED = 20_000  # wafers, the latest
@@ -59,7 +59,7 @@ def within(window: pl.DataFrame, lot_means: pl.DataFrame) -> pl.DataFrame:
 
 
 def taken_over(
-    window: pl.DataFrame, records: Records, scorer: WaferScorer, saved: SavedModel
+    window: pl.DataFrame, parts: Sequence[Part], records: Records, scorer: WaferScorer, saved: SavedModel
 ) -> pl.DataFrame:
     """The wafers of another model are scored again, so that a new one starts with all that is known."""
     is_foreign = window[NETWORK] != saved.id
@@ -71,9 +71,17 @@ def taken_over(
         names += [columns.raw_u, columns.raw_sigma, columns.level, *columns.raw_pred]
     rows = window.filter(is_foreign).drop(names).with_columns(pl.lit(saved.id).alias(NETWORK))
     wanted = rows.filter(~(pl.col("time") < saved.training.speaks_from).fill_null(False))
-    scores = scorer.predict(records.recall(wanted[:, KEY], profile)).drop_nulls("novelty").unique(PASS)
+    found = latest_inputs(wanted, (part.load() for part in parts), records, profile)
+    scores = pl.concat(scorer.predict(_with_every_input(wafers, saved)) for wafers in found)
+    scores = scores.drop_nulls("novelty").unique(PASS)
     scored = _as_unseen(wanted.join(scores[:, [*PASS, *names]], PASS, nulls_equal=True), saved)
     return updated(window, [pl.concat([rows, scored], how="diagonal").unique(PASS, keep="last")])
+
+
+def _with_every_input(wafers: Wafers, saved: SavedModel) -> Wafers:
+    """None of them if they were read without one of the model's inputs: its errors would be no evidence."""
+    inputs = [name for name in saved.model.encoder.inputs if name in wafers.values.columns]
+    return wafers if all(wafers.column(name).count() for name in inputs) else wafers.take(slice(0))
 
 
 def _as_unseen(table: pl.DataFrame, saved: SavedModel) -> pl.DataFrame:

@@ -96,6 +96,9 @@ def _history_state_from_3(state: JsonObject) -> None:
     if "cases" not in state:
         return
     state["alerts"] = [_alert_from_case(case) for case in state.pop("cases")]
+    untold = [text for _, text in state.pop("untold", [])]
+    if runs := [alert["found_run"] for alert in state["alerts"] if alert["text"] in untold]:
+        state["shown_run"] = min(runs) - 1
     results = {name: last | {"lots": 0} for name, last in state.pop("last_results").items()}
     state["last_heard"] = {"context": state.pop("last_seen"), "results": results}
 
@@ -110,6 +113,7 @@ def _alert_from_case(case: JsonObject) -> JsonObject:
         "rivals": [{"column": column, "value": value} for column, value in case["rivals"]],
         "opened_run": int(incident["id"][1:].partition("-")[0]),
         "found_run": case["last_run"],
+        "holds_for": [case["holds_for"]] if case["holds_for"] else [],
     }
     if case["gap"]:
         is_event = case["gap"]["kind"] not in _LASTING_GAPS_OF_3

@@ -98,7 +98,7 @@ def unfamiliar_share(fab, night, state, shift=0, is_measured=True):
 @pytest.mark.parametrize("state", NEW_STATES)
 def test_a_state_that_measures_fine_is_trusted_and_a_further_change_is_not(fab, state):
     assert unfamiliar_share(fab, -1, NEW_STATES[state], is_measured=False) == 1
-    assert unfamiliar_share(fab, 0, NEW_STATES[state]) < 0.1
+    assert 0.3 < unfamiliar_share(fab, 0, NEW_STATES[state]) < 0.5  # the first two lots of six
     assert unfamiliar_share(fab, 1, NEW_STATES[state], is_measured=False) < 0.1
     for night, further in enumerate([pl.col("dsp_coolant_setpoint") + 3, pl.col("dsp_rinse_flow") + 8], 2):
         assert unfamiliar_share(fab, night, [NEW_STATES["a new tool"], further], is_measured=False) == 1

@@ -48,29 +48,28 @@ class _Silence:
 
 
 def check(seen: Observations) -> Iterator[Alert]:
-    by_place: dict[tuple[str, str, bool], list[_Silence]] = {}
+    by_place: dict[tuple[str, str, str, bool], list[_Silence]] = {}
     for name, measurement in seen.profile.measurements.items():
         if measurement.columns:
             for each in _silences(name, seen):
-                by_place.setdefault((each.kind, each.column, each.is_over), []).append(each)
-    for (kind, column, is_past), silences in by_place.items():
+                by_place.setdefault((each.kind, each.column, each.value, each.is_over), []).append(each)
+    for (kind, column, value, is_past), silences in by_place.items():
         names = list(dict.fromkeys(each.name for each in silences))
-        values = sorted({each.value for each in silences})
         longest = max(silences, key=lambda each: each.lots)
         silence = in_days(longest.last - longest.since) if seen.now else counted(longest.lots, "lot")
         yield Alert(
             kind,
-            _WORDS[kind].format(names=some(names), place=f"{column} {some(values)}", silence=silence),
+            _WORDS[kind].format(names=some(names), place=f"{column} {value}", silence=silence),
             subjects=names,
             column=column,
-            values=values,
+            values=[value],
             since=longest.since,
             until=longest.last if is_past else None,
         )
 
 
 def is_over(alert: Alert, seen: Observations) -> bool:
-    """Once each of its gauges or tools has a later result."""
+    """Once its gauge or tool has a later result."""
     later = seen.measured_in_order.filter(pl.col(LOT_TIME) > alert.since)
     for name in set(alert.subjects) & set(seen.profile.measurements):
         is_gauge = alert.kind == "quiet_gauge"

@@ -13,13 +13,15 @@ from hcm_monitor.logs.passes.wafer_counts import result_sums
 from hcm_monitor.table.columns import columns_of, measured_columns
 from hcm_monitor.wording import counted
 
-KINDS: tuple[str, ...] = (
+KINDS = (
     "unreadable_metrology",
     "unmatched_metrology",
     "early_metrology",
     "conflicting_metrology",
+    "repeated_ids",
+    "missing_time",
+    "implausible_time",
 )
-KINDS += ("repeated_ids", "missing_time", "implausible_time")
 _FEWEST_RESENT = 5  # wafers, from which that is no accident
 _ODDITIES: dict[Oddity, tuple[str, str]] = {
     Oddity.TOO_EARLY: (

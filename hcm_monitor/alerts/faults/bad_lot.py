@@ -1,4 +1,4 @@
-"""A lot whose results are all far off alike. That may be the lot alone, or the first sign of a shift.
+"""A lot whose results are far off alike. That may be the lot alone, or the first sign of a shift.
 
 Until a later lot of the same tool is measured and is not so, the tool's following lots are in doubt.
 """
@@ -14,9 +14,9 @@ import polars as pl
 from hcm_monitor.alerts.faults.evidence import LineEvidence
 from hcm_monitor.alerts.faults.result_signal import usual_error
 from hcm_monitor.alerts.life import AlertLog
-from hcm_monitor.alerts.lot_means import LAST, LOT_TIME, is_at, lots_of, tool_columns
+from hcm_monitor.alerts.lot_means import LAST, LOT_TIME, SAME_PASS, is_at, lots_of, tool_columns
 from hcm_monitor.alerts.records import Alert, Place
-from hcm_monitor.method import Floats
+from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.model.evidence import sound_residuals
 from hcm_monitor.table.columns import context_columns
@@ -24,6 +24,7 @@ from hcm_monitor.table.kinds import gauged_numbers
 from hcm_monitor.table.views import MeasurementView
 
 _LEAST = 3  # times the model's usual error, as an RMS over the sites
+_MOST = 0.7  # of a lot's results: both of two, all of three, or three of four
 _EARLIER_LOTS = 3  # whose median is the level that the tool had drifted to
 _FEWEST_LOTS = 5  # measured, to say how many wafers of one usually are
 _MOST_WAFERS = 200  # the latest results of a tool that are looked at
@@ -35,6 +36,10 @@ class _Lot:
     time: datetime
     residuals: Floats  # (wafers, sites)
     limit: float  # on the RMS of a wafer's
+
+    @property
+    def is_far(self) -> Bools:
+        return site_rms(self.residuals) > self.limit
 
     @property
     def mean(self) -> Floats:
@@ -77,7 +82,7 @@ def _latest_lots(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterat
         for value in values.drop_nulls().unique().sort():
             rows = np.flatnonzero(values.eq_missing(value).to_numpy() & has_result)[-_MOST_WAFERS:]
             if rows.size:
-                is_next = (lots[rows[1:]] != lots[rows[:-1]]) | (times[rows[1:]] != times[rows[:-1]])
+                is_next = (lots[rows[1:]] != lots[rows[:-1]]) | (np.diff(times[rows]) > SAME_PASS)
                 by_lot = np.split(rows, 1 + np.flatnonzero(is_next))
                 yield (
                     Place(column, value),
@@ -95,12 +100,14 @@ def _unrefuted(lots: list[_Lot], sites: tuple[str, ...], known: Alert | None) ->
     # One reading alone is taken for a bad reading, unless one wafer a lot is all that the tool gets.
     is_one_usual = len(lots) >= _FEWEST_LOTS and np.median([len(lot.residuals) for lot in lots]) == 1
     for number, lot in enumerate(lots):
-        if len(lot.residuals) == 1 and not is_one_usual and site_rms(lot.residuals)[0] > lot.limit:
+        if len(lot.residuals) == 1 and not is_one_usual and lot.is_far.all():
             continue
-        if _is_bad(lot, lots[max(number - _EARLIER_LOTS, 0) : number], is_in_doubt=doubt is not None):
+        if known and known.since == lot.time and lot.is_far.sum() > 1:  # its further results do not clear it
+            doubt = doubt or known
+        elif _is_bad(lot, lots[max(number - _EARLIER_LOTS, 0) : number], is_in_doubt=doubt is not None):
             size = np.nan_to_num(np.abs(lot.mean))
             far = list(compress(sites, 2 * size > size.max()))
-            text = f"Every result of lot {lot.lot} is far off."
+            text = f"The results of lot {lot.lot} are far off."
             doubt = doubt or Alert("bad_lot", text, "flag", since=lot.time, last_good=lot.time, sites=far)
         elif doubt and 2 * np.sum(np.isin(sites, doubt.sites) & ~np.isnan(lot.mean)) > len(doubt.sites):
             doubt = None
@@ -109,7 +116,7 @@ def _unrefuted(lots: list[_Lot], sites: tuple[str, ...], known: Alert | None) ->
 
 def _is_bad(lot: _Lot, earlier: list[_Lot], is_in_doubt: bool) -> bool:
     """Far from the predictions; and from where the tool had drifted, unless it is in doubt already."""
-    if not (site_rms(lot.residuals) > lot.limit).all():
+    if lot.is_far.mean() <= _MOST:
         return False
     levels = [np.zeros_like(lot.mean)]
     if earlier and not is_in_doubt:

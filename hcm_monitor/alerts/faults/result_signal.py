@@ -148,9 +148,9 @@ def _usual(past: MeasurementView, calibration: Calibration) -> _Usual:
     total = np.square(modes).mean(0).clip(1e-6)
 
     contexts = list(context_columns(past.profile).values())
-    lots = past.table.with_row_index().group_by("lot", *contexts, maintain_order=True).agg("index")
-    counts = lots["index"].list.len().cast(pl.Int64).to_numpy()
-    sums = np.add.reduceat(modes[lots["index"].explode().to_numpy()], counts.cumsum() - counts)
+    lots = past.table.with_row_index("(row)").group_by("lot", *contexts, maintain_order=True).agg("(row)")
+    counts = lots["(row)"].list.len().cast(pl.Int64).to_numpy()
+    sums = np.add.reduceat(modes[lots["(row)"].explode().to_numpy()], counts.cumsum() - counts)
     pairs = counts @ (counts - 1)
     shared = (np.square(sums).sum(0) - np.square(modes).sum(0)) / pairs if pairs else _LOT_SHARE * total
     wander = np.max(

@@ -1,5 +1,6 @@
-"""A shift's subject, size and sentence, and the measurement that it holds lots for, from its sizes."""
+"""A shift's subject, size and sentence, and the measurements that it holds lots for, from its sizes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from itertools import takewhile
@@ -23,7 +24,7 @@ def described(alert: Alert, every_alert: list[Alert], model: CalibratedModel) ->
     if alert.since == alert.until:
         claim = alert.text.partition(". ")[0].removesuffix(".")
         text = f"{claim}. Later evidence does not bear that out.{_other_model(alert)}"
-        return replace(alert, holds_for="", text=text)
+        return replace(alert, holds_for=[], text=text)
     if alert.kind == "new_context":
         found = _of_new_context(alert, model.calibration)
     elif alert.kind == "input_shift":
@@ -49,7 +50,8 @@ def _of_results(alert: Alert, every_alert: list[Alert], calibration: Calibration
     shifts = (each for each in earlier if each.shown_as == "incident")
     if accepted := [each.id for each in shifts if each.state == "fine" and each.place == alert.place]:
         text += f" That is beyond what was accepted in {some(accepted, _MOST_NAMED)}."
-    holds_for = worst[0].name if not is_gauge and worst[0].sigmas >= _HOLD_FROM else ""
+    large = (move.name for moves in [worst, *by_segment] for move in moves if move.sigmas >= _HOLD_FROM)
+    holds_for = [] if is_gauge else list(dict.fromkeys(large))
     return replace(
         alert, subjects=[first.name], size=first.size, unit=first.unit, text=text, holds_for=holds_for
     )
@@ -71,7 +73,7 @@ def _of_inputs(alert: Alert, model: CalibratedModel) -> Alert:
     if others := [name for name in others if sigmas[name] >= _INPUT_WORTH_NAMING]:
         text += f" {some(others, _MOST_NAMED)} moved with it."
     text += _effect_on_wafers(alert, model.calibration)
-    holds_for = _unforeseen(alert, model.calibration)
+    holds_for = list(dict.fromkeys(_unforeseen(alert, model.calibration)))
     return replace(alert, subjects=[first], size=sizes[first], unit=unit, text=text, holds_for=holds_for)
 
 
@@ -83,14 +85,13 @@ def _on_wafers(alert: Alert, segment: int, calibration: Calibration) -> list[Mov
     return _worth_naming(sizes, calibration)
 
 
-def _unforeseen(alert: Alert, calibration: Calibration) -> str:
-    """The measurement in which the wafers have moved far, and far from what their inputs predict."""
+def _unforeseen(alert: Alert, calibration: Calibration) -> Iterator[str]:
+    """The measurements in which the wafers have moved far, and far from what their inputs predict."""
     for place, segment in enumerate(alert.in_results):
         moved = {move.name for move in _on_wafers(alert, place, calibration) if move.sigmas >= _HOLD_FROM}
         for move in moves_of(segment.sizes, calibration):
             if move.sigmas >= _HOLD_FROM and move.name in moved:
-                return move.name
-    return ""
+                yield move.name
 
 
 def _effect_on_wafers(alert: Alert, calibration: Calibration) -> str:

@@ -36,7 +36,7 @@ class Listing:
     dead_links: list[Path] = field(default_factory=list)
     empty_patterns: list[str] = field(default_factory=list)
     read_before: Mapping[str, Stamp] = field(default_factory=dict)  # see `make_listing`
-    skipped: int = 0  # of those
+    skipped: list[str] = field(default_factory=list)  # of those
 
     @property
     def files(self) -> list[Path]:
@@ -128,12 +128,12 @@ def _expand(path: Path, listing: Listing) -> list[Path]:
             return [path]
         if not is_pattern(str(path)):
             raise HcmError("There is no such file or folder.", "Check the path.", path)
-        skipped = listing.skipped
+        skipped = len(listing.skipped)
         matched = _by_name(_matching(path, listing))
     except OSError as error:
         cause = f"This cannot be listed ({error.strerror})."
         raise HcmError(cause, "Check its permissions.", error.filename or path) from None
-    if not matched and listing.skipped == skipped:
+    if not matched and len(listing.skipped) == skipped:
         listing.empty_patterns.append(as_utf8(path))
     return matched
 
@@ -165,7 +165,7 @@ def _walk(folder: Path, seen: set[Path], listing: Listing) -> Iterator[Path]:
             continue
         stamp = listing.read_before.get(place + entry.name)
         if stamp and entry.is_file() and stamp == stamp_of(entry.stat()):
-            listing.skipped += 1
+            listing.skipped.append(place + entry.name)
         elif entry.is_dir():
             yield from _walk(Path(entry), seen, listing)
         elif _is_table(Path(entry), listing):

@@ -132,10 +132,13 @@ class _Explanation:
         best = next(alike, None)
         if best is None or best.odds < as_it_is - _RIVAL / 2:
             return
-        if best.scope != shift.scope and self._owner(best) is not None:  # it was a change in another shift
+        opened = self._opened(best, steps)
+        as_good = [best, *(step for step in steps if step.scope in opened.rivals and best.odds < _TO_OPEN)]
+        if any(step.scope != shift.scope and self._owner(step) is not None for step in as_good):
+            # It was a change in another shift.
             self.shifts[number] = replace(shift, until=shift.since)
         elif cells.magnitude(best.rows, best.size, self.lens) > _GONE:
-            self.shifts[number] = replace(self._opened(best, steps), is_accepted=shift.is_accepted)
+            self.shifts[number] = replace(opened, is_accepted=shift.is_accepted)
 
     def add_change(self) -> bool:
         """The likeliest one, if any is likely enough."""
