@@ -133,7 +133,7 @@ class _Explanation:
         if best is None or best.odds < as_it_is - _RIVAL / 2:
             return
         opened = self._opened(best, steps)
-        as_good = [best, *(step for step in steps if step.scope in opened.rivals and best.odds < _TO_OPEN)]
+        as_good = [best, *(step for step in steps if step.scope in opened.rivals)]
         if any(step.scope != shift.scope and self._owner(step) is not None for step in as_good):
             # It was a change in another shift.
             self.shifts[number] = replace(shift, until=shift.since)
