@@ -20,7 +20,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.ledger import WHICH, Ledger, fingerprint_of, look_up
 from hcm_monitor.scoring.state import PASS, Records
 from hcm_monitor.scoring.trust import MOST_WITNESSES
-from hcm_monitor.scoring.window import with_results
+from hcm_monitor.scoring.window import have_every_input, with_results
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import RESULT_RUN, WILD, columns_of
 from hcm_monitor.table.reasons import labels_where
@@ -77,7 +77,7 @@ class SurveyJob:
             wafers = self._with_mended_inputs(wafers, ledger)
         lot_means = lot_means_in(wafers, self.model).sort("time", maintain_order=True)
         lot_means = with_arrays_of_latest(with_faults(lot_means, self.model, self.absent))
-        measured = self.effects.with_usual_inputs(self._measured(wafers))
+        measured = self.effects.with_usual_inputs(self._measured(self._with_all_inputs(wafers, ledger)))
         evidence = self.effects.with_effect_of_inputs(evidence_table(self.model, measured, self.profile))
         changes = None
         if ledger:
@@ -105,6 +105,13 @@ class SurveyJob:
             "logged"
         ]
         return Wafers(wafers.ids.with_columns(revised=pl.col("revised") | differs), wafers.values)
+
+    def _with_all_inputs(self, wafers: Wafers, ledger: Ledger | None) -> Wafers:
+        if ledger is None or (ledger.predictions["model"] == self.model_id).all():
+            return wafers
+        foreign = ledger.predictions.unique(WHICH, keep="last").filter(pl.col("model") != self.model_id)
+        is_foreign = ledger.which.is_in(foreign[WHICH].implode())
+        return wafers if have_every_input(wafers.where(is_foreign), self.model) else wafers.where(~is_foreign)
 
     def _measured(self, wafers: Wafers) -> Wafers:
         """In a very large run, only some of each lot's measured wafers count."""

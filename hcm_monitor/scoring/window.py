@@ -10,6 +10,7 @@ import polars as pl
 
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.logs import KEY, Part, Wafers
+from hcm_monitor.model.model import Model
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.scoring.ledger import measurement_schema
 from hcm_monitor.scoring.scorer import WaferScorer
@@ -72,16 +73,16 @@ def taken_over(
     rows = window.filter(is_foreign).drop(names).with_columns(pl.lit(saved.id).alias(NETWORK))
     wanted = rows.filter(~(pl.col("time") < saved.training.speaks_from).fill_null(False))
     found = latest_inputs(wanted, (part.load() for part in parts), records, profile)
-    scores = pl.concat(scorer.predict(_with_every_input(wafers, saved)) for wafers in found)
+    whole = [wafers for wafers in found if have_every_input(wafers, saved.model)]
+    scores = pl.concat(scorer.predict(wafers) for wafers in whole or [found[0].take(slice(0))])
     scores = scores.drop_nulls("novelty").unique(PASS)
     scored = _as_unseen(wanted.join(scores[:, [*PASS, *names]], PASS, nulls_equal=True), saved)
     return updated(window, [pl.concat([rows, scored], how="diagonal").unique(PASS, keep="last")])
 
 
-def _with_every_input(wafers: Wafers, saved: SavedModel) -> Wafers:
-    """None of them if they were read without one of the model's inputs: its errors would be no evidence."""
-    inputs = [name for name in saved.model.encoder.inputs if name in wafers.values.columns]
-    return wafers if all(wafers.column(name).count() for name in inputs) else wafers.take(slice(0))
+def have_every_input(wafers: Wafers, model: Model) -> bool:
+    """Of another model's wafers, which may have been read without some. Then their errors are no evidence."""
+    return all(wafers.column(name).count() for name in model.encoder.inputs if name in wafers.values.columns)
 
 
 def _as_unseen(table: pl.DataFrame, saved: SavedModel) -> pl.DataFrame:

@@ -72,6 +72,45 @@ def test_a_stuck_gauge_is_named_and_its_readings_end_no_incident(fab):
     assert states(fab) == ["ended"]
 
 
+def test_a_stuck_gauge_that_is_not_named_is_seen_among_three_sound_ones(fab):
+    line = days(range(4)).with_columns(
+        gauge=pl.lit(None, pl.String), warp=pl.when(ON_TOOL).then(15.5).otherwise("warp")
+    )
+    fab.run(line, measured=pl.col("wafer_id") == "01")
+    assert fab.lots_with("suspect_reading:warp") == lots_of(line.filter(ON_TOOL))
+
+
+def test_a_stuck_reading_with_a_blank_site_clears_no_wafer(fab):
+    line = days([0], moved(EDGE, -0.8, since=0))
+    fab.run(line)
+    usual = days([0]).select(SITE_NAMES).row(0, named=True)
+    again = line.filter(ON_TOOL, ~IS_SAMPLED).with_columns(gauge=pl.lit("G2"), **usual)
+    fab.measure(again.with_columns(thk_03=pl.when(NUMBER.max() > NUMBER).then("thk_03")))
+    assert spots(fab.score(), "stuck_gauge")
+    assert fab.lots_to("hold") == lots_of(again)
+
+
+def test_a_gauge_that_begins_to_round_is_not_called_stuck(fab):
+    assert fab.run(days(range(6)).with_columns(pl.col("warp", "bow").round(0))).record.incidents == []
+
+
+@pytest.mark.parametrize("evidence", ["a stuck gauge", "the centre alone"])
+def test_a_new_tool_earns_no_trust_from_results_that_cannot_show_its_fault(fab, evidence):
+    is_stuck = evidence == "a stuck gauge"
+    fault = moved(("warp",), 16, since=0) if is_stuck else moved(EDGE, -3, since=0)
+    line = with_tool_on_g2(days(range(3), fault, wafers=8)).with_columns(
+        pl.col("tool").replace("DSP-1", "DSP-5")
+    )
+    is_new_tool = pl.col("tool") == "DSP-5"
+    read = line.filter(is_new_tool, IS_SAMPLED, pl.col("processed_at") < on(2))
+    if is_stuck:
+        fab.measure(stuck(read, "G2"))
+    else:
+        fab.measure(read, [column for column in TARGETS if column not in EDGE])
+    fab.run(line, measured=IS_SAMPLED & (pl.col("gauge") == "G1"))
+    assert lots_of(line.filter(is_new_tool)).isdisjoint(fab.lots_to("none"))
+
+
 def test_a_gauge_that_stops_is_a_blind_spot_and_so_is_the_tool_that_it_served(fab):
     before = fab.run(with_tool_on_g2(days([0, 1])))
     assert (before.record.health.verdict, before.record.blind_spots) == ("healthy", [])
@@ -105,6 +144,15 @@ def test_lots_that_follow_a_bad_one_on_its_tool_are_to_be_measured_until_one_is_
     fab.run(later)
     assert fab.lots_with("follows_bad_lot:warp") == set()
     assert lots_of(following) <= fab.lots_to("none")
+
+
+def test_a_good_wafer_of_the_bad_lot_itself_does_not_lift_the_doubt(fab):
+    fab.run(days([0]))
+    line = days([1], moved(("warp",), 12, since=1))
+    fab.run(line, measured=IS_SAMPLED & (NUMBER.min() == NUMBER))
+    fab.measure(line[2:4].with_columns(pl.col("warp") - pl.Series([0.0, 11.0])))
+    fab.score()
+    assert fab.lots_with("follows_bad_lot:warp") == lots_of(line[4:].filter(ON_TOOL))
 
 
 def test_far_more_bad_wafers_than_the_risks_expected_are_an_alert_unless_an_incident_has_them(fab):

@@ -165,3 +165,10 @@ def test_two_runs_into_one_days_folder_leave_its_list_to_measure_and_its_blind_s
     assert {lot for lot, _ in listed} & lots_of(evening)
     assert len(set(listed)) == len(listed)
     assert spots(second, "incomplete_file") == []
+
+
+def test_damage_to_the_messages_owed_stops_no_run_and_is_told(fab, webhook):
+    fab.run(days([0]))
+    (fab.history / "runs/000001/owed.json").write_text("{")
+    assert fab.run(days([1]), notify=webhook.url).record.counts.wafers == 80
+    assert "were lost before they were sent" in " ".join(webhook.got)

@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -247,6 +249,26 @@ def test_after_a_fault_at_any_write_no_wafer_is_lost_or_doubled(model, logs, tmp
             shutil.rmtree(folder)
         shutil.copytree(start, fab.root)
     assert at > 10
+
+
+def test_after_a_kill_at_any_write_of_its_upgrade_a_history_of_format_1_opens_whole(tmp_path, monkeypatch):
+    def tables(folder):
+        with open_history(folder) as history:
+            paths = sorted(path for run in history.runs for path in history.path(run).glob("*.parquet"))
+            return {path.name: pl.read_parquet(path).rows() for path in paths}
+
+    stored = Path(__file__).parents[1] / "formats/1/history"
+    expected = tables(shutil.copytree(stored, tmp_path / "whole"))
+    for at in itertools.count():
+        folder, moment = shutil.copytree(stored, tmp_path / str(at)), tmp_path / f"killed at {at}"
+        with monkeypatch.context() as patch:
+            interrupt(patch.setattr, at, partial(shutil.copytree, folder, moment))
+            with suppress(HcmError, OSError):  # the write was left out
+                tables(folder)
+        if not moment.exists():
+            break
+        assert tables(moment) == expected, at
+    assert at > 3
 
 
 def test_a_process_killed_just_after_its_commit_is_finished_by_the_next(fab, logs):

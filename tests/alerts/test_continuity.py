@@ -1,0 +1,106 @@
+"""A line's state outlasts a change of model, an upgrade, and damage to the files that only sum it up."""
+
+import json
+import shutil
+
+import polars as pl
+import pytest
+from alert_line import EDGE, NUMBER, ON_TOOL, WatchedFab, days, lots_of, moved, profile, stuck, trained
+
+import hcm_monitor
+
+
+@pytest.fixture
+def fab(tmp_path, tmp_path_factory):
+    return WatchedFab(tmp_path, trained(tmp_path_factory.getbasetemp()))
+
+
+def other_model(folder, settings):
+    settings["training"]["steps"] = 100
+    hcm_monitor.train(days(range(-5, 0)), profile=settings, model=folder)
+    hcm_monitor.calibrate(model=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def narrow_model(tmp_path_factory):
+    inputs = [name for name in days([0]).columns if name.startswith("dsp_")]
+    settings = profile() | {"inputs": inputs}
+    return other_model(tmp_path_factory.mktemp("narrow") / "model", settings)
+
+
+def test_a_run_with_a_model_that_lacks_columns_costs_an_incident_none_of_its_lots(fab):
+    settings = profile()
+    settings["columns"]["context"] = ["product"]
+    del settings["measurements"]["thickness"]
+    thin = moved(EDGE, -0.8, since=0)
+    first, later = days([0], thin), days([2], thin)
+    fab.run(first)
+    right, fab.model = fab.model, other_model(fab.root / "other", settings)
+    fab.run(days([1], thin))
+    fab.model = right
+    fab.run(later)
+    (incident,) = [each for each in fab.incidents("process_shift") if each.state == "open"]
+    assert lots_of(pl.concat([first, later]).filter(ON_TOOL)) <= set(incident.lots)
+
+
+@pytest.mark.parametrize("are_files_kept", [True, False])
+def test_a_model_with_more_inputs_learns_nothing_from_wafers_that_were_read_without_them(
+    fab, narrow_model, are_files_kept
+):
+    right, fab.model = fab.model, narrow_model
+    fab.run(days([0, 1]))
+    if not are_files_kept:
+        for path in fab.root.glob("logs/*"):
+            path.unlink()
+    fab.model = right
+    alike = WatchedFab(fab.root / "alike", right)
+    if are_files_kept:
+        alike.run(days([0, 1]))
+    for each in (fab, alike):
+        each.run(days([2]))
+    found, expected = (
+        each.run(days([3]), measured=False).wafers().filter(~pl.col("updated")) for each in (fab, alike)
+    )
+    for column in ("u_thickness", "shift_thickness"):
+        assert found[column].to_numpy() == pytest.approx(expected[column].to_numpy(), abs=0.002)
+
+
+def test_without_what_the_last_run_carried_the_next_one_decides_the_same(fab, tmp_path):
+    thin = moved(EDGE, -0.8, since=1)
+    for day in (0, 1):
+        fab.run(days([day], thin))
+    bare = shutil.copytree(fab.history, tmp_path / "bare", ignore=shutil.ignore_patterns("carried"))
+    one, other = fab.run(days([2], thin)), fab.score(history=bare)
+    assert one.record.incidents == other.record.incidents != []
+    assert one.wafers().equals(other.wafers())
+
+
+def test_an_incident_that_ended_in_a_run_that_is_given_up_stays_ended(fab):
+    for logs in (stuck(days([0]), "G2"), days([1]), days([2])):
+        fab.run(logs)
+    (fab.history / "runs/000002/LOST").touch()
+    assert [each.state for each in fab.incidents("data_gap")] == ["ended"]
+
+
+def test_lots_that_an_earlier_release_doubted_still_count_for_the_models_health(fab):
+    odd = days([0]).with_columns(pl.col("dsp_pressure") + 3 * (NUMBER % 7 == 0) * (-1) ** NUMBER)
+    before = fab.run(odd).record.health.flag_rate
+    for run in fab.history.glob("runs/*"):
+        shutil.rmtree(run / "carried")
+        stays = run / "stays.parquet"
+        pl.read_parquet(stays).drop("(doubted)", "(scored by)").write_parquet(stays)
+        record = json.loads((run / "run.json").read_text())
+        record["sizes"]["stays.parquet"] = stays.stat().st_size
+        (run / "run.json").write_text(json.dumps(record))
+    after = fab.run(days([1])).record.health.flag_rate
+    assert after.lots == before.lots + len(lots_of(days([1])))
+    assert after.observed * after.lots >= before.observed * before.lots > 0
+
+
+def test_results_in_the_logs_folder_under_another_name_are_never_read_as_logs(fab):
+    (fab.root / "metrology").rmdir()
+    (fab.root / "logs/results").mkdir()
+    (fab.root / "metrology").symlink_to("logs/results")
+    fab.run(days([0]))
+    assert len(fab.run(days([1])).record.logs.files) == 2
