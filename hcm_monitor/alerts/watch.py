@@ -63,7 +63,7 @@ def health_of(log: AlertLog, seen: Observations) -> Health:
     """Old or partial results can still raise an alert, but never give an all clear."""
     ongoing = [alert for alert in log.alerts if not alert.is_over]
     findings = [alert for alert in ongoing if alert.shown_as in ("retrain", "recalibrate")]
-    in_the_dark = {
+    without_results = {
         name
         for alert in ongoing
         if alert.kind in _WITHOUT_RESULTS and (alert.state != "fine" or alert.kind == "quiet_metrology")
@@ -72,7 +72,7 @@ def health_of(log: AlertLog, seen: Observations) -> Health:
     unchecked = []
     figures = {}
     for name, target in seen.model.saved.model.targets.items():
-        if not are_enough(seen.residuals[name]) or name in in_the_dark or _is_stale(name, seen):
+        if not are_enough(seen.residuals[name]) or name in without_results or _is_stale(name, seen):
             unchecked.append(name)
         view = MeasurementView(seen.measured, seen.profile, name)
         residuals = (

@@ -13,7 +13,7 @@ from hcm_monitor.drafting.following import step_time
 from hcm_monitor.drafting.identifying import MAX_SLOT, UNIQUE_ENOUGH, could_be_lot_of, roughness, shared_names
 from hcm_monitor.drafting.structure import MANY_ROWS, Ids, Table, find_table
 from hcm_monitor.logs.names import Selection
-from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.logs.shapes.rows import FILE_NAME, ROW_NUMBER
 from hcm_monitor.profile import fold
 from hcm_monitor.profile.schema import Route

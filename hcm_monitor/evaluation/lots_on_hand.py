@@ -6,7 +6,7 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.history.fact_files import recall_wafers
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY, Wafers, empty_part
-from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.ledger import PREDICTION_IDS

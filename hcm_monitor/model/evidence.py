@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs.quick_frames import places_in
-from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.method import Floats, Ints
 from hcm_monitor.method.intervals import Intervals
 from hcm_monitor.method.metrics import site_mean

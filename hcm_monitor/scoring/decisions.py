@@ -11,7 +11,7 @@ from hcm_monitor.logs import KEY, Part, Wafers, empty_part
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.actions import judge_lots, verdict
 from hcm_monitor.scoring.late_metrology import Revisit, revised
-from hcm_monitor.scoring.ledger import WHICH, Ledger, fingerprint_of, has_sound_ids, look_up
+from hcm_monitor.scoring.ledger import WAFER_NUMBER, Ledger, fingerprint_of, has_sound_ids, look_up
 from hcm_monitor.scoring.sampling import NO_CANDIDATES, Budget, candidates, shortlist
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, Records, latest_inputs
@@ -36,7 +36,7 @@ _EARLIER_ROWS = 1 << 62  # added to the row of an earlier run's wafer, which com
 
 
 @dataclass(frozen=True)
-class Portion:
+class Batch:
     part: Part
     earlier_lots: pl.Series  # to score again, of which no part has a wafer
 
@@ -77,21 +77,21 @@ def prediction_schema(scorer: WaferScorer) -> pl.Schema:
 
 @dataclass(frozen=True)
 class DecisionJob:
-    reconciler: "Reconciler"
+    decider: "Decider"
     records: Records | None
     window_columns: list[str]
     budget: Budget
     parts: int  # of the run
     scratch: Path | None
 
-    def __call__(self, portion: Portion) -> PartDecisions:
-        profile = self.reconciler.profile
-        wafers = portion.part.load()
+    def __call__(self, batch: Batch) -> PartDecisions:
+        profile = self.decider.profile
+        wafers = batch.part.load()
         if self.records:
-            lots = pl.concat([wafers.ids["lot"].unique(), portion.earlier_lots])
-            judged = self.reconciler.against(self.records, wafers, lots)
+            lots = pl.concat([wafers.ids["lot"].unique(), batch.earlier_lots])
+            judged = self.decider.against(self.records, wafers, lots)
         else:
-            judged = self.reconciler.alone(wafers, with_priorities=self.budget.wafers > 0)
+            judged = self.decider.alone(wafers, with_priorities=self.budget.wafers > 0)
         lot_verdicts = judge_lots(judged.whole_lots, profile)
         has_priorities = "priority" in judged.issued.columns
         measurable = candidates(judged.whole_lots, lot_verdicts, profile) if has_priorities else NO_CANDIDATES
@@ -128,7 +128,7 @@ class DecisionJob:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reconciler:
+class Decider:
     """Says which wafers are new, which are scored again, and whose verdict changes."""
 
     scorer: WaferScorer
@@ -166,36 +166,40 @@ class Reconciler:
         due = wafers.take(is_due.to_numpy())
         issued = self._with_stamps(self.scorer.issue(due), due)
 
-        now = issued.with_columns(ledger.which.filter(is_due))
-        is_again = has_sound_ids(due) & now[WHICH].is_in(last[WHICH].implode())
+        # What was just scored is either new to the line, or on record and scored again.
+        now = issued.with_columns(ledger.wafer_number.filter(is_due))
+        is_again = has_sound_ids(due) & now[WAFER_NUMBER].is_in(last[WAFER_NUMBER].implode())
         again = now.filter(is_again).drop("row")
         new = self._with_verdicts(now.filter(~is_again), results).with_columns(updated=False)
 
-        kept = self._with_foreign_reasons(last.join(again, WHICH, how="anti"), ledger)
+        # The lots' other wafers keep their predictions, unless a late result bears on them.
+        kept = self._with_foreign_reasons(last.join(again, WAFER_NUMBER, how="anti"), ledger)
         changed = self._revised(kept, wafers, ledger, records)
-        standing = pl.concat([kept.join(changed, WHICH, how="anti"), changed, again])
-        earlier = self._with_verdicts(standing.sort(*KEY, WHICH), results)
+        standing = pl.concat([kept.join(changed, WAFER_NUMBER, how="anti"), changed, again])
+        earlier = self._with_verdicts(standing.sort(*KEY, WAFER_NUMBER), results)
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
         before = self._as_before(earlier, last, ledger)
 
-        with_news = pl.concat([again[WHICH], changed[WHICH], ledger.changes[WHICH]])
-        has_news = earlier[WHICH].is_in(with_news.implode())
+        # An earlier wafer is shown again only if its verdict differs from the last that was reported.
+        with_news = pl.concat([again[WAFER_NUMBER], changed[WAFER_NUMBER], ledger.changes[WAFER_NUMBER]])
+        has_news = earlier[WAFER_NUMBER].is_in(with_news.implode())
         has_news |= earlier["lot"].is_in(self.revisit.judged_again.implode())
         is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
         is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
         updated = earlier.filter(has_news & (self._differ(earlier, before) | is_flagged_rework))
         shown = pl.concat([new, updated], how="diagonal")
 
+        # Many known ids with other inputs are a sign that these are another line's logs.
         was_whole = ~has_label(Reason.BAD_DATA.label()) & pl.col("note").is_null()
         was_foreign = (pl.col("model") != self.model_id) & ~pl.col("run").is_in(records.runs_without_inputs)
-        is_overruled = earlier[WHICH].is_in(again[WHICH].implode())
+        is_overruled = earlier[WAFER_NUMBER].is_in(again[WAFER_NUMBER].implode())
         is_overruled &= before.select(was_whole & was_foreign).to_series()
         return Judged(
             issued=issued,
-            measured=with_results(now, results, [WHICH]),
+            measured=with_results(now, results, [WAFER_NUMBER]),
             shown=shown,
             whole_lots=pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal"),
-            revised=changed.drop(WHICH).with_columns(revised_in=pl.lit(self.run, pl.Int64)),
+            revised=changed.drop(WAFER_NUMBER).with_columns(revised_in=pl.lit(self.run, pl.Int64)),
             measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
             overruled=earlier.select("lot", is_later_pass=is_later_pass).filter(is_overruled),
         )
@@ -223,15 +227,15 @@ class Reconciler:
             if len(each) or each is found[0]
         )
         now = now.drop_nulls("novelty").unique(PASS)
-        unchanged = near[:, [*PASS, WHICH, "run", "issued_at"]]
+        unchanged = near[:, [*PASS, WAFER_NUMBER, "run", "issued_at"]]
         now = unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
-        near = now.select(WHICH).join(near, WHICH, maintain_order="left")
+        near = now.select(WAFER_NUMBER).join(near, WAFER_NUMBER, maintain_order="left")
         trusted = self.scorer.effects.trusted(self._with_results(near, ledger.measured_before))
         results = ledger.measured_now
         now = revised(near, now, trusted, near["lot"].is_in(ledger.changes["lot"].implode()), self.scorer)[
             :, predictions.columns
         ]
-        before = now.select(WHICH).join(near, WHICH, maintain_order="left")
+        before = now.select(WAFER_NUMBER).join(near, WAFER_NUMBER, maintain_order="left")
         return now.filter(self._differ(*(self._with_verdicts(each, results) for each in (before, now))))
 
     def _differ(self, one: pl.DataFrame, other: pl.DataFrame) -> pl.Series:
@@ -242,12 +246,12 @@ class Reconciler:
     def _is_due(self, wafers: Wafers, ledger: Ledger, last: pl.DataFrame) -> pl.Series:
         """New wafers; and known ones whose data changed, or that another model could not score."""
         now = wafers.ids.with_columns(
-            ledger.which,
+            ledger.wafer_number,
             fingerprint=fingerprint_of(wafers, self.scorer.model.encoder),
             has_sound_ids=has_sound_ids(wafers),
         )
-        last = last.select(WHICH, "model", "reasons", last_time="time", last_fingerprint="fingerprint")
-        now = now.join(last, WHICH, how="left", maintain_order="left")
+        last = last.select(WAFER_NUMBER, "model", "reasons", last_time="time", last_fingerprint="fingerprint")
+        now = now.join(last, WAFER_NUMBER, how="left", maintain_order="left")
 
         has_changed = pl.col("fingerprint") != pl.col("last_fingerprint")
         has_changed |= (pl.col("time") != pl.col("last_time")).fill_null(False)
@@ -256,7 +260,9 @@ class Reconciler:
         is_own = pl.col("model") == self.model_id
         is_stale = pl.when(is_own).then(has_changed).otherwise(pl.col("revised") | could_be_scored_now)
         # Where the inputs were not kept, a row with none says nothing against the prediction.
-        is_stale &= pl.col("problem").is_null() | ~pl.col(WHICH).is_in(ledger.without_inputs[WHICH].implode())
+        is_stale &= pl.col("problem").is_null() | ~pl.col(WAFER_NUMBER).is_in(
+            ledger.without_inputs[WAFER_NUMBER].implode()
+        )
         due_by_ids = pl.col("model").is_null() | is_stale
 
         # A row with a faulty id can be told from another only by its content.
@@ -267,9 +273,9 @@ class Reconciler:
 
     def _with_results(self, predictions: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
         values = results.select(
-            WHICH, *measured_columns(self.profile).values(), pl.col("run").alias(RESULT_RUN)
+            WAFER_NUMBER, *measured_columns(self.profile).values(), pl.col("run").alias(RESULT_RUN)
         )
-        return predictions.join(values, WHICH, how="left", maintain_order="left")
+        return predictions.join(values, WAFER_NUMBER, how="left", maintain_order="left")
 
     def _with_verdicts(self, predictions: pl.DataFrame, results: pl.DataFrame) -> pl.DataFrame:
         return self.scorer.judge(self._with_results(predictions, results)).drop(RESULT_RUN)
@@ -277,16 +283,18 @@ class Reconciler:
     def _with_foreign_reasons(self, predictions: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """A flag on a measurement that only an earlier model had cannot be judged again, so it stands."""
         is_foreign = is_about_other_than(pl.element(), self.profile.measurements)
-        foreign = ledger.verdicts.select(WHICH, was=pl.col("reasons").list.filter(is_foreign))
-        table = predictions.join(foreign, WHICH, how="left")
+        foreign = ledger.verdicts.select(WAFER_NUMBER, was=pl.col("reasons").list.filter(is_foreign))
+        table = predictions.join(foreign, WAFER_NUMBER, how="left")
         reasons = pl.concat_list("reasons", pl.col("was").fill_null([])).list.unique(maintain_order=True)
         return table.with_columns(reasons=reasons).drop("was")
 
     def _as_before(self, earlier: pl.DataFrame, last: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """Row for row with `earlier`, with the reasons that were last reported if they are on record."""
-        before = earlier.select(WHICH).join(last, WHICH, how="left", maintain_order="left")
+        before = earlier.select(WAFER_NUMBER).join(last, WAFER_NUMBER, how="left", maintain_order="left")
         before = self._with_verdicts(before, ledger.measured_before)
-        reported = before.select(WHICH).join(ledger.verdicts, WHICH, how="left", maintain_order="left")
+        reported = before.select(WAFER_NUMBER).join(
+            ledger.verdicts, WAFER_NUMBER, how="left", maintain_order="left"
+        )
         return before.with_columns(reasons=pl.coalesce(reported["reasons"], "reasons"))
 
     def _lot_mates(self, earlier: pl.DataFrame, shown: pl.DataFrame) -> pl.DataFrame:

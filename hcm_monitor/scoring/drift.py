@@ -77,8 +77,8 @@ def all_evidence(model: CalibratedModel, window: pl.DataFrame, new: Iterable[pl.
     learned = saved.learned_results(PASS).unique().with_columns(pl.lit(False).alias(FRESH))
     window = window.select(*none.columns, "model").drop_nulls(each_measurement(profile)[0].raw_u)
     # Of the wafers that it took over, those that it has learned are in its tail.
-    taken_over = window.filter(pl.col("model") != saved.id).join(learned, PASS, "semi", nulls_equal=True)
-    window = window.drop("model").join(taken_over, PASS, "anti", nulls_equal=True, maintain_order="left")
+    with_own_scores = window.filter(pl.col("model") != saved.id).join(learned, PASS, "semi", nulls_equal=True)
+    window = window.drop("model").join(with_own_scores, PASS, "anti", nulls_equal=True, maintain_order="left")
 
     table = pl.concat([window, pl.concat([none, *new]).sort(KEY)])
     fresh = table.select(PASS).join(learned, PASS, "left", nulls_equal=True, maintain_order="left")

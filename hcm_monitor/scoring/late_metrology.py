@@ -12,7 +12,7 @@ from hcm_monitor.method.tracking.neighbourhoods import LOTS_AHEAD
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.sampling import priorities
 from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.trust import VOUCHED_FOR
+from hcm_monitor.scoring.trust import QUALIFIED
 from hcm_monitor.scoring.verdicts import where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import columns_of, context_columns
 from hcm_monitor.table.reasons import Reason, has_label, labels_where
@@ -111,7 +111,7 @@ def revised(
     unfamiliar = Reason.UNFAMILIAR.label()
     was_unfamiliar, is_unfamiliar = (each.select(has_label(unfamiliar)).to_series() for each in (before, now))
     is_own = before["model"] == now["model"]
-    is_unfamiliar |= was_unfamiliar & now["note"].ne_missing(VOUCHED_FOR)
+    is_unfamiliar |= was_unfamiliar & now["note"].ne_missing(QUALIFIED)
     is_unfamiliar = is_unfamiliar.zip_with(is_own, was_unfamiliar)
     note = pl.coalesce(pl.when(is_own).then("note"), before["note"])
 

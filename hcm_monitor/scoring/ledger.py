@@ -6,13 +6,13 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.logs import KEY, NO_INPUTS, Wafers, empty_part
-from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.state import Records, RecordTable
-from hcm_monitor.table.columns import OUT_AS_MEASURED, WILD, measured_columns, measured_table
+from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, measured_columns, measured_table
 
-WHICH = "(which)"  # a number for each wafer, which tells apart two that had the same ids
+WAFER_NUMBER = "(which)"  # a number for each wafer, which tells apart two that had the same ids
 _MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose powers spread bits well
 VERDICTS = pl.Schema(
     {
@@ -33,9 +33,9 @@ PREDICTION_IDS = pl.Schema({name: VERDICTS[name] for name in (*KEY, "time", "run
 
 @dataclass(frozen=True, kw_only=True)
 class Ledger:
-    """Every table has WHICH."""
+    """Every table has WAFER_NUMBER."""
 
-    which: pl.Series  # of the run's wafers
+    wafer_number: pl.Series  # of the run's wafers
     predictions: pl.DataFrame  # all that were ever issued, oldest first
     revisions: pl.DataFrame  # oldest first, each with the `run` of the prediction that it revised
     verdicts: pl.DataFrame  # each wafer's last
@@ -49,12 +49,12 @@ class Ledger:
 
     @property
     def measured_now(self) -> pl.DataFrame:
-        return pl.concat([self.measured_before, self.changes]).unique(WHICH, keep="last")
+        return pl.concat([self.measured_before, self.changes]).unique(WAFER_NUMBER, keep="last")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entries:
-    """Everything that was ever recorded of some lots. Each table has WHICH, and is oldest first."""
+    """Everything that was ever recorded of some lots. Each table has WAFER_NUMBER, and is oldest first."""
 
     predictions: pl.DataFrame
     revisions: pl.DataFrame
@@ -64,9 +64,9 @@ class Entries:
 
 def standing_of(predictions: pl.DataFrame, revisions: pl.DataFrame) -> pl.DataFrame:
     """Each wafer's last prediction, as it was last revised."""
-    last = predictions.unique(WHICH, keep="last", maintain_order=True)
-    revised = revisions.join(last, [WHICH, "run"], how="semi", maintain_order="left")
-    return pl.concat([last, revised]).unique(WHICH, keep="last", maintain_order=True)
+    last = predictions.unique(WAFER_NUMBER, keep="last", maintain_order=True)
+    revised = revisions.join(last, [WAFER_NUMBER, "run"], how="semi", maintain_order="left")
+    return pl.concat([last, revised]).unique(WAFER_NUMBER, keep="last", maintain_order=True)
 
 
 def measurement_schema(profile: Profile) -> pl.Schema:
@@ -104,17 +104,17 @@ def look_up(
     arrived, predictions, revisions, verdicts, recorded = _numbered(tables, profile)
 
     lacks_inputs = pl.col("run").is_in(records.runs_without_inputs)
-    without_inputs = predictions.unique(WHICH, keep="last").filter(lacks_inputs)
+    without_inputs = predictions.unique(WAFER_NUMBER, keep="last").filter(lacks_inputs)
     now = arrived.filter(has_sound_ids(wafers))
     if records.runs_without_inputs:
         now = _with_recorded_results(now, without_inputs, recorded.filter(lacks_inputs), profile)
-    before = recorded.unique(WHICH, keep="last")
+    before = recorded.unique(WAFER_NUMBER, keep="last")
     now = now.filter("logged").with_columns(run=pl.lit(run, pl.Int64)).select(before.columns)
     return Ledger(
-        which=arrived[WHICH],
+        wafer_number=arrived[WAFER_NUMBER],
         predictions=predictions,
         revisions=revisions,
-        verdicts=verdicts.unique(WHICH, keep="last"),
+        verdicts=verdicts.unique(WAFER_NUMBER, keep="last"),
         measured_before=before,
         without_inputs=without_inputs,
         changes=now.filter(_differs(now, before, profile)),
@@ -122,7 +122,7 @@ def look_up(
 
 
 def entries_of(records: Records, lots: pl.Series, profile: Profile, prediction_schema: pl.Schema) -> Entries:
-    results = pl.Schema({**measurement_schema(profile), WILD: pl.List(pl.String)})
+    results = pl.Schema({**measurement_schema(profile), OUTLIERS: pl.List(pl.String)})
     tables = _numbered(_read(records, lots, prediction_schema, results), profile)
     predictions, revisions, verdicts, measurements = tables
     return Entries(predictions=predictions, revisions=revisions, verdicts=verdicts, measurements=measurements)
@@ -142,7 +142,7 @@ def _read(
 
 def _numbered(tables: list[pl.DataFrame], profile: Profile) -> list[pl.DataFrame]:
     ids = pl.concat(table.select(*KEY, "time") for table in tables)
-    numbers = wafer_numbers(ids, KEY, profile.route.ids_reused_after).alias(WHICH)
+    numbers = wafer_numbers(ids, KEY, profile.route.ids_reused_after).alias(WAFER_NUMBER)
     numbered = []
     for table in tables:
         numbered.append(table.with_columns(numbers.head(table.height)))
@@ -157,11 +157,15 @@ def _with_recorded_results(
 
     A late result of such a wafer looks unmatched, and its earlier results stand where the rows say nothing.
     """
-    late = arrived.filter(~pl.col("logged")).drop("time").join(without_inputs[:, [WHICH, "time"]], WHICH)
+    late = (
+        arrived.filter(~pl.col("logged"))
+        .drop("time")
+        .join(without_inputs[:, [WAFER_NUMBER, "time"]], WAFER_NUMBER)
+    )
     wafers = pl.concat([arrived.filter("logged"), late.with_columns(logged=True)], how="diagonal")
-    wafers = wafers.unique(WHICH, keep="first", maintain_order=True)
-    earlier = wafers.select(WHICH).join(
-        recorded.unique(WHICH, keep="last"), WHICH, "left", maintain_order="left"
+    wafers = wafers.unique(WAFER_NUMBER, keep="first", maintain_order=True)
+    earlier = wafers.select(WAFER_NUMBER).join(
+        recorded.unique(WAFER_NUMBER, keep="last"), WAFER_NUMBER, "left", maintain_order="left"
     )
     is_same_pass = (earlier["time"] == wafers["time"]).fill_null(True)
     return wafers.with_columns(
@@ -172,7 +176,7 @@ def _with_recorded_results(
 
 def _differs(now: pl.DataFrame, before: pl.DataFrame, profile: Profile) -> pl.Expr:
     """A pass with the same values as the one before it is still news."""
-    before = now.select(WHICH).join(before, WHICH, how="left", maintain_order="left")
+    before = now.select(WAFER_NUMBER).join(before, WAFER_NUMBER, how="left", maintain_order="left")
     columns = list(measured_columns(profile).values())
     has_other_values = pl.any_horizontal(pl.col(column).ne_missing(before[column]) for column in columns)
     is_other_pass = (pl.col("time") != before["time"]).fill_null(False)

@@ -17,7 +17,7 @@ from hcm_monitor.model.outputs import network_table
 from hcm_monitor.scoring import hints
 from hcm_monitor.scoring.drift import DriftCorrector
 from hcm_monitor.scoring.sampling import priorities
-from hcm_monitor.scoring.trust import NO_MARKS, VOUCHED_FOR, Witnesses, marks_of
+from hcm_monitor.scoring.trust import NO_MARKS, QUALIFIED, Qualification, marks_of
 from hcm_monitor.scoring.verdicts import judge, where_uncertain, with_issued_risks
 from hcm_monitor.table.columns import MARKS, STATE, identity, measured_series
 from hcm_monitor.table.reasons import Reason, labels_where
@@ -29,7 +29,7 @@ class WaferScorer:
 
     drift: DriftCorrector
     sensor_faults: list[SensorFault] = field(default_factory=list)
-    witnesses: Witnesses | None = None
+    qualification: Qualification | None = None
 
     @property
     def model(self) -> Model:
@@ -79,15 +79,15 @@ class WaferScorer:
             is_odd |= (marks.list.len() > 0).to_numpy()
         is_odd &= scored
         states = encoder.novelty.standardise(x[is_odd], levels[is_odd])
-        is_vouched_for = self._vouched_for(wafers, is_odd, marks, states)
+        is_qualified = self._qualified(wafers, is_odd, marks, states)
         table = self._scores(wafers, x, strangeness.index, scored)
         reasons = where_uncertain(table, profile) | {
-            Reason.UNFAMILIAR.label(): is_odd & ~is_vouched_for,
+            Reason.UNFAMILIAR.label(): is_odd & ~is_qualified,
             Reason.BAD_DATA.label(): ~scored,
         }
 
         is_flagged = np.any(list(reasons.values()), axis=0)
-        note = note.scatter(np.flatnonzero(is_vouched_for), VOUCHED_FOR)
+        note = note.scatter(np.flatnonzero(is_qualified), QUALIFIED)
         explanations = [
             labels_where(reasons, table.height).alias("reasons"),
             wafers.ids["row"],
@@ -109,14 +109,14 @@ class WaferScorer:
         scores = self.drift.correct(table.filter(scored)).drop(ids.columns)
         return ids.with_columns(_only_for(scored, series) for series in scores)
 
-    def _vouched_for(self, wafers: Wafers, is_odd: Bools, marks: pl.Series, states: Floats) -> Bools:
-        vouched = np.zeros(len(is_odd), dtype=bool)
-        if self.witnesses and is_odd.any():
+    def _qualified(self, wafers: Wafers, is_odd: Bools, marks: pl.Series, states: Floats) -> Bools:
+        qualified = np.zeros(len(is_odd), dtype=bool)
+        if self.qualification and is_odd.any():
             novelty = self.model.encoder.novelty
             limit = self.calibration.novelty_limit
             odd = wafers.ids[:, ["lot", "time"]].hstack([marks.alias(MARKS)]).filter(is_odd)
-            vouched[is_odd] = self.witnesses.vouch_for(odd, states, novelty, limit)
-        return vouched
+            qualified[is_odd] = self.qualification.is_qualified(odd, states, novelty, limit)
+        return qualified
 
 
 def _states_for(is_odd: Bools, states: Floats) -> pl.Series:

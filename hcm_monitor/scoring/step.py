@@ -6,9 +6,10 @@ waits in `scratch`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -32,7 +33,7 @@ from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring import window
-from hcm_monitor.scoring.decisions import DecisionJob, PartDecisions, Portion, Reconciler, prediction_schema
+from hcm_monitor.scoring.decisions import Batch, Decider, DecisionJob, PartDecisions, prediction_schema
 from hcm_monitor.scoring.drift import DriftCorrector, all_evidence, trackers_in_use
 from hcm_monitor.scoring.late_metrology import Revisit, lots_near
 from hcm_monitor.scoring.ledger import VERDICTS
@@ -40,7 +41,7 @@ from hcm_monitor.scoring.sampling import RANDOM, Budget, choose
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, LineState, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
-from hcm_monitor.scoring.trust import witnesses_in
+from hcm_monitor.scoring.trust import qualification_from
 from hcm_monitor.scoring.verdicts import check_risks, out_of_spec
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import (
@@ -54,7 +55,7 @@ from hcm_monitor.table.columns import (
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_EARLIER_LOTS = 1000  # in one portion
+_MOST_EARLIER_LOTS = 1000  # in one batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,8 +150,45 @@ class Step:
             state.alerts, state.responses, state.run, clock.now or _in_place_of_time(state, started)
         )
         shifts.carry_over(log, self.model)
-        effects = log.effects(self.profile, state.lot_means)
+        effects_before = log.effects(self.profile, state.lot_means)
         network = self._network_knowing(state.measured)
+        surveys = self._survey(state, logs, network, effects_before, scratch)
+        changes = [survey.changes for survey in surveys if survey.changes]
+
+        # Bring the window up to date: the means of the new lots, and the results that came late.
+        means = self._lot_means(state, surveys, clock, log.now)
+        measured = window.updated(state.measured, (fetch(each.of_earlier_wafers) for each in changes))
+        if state.records:
+            plain = self._plain_scorer(effects_before)
+            measured = window.with_own_scores(measured, logs.parts, state.records, plain, self.model.saved)
+
+        # The network's errors, on those wafers and on this run's, show the faults and the drift.
+        errors = all_evidence(self.model, measured, (fetch(survey.evidence) for survey in surveys))
+        watch.find_faults(log, self._line_evidence(state, logs, means, errors))
+        revisit = self._revisit(state, log, means, measured, changes)
+        lots = chain(revisit.judged_again, *(survey.lots for survey in surveys))
+        effects = log.effects(self.profile, means, set(lots) if state.alerts else ())
+        drift = DriftCorrector(
+            network.knowing([survey.earlier_metrology for survey in surveys]),
+            self.model.calibration,
+            trackers_in_use(self.model, has_history=state.records is not None),
+            effects.with_accepted_shifts(effects.corrected(errors)),
+            effects,
+        )
+        scorer = WaferScorer(drift, sensors.unaccepted(sensors.faults_in(means, self.profile), effects))
+        return Assessment(
+            surveys=surveys,
+            clock=clock,
+            lot_means=means,
+            measured=measured,
+            log=log,
+            revisit=revisit,
+            scorer=_with_trust(scorer, self.model, measured, changes),
+        )
+
+    def _survey(
+        self, state: LineState, logs: Logs, network: Model, effects: AlertEffects, scratch: Path | None
+    ) -> list[Survey]:
         job = SurveyJob(
             model=network,
             model_id=self.model.saved.id,
@@ -163,50 +201,19 @@ class Step:
             absent=logs.account.absent,
             scratch=scratch,
         )
-        surveys = self._on_each(job, logs.parts, "Checking sensors and measurements")
-        changes = [survey.changes for survey in surveys if survey.changes]
+        return self._on_each(job, logs.parts, "Checking sensors and measurements")
 
-        rows = self._lot_means(state, surveys, clock, log.now)
-        measured = window.updated(state.measured, (fetch(each.of_earlier_wafers) for each in changes))
-        if state.records:
-            measured = window.taken_over(
-                measured, logs.parts, state.records, self._plain_scorer(effects), self.model.saved
-            )
-        evidence = all_evidence(self.model, measured, (fetch(survey.evidence) for survey in surveys))
+    def _line_evidence(
+        self, state: LineState, logs: Logs, means: pl.DataFrame, errors: pl.DataFrame
+    ) -> LineEvidence:
         new_columns = NewColumns(self.model.saved.training.logs.unread_columns)
-        line = LineEvidence(
+        return LineEvidence(
             model=self.model,
             run=state.run,
             absent=logs.account.absent,
             rename_advice=partial(new_columns.advice, unread=logs.account.unread_columns or []),
-            lot_means=rows,
-            results=lot_means.with_lot_times(evidence.filter(FRESH), rows, self.profile),
-        )
-        watch.find_faults(log, line)
-
-        revisit = self._revisit(state, log, rows, measured, changes)
-        lots = (
-            {*revisit.judged_again, *(lot for survey in surveys for lot in survey.lots)}
-            if state.alerts
-            else ()
-        )
-        effects = log.effects(self.profile, rows, lots)
-        drift = DriftCorrector(
-            network.knowing([survey.earlier_metrology for survey in surveys]),
-            self.model.calibration,
-            trackers_in_use(self.model, has_history=state.records is not None),
-            effects.with_accepted_shifts(effects.corrected(evidence)),
-            effects,
-        )
-        scorer = WaferScorer(drift, sensors.unaccepted(sensors.faults_in(rows, self.profile), effects))
-        return Assessment(
-            surveys=surveys,
-            clock=clock,
-            lot_means=rows,
-            measured=measured,
-            log=log,
-            revisit=revisit,
-            scorer=_with_trust(scorer, self.model, measured, changes),
+            lot_means=means,
+            results=lot_means.with_lot_times(errors.filter(FRESH), means, self.profile),
         )
 
     def _decide(
@@ -224,11 +231,11 @@ class Step:
             earlier = earlier.filter(~earlier.is_in(survey.lots.implode()))
         no_wafers = empty_part(self.profile)
         first, *others = logs.parts or [no_wafers]  # so that the tables have their columns
-        portions = [Portion(first, earlier.head(_MOST_EARLIER_LOTS))]
-        portions += [Portion(part, earlier.clear()) for part in others]
+        batches = [Batch(first, earlier.head(_MOST_EARLIER_LOTS))]
+        batches += [Batch(part, earlier.clear()) for part in others]
         for start in range(_MOST_EARLIER_LOTS, len(earlier), _MOST_EARLIER_LOTS):
-            portions.append(Portion(no_wafers, earlier.slice(start, _MOST_EARLIER_LOTS)))
-        reconciler = Reconciler(
+            batches.append(Batch(no_wafers, earlier.slice(start, _MOST_EARLIER_LOTS)))
+        decider = Decider(
             scorer=known.scorer,
             model_id=self.model.saved.id,
             run=state.run,
@@ -236,8 +243,8 @@ class Step:
             schema=self._prediction_schema,
             revisit=known.revisit,
         )
-        job = DecisionJob(reconciler, state.records, state.measured.columns, budget, len(portions), scratch)
-        return self._on_each(job, portions, "Scoring")
+        job = DecisionJob(decider, state.records, state.measured.columns, budget, len(batches), scratch)
+        return self._on_each(job, batches, "Scoring")
 
     def _observe(
         self,
@@ -246,14 +253,14 @@ class Step:
         known: Assessment,
         parts: list[PartDecisions],
         chosen: pl.DataFrame,
-    ) -> "_Seen":
+    ) -> "_Observed":
         """Add what was scored to the window, and gather all that the checks look at."""
         scored = pl.concat(fetch(part.scored) for part in parts)
         listed = chosen[:, [*KEY, "chance"]]
         new_rows = (fetch(part.measured).join(listed, KEY, how="left") for part in parts)
         measured = window.updated(known.measured, new_rows)
-        rows = _with_doubts(known.lot_means, scored, state.run, self.model.stamp)
-        recent = lot_means.in_window(rows, known.clock.now)
+        means = _with_doubts(known.lot_means, scored, state.run, self.model.stamp)
+        recent = lot_means.in_window(means, known.clock.now)
         measured = window.within(measured, recent) if state.records else measured
 
         effects = known.scorer.effects
@@ -261,7 +268,7 @@ class Step:
         all_risks, unexplained_risks = (
             check_risks(corrected, self.model, effects) if state.records else (None, None)
         )
-        new = rows.filter(run=state.run)
+        new = means.filter(run=state.run)
         last_heard = state.last_heard.after(
             new.select(*context_columns(self.profile).values(), time=LAST),
             new_lots=new["lot"].filter(~new["lot"].is_in(state.lot_means["lot"].implode())).n_unique(),
@@ -280,7 +287,7 @@ class Step:
             logs=logs,
             scored=scored,
             unmatched=unmatched,
-            lot_means=rows,
+            lot_means=means,
             as_read=measured,
             measured=corrected,
             risk_check=unexplained_risks,
@@ -293,9 +300,9 @@ class Step:
             pauses=self._pauses,
             trained_on=self._trained_on,
         )
-        return _Seen(observations, rows, recent, measured, all_risks)
+        return _Observed(observations, means, recent, measured, all_risks)
 
-    def _next_state(self, state: LineState, known: Assessment, seen: "_Seen") -> LineState:
+    def _next_state(self, state: LineState, known: Assessment, seen: "_Observed") -> LineState:
         if seen.recent.height:
             known.log.tidy(seen.recent["time"][0])
         return replace(
@@ -334,7 +341,7 @@ class Step:
         self,
         state: LineState,
         log: AlertLog,
-        rows: pl.DataFrame,
+        means: pl.DataFrame,
         measured: pl.DataFrame,
         changes: list[Changes],
     ) -> Revisit:
@@ -347,7 +354,7 @@ class Step:
             verdicts = state.records.of_lots("verdicts", failing["lot"].unique(), VERDICTS)
             told = verdicts.unique(PASS, keep="last").filter(pl.col(OUT_AS_MEASURED).list.len() > 0)
             lots.update(failing.join(told, PASS, how="anti", nulls_equal=True)["lot"])
-        near = lots_near([each.lots for each in changes], rows, measured["lot"], self.profile)
+        near = lots_near([each.lots for each in changes], means, measured["lot"], self.profile)
         return replace(near, judged_again=pl.Series("lot", sorted(lots), pl.String))
 
     def _on_each(self, job: Callable[[Item], Result], items: Sequence[Item], stage: str) -> list[Result]:
@@ -405,12 +412,12 @@ class Step:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Observed:
     observations: Observations
     lot_means: pl.DataFrame  # of the window and this run
     recent: pl.DataFrame  # those of them that stay in the window
     measured: pl.DataFrame  # likewise, as they were read
-    risk_check: RiskCheck | None = field(default=None)
+    risk_check: RiskCheck | None
 
 
 def _in_place_of_time(state: LineState, started: datetime) -> datetime:
@@ -426,13 +433,13 @@ def _with_trust(
     tables = [measured]
     for wafers in (each.unfamiliar for each in changes if len(each.unfamiliar)):
         tables.append(scorer.predict(wafers).with_columns(measured_series(wafers, model.profile)))
-    return replace(scorer, witnesses=witnesses_in(tables, model, scorer.effects))
+    return replace(scorer, qualification=qualification_from(tables, model, scorer.effects))
 
 
-def _with_doubts(rows: pl.DataFrame, scored: pl.DataFrame, run: int, stamp: str) -> pl.DataFrame:
+def _with_doubts(means: pl.DataFrame, scored: pl.DataFrame, run: int, stamp: str) -> pl.DataFrame:
     is_new = pl.col("run") == run
     is_doubted = pl.col("lot").is_in(scored["lot"].filter(scored[DOUBTED]).implode())
-    return rows.with_columns(
+    return means.with_columns(
         pl.when(is_new).then(is_doubted | pl.col(DOUBTED).fill_null(False)).otherwise(DOUBTED).alias(DOUBTED),
         pl.when(is_new).then(pl.lit(stamp)).otherwise(SCORED_BY).alias(SCORED_BY),
     )

@@ -17,12 +17,12 @@ from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import WHICH, Ledger, fingerprint_of, look_up
+from hcm_monitor.scoring.ledger import WAFER_NUMBER, Ledger, fingerprint_of, look_up
 from hcm_monitor.scoring.state import PASS, Records
-from hcm_monitor.scoring.trust import MOST_WITNESSES
+from hcm_monitor.scoring.trust import MOST_QUALIFYING
 from hcm_monitor.scoring.window import have_every_input, with_results
 from hcm_monitor.storage.scratch import ParkedFrame, park
-from hcm_monitor.table.columns import RESULT_RUN, WILD, columns_of
+from hcm_monitor.table.columns import OUTLIERS, RESULT_RUN, columns_of
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
 
@@ -99,8 +99,10 @@ class SurveyJob:
         """Those that this model scored with other inputs count as revised, as after a new alias."""
         if wafers.ids["revised"].all():
             return wafers
-        own = ledger.predictions.unique(WHICH, keep="last").filter(model=self.model_id)
-        before = ledger.which.to_frame().join(own, WHICH, how="left", maintain_order="left")["fingerprint"]
+        own = ledger.predictions.unique(WAFER_NUMBER, keep="last").filter(model=self.model_id)
+        before = ledger.wafer_number.to_frame().join(own, WAFER_NUMBER, how="left", maintain_order="left")[
+            "fingerprint"
+        ]
         differs = (before != fingerprint_of(wafers, self.model.encoder)).fill_null(False) & wafers.ids[
             "logged"
         ]
@@ -109,8 +111,10 @@ class SurveyJob:
     def _with_all_inputs(self, wafers: Wafers, ledger: Ledger | None) -> Wafers:
         if ledger is None or (ledger.predictions["model"] == self.model_id).all():
             return wafers
-        foreign = ledger.predictions.unique(WHICH, keep="last").filter(pl.col("model") != self.model_id)
-        is_foreign = ledger.which.is_in(foreign[WHICH].implode())
+        foreign = ledger.predictions.unique(WAFER_NUMBER, keep="last").filter(
+            pl.col("model") != self.model_id
+        )
+        is_foreign = ledger.wafer_number.is_in(foreign[WAFER_NUMBER].implode())
         return wafers if have_every_input(wafers.where(is_foreign), self.model) else wafers.where(~is_foreign)
 
     def _measured(self, wafers: Wafers) -> Wafers:
@@ -127,12 +131,14 @@ class SurveyJob:
             name: target.wild(MeasurementView(changes, self.profile, name).measured)
             for name, target in self.model.targets.items()
         }
-        to_record = changes.drop(WHICH).with_columns(labels_where(is_wild, changes.height).alias(WILD))
-        late = with_results(ledger.predictions, changes, [WHICH]).drop(WHICH)
+        to_record = changes.drop(WAFER_NUMBER).with_columns(
+            labels_where(is_wild, changes.height).alias(OUTLIERS)
+        )
+        late = with_results(ledger.predictions, changes, [WAFER_NUMBER]).drop(WAFER_NUMBER)
         measurements, of_earlier_wafers = park([to_record, late], self.scratch)
-        is_new = ledger.which.is_in(changes[WHICH].implode()) & wafers.ids["revised"]
+        is_new = ledger.wafer_number.is_in(changes[WAFER_NUMBER].implode()) & wafers.ids["revised"]
         new = wafers.where(is_new & wafers.has_any(self.profile.all_targets()))
-        has_prediction = ledger.which.is_in(ledger.without_inputs[WHICH].implode())
+        has_prediction = ledger.wafer_number.is_in(ledger.without_inputs[WAFER_NUMBER].implode())
         return Changes(
             measurements=measurements,
             of_earlier_wafers=of_earlier_wafers,
@@ -150,12 +156,14 @@ class SurveyJob:
         is_odd = encoder.strangeness(x, encoder.levels(wafers)).index > self.calibration.novelty_limit
         with_fault = lot_means["lot"].filter(lot_means[FAULTS].list.len() > 0)
         is_odd |= encoder.unprecedented(wafers, x) | wafers.ids["lot"].is_in(with_fault.implode()).to_numpy()
-        return wafers.take(np.flatnonzero(is_odd)[-MOST_WITNESSES:])
+        return wafers.take(np.flatnonzero(is_odd)[-MOST_QUALIFYING:])
 
 
 def _with_new_results(ledger: Ledger, profile: Profile) -> set[str]:
     now = ledger.changes
-    before = now.select(WHICH).join(ledger.measured_before, WHICH, how="left", maintain_order="left")
+    before = now.select(WAFER_NUMBER).join(
+        ledger.measured_before, WAFER_NUMBER, how="left", maintain_order="left"
+    )
 
     def has_news(column: str) -> bool:
         return (now[column].is_not_null() & now[column].ne_missing(before[column])).any()

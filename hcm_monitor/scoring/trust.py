@@ -20,15 +20,15 @@ from hcm_monitor.scoring.verdicts import judge
 from hcm_monitor.table.columns import MARKS, STATE, columns_of
 from hcm_monitor.table.reasons import Reason, reason_codes
 
-VOUCHED_FOR = "unlike the training wafers, but measured wafers like it were fine and well predicted"
-MOST_WITNESSES = 400
-_LATEST = 20  # witnesses of a state that count
+QUALIFIED = "unlike the training wafers, but measured wafers like it were fine and well predicted"
+MOST_QUALIFYING = 400
+_LATEST = 20  # measured wafers of a state that count
 _FEWEST_WAFERS = 5
 _FEWEST_LOTS = 2
 _MOST_MISPREDICTED = 0.2
 _NEARLY_ALL = 0.8  # of the sites
 _LARGEST = 1e38  # that float32 holds
-_NEARER = 0.7  # of a wafer's novelty; a witness that is odd in some other way is further off than this
+_NEARER = 0.7  # of a wafer's novelty; a measured one that is odd in some other way is further off than this
 NO_MARKS = pl.Series([[]], dtype=pl.List(pl.Struct({"what": pl.String, "size": pl.Float32})))
 
 
@@ -74,19 +74,19 @@ def marks_of(
 
 
 @dataclass(frozen=True)
-class Witnesses:
+class Qualification:
     """Measured wafers that were unfamiliar when they were predicted, newest first."""
 
     marks: list[dict[str, float]]  # the size of each
-    states: Floats  # (witnesses, inputs)
+    states: Floats  # (measured wafers, inputs)
     time: NDArray[np.datetime64]
     lots: list[str]
     lot: Ints  # a place among those
-    is_measured: Bools  # (measurements that a gauge gives, witnesses)
+    is_measured: Bools  # (measurements that a gauge gives, measured wafers)
     is_out_of_spec: Bools
     is_mispredicted: Bools
 
-    def vouch_for(self, wafers: pl.DataFrame, z: Floats, novelty: Novelty, limit: float) -> Bools:
+    def is_qualified(self, wafers: pl.DataFrame, z: Floats, novelty: Novelty, limit: float) -> Bools:
         """Which of some unfamiliar wafers have been shown to be fine in each way in which they are so.
 
         `wafers` has their `lot`, `time` and MARKS. Only other lots that ran before a wafer speak for it,
@@ -95,26 +95,26 @@ class Witnesses:
         is_later = self.time > wafers["time"].to_numpy()[:, None]
         is_earlier = ~is_later & (places_in(wafers["lot"], self.lots)[:, None] != self.lot)
         marks = wafers.select(MARKS).with_row_index().explode(MARKS).drop_nulls().unnest(MARKS)
-        vouched = np.ones(wafers.height, dtype=bool)
+        qualified = np.ones(wafers.height, dtype=bool)
         for what, rows, sizes in marks.group_by("what").agg("index", "size").iter_rows():
             # A constant that has moved further speaks for every value on the way there.
             is_alike = np.array([own.get(what, 0) for own in self.marks]) >= np.array(sizes)[:, None]
-            vouched[rows] &= self._vouch(is_alike & is_earlier[rows])
+            qualified[rows] &= self._qualifies(is_alike & is_earlier[rows])
 
         index = novelty.index(z)
-        novel = vouched & (index > limit)
+        novel = qualified & (index > limit)
         reach = np.minimum(limit, _NEARER * index[novel])
-        vouched[novel] = self._vouch(
+        qualified[novel] = self._qualifies(
             (novelty.between(z[novel], self.states) <= reach[:, None]) & is_earlier[novel]
         )
-        return vouched
+        return qualified
 
-    def _vouch(self, is_alike: Bools) -> Bools:
-        """`is_alike` is (states, witnesses). Every measurement must speak for a state."""
-        by_measurement = [self._speak_well(is_alike & measured) for measured in self.is_measured]
+    def _qualifies(self, is_alike: Bools) -> Bools:
+        """`is_alike` is (states, measured wafers). Every measurement must speak for a state."""
+        by_measurement = [self._were_fine(is_alike & measured) for measured in self.is_measured]
         return np.asarray(np.all(by_measurement, axis=0))
 
-    def _speak_well(self, is_alike: Bools) -> Bools:
+    def _were_fine(self, is_alike: Bools) -> Bools:
         lots = (is_alike @ (self.lot[:, None] == np.unique(self.lot)).astype(np.float32) > 0).sum(1)
         latest = is_alike & (is_alike.cumsum(1) <= _LATEST)
         wafers = latest.sum(1)
@@ -124,21 +124,21 @@ class Witnesses:
         return np.asarray(are_enough & are_fine & are_predicted)
 
 
-def witnesses_in(
+def qualification_from(
     tables: list[pl.DataFrame], model: CalibratedModel, effects: AlertEffects
-) -> Witnesses | None:
+) -> Qualification | None:
     """The tables hold predictions as they were issued, with their results."""
     unfamiliar = [table.drop_nulls(STATE) for table in tables if table[STATE].count()]
     if not unfamiliar:
         return None
     rows = pl.concat(unfamiliar, how="diagonal").unique(PASS, keep="last", maintain_order=True)
-    rows = rows.sort("time", maintain_order=True).tail(MOST_WITNESSES).reverse()
+    rows = rows.sort("time", maintain_order=True).tail(MOST_QUALIFYING).reverse()
     verdicts = judge(rows, model.calibration, model.saved.model.targets, effects)
     codes = verdicts.select(reason_codes()).to_series()
     trusted = effects.trusted(rows)
     gauged = [name for name, each in model.profile.measurements.items() if each.columns]
     lots = rows["lot"].unique().sort().to_list()
-    return Witnesses(
+    return Qualification(
         marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],
         states=np.array(rows[STATE].to_list()),
         time=rows["time"].to_numpy(),

@@ -59,7 +59,7 @@ def within(window: pl.DataFrame, lot_means: pl.DataFrame) -> pl.DataFrame:
     return window.filter(pl.col("lot").is_in(lot_means["lot"].implode()), ~is_older)
 
 
-def taken_over(
+def with_own_scores(
     window: pl.DataFrame, parts: Sequence[Part], records: Records, scorer: WaferScorer, saved: SavedModel
 ) -> pl.DataFrame:
     """The wafers of another model are scored again, so that a new one starts with all that is known."""

@@ -22,7 +22,7 @@ WORTH = "(worth)"  # of measuring it, once those before it in its lot are measur
 RESULT_RUN = "(run of result)"
 NETWORK = "(network)"  # the id of the model whose own scores a row of the history has
 OUT_AS_MEASURED = "out_as_measured"  # the measurements that a gauge found out of spec
-WILD = "(wild)"  # the measurements whose result is too far from all that training saw to be believed
+OUTLIERS = "(wild)"  # the measurements whose result is too far from all that training saw to be believed
 
 # The columns with fixed names. A context column may take none of them.
 _VERDICT = ["status", "reasons", "novelty", "updated"]

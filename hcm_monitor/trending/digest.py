@@ -12,8 +12,8 @@ from hcm_monitor.history.lookup.standing import ESCAPED, EVER_OUT, LIFE
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.method.capability import Subgroups, sum_by
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import WHICH
-from hcm_monitor.table.columns import WILD, context_columns, each_measurement
+from hcm_monitor.scoring.ledger import WAFER_NUMBER
+from hcm_monitor.table.columns import OUTLIERS, context_columns, each_measurement
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView
 
@@ -110,11 +110,11 @@ def digest_of(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile)
         return stays.sort(_STAY).join(rows, _STAY, maintain_order="left_right").drop(_STAY)
 
     results = [site for columns in each_measurement(profile) for site in columns.measured]
-    last_issued = predictions.unique(WHICH, keep="last")
-    issued = wafers.select(WHICH, *results).join(last_issued, WHICH, maintain_order="left")
+    last_issued = predictions.unique(WAFER_NUMBER, keep="last")
+    issued = wafers.select(WAFER_NUMBER, *results).join(last_issued, WAFER_NUMBER, maintain_order="left")
     tables: dict[str, list[pl.DataFrame]] = {"errors": [], "zones": [], "classes": []}
     for name in profile.measurements:
-        is_wild = wafers[WILD].list.contains(pl.lit(name))
+        is_wild = wafers[OUTLIERS].list.contains(pl.lit(name))
         as_read = MeasurementView(wafers, profile, name)
         is_faulty = is_wild & ~pl.Series(
             np.fmax.reduce(np.abs(as_read.residual), axis=1) < _FAULTY * as_read.sigma

@@ -22,7 +22,7 @@ SHIFT = Event(
     since=datetime(2026, 3, 8),
 )
 ESCAPE = (pl.col("lot_id") == "L00123") & (pl.col("wafer_id") == "05")
-WILD = (pl.col("lot_id") == "L00127") & (pl.col("wafer_id") == "05")
+OUTLIERS = (pl.col("lot_id") == "L00127") & (pl.col("wafer_id") == "05")
 NIGHTS = 5
 
 
@@ -30,7 +30,7 @@ def day_of(day):
     """Twenty lots. Two wafers are measured in each, but for every fifth lot."""
     table = in_logs(logs(20, 100 + 20 * day, measured=1), [SHIFT])
     table = table.with_columns(
-        warp=pl.when(ESCAPE).then(31).otherwise("warp"), bow=pl.when(WILD).then(9999).otherwise("bow")
+        warp=pl.when(ESCAPE).then(31).otherwise("warp"), bow=pl.when(OUTLIERS).then(9999).otherwise("bow")
     )
     is_sampled = pl.col("wafer_id").is_in(["05", "20"]) & ~pl.col("lot_id").str.contains("[05]$")
     return table.drop(RESULTS), table.filter(is_sampled).select(*IDS, *RESULTS)

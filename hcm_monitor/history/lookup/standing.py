@@ -5,11 +5,11 @@ import polars as pl
 
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import KEY
-from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import WHICH, Entries, standing_of
+from hcm_monitor.scoring.ledger import WAFER_NUMBER, Entries, standing_of
 from hcm_monitor.scoring.verdicts import NEAR_RISK, out_as_measured, views_with_spec
-from hcm_monitor.table.columns import OUT_AS_MEASURED, RESULT_RUN, WILD, columns_of, each_measurement
+from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, RESULT_RUN, columns_of, each_measurement
 from hcm_monitor.table.reasons import Reason, has_label, labels_where
 from hcm_monitor.table.views import MeasurementView
 
@@ -35,32 +35,34 @@ _LOT_VERDICTS = pl.Schema(
 
 
 def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
-    """In the columns of wafers.parquet, as far as the history has them, with WHICH, WILD and those above."""
-    results = entries.measurements.unique(WHICH, keep="last").drop(*KEY, "time").rename({"run": RESULT_RUN})
-    verdicts = entries.verdicts.unique(WHICH, keep="last")
+    """With the columns of wafers.parquet that the history has, WAFER_NUMBER, OUTLIERS and those above."""
+    results = (
+        entries.measurements.unique(WAFER_NUMBER, keep="last").drop(*KEY, "time").rename({"run": RESULT_RUN})
+    )
+    verdicts = entries.verdicts.unique(WAFER_NUMBER, keep="last")
     wafers = standing_of(entries.predictions, entries.revisions).sort("time", *KEY, maintain_order=True)
-    wafers = wafers.join(results, WHICH, how="left", maintain_order="left")
-    told = wafers.select(WHICH).join(verdicts, WHICH, how="left", maintain_order="left")
+    wafers = wafers.join(results, WAFER_NUMBER, how="left", maintain_order="left")
+    told = wafers.select(WAFER_NUMBER).join(verdicts, WAFER_NUMBER, how="left", maintain_order="left")
     wafers = wafers.with_columns(
         pl.coalesce(told["reasons"], "reasons").alias("reasons"),
         pl.coalesce(told["risk"], "risk").alias("risk"),
         told["status"].fill_null(NOT_RECORDED),
         pl.coalesce(told[OUT_AS_MEASURED], out_as_measured(wafers, profile)).alias(OUT_AS_MEASURED),
-        pl.col(WILD).fill_null(_far_from_prediction(wafers, profile)),
+        pl.col(OUTLIERS).fill_null(_far_from_prediction(wafers, profile)),
     )
     wafers = _with_settled_risks(wafers, profile)
     is_out = wafers[OUT_AS_MEASURED].list.len() > 0
     reworked = _out_before_rework(wafers, entries.verdicts)
-    escaped_before = reworked[WHICH].filter(_gave_no_warning(reworked, entries, profile))
+    escaped_before = reworked[WAFER_NUMBER].filter(_gave_no_warning(reworked, entries, profile))
     has_escaped = is_out & _gave_no_warning(wafers, entries, profile)
     return wafers.with_columns(
-        (is_out | wafers[WHICH].is_in(reworked[WHICH].implode())).alias(EVER_OUT),
-        (has_escaped | wafers[WHICH].is_in(escaped_before.implode())).alias(ESCAPED),
+        (is_out | wafers[WAFER_NUMBER].is_in(reworked[WAFER_NUMBER].implode())).alias(EVER_OUT),
+        (has_escaped | wafers[WAFER_NUMBER].is_in(escaped_before.implode())).alias(ESCAPED),
     )
 
 
 def _far_from_prediction(wafers: pl.DataFrame, profile: Profile) -> pl.Series:
-    """Stands in for WILD where that was not recorded."""
+    """Stands in for OUTLIERS where that was not recorded."""
     is_far = {}
     for name in profile.measurements:
         view = MeasurementView(wafers, profile, name)
@@ -88,9 +90,11 @@ def _with_settled_risks(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
 
 def _out_before_rework(wafers: pl.DataFrame, verdicts: pl.DataFrame) -> pl.DataFrame:
     """The earlier passes that were measured out of spec, and in which run."""
-    earlier = verdicts.join(wafers, [WHICH, "time"], how="anti", nulls_equal=True, maintain_order="left")
+    earlier = verdicts.join(
+        wafers, [WAFER_NUMBER, "time"], how="anti", nulls_equal=True, maintain_order="left"
+    )
     is_out = pl.col(OUT_AS_MEASURED).list.len() > 0
-    passes = earlier.group_by(WHICH, "time").agg(
+    passes = earlier.group_by(WAFER_NUMBER, "time").agg(
         pl.col("run").filter(is_out).min().alias(RESULT_RUN), is_out.last()
     )
     return passes.filter(OUT_AS_MEASURED)
@@ -100,9 +104,11 @@ def _gave_no_warning(wafers: pl.DataFrame, entries: Entries, profile: Profile) -
     """By the first verdict on the pass; or by its first prediction, if the result was in by then."""
 
     def first_of(rows: pl.DataFrame) -> pl.DataFrame:
-        firsts = rows.unique([WHICH, "time"], keep="first")
-        passes = wafers.select(WHICH, "time")
-        return passes.join(firsts, [WHICH, "time"], how="left", nulls_equal=True, maintain_order="left")
+        firsts = rows.unique([WAFER_NUMBER, "time"], keep="first")
+        passes = wafers.select(WAFER_NUMBER, "time")
+        return passes.join(
+            firsts, [WAFER_NUMBER, "time"], how="left", nulls_equal=True, maintain_order="left"
+        )
 
     prediction = first_of(entries.predictions)
     looked_fine = (prediction["reasons"].list.len() == 0) & (prediction["risk"].fill_null(0) < NEAR_RISK)

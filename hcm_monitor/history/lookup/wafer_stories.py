@@ -16,7 +16,7 @@ from hcm_monitor.history.lookup.story_records import (
     WaferVerdict,
 )
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import WHICH, Entries
+from hcm_monitor.scoring.ledger import WAFER_NUMBER, Entries
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
 from hcm_monitor.table.reasons import verdict_in_words
 
@@ -30,7 +30,7 @@ def wafer_stories(
     issued = pl.concat([entries.predictions, entries.revisions])
     issued = issued.with_columns(night=pl.coalesce("revised_in", "run")).sort("night", maintain_order=True)
     for wafer in wafers.sort("wafer").iter_rows(named=True):
-        is_own = pl.col(WHICH) == wafer[WHICH]
+        is_own = pl.col(WAFER_NUMBER) == wafer[WAFER_NUMBER]
         yield WaferStory(
             wafer=wafer["wafer"],
             status=wafer["status"],

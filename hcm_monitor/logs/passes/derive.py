@@ -15,8 +15,8 @@ from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity, is_fresh, marke
 from hcm_monitor.logs.passes.recall import OF_HISTORY
 from hcm_monitor.logs.quick_frames import repeated, with_series, without
 from hcm_monitor.logs.shapes import long, repeats
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.logs.shapes.instants import instants
-from hcm_monitor.logs.shapes.lives import wafer_numbers
 from hcm_monitor.logs.shapes.rows import ROW_MARKS
 from hcm_monitor.logs.shapes.set_aside import BEFORE_PROCESSING, BEFORE_REWORK
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY

@@ -12,7 +12,7 @@ from hcm_monitor.logs.passes.buckets import Fragment, RowSchema
 from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.quick_frames import repeated, without
 from hcm_monitor.logs.shapes import repeats
-from hcm_monitor.logs.shapes.lives import wafer_numbers
+from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
 from hcm_monitor.logs.shapes.rows import NO_LOT, ROW_MARKS
 from hcm_monitor.logs.shapes.set_aside import NO_LOT_ID, NO_WAFER_ID
 from hcm_monitor.logs.wafers import KEY
