@@ -117,7 +117,9 @@ def good_lot(night):
 
 def bad_lots(night, names):
     """A lot of one wafer for each name, measured out of spec."""
-    return night.head(len(names)).with_columns(lot_id=pl.Series(names), warp=99.0)
+    return night.head(len(names)).with_columns(
+        lot_id=pl.Series(names), warp=99 + pl.int_range(pl.len()) / 1000
+    )
 
 
 def test_a_lot_to_hold_is_mailed_with_the_report_and_its_name_stays_text(model, bad_lot, mailbox, tmp_path):
