@@ -28,11 +28,16 @@ NO_CANDIDATES = pl.DataFrame(
 )
 
 # Why a wafer is on the list, as measure_next.csv has it and in words. {} is the measurement.
+_OF_ALERTS = {
+    each.label(): each.value.words
+    for each in (Reason.SHIFTED, Reason.SUSPECT_READING, Reason.FOLLOWS_BAD_LOT)
+}
 _WHY = {
     "novelty": "unusual inputs",
     "uncertainty": "high u(x) for {}",
     "spec_risk": "{} closest to a spec limit",
     "bad_data": "could not be scored",
+    **_OF_ALERTS,
     RANDOM: "random check of the model",
 }
 
@@ -86,7 +91,9 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
     table = wafers.with_columns(is_open=is_open(profile)).filter(lacks_one | pl.col("is_open"))
-    table = table.select(*KEY, "priority", "why", "updated", SHARED, "is_open")
+    is_of_alert = pl.element().str.split(":").list.first().is_in(list(_OF_ALERTS))
+    why = pl.coalesce(pl.col("reasons").list.filter(is_of_alert).list.first(), "why").alias("why")
+    table = table.select(*KEY, "priority", why, "updated", SHARED, "is_open")
     table = table.unique(KEY, keep="first", maintain_order=True)
     table = table.sort(~pl.col("is_open"), -pl.col("priority"), *KEY)
     urgencies = lots.select("lot", lot_urgency().alias(URGENCY))

@@ -135,7 +135,8 @@ def test_lots_that_follow_a_bad_one_on_its_tool_are_to_be_measured_until_one_is_
     line = days([1], moved(("warp",), 12, since=1, until=1.05))
     bad, following, later = line[:4], line[4:48], line[48:]
     fab.run(bad, measured=pl.col("wafer_id") != "04")
-    result = fab.run(following, measured=False)
+    result = fab.run(following, measured=False, capacity=2)
+    assert pl.read_csv(result.out / "measure_next.csv")["reason"].to_list() == ["follows_bad_lot:warp"] * 2
     in_doubt = lots_of(following.filter(ON_TOOL))
     assert fab.lots_with("follows_bad_lot:warp") == in_doubt
     assert fab.lots_to("measure") & lots_of(following) == in_doubt
