@@ -274,10 +274,18 @@ class _Explanation:
         starts = {number: self.shifts[number].since for number in rows}
         for number in quiet:
             group = {other for other in rows if np.isin(rows[other], rows[number]).any()}
-            if len(group) > 1 and group <= quiet:
-                self.shifts[number] = replace(
-                    self.shifts[number], until=max(starts[other] for other in group)
-                )
+            start = max(starts[other] for other in group | {number})
+            if len(group) > 1 and group <= quiet and not self._shows_alone(group, start):
+                self.shifts[number] = replace(self.shifts[number], until=start)
+
+    def _shows_alone(self, group: set[int], since: float) -> bool:
+        """Whether one of them is still there in its latest cells that the others do not have."""
+        rows = {number: self._rows(self.shifts[number].scope, since) for number in group}
+        every = np.bincount(np.concatenate(list(rows.values())), minlength=len(self.cells.time))
+        alone = {number: own[every[own] == 1][-_FIRST_LOTS:] for number, own in rows.items()}
+        return any(
+            self.cells.odds(own, self.shifts[number].size).sum() > _TO_STAY for number, own in alone.items()
+        )
 
     def _shows_nothing(self, rows: Ints) -> bool:
         latest = self.cells.of_first_lots(rows[::-1], _FIRST_LOTS)
