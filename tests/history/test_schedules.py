@@ -16,7 +16,8 @@ import hcm_monitor
 from hcm_monitor.sample import line
 from hcm_monitor.sample.events import Event, in_logs, in_truth
 
-SEEDS = int(os.environ.get("HCM_SEEDS", "2"))
+OFFSETTING = 7  # the seed in which a gauge reads thin while a tool runs thick
+SEEDS = range(int(os.environ["HCM_SEEDS"])) if "HCM_SEEDS" in os.environ else (0, OFFSETTING)
 IDS = ["lot_id", "wafer_id"]
 SITES = {"thickness": ("thk_01", "thk_06", "thk_08"), "bow": ("bow",)}
 SPECS = {"thickness": {"lower": 773.0, "upper": 777.0}, "bow": {"lower": -9, "upper": 10}}
@@ -222,7 +223,7 @@ def model_and_sigmas(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("schedules"), Size())
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_how_often_a_line_is_scored_changes_neither_its_incidents_nor_its_holds(
     model_and_sigmas, tmp_path, seed
 ):
@@ -236,3 +237,12 @@ def test_how_often_a_line_is_scored_changes_neither_its_incidents_nor_its_holds(
     assert found.incidents == {}
     assert found.share_alike >= 0.95
     assert found.escapes == []
+
+
+def test_a_gauge_and_a_tool_whose_faults_offset_each_other_are_both_named(model_and_sigmas, tmp_path):
+    model, sigmas = model_and_sigmas
+    drawn = draw(OFFSETTING, Size(), sigmas)
+    ending = ending_of(deal(drawn.wafers, SCHEDULES["a day"]), model, tmp_path)
+    ongoing = {(each.kind, each.value) for each in hcm_monitor.incidents(history=tmp_path / "history")}
+    assert ongoing == {("gauge_shift", "G2"), ("process_shift", "DSP-2")}
+    assert ending.actions["L0061"] == "hold"

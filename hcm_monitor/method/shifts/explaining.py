@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 import numpy as np
 
@@ -76,6 +77,7 @@ def explain(cells: Cells, scopes: list[Scope], lens: Lens, known: list[Shift]) -
             break
     for number in [*ongoing, *range(len(known), len(state.shifts))]:
         state.refit(number)
+    state.narrow_those_that_are_offset()
     state.end_those_that_cancel()
     shifts = [state.with_last_good(number) for number in range(len(state.shifts))]
     return [*shifts[: len(known)], *(shift for shift in shifts[len(known) :] if shift.until > shift.since)]
@@ -262,6 +264,23 @@ class _Explanation:
         good = before[cells.odds(before, size) < 0]
         known = shift.last_good if shift.last_good is not None and shift.last_good < shift.since else None
         return replace(shift, last_good=float(cells.time[good[-1]]) if len(good) else known)
+
+    def narrow_those_that_are_offset(self) -> None:
+        """A shift of the line, undone by one on a gauge, is more simply one shift on the only other gauge."""
+        free = [number for number, shift in enumerate(self.shifts) if shift.is_free and not shift.is_answered]
+        for number, other in permutations(free, 2):
+            wide, part = self.shifts[number], self.shifts[other]
+            if not (wide.is_free and part.is_free) or part.since < wide.since:
+                continue
+            rows, own = self._rows(wide.scope, part.since), self._rows(part.scope, part.since)
+            rest = np.setdiff1d(rows, own)
+            if not np.isin(own, rows).all() or min(map(self.cells.lots_in, (own, rest))) < _FEWEST_LOTS:
+                continue
+            scopes = [n for n in range(len(self.scopes)) if np.array_equal(self._rows(n, part.since), rest)]
+            if scopes and self.cells.magnitude(own, wide.size + part.size, self.lens) < _GONE:
+                level = Level(part.since, wide.size, self.cells.lots_in(rest))
+                self.shifts[number] = replace(wide, until=part.since)
+                self.shifts[other] = Shift(scope=scopes[0], levels=[level], rivals=scopes[1:])
 
     def end_those_that_cancel(self) -> None:
         """Shifts that only make up for each other would otherwise go on for ever."""
