@@ -1,6 +1,6 @@
 """However often `score` is run, the same wafers and results end in the same incidents and the same holds.
 
-A benchmark can call `trained`, `draw` and `compare` with a larger `Size`.
+A seed takes a minute, so one runs by default. HCM_SEEDS=10 runs the first ten.
 """
 
 import os
@@ -17,7 +17,7 @@ from hcm_monitor.sample import line
 from hcm_monitor.sample.events import Event, in_logs, in_truth
 
 OFFSETTING = 7  # the seed in which a gauge reads thin while a tool runs thick
-SEEDS = range(int(os.environ["HCM_SEEDS"])) if "HCM_SEEDS" in os.environ else (0, OFFSETTING)
+SEEDS = range(int(os.environ["HCM_SEEDS"])) if "HCM_SEEDS" in os.environ else [OFFSETTING]
 IDS = ["lot_id", "wafer_id"]
 SITES = {"thickness": ("thk_01", "thk_06", "thk_08"), "bow": ("bow",)}
 SPECS = {"thickness": {"lower": 773.0, "upper": 777.0}, "bow": {"lower": -9, "upper": 10}}
