@@ -57,7 +57,9 @@ def write_run(
     shown_run: int | None,
 ) -> None:
     """Step 1, for the history."""
-    run, state, before = decisions.run, decisions.state, history.state
+    run = decisions.run
+    state = decisions.state
+    before = history.state
     for record, frames in decisions.tables().items():
         write_frames(draft / f"{record}.parquet", frames)
     tables = _write_facts(draft, arrivals.logs.facts, before.tables)

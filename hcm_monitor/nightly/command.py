@@ -87,7 +87,8 @@ class ScoreCommand:
         return published
 
     def _without_history(self) -> Published:
-        step, out = self.step, self.destination.folder
+        step = self.step
+        out = self.destination.folder
         with staged(out.path, "run", self.destination.overwrite) as draft:
             scratch = fresh_folder(draft / _SCRATCH)
             with open_logs(
@@ -114,7 +115,8 @@ class ScoreCommand:
         return Published(out, summary)
 
     def _with_history(self, history: History, pending: RunFolder, recovered: Recovered | None) -> Published:
-        step, out = self.step, self.destination.folder
+        step = self.step
+        out = self.destination.folder
         place = out.path.resolve()
         scratch = fresh_folder(pending.path / _SCRATCH)
         earlier = summary_in(out) if self.destination.is_dated else None

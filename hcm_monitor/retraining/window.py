@@ -28,7 +28,8 @@ def changes_in(wafers: Wafers, model: CalibratedModel) -> dict[str, datetime]:
 
     Whatever makes older wafers unfit to learn from also changes how well they are predicted.
     """
-    saved, profile = model.saved, model.profile
+    saved = model.saved
+    profile = model.profile
     measured = wafers.where(wafers.has_any(profile.all_targets()) & wafers.ids["time"].is_not_null())
     table = unseen_table(saved.model.knowing([saved.model.known_from(measured)]), measured)
     key = ["lot", "wafer", "time"]

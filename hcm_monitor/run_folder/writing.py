@@ -33,7 +33,9 @@ class RunWriter:
         self, folder: RunFolder, tables: RunTables, decisions: Decisions, account: Account
     ) -> tuple[RunSummary, pl.DataFrame]:
         """Gives the summary, which is not written yet, and the table of lots."""
-        saved, calibration, profile = self.model.saved, self.model.calibration, self.model.profile
+        saved = self.model.saved
+        calibration = self.model.calibration
+        profile = self.model.profile
         alerts = decisions.state.alerts
         if self.history is None:  # there is nothing to follow, and a blind spot says it all
             alerts = [

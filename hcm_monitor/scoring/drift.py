@@ -45,7 +45,8 @@ _ROUNDING = 1e-6  # must not flag the very wafer that set a limit
 
 def trackers_in_use(calibrated: CalibratedModel, has_history: bool) -> dict[str, Tracker]:
     """A wrapped prediction, and a model that learned no tracker, are tracked only with a history."""
-    saved, calibration = calibrated.saved, calibrated.calibration
+    saved = calibrated.saved
+    calibration = calibrated.calibration
     model = saved.model
     if model.tracking is None:
         return _usual_trackers(saved, calibration) if has_history else {}
@@ -71,7 +72,8 @@ def _usual_trackers(saved: SavedModel, calibration: Calibration) -> dict[str, Tr
 
 def all_evidence(model: CalibratedModel, window: pl.DataFrame, new: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """One row per pass, from training's tail, the window, and a run's own measured wafers."""
-    saved, profile = model.saved, model.profile
+    saved = model.saved
+    profile = model.profile
     none = evidence_table(saved.model, empty_part(profile).load(), profile)
     none = none.with_columns(pl.lit(None, pl.Int64).alias(RESULT_RUN))
     learned = saved.learned_results(PASS).unique().with_columns(pl.lit(False).alias(FRESH))

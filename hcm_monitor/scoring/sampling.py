@@ -12,7 +12,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.actions import is_open, lot_urgency
 from hcm_monitor.scoring.verdicts import NEAR_RISK
 from hcm_monitor.table.columns import SHARED, URGENCY, WORTH, columns_of
-from hcm_monitor.table.reasons import Reason
+from hcm_monitor.table.reasons import Reason, code_of
 from hcm_monitor.table.views import MeasurementView
 
 RANDOM = "random"
@@ -91,7 +91,7 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
     table = wafers.with_columns(is_open=is_open(profile)).filter(lacks_one | pl.col("is_open"))
-    is_of_alert = pl.element().str.split(":").list.first().is_in(list(_OF_ALERTS))
+    is_of_alert = code_of(pl.element()).is_in(list(_OF_ALERTS))
     why = pl.coalesce(pl.col("reasons").list.filter(is_of_alert).list.first(), "why").alias("why")
     table = table.select(*KEY, "priority", why, "updated", SHARED, "is_open")
     table = table.unique(KEY, keep="first", maintain_order=True)

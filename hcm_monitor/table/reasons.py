@@ -137,13 +137,13 @@ def is_about_other_than(label: pl.Expr, measurements: Iterable[str]) -> pl.Expr:
 
 def reason_codes() -> pl.Expr:
     """The labels without their measurements."""
-    return pl.col("reasons").list.eval(_code(pl.element()))
+    return pl.col("reasons").list.eval(code_of(pl.element()))
 
 
 def is_doubted() -> pl.Expr:
     doubts = [code for code, reason in _BY_CODE.items() if reason.value.is_doubt]
-    return pl.col("reasons").list.eval(_code(pl.element()).is_in(doubts)).list.any()
+    return pl.col("reasons").list.eval(code_of(pl.element()).is_in(doubts)).list.any()
 
 
-def _code(label: pl.Expr) -> pl.Expr:
+def code_of(label: pl.Expr) -> pl.Expr:
     return label.str.split(":").list.first()

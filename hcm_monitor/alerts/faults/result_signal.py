@@ -46,7 +46,8 @@ def usual_error(calibration: Calibration, name: str) -> float:
 
 def result_signal(line: LineEvidence, results: pl.DataFrame) -> Signal | None:
     """`results` are some of the line's. None if there is none of a number."""
-    calibration, profile = line.model.calibration, line.model.profile
+    calibration = line.model.calibration
+    profile = line.model.profile
     names = gauged_numbers(profile)
     if not names or results.is_empty():
         return None

@@ -145,7 +145,8 @@ def _faults(rows: pl.DataFrame, model: Model, absent: Sequence[str]) -> Iterator
     """Each kind and input, with the rows that have it."""
     if rows.is_empty():
         return
-    encoder, habits = model.encoder, model.sensor_habits
+    encoder = model.encoder
+    habits = model.sensor_habits
     ranges = Ranges.of(rows)
     has_varied = np.isfinite(encoder.scale)
     is_relied_on = has_varied & (encoder.gap_share < _USUALLY_READ)

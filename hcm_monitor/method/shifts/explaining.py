@@ -269,10 +269,12 @@ class _Explanation:
         """A shift of the line, undone by one on a gauge, is more simply one shift on the only other gauge."""
         free = [number for number, shift in enumerate(self.shifts) if shift.is_free and not shift.is_answered]
         for number, other in permutations(free, 2):
-            wide, part = self.shifts[number], self.shifts[other]
+            wide = self.shifts[number]
+            part = self.shifts[other]
             if not (wide.is_free and part.is_free) or part.since < wide.since:
                 continue
-            rows, own = self._rows(wide.scope, part.since), self._rows(part.scope, part.since)
+            rows = self._rows(wide.scope, part.since)
+            own = self._rows(part.scope, part.since)
             rest = np.setdiff1d(rows, own)
             if not np.isin(own, rows).all() or min(map(self.cells.lots_in, (own, rest))) < _FEWEST_LOTS:
                 continue
@@ -293,7 +295,7 @@ class _Explanation:
         starts = {number: self.shifts[number].since for number in rows}
         for number in quiet:
             group = {other for other in rows if np.isin(rows[other], rows[number]).any()}
-            start = max(starts[other] for other in group | {number})
+            start = max(starts[other] for other in group)
             if len(group) > 1 and group <= quiet and not self._shows_alone(group, start):
                 self.shifts[number] = replace(self.shifts[number], until=start)
 

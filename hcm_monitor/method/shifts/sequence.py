@@ -109,7 +109,8 @@ class Sequence:
         """(features,): how much more than expected like cells differ from the next, which is not a shift."""
         later = start + np.flatnonzero(self.previous[start:stop] >= start)
         earlier = self.previous[later]
-        values, weights = self.cells.values, self.cells.weights
+        values = self.cells.values
+        weights = self.cells.weights
         is_known = (weights[later] > 0) & (weights[earlier] > 0)
         of_difference = weights[later] * weights[earlier] / (weights[later] + weights[earlier]).clip(1e-300)
         squares = np.where(is_known, (values[later] - values[earlier]) ** 2 * of_difference, np.inf)
