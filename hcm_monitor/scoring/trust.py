@@ -19,6 +19,7 @@ from hcm_monitor.scoring.state import PASS
 from hcm_monitor.scoring.verdicts import judge
 from hcm_monitor.table.columns import MARKS, STATE, columns_of
 from hcm_monitor.table.reasons import Reason, reason_codes
+from hcm_monitor.table.views import MeasurementView
 
 QUALIFIED = "unlike the training wafers, but measured wafers like it were fine and well predicted"
 MOST_QUALIFYING = 400
@@ -26,6 +27,7 @@ _LATEST = 20  # measured wafers of a state that count
 _FEWEST_WAFERS = 5
 _FEWEST_LOTS = 2
 _MOST_MISPREDICTED = 0.2
+_MOST_OFF = 0.5  # by over half the limit for that: a steady bias may never cross it
 _NEARLY_ALL = 0.8  # of the sites
 _LARGEST = 1e38  # that float32 holds
 _NEARER = 0.7  # of a wafer's novelty; a measured one that is odd in some other way is further off than this
@@ -85,6 +87,7 @@ class Qualification:
     is_measured: Bools  # (measurements that a gauge gives, measured wafers)
     is_out_of_spec: Bools
     is_mispredicted: Bools
+    is_off: Bools
 
     def is_qualified(self, wafers: pl.DataFrame, z: Floats, novelty: Novelty, limit: float) -> Bools:
         """Which of some unfamiliar wafers have been shown to be fine in each way in which they are so.
@@ -121,6 +124,7 @@ class Qualification:
         are_enough = (wafers >= _FEWEST_WAFERS) & (lots >= _FEWEST_LOTS)
         are_fine = ~(latest & self.is_out_of_spec).any(1)
         are_predicted = (latest & self.is_mispredicted).sum(1) <= _MOST_MISPREDICTED * wafers
+        are_predicted &= (latest & self.is_off).sum(1) <= _MOST_OFF * wafers
         return np.asarray(are_enough & are_fine & are_predicted)
 
 
@@ -137,6 +141,8 @@ def qualification_from(
     codes = verdicts.select(reason_codes()).to_series()
     trusted = effects.trusted(rows)
     gauged = [name for name, each in model.profile.measurements.items() if each.columns]
+    corrected = effects.corrected(trusted)
+    views = [MeasurementView(corrected, model.profile, name) for name in gauged]
     lots = rows["lot"].unique().sort().to_list()
     return Qualification(
         marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],
@@ -147,6 +153,7 @@ def qualification_from(
         is_measured=np.array([_has_usual_sites(trusted, name, model) for name in gauged]),
         is_out_of_spec=codes.list.contains(Reason.OUT_OF_SPEC.label()).to_numpy(),
         is_mispredicted=codes.list.contains(Reason.MISPREDICTED.label()).to_numpy(),
+        is_off=np.any([view.error > view.max_error / 2 for view in views], axis=0),
     )
 
 
