@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 
 if TYPE_CHECKING:
+    from hcm_monitor.api.deciding import DecisionResult, hold, release, scrap
     from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
-    from hcm_monitor.api.looking_back import LotResult, lot, trends
+    from hcm_monitor.api.listing import lots
+    from hcm_monitor.api.looking_back import LotResult, log, lot, trends
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
     from hcm_monitor.api.replacing import (
         CompareResult,
@@ -26,11 +28,12 @@ if TYPE_CHECKING:
     from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.trending.refreshing import TrendsResult
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "BacktestResult",
     "CalibrateResult",
     "CompareResult",
+    "DecisionResult",
     "DemoResult",
     "HcmError",
     "InitResult",
@@ -49,15 +52,20 @@ __all__ = [
     "calibrate",
     "compare",
     "demo",
+    "hold",
     "incidents",
     "init",
     "load",
+    "log",
     "lot",
+    "lots",
     "maintenance",
+    "release",
     "report",
     "retrain",
     "rollback",
     "score",
+    "scrap",
     "train",
     "trends",
     "validate",
@@ -68,8 +76,10 @@ def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
         for part in (
+            "listing",
             "scoring",
             "responding",
+            "deciding",
             "looking_back",
             "learning",
             "onboarding",

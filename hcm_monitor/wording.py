@@ -1,8 +1,9 @@
 """Words that are alike in the terminal, the reports and messages."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of these
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -14,6 +15,12 @@ def as_text(text: str) -> str:
 def counted(number: int, noun: str) -> str:
     plural = "" if number == 1 else "s"
     return f"{number:,} {noun}{plural}"
+
+
+def listed(texts: Sequence[str], most: int | None = 4) -> str:
+    """The first few, whole, and how many more there are."""
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most:,} more" if most and len(texts) > most else shown
 
 
 def amount(value: float | None, unit: str = "") -> str:

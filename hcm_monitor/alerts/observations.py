@@ -37,7 +37,7 @@ class Observations:
     lot_means: pl.DataFrame  # of the window and this run
     as_read: pl.DataFrame  # its measured wafers: predictions as issued, with their results
     measured: pl.DataFrame  # the same, with a faulty gauge's results corrected
-    risk_check: RiskCheck | None  # of those that no incident explains; None without a spec or a history
+    risk_check: RiskCheck  # of those that no incident explains; None without a spec or a history
     effects: AlertEffects
     clock_before: LineClock
     now: datetime | None  # the line's clock

@@ -10,10 +10,11 @@ import polars as pl
 
 from hcm_monitor.alerts.screening import LeftOut, Screen
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.stating import one_or_several, time_in_logs
+from hcm_monitor.api.stating import author, one_or_several, storable, time_in_logs
+from hcm_monitor.calibration.changes import Change, changes_between, revisions_of, settings_in, signed
 from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table
-from hcm_monitor.calibration.record import Calibration, save_calibration
+from hcm_monitor.calibration.record import Calibration, load_calibration, save_calibration
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import (
     HcmError,
@@ -63,6 +64,7 @@ class CalibrateResult:
     model: Path
     card: Path
     calibration: Calibration
+    changes: list[Change]  # since the last calibration, or else since training
 
 
 @expands_home
@@ -198,10 +200,15 @@ def calibrate(
     exclude_lots: Sequence[str] = (),
     history: PathLike | None = None,
     profile: ProfileSource | None = None,
+    note: str = "",
+    by: str | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> CalibrateResult:
-    """Set thresholds and intervals, from the model's own unseen lots or from new logs."""
+    """Set thresholds and intervals, from the model's own unseen lots or from new logs.
+
+    `by` and `note` go into the log of each history that the model then scores.
+    """
     saved = load_model(Path(model))
     base = base_profile(saved, None if profile is None else load_profile(profile))
     settings = with_options(base.profile, percentile, per, tolerance)
@@ -236,8 +243,23 @@ def calibrate(
         weights_hash=saved.weights_hash,
     )
     with unchanged(Path(model), saved) as saved:
+        before = _calibration_in_force(saved)
+        calibration = signed(calibration, before, author(by), storable(note))
         save_calibration(saved, calibration)
-        return CalibrateResult(saved.folder, write_card(saved, calibration), calibration)
+        card = write_card(saved, calibration)
+    if before:
+        changes = changes_between(revisions_of(before)[-1].settings, calibration.revisions[-1].settings)
+    else:
+        changes = changes_between(settings_in(saved.model.profile), settings_in(calibration.profile))
+    return CalibrateResult(saved.folder, card, calibration, changes)
+
+
+def _calibration_in_force(saved: SavedModel) -> Calibration | None:
+    """None too if it is damaged, which calibrating with a profile mends."""
+    try:
+        return load_calibration(saved)
+    except HcmError:
+        return None
 
 
 def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Account) -> pl.DataFrame:

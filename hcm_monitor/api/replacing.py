@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from hcm_monitor.alerts.screening import LeftOut
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.learning import settle_device
-from hcm_monitor.api.stating import login, one_or_several, storable, time_in_logs
+from hcm_monitor.api.stating import author, one_or_several, storable, time_in_logs
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, check_excluded_lots, explains_system_errors
@@ -207,7 +207,7 @@ def retrain(
                 entry = Promotion(
                     number=len(record.entries) + 1,
                     action="promotion",
-                    by=storable(by or login()),
+                    by=author(by),
                     at=datetime.now(UTC),
                     replaced=current.saved.id,
                     model=now.saved.id,
@@ -268,7 +268,7 @@ def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> Rollb
         entry = Promotion(
             number=len(record.entries) + 1,
             action="rollback",
-            by=storable(by or login()),
+            by=author(by),
             at=datetime.now(UTC),
             replaced=replaced,
             model=earlier.saved.id,

@@ -1,7 +1,7 @@
 """The verbs by which people see and answer incidents: `incidents`, `ack` and `maintenance`."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
 
@@ -9,7 +9,7 @@ from hcm_monitor.alerts.life import answered
 from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses
 from hcm_monitor.alerts.views import as_incident
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.stating import login, storable, time_of
+from hcm_monitor.api.stating import author, now_on_line, storable, time_of
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.answers import add_response
 from hcm_monitor.history.on_record import (
@@ -23,8 +23,6 @@ from hcm_monitor.history.runs import History, looking_at
 from hcm_monitor.logs.names import some
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
-
-_LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
 
 
 @expands_home
@@ -67,7 +65,7 @@ def ack(
     answer = Answer(
         incident=alert.id,
         judgement=as_,
-        by=by or login(),
+        by=author(by),
         at=datetime.now(UTC),
         note=storable(note),
         until=lapse,
@@ -88,14 +86,15 @@ def maintenance(
     with looking_at(Path(history)) as record:
         _require_times(record, "A maintenance")
         known = values_on_record(record)
-        time = _now_on_line(record) if at is None else time_of(at, "--at", time_zone_of(record))
+        zone = time_zone_of(record)
+        time = now_on_line(zone, newest_time(record)) if at is None else time_of(at, "--at", zone)
     column = _one_of(column.strip(), known, "a context or gauge column")
     value = _one_of(value.strip(), known[column], f"a {column} on record")
     serviced = Maintenance(
         column=column,
         value=value,
         time=time,
-        by=by or login(),
+        by=author(by),
         at=datetime.now(UTC),
         note=storable(note),
     )
@@ -117,9 +116,3 @@ def _one_of(name: str, choices: Iterable[str], what: str) -> str:
         remedy = f"There are: {some(choices, 8)}." if choices else "The last night had none."
         raise UsageError(f"{name!r} is not {what}.", remedy)
     return alike[0]
-
-
-def _now_on_line(history: History) -> datetime:
-    now = datetime.now(time_zone_of(history)).replace(tzinfo=None)
-    newest = newest_time(history)
-    return now if newest is None or abs(now - newest) <= _LIVE_WITHIN else newest + timedelta(seconds=1)

@@ -2,11 +2,13 @@
 
 import getpass
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from hcm_monitor.errors import UsageError
 from hcm_monitor.profile import Profile
+
+_LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
 
 
 def time_of(given: str | datetime, option: str, zone: ZoneInfo | None) -> datetime:
@@ -33,7 +35,16 @@ def one_or_several(given: str | Sequence[str]) -> Sequence[str]:
     return [given] if isinstance(given, str) else given
 
 
-def login() -> str:
+def now_on_line(zone: ZoneInfo | None, newest: datetime | None) -> datetime:
+    """The computer's time; or where old logs are replayed, just after their `newest`."""
+    now = datetime.now(zone).replace(tzinfo=None)
+    return now if newest is None or abs(now - newest) <= _LIVE_WITHIN else newest + timedelta(seconds=1)
+
+
+def author(given: str | None) -> str:
+    """The name that goes on record: by default the login."""
+    if given and given.strip():
+        return storable(given.strip())
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

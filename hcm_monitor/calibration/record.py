@@ -72,6 +72,20 @@ class MeasurementLimits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Revision:
+    """One calibration of a model folder, for the line's log."""
+
+    at: str  # in UTC
+    by: str = ""
+    note: str = ""
+    settings: dict[str, str]  # in words
+
+    @property
+    def made(self) -> str:
+        return f"of {self.at[:19].replace('T', ' ')} UTC" if self.at else ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Calibration:
     weights_hash: str
     calibrated_at: str
@@ -89,6 +103,7 @@ class Calibration:
     excluded_lots: list[str]
     notes: list[str]
     odds: Odds | None = field(default=None, repr=False)  # large, so not in summaries
+    revisions: list[Revision] = field(default_factory=list, repr=False)  # the last few, and then this one
 
     @property
     def warnings(self) -> list[str]:

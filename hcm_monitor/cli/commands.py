@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import hcm_monitor as api
-from hcm_monitor.cli import lookup_commands, model_commands
+from hcm_monitor.cli import lookup_commands, lot_commands, model_commands
 from hcm_monitor.cli.exits import end_night, running
 from hcm_monitor.cli.parameters import (
     By,
@@ -209,6 +209,8 @@ def calibrate(
     ] = None,
     history: Unfit = None,
     metrology: Metrology = None,
+    note: Note = "",
+    by: By = None,
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
@@ -228,6 +230,8 @@ def calibrate(
             exclude_lots=exclude_lot or (),
             history=history,
             profile=profile,
+            note=note,
+            by=by,
             metrology=metrology,
             scheduler=scheduler,
             progress=progress,
@@ -419,6 +423,14 @@ def backtest(
     show(result, results.show_backtest(result), as_json)
 
 
+for lot_command in (
+    lot_commands.lots,
+    lot_commands.hold,
+    lot_commands.release,
+    lot_commands.scrap,
+    lot_commands.log,
+):
+    app.command()(lot_command)
 app.command()(lookup_commands.lot)
 app.command()(lookup_commands.trends)
 for command in (model_commands.compare, model_commands.retrain, model_commands.rollback):

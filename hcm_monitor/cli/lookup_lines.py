@@ -4,14 +4,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from hcm_monitor.api.looking_back import LotResult
+from hcm_monitor.cli.decision_lines import show_entries, show_open_lot
 from hcm_monitor.cli.terminal import Printout, table
+from hcm_monitor.disposition.words import entry_in_words, named, total_in_words
 from hcm_monitor.history.lookup.route import Step
-from hcm_monitor.history.lookup.story_records import LotStory, Scale, Value, WaferStory
+from hcm_monitor.history.lookup.standing import NOT_RECORDED
+from hcm_monitor.history.lookup.story_records import Basis, LotStory, Scale, Value, WaferStory
 from hcm_monitor.history.lookup.wafer_stories import mean_of
 from hcm_monitor.logs.names import some
 from hcm_monitor.reporting.display import moment, rounded
 from hcm_monitor.trending.refreshing import TrendsResult
-from hcm_monitor.wording import counted, risk_in_words
+from hcm_monitor.wording import counted, expected, risk_in_words
 
 _MOST_COLUMNS = 6  # measurements in the table of a lot's wafers
 _MOST_SITES = 25
@@ -24,6 +27,8 @@ def show_trends(result: TrendsResult) -> Printout:
         yield f"No report was found for {counted(result.nights - result.reports, 'night')}."
     if result.open_incidents:
         yield f"Incidents going on: {some(result.open_incidents)}."
+    if total := total_in_words(result.open_lots):
+        yield f"Open now: {total}."
     yield f"Open {result.index}"
 
 
@@ -53,6 +58,7 @@ def _of_lot(story: LotStory) -> Printout:
         yield f"Its wafers were in another lot too. Look up {some(others)}." if others else no_log
     if story.is_partly_recorded:
         yield "An earlier release scored it, and recorded no route or verdict: only predictions and results."
+    yield from _of_decision(story)
     if story.route:
         yield from ("", "Route")
         yield table(
@@ -74,6 +80,43 @@ def _of_lot(story: LotStory) -> Printout:
     if story.incidents:
         yield from ("", "Incidents")
         yield from (f"  {each.id} [{each.state}] {each.text}" for each in story.incidents)
+
+
+def _of_decision(story: LotStory) -> Printout:
+    if story.open:
+        yield from show_open_lot(story.open)
+    elif story.basis:
+        yield _how_it_left(story)
+    if story.scrapped:
+        yield f"Scrapped: {named(story.scrapped)}."
+    if story.basis:
+        yield from _of_basis(story.basis)
+    if story.decisions:
+        yield from ("", "Decisions")
+        yield from (f"  {line}" for line in show_entries(story.decisions))
+
+
+def _of_basis(basis: Basis) -> Printout:
+    yield from ("", f"What it was judged by, on {basis.day} (run {basis.run})")
+    model = f"  Model {', '.join(basis.models)}"
+    if basis.calibrated_at:
+        model += f", calibrated {moment(basis.calibrated_at)} UTC"
+    yield f"{model} by {basis.calibrated_by}" if basis.calibrated_by else model
+    yield from (f"  Spec of {name}: {spec}" for name, spec in basis.specs.items())
+    yield f"  Unmeasured: {basis.unmeasured_wafers:,} of {counted(basis.wafers, 'wafer')}"
+    if basis.unmeasured_wafers:
+        yield f"  Highest risk among them: {risk_in_words(basis.highest_risk)}"
+        yield f"  Expected out of spec among them: {expected(basis.expected_out)}"
+
+
+def _how_it_left(story: LotStory) -> str:
+    if story.wafers and {wafer.wafer for wafer in story.wafers} <= set(story.scrapped):
+        return "Action: none. It is scrapped."
+    if story.decisions:
+        return f"Action: none. {entry_in_words(story.decisions[-1])}"
+    if any(wafer.status not in ("unflagged", NOT_RECORDED) for wafer in story.wafers):
+        return "Action: none. Its flags are from an earlier release, and too old to stand."
+    return "Action: none. No wafer was flagged, so it could move on, and no person was asked."
 
 
 def _step(step: Step, lot: str) -> list[str]:
@@ -117,7 +160,14 @@ def _of_wafers(story: LotStory) -> Printout:
             measured = _measured(wafer, name)
             value = wafer.predictions[-1].values[name].value if measured is None else measured
             cells.append(_said(value, story.measurements[name]) + ("" if measured is None else "*"))
-        rows.append([wafer.wafer, *cells, risk_in_words(wafer.risk), wafer.verdict])
+        rows.append(
+            [
+                wafer.wafer,
+                *cells,
+                risk_in_words(wafer.risk),
+                "scrapped; " * (wafer.wafer in story.scrapped) + wafer.verdict,
+            ]
+        )
     yield from ("", "Each wafer, as last predicted or as measured (*)")
     yield table(["Wafer", *names, "Risk", "Verdict"], rows)
     yield ""

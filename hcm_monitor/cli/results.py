@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -106,6 +107,9 @@ def show_calibrate(result: api.CalibrateResult) -> Printout:
     yield from _thresholds(calibration)
     advice = "If one of these was a known excursion, leave it out with --exclude-lot."
     yield from _marked("Note", calibration.notes or [advice])
+    if result.changes:
+        yield "Changed, and in force from the next run of score:"
+        yield table(["setting", "was", "is"], (astuple(change) for change in result.changes))
     yield f"Next: hcm-monitor score LOGS --model {_quoted(result.model)} --out 'runs/{{date}}'"
 
 
@@ -145,6 +149,7 @@ def show_score(result: api.ScoreResult) -> Printout:
     summary = result.record
     has_wafers = summary.outcome != "empty"
     yield summary.verdict
+    yield from summary.closed_lines
     yield from show_of_night(summary.incidents, summary.history)
     if summary.counts.flagged_lots:
         yield from _flagged_lots(result, summary.counts.flagged_lots)
@@ -164,6 +169,8 @@ def show_score(result: api.ScoreResult) -> Printout:
     yield from _marked("Note", summary.other_notes)
     if sent := [each.address for each in result.deliveries if each.outcome == "sent"]:
         yield f"Notified: address {', '.join(map(str, sent))}."
+    if summary.history and any((summary.open_lots or {}).values()):
+        yield f"To list the open lots: hcm-monitor lots --history {shlex.quote(summary.history)}"
     if has_wafers and result.report:
         yield f"Next: open {result.report}"
     elif has_wafers and result.out:

@@ -12,7 +12,8 @@ import shutil
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
@@ -22,17 +23,21 @@ from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.arrivals import Arrivals
 from hcm_monitor.history.damage import RunRecord
+from hcm_monitor.history.decisions import STANDING
 from hcm_monitor.history.fact_files import facts_path, stored_rows, stored_table
 from hcm_monitor.history.line_state import as_stored
-from hcm_monitor.history.runs import CARRIED, INDEXES, Carried, History, last_run_in, receipt_path, run_path
+from hcm_monitor.history.places import CARRIED, last_run_in, receipt_path, run_path
+from hcm_monitor.history.runs import INDEXES, Carried, History
 from hcm_monitor.history.stored_state import FactTable, StoredState, night_record
 from hcm_monitor.logs.passes.buckets import RowSchema
+from hcm_monitor.model.saved import PROMOTIONS
 from hcm_monitor.run_folder.summary import RunSummary, history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.atomic import flush_folder, publish
 from hcm_monitor.storage.documents import to_json, write_json
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
+from hcm_monitor.storage.switching import link_files
 from hcm_monitor.storage.tables import scan_parquet, write_frames
 
 OWED = "owed.json"  # the messages that are still to be sent. Each run takes over those of the one before
@@ -73,6 +78,7 @@ def write_run(
     has_calibration = state.stamp == before.calibration_hash and before.calibration_run in history.runs
     if not has_calibration:
         write_json(draft / "calibration.json", "calibration", to_json(model.calibration))
+        link_files([PROMOTIONS], model.saved.folder, draft)
     known = {alert.id: alert for alert in history.alerts}
     stored = StoredState(
         name=model.profile.name,
@@ -84,6 +90,7 @@ def write_run(
         calibration_hash=state.stamp,
         model=model.saved.id,
         last_heard=state.last_heard,
+        standing=replace(state.standing, records=[]),
         shown_run=shown_run,
         alerts=[alert for alert in state.alerts if not alert.is_over or alert != known.get(alert.id)],
     )
@@ -104,6 +111,7 @@ def write_run(
     write_json(
         draft / CARRIED / "alerts.json", "history alerts", to_json(Carried(state.alerts, history.lost_runs))
     )
+    write_json(draft / CARRIED / STANDING, "open lots", to_json(state.standing))
 
 
 def _write_facts(
@@ -131,15 +139,16 @@ def _index(column: str, run: int, paths: list[Path]) -> pl.DataFrame:
 
 def commit(draft: Path, history: History, staged: Path | None, out: Path | None) -> None:
     """Steps 2 and 3. A run may have no folder."""
+    if staged:
+        flush_folder(staged)
     files = [path for path in sorted(draft.iterdir()) if path.is_file() and path.name != OWED]
     record = RunRecord(
         out=str(out) if out else None,
         staged=str(staged) if staged else None,
         sizes={path.name: path.stat().st_size for path in files},
+        committed_at=datetime.now(UTC).isoformat(),
     )
     write_json(draft / "run.json", "history run", to_json(record))
-    if staged:
-        flush_folder(staged)
     publish(draft, run_path(history.folder, history.next_run))
     with suppress(OSError):  # the run itself is safe without it
         receipt_path(history.folder, history.next_run).touch()

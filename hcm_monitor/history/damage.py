@@ -21,6 +21,7 @@ class RunRecord:
     out: str | None  # where the run's folder belongs
     staged: str | None  # where it waited
     sizes: dict[str, int]  # in bytes, of the run's other files
+    committed_at: str | None = None  # in UTC
 
 
 def damaged(run: Path, name: str, trouble: str) -> HcmError:
@@ -49,7 +50,12 @@ def checked_record(run: Path) -> RunRecord:
 def _read_record(run: Path) -> RunRecord:
     try:
         content = read_json(run / "run.json", "history run")
-        return RunRecord(out=content["out"], staged=content["staged"], sizes=content["sizes"])
+        return RunRecord(
+            out=content["out"],
+            staged=content["staged"],
+            sizes=content["sizes"],
+            committed_at=content.get("committed_at"),
+        )
     except NewerFormatError:
         raise
     except (FileNotFoundError, HcmError, KeyError):

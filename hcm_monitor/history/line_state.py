@@ -1,6 +1,6 @@
 """A history as a step's state, and the tables in which that state is stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -16,35 +16,21 @@ from hcm_monitor.alerts.lot_means import (
     array_series,
     in_window,
 )
-from hcm_monitor.history.fact_files import recall_wafers
+from hcm_monitor.history.decisions import read_decisions
+from hcm_monitor.history.lookup.known_line import KnownLine
+from hcm_monitor.history.open_lots import standing_in
 from hcm_monitor.history.runs import History
-from hcm_monitor.logs import KEY, Wafers
+from hcm_monitor.history.stored_records import StoredRecords
+from hcm_monitor.logs import KEY
 from hcm_monitor.logs.quick_frames import as_numbers
 from hcm_monitor.model.model import Model
-from hcm_monitor.profile import Profile
 from hcm_monitor.scoring import window
 from hcm_monitor.scoring.ledger import measurement_schema
-from hcm_monitor.scoring.state import LineState, RecordTable
+from hcm_monitor.scoring.risk_check import JUDGED
+from hcm_monitor.scoring.state import LineState
 from hcm_monitor.scoring.step import Step
 from hcm_monitor.table.columns import NETWORK, RESULT_RUN, context_columns
 from hcm_monitor.table.reasons import is_doubted
-
-
-@dataclass(frozen=True)
-class StoredRecords:
-    """See `Records`."""
-
-    history: History
-
-    @property
-    def runs_without_inputs(self) -> frozenset[int]:
-        return self.history.runs_without_inputs
-
-    def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-        return self.history.of_lots(name, lots, schema)
-
-    def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
-        return recall_wafers(self.history, profile, ids)
 
 
 def load_state(history: History, step: Step) -> LineState:
@@ -52,8 +38,11 @@ def load_state(history: History, step: Step) -> LineState:
     stored = history.state
     lot_means = _lot_means(history, step)
     measured = history.carried("measured", step.empty_state.measured.schema)
+    standing = standing_in(history, KnownLine.of(step.model.calibration))
     return replace(
         step.empty_state,
+        standing=standing,
+        decisions=read_decisions(history.folder, standing.decisions),
         records=StoredRecords(history),
         run=history.next_run,
         clock=stored.clock,
@@ -74,7 +63,7 @@ def _measured_from_runs(history: History, lot_means: pl.DataFrame, step: Step) -
     results = history.of_lots("measurements", lots, measurement_schema(step.profile)).tail(
         window.MOST_MEASURED
     )
-    added = {*results.columns, RESULT_RUN, NETWORK} - {*KEY, "time", "run"}
+    added = {*results.columns, RESULT_RUN, NETWORK, *JUDGED} - {*KEY, "time", "run"}
     issued = history.of_runs("predictions", history.runs_with("lot", lots), empty.drop(added).schema)
     predictions = issued.join(results.lazy(), KEY, how="semi", maintain_order="left").collect()
     return window.within(window.updated(empty, [window.with_results(predictions, results, KEY)]), lot_means)

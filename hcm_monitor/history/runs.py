@@ -21,6 +21,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.answers import read_responses
 from hcm_monitor.history.damage import GIVEN_UP, RunRecord, checked_record, damaged, find_unreadable
+from hcm_monitor.history.places import CARRIED, check_is_history, last_run_in, run_path
 from hcm_monitor.history.stored_state import NightRecord, StoredState
 from hcm_monitor.history.upgrade import upgraded_runs
 from hcm_monitor.logs import KEY
@@ -29,7 +30,6 @@ from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
 from hcm_monitor.storage.tables import check_utf8
 
-CARRIED = "carried"
 _CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
 _UNREADABLE = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
@@ -86,7 +86,7 @@ class History:
 
     @cached_property
     def state(self) -> StoredState:
-        return self._state_of(self.runs[-1]) if self.runs else StoredState()
+        return self.state_of(self.runs[-1]) if self.runs else StoredState()
 
     @cached_property
     def responses(self) -> Responses:
@@ -99,7 +99,7 @@ class History:
             return self._carried.alerts
         alerts: dict[str, Alert] = {}
         for run in self.runs:
-            state = self._state_of(run)
+            state = self.state_of(run)
             if run - 1 in self.lost_runs:  # what this run does not list has ended in that one
                 for alert in [alert for alert in alerts.values() if not alert.is_over]:
                     until = just_after(alert.last_wafer) if alert.last_wafer else state.clock
@@ -166,7 +166,7 @@ class History:
 
     def calibration(self, run: int) -> Calibration | None:
         """The one in force on that run, with its profile. None if that is not known."""
-        holder = self._state_of(run).calibration_run
+        holder = self.state_of(run).calibration_run
         if holder is not None and holder not in self._calibrations:
             path = (self.upgraded.get(holder) or run_path(self.folder, holder)) / "calibration.json"
             self._calibrations[holder] = read_record(
@@ -179,7 +179,7 @@ class History:
             self.path(run) / "night.json", "history night", NightRecord, "Restore it from a backup."
         )
 
-    def _state_of(self, run: int) -> StoredState:
+    def state_of(self, run: int) -> StoredState:
         path = self.path(run) / "state.json"
         try:
             return read_record(path, "history state", StoredState, "")
@@ -205,22 +205,6 @@ def _scan(
     )
 
 
-def run_path(folder: Path, run: int) -> Path:
-    return folder / "runs" / f"{run:06}"
-
-
-def receipt_path(folder: Path, run: int) -> Path:
-    """An empty file for each commit, by which the loss of even the last run shows."""
-    return folder / "receipts" / f"{run:06}"
-
-
-def last_run_in(folder: Path) -> int:
-    """0 if there is none."""
-    places = [place for place in (folder / "runs", folder / "receipts") if place.is_dir()]
-    names = (name for place in places for name in os.listdir(place))  # noqa: PTH208 (thousands of them)
-    return max(map(int, filter(str.isdecimal, names)), default=0)
-
-
 @contextmanager
 def open_history(folder: Path) -> Iterator[History]:
     """Make it if need be, lock it, and upgrade it."""
@@ -241,8 +225,7 @@ def open_history(folder: Path) -> Iterator[History]:
 @contextmanager
 def looking_at(folder: Path) -> Iterator[History]:
     """It takes no lock and writes nothing there, and so never stops a run."""
-    if not (folder / "history.json").is_file():
-        raise HcmError("There is no history here.", "Name the folder that `score --history` writes.", folder)
+    check_is_history(folder)
     with _opened(folder.resolve(), is_locked=False) as history:
         yield history
 

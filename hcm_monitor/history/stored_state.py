@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.alerts.silence import LastHeard
+from hcm_monitor.disposition.records import Standing
 from hcm_monitor.logs.shapes.layout import LayoutKind
 from hcm_monitor.run_folder.summary import RunSummary
 
@@ -30,6 +31,7 @@ class StoredState:
     calibration_hash: str = ""
     model: str = ""  # the id of the one that scored
     last_heard: LastHeard = field(default_factory=LastHeard)
+    standing: Standing | None = None  # without its lots; None for a release that kept none
     shown_run: int | None = None  # the last that wrote a run folder; None for this one
     alerts: list[Alert] = field(default_factory=list)  # those that go on, or changed in this run
 
@@ -47,6 +49,7 @@ class NightRecord:
     verdict: str = ""
     health: str = ""
     blind_spots: int = 0
+    on_hold: int | None = None  # lots, from any night
     is_in_doubt: bool = False  # an incident, a blind spot or a warning stands against an all clear
 
 
@@ -62,7 +65,8 @@ def night_record(run: int, summary: RunSummary, clock: datetime | None) -> Night
         model=summary.model.id,
         wafers=summary.counts.wafers,
         outcome=summary.outcome,
-        verdict=summary.verdict,
+        verdict=summary.own_verdict,
+        on_hold=summary.open_lots["hold"] if summary.open_lots else None,
         health=summary.health.verdict,
         blind_spots=len(summary.blind_spots),
         is_in_doubt=any(doubts),

@@ -6,13 +6,16 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+import polars as pl
+
 from hcm_monitor.alerts.records import BlindSpot
 from hcm_monitor.errors import UsageError
 from hcm_monitor.history.arrivals import open_arrivals
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
 from hcm_monitor.history.line_state import load_state
+from hcm_monitor.history.places import run_path
 from hcm_monitor.history.reports import earlier_reports
-from hcm_monitor.history.runs import History, open_history, run_path
+from hcm_monitor.history.runs import History, open_history
 from hcm_monitor.logs import Sources, open_logs
 from hcm_monitor.nightly.same_line import check_same_line
 from hcm_monitor.notifying.news import of_night
@@ -22,6 +25,7 @@ from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
 from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.run_folder.writing import RunWriter
 from hcm_monitor.scoring.sampling import Budget
+from hcm_monitor.scoring.standing import ENTRIES
 from hcm_monitor.scoring.step import Step
 from hcm_monitor.storage.atomic import discard, fresh_folder
 from hcm_monitor.storage.folders import check_replaceable, drafting, staged
@@ -140,11 +144,15 @@ class ScoreCommand:
                 check_same_line(history, arrivals, decisions)
 
                 tables = RunTables.of(decisions, has_list=self.budget.wafers > 0)
-                if earlier and tables.lots.height:
+                if earlier and tables.lots.height and decisions.book:
                     with opened(out) as folder:
-                        tables = tables.after(folder, step.profile)
+                        tables = tables.after(folder, step.profile, decisions.book)
                 writer = RunWriter(
-                    model=step.model, started=self.started, history=history.folder, shown_run=shown_run
+                    model=step.model,
+                    started=self.started,
+                    history=history.folder,
+                    shown_run=shown_run,
+                    unshown=_log_since(history, shown_run),
                 )
                 summary, lots = writer.write(pending, tables, decisions, arrivals.logs.account)
                 summary = replace(
@@ -202,6 +210,10 @@ def _shown_run(history: History, earlier: RunSummary | None) -> int:
     if earlier and earlier.history_run:
         return (earlier.first_history_run or earlier.history_run) - 1
     return history.next_run - 1 if history.state.shown_run is None else history.state.shown_run
+
+
+def _log_since(history: History, run: int) -> pl.DataFrame:
+    return history.of_runs("decisions", (each for each in history.runs if each > run), ENTRIES).collect()
 
 
 def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:

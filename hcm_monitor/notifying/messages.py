@@ -23,8 +23,8 @@ def message_for(news: News, told: Told) -> Message:
     """What is new comes first, then what is owed, then what is known."""
     new = told.new_lines(news)
     changed = told.changed_lots(news)
-    to_hold = [lot for lot in changed if news.actions[lot] == "hold"]
-    let_go = [lot for lot in changed if news.actions[lot] != "hold"]
+    to_hold = [lot for lot in changed if news.actions.get(lot) == "hold"]
+    let_go = [lot for lot in changed if news.actions.get(lot) != "hold"]
 
     held = set(told.held)
     overtaken = set(changed)

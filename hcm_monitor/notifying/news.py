@@ -16,6 +16,7 @@ class News:
     verdict: str
     conditions: dict[str, str]  # each under a key that stays the same for as long as it lasts
     actions: dict[str, str] = field(default_factory=dict)  # by lot
+    has_every_hold: bool = False  # of the line, so a lot that `actions` lacks is not held
     background: list[str] = field(default_factory=list)  # goes with a message, and is no reason for one
     ended: list[str] = field(default_factory=list)  # likewise
     report: Path | None = None
@@ -42,12 +43,16 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
     health = summary.health
     if health.findings:
         conditions[health.verdict] = " ".join([f"Model health: {health.verdict}.", *health.findings])
+    actions = dict(lots.select("lot", "action").iter_rows()) if lots.height else {}
+    if summary.lapsed_lots:
+        ended.append(summary.closed_lines[-1])
     return News(
         run=summary.history_run,
         line=summary.calibration.profile.name,
         verdict=summary.verdict,
         conditions=conditions,
-        actions=dict(lots.select("lot", "action").iter_rows()) if lots.height else {},
+        actions=actions | dict.fromkeys(summary.held_lots, "hold"),
+        has_every_hold=summary.open_lots is not None,
         background=background,
         ended=ended,
         report=report,

@@ -31,7 +31,8 @@ class Told:
     def changed_lots(self, news: News) -> list[str]:
         """The lots that are newly held, or newly let go."""
         held = set(self.held)
-        return [lot for lot, action in news.actions.items() if (action == "hold") != (lot in held)]
+        changed = [lot for lot, action in news.actions.items() if (action == "hold") != (lot in held)]
+        return changed + [lot for lot in self.held if news.has_every_hold and lot not in news.actions]
 
     def is_due(self, news: News) -> bool:
         """Whether there is a reason for a message."""
@@ -41,15 +42,16 @@ class Told:
         """The memory after tonight. A condition that has passed is forgotten, and is news if it returns."""
         conditions = [*map(_digest, news.conditions), *([] if news.has_run else self.conditions)]
         conditions = list(dict.fromkeys(conditions))
-        held = [lot for lot in self.held if lot not in news.actions]
-        held += [lot for lot, action in news.actions.items() if action == "hold"]
+        held = [lot for lot, action in news.actions.items() if action == "hold"]
+        if not news.has_every_hold:
+            held = [*(lot for lot in self.held if lot not in news.actions), *held][-_MOST_LOTS:]
         if is_delivered:
-            return Told(conditions, held[-_MOST_LOTS:])
+            return Told(conditions, held)
         owed = [*self.owed, *(f"{date.today()}: {line}" for line in self.new_lines(news))]
         owed_lots = list(dict.fromkeys([*self.owed_lots, *self.changed_lots(news)]))
         return Told(
             conditions=conditions,
-            held=held[-_MOST_LOTS:],
+            held=held,
             owed=owed[-_MOST_OWED:],
             dropped=self.dropped + len(owed[:-_MOST_OWED]),
             owed_lots=owed_lots[-_MOST_LOTS:],

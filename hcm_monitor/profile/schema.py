@@ -84,6 +84,9 @@ class Route(Section):
     last_step: Names = ()  # columns of its table; needed only if other steps' tables have the time too
     overdue_after: Duration = timedelta(days=7)
     ids_reused_after: Annotated[Duration, Field(ge=timedelta(days=1))] = timedelta(days=90)
+    requests_lapse_after: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(days=3650))] = timedelta(
+        days=7
+    )
 
 
 class FileSettings(Section):
@@ -213,6 +216,11 @@ class Profile(Section):
     derived: dict[str, Derived] = {}
     traces: Traces | None = None
     long: LongTables = LongTables()
+
+    @property
+    def lapse_after(self) -> timedelta | None:
+        """None where the logs have no times to count it in."""
+        return self.route.requests_lapse_after if self.columns.time else None
 
     def targets(self, measurement: str) -> tuple[str, ...]:
         """The columns that a measurement predicts; a derived one goes by its own name."""

@@ -4,7 +4,8 @@ import numpy as np
 
 from hcm_monitor.method import Floats
 from hcm_monitor.profile import Limits
-from hcm_monitor.reporting.display import rounded, setting_in_words
+from hcm_monitor.profile.words import setting_in_words
+from hcm_monitor.reporting.display import rounded
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.quality import defined
 from hcm_monitor.table.views import MeasurementView

@@ -14,12 +14,12 @@ from hcm_monitor.reporting.accuracy import (
     measured_wafers,
     most_dots,
 )
-from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.templating import write_page
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.table.usefulness import USES, Use
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import listed
 
 
 def write(saved: SavedModel, calibration: Calibration | None, page: Path) -> None:

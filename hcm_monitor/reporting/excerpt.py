@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hcm_monitor.disposition.records import OpenLot
 from hcm_monitor.profile import Profile
 from hcm_monitor.reporting.accuracy import measured_wafers, most_dots
 from hcm_monitor.reporting.display import WAFER_NAME
@@ -14,6 +15,7 @@ from hcm_monitor.run_folder.summary import RunSummary, read_summary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.storage.batches import read_batches, read_rows
+from hcm_monitor.storage.documents import from_json
 from hcm_monitor.storage.tables import read_excel_csv
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
@@ -47,6 +49,7 @@ class Excerpt:
     predicted_classes: dict[str, Counter[str]]
     misses: dict[str, Misses]  # of the measurements that have results
     chosen: pl.DataFrame | None  # lot, wafer and reason; None without --capacity
+    open_lots: list[OpenLot]
 
     @property
     def profile(self) -> Profile:
@@ -99,7 +102,16 @@ def _read(folder: RunFolder) -> Excerpt:
         predicted_classes=sampler.predicted_classes,
         misses={name: found.misses for name, found in summary.metrics.items() if found and found.misses},
         chosen=chosen,
+        open_lots=_open_lots(folder),
     )
+
+
+def _open_lots(folder: RunFolder) -> list[OpenLot]:
+    if not folder.open_lots.is_file():
+        return []
+    lists = pl.col("wafers_to_measure", "incidents").str.split("; ").list.filter(pl.element() != "")
+    rows = read_excel_csv(folder.open_lots).with_columns(lists, pl.col("since").replace("", None))
+    return [from_json(OpenLot, row) for row in rows.iter_rows(named=True)]
 
 
 def _most_urgent(folder: RunFolder, most_wafers: float) -> pl.DataFrame:

@@ -9,12 +9,12 @@ import polars as pl
 from hcm_monitor.calibration.far_sites import site_surprise
 from hcm_monitor.method import Floats
 from hcm_monitor.reporting import against_spec
-from hcm_monitor.reporting.display import listed, rounded
+from hcm_monitor.reporting.display import rounded
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
 from hcm_monitor.table.reasons import Reason, measurement_of, reason_of
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount
+from hcm_monitor.wording import amount, listed
 
 _WIDENED = 1.25  # from here on, the tracker is a cause worth naming
 

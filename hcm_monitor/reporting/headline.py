@@ -1,13 +1,14 @@
 """The first screen: the verdict, and whatever limits it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
-from hcm_monitor.reporting.display import listed
+from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.run_folder.summary import Counts, RunSummary
-from hcm_monitor.wording import but_for, could_not_score, counted, percent, what_to_do
+from hcm_monitor.wording import but_for, could_not_score, counted, listed, percent, what_to_do
 
 _MOST_NAMED = 6
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
@@ -21,12 +22,24 @@ class Headline:
 
 
 def of_run(run: Excerpt) -> Headline:
-    headline = _of_outcome(run.summary)
+    summary = run.summary
+    headline = _of_outcome(summary)
     held = run.lots.filter(action="hold")["lot"].head(_MOST_NAMED).to_list()
-    if not held:
-        return headline
-    more = " and more" if run.summary.lots_by_action["hold"] > len(held) else ""
-    return replace(headline, text=f"To hold: {', '.join(held)}{more}. {headline.text}")
+    if held:
+        more = " and more" if summary.lots_by_action["hold"] > len(held) else ""
+        headline = replace(headline, text=f"To hold: {', '.join(held)}{more}. {headline.text}")
+    total = total_in_words(summary.open_lots or {})
+    headline = replace(headline, title=f"{headline.title}. Open in all: {total}") if total else headline
+    return with_tone_of(headline, summary.open_lots or {})
+
+
+def with_tone_of(headline: Headline, open_lots: Mapping[str, int]) -> Headline:
+    """No page looks all clear while a lot is open."""
+    if open_lots.get("hold") and headline.tone != "failed":
+        return replace(headline, tone="flagged")
+    if any(open_lots.values()) and headline.tone == "unflagged":
+        return replace(headline, tone="doubtful")
+    return headline
 
 
 def _of_outcome(summary: RunSummary) -> Headline:
@@ -69,7 +82,7 @@ def _no_new_wafers(counts: Counts) -> Headline:
 
 def _nothing_flagged(summary: RunSummary) -> Headline:
     lots = counted(summary.counts.lots, "lot")
-    title = f"Nothing flagged in {lots}"
+    title = f"{summary.nothing_flagged} in {lots}"
     is_in_doubt = summary.health.findings or summary.warnings
     if not summary.counts.wafers:
         text = "Only wafers of earlier nights were judged again. If you expected new ones, check the logs."
@@ -80,7 +93,7 @@ def _nothing_flagged(summary: RunSummary) -> Headline:
             but += ", and the model is in doubt"
         to_read = "what was not seen" if summary.blind_spots else "the incidents"
         text = f"What was seen of {lots} raised no flag. Read {to_read} before you skip any measurement."
-        return Headline("doubtful", f"Nothing flagged, {but}", text)
+        return Headline("doubtful", f"{summary.nothing_flagged}, {but}", text)
     if is_in_doubt:
         text = "Read the warnings below before you skip any measurement."
         return Headline("doubtful", f"{title}, but the model is in doubt", text)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from hcm_monitor.profile import Profile
-from hcm_monitor.reporting.display import listed
 from hcm_monitor.reporting.excerpt import MOST_FLAGGED, Excerpt
 from hcm_monitor.reporting.input_hints import InputHint, Reading, commonest_hints
 from hcm_monitor.reporting.lot_detail import LotDetail, lot_detail
@@ -13,7 +12,7 @@ from hcm_monitor.scoring.actions import HOLD_RISK, is_open, is_surely_out
 from hcm_monitor.scoring.sampling import RANDOM, why_in_words
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns
 from hcm_monitor.table.reasons import Reason, labels_where, reason_of
-from hcm_monitor.wording import expected
+from hcm_monitor.wording import expected, listed
 
 _MOST_SUGGESTED = 3  # wafers of a lot
 _MOST_PICKS = 6  # of those that are on the list to measure
@@ -102,7 +101,9 @@ def measure_next(run: Excerpt) -> list[Pick]:
     """In the order of their best rank."""
     if run.chosen is None:
         return []
-    actions = dict(run.lots.select("lot", "action").iter_rows())
+    actions = {lot.lot: lot.action for lot in run.open_lots} | dict(
+        run.lots.select("lot", "action").iter_rows()
+    )
     picks = run.chosen.group_by("lot", "reason", maintain_order=True).agg("wafer")
     return [
         Pick(lot, actions.get(lot), why_in_words(why), wafers, why == RANDOM)

@@ -8,6 +8,7 @@ from hcm_monitor.reporting.display import period
 from hcm_monitor.reporting.excerpt import Excerpt, read_excerpt
 from hcm_monitor.reporting.figure_files import Exhibit, write_figures
 from hcm_monitor.reporting.incident_cards import incident_cards
+from hcm_monitor.reporting.open_lots import listing_of
 from hcm_monitor.reporting.run_search import earlier_nights, run_search
 from hcm_monitor.reporting.templating import write_page
 from hcm_monitor.run_folder.tables import RunFolder
@@ -31,6 +32,7 @@ def write(folder: Path, page: Path, figures: Path | None) -> None:
         lots=lines,
         flagged=flagged,
         earlier=earlier,
+        listing=listing_of(run.open_lots, run.summary.closed_lines, run.summary.history or ""),
         incidents=incident_cards(run, lines, flagged),
         chosen=None if run.chosen is None else run.chosen.height,
         measure_next=lots.measure_next(run),

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hcm_monitor.disposition.records import OpenLot
 from hcm_monitor.history.lookup.known_line import KnownLine
 from hcm_monitor.logs import KEY
 from hcm_monitor.method import Floats
 from hcm_monitor.method.metrics import site_mean
-from hcm_monitor.reporting.display import decimals_for, listed, moment, specs_in_words
+from hcm_monitor.profile.words import specs_in_words
+from hcm_monitor.reporting.display import decimals_for, moment
 from hcm_monitor.table.columns import OUT_AS_MEASURED, context_columns
 from hcm_monitor.table.reasons import measurement_of, verdict_in_words
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import risk_in_words
+from hcm_monitor.wording import listed, risk_in_words
 
 Values = list[float | str | None]
 
@@ -29,11 +31,26 @@ class Link:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LotRemarks:
+    action: str | None
+    note: str = ""
+
+
+def standing_remarks(lot: OpenLot | None) -> LotRemarks:
+    if lot is None:
+        return LotRemarks(action="none")
+    return LotRemarks(
+        action=lot.action, note=f"Since {moment(lot.since)}. {lot.why} Ends when: {lot.ends_when}"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Entry:
     lot: str
     part: str
     wafers: list[str]
     links: list[Link]
+    standing: LotRemarks | None = None  # now, which may not be what its part says
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,12 +99,6 @@ class Figures:
     lower: Values  # the lowest end of any site's interval
     upper: Values
     risk: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class LotRemarks:
-    action: str | None
-    note: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hcm_monitor import __version__, wording
 from hcm_monitor.logs.column_roles import unit_of_input
+from hcm_monitor.profile.words import setting_in_words, specs_in_words
 from hcm_monitor.reporting import display, svg_paths
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.table import reasons
@@ -48,10 +49,10 @@ _TEMPLATES.filters |= {
     "moment": display.moment,
     "period": display.period,
     "rounded": display.rounded,
-    "setting": display.setting_in_words,
+    "setting": setting_in_words,
     "spec_between": display.spec_between,
-    "specs": display.specs_in_words,
-    "listed": display.listed,
+    "specs": specs_in_words,
+    "listed": wording.listed,
     "n": "{:,}".format,
     "packed": packed,
     "paths": svg_paths.svg_paths,

@@ -10,6 +10,7 @@ import numpy as np
 
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.alerts.screening import LeftOut, Screen
+from hcm_monitor.calibration.changes import signed
 from hcm_monitor.calibration.procedure import calibrate_table
 from hcm_monitor.calibration.record import CalibratedModel, Calibration, save_calibration
 from hcm_monitor.errors import HcmError
@@ -229,6 +230,7 @@ def calibrated_like(saved: SavedModel, like: Calibration) -> CalibratedModel:
         source="training",
         weights_hash=saved.weights_hash,
     )
+    calibration = signed(calibration, like)
     save_calibration(saved, calibration)
     return CalibratedModel(saved, calibration)
 

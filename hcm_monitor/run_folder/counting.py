@@ -9,6 +9,7 @@ import polars as pl
 
 from hcm_monitor.alerts.health import RiskCheck
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.names import some
 from hcm_monitor.method import metrics
@@ -16,7 +17,7 @@ from hcm_monitor.model.facts import Period
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.run_folder.summary import Counts, Metrics, Outcome, Outlook
-from hcm_monitor.scoring.actions import ACTIONS, known_risk
+from hcm_monitor.scoring.actions import known_risk
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns, has_any_error
 from hcm_monitor.table.kinds import kind_of
@@ -155,7 +156,7 @@ class Tally:
             for name, errors in self.errors.items()
         }
 
-    def outlook(self, check: RiskCheck | None) -> Outlook | None:
+    def outlook(self, check: RiskCheck) -> Outlook | None:
         if not any(measurement.has_spec for measurement in self.profile.measurements.values()):
             return None
         return Outlook(
@@ -163,7 +164,7 @@ class Tally:
             measured_out=self.sums["measured_out"],
             unflagged_wafers=self.sums["unflagged_wafers"],
             expected_unflagged=float(self.sums["expected_unflagged"]),
-            check=check or RiskCheck(wafers=0, expected=0, found=0),
+            check=check,
         )
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.records import BlindSpot, Incident
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Account
 from hcm_monitor.model.facts import Period
@@ -13,9 +14,11 @@ from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.documents import read_record, read_unmigrated, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.table.quality import Misses
-from hcm_monitor.wording import but_for, could_not_score, counted, expected, what_to_do
+from hcm_monitor.wording import but_for, could_not_score, counted, expected, listed, what_to_do
 
 Outcome = Literal["unflagged", "flagged", "failed", "empty"]
+_LAPSED = "Let go unmeasured, as the request lapsed"
+_MOST_NAMED = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +101,10 @@ class RunSummary:
     blind_spots: list[BlindSpot]
     lots_by_reason: dict[str, int]
     lots_by_action: dict[str, int]
+    open_lots: dict[str, int] | None = None  # by action, from any night; None without a history
+    held_lots: list[str] = field(default_factory=list)  # all of those on hold
+    released_lots: list[str] = field(default_factory=list)  # from a hold, since the last run folder
+    lapsed_lots: list[str] = field(default_factory=list)  # let go unmeasured since then
     expected_by_chance: float  # doubted lots
     period: Period
     model: ModelUsed
@@ -115,7 +122,35 @@ class RunSummary:
 
     @property
     def verdict(self) -> str:
-        """In one line."""
+        """In one line: what is new, and what stands from any night."""
+        return " ".join(filter(None, [self.own_verdict, self.standing_total]))
+
+    @property
+    def standing_total(self) -> str:
+        """Empty if no lot is open, and none was just closed."""
+        texts = []
+        if total := total_in_words(self.open_lots or {}):
+            texts.append(f"Open in all: {total}.")
+        if self.released_lots:
+            texts.append(f"{counted(len(self.released_lots), 'lot')} released since the last report.")
+        if self.lapsed_lots:
+            texts.append(f"{counted(len(self.lapsed_lots), 'lot')} let go unmeasured.")
+        return " ".join(texts)
+
+    @property
+    def closed_lines(self) -> list[str]:
+        """They name the lots that `standing_total` only counts."""
+        lists = {"No longer held": self.released_lots, _LAPSED: self.lapsed_lots}
+        return [f"{heading}: {listed(lots, _MOST_NAMED)}." for heading, lots in lists.items() if lots]
+
+    @property
+    def nothing_flagged(self) -> str:
+        """Which must not read as all clear while a lot is open."""
+        return "No new flag" if any((self.open_lots or {}).values()) else "Nothing flagged"
+
+    @property
+    def own_verdict(self) -> str:
+        """On this run's lots."""
         counts = self.counts
         match self.outcome:
             case "empty":
@@ -127,10 +162,10 @@ class RunSummary:
             case "flagged":
                 return f"{what_to_do(self.lots_by_action, counts.lots)}."
             case "unflagged" if self.blind_spots or self.ongoing_shifts:
-                return f"Nothing flagged, {but_for(len(self.ongoing_shifts), len(self.blind_spots))}."
+                return f"{self.nothing_flagged}, {but_for(len(self.ongoing_shifts), len(self.blind_spots))}."
             case "unflagged":
                 lots = counted(counts.lots, "lot")
-                return f"Nothing flagged in {lots}. That is not proof that every wafer is good."
+                return f"{self.nothing_flagged} in {lots}. That is not proof that every wafer is good."
 
     @property
     def other_notes(self) -> list[str]:
@@ -159,6 +194,7 @@ class RunSummary:
         content = to_json(replace(self, calibration=replace(self.calibration, odds=None)))
         del content["calibration"]["base_profile"]
         del content["calibration"]["odds"]
+        del content["calibration"]["revisions"]
         return content
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.quick_frames import with_series, without
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.standing import requested_wafers, with_standing_actions
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.batches import read_batches
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
@@ -56,6 +58,11 @@ class RunFolder:
         return self.path / "measure_next.csv"
 
     @property
+    def open_lots(self) -> Path:
+        """Exists only with a history."""
+        return self.path / "open_lots.csv"
+
+    @property
     def incidents(self) -> Path:
         return self.path / "incidents.csv"
 
@@ -77,11 +84,11 @@ class RunTables:
         return cls(
             wafers=_in_input_order([part.wafers for part in decisions.parts]),
             measured_late=(fetch(part.measured_late) for part in decisions.parts),
-            lots=pl.concat(part.lots for part in decisions.parts),
+            lots=decisions.lots,
             chosen=decisions.chosen if has_list else None,
         )
 
-    def after(self, earlier: RunFolder, profile: Profile) -> "RunTables":
+    def after(self, earlier: RunFolder, profile: Profile, book: LotBook) -> "RunTables":
         """With the wafers of an earlier run into the same folder, and what is left of its list to measure."""
         wafers = _overlay(scan_parquet(earlier.wafers).collect(), pl.concat(self.wafers), KEY)
         wafers = wafers.sort("updated", maintain_order=True)
@@ -92,26 +99,34 @@ class RunTables:
         measured = wafers.filter(has_any_error(profile))
         chosen = self.chosen
         if earlier.measure_next.exists():
-            chosen = _still_to_measure(earlier, chosen, pl.concat([measured, late]), profile)
+            _, settled = requested_wafers(book)
+            chosen = _still_to_measure(earlier, chosen, pl.concat([measured, late]), settled, profile)
         return RunTables(
             wafers=[wafers],
             measured_late=[late],
-            lots=_overlay(scan_parquet(earlier.lots).collect(), self.lots, ["lot"]),
+            lots=with_standing_actions(
+                _overlay(scan_parquet(earlier.lots).collect(), self.lots, ["lot"]), book
+            ),
             chosen=chosen,
             measured_twice=late.join(measured.filter(~pl.col("updated")), KEY, how="semi").height,
         )
 
 
 def _still_to_measure(
-    earlier: RunFolder, later: pl.DataFrame | None, measured: pl.DataFrame, profile: Profile
+    earlier: RunFolder,
+    later: pl.DataFrame | None,
+    measured: pl.DataFrame,
+    settled: pl.DataFrame,
+    profile: Profile,
 ) -> pl.DataFrame:
-    """The earlier list without the wafers that now have every result, and then the later one."""
+    """The earlier list, less the wafers that are settled or have every result; then the later one."""
     chance = pl.col("chance").cast(pl.Float64, strict=False)
     first = read_excel_csv(earlier.measure_next).with_columns(chance, random=pl.col("random") == "true")
     gauged = (columns_of(profile, name) for name, each in profile.measurements.items() if each.columns)
     first = first.join(
         measured.filter(columns.is_measured for columns in gauged), KEY, "anti", maintain_order="left"
     )
+    first = first.join(settled, KEY, "anti", maintain_order="left")
     both = pl.concat(each.drop("rank") for each in (first, later) if each is not None)
     ranked = both.unique(KEY, keep="first", maintain_order=True).with_row_index("rank", offset=1)
     return ranked[:, first.columns]

@@ -2,11 +2,11 @@
 
 import polars as pl
 
+from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns, each_measurement
 from hcm_monitor.table.reasons import Reason, has_label, has_reason
 
-ACTIONS = ("hold", "measure", "review", "none")  # the most urgent first
 HOLD_RISK = 0.9
 
 # Added to the severity of a lot whose every wafer is flagged. Such a lot outranks a worse kind of flag on
@@ -29,7 +29,9 @@ def holds_its_lot(profile: Profile) -> pl.Expr:
 
 def verdict(profile: Profile) -> pl.Expr:
     """Of a wafer: all that people must be told of again if it changes."""
-    return pl.struct(pl.col("reasons", OUT_AS_MEASURED).list.sort(), holds=is_surely_out(profile))
+    return pl.struct(
+        pl.col("reasons", OUT_AS_MEASURED).list.sort(), holds=is_surely_out(profile), is_open=is_open(profile)
+    )
 
 
 def is_open(profile: Profile) -> pl.Expr:
@@ -49,24 +51,24 @@ def is_open(profile: Profile) -> pl.Expr:
     return pl.any_horizontal(questions)
 
 
-def lot_action(profile: Profile) -> pl.Expr:
-    """Over the wafers of a lot."""
+def wafer_action(profile: Profile) -> pl.Expr:
+    """What a wafer calls for today."""
     return (
-        pl.when(holds_its_lot(profile).any())
+        pl.when(holds_its_lot(profile))
         .then(pl.lit("hold"))
-        .when(is_open(profile).any())
+        .when(is_open(profile))
         .then(pl.lit("measure"))
-        .when((pl.col("status") != "unflagged").any())
+        .when(pl.col("status") != "unflagged")
         .then(pl.lit("review"))
         .otherwise(pl.lit("none"))
-    )
+    ).cast(pl.Enum(ACTIONS))
 
 
 def of_specs(profile: Profile) -> list[pl.Expr]:
     """The last columns of a table of lots, from those of its wafers."""
     risk = known_risk(profile)
     return [
-        lot_action(profile).alias("action"),
+        wafer_action(profile).min().cast(pl.String).alias("action"),
         pl.when(risk.count() > 0).then(risk.sum()).alias("expected_out"),
         pl.col("risk").null_count().alias("unrated_wafers"),
         pl.col(OUT_AS_MEASURED).explode().drop_nulls().unique().sort(),

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.alerts.lot_means import DOUBTED
+from hcm_monitor.disposition.flags import WaferVerdict
 from hcm_monitor.logs import KEY, Part, Wafers, empty_part
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.actions import judge_lots, verdict
@@ -15,10 +16,12 @@ from hcm_monitor.scoring.ledger import WAFER_NUMBER, Ledger, fingerprint_of, has
 from hcm_monitor.scoring.sampling import NO_CANDIDATES, Budget, candidates, shortlist
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, Records, latest_inputs
+from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, NEW_RESULTS, FlagMaker, with_news
 from hcm_monitor.scoring.window import MOST_MEASURED, with_results
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import (
     NETWORK,
+    OUT_AS_MEASURED,
     RESULT_RUN,
     URGENCY,
     WORTH,
@@ -44,7 +47,8 @@ class Batch:
 @dataclass(frozen=True, kw_only=True)
 class PartDecisions:
     wafers: list[ParkedFrame]  # slices of wafers.parquet, with `row`
-    lots: pl.DataFrame
+    lots: pl.DataFrame  # with the actions that their wafers call for today
+    verdicts: list[WaferVerdict]  # that may bear on a standing decision
     measured_late: ParkedFrame
     predictions: ParkedFrame  # rows for the records
     revisions: ParkedFrame  # likewise
@@ -116,6 +120,7 @@ class DecisionJob:
         return PartDecisions(
             wafers=parked_slices,
             lots=lot_verdicts,
+            verdicts=self.decider.for_standing(judged.whole_lots) if self.records else [],
             measured_late=parked_late,
             predictions=predictions,
             revisions=revisions,
@@ -137,6 +142,8 @@ class Decider:
     issued_at: datetime
     schema: pl.Schema  # of the records' predictions
     revisit: Revisit
+    stamp: str
+    open_wafers: pl.DataFrame  # that a flag stands against
 
     @property
     def profile(self) -> Profile:
@@ -171,6 +178,7 @@ class Decider:
         is_again = has_sound_ids(due) & now[WAFER_NUMBER].is_in(last[WAFER_NUMBER].implode())
         again = now.filter(is_again).drop("row")
         new = self._with_verdicts(now.filter(~is_again), results).with_columns(updated=False)
+        new = with_news(new, None, self.profile).with_columns(pl.lit(True).alias(HAS_NEW_LOGS))
 
         # The lots' other wafers keep their predictions, unless a late result bears on them.
         kept = self._with_foreign_reasons(last.join(again, WAFER_NUMBER, how="anti"), ledger)
@@ -179,21 +187,21 @@ class Decider:
         earlier = self._with_verdicts(standing.sort(*KEY, WAFER_NUMBER), results)
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
         before = self._as_before(earlier, last, ledger)
+        has_new_logs = earlier[WAFER_NUMBER].is_in(again[WAFER_NUMBER].implode())
+        earlier = with_news(earlier, before, self.profile).with_columns(has_new_logs.alias(HAS_NEW_LOGS))
 
-        # An earlier wafer is shown again only if its verdict differs from the last that was reported.
-        with_news = pl.concat([again[WAFER_NUMBER], changed[WAFER_NUMBER], ledger.changes[WAFER_NUMBER]])
-        has_news = earlier[WAFER_NUMBER].is_in(with_news.implode())
+        # An earlier wafer is shown again if its verdict differs from the last that was reported, or if it
+        # brings something that may begin or end a hold.
+        touched = pl.concat([again[WAFER_NUMBER], changed[WAFER_NUMBER], ledger.changes[WAFER_NUMBER]])
+        has_news = earlier[WAFER_NUMBER].is_in(touched.implode())
         has_news |= earlier["lot"].is_in(self.revisit.judged_again.implode())
-        is_later_pass = (earlier["time"] > before["time"]).fill_null(False)
-        is_flagged_rework = is_later_pass & (earlier["status"] != "unflagged")
-        updated = earlier.filter(has_news & (self._differ(earlier, before) | is_flagged_rework))
+        updated = earlier.filter(has_news & (self._differ(earlier, before) | self._bears_on_hold()))
         shown = pl.concat([new, updated], how="diagonal")
 
         # Many known ids with other inputs are a sign that these are another line's logs.
         was_whole = ~has_label(Reason.BAD_DATA.label()) & pl.col("note").is_null()
         was_foreign = (pl.col("model") != self.model_id) & ~pl.col("run").is_in(records.runs_without_inputs)
-        is_overruled = earlier[WAFER_NUMBER].is_in(again[WAFER_NUMBER].implode())
-        is_overruled &= before.select(was_whole & was_foreign).to_series()
+        is_overruled = has_new_logs & before.select(was_whole & was_foreign).to_series()
         return Judged(
             issued=issued,
             measured=with_results(now, results, [WAFER_NUMBER]),
@@ -201,8 +209,24 @@ class Decider:
             whole_lots=pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal"),
             revised=changed.drop(WAFER_NUMBER).with_columns(revised_in=pl.lit(self.run, pl.Int64)),
             measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
-            overruled=earlier.select("lot", is_later_pass=is_later_pass).filter(is_overruled),
+            overruled=earlier.select("lot", is_later_pass=IS_NEW_PASS).filter(is_overruled),
         )
+
+    def for_standing(self, wafers: pl.DataFrame) -> list[WaferVerdict]:
+        is_open = self._is_among(self.open_wafers)
+        rows = wafers.filter((pl.col("status") != "unflagged") | is_open | pl.col(IS_NEW_PASS))
+        return FlagMaker(self.scorer.effects, self.run, self.stamp).verdicts(rows)
+
+    def _is_among(self, wafers: pl.DataFrame) -> pl.Expr:
+        ids = pl.struct(pl.col(self.profile.columns.identity).fill_null(""))
+        return ids.is_in(wafers.select(ids).to_series().implode())
+
+    def _bears_on_hold(self) -> pl.Expr:
+        results = pl.col(NEW_RESULTS).list
+        is_flagged_rework = pl.col(IS_NEW_PASS) & (pl.col("status") != "unflagged")
+        fails_again = results.set_intersection(OUT_AS_MEASURED).list.len() > 0
+        is_held = self._is_among(self.open_wafers.filter("is_held"))
+        return is_flagged_rework | fails_again | (is_held & (results.len() > 0))
 
     def _stamped(self, table: pl.DataFrame) -> pl.DataFrame:
         run = pl.lit(self.run, pl.Int64)

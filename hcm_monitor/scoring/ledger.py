@@ -7,10 +7,11 @@ import polars as pl
 
 from hcm_monitor.logs import KEY, NO_INPUTS, Wafers, empty_part
 from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
+from hcm_monitor.method import Bools
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.state import Records, RecordTable
-from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, measured_columns, measured_table
+from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, columns_of, measured_columns, measured_table
 
 WAFER_NUMBER = "(which)"  # a number for each wafer, which tells apart two that had the same ids
 _MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose powers spread bits well
@@ -73,6 +74,21 @@ def measurement_schema(profile: Profile) -> pl.Schema:
     """`time` is that of the pass which was measured."""
     measured = measured_table(empty_part(profile).load(), profile).schema
     return pl.Schema({**measured, "time": VERDICTS["time"], "run": VERDICTS["run"]})
+
+
+def new_results(now: pl.DataFrame, before: pl.DataFrame | None, profile: Profile) -> dict[str, Bools]:
+    """By measurement, the wafers that have a reading which they did not have. The tables are row for row.
+
+    The same reading on a later pass is none: most often it is the old one, whose log row came again.
+    """
+    found = {}
+    for name in profile.measurements:
+        sites = columns_of(profile, name).measured
+        is_new = [
+            now[site].is_not_null() & (before is None or now[site].ne_missing(before[site])) for site in sites
+        ]
+        found[name] = np.any([each.to_numpy() for each in is_new], axis=0)
+    return found
 
 
 def has_sound_ids(wafers: Wafers) -> pl.Series:

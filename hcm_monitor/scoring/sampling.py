@@ -16,13 +16,19 @@ from hcm_monitor.table.reasons import Reason, code_of
 from hcm_monitor.table.views import MeasurementView
 
 RANDOM = "random"
+_ENDS_HOLD = Reason.ON_HOLD.label()
+EARLIER = "earlier_flag"  # of a lot that an earlier release flagged
 RANDOM_SHARE = 0.25
 _NEXT_IN_LOT = 0.93  # each further wafer of a lot is worth this much of the one before
+# Urgencies behind that of the first wafer of a lot that is flagged tonight, which is over 1.
+_OF_REQUEST = 0.5  # of the first wafer of an earlier lot to measure
+_OF_HOLD = 0.25
 _MOST_FOR_NOVELTY = 1.5
 _MOST_FOR_SPEC = 3
 _PAST_MOST = 0.1  # times the log of how far past those a wafer is, so that the worse comes first
 _RISK_POWER = 1 / 4  # at low risks this stays below what one site with Gaussian errors gives
 _BEST_FIRST = [-pl.col(URGENCY), -pl.col(WORTH), *KEY]
+_DRAW = pl.concat_str(KEY, separator="/").hash()
 NO_CANDIDATES = pl.DataFrame(
     schema={**dict.fromkeys([*KEY, "why"], pl.String), URGENCY: pl.Float64, WORTH: pl.Float64}
 )
@@ -38,6 +44,8 @@ _WHY = {
     "spec_risk": "{} closest to a spec limit",
     "bad_data": "could not be scored",
     **_OF_ALERTS,
+    _ENDS_HOLD: "its result can end the hold",
+    EARLIER: "flagged on an earlier night",
     RANDOM: "random check of the model",
 }
 
@@ -82,6 +90,12 @@ def _nearness_to_spec(view: MeasurementView) -> Floats:
     return np.asarray(np.fmax(np.nan_to_num(at_worst), by_risk))
 
 
+def why_listed() -> pl.Expr:
+    """Of a wafer: an alert that asks for it, or else the flag that it is nearest to."""
+    is_of_alert = code_of(pl.element()).is_in(list(_OF_ALERTS))
+    return pl.coalesce(pl.col("reasons").list.filter(is_of_alert).list.first(), "why")
+
+
 def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     """The wafers that lack some measurement which a gauge can give, with what measuring each is worth.
 
@@ -91,9 +105,7 @@ def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl
     gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
     lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
     table = wafers.with_columns(is_open=is_open(profile)).filter(lacks_one | pl.col("is_open"))
-    is_of_alert = code_of(pl.element()).is_in(list(_OF_ALERTS))
-    why = pl.coalesce(pl.col("reasons").list.filter(is_of_alert).list.first(), "why").alias("why")
-    table = table.select(*KEY, "priority", why, "updated", SHARED, "is_open")
+    table = table.select(*KEY, "priority", why_listed().alias("why"), "updated", SHARED, "is_open")
     table = table.unique(KEY, keep="first", maintain_order=True)
     table = table.sort(~pl.col("is_open"), -pl.col("priority"), *KEY)
     urgencies = lots.select("lot", lot_urgency().alias(URGENCY))
@@ -119,13 +131,37 @@ def _doubt_left(measured: pl.Expr) -> pl.Expr:
 
 def shortlist(wafers: pl.DataFrame, budget: Budget) -> pl.DataFrame:
     """Of the candidates of some whole lots, those that `choose` could pick, best first."""
-    ranked = wafers.select(*KEY, "why", URGENCY, WORTH, draw=pl.concat_str(KEY, separator="/").hash())
+    ranked = wafers.select(*KEY, "why", URGENCY, WORTH, draw=_DRAW)
     ranked = ranked.sort(_BEST_FIRST)
     if budget.lots:
         return _in_lots(ranked, best=budget.lots, drawn=budget.lots)
     could_be_best = pl.int_range(pl.len()) < budget.wafers
     could_be_drawn = pl.col("draw").rank("min") <= budget.wafers
     return ranked.filter(could_be_best | could_be_drawn)
+
+
+def with_requests(shortlisted: pl.DataFrame, requested: pl.DataFrame, settled: pl.DataFrame) -> pl.DataFrame:
+    """Add what the open lots ask for, and drop the wafers that people have settled.
+
+    A hold takes all of its wafers to end, so they go together. One result often ends a request to measure,
+    so the worth of its wafers falls fast. A failed wafer that is not reworked would most likely fail again.
+    """
+    is_hold = pl.col("action") == "hold"
+    is_request = pl.col("action") == "measure"
+    turn = 1 / (1 + pl.int_range(pl.len()))
+    is_of_alert = code_of(pl.col("why")).is_in(list(_OF_ALERTS))
+    why = pl.when(is_request | is_of_alert).then("why").otherwise(pl.lit(_ENDS_HOLD))
+    urgency = pl.when(is_hold).then(_OF_HOLD).when(is_request & (turn == 1).over("lot")).then(_OF_REQUEST)
+    worth = pl.when(is_hold).then(turn).when(is_request).then(turn.over("lot"))
+    requests = requested.select(
+        *KEY,
+        why.alias("why"),
+        urgency.otherwise(0).alias(URGENCY),
+        worth.otherwise(0).alias(WORTH),
+        draw=_DRAW,
+    )
+    both = pl.concat([shortlisted.join(settled, KEY, how="anti"), requests])
+    return both.sort(_BEST_FIRST).unique(KEY, keep="first", maintain_order=True)
 
 
 def _in_lots(ranked: pl.DataFrame, best: int, drawn: int) -> pl.DataFrame:

@@ -9,12 +9,15 @@ import polars as pl
 
 from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.alerts.silence import LastHeard
+from hcm_monitor.disposition.records import Decision, Standing
 from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.profile import Profile
 
 PASS = [*KEY, "time"]  # what identifies one trip of a wafer through the last step
-RecordTable = Literal["predictions", "revisions", "measurements", "verdicts", "lot_verdicts"]
+RecordTable = Literal[
+    "predictions", "revisions", "measurements", "verdicts", "lot_verdicts", "decisions", "lot_records"
+]
 
 
 class Records(Protocol):
@@ -42,6 +45,8 @@ class LineState:
     stamp: str = ""  # of the model and calibration that scored last
     alerts: list[Alert] = field(default_factory=list)  # every incident so far, and the recent other alerts
     responses: Responses = field(default_factory=Responses)
+    standing: Standing = field(default_factory=Standing)
+    decisions: list[Decision] = field(default_factory=list)  # by people, that `standing` lacks
     last_heard: LastHeard = field(default_factory=LastHeard)
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)  # for their last step
 

@@ -27,22 +27,24 @@ from hcm_monitor.alerts.renames import NewColumns
 from hcm_monitor.alerts.silence import UsualPauses, still_waiting, training_wafers
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
+from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.logs import KEY, Logs, Progress, Wafers, empty_part
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring import window
+from hcm_monitor.scoring import standing, window
 from hcm_monitor.scoring.decisions import Batch, Decider, DecisionJob, PartDecisions, prediction_schema
 from hcm_monitor.scoring.drift import DriftCorrector, all_evidence, trackers_in_use
 from hcm_monitor.scoring.late_metrology import Revisit, lots_near
 from hcm_monitor.scoring.ledger import VERDICTS
-from hcm_monitor.scoring.sampling import RANDOM, Budget, choose
+from hcm_monitor.scoring.risk_check import as_judged, check_risks
+from hcm_monitor.scoring.sampling import RANDOM, Budget, choose, with_requests
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, LineState, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
 from hcm_monitor.scoring.trust import qualification_from
-from hcm_monitor.scoring.verdicts import check_risks, out_of_spec
+from hcm_monitor.scoring.verdicts import out_of_spec
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import (
     FRESH,
@@ -74,17 +76,24 @@ class Assessment:
     def changes(self) -> list[Changes]:
         return [survey.changes for survey in self.surveys if survey.changes]
 
+    @property
+    def lots_with_results(self) -> set[str]:
+        """New ones. A result that a rework has withdrawn is none."""
+        return {lot for each in self.changes for lot in each.with_results}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Decisions:
     run: int
     parts: list[PartDecisions]
     changes: list[Changes]
+    lots: pl.DataFrame  # of the parts, with the actions that stand
+    book: LotBook | None  # None without a history
     chosen: pl.DataFrame  # the list to measure
     scored: int  # wafers that were given a prediction, for the first time or again
     lot_means: pl.DataFrame  # those that this run added or changed
     health: Health
-    risk_check: RiskCheck | None
+    risk_check: RiskCheck
     state: LineState  # the next. Its records are still those from before this run
 
     def tables(self) -> dict[RecordTable, Iterator[pl.DataFrame]]:
@@ -94,6 +103,7 @@ class Decisions:
         listed = self.chosen.select(*KEY, how.alias("chosen"), "chance")
         predictions = (fetch(part.predictions) for part in self.parts)
         shown = (fetch(rows).with_columns(run=run) for part in self.parts for rows in part.wafers)
+        books = [self.book] if self.book else []
         return {
             "predictions": (
                 rows.join(listed, KEY, how="left", maintain_order="left") for rows in predictions
@@ -101,7 +111,9 @@ class Decisions:
             "revisions": (rows for part in self.parts if (rows := fetch(part.revisions)).height),
             "measurements": (fetch(each.measurements) for each in self.changes),
             "verdicts": (rows.select(VERDICTS.names()) for rows in shown),
-            "lot_verdicts": (part.lots.with_columns(run=run) for part in self.parts),
+            "lot_verdicts": iter([self.lots.with_columns(run=run)]),
+            "decisions": (standing.entry_rows(book.entries, self.run) for book in books if book.entries),
+            "lot_records": (standing.record_rows(book) for book in books if book.changed),
         }
 
 
@@ -127,20 +139,25 @@ class Step:
 
         known = self.assess(state, logs, scratch, started)
         parts = self._decide(state, logs, known, budget, scratch, started)
-        shortlisted = pl.concat(part.shortlist for part in parts)
-        chosen = choose(shortlisted, sum(part.candidate_count for part in parts), budget)
+        book = self._book(state, known, parts) if state.records else None
+        lots = pl.concat(part.lots for part in parts)
+        chosen = _to_measure(parts, book, budget)
         seen = self._observe(state, logs, known, parts, chosen)
         watch.run_checks(known.log, seen.observations)
+        if book:
+            standing.name_incidents(book, known.log.alerts)
         return Decisions(
             run=state.run,
             parts=parts,
             changes=known.changes,
+            lots=standing.with_standing_actions(lots, book) if book else lots,
+            book=book,
             chosen=chosen,
             scored=seen.observations.scored.height,
             lot_means=seen.lot_means.filter(run=state.run),
             health=watch.health_of(known.log, seen.observations),
             risk_check=seen.risk_check,
-            state=self._next_state(state, known, seen),
+            state=self._next_state(state, known, seen, book),
         )
 
     def assess(self, state: LineState, logs: Logs, scratch: Path | None, started: datetime) -> Assessment:
@@ -242,9 +259,26 @@ class Step:
             issued_at=started,
             schema=self._prediction_schema,
             revisit=known.revisit,
+            stamp=self.model.stamp,
+            open_wafers=standing.open_wafers(state.standing),
         )
         job = DecisionJob(decider, state.records, state.measured.columns, budget, len(batches), scratch)
         return self._on_each(job, batches, "Scoring")
+
+    def _book(self, state: LineState, known: Assessment, parts: list[PartDecisions]) -> LotBook:
+        """The standing decisions, after people's and this run's."""
+        facts = RunFacts(
+            run=state.run,
+            now=known.log.now,
+            model=self.model.saved.id,
+            measured_lots=sorted(known.lots_with_results),
+            wafers_change_lots=self.profile.columns.join == "wafer",
+        )
+        lapse_after = self.profile.lapse_after if known.clock.now else None
+        before = state.standing.under(self.profile.route.ids_reused_after, lapse_after)
+        before = replace(before, lots_seen=before.lots_seen + _new_lots(state, known.lot_means))
+        verdicts = [verdict for part in parts for verdict in part.verdicts]
+        return standing.book_after(state, before, verdicts, known.log.alerts, facts)
 
     def _observe(
         self,
@@ -265,13 +299,12 @@ class Step:
 
         effects = known.scorer.effects
         corrected = effects.corrected(measured)
-        all_risks, unexplained_risks = (
-            check_risks(corrected, self.model, effects) if state.records else (None, None)
-        )
+        measured = as_judged(measured, self.model, effects) if state.records else measured
+        all_risks, unexplained_risks = check_risks(measured, effects)
         new = means.filter(run=state.run)
         last_heard = state.last_heard.after(
             new.select(*context_columns(self.profile).values(), time=LAST),
-            new_lots=new["lot"].filter(~new["lot"].is_in(state.lot_means["lot"].implode())).n_unique(),
+            new_lots=_new_lots(state, means),
             with_results={name for each in known.changes for name in each.names},
             now=known.clock.now,
             pauses=self._pauses,
@@ -302,7 +335,9 @@ class Step:
         )
         return _Observed(observations, means, recent, measured, all_risks)
 
-    def _next_state(self, state: LineState, known: Assessment, seen: "_Observed") -> LineState:
+    def _next_state(
+        self, state: LineState, known: Assessment, seen: "_Observed", book: LotBook | None
+    ) -> LineState:
         if seen.recent.height:
             known.log.tidy(seen.recent["time"][0])
         return replace(
@@ -312,6 +347,8 @@ class Step:
             clock_jump=known.clock.last_jump,
             stamp=self.model.stamp,
             alerts=known.log.alerts,
+            standing=book.now_standing if book else state.standing,
+            decisions=[],
             last_heard=seen.observations.last_heard,
             waiting=seen.observations.waiting,
             lot_means=seen.recent,
@@ -417,7 +454,22 @@ class _Observed:
     lot_means: pl.DataFrame  # of the window and this run
     recent: pl.DataFrame  # those of them that stay in the window
     measured: pl.DataFrame  # likewise, as they were read
-    risk_check: RiskCheck | None
+    risk_check: RiskCheck
+
+
+def _new_lots(state: LineState, means: pl.DataFrame) -> int:
+    is_known = pl.col("lot").is_in(state.lot_means["lot"].implode())
+    return means.filter(~is_known, run=state.run)["lot"].n_unique()
+
+
+def _to_measure(parts: list[PartDecisions], book: LotBook | None, budget: Budget) -> pl.DataFrame:
+    shortlisted = pl.concat(part.shortlist for part in parts)
+    count = sum(part.candidate_count for part in parts)
+    if book and budget.wafers:
+        own = shortlisted.height
+        shortlisted = with_requests(shortlisted, *standing.requested_wafers(book))
+        count += shortlisted.height - own
+    return choose(shortlisted, count, budget)
 
 
 def _in_place_of_time(state: LineState, started: datetime) -> datetime:

@@ -17,12 +17,12 @@ from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import WAFER_NUMBER, Ledger, fingerprint_of, look_up
+from hcm_monitor.scoring.ledger import WAFER_NUMBER, Ledger, fingerprint_of, look_up, new_results
 from hcm_monitor.scoring.state import PASS, Records
 from hcm_monitor.scoring.trust import MOST_QUALIFYING
 from hcm_monitor.scoring.window import have_every_input, with_results
 from hcm_monitor.storage.scratch import ParkedFrame, park
-from hcm_monitor.table.columns import OUTLIERS, RESULT_RUN, columns_of
+from hcm_monitor.table.columns import OUTLIERS, RESULT_RUN
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
 
@@ -47,6 +47,7 @@ class Changes:
     of_earlier_wafers: ParkedFrame  # rows for the window
     names: set[str]  # of the measurements that have one
     lots: pl.DataFrame  # that have one, each with its earliest such `time`
+    with_results: list[str]  # those of them in which it is a new reading
     unfamiliar: Wafers  # the latest of them that may be, and so could earn trust for others
     without_logs: pl.DataFrame  # the ids of those that belong to a wafer whose inputs were not kept
 
@@ -139,11 +140,24 @@ class SurveyJob:
         is_new = ledger.wafer_number.is_in(changes[WAFER_NUMBER].implode()) & wafers.ids["revised"]
         new = wafers.where(is_new & wafers.has_any(self.profile.all_targets()))
         has_prediction = ledger.wafer_number.is_in(ledger.without_inputs[WAFER_NUMBER].implode())
+        before = changes.select(WAFER_NUMBER).join(
+            ledger.measured_before, WAFER_NUMBER, "left", maintain_order="left"
+        )
+        has_result = new_results(changes, before, self.profile)
         return Changes(
             measurements=measurements,
             of_earlier_wafers=of_earlier_wafers,
-            names=_with_new_results(ledger, self.profile),
+            names={
+                name
+                for name, rows in has_result.items()
+                if rows.any() and self.profile.measurements[name].columns
+            },
             lots=changes.group_by("lot").agg(pl.col("time").min()),
+            with_results=changes["lot"]
+            .filter(np.any(list(has_result.values()), axis=0))
+            .drop_nulls()
+            .unique()
+            .to_list(),
             unfamiliar=self._unfamiliar(new, lot_means),
             without_logs=wafers.ids.filter(has_prediction)[:, KEY],
         )
@@ -157,16 +171,3 @@ class SurveyJob:
         with_fault = lot_means["lot"].filter(lot_means[FAULTS].list.len() > 0)
         is_odd |= encoder.unprecedented(wafers, x) | wafers.ids["lot"].is_in(with_fault.implode()).to_numpy()
         return wafers.take(np.flatnonzero(is_odd)[-MOST_QUALIFYING:])
-
-
-def _with_new_results(ledger: Ledger, profile: Profile) -> set[str]:
-    now = ledger.changes
-    before = now.select(WAFER_NUMBER).join(
-        ledger.measured_before, WAFER_NUMBER, how="left", maintain_order="left"
-    )
-
-    def has_news(column: str) -> bool:
-        return (now[column].is_not_null() & now[column].ne_missing(before[column])).any()
-
-    gauged = [name for name, measurement in profile.measurements.items() if measurement.columns]
-    return {name for name in gauged if any(map(has_news, columns_of(profile, name).measured))}

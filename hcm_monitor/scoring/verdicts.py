@@ -4,9 +4,8 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
-from hcm_monitor.alerts.health import RiskCheck
 from hcm_monitor.calibration.far_sites import site_surprise
-from hcm_monitor.calibration.record import CalibratedModel, Calibration
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs.quick_frames import repeated, with_series
 from hcm_monitor.method import Bools
 from hcm_monitor.method.metrics import site_rms
@@ -80,34 +79,6 @@ def judge(
     table = suspicion.with_risks(_against_specs(as_trusted, calibration), effects)
     reasons = with_labels(table["reasons"], conditions)
     return with_series(table, [*readings, *errors, reasons, *_status_and_severity(table, reasons, profile)])
-
-
-def check_risks(
-    measured: pl.DataFrame, model: CalibratedModel, effects: AlertEffects
-) -> tuple[RiskCheck | None, RiskCheck | None]:
-    """By today's specs: of all these wafers, and of those that no incident has. None without a spec.
-
-    A wafer that has only some of its results is expected to fail by those alone.
-    """
-    profile = model.profile
-    if not views_with_spec(measured, profile):
-        return None, None
-    measured = measured.drop_nulls("novelty")
-    blind = as_if_unmeasured(measured, model.calibration)
-    views = views_with_spec(measured, profile)
-    risks = [pl.when(view.columns.is_measured).then(blind[view.columns.risk]) for view in views]
-    incidents = [alert for alert in effects.alerts if alert.shown_as == "incident" and alert.state != "fine"]
-    wafers = measured.select(
-        is_clear=(blind["reasons"].list.len() == 0) & pl.any_horizontal(risk.is_not_null() for risk in risks),
-        is_explained=pl.col("lot").is_in([lot for alert in incidents for lot in alert.lots]),
-        expected=pl.min_horizontal(pl.sum_horizontal(risks), blind["risk"]),
-        found=pl.Series(np.any([view.is_out_as_measured for view in views], axis=0)),
-    ).filter("is_clear")
-    of_all, unexplained = (
-        RiskCheck(wafers=rows.height, expected=float(rows["expected"].sum()), found=int(rows["found"].sum()))
-        for rows in (wafers, wafers.filter(is_explained=False))
-    )
-    return of_all, unexplained
 
 
 def _views(table: pl.DataFrame, profile: Profile) -> list[MeasurementView]:

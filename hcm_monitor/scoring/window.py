@@ -13,6 +13,7 @@ from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.scoring.ledger import measurement_schema
+from hcm_monitor.scoring.risk_check import JUDGED
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, Records, latest_inputs
 from hcm_monitor.table.columns import MARKS, NETWORK, REGION, RESULT_RUN, STATE, each_measurement
@@ -29,7 +30,9 @@ def issued_schema(predictions: pl.Schema) -> pl.Schema:
 
 def window_schema(predictions: pl.Schema, model: CalibratedModel) -> pl.Schema:
     results = {name: dtype for name, dtype in measurement_schema(model.profile).items() if name != "run"}
-    return pl.Schema({**issued_schema(predictions), **results, RESULT_RUN: pl.Int64(), NETWORK: pl.String()})
+    return pl.Schema(
+        {**issued_schema(predictions), **results, RESULT_RUN: pl.Int64(), NETWORK: pl.String(), **JUDGED}
+    )
 
 
 def with_results(predictions: pl.DataFrame, results: pl.DataFrame, key: list[str]) -> pl.DataFrame:

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from hcm_monitor.errors import HcmError
 
 _AT_FDCWD = -100  # Linux: paths are relative to the working folder
@@ -72,12 +70,14 @@ def _take_access(new: Path, old: Path) -> None:
 
 
 @contextmanager
-def locked(lock: Path, folder: Path) -> Iterator[None]:
-    """Hold `folder` for this process. The system frees the lock if the process is killed."""
+def locked(lock: Path, folder: Path, wait: float = 0) -> Iterator[None]:
+    """Hold `folder` for this process, within `wait` seconds. The system frees the lock if it is killed."""
+    from filelock import FileLock, Timeout  # slow to import, and readers take no lock
+
     lock.parent.mkdir(parents=True, exist_ok=True)
     guard = FileLock(lock)
     try:
-        guard.acquire(blocking=False)
+        guard.acquire(timeout=wait)
     except Timeout:
         raise HcmError("Another run is writing here.", "Run again when it has finished.", folder) from None
     try:

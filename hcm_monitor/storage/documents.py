@@ -83,6 +83,16 @@ def from_json(record_type: type[Record], content: JsonObject) -> Record:
     return record
 
 
+def to_text(record_type: type[Record], record: Record) -> str:
+    """As JSON for a table's cell, without the fields that have their defaults."""
+    return _adapter(record_type).dump_json(record, exclude_defaults=True).decode()
+
+
+def from_text(record_type: type[Record], text: str) -> Record:
+    record: Record = _adapter(record_type).validate_json(text)
+    return record
+
+
 def read_record(path: Path, kind: str, record_type: type[Record], remedy: str) -> Record:
     try:
         return from_json(record_type, read_json(path, kind))

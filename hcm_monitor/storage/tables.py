@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 
 from hcm_monitor.errors import not_utf8
 from hcm_monitor.paths import as_utf8
+from hcm_monitor.wording import FORMULA_START
 
 _ROW_GROUP = 16_384  # a report reads one group at a time
-_FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of these
 
 
 def scan_parquet(paths: Path | Sequence[Path]) -> pl.LazyFrame:
@@ -70,11 +70,11 @@ def _for_excel(column: pl.Series) -> pl.Series:
 
 
 def _as_text(cells: pl.Series) -> pl.Series:
-    formula = f"^({_FORMULA_START})"
+    formula = f"^({FORMULA_START})"
     return cells.str.replace(formula, "'$1") if cells.str.contains(formula).any() else cells
 
 
 def read_excel_csv(path: Path) -> pl.DataFrame:
     """Every cell as text, without the apostrophes that `write_excel_csv` added."""
     table = pl.read_csv(path.read_bytes(), infer_schema=False)
-    return table.with_columns(pl.all().fill_null("").str.replace(f"^'({_FORMULA_START})", "$1"))
+    return table.with_columns(pl.all().fill_null("").str.replace(f"^'({FORMULA_START})", "$1"))

@@ -26,6 +26,7 @@ class Meaning:
 
 class Reason(Enum):
     OUT_OF_SPEC = Meaning(code="out_of_spec", severity=9, words="{} predicted out of spec")
+    ON_HOLD = Meaning(code="on_hold", severity=8, words="still on hold")  # of a lot, never of a wafer
     SHIFTED = Meaning(code="shifted", severity=7, words="run during a shift in {}")
     SUSPECT_READING = Meaning(code="suspect_reading", severity=6, words="{} read on a faulty gauge")
     MISPREDICTED = Meaning(code="mispredicted", severity=5, words="{} far from its prediction")

@@ -1,13 +1,14 @@
 """What the site's first page says of the line as a whole."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from hcm_monitor.alerts.records import Incident
+from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.model.facts import Period
-from hcm_monitor.reporting.headline import Headline
+from hcm_monitor.reporting.headline import Headline, with_tone_of
 from hcm_monitor.trending.digest import Digest
 from hcm_monitor.wording import counted
 
@@ -47,8 +48,18 @@ def totals_of(charted: Digest, whole: Digest) -> Totals:
     )
 
 
-def headline_of(night: NightRecord, incidents: list[Incident]) -> Headline:
-    """Of the last night, and the incidents that nobody has accepted."""
+def headline_of(night: NightRecord, incidents: list[Incident], open_lots: dict[str, int]) -> Headline:
+    """The lots that are open now come first."""
+    headline = _of_night(night, incidents)
+    if total := total_in_words(open_lots):
+        headline = replace(headline, title=f"Open now: {total}", text=f"{headline.title}. {headline.text}")
+    elif night.outcome == "flagged":
+        headline = replace(headline, text=f"No lot is open now. {headline.text}")
+    return with_tone_of(headline, open_lots)
+
+
+def _of_night(night: NightRecord, incidents: list[Incident]) -> Headline:
+    """Of the last one, and the incidents that nobody has accepted."""
     title = f"Night of {night.day}: {night.verdict.removesuffix('.') or 'no verdict is on record'}"
     ongoing = [incident for incident in incidents if incident.is_unaccepted]
     text = "No incident is open. A lot with no flag is not proven good."

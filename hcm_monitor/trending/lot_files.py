@@ -9,18 +9,21 @@ from functools import cache, partial
 import polars as pl
 
 from hcm_monitor.alerts.records import Incident
-from hcm_monitor.history.line_state import StoredRecords
-from hcm_monitor.history.lookup.known_line import KnownLine
-from hcm_monitor.history.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
+from hcm_monitor.disposition.records import OpenLot
+from hcm_monitor.history.lookup.known_line import KnownLine, line_on
+from hcm_monitor.history.lookup.standing import LIFE, standing_wafers, with_failures, with_lot_verdicts
 from hcm_monitor.history.runs import History
+from hcm_monitor.history.stored_records import StoredRecords
 from hcm_monitor.history.stored_state import NightRecord
-from hcm_monitor.reporting.display import listed, specs_in_words
-from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
+from hcm_monitor.profile import Profile
+from hcm_monitor.profile.words import specs_in_words
+from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of, standing_remarks
 from hcm_monitor.reporting.templating import packed
 from hcm_monitor.scoring.ledger import entries_of
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.trending.digest import PART, Digest, digest_of
 from hcm_monitor.trending.site_folder import SiteFolder
+from hcm_monitor.wording import listed
 
 _AHEAD = timedelta(days=30)  # the clock lags behind the newest wafers of a slow line
 _LOTS_IN_A_PART = 200
@@ -39,10 +42,12 @@ def renew_parts(
     """Write again each part with a lot that a run later than `after` mentions."""
     stale = _stale_lots(history, after)
     note_on = cache(partial(_of_earlier_specs, history, line))
+    profile_on = cache(partial(_profile_on, history, line))
     digests = [kept.where(~pl.col("part").is_in(stale[PART].implode()))] if kept else []
     for lots in _whole_parts(stale) if stale.height or kept else [stale]:
         entries = entries_of(StoredRecords(history), lots["lot"], line.profile, line.prediction_schema)
-        wafers, verdicts = with_lot_verdicts(standing_wafers(entries, line.profile), history, line.profile)
+        wafers = with_failures(standing_wafers(entries, line.profile), entries, line.profile, profile_on)
+        wafers, verdicts = with_lot_verdicts(wafers, history, line.profile)
         wafers = wafers.join(lots, "lot", maintain_order="left")
         actions = dict(verdicts.select(LIFE, "action").iter_rows())
         remarks: dict[object, LotRemarks] = {
@@ -53,6 +58,16 @@ def renew_parts(
             _write(site, part, part_of(own, line, LIFE, remarks))
         digests.append(digest_of(_with_sound_times(wafers, nights), entries.predictions, line.profile))
     return Digest.joined(digests).in_order()
+
+
+def _profile_on(history: History, line: KnownLine, run: int) -> Profile:
+    """That run's, if it has today's columns."""
+    then = line_on(history, run).profile
+    is_alike = (then.all_targets(), then.columns.context) == (
+        line.profile.all_targets(),
+        line.profile.columns.context,
+    )
+    return then if is_alike and then.measurements.keys() == line.profile.measurements.keys() else line.profile
 
 
 def _of_earlier_specs(history: History, line: KnownLine, run: int) -> str:
@@ -99,12 +114,14 @@ def write_catalogue(
     line: KnownLine,
     incidents: Sequence[Incident],
     reports: Mapping[int, Link],
+    open_lots: Sequence[OpenLot],
 ) -> None:
     """The newest lot first."""
     of_incidents = defaultdict(list)
     for incident in incidents:
         for lot in incident.lots:
             of_incidents[lot].append(Link(f"incident {incident.id}", f"log.html#{incident.id}"))
+    standing = {lot.lot: lot for lot in reversed(open_lots)}
     lots = digest.lots.reverse().group_by("lot", maintain_order=True)
     rows = lots.agg(pl.col("part").first(), pl.col("wafers").explode(), pl.col("run").unique().sort())
     entries = [
@@ -113,6 +130,7 @@ def write_catalogue(
             part=part,
             wafers=wafers,
             links=[*(reports[run] for run in runs[-3:]), *of_incidents[lot]],
+            standing=standing_remarks(standing.get(lot)),
         )
         for lot, part, wafers, runs in rows.iter_rows()
     ]

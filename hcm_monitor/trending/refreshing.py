@@ -3,8 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hcm_monitor.disposition.records import OpenLot
+from hcm_monitor.disposition.sheets import write_sheet
+from hcm_monitor.disposition.words import by_action, open_lots
+from hcm_monitor.history.line_log import whole_log
 from hcm_monitor.history.lookup.known_line import KnownLine, line_on
 from hcm_monitor.history.on_record import incidents_in
+from hcm_monitor.history.open_lots import book_on_record
 from hcm_monitor.history.runs import History
 from hcm_monitor.reporting.search_data import Link
 from hcm_monitor.storage.atomic import hidden_beside, locked
@@ -20,6 +25,8 @@ from hcm_monitor.trending.report_copies import copy_reports
 from hcm_monitor.trending.site_folder import Edition, SiteFolder, settings_of
 from hcm_monitor.trending.site_pages import Site, write_site
 
+_MOST_LOGGED = 500
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrendsResult:
@@ -30,6 +37,7 @@ class TrendsResult:
     lots: int
     charted_lots: int
     open_incidents: list[str]  # their ids
+    open_lots: dict[str, int]  # by action
     capability: list[CapabilityRow]  # as capability.csv has it
 
 
@@ -45,7 +53,8 @@ def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
         site.save_digest(digest)
         copy_reports(site, history)
         content = _content(site, history, line, edition, digest, weeks)
-        write_catalogue(site, digest, line, content.incidents, content.reports)
+        write_catalogue(site, digest, line, content.incidents, content.reports, content.open_lots)
+        write_sheet(site.open_lots, OpenLot, content.open_lots)
         rows = [row for page in content.pages for row in page.rows]
         write_long_csv(site.capability, [capability_table(rows)])
         write_site(site, content)
@@ -58,6 +67,7 @@ def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
         lots=content.totals.lots + content.totals.other_lots,
         charted_lots=content.totals.lots,
         open_incidents=[incident.id for incident in content.incidents if incident.is_unaccepted],
+        open_lots=by_action(content.open_lots),
         capability=rows,
     )
 
@@ -79,7 +89,11 @@ def _content(
         model_changes=model_changes(edition.nights),
     )
     names = enumerate(line.profile.measurements, start=1)
+    standing = book_on_record(history).now_standing
     return Site(
+        open_lots=open_lots(standing),
+        lapsed=standing.lapsed,
+        log=whole_log(history)[-_MOST_LOGGED:],
         history=history.folder,
         window=window,
         totals=totals_of(window.digest, digest),

@@ -50,6 +50,10 @@ class SiteFolder:
     def capability(self) -> Path:
         return self.path / "capability.csv"
 
+    @property
+    def open_lots(self) -> Path:
+        return self.path / "open_lots.csv"
+
     def report(self, run: int) -> Path:
         return self.path / "nights" / f"{run:06}.html"
 

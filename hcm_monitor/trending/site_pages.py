@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hcm_monitor.alerts.records import Incident
+from hcm_monitor.disposition.records import LogEntry, OpenLot
+from hcm_monitor.disposition.words import by_action
 from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.reporting.headline import Headline
 from hcm_monitor.reporting.incident_cards import MOST_CARDS, card_of
+from hcm_monitor.reporting.open_lots import listing_of
 from hcm_monitor.reporting.search_data import Link
 from hcm_monitor.reporting.templating import write_page
 from hcm_monitor.trending.charted_weeks import Window
@@ -15,8 +18,10 @@ from hcm_monitor.trending.front_page import Totals, headline_of
 from hcm_monitor.trending.measurement_page import MeasurementPage
 from hcm_monitor.trending.period_charts import sampling_charts
 from hcm_monitor.trending.site_folder import SiteFolder
+from hcm_monitor.wording import counted, listed
 
 _MOST_NIGHTS = 400  # on the first page
+_MOST_NAMED = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +33,9 @@ class Site:
     reports: dict[int, Link]  # by run
     incidents: list[Incident]
     pages: list[MeasurementPage]
+    open_lots: list[OpenLot]
+    lapsed: int  # requests to measure, ever
+    log: list[LogEntry]  # the latest
 
 
 def write_site(folder: SiteFolder, site: Site) -> None:
@@ -57,7 +65,8 @@ def write_site(folder: SiteFolder, site: Site) -> None:
     write(
         folder.index.name,
         "front.html",
-        headline_of(site.nights[-1], site.incidents),
+        headline_of(site.nights[-1], site.incidents, by_action(site.open_lots)),
+        listing=listing_of(site.open_lots, _closed_lines(site), str(site.history)),
         cards=ongoing[:MOST_CARDS],
         more_cards=len(ongoing[MOST_CARDS:]),
         charts=sampling_charts(site.window) if site.totals.lots else [],
@@ -66,3 +75,24 @@ def write_site(folder: SiteFolder, site: Site) -> None:
     for old in folder.path.glob("measurement-*.html"):
         if old.name not in (page.file for page in site.pages):
             old.unlink()
+
+
+def _closed_lines(site: Site) -> list[str]:
+    """The holds that the last run ended, or people since the run before it."""
+    before = site.nights[-2].scored_at if site.nights[1:] else ""
+    held = {lot.lot for lot in site.open_lots if lot.action == "hold"}
+    recent = [
+        entry
+        for entry in site.log
+        if entry.run == site.nights[-1].run
+        or (not entry.run and entry.time and entry.time.isoformat() > before)
+    ]
+    released = dict.fromkeys(
+        each.subject for each in recent if each.old == "hold" and each.subject not in held
+    )
+    lines = [f"No longer held: {listed(list(released), _MOST_NAMED)}."] if released else []
+    if site.lapsed:
+        lines.append(
+            f"Let go unmeasured so far, as nobody followed the request: {counted(site.lapsed, 'lot')}."
+        )
+    return lines

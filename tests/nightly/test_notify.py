@@ -162,7 +162,7 @@ def test_nothing_is_said_twice_and_a_failed_delivery_comes_with_the_next_night(
     for _ in range(2):
         fab.score(notify=[webhook.url])
     assert [each["title"].partition(": ")[2] for each in webhook.got[1:]] == [
-        "No new wafers: nothing was checked."
+        "No new wafers: nothing was checked. Open in all: 1 lot on hold."
     ]
 
     assert SECRET not in failed.output + caplog.text
@@ -316,7 +316,7 @@ def test_in_markdown_each_line_is_a_paragraph_and_names_stay_text(fab, night, ch
     fab.score(notify=[TEAMS, DISCORD])
     teams, discord = chat.got
     *_, title, body = teams["attachments"][0]["content"]["body"]
-    assert title["text"] == "Hold 1 of 1 lot."
+    assert title["text"] == "Hold 1 of 1 lot. Open in all: 1 lot on hold."
     for text in (body["text"], discord["content"]):
         assert "<p>To hold: *A*_[7](x)_&lt;b&gt;.</p>" in MarkdownIt().render(text)
 

@@ -31,7 +31,8 @@ def test_every_page_loads_offline_hides_no_column_and_keeps_markup_as_text(brows
 
 def test_the_first_page_has_the_incident_the_escape_and_each_night(browser, site, width):
     with opened(browser, site / "index.html", width) as page:
-        assert page.inner_text("h1").startswith("Night of 2026-03-10: Hold")
+        assert page.inner_text("h1").startswith("Open now: 16 lots on hold")
+        assert page.inner_text(".verdict p").startswith("Night of 2026-03-10: Hold")
         assert f"On tool {BAD_TOOL}, thickness is" in page.inner_text("[data-test=incident]")
         assert "L00123" in page.inner_text("[data-test=escapes]")
         assert "1 wild reading left out" in page.inner_text("[data-test=errors]")

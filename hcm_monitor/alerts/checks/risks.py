@@ -9,7 +9,7 @@ KINDS = ("underestimated_risk",)
 
 
 def check(seen: Observations) -> Iterator[Alert]:
-    if seen.risk_check and seen.risk_check.is_alarming:
+    if seen.risk_check.is_alarming:
         text = (
             f"The model underestimates the risk. {seen.risk_check.in_words} Measure more, and find the cause."
         )

@@ -1,6 +1,7 @@
 """From what a person typed to the lots, and perhaps the wafer, that they mean."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from difflib import get_close_matches
 
 import polars as pl
@@ -9,6 +10,7 @@ from hcm_monitor.errors import UsageError
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs.names import some
 from hcm_monitor.logs.passes.wafer_counts import IDS
+from hcm_monitor.scoring.ledger import PREDICTION_IDS
 from hcm_monitor.wording import counted
 
 _HOW = "Give the id of a lot or a wafer, or LOT/WAFER."
@@ -43,6 +45,22 @@ def find(history: History, text: str) -> list[Wanted]:
     return [Wanted(*ids) for ids in owners.iter_rows()]
 
 
+def find_exactly(history: History, text: str) -> Wanted:
+    """For a decision, which must not fall on a lot that was not meant."""
+    first, *others = find(history, text)
+    if others:
+        names = some("/".join(filter(None, [each.lot, each.wafer])) for each in [first, *others])
+        raise UsageError(f"{text!r} may mean {names}.", "Name the one that you mean.", history.folder)
+    return first
+
+
+def wafers_of(history: History, lot: str) -> tuple[list[str], datetime | None]:
+    """Those on record under that id, and the time of the latest."""
+    times = history.of_lots("predictions", pl.Series([lot]), PREDICTION_IDS).select(pl.col("time").max())
+    wafers = _wafers(history, history.runs_with("lot", pl.Series([lot]))).filter(lot=lot)["wafer"]
+    return wafers.sort().to_list(), times.item()
+
+
 def _spelt(names: pl.Series, text: str) -> list[str]:
     if text in names:
         return [text]
@@ -57,7 +75,7 @@ def _wafers(history: History, runs: list[int]) -> pl.DataFrame:
 
 
 def _wafer_in(history: History, lot: str, text: str) -> Wanted:
-    wafers = _wafers(history, history.runs_with("lot", pl.Series([lot]))).filter(lot=lot)["wafer"].sort()
+    wafers = pl.Series(wafers_of(history, lot)[0], dtype=pl.String)
     if found := _spelt(wafers, text):
         return Wanted(lot, found[0])
     remedy = f"It has {some(wafers, 8)}." if len(wafers) else "Look up the lot alone."

@@ -45,7 +45,7 @@ class KnownLine:
         return schema
 
 
-def line_on(history: History, run: int | None = None) -> KnownLine:
+def line_on(history: History, run: int | None = None, today: KnownLine | None = None) -> KnownLine:
     """As it was on that run, or the last. For a run whose profile is not known, it is the best to be had."""
     if not history.runs:
         raise HcmError("This history has no night yet.", "Score one with `score --history`.", history.folder)
@@ -53,9 +53,10 @@ def line_on(history: History, run: int | None = None) -> KnownLine:
     if calibration := history.calibration(run):
         return KnownLine.of(calibration)
     predictions = scan_parquet(history.path(run) / "predictions.parquet")
-    today = history.calibration(max(history.runs))
+    if last := history.calibration(max(history.runs)):
+        today = KnownLine.of(last)
     if today and _has_columns(predictions.collect_schema(), today.profile):
-        return KnownLine.of(today)
+        return today
     profile = profile_from_columns(predictions.collect_schema())
     usual_u = predictions.select(pl.col(f"u_{name}").median().fill_null(0) for name in profile.measurements)
     return KnownLine(profile, dict(zip(profile.measurements, usual_u.collect().row(0), strict=True)), False)

@@ -7,15 +7,20 @@ from functools import cache
 import polars as pl
 
 from hcm_monitor.alerts.records import Incident
-from hcm_monitor.history.line_state import StoredRecords
+from hcm_monitor.disposition.records import LogEntry
+from hcm_monitor.disposition.words import open_lots
+from hcm_monitor.history.line_log import log_of_lot
+from hcm_monitor.history.lookup.basis import basis_of
 from hcm_monitor.history.lookup.finding import Wanted
 from hcm_monitor.history.lookup.known_line import line_on
 from hcm_monitor.history.lookup.route import route_of
 from hcm_monitor.history.lookup.standing import LIFE, standing_wafers, with_lot_verdicts
 from hcm_monitor.history.lookup.story_records import LotStory, LotVerdict, Scale
 from hcm_monitor.history.lookup.wafer_stories import DayOf, wafer_stories
+from hcm_monitor.history.open_lots import book_on_record
 from hcm_monitor.history.reports import report_of
 from hcm_monitor.history.runs import History
+from hcm_monitor.history.stored_records import StoredRecords
 from hcm_monitor.scoring.ledger import entries_of
 from hcm_monitor.table.columns import OUT_AS_MEASURED
 from hcm_monitor.table.reasons import verdict_in_words
@@ -30,6 +35,7 @@ def stories_of(history: History, wanted: Wanted, incidents: list[Incident]) -> I
     entries = entries_of(StoredRecords(history), lot, profile, line.prediction_schema)
     wafers, verdicts = with_lot_verdicts(standing_wafers(entries, profile), history, profile)
     waiting = history.waiting().filter(lot=wanted.lot)
+    whole_lots = wafers
     if wanted.wafer is not None:
         wafers = wafers.filter(wafer=wanted.wafer)
         waiting = waiting.filter(wafer=wanted.wafer)
@@ -38,13 +44,25 @@ def stories_of(history: History, wanted: Wanted, incidents: list[Incident]) -> I
     starts = starts or {0: None}
     day_of = cache(lambda run: history.night(run).day)
 
+    book = book_on_record(history, [wanted.lot])
+    open_lot = next((each for each in open_lots(book.now_standing) if each.lot == wanted.lot), None)
+    log = log_of_lot(history, wanted.lot)
+    first_runs = dict(whole_lots.group_by(LIFE).agg(pl.col("run").min()).iter_rows())
+
     for life in starts:
-        own = wafers.filter(pl.col(LIFE) == life)
+        is_own = pl.col(LIFE) == life
+        own = wafers.filter(is_own)
+        is_latest = life == list(starts)[-1]
         yield LotStory(
             lot=wanted.lot,
             wafer=wanted.wafer,
+            action=open_lot.action if open_lot and is_latest else "none",
+            open=open_lot if is_latest else None,
+            decisions=[entry for entry in log if _life_of(entry, first_runs, history) in (life, None)],
+            scrapped=book.record_of(wanted.lot, starts[life]).scrapped,
+            basis=basis_of(history, whole_lots.filter(is_own), entries, verdicts.filter(is_own)),
             route=[step for step in route if _nearest(starts, step.first_time or step.arrived) == life],
-            verdicts=list(_verdicts(verdicts.filter(pl.col(LIFE) == life), history, day_of)),
+            verdicts=list(_verdicts(verdicts.filter(is_own), history, day_of)),
             incidents=[
                 incident
                 for incident in incidents
@@ -64,6 +82,13 @@ def _nearest(starts: dict[int, datetime | None], time: datetime | None) -> int:
     """The use of the id to which something belongs; the last, if it has no time."""
     distances = {life: abs(start - time) for life, start in starts.items() if start and time}
     return min(distances, key=distances.__getitem__) if distances else list(starts)[-1]
+
+
+def _life_of(entry: LogEntry, first_runs: dict[int, int], history: History) -> int | None:
+    """The latest use of the id that was on record by then."""
+    time = entry.time.isoformat() if entry.time else ""
+    begun = [life for life, run in first_runs.items() if history.night(run).scored_at[:19] <= time[:19]]
+    return max(begun, key=first_runs.__getitem__, default=None)
 
 
 def _verdicts(rows: pl.DataFrame, history: History, day_of: DayOf) -> Iterator[LotVerdict]:

@@ -1,5 +1,7 @@
 """Each wafer of some lots as it now stands: its last prediction, result and verdict in one row."""
 
+from collections.abc import Callable
+
 import numpy as np
 import polars as pl
 
@@ -35,7 +37,7 @@ _LOT_VERDICTS = pl.Schema(
 
 
 def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
-    """With the columns of wafers.parquet that the history has, WAFER_NUMBER, OUTLIERS and those above."""
+    """With the columns of wafers.parquet that the history has, WAFER_NUMBER and OUTLIERS."""
     results = (
         entries.measurements.unique(WAFER_NUMBER, keep="last").drop(*KEY, "time").rename({"run": RESULT_RUN})
     )
@@ -50,15 +52,42 @@ def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
         pl.coalesce(told[OUT_AS_MEASURED], out_as_measured(wafers, profile)).alias(OUT_AS_MEASURED),
         pl.col(OUTLIERS).fill_null(_far_from_prediction(wafers, profile)),
     )
-    wafers = _with_settled_risks(wafers, profile)
-    is_out = wafers[OUT_AS_MEASURED].list.len() > 0
-    reworked = _out_before_rework(wafers, entries.verdicts)
-    escaped_before = reworked[WAFER_NUMBER].filter(_gave_no_warning(reworked, entries, profile))
-    has_escaped = is_out & _gave_no_warning(wafers, entries, profile)
+    return _with_settled_risks(wafers, profile)
+
+
+def with_failures(
+    wafers: pl.DataFrame, entries: Entries, profile: Profile, profile_on: Callable[[int], Profile]
+) -> pl.DataFrame:
+    """Adds EVER_OUT and ESCAPED, each by the specs under which the result came."""
+    is_out = pl.col(OUT_AS_MEASURED).list.len() > 0
+    ever_out = entries.verdicts.filter(is_out)[WAFER_NUMBER]
+    suspects = wafers.filter(is_out | pl.col(WAFER_NUMBER).is_in(ever_out.implode()))
+    passes = [WAFER_NUMBER, "time", RESULT_RUN]
+    names = profile.measurements if suspects.height else ()
+    failures = [_failed_in(name, suspects, entries, profile) for name in names]
+    failed = pl.concat(each[:, passes] for each in [*failures, _out_before_rework(wafers, entries.verdicts)])
+    escaped = failed.filter(_gave_no_warning(failed, entries, profile_on))
     return wafers.with_columns(
-        (is_out | wafers[WAFER_NUMBER].is_in(reworked[WAFER_NUMBER].implode())).alias(EVER_OUT),
-        (has_escaped | wafers[WAFER_NUMBER].is_in(escaped_before.implode())).alias(ESCAPED),
+        pl.col(WAFER_NUMBER).is_in(failed[WAFER_NUMBER].implode()).alias(EVER_OUT),
+        pl.col(WAFER_NUMBER).is_in(escaped[WAFER_NUMBER].implode()).alias(ESCAPED),
     )
+
+
+def _failed_in(name: str, wafers: pl.DataFrame, entries: Entries, profile: Profile) -> pl.DataFrame:
+    """By the verdict on the night of each wafer's last reading, unless its gauge proved faulty."""
+    readings = pl.struct(columns_of(profile, name).measured)
+    results = entries.measurements.join(wafers, WAFER_NUMBER, how="semi", maintain_order="left")
+    results = results.filter(readings.ne_missing(readings.shift()).over(WAFER_NUMBER))
+    read = results.unique(WAFER_NUMBER, keep="last").select(WAFER_NUMBER, pl.col("run").alias(RESULT_RUN))
+    wafers = wafers.drop(RESULT_RUN).join(read, WAFER_NUMBER)
+    verdicts = entries.verdicts.join(read, WAFER_NUMBER, maintain_order="left")
+    verdicts = verdicts.filter(pl.col("run") <= pl.col(RESULT_RUN)).unique(WAFER_NUMBER, keep="last")
+    then = wafers.select(WAFER_NUMBER).join(verdicts, WAFER_NUMBER, how="left", maintain_order="left")
+
+    is_suspect = has_label(Reason.SUSPECT_READING.label(name))
+    is_sound = ~is_suspect & ~then.select(is_suspect).to_series()
+    out = pl.coalesce(pl.when(is_sound).then(then[OUT_AS_MEASURED]), OUT_AS_MEASURED)
+    return wafers.filter(out.list.contains(pl.lit(name)))
 
 
 def _far_from_prediction(wafers: pl.DataFrame, profile: Profile) -> pl.Series:
@@ -100,7 +129,9 @@ def _out_before_rework(wafers: pl.DataFrame, verdicts: pl.DataFrame) -> pl.DataF
     return passes.filter(OUT_AS_MEASURED)
 
 
-def _gave_no_warning(wafers: pl.DataFrame, entries: Entries, profile: Profile) -> pl.Series:
+def _gave_no_warning(
+    wafers: pl.DataFrame, entries: Entries, profile_on: Callable[[int], Profile]
+) -> pl.Series:
     """By the first verdict on the pass; or by its first prediction, if the result was in by then."""
 
     def first_of(rows: pl.DataFrame) -> pl.DataFrame:
@@ -112,8 +143,9 @@ def _gave_no_warning(wafers: pl.DataFrame, entries: Entries, profile: Profile) -
 
     prediction = first_of(entries.predictions)
     looked_fine = (prediction["reasons"].list.len() == 0) & (prediction["risk"].fill_null(0) < NEAR_RISK)
-    for view in views_with_spec(prediction, profile):
-        looked_fine &= ~pl.Series(np.any(view.interval_crosses_spec, axis=1))
+    for run in prediction["run"].drop_nulls().unique():
+        for view in views_with_spec(prediction, profile_on(run)):
+            looked_fine &= (prediction["run"] != run) | ~pl.Series(np.any(view.interval_crosses_spec, axis=1))
     verdict = first_of(entries.verdicts)
     came_first = (verdict["run"] < wafers[RESULT_RUN]).fill_null(False)
     return (verdict["status"] == "unflagged").zip_with(came_first, looked_fine)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from hcm_monitor.alerts.records import Incident
+from hcm_monitor.disposition.records import LogEntry, OpenLot
 from hcm_monitor.history.lookup.route import Step
 
 Value = float | str | None  # a number, a class, or neither
@@ -89,9 +90,30 @@ class Scale:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Basis:
+    """What was in force, and what was known, when a run gave the lot its last action."""
+
+    run: int
+    day: str
+    models: list[str]  # that predicted its wafers
+    calibrated_at: str | None
+    calibrated_by: str
+    specs: dict[str, str]  # by measurement
+    wafers: int
+    unmeasured_wafers: int
+    highest_risk: float | None  # among those
+    expected_out: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class LotStory:
     lot: str
     wafer: str | None  # if only that one was asked for
+    action: str  # now
+    open: OpenLot | None  # None if that is `none`
+    decisions: list[LogEntry]
+    scrapped: list[str]
+    basis: Basis | None
     route: list[Step]
     verdicts: list[LotVerdict]
     incidents: list[Incident]

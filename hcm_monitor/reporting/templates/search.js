@@ -129,17 +129,18 @@ function everyWafer(catalogue, part, lot, places) {
 // A lot's id may have been used more than once, and then each use is shown, the newest first.
 async function shown(catalogue, { entry, wafer }) {
   const part = await load(entry.part);
-  const cards = part.lots.filter((lot) => lot.lot === entry.lot).reverse().map((lot) => {
+  const cards = part.lots.filter((lot) => lot.lot === entry.lot).reverse().map((lot, age) => {
     const places = Array.from({ length: lot.count }, (_, i) => lot.first + i);
     const own = places.filter((row) => wafer === undefined || part.wafer[row] === wafer);
-    const { action, note } = lot.remarks;
+    const standing = age === 0 && entry.standing;
+    const { action } = standing || lot.remarks, { note } = lot.remarks;
     const title = element("h3", {}, "Lot ", wafer === undefined ? lot.lot : lookUp(lot.lot), " ");
     title.append(element("span", { className: `action ${action}` }, action === "none" ? "no action" : action ?? "no verdict on record"));
     const about = help(lot.about);
     for (const { text, href } of entry.links) about.append(" · ", href ? element("a", { href }, text) : text);
     const isOne = wafer !== undefined || own.length === 1;
     const body = isOne ? own.flatMap((row) => oneWafer(catalogue, part, row)) : everyWafer(catalogue, part, lot, own);
-    return own.length > 0 && element("div", { className: "found" }, title, about, body, note && help(note));
+    return own.length > 0 && element("div", { className: "found" }, title, standing?.note && element("p", {}, standing.note), about, body, note && help(note));
   });
   return cards.filter(Boolean);
 }

@@ -1,0 +1,135 @@
+"""The verbs by which people decide on lots: `hold`, `release` and `scrap`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from hcm_monitor.api import PathLike
+from hcm_monitor.api.stating import author, now_on_line, one_or_several, storable
+from hcm_monitor.disposition.book import LotBook
+from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target, Verb
+from hcm_monitor.disposition.words import by_action, open_lots
+from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.decisions import add_decision, deciding, read_decisions
+from hcm_monitor.history.lookup.finding import Wanted, find_exactly, wafers_of
+from hcm_monitor.history.on_record import time_zone_of
+from hcm_monitor.history.open_lots import book_on_record
+from hcm_monitor.history.places import check_is_history
+from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.paths import expands_home
+
+_LIST = "`hcm-monitor lots` lists the open lots. Nothing was recorded."
+
+
+@dataclass(frozen=True)
+class DecisionResult:
+    entries: list[LogEntry]  # one for each lot, with its action before and after
+    still_open: list[OpenLot]  # of those lots
+    open_lots: dict[str, int]  # of the whole line, by action
+
+
+@expands_home
+@explains_system_errors
+def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
+    """Hold lots until a person releases them. An id is LOT or LOT/WAFER, and `note` says why.
+
+    Holding a scrapped wafer takes back its scrap.
+    """
+    return _decide("hold", ids, Path(history), note, by)
+
+
+@expands_home
+@explains_system_errors
+def release(
+    ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None
+) -> DecisionResult:
+    """Let open lots or wafers move on, whatever is known of them now. New evidence opens them again."""
+    return _decide("release", ids, Path(history), note, by)
+
+
+@expands_home
+@explains_system_errors
+def scrap(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
+    """Take wafers, or all of a lot's, out of their lot's decision. They stay in the yield and the charts."""
+    return _decide("scrap", ids, Path(history), note, by)
+
+
+def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: str | None) -> DecisionResult:
+    """All of the ids are recorded, or none."""
+    if not (note or "").strip():
+        raise UsageError(f"A {verb} needs its reason.", "Give one with --note.")
+    if not ids:
+        raise UsageError(f"There is nothing to {verb}.", "Name a lot, or LOT/WAFER.")
+    check_is_history(folder)
+    with deciding(folder), looking_at(folder) as history:
+        targets = _targets(history, verb, [find_exactly(history, str(id)) for id in one_or_several(ids)])
+        book = book_on_record(history, [target.lot for target in targets])
+        for target in targets:
+            _check(verb, target, book, history)
+        decision = Decision(
+            number=book.standing.decisions + 1,
+            verb=verb,
+            targets=targets,
+            by=author(by),
+            note=storable(note.strip()),
+            at=datetime.now(UTC),
+            line_time=now_on_line(time_zone_of(history), history.state.clock),
+            run=history.next_run - 1,
+        )
+        told = [_as_before(verb, target, book) for target in targets]
+        book.entries.clear()
+        book.decide(decision)
+        told = [replace(target, new=book.action_of(target.lot)) for target in told]
+        add_decision(history.folder, replace(decision, targets=told))
+    every = open_lots(book.now_standing)
+    named = {target.lot for target in targets}
+    return DecisionResult(book.entries, [lot for lot in every if lot.lot in named], by_action(every))
+
+
+def _targets(history: History, verb: Verb, wanted: list[Wanted]) -> list[Target]:
+    """One for each lot."""
+    targets = []
+    for lot in dict.fromkeys(each.lot for each in wanted):
+        named = {each.wafer for each in wanted if each.lot == lot}
+        wafers, time = wafers_of(history, lot)
+        if None not in named:
+            wafers = sorted(filter(None, named))
+        elif verb != "scrap":
+            wafers = []
+        targets.append(Target(lot=lot, wafers=wafers, is_whole_lot=None in named, time=time))
+    return targets
+
+
+def _as_before(verb: Verb, target: Target, book: LotBook) -> Target:
+    scrapped = book.record_of(target.lot, target.time).scrapped
+    reopens = verb == "hold" and any(wafer in scrapped for wafer in target.wafers)
+    return replace(target, old=book.action_of(target.lot), reopens_wafers=reopens)
+
+
+def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
+    """A decision that would change nothing is most likely a slip in the id."""
+    record = book.record_of(target.lot, target.time)
+    if verb == "scrap" and set(target.wafers) <= set(record.scrapped) and not record.holds:
+        what = f"Lot {target.lot}" if target.is_whole_lot else f"{target.lot}/{target.wafers[0]}"
+        raise UsageError(f"{what} is scrapped already.", "Nothing was recorded.", history.folder)
+    if verb != "release":
+        return
+    if book.action_of(target.lot) == "none" and not (target.is_whole_lot and _follows_scrap(target, history)):
+        raise UsageError(f"Lot {target.lot} is not held, nor open in any other way.", _LIST, history.folder)
+    records = book.by_lot.get(target.lot, [])
+    is_open = {wafer for each in records for flag in each.open_flags for wafer in flag.wafers}
+    is_open |= {held.wafer for each in records for held in each.holds if held.wafer}
+    for wafer in target.wafers:
+        if wafer not in is_open:
+            cause = f"Wafer {wafer} is not what keeps lot {target.lot} open."
+            raise UsageError(cause, f"Release the lot, or other wafers. {_LIST}", history.folder)
+
+
+def _follows_scrap(target: Target, history: History) -> bool:
+    """A scrap may have ended the hold by itself. The word that the other wafers may go is still welcome."""
+    for decision in reversed(read_decisions(history.folder)):
+        for earlier in decision.targets:
+            if earlier.lot == target.lot:
+                return decision.verb == "scrap" and earlier.old != "none" and not earlier.is_whole_lot
+    return False

@@ -1,0 +1,277 @@
+"""The life of a lot's action: opened by a verdict, and ended by a result, a person or a lapse."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from hcm_monitor.disposition.flags import LineEvidence, WaferVerdict, flag_after, is_answered
+from hcm_monitor.disposition.records import (
+    Action,
+    Decision,
+    Flag,
+    LogEntry,
+    LotRecord,
+    ManualHold,
+    Standing,
+    Target,
+    is_more_urgent,
+    most_urgent,
+)
+from hcm_monitor.disposition.words import named, wafers_to_measure, why_open
+from hcm_monitor.wording import listed
+
+LAPSE_LOTS = 200  # after which a request lapses, where the logs have no times
+MEASUREMENT = "measurement"  # in the place of a person's name
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    """What the book needs to know of a run."""
+
+    run: int
+    now: datetime  # on the line's clock
+    model: str  # its id
+    measured_lots: list[str] = field(default_factory=list)  # that got a result
+    accepted: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by lot: who, and which incident
+    wafers_change_lots: bool = False  # they are known by their own ids
+
+
+@dataclass
+class LotBook:
+    """The open lots, and any closed ones that are needed, while a run or a reader works on them."""
+
+    standing: Standing  # its records are those from before
+    by_lot: dict[str, list[LotRecord]]  # more than one if an id came round again
+    entries: list[LogEntry] = field(default_factory=list)
+    changed: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, standing: Standing, stored: Iterable[LotRecord] = ()) -> "LotBook":
+        """`stored` has the last records of any lots. Those that are open count as `standing` has them."""
+        by_lot: dict[str, list[LotRecord]] = {}
+        for record in [*standing.records, *(each for each in stored if each.action == "none")]:
+            by_lot.setdefault(record.lot, []).append(record)
+        return cls(standing, by_lot)
+
+    def action_of(self, lot: str) -> Action:
+        return most_urgent(record.action for record in self.by_lot.get(lot, ()))
+
+    @property
+    def now_standing(self) -> Standing:
+        records = [record for own in self.by_lot.values() for record in own if record.action != "none"]
+        return replace(self.standing, records=records)
+
+    def record_of(self, lot: str, time: datetime | None) -> LotRecord:
+        """An empty one, if nothing was ever said of that lot."""
+        near = (
+            each for each in self.by_lot.get(lot, ()) if each.is_near(time, self.standing.ids_reused_after)
+        )
+        return next(near, LotRecord(lot=lot, time=time))
+
+    def _put(self, old: LotRecord, new: LotRecord, now: datetime, has_news: bool = False) -> None:
+        """A request has its whole time to lapse from its start, and again from any news."""
+        if new.action != old.action:
+            new = replace(new, since=now)
+        if new.action != old.action or has_news:
+            after = self.standing.lapse_after
+            new = replace(new, lapses=now + after if after else self.standing.lots_seen + LAPSE_LOTS)
+        others = [each for each in self.by_lot.get(old.lot, ()) if each is not old]
+        self.by_lot[old.lot] = [*others, new]
+        self.changed.add(old.lot)
+
+    # People.
+
+    def decide(self, decision: Decision) -> None:
+        for target in decision.targets:
+            before = self.action_of(target.lot)
+            records = [self.record_of(target.lot, target.time)]
+            if decision.verb == "release":
+                records = list(self.by_lot.get(target.lot, ()))
+            for record in records:
+                self._put(record, _decided(record, decision, target), decision.line_time)
+            outcome = replace(target, old=before, new=self.action_of(target.lot))
+            self.entries.append(entry_of(decision, outcome))
+            if any(record.run > decision.run for record in records):
+                self._note_crossing(decision, outcome)
+        self.standing = replace(self.standing, decisions=decision.number)
+
+    def _note_crossing(self, decision: Decision, outcome: Target) -> None:
+        """Both are in the log, where neither knows of the other."""
+        note = f"A run judged it while {decision.by} decided. This is what the two come to."
+        entry = LogEntry(
+            kind="verdict", subject=outcome.lot, old=outcome.old, new=outcome.new, by=decision.by, note=note
+        )
+        self.entries.append(entry)
+
+    # Runs.
+
+    def judge(self, verdicts: Sequence[WaferVerdict], facts: RunFacts) -> None:
+        homes = self._lots_by_wafer() if facts.wafers_change_lots else {}
+        by_lot = defaultdict(list)
+        for verdict in verdicts:
+            by_lot[verdict.lot].append(verdict)
+        for lot, own in by_lot.items():
+            for record, of_record in self._by_record(lot, own):
+                flags = _holds_brought(of_record, homes, facts.run) | record.by_wafer
+                line = LineEvidence(
+                    has_results=bool(facts.measured_lots), is_shift_accepted=lot in facts.accepted
+                )
+                for verdict in of_record:
+                    flags[verdict.wafer] = flag_after(flags.get(verdict.wafer), verdict, line)
+                self._put_flags(record, flags, of_record, facts)
+        for verdict in verdicts:
+            for home in homes.get(verdict.wafer, ()) if verdict.results else ():
+                self._settle_left_behind(self.record_of(home.lot, home.time), verdict, facts)
+
+    def _by_record(
+        self, lot: str, verdicts: list[WaferVerdict]
+    ) -> Iterator[tuple[LotRecord, list[WaferVerdict]]]:
+        """One run may bring two lots that had the same id."""
+        gap = self.standing.ids_reused_after
+        while verdicts:
+            record = self.record_of(lot, verdicts[0].time)
+            yield record, [each for each in verdicts if record.is_near(each.time, gap)]
+            verdicts = [each for each in verdicts if not record.is_near(each.time, gap)]
+
+    def _lots_by_wafer(self) -> dict[str, list[LotRecord]]:
+        """Those in which it has an open flag."""
+        homes = defaultdict(list)
+        for record in self.now_standing.records:
+            for wafer in (wafer for flag in record.open_flags for wafer in flag.wafers):
+                homes[wafer].append(record)
+        return homes
+
+    def _settle_left_behind(self, record: LotRecord, verdict: WaferVerdict, facts: RunFacts) -> None:
+        """A wafer that has changed lots keeps its old one open too, until it passes in the new one."""
+        flags = record.by_wafer
+        flag = flags.get(verdict.wafer)
+        if record.lot == verdict.lot or flag is None or verdict.flag.action == "hold":
+            return
+        if all(is_answered(cause, verdict) for cause in flag.causes):
+            self._put_flags(record, flags | {verdict.wafer: replace(flag, is_waived=True)}, [verdict], facts)
+
+    def _put_flags(
+        self, old: LotRecord, flags: dict[str, Flag], verdicts: list[WaferVerdict], facts: RunFacts
+    ) -> None:
+        """With an entry in the log if the lot's action changes, or there is news of a lot on hold."""
+        flags = {wafer: flag for wafer, flag in flags.items() if flag.action != "none"}
+        if flags == old.by_wafer:
+            return
+        new = replace(old.with_flags(flags), time=old.time or verdicts[0].time, run=facts.run)
+        news = replace(new, flags=[flag for flag in new.action_flags if flag.run == facts.run], holds=[])
+        self._put(old, new, facts.now, has_news=bool(news.flags))
+
+        if is_more_urgent(old.action, new.action):
+            wafers = {wafer for flag in old.action_flags for wafer in flag.wafers}
+            by, note = _what_ended(old, [each for each in verdicts if each.wafer in wafers], facts)
+        elif news.flags and (new.action != old.action or new.action == "hold"):
+            wafers = set(news.by_wafer)
+            by = _what_began(news, [each for each in verdicts if each.wafer in wafers], facts)
+            note = why_open(news)
+        else:
+            return
+        entry = LogEntry(
+            kind="verdict", subject=old.lot, wafers=sorted(wafers), old=old.action, new=new.action
+        )
+        self.entries.append(replace(entry, by=by, note=note))
+
+    def lapse(self, facts: RunFacts) -> None:
+        """End the requests that nobody has followed in time. A hold never lapses."""
+        for record in self.now_standing.records:
+            if isinstance(record.lapses, datetime):
+                is_due = facts.now >= record.lapses
+            else:
+                is_due = self.standing.lots_seen >= (record.lapses or 0)
+            if record.action == "hold" or not is_due:
+                continue
+            waived = [replace(flag, is_waived=True) for flag in record.flags]
+            self._put(record, replace(record, flags=waived, run=facts.run), facts.now)
+            is_unmeasured = record.action == "measure"
+            self.standing = replace(self.standing, lapsed=self.standing.lapsed + is_unmeasured)
+            what = "Let go unmeasured: nobody followed the request" if is_unmeasured else "Nobody reviewed it"
+            entry = LogEntry(
+                kind="lapse",
+                subject=record.lot,
+                wafers=wafers_to_measure(record),
+                old=record.action,
+                new="none",
+                note=f"{what} by {facts.now:%Y-%m-%d %H:%M}.",
+            )
+            self.entries.append(entry)
+
+
+def _holds_brought(
+    verdicts: list[WaferVerdict], homes: dict[str, list[LotRecord]], run: int
+) -> dict[str, Flag]:
+    """A wafer takes its hold along into another lot."""
+    return {
+        verdict.wafer: replace(flag, run=run)
+        for verdict in verdicts
+        for home in homes.get(verdict.wafer, ())
+        if verdict.has_new_logs and home.lot != verdict.lot and (flag := home.by_wafer[verdict.wafer]).causes
+    }
+
+
+def _what_began(news: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts) -> str:
+    if not any(cause.kind == "failed" for flag in news.flags for cause in flag.causes):
+        return f"model {facts.model}"
+    return MEASUREMENT if any(verdict.results for verdict in verdicts) else f"an earlier {MEASUREMENT}"
+
+
+def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts) -> tuple[str, str]:
+    """Who or what, and in which way. Only a request to measure or review can come to the last two."""
+    flags = record.by_wafer
+    notes = []
+    by = ""
+    if measured := [verdict.wafer for verdict in verdicts if verdict.results]:
+        by = MEASUREMENT
+        notes.append(f"Results came for {named(measured)}.")
+    others = [verdict for verdict in verdicts if not verdict.results]
+    if any(verdict.suspect for verdict in others):
+        by = MEASUREMENT
+        notes.append("Other results show that its gauge was faulty.")
+    elif others and record.lot in facts.accepted:
+        by, incident = facts.accepted[record.lot]
+        notes.append(f"Incident {incident} was answered as fine.")
+    elif any(verdict.has_new_logs for verdict in others):
+        notes.append("It was scored again, from new logs.")
+    elif any(flags[verdict.wafer].stamp == verdict.flag.stamp for verdict in others) and facts.measured_lots:
+        by = MEASUREMENT
+        notes.append(f"It was judged again on the results of {listed(facts.measured_lots, 6)}.")
+    elif others:
+        notes.append("It was judged again by today's model and specs.")
+    return by or f"model {facts.model}", " ".join(notes)
+
+
+def _decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
+    """A release covers only the flags whose evidence was on record when it was made."""
+    wafers = target.wafers
+    if decision.verb == "hold":
+        held: list[str | None] = [None] if target.is_whole_lot else [*wafers]
+        holds = [ManualHold(wafer, decision.by, decision.note) for wafer in held]
+        scrapped = [wafer for wafer in record.scrapped if wafer not in wafers]
+        return replace(record, holds=[*record.holds, *holds], scrapped=scrapped)
+
+    is_whole = target.is_whole_lot
+    holds = [] if is_whole else [hold for hold in record.holds if hold.wafer not in wafers]
+    if decision.verb == "scrap":
+        return replace(record, holds=holds, scrapped=sorted({*record.scrapped, *wafers}))
+    flags = record.by_wafer
+    for wafer in flags if is_whole else flags.keys() & wafers:
+        if flags[wafer].run <= decision.run and wafer not in record.scrapped:
+            flags[wafer] = replace(flags[wafer], is_waived=True)
+    return replace(record.with_flags(flags), holds=holds)
+
+
+def entry_of(decision: Decision, target: Target) -> LogEntry:
+    return LogEntry(
+        time=decision.at,
+        kind=decision.verb,
+        subject=target.lot,
+        wafers=target.wafers,
+        old=target.old,
+        new=target.new,
+        by=decision.by,
+        note=decision.note,
+    )

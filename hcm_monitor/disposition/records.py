@@ -1,0 +1,177 @@
+"""What stands against a lot, what people have decided, and the entries of the line's log."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Literal, get_args
+
+Action = Literal["hold", "measure", "review", "none"]
+ACTIONS: tuple[Action, ...] = get_args(Action)  # the most urgent first
+Verb = Literal["hold", "release", "scrap"]
+EntryKind = Literal["verdict", "lapse", Verb, "answer", "maintenance", "model", "calibration", "spec"]
+
+
+def most_urgent(actions: Iterable[Action]) -> Action:
+    return min(actions, key=ACTIONS.index, default="none")
+
+
+def is_more_urgent(action: Action, other: Action) -> bool:
+    return ACTIONS.index(action) < ACTIONS.index(other)
+
+
+@dataclass(frozen=True)
+class HoldCause:
+    """One reason for which a wafer holds its lot. A result in that measurement can end it."""
+
+    kind: Literal["failed", "predicted", "shifted"]
+    measurement: str
+    sites: tuple[str, ...] = ()  # that failed or shifted; none if the measurement has only one
+    reading: tuple[str, str] | None = None  # a site that failed, and its value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flag:
+    """What stands against some wafers of one lot."""
+
+    wafers: tuple[str, ...] = ()
+    action: Action
+    why: str = ""  # of a request to measure or review
+    reason: str = ""  # its label on the list to measure
+    causes: tuple[HoldCause, ...] = ()  # of a hold
+    run: int = 0  # that brought its latest evidence
+    stamp: str = ""  # of the model and calibration that raised it
+    is_kept: bool = False  # the wafer has since been judged otherwise, with no result to show for it
+    is_waived: bool = False  # by a release, a lapse, or a result in the lot that the wafer went to
+
+
+@dataclass(frozen=True)
+class ManualHold:
+    wafer: str | None  # None for the whole lot
+    by: str
+    note: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class LotRecord:
+    lot: str
+    time: datetime | None = None  # of one of its wafers, which tells apart two lots that had the same id
+    since: datetime | None = None  # on the line's clock: when it took its action
+    lapses: datetime | int | None = None  # a time; or where the logs have none, a count of the line's lots
+    run: int = 0  # the last that changed it
+    flags: list[Flag] = field(default_factory=list)
+    holds: list[ManualHold] = field(default_factory=list)
+    scrapped: list[str] = field(default_factory=list)
+    incidents: list[str] = field(default_factory=list)
+    holding_incidents: list[str] = field(default_factory=list)
+
+    @property
+    def open_flags(self) -> list[Flag]:
+        """Those that count: not waived, and without the scrapped wafers."""
+        flags = [flag for flag in self.flags if not flag.is_waived]
+        if self.scrapped:
+            flags = [replace(flag, wafers=_without(flag.wafers, self.scrapped)) for flag in flags]
+        return [flag for flag in flags if flag.wafers]
+
+    @property
+    def action(self) -> Action:
+        return "hold" if self.holds else most_urgent(flag.action for flag in self.open_flags)
+
+    @property
+    def action_flags(self) -> list[Flag]:
+        """Those of the open ones that call for its action."""
+        action = self.action
+        return [flag for flag in self.open_flags if flag.action == action]
+
+    @property
+    def by_wafer(self) -> dict[str, Flag]:
+        found: dict[str, Flag] = {}
+        for flag in self.flags:
+            found |= dict.fromkeys(flag.wafers, replace(flag, wafers=()))
+        return found
+
+    def with_flags(self, by_wafer: Mapping[str, Flag]) -> "LotRecord":
+        """The reverse of `by_wafer`."""
+        alike = defaultdict(list)
+        for wafer in sorted(by_wafer):
+            alike[by_wafer[wafer]].append(wafer)
+        return replace(self, flags=[replace(flag, wafers=tuple(own)) for flag, own in alike.items()])
+
+    def is_near(self, time: datetime | None, ids_reused_after: timedelta) -> bool:
+        """Whether a wafer of that time, with this lot's id, is of this lot."""
+        return self.time is None or time is None or abs(time - self.time) <= ids_reused_after
+
+
+def _without(wafers: tuple[str, ...], others: list[str]) -> tuple[str, ...]:
+    return tuple(wafer for wafer in wafers if wafer not in others)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """A line's open lots, as one run hands them to the next."""
+
+    records: list[LotRecord] = field(default_factory=list)
+    decisions: int = 0  # the number of the last one by a person that is taken in
+    lots_seen: int = 0
+    lapsed: int = 0  # requests to measure, ever
+    lapse_after: timedelta | None = None  # None where the logs have no times
+    ids_reused_after: timedelta = timedelta(days=90)
+
+    def under(self, ids_reused_after: timedelta, lapse_after: timedelta | None) -> "Standing":
+        """With the settings of a profile."""
+        return replace(self, ids_reused_after=ids_reused_after, lapse_after=lapse_after)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The part of a decision that is about one lot."""
+
+    lot: str
+    wafers: list[str]  # those that were named; for a lot that is scrapped whole, all of them
+    is_whole_lot: bool  # was named
+    time: datetime | None  # of its latest wafer
+    reopens_wafers: bool = False  # that were scrapped, and whose flags then count again
+    old: Action = "none"  # the lot's, as the person was told
+    new: Action = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """One `hold`, `release` or `scrap`."""
+
+    number: int  # from 1, in a history
+    verb: Verb
+    targets: list[Target]
+    by: str
+    note: str
+    at: datetime  # in UTC
+    line_time: datetime
+    run: int  # the last that was on record, and so what the person could know
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogEntry:
+    """The fields' names are public, as the columns of `log --out`."""
+
+    time: datetime | None = None  # in UTC; None until its run is committed
+    run: int | None = None  # that made it
+    kind: EntryKind
+    subject: str  # a lot, an incident, a tool or a setting
+    wafers: list[str] = field(default_factory=list)
+    old: str = ""
+    new: str = ""
+    by: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenLot:
+    """The fields' names are public, as the columns of open_lots.csv."""
+
+    lot: str
+    action: Action
+    since: datetime | None
+    why: str
+    ends_when: str
+    wafers_to_measure: list[str]
+    incidents: list[str]

@@ -1,0 +1,71 @@
+"""People's decisions on lots, and the open lots as the last run left them. Neither needs polars.
+
+Each decision is a numbered file of its own. A run takes in those that it finds at its start, and a reader
+adds the rest, so that a decision counts at once and never waits for a run.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hcm_monitor.disposition.book import LotBook
+from hcm_monitor.disposition.records import Decision, Standing
+from hcm_monitor.errors import HcmError
+from hcm_monitor.history.places import CARRIED, last_run_in, run_path
+from hcm_monitor.storage.atomic import locked
+from hcm_monitor.storage.documents import read_record, to_json, write_json
+
+STANDING = "standing.json"  # in CARRIED
+_FOLDER = "decisions"
+_MOST_WAIT = 30  # seconds, for another person's decision
+
+
+def _path(history: Path, number: int) -> Path:
+    return history / _FOLDER / f"{number:06}.json"
+
+
+def read_decisions(history: Path, after: int = 0) -> list[Decision]:
+    """Oldest first. One that is missing among them is damage, since it may have been a hold."""
+    folder = history / _FOLDER
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (thousands of them)
+    stems = (name.removesuffix(".json") for name in names)
+    last = max(map(int, filter(str.isdecimal, stems)), default=0)
+    paths = [_path(history, number) for number in range(after + 1, last + 1)]
+    remedy = "Restore it from a backup."
+    for path in paths:
+        if not path.is_file():
+            raise HcmError("The history is damaged: this decision is missing.", remedy, path)
+    return [read_record(path, "decision", Decision, remedy) for path in paths]
+
+
+@contextmanager
+def deciding(history: Path) -> Iterator[None]:
+    """People take turns, so that each sees what the last one decided. A run takes no part in that."""
+    with locked(history / _FOLDER / ".lock", history, wait=_MOST_WAIT):
+        yield
+
+
+def add_decision(history: Path, decision: Decision) -> None:
+    write_json(_path(history, decision.number), "decision", to_json(decision))
+
+
+def carried_standing(history: Path, run: int) -> Standing | None:
+    """None if that run did not hand it on, or it cannot be read."""
+    try:
+        return read_record(run_path(history, run) / CARRIED / STANDING, "open lots", Standing, "")
+    except (OSError, HcmError):
+        return None
+
+
+def carried_book(history: Path) -> LotBook | None:
+    """The open lots with the decisions since. None if that takes the history's tables too."""
+    standing = carried_standing(history, last_run_in(history))
+    if standing is None:
+        return None
+    book = LotBook.of(standing)
+    for decision in read_decisions(history, standing.decisions):
+        if any(target.reopens_wafers for target in decision.targets):
+            return None
+        book.decide(decision)
+    return book

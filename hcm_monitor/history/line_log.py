@@ -1,0 +1,125 @@
+"""The line's whole record in order: decisions, answers, maintenance, models, calibrations and specs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from typing import get_args
+
+import polars as pl
+
+from hcm_monitor.calibration.changes import changes_between, revisions_of
+from hcm_monitor.calibration.record import Revision
+from hcm_monitor.disposition.book import entry_of
+from hcm_monitor.disposition.records import LogEntry, Verb
+from hcm_monitor.history.decisions import read_decisions
+from hcm_monitor.history.runs import History
+from hcm_monitor.model.saved import PROMOTIONS
+from hcm_monitor.scoring.standing import ENTRIES
+from hcm_monitor.storage.documents import read_json
+
+
+def whole_log(history: History) -> list[LogEntry]:
+    """Each entry has the time at which it came on record, so a new one always goes at the end."""
+    of_lots = _of_lots(history, history.every("decisions", ENTRIES).collect())
+    return _in_order([*_of_settings(history), *of_lots, *_of_people(history), *_of_responses(history)])
+
+
+def log_of_lot(history: History, lot: str) -> list[LogEntry]:
+    of_runs = _of_lots(history, history.of_lots("decisions", pl.Series([lot]), ENTRIES))
+    return _in_order([*of_runs, *(entry for entry in _of_people(history) if entry.subject == lot)])
+
+
+def _in_order(entries: list[LogEntry]) -> list[LogEntry]:
+    return sorted(entries, key=lambda entry: entry.time.timestamp() if entry.time else 0)
+
+
+def _committed_at(history: History, run: int) -> datetime | None:
+    """Earlier releases kept only the time of a run's start."""
+    time = history.record(run).committed_at or history.night(run).scored_at
+    return datetime.fromisoformat(time) if time else None
+
+
+def _of_lots(history: History, rows: pl.DataFrame) -> Iterator[LogEntry]:
+    """A run's table repeats the decisions that it took in, which have files of their own."""
+    rows = rows.filter(~pl.col("kind").is_in(get_args(Verb))).rename({"lot": "subject"})
+    for row in rows.iter_rows(named=True):
+        yield LogEntry(time=_committed_at(history, row["run"]), **row)
+
+
+def _of_people(history: History) -> Iterator[LogEntry]:
+    for decision in read_decisions(history.folder):
+        yield from (entry_of(decision, target) for target in decision.targets)
+
+
+def _of_responses(history: History) -> Iterator[LogEntry]:
+    judgements: dict[str, str] = {}
+    for answer in history.responses.answers:
+        yield LogEntry(
+            time=answer.at,
+            kind="answer",
+            subject=answer.incident,
+            old=judgements.get(answer.incident, "open"),
+            new=answer.judgement + (f" until {answer.until:%Y-%m-%d %H:%M}" if answer.until else ""),
+            by=answer.by,
+            note=answer.note,
+        )
+        judgements[answer.incident] = answer.judgement
+    for each in history.responses.maintenance:
+        yield LogEntry(
+            time=each.at,
+            kind="maintenance",
+            subject=f"{each.column} {each.value}",
+            new=f"serviced at {each.time:%Y-%m-%d %H:%M}",
+            by=each.by,
+            note=each.note,
+        )
+
+
+def _of_settings(history: History) -> Iterator[LogEntry]:
+    """A model or a calibration comes on record with the first run that uses it."""
+    model = ""
+    last = Revision(at="", settings={})
+    seen: set[str] = set()
+    for run in history.runs:
+        if "calibration.json" not in history.record(run).sizes or not (
+            calibration := history.calibration(run)
+        ):
+            continue
+        revisions = revisions_of(calibration)
+        unseen = [each for each in revisions[:-1] if model and each.at not in seen]
+        entries = []
+        current = revisions[-1]
+        if (model_now := calibration.weights_hash[:12]) != model:
+            by, note = _promotion(history, run, model_now) or (current.by, "")
+            entries.append(
+                LogEntry(kind="model", subject="model", old=model, new=model_now, by=by, note=note)
+            )
+            if not current.by or current.at in seen:  # it came with that model, and nobody calibrated since
+                current = replace(current, by=by, note="")
+        seen.update(each.at for each in revisions)
+        for revision in [*unseen, current]:
+            entries += _of_revision(last, revision)
+            last = revision
+        model = model_now
+        yield from (replace(entry, time=_committed_at(history, run), run=run) for entry in entries)
+
+
+def _promotion(history: History, run: int, model: str) -> tuple[str, str] | None:
+    """Who put this model in force with `retrain` or `rollback`, and why."""
+    path = history.path(run) / PROMOTIONS
+    entries = read_json(path, "promotions")["entries"] if path.exists() else []
+    for entry in reversed(entries):
+        if entry["model"] == model:
+            return entry["by"], " ".join([f"By {entry['action']}.", *entry["reasons"]])
+    return None
+
+
+def _of_revision(last: Revision, revision: Revision) -> Iterator[LogEntry]:
+    if revision.at == last.at:
+        return
+    entry = LogEntry(kind="calibration", subject="calibration", by=revision.by, note=revision.note)
+    yield replace(entry, old=last.made, new=revision.made)
+    for change in changes_between(last.settings, revision.settings):
+        if last.at or change.is_spec:
+            kind = "spec" if change.is_spec else entry.kind
+            yield replace(entry, kind=kind, subject=change.setting, old=change.old, new=change.new)
