@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from datetime import datetime
 
 import polars as pl
 
@@ -9,6 +10,7 @@ from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.disposition.flags import WaferVerdict
 from hcm_monitor.disposition.records import LogEntry, LotRecord, Standing
+from hcm_monitor.disposition.words import wafers_to_measure
 from hcm_monitor.logs import KEY
 from hcm_monitor.scoring.state import LineState, Records
 from hcm_monitor.storage.documents import from_text, to_text
@@ -118,9 +120,9 @@ def with_standing_actions(lots: pl.DataFrame, book: LotBook) -> pl.DataFrame:
 
 
 def requested_wafers(book: LotBook) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Those whose results would end a lot's action, oldest lot first; and those waived or scrapped."""
+    """Those whose results would end a lot's action, in their turn; and those waived or scrapped."""
     requested = []
-    for record in sorted(book.now_standing.records, key=lambda record: (record.since, record.lot)):
+    for record in sorted(book.now_standing.records, key=_turn):
         for flag in record.action_flags if record.action != "review" else ():
             has_failed = any(cause.kind == "failed" for cause in flag.causes)
             action = "repeat" if has_failed and not flag.is_kept else flag.action
@@ -134,3 +136,8 @@ def requested_wafers(book: LotBook) -> tuple[pl.DataFrame, pl.DataFrame]:
         pl.DataFrame(requested, dict.fromkeys([*KEY, "why", "action"], _TEXT), orient="row"),
         pl.DataFrame(settled, dict.fromkeys(KEY, _TEXT), orient="row"),
     )
+
+
+def _turn(record: LotRecord) -> tuple[int, datetime, str]:
+    """The lots that take the fewest results go first, so that a short list frees the most."""
+    return len(wafers_to_measure(record)), record.since or datetime.min, record.lot
