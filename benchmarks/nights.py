@@ -1,4 +1,4 @@
-"""Night after night with a history: false blind spots, the cost of a night, and the history's size.
+"""Night after night with a history: false blind spots, the cost of a night and of `lots`, and its size.
 
 python benchmarks/nights.py [--nights 365] [--seeds 1] [--data DIR]
 
@@ -112,6 +112,32 @@ def costs(roots):
     print(markdown(table.with_columns(ratios).insert_column(0, pl.Series("night", list(roots)))))
 
 
+def wall_seconds(*words):
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *words], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def cost_of_lots(root):
+    """Against importing polars, in turns: as the year left it, and with one lot in seven on hold."""
+    history = root / "history"
+    command = ["-m", "hcm_monitor", "lots", "--history", history]
+    cases = [["-c", "import polars"], command, [*command, "--out", root / "open.csv"]]
+
+    def row():
+        polars, printed, written = np.min(
+            [[wall_seconds(*case) for case in cases] for _ in range(15)], axis=0
+        )
+        open_lots = len(hcm_monitor.lots(history=history))
+        return {"open lots": open_lots, "lots ÷ import": printed / polars, "--out ÷ import": written / polars}
+
+    rows = [row()]
+    lots = pl.read_parquet(history / "runs/*/lots.parquet")["lot"].unique().sort().gather_every(7).to_list()
+    hcm_monitor.hold(lots, history=history, note="for the benchmark")
+    score(root, "after the holds", report=False)
+    print(markdown(pl.DataFrame([*rows, row()])))
+
+
 def real(root, path):
     """Train on the first half, then score a day at a time, with a fifth of the results a day late."""
     rows = pl.read_parquet(path).sort("time")
@@ -165,6 +191,7 @@ def main():
         if args.seeds:
             run_line(Path(scratch, "young"), EARLY_NIGHT - 1, seed=0)
             costs({EARLY_NIGHT: Path(scratch, "young"), args.nights: Path(scratch, "0")})
+            cost_of_lots(Path(scratch, "0"))
     for path in sorted(args.data.glob("streams/*.parquet")) if args.data else []:
         with tempfile.TemporaryDirectory() as root:
             real(Path(root), path)

@@ -82,7 +82,7 @@ class Revision:
 
     @property
     def made(self) -> str:
-        return f"of {self.at[:19].replace('T', ' ')} UTC" if self.at else ""
+        return f"made {self.at[:19].replace('T', ' ')} UTC" if self.at else ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,7 +22,7 @@ _KINDS = {
 @dataclass(frozen=True)
 class LotChip:
     lot: str
-    action: str | None  # if it is in this run, or held
+    action: str | None  # if it is in this run, or open
     detail: int | None  # its number on the page
 
 
@@ -38,7 +38,10 @@ class IncidentCard:
 
 def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]) -> list[IncidentCard]:
     summary = run.summary
-    actions = {line.lot: line.action for line in lines}
+    actions: dict[str, str] = {lot.lot: lot.action for lot in run.open_lots}
+    actions |= {line.lot: line.action for line in lines}
+    if summary.open_lots is None:  # the folder does not know of other nights' lots
+        actions = {lot: "hold" for each in summary.incidents if each.holds for lot in each.lots} | actions
     details = {lot.line.lot: number for number, lot in enumerate(flagged, start=1) if lot.detail}
     incidents = summary.incidents[:MOST_CARDS]
     return [card_of(incident, summary.history, actions, details) for incident in incidents]
@@ -47,16 +50,15 @@ def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]
 def card_of(
     incident: Incident,
     history: str | None,
-    actions: Mapping[str, str] | None = None,
+    actions: Mapping[str, str],
     details: Mapping[str, int] | None = None,
 ) -> IncidentCard:
-    """`actions` and `details` are by lot, of a night's report."""
-    held = "hold" if incident.holds else None
+    """`actions` and `details` are by lot."""
     lots = incident.lots[::-1][:_MOST_LOTS]
     return IncidentCard(
         incident=incident,
         title=_KINDS[incident.kind],
-        lots=[LotChip(lot, (actions or {}).get(lot, held), (details or {}).get(lot)) for lot in lots],
+        lots=[LotChip(lot, actions.get(lot), (details or {}).get(lot)) for lot in lots],
         more_lots=len(incident.lots[_MOST_LOTS:]),
         answer=answer_in_words(incident.answer) if incident.answer else "",
         commands=lines_to_copy(incident, history) if history else {},

@@ -42,7 +42,8 @@ def write_site(folder: SiteFolder, site: Site) -> None:
     """The first page comes last, so that it never links to what is not there yet."""
     profile = site.window.line.profile
     newest_first = site.incidents[::-1]
-    cards = [card_of(incident, str(site.history)) for incident in newest_first]
+    actions = {lot.lot: lot.action for lot in site.open_lots}
+    cards = [card_of(incident, str(site.history), actions) for incident in newest_first]
     ongoing = [card for card in cards if card.incident.state != "ended"]
     ongoing.sort(key=lambda card: card.incident.state == "fine")
 
