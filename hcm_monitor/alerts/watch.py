@@ -18,25 +18,14 @@ from hcm_monitor.alerts.silence import SLOW_GAUGE
 from hcm_monitor.table.columns import columns_of
 from hcm_monitor.table.views import MeasurementView
 
-_FAULTS = (
-    *sensors.KINDS,
-    *stuck_gauge.KINDS,
-    "new_context",
-    "process_shift",
-    "gauge_shift",
-    "input_shift",
-    "bad_lot",
-)
+# The order matters: a stuck gauge's readings show no shift, and a shift explains a bad lot.
+_FAULTS = (sensors, stuck_gauge, new_context, shifts, bad_lot)
 _WITHOUT_RESULTS = ("quiet_metrology", "quiet_gauge", "unmeasured_context", "stuck_gauge")
 
 
 def find_faults(log: AlertLog, line: LineEvidence) -> None:
-    """The order matters: a stuck gauge's readings show no shift, and a shift explains a bad lot."""
-    sensors.follow(log, line)
-    stuck_gauge.follow(log, line)
-    new_context.follow(log, line)
-    shifts.follow(log, line)
-    bad_lot.follow(log, line)
+    for fault in _FAULTS:
+        fault.follow(log, line)
 
 
 @cache
@@ -47,7 +36,8 @@ def every_check() -> list[ModuleType]:
 
 def run_checks(log: AlertLog, seen: Observations) -> None:
     found = [alert for module in every_check() for alert in module.check(seen)]
-    kinds = {alert.kind for alert in log.alerts} - set(_FAULTS)  # also those of a check that is gone
+    of_faults = {kind for fault in _FAULTS for kind in fault.KINDS}
+    kinds = {alert.kind for alert in log.alerts} - of_faults  # also those of a check that is gone
     log.follow(kinds, found, partial(_is_over, seen))
 
 

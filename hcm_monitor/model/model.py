@@ -17,8 +17,8 @@ from hcm_monitor.model.blocks import each_block
 from hcm_monitor.model.derived import Derivation, Sites
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.habits import Habits, guess_habits
 from hcm_monitor.model.network import Network
+from hcm_monitor.model.sensor_baseline import SensorBaseline, guess_habits
 from hcm_monitor.model.targets import Target
 from hcm_monitor.model.trackers import REGION_DIRECTIONS, Tracking
 from hcm_monitor.profile import ColumnOrigin, Profile
@@ -49,7 +49,7 @@ class Model:
     targets: dict[str, Target]
     baselines: dict[str, Baseline]
     network: Network
-    habits: Habits | None  # format 1 did not record them
+    habits: SensorBaseline | None  # format 1 did not record them
     tracking: Tracking | None = None  # nor learn this
     earlier: EarlierInputs | None = None  # only format 1 has such inputs
     derivations: dict[str, Derivation] = field(default_factory=dict)  # of the measurements that have no head
@@ -59,7 +59,7 @@ class Model:
         return {name: figure_of(self.profile, name) for name in self.derivations}
 
     @cached_property
-    def sensor_habits(self) -> Habits:
+    def sensor_habits(self) -> SensorBaseline:
         return self.habits or guess_habits(self.encoder)
 
     def head_behind(self, name: str) -> str:

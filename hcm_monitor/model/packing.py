@@ -17,10 +17,10 @@ from hcm_monitor.model.baseline import Baseline
 from hcm_monitor.model.derived import Derivation, Expectation, Roughness
 from hcm_monitor.model.earlier import EarlierInputs
 from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.habits import Habits
 from hcm_monitor.model.memory import Memory
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.network import Head, Mlp, Network
+from hcm_monitor.model.sensor_baseline import SensorBaseline
 from hcm_monitor.model.targets import Target
 from hcm_monitor.model.trackers import Tracker, Tracking
 from hcm_monitor.profile import Profile
@@ -192,12 +192,12 @@ def _unpack_expectation(stored: JsonObject, arrays: Arrays) -> Expectation:
     return Expectation(roughness=roughness, slopes=arrays[stored["slopes"]], intercept=stored["intercept"])
 
 
-def _pack_habits(habits: Habits, arrays: Arrays) -> JsonObject:
+def _pack_habits(habits: SensorBaseline, arrays: Arrays) -> JsonObject:
     return {"narrowest": arrays.add(habits.narrowest), "most_blank": arrays.add(habits.most_blank)}
 
 
-def _unpack_habits(stored: JsonObject, arrays: Arrays) -> Habits:
-    return Habits(narrowest=arrays[stored["narrowest"]], most_blank=arrays[stored["most_blank"]])
+def _unpack_habits(stored: JsonObject, arrays: Arrays) -> SensorBaseline:
+    return SensorBaseline(narrowest=arrays[stored["narrowest"]], most_blank=arrays[stored["most_blank"]])
 
 
 def _pack_earlier(earlier: EarlierInputs) -> JsonObject:

@@ -5,7 +5,7 @@ import polars as pl
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.arrivals import Arrivals
 from hcm_monitor.history.runs import History
-from hcm_monitor.logs.passes.oddities import Oddity
+from hcm_monitor.logs.passes.ordering_warnings import OrderingWarning
 from hcm_monitor.scoring.step import Decisions
 
 _OWN_HISTORY = "Give each line a --history of its own."
@@ -26,7 +26,7 @@ def check_same_line(history: History, arrivals: Arrivals, decisions: Decisions) 
     # In files from a known folder, or in frames, another time is a sign of rework and not of another line.
     is_in_strange_files = is_elsewhere and bool(arrivals.logs.account.files)
     overruled = pl.concat(part.overruled for part in decisions.parts)
-    outdated = arrivals.logs.counts.with_oddity(Oddity.OUTDATED)
+    outdated = arrivals.logs.counts.with_warning(OrderingWarning.OUTDATED)
     if is_in_strange_files:
         clashing = pl.concat([overruled["lot"], outdated["lot"]])
         wafers = decisions.scored + outdated.height

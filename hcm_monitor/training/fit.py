@@ -14,9 +14,9 @@ from hcm_monitor.method import Floats
 from hcm_monitor.model.derived import Sites, is_computed
 from hcm_monitor.model.encoding import Encoder, fit_encoder, lacks_half
 from hcm_monitor.model.facts import WildValue
-from hcm_monitor.model.habits import fit_habits
 from hcm_monitor.model.model import Model, given_origins, in_units
 from hcm_monitor.model.outputs import baseline_series, score_series
+from hcm_monitor.model.sensor_baseline import fit_habits
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, identity, lot_codes, measured_series

@@ -8,7 +8,7 @@ from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.account import some_paths, some_wafers, unmatched_note
-from hcm_monitor.logs.passes.oddities import Oddity
+from hcm_monitor.logs.passes.ordering_warnings import OrderingWarning
 from hcm_monitor.logs.passes.wafer_counts import result_sums
 from hcm_monitor.table.columns import columns_of, measured_columns
 from hcm_monitor.wording import counted
@@ -23,29 +23,29 @@ KINDS = (
     "implausible_time",
 )
 _FEWEST_RESENT = 5  # wafers, from which that is no accident
-_ODDITIES: dict[Oddity, tuple[str, str]] = {
-    Oddity.TOO_EARLY: (
+_WARNINGS: dict[OrderingWarning, tuple[str, str]] = {
+    OrderingWarning.TOO_EARLY: (
         "early_metrology",
         "Results dated before any pass in the logs were not used for {wafers}. "
         "Check the gauge's clock and time zone.",
     ),
-    Oddity.UNORDERED: (
+    OrderingWarning.UNORDERED: (
         "missing_time",
         "A result with no time came beside one that has a time, for {wafers}. "
         "Either may be the newer one. Check the time column of the metrology.",
     ),
-    Oddity.CONFLICTING: (
+    OrderingWarning.CONFLICTING: (
         "conflicting_metrology",
         "One row is out of spec and another is not, for {wafers}. Nothing shows the other to be a later "
         "measurement, so the failing result stands. Correct the file or measure again, and give results "
         "their times with columns.measured_at.",
     ),
-    Oddity.HIDDEN: (
+    OrderingWarning.HIDDEN: (
         "implausible_time",
         "A new result was not used for {wafers}, because an earlier file has one that is dated in the "
         "future. Correct the times in that file.",
     ),
-    Oddity.RESENT: (
+    OrderingWarning.RESENT: (
         "repeated_ids",
         "The very same readings came under two times for {wafers}. That was taken for rework, so results "
         "from before the later time no longer count. Check the export's time zone.",
@@ -67,9 +67,9 @@ def check(seen: Observations) -> Iterator[Alert]:
     if logs.is_mostly_rework:
         text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
         yield Alert("repeated_ids", text, is_event=True)
-    for oddity, (kind, words) in _ODDITIES.items():
-        wafers = logs.counts.with_oddity(oddity)
-        if wafers.height >= (_FEWEST_RESENT if oddity is Oddity.RESENT else 1):
+    for warning, (kind, words) in _WARNINGS.items():
+        wafers = logs.counts.with_warning(warning)
+        if wafers.height >= (_FEWEST_RESENT if warning is OrderingWarning.RESENT else 1):
             named = f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, logs.profile)}"
             yield Alert(kind, words.format(wafers=named), is_event=True)
 

@@ -23,6 +23,7 @@ from hcm_monitor.table.columns import context_columns
 from hcm_monitor.table.kinds import gauged_numbers
 from hcm_monitor.table.views import MeasurementView
 
+KINDS = ("bad_lot",)
 _LEAST = 3  # times the model's usual error, as an RMS over the sites
 _MOST = 0.7  # of a lot's results: both of two, all of three, or three of four
 _EARLIER_LOTS = 3  # whose median is the level that the tool had drifted to

@@ -10,11 +10,11 @@ from hcm_monitor.alerts.lot_means import MEANS, as_wafers
 from hcm_monitor.logs import Wafers
 from hcm_monitor.logs.column_roles import origin_columns
 from hcm_monitor.method import Floats
-from hcm_monitor.method.shifts.lenses import InputLens
+from hcm_monitor.method.shifts.features import InputFeatures
 from hcm_monitor.model.model import Model
 from hcm_monitor.table.columns import context_columns
 
-# At worst all of an input's variance lies between lots; and the lens shows each input twice.
+# At worst all of an input's variance lies between lots; and each input has two features.
 _VARIANCE = 2
 _FURTHEST = 1e12
 _LOTS_FOR_EFFECT = 40
@@ -36,8 +36,8 @@ def input_signal(line: LineEvidence, rows: pl.DataFrame) -> Signal:
     x = np.where(is_frozen(rows, encoder.inputs), np.nan, rows[MEANS].to_numpy())
     spread = spreads(model)
     z = (encoder.filled(x, levels) - encoder.novelty.centre(levels)) / spread
-    lens = InputLens(encoder.novelty, line.model.calibration.novelty_limit)
-    values = lens.features(z.clip(-_FURTHEST, _FURTHEST))
+    features = InputFeatures(encoder.novelty, line.model.calibration.novelty_limit)
+    values = features.of(z.clip(-_FURTHEST, _FURTHEST))
     values[np.tile(np.isnan(x), 2)] = np.nan
     unit = np.where(np.isinf(spread), 0, spread)
     return Signal(
@@ -45,10 +45,10 @@ def input_signal(line: LineEvidence, rows: pl.DataFrame) -> Signal:
         is_new=(rows["run"] == line.run).to_numpy(),
         values=values,
         variances=np.full(values.shape, _VARIANCE),
-        lens=lens,
+        features=features,
         names=encoder.inputs,
-        to_features=lambda sizes: lens.features(sizes / spread),
-        to_units=lambda size: lens.moves(size) * unit,
+        to_features=lambda sizes: features.of(sizes / spread),
+        to_units=lambda size: features.moves(size) * unit,
         profile=line.model.profile,
     )
 

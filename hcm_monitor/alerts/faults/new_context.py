@@ -12,6 +12,8 @@ from hcm_monitor.table.columns import context_columns
 
 _MOST_APART = 5  # values of one column that are each an incident; further ones share one
 
+KINDS = ("new_context",)
+
 
 def follow(log: AlertLog, line: LineEvidence) -> None:
     """One ends when the model has learned its values. `shifts` follows its lots, and what it does to them."""

@@ -12,7 +12,7 @@ from hcm_monitor.alerts.health import is_known_context
 from hcm_monitor.alerts.lot_means import LOT_TIME
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.method import Floats
-from hcm_monitor.method.shifts.lenses import ResultLens
+from hcm_monitor.method.shifts.features import ResultFeatures
 from hcm_monitor.method.tracking.patterns import band_patterns, modes_of
 from hcm_monitor.model.evidence import scaled_errors, site_positions, sound_residuals
 from hcm_monitor.table.columns import RESULT_RUN, context_columns, gauge_column
@@ -85,7 +85,7 @@ def result_signal(line: LineEvidence, results: pl.DataFrame) -> Signal | None:
         has_site=np.hstack(has_site),
         values=np.hstack(values),
         variances=np.hstack(variances),
-        lens=ResultLens(in_units / errors, group_starts[group_starts < levels[-1]], wander),
+        features=ResultFeatures(in_units / errors, group_starts[group_starts < levels[-1]], wander),
         names=[site for name in names for site in views[name].sites],
         to_features=lambda sizes: _without_rounding(modes_of(in_units, sizes)),
         to_units=lambda size: size @ in_units,

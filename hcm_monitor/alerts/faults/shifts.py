@@ -19,6 +19,8 @@ from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.method.shifts.explaining import SETTLED_LOTS
 from hcm_monitor.table.views import MeasurementView
 
+KINDS = ("input_shift", "process_shift", "gauge_shift")
+
 
 def follow(log: AlertLog, line: LineEvidence) -> None:
     _follow_inputs(log, line)

@@ -13,7 +13,7 @@ from hcm_monitor.alerts.lot_means import is_at, row_numbers
 from hcm_monitor.alerts.records import Alert, Place, Segment
 from hcm_monitor.method import Bools, Floats
 from hcm_monitor.method.shifts.explaining import Level, Shift
-from hcm_monitor.method.shifts.lenses import Lens
+from hcm_monitor.method.shifts.features import ShiftFeatures
 from hcm_monitor.method.shifts.search import Cells, Scope
 from hcm_monitor.method.shifts.sequence import Sequence
 from hcm_monitor.profile import Profile
@@ -63,7 +63,7 @@ class Signal:
     values: Floats  # (cells, features), NaN for none
     variances: Floats  # on a healthy line
     has_site: Bools | None = None  # (cells, names), for results
-    lens: Lens
+    features: ShiftFeatures
     names: list[str]  # the sites or the inputs
     to_features: Callable[[Floats], Floats]  # from a size for each name, in its unit
     to_units: Callable[[Floats], Floats]
@@ -85,7 +85,7 @@ class Signal:
         previous = self.ids.select(pl.int_range(pl.len()).alias("(row)"), *way)
         previous = previous.select(pl.col("(row)").shift(fill_value=-1).over(way))
         scopes = [self._scope(place) for place in places]
-        sequence = Sequence(cells, scopes, self.lens, previous.to_series().to_numpy(), self.has_site)
+        sequence = Sequence(cells, scopes, self.features, previous.to_series().to_numpy(), self.has_site)
         shifts = [self._shift(alert, segments, places, own_kinds) for alert, segments in known]
         return [self._found(shift, places) for shift in sequence.follow(shifts, self.is_new)]
 

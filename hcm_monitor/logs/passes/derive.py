@@ -11,7 +11,13 @@ from hcm_monitor.logs.column_roles import gauge_columns, measurement_columns, va
 from hcm_monitor.logs.names import per_wafer_columns, per_wafer_name
 from hcm_monitor.logs.passes.failing_results import FailingResults, SpecCheck
 from hcm_monitor.logs.passes.joining import Table
-from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity, is_fresh, marked, oddities_in
+from hcm_monitor.logs.passes.ordering_warnings import (
+    ODD_WAFERS,
+    OrderingWarning,
+    is_fresh,
+    marked,
+    warnings_in,
+)
 from hcm_monitor.logs.passes.recall import OF_HISTORY
 from hcm_monitor.logs.quick_frames import repeated, with_series, without
 from hcm_monitor.logs.shapes import long, repeats
@@ -42,7 +48,7 @@ class Joined:
     waiting: pl.DataFrame  # for the last step; with `since`
     unmatched: pl.DataFrame  # measured, and not among the logged
     matched: int
-    odd: pl.DataFrame  # ids and `oddity`, of wafers with a fresh row that has one
+    odd: pl.DataFrame  # ids and `warning`, of wafers with a fresh row that has one
     unread: dict[str, str]  # the long tables' sites and parameters that the profile lacks, each with a lot
 
 
@@ -72,13 +78,13 @@ def derive(
         logged = wafers.filter(~is_waiting) if waiting.height else wafers
 
     current = dict(steps)
-    odd = [found for table, of_table in rows.items() for found in oddities_in(table, of_table)]
+    odd = [found for table, of_table in rows.items() for found in warnings_in(table, of_table)]
     gauged = {table: of_table for table, of_table in rows.items() if table.schema.metrology}
     for table, of_table in gauged.items():
         of_table = _with_passes(of_table, last_step, [steps[each] for each in steps if each.is_last_step])
         stale = of_table.drop_nulls("stale")
         set_aside.update(dict(stale.group_by("stale").agg(pl.col("rows").sum()).iter_rows()))
-        odd.append(marked(stale.filter(is_fresh(stale), stale=BEFORE_PROCESSING), Oddity.TOO_EARLY))
+        odd.append(marked(stale.filter(is_fresh(stale), stale=BEFORE_PROCESSING), OrderingWarning.TOO_EARLY))
         current[table] = of_table.filter(pl.col("stale").is_null()).drop("stale")
     results = [_per_wafer(table, current[table], profile, set_aside) for table in gauged]
     measured = _side_by_side(results, timed_by=[])

@@ -15,7 +15,7 @@ from hcm_monitor.logs.column_roles import gauge_columns, value_types
 from hcm_monitor.logs.names import per_wafer_name
 from hcm_monitor.logs.passes.bundles import values_of
 from hcm_monitor.logs.passes.joining import Table
-from hcm_monitor.logs.passes.oddities import Oddity, marked
+from hcm_monitor.logs.passes.ordering_warnings import OrderingWarning, marked
 from hcm_monitor.logs.passes.recall import ARRIVAL
 from hcm_monitor.logs.quick_frames import without
 from hcm_monitor.logs.shapes import long
@@ -53,7 +53,9 @@ class FailingResults:
             conflicting = conflicting.sort("failures", "version", descending=[True, False])
             worst = conflicting.unique("index", keep="first").drop("failures", "version")
             wafers = pl.concat([wafers.join(worst, "index", how="anti"), worst])
-            odd.append(marked(worst.join(self._with_news(), "index", how="semi"), Oddity.CONFLICTING))
+            odd.append(
+                marked(worst.join(self._with_news(), "index", how="semi"), OrderingWarning.CONFLICTING)
+            )
         return wafers, odd
 
     def _failures(self, rows: pl.DataFrame, judged: Sequence[str]) -> Ints:

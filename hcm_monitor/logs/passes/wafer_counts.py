@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.passes.oddities import ODD_WAFERS, Oddity
+from hcm_monitor.logs.passes.ordering_warnings import ODD_WAFERS, OrderingWarning
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
 
 IDS = pl.Schema({name: ID_SCHEMA[name] for name in KEY})
@@ -39,8 +39,8 @@ class WaferCounts:
     unread: dict[str, str] = field(default_factory=dict)  # of long tables: folded names, each with a lot
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)
 
-    def with_oddity(self, oddity: Oddity) -> pl.DataFrame:
-        return self.odd.filter(oddity=oddity.value)
+    def with_warning(self, warning: OrderingWarning) -> pl.DataFrame:
+        return self.odd.filter(warning=warning.value)
 
     def merge(self, other: "WaferCounts") -> None:
         self.rows_used += other.rows_used

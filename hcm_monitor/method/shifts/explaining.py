@@ -7,7 +7,7 @@ from itertools import permutations
 import numpy as np
 
 from hcm_monitor.method import Bools, Floats, Ints
-from hcm_monitor.method.shifts.lenses import Lens
+from hcm_monitor.method.shifts.features import ShiftFeatures
 from hcm_monitor.method.shifts.search import Cells, Scope, Step, likeliest_steps, scatter_about, step_of_size
 
 _TO_OPEN = 11  # odds. Every run tests every scope again, so one test must be very strict.
@@ -65,9 +65,9 @@ class Shift:
         return [(level, min(end, self.until)) for level, end in zip(self.levels, ends, strict=True)]
 
 
-def explain(cells: Cells, scopes: list[Scope], lens: Lens, known: list[Shift]) -> list[Shift]:
+def explain(cells: Cells, scopes: list[Scope], features: ShiftFeatures, known: list[Shift]) -> list[Shift]:
     """The known shifts in their order, and then the new ones. One that proves false ends where it began."""
-    state = _Explanation(cells, scopes, lens, list(known))
+    state = _Explanation(cells, scopes, features, list(known))
     ongoing = [number for number, shift in enumerate(known) if shift.until == np.inf or shift.is_pinned]
     for number in ongoing:
         state.reconsider(number)
@@ -97,7 +97,7 @@ def unexplained(cells: Cells, scopes: list[Scope], shifts: list[Shift]) -> Cells
 class _Explanation:
     cells: Cells
     scopes: list[Scope]
-    lens: Lens
+    features: ShiftFeatures
     shifts: list[Shift]
 
     def unexplained(self, but_for: int | None = None) -> Cells:
@@ -124,7 +124,7 @@ class _Explanation:
         odds = cells.odds(rows, shift.size)
         if_it_has_ended = odds.cumsum().max(initial=0) - _TO_CHANGE / 2
         as_it_is = max(odds.sum(), if_it_has_ended) + self.scopes[shift.scope].favour
-        steps = likeliest_steps(cells, self.scopes, self.lens)
+        steps = likeliest_steps(cells, self.scopes, self.features)
         alike = (
             step
             for step in steps
@@ -139,13 +139,13 @@ class _Explanation:
         if any(step.scope != shift.scope and self._owner(step) is not None for step in as_good):
             # It was a change in another shift.
             self.shifts[number] = replace(shift, until=shift.since)
-        elif cells.magnitude(best.rows, best.size, self.lens) > _GONE:
+        elif cells.magnitude(best.rows, best.size, self.features) > _GONE:
             self.shifts[number] = replace(opened, is_accepted=shift.is_accepted)
 
     def add_change(self) -> bool:
         """The likeliest one, if any is likely enough."""
         cells = self.unexplained()
-        steps = [*likeliest_steps(cells, self.scopes, self.lens), *self._endings(cells)]
+        steps = [*likeliest_steps(cells, self.scopes, self.features), *self._endings(cells)]
         owners = [self._owner(step) for step in steps]
         margins = [
             step.odds - (_TO_OPEN if owner is None else _TO_CHANGE)
@@ -180,7 +180,7 @@ class _Explanation:
         sizes = [step.size, *(step.size - each.size for each in wider)]
         if step.odds < _TO_OPEN * scatter_about(step, cells, self.scopes[step.scope]) / _USUAL_SCATTER:
             return False
-        return all(cells.magnitude(step.rows, size, self.lens) >= 1 for size in sizes)
+        return all(cells.magnitude(step.rows, size, self.features) >= 1 for size in sizes)
 
     def _opened(self, step: Step, steps: list[Step]) -> Shift:
         rivals = [
@@ -212,13 +212,15 @@ class _Explanation:
         rows = self._rows(shift.scope, since)
         if not len(rows):
             return False
-        size = cells.size_of(rows, self.lens)
-        least = max(_GONE, _MOSTLY_GONE * cells.magnitude(rows, shift.size, self.lens))
+        size = cells.size_of(rows, self.features)
+        least = max(_GONE, _MOSTLY_GONE * cells.magnitude(rows, shift.size, self.features))
         has_declined = cells.likeness(step.size, shift.size) < -_ALIKE
-        is_gone = cells.magnitude(rows, size, self.lens) < least or cells.likeness(size, shift.size) < _ALIKE
+        is_gone = (
+            cells.magnitude(rows, size, self.features) < least or cells.likeness(size, shift.size) < _ALIKE
+        )
         if has_declined and is_gone:
             self.shifts[number] = replace(shift, until=since)
-        elif cells.magnitude(rows, size - shift.size, self.lens) >= _GONE:
+        elif cells.magnitude(rows, size - shift.size, self.features) >= _GONE:
             earlier = [level for level in shift.levels if level.since < since]
             self.shifts[number] = replace(shift, levels=[*earlier, Level(since, size)])
         else:
@@ -236,7 +238,7 @@ class _Explanation:
             if level.lots >= SETTLED_LOTS or cells.lots_in(rows) < max(level.lots, 1):
                 levels.append(level)
                 continue
-            size = cells.size_of(rows, self.lens)
+            size = cells.size_of(rows, self.features)
             if shift.harmless is not None:
                 sizes = [level.size, cells.share_of(size, shift.harmless) * shift.harmless]
                 if cells.could_be_the_same(level.size, size, level.lots):
@@ -247,7 +249,7 @@ class _Explanation:
             odds = cells.odds(rows, size).sum()
             if shift.is_pinned and odds < _TO_CHANGE:
                 size = np.zeros_like(size)
-            is_borne_out = odds >= _TO_STAY and cells.magnitude(rows, size, self.lens) >= _GONE
+            is_borne_out = odds >= _TO_STAY and cells.magnitude(rows, size, self.features) >= _GONE
             if shift.is_free and len(shift.levels) == 1 and not is_borne_out:
                 self.shifts[number] = replace(shift, until=shift.since)
                 return
@@ -279,7 +281,7 @@ class _Explanation:
             if not np.isin(own, rows).all() or min(map(self.cells.lots_in, (own, rest))) < _FEWEST_LOTS:
                 continue
             scopes = [n for n in range(len(self.scopes)) if np.array_equal(self._rows(n, part.since), rest)]
-            if scopes and self.cells.magnitude(own, wide.size + part.size, self.lens) < _GONE:
+            if scopes and self.cells.magnitude(own, wide.size + part.size, self.features) < _GONE:
                 level = Level(part.since, wide.size, self.cells.lots_in(rest))
                 self.shifts[number] = replace(wide, until=part.since)
                 self.shifts[other] = Shift(scope=scopes[0], levels=[level], rivals=scopes[1:])
@@ -312,4 +314,4 @@ class _Explanation:
         latest = self.cells.of_first_lots(rows[::-1], _FIRST_LOTS)
         if self.cells.lots_in(latest) < _FIRST_LOTS:
             return False
-        return self.cells.magnitude(latest, self.cells.size_of(latest, self.lens), self.lens) < _GONE
+        return self.cells.magnitude(latest, self.cells.size_of(latest, self.features), self.features) < _GONE

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hcm_monitor.method import Floats, Ints
-from hcm_monitor.method.shifts.lenses import Lens
+from hcm_monitor.method.shifts.features import ShiftFeatures
 
 _MOST_OF_LOT = 6.5  # odds: one lot may be bad, or misread, by itself
 _USUAL_MISFIT = 0.5  # odds
@@ -54,7 +54,7 @@ class Cells:
         firsts = np.sort(np.unique(lots, return_index=True)[1])
         return rows[np.isin(lots, lots[firsts[:most]])]
 
-    def size_of(self, rows: Ints, lens: Lens) -> Floats:
+    def size_of(self, rows: Ints, features: ShiftFeatures) -> Floats:
         values = self.values[rows]
         weights = self.weights[rows]
         in_order = np.sort(np.where(weights > 0, values, np.inf), axis=0)
@@ -62,10 +62,10 @@ class Cells:
         median = np.nan_to_num(np.take_along_axis(in_order, middle, 0), posinf=0)
         is_near = (values - median) ** 2 * weights < _WILD**2 + weights * (2 * _UNEVEN * median) ** 2
         information = (weights * is_near).sum(0)
-        return lens.tidy((weights * is_near * values).sum(0) / information.clip(1e-300), information)
+        return features.tidy((weights * is_near * values).sum(0) / information.clip(1e-300), information)
 
-    def magnitude(self, rows: Ints, size: Floats, lens: Lens) -> float:
-        return lens.magnitude(size, self.weights[rows].sum(0))
+    def magnitude(self, rows: Ints, size: Floats, features: ShiftFeatures) -> float:
+        return features.magnitude(size, self.weights[rows].sum(0))
 
     def odds(self, rows: Ints, size: Floats) -> Floats:
         """What each of the rows says for a shift of this size."""
@@ -116,22 +116,22 @@ class Step:
     odds: float
 
 
-def likeliest_steps(cells: Cells, scopes: list[Scope], lens: Lens) -> list[Step]:
+def likeliest_steps(cells: Cells, scopes: list[Scope], features: ShiftFeatures) -> list[Step]:
     """Best first."""
     pulls = _pulls(cells)
     looks = [
         (squares, number, start)
         for number, scope in enumerate(scopes)
-        for start, squares in _first_look(cells, scope.rows, pulls, lens).items()
+        for start, squares in _first_look(cells, scope.rows, pulls, features).items()
     ]
     steps = {}
     for _, number, start in sorted(looks, reverse=True)[:_MOST_LOOKED_AT]:
-        step = _second_look(cells, number, scopes[number], start, lens)
+        step = _second_look(cells, number, scopes[number], start, features)
         steps[step.scope, step.since] = step
     return sorted(steps.values(), key=lambda step: -step.odds)
 
 
-def strongest_steps_ending(cells: Cells, scopes: list[Scope], lens: Lens) -> Floats:
+def strongest_steps_ending(cells: Cells, scopes: list[Scope], features: ShiftFeatures) -> Floats:
     """For each cell, the squared standard errors of the clearest short step that ends with it."""
     pulls = _pulls(cells)
     strongest = np.zeros(len(cells.time))
@@ -140,7 +140,7 @@ def strongest_steps_ending(cells: Cells, scopes: list[Scope], lens: Lens) -> Flo
         for reach in _SHORT_STEPS:
             within = sums.copy()
             within[:, reach:] -= sums[:, :-reach]
-            strongest[rows] = np.maximum(strongest[rows], _strongest_group(within[0], within[1], lens))
+            strongest[rows] = np.maximum(strongest[rows], _strongest_group(within[0], within[1], features))
     return strongest
 
 
@@ -149,18 +149,18 @@ def _pulls(cells: Cells) -> Floats:
     return np.asarray((cells.values * root).clip(-_FURTHEST, _FURTHEST) * root)
 
 
-def _strongest_group(pulls: Floats, weights: Floats, lens: Lens) -> Floats:
+def _strongest_group(pulls: Floats, weights: Floats, features: ShiftFeatures) -> Floats:
     """For each row of sums, the squared standard errors of the group of features that stands out most."""
     squares = pulls**2 / weights.clip(1e-12)
-    counts = np.diff(lens.group_starts, append=pulls.shape[1])
+    counts = np.diff(features.group_starts, append=pulls.shape[1])
     if len(counts) < pulls.shape[1]:
-        squares = np.add.reduceat(squares, lens.group_starts, axis=1) - 1.5 * (counts - 1)
+        squares = np.add.reduceat(squares, features.group_starts, axis=1) - 1.5 * (counts - 1)
     return np.asarray(squares.max(1))
 
 
-def _first_look(cells: Cells, rows: Ints, pulls: Floats, lens: Lens) -> dict[int, float]:
+def _first_look(cells: Cells, rows: Ints, pulls: Floats, features: ShiftFeatures) -> dict[int, float]:
     """A few places among the rows at which a step may start, each with its squared standard errors."""
-    by_start = _strongest_group(_from_each_on(pulls[rows]), _from_each_on(cells.weights[rows]), lens)
+    by_start = _strongest_group(_from_each_on(pulls[rows]), _from_each_on(cells.weights[rows]), features)
     starts = _starts(cells, rows)
     found = {}
     for reach in _REACHES if len(rows) else ():
@@ -171,12 +171,12 @@ def _first_look(cells: Cells, rows: Ints, pulls: Floats, lens: Lens) -> dict[int
     return found
 
 
-def _second_look(cells: Cells, number: int, scope: Scope, start: int, lens: Lens) -> Step:
+def _second_look(cells: Cells, number: int, scope: Scope, start: int, features: ShiftFeatures) -> Step:
     """The size, and then the start, twice over."""
-    step = step_of_size(cells, number, scope, cells.size_of(scope.rows[start:], lens))
-    step = step_of_size(cells, number, scope, cells.size_of(cells.between(scope.rows, step.since), lens))
+    step = step_of_size(cells, number, scope, cells.size_of(scope.rows[start:], features))
+    step = step_of_size(cells, number, scope, cells.size_of(cells.between(scope.rows, step.since), features))
     # The more groups there are to choose from, the more one of them will fit noise.
-    return replace(step, odds=step.odds - np.log(len(lens.group_starts)) / 4)
+    return replace(step, odds=step.odds - np.log(len(features.group_starts)) / 4)
 
 
 def step_of_size(cells: Cells, number: int, scope: Scope, size: Floats) -> Step:

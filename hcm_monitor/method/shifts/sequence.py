@@ -9,7 +9,7 @@ import numpy as np
 
 from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.method.shifts.explaining import Shift, explain, unexplained
-from hcm_monitor.method.shifts.lenses import Lens
+from hcm_monitor.method.shifts.features import ShiftFeatures
 from hcm_monitor.method.shifts.search import MEDIAN_SQUARE, Cells, Scope, strongest_steps_ending
 
 _MOST_CELLS = 2000  # the latest, in one search
@@ -26,7 +26,7 @@ _BY_CHANCE = 1.4  # a variance from so few pairs may be this much too high
 class Sequence:
     cells: Cells  # weighted as on a healthy line
     scopes: list[Scope]
-    lens: Lens
+    features: ShiftFeatures
     previous: Ints  # for each cell the last one with the same context and gauge, or -1
     has_site: Bools | None  # (cells, sites): which were measured. None for inputs
 
@@ -52,7 +52,7 @@ class Sequence:
             start, stop = max(position - _BLOCK, 0), position + _BLOCK
             scopes = self._scopes(start, stop)
             cells = unexplained(self._cells(shifts, start, stop), scopes, shifts)
-            is_suspect = strongest_steps_ending(cells, scopes, self.lens) > _WORTH_A_SEARCH
+            is_suspect = strongest_steps_ending(cells, scopes, self.features) > _WORTH_A_SEARCH
             suspects = np.flatnonzero((is_suspect & is_new[start:stop])[position - start :])
             if suspects.size:
                 return position + int(suspects[0])
@@ -65,11 +65,11 @@ class Sequence:
         start = max(stop - _MOST_CELLS, 0)
         scopes = self._scopes(start, stop)
         cells = self._cells(shifts, start, stop)
-        found = [self._with_sites(each, stop) for each in explain(cells, scopes, self.lens, shifts)]
+        found = [self._with_sites(each, stop) for each in explain(cells, scopes, self.features, shifts)]
         fewer = self._cells(found, start, stop) if self._lacks_sites else cells
         if np.array_equal(fewer.weights > 0, cells.weights > 0):
             return found
-        return explain(fewer, scopes, self.lens, found)
+        return explain(fewer, scopes, self.features, found)
 
     @property
     def _lacks_sites(self) -> bool:
@@ -83,7 +83,7 @@ class Sequence:
         were_measured = self.has_site[rows[rows < stop]].any(0) | (
             False if shift.sites is None else shift.sites
         )
-        is_large = np.any([self.lens.large_at(level.size) for level in shift.levels], axis=0)
+        is_large = np.any([self.features.large_at(level.size) for level in shift.levels], axis=0)
         return replace(shift, sites=were_measured & is_large)
 
     def _scopes(self, start: int, stop: int) -> list[Scope]:

@@ -9,10 +9,10 @@ from hcm_monitor.logs.names import per_wafer_columns
 from hcm_monitor.logs.passes.joining import Table
 from hcm_monitor.logs.wafers import ID_SCHEMA, KEY
 
-ODD_WAFERS = pl.Schema({name: ID_SCHEMA[name] for name in KEY} | {"oddity": pl.String()})
+ODD_WAFERS = pl.Schema({name: ID_SCHEMA[name] for name in KEY} | {"warning": pl.String()})
 
 
-class Oddity(StrEnum):
+class OrderingWarning(StrEnum):
     TOO_EARLY = auto()  # a result precedes every pass
     UNORDERED = auto()  # one result has a time, and another has none
     CONFLICTING = auto()  # a result is out of spec, and another that may be later is not
@@ -26,19 +26,25 @@ def is_fresh(rows: pl.DataFrame) -> pl.Expr:
     return pl.col("fresh") if "fresh" in rows.columns else pl.lit(True)
 
 
-def marked(rows: pl.DataFrame, oddity: Oddity) -> pl.DataFrame:
+def marked(rows: pl.DataFrame, warning: OrderingWarning) -> pl.DataFrame:
     """One row for each wafer."""
-    return rows.unique("index").select(*KEY, oddity=pl.lit(oddity.value))
+    return rows.unique("index").select(*KEY, warning=pl.lit(warning.value))
 
 
-def oddities_in(table: Table, rows: pl.DataFrame) -> list[pl.DataFrame]:
+def warnings_in(table: Table, rows: pl.DataFrame) -> list[pl.DataFrame]:
     if not rows["time"].count() or rows["index"].n_unique() == rows.height:
         return []
     rows = rows.with_columns(fresh=is_fresh(rows))
     if table.schema.metrology:
-        return [marked(_unordered(rows), Oddity.UNORDERED), marked(_hidden(rows), Oddity.HIDDEN)]
+        return [
+            marked(_unordered(rows), OrderingWarning.UNORDERED),
+            marked(_hidden(rows), OrderingWarning.HIDDEN),
+        ]
     if table.is_last_step and table.schema.kind != "long":
-        return [marked(_resent(rows), Oddity.RESENT), marked(_outdated(rows), Oddity.OUTDATED)]
+        return [
+            marked(_resent(rows), OrderingWarning.RESENT),
+            marked(_outdated(rows), OrderingWarning.OUTDATED),
+        ]
     return []
 
 

@@ -15,7 +15,7 @@ _SURE_OF_INPUT = 3.5  # standard errors, of many inputs
 _MOST_AT_ODDS = 10  # inputs that are named only because they no longer agree with the others
 
 
-class Lens(Protocol):
+class ShiftFeatures(Protocol):
     """Sizes are (features,), and `information` is one over their squared standard errors."""
 
     @property
@@ -33,7 +33,7 @@ class Lens(Protocol):
 
 
 @dataclass(frozen=True)
-class ResultLens:
+class ResultFeatures:
     """Patterns over the sites. Each measurement's level is one group, and its shapes are another."""
 
     patterns: Floats  # (features, sites), in each site's usual error
@@ -58,7 +58,7 @@ class ResultLens:
 
 
 @dataclass(frozen=True)
-class InputLens:
+class InputFeatures:
     """Each input in standard deviations from usual, and then each from what the other inputs imply."""
 
     novelty: Novelty
@@ -68,7 +68,7 @@ class InputLens:
     def group_starts(self) -> Ints:
         return np.arange(2 * len(self.novelty.scale))
 
-    def features(self, z: Floats) -> Floats:
+    def of(self, z: Floats) -> Floats:
         return np.concatenate([z, self.novelty.surprise(z * self._has_varied)], axis=-1)
 
     def moves(self, size: Floats) -> Floats:
@@ -87,7 +87,7 @@ class InputLens:
                 break
             is_named[at_odds.argmax()] = True
             moves = self._explained_by(is_named, z)
-        return self.features(moves)
+        return self.of(moves)
 
     def magnitude(self, size: Floats, information: Floats) -> float:
         """Out of an input's usual range, or enough to make a wafer unfamiliar."""

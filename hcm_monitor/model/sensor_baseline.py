@@ -18,7 +18,7 @@ _RARE_GAPS = 0.02  # of the wafers
 
 
 @dataclass(frozen=True)
-class Habits:
+class SensorBaseline:
     """Both are (windows, inputs), over blocks of consecutive wafers of one lot, one context or the line."""
 
     narrowest: Floats  # the least range of a block's readings; 0 where it is not known
@@ -36,7 +36,7 @@ class Habits:
         return np.asarray(is_long_enough @ (self.most_blank < 1))
 
 
-def fit_habits(wafers: Wafers, inputs: list[str], context: Sequence[str]) -> Habits:
+def fit_habits(wafers: Wafers, inputs: list[str], context: Sequence[str]) -> SensorBaseline:
     x = wafers.numbers(inputs)
     narrowest = np.zeros((len(WINDOWS), len(inputs)))
     most_blank = np.ones((len(WINDOWS), len(inputs)))
@@ -52,7 +52,7 @@ def fit_habits(wafers: Wafers, inputs: list[str], context: Sequence[str]) -> Hab
             least = np.minimum(least, np.where(blank < 0.5, ranges, np.inf).min(0, initial=np.inf))
             most_blank[i] = np.maximum(most_blank[i], blank.max(0, initial=0))
         narrowest[i] = np.where(np.isfinite(least), least, 0)
-    return Habits(narrowest, most_blank)
+    return SensorBaseline(narrowest, most_blank)
 
 
 def _blocks(wafers: Wafers, context: Sequence[str], window: int) -> Iterator[Ints]:
@@ -66,9 +66,9 @@ def _blocks(wafers: Wafers, context: Sequence[str], window: int) -> Iterator[Int
         yield rows["position"].to_numpy().astype(np.intp).reshape(-1, window)
 
 
-def guess_habits(encoder: Encoder) -> Habits:
+def guess_habits(encoder: Encoder) -> SensorBaseline:
     """For a model that recorded none. It takes fifty wafers to call a sensor stuck."""
     usual_range = np.nan_to_num(encoder.high - encoder.low)
     narrowest = np.outer([0, 0.02, 0.02], usual_range)
     most_blank = np.tile(np.where(encoder.gap_share < _RARE_GAPS, 0.0, 1.0), (len(WINDOWS), 1))
-    return Habits(narrowest, most_blank, set_points=(encoder.low, encoder.median, encoder.high))
+    return SensorBaseline(narrowest, most_blank, set_points=(encoder.low, encoder.median, encoder.high))
