@@ -34,7 +34,7 @@ class DecisionResult:
 def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
     """Hold lots until a person releases them. An id is LOT or LOT/WAFER, and `note` says why.
 
-    Holding a scrapped wafer takes back its scrap.
+    Holding a scrapped wafer or lot takes back its scrap.
     """
     return _decide("hold", ids, Path(history), note, by)
 
@@ -95,32 +95,36 @@ def _targets(history: History, verb: Verb, wanted: list[Wanted]) -> list[Target]
         wafers, time = wafers_of(history, lot)
         if None not in named:
             wafers = sorted(filter(None, named))
-        elif verb != "scrap":
-            wafers = []
         targets.append(Target(lot=lot, wafers=wafers, is_whole_lot=None in named, time=time))
     return targets
 
 
 def _as_before(verb: Verb, target: Target, book: LotBook) -> Target:
+    """A hold takes back the scrap of the wafers that it names, or of a lot that was scrapped whole."""
     scrapped = book.record_of(target.lot, target.time).scrapped
-    reopens = verb == "hold" and any(wafer in scrapped for wafer in target.wafers)
-    return replace(target, old=book.action_of(target.lot), reopens_wafers=reopens)
+    unscrapped = [wafer for wafer in target.wafers if wafer in scrapped]
+    if verb != "hold" or (target.is_whole_lot and unscrapped != target.wafers):
+        unscrapped = []
+    return replace(target, old=book.action_of(target.lot), unscrapped=unscrapped)
 
 
 def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
     """A decision that would change nothing is most likely a slip in the id."""
-    record = book.record_of(target.lot, target.time)
-    if verb == "scrap" and set(target.wafers) <= set(record.scrapped) and not record.holds:
+    records = book.records_meant(verb, target)
+    if verb == "scrap" and all(
+        set(target.wafers) <= set(each.scrapped) and not each.holds for each in records
+    ):
         what = f"Lot {target.lot}" if target.is_whole_lot else f"{target.lot}/{target.wafers[0]}"
         raise UsageError(f"{what} is scrapped already.", "Nothing was recorded.", history.folder)
     if verb != "release":
         return
     if book.action_of(target.lot) == "none" and not (target.is_whole_lot and _follows_scrap(target, history)):
         raise UsageError(f"Lot {target.lot} is not held, nor open in any other way.", _LIST, history.folder)
-    records = book.by_lot.get(target.lot, [])
     is_open = {wafer for each in records for flag in each.open_flags for wafer in flag.wafers}
-    is_open |= {held.wafer for each in records for held in each.holds if held.wafer}
-    for wafer in target.wafers:
+    is_open |= {
+        wafer for each in records for held in each.holds if not held.is_whole_lot for wafer in held.wafers
+    }
+    for wafer in () if target.is_whole_lot else target.wafers:
         if wafer not in is_open:
             cause = f"Wafer {wafer} is not what keeps lot {target.lot} open."
             raise UsageError(cause, f"Release the lot, or other wafers. {_LIST}", history.folder)

@@ -93,7 +93,7 @@ def replay_days(
             line = line if model is line.step.model else replace(line, step=Step(model=model))
         is_new = (day_of == day).to_numpy()
         is_due = at_gauge & (day_of <= day - sampling.wait).to_numpy()
-        after, decisions = line.night(is_new, is_due, Budget(budget))
+        after, decisions = line.night(is_new, is_due, Budget(budget, has_repeats=False))
         rankings.append(
             pl.concat(fetch(part.predictions)[:, [*KEY, "why", URGENCY, WORTH]] for part in decisions.parts)
         )

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
 from pydantic_core import to_jsonable_python
 
@@ -12,7 +13,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.profile.words import setting_in_words, specs_in_words
 from hcm_monitor.wording import amount
 
-_KEPT_REVISIONS = 20  # a history copies them on its next run
+_KEPT_REVISIONS = 20  # the last, and as many that changed a spec. A history copies them on its next run
 _SPEC = "spec of "
 _TOLD_OTHERWISE = ("spec", "zones", "tolerance", "sites", "route", "calibration")
 
@@ -74,8 +75,14 @@ def signed(calibration: Calibration, before: Calibration | None, by: str = "", n
     own = Revision(
         at=datetime.now(UTC).isoformat(), by=by, note=note, settings=_settings_with_limits(calibration)
     )
-    earlier = revisions_of(before) if before else []
-    return replace(calibration, revisions=[*earlier, own][-_KEPT_REVISIONS:])
+    revisions = [*(revisions_of(before) if before else []), own]
+    of_specs = [
+        new
+        for old, new in pairwise(revisions)
+        if any(each.is_spec for each in changes_between(old.settings, new.settings))
+    ]
+    wanted = [revisions[0], *of_specs[-_KEPT_REVISIONS:], *revisions[-_KEPT_REVISIONS:]]
+    return replace(calibration, revisions=[each for each in revisions if each in wanted])
 
 
 def changes_between(old: dict[str, str], new: dict[str, str]) -> list[Change]:

@@ -75,3 +75,4 @@ def show_ack(incident: Incident) -> Printout:
 def show_maintenance(record: Maintenance) -> Printout:
     yield f"Recorded a maintenance of {record.column} {record.value} at {record.time:%Y-%m-%d %H:%M}."
     yield "A step in the wafers that begins there is expected, unless one is measured out of spec."
+    yield "If such a step holds lots, the next run releases them in your name."

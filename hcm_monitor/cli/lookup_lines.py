@@ -6,7 +6,8 @@ from pathlib import PurePath
 from hcm_monitor.api.looking_back import LotResult
 from hcm_monitor.cli.decision_lines import show_entries, show_open_lot
 from hcm_monitor.cli.terminal import Printout, table
-from hcm_monitor.disposition.words import entry_in_words, named, total_in_words
+from hcm_monitor.disposition.book import MEASUREMENT
+from hcm_monitor.disposition.words import named, total_in_words
 from hcm_monitor.history.lookup.route import Step
 from hcm_monitor.history.lookup.standing import NOT_RECORDED
 from hcm_monitor.history.lookup.story_records import Basis, LotStory, Scale, Value, WaferStory
@@ -110,12 +111,20 @@ def _of_basis(basis: Basis) -> Printout:
 
 
 def _how_it_left(story: LotStory) -> str:
+    if story.action != "none":
+        return f"Action: {story.action}, since an earlier lot with this id is still open."
     if story.wafers and {wafer.wafer for wafer in story.wafers} <= set(story.scrapped):
         return "Action: none. It is scrapped."
     if story.decisions:
-        return f"Action: none. {entry_in_words(story.decisions[-1])}"
-    if any(wafer.status not in ("unflagged", NOT_RECORDED) for wafer in story.wafers):
-        return "Action: none. Its flags are from an earlier release, and too old to stand."
+        last = story.decisions[-1]
+        return (
+            f"Action: none, on the word of {last.by}. {last.note}"
+            if last.by and last.by != MEASUREMENT
+            else f"Action: none. {last.note}"
+        )
+    was_flagged = any(each.action != "none" for each in story.verdicts)
+    if was_flagged or any(wafer.status not in ("unflagged", NOT_RECORDED) for wafer in story.wafers):
+        return "Action: none. It was flagged before the log began, so nothing is on record of who let it go."
     return "Action: none. No wafer was flagged, so it could move on, and no person was asked."
 
 

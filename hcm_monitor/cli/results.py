@@ -149,7 +149,7 @@ def show_score(result: api.ScoreResult) -> Printout:
     summary = result.record
     has_wafers = summary.outcome != "empty"
     yield summary.verdict
-    yield from summary.closed_lines
+    yield from summary.closed_lots.lines
     yield from show_of_night(summary.incidents, summary.history)
     if summary.counts.flagged_lots:
         yield from _flagged_lots(result, summary.counts.flagged_lots)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from hcm_monitor.disposition.flags import LineEvidence, WaferVerdict, flag_after, is_answered
+from hcm_monitor.disposition.flags import LineEvidence, WaferVerdict, flag_after, unanswered
+from hcm_monitor.disposition.people import decided, entry_of
 from hcm_monitor.disposition.records import (
     Action,
     Decision,
@@ -15,6 +16,7 @@ from hcm_monitor.disposition.records import (
     ManualHold,
     Standing,
     Target,
+    Verb,
     is_more_urgent,
     most_urgent,
 )
@@ -33,8 +35,9 @@ class RunFacts:
     now: datetime  # on the line's clock
     model: str  # its id
     measured_lots: list[str] = field(default_factory=list)  # that got a result
-    accepted: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by lot: who, and which incident
-    wafers_change_lots: bool = False  # they are known by their own ids
+    accepted: Mapping[str, tuple[str, str]] = field(
+        default_factory=dict
+    )  # by lot: who took its shift, and how
 
 
 @dataclass
@@ -50,8 +53,12 @@ class LotBook:
     def of(cls, standing: Standing, stored: Iterable[LotRecord] = ()) -> "LotBook":
         """`stored` has the last records of any lots. Those that are open count as `standing` has them."""
         by_lot: dict[str, list[LotRecord]] = {}
-        for record in [*standing.records, *(each for each in stored if each.action == "none")]:
+        for record in standing.records:
             by_lot.setdefault(record.lot, []).append(record)
+        for record in stored:
+            own = by_lot.setdefault(record.lot, [])
+            if record.action == "none" and all(other.time != record.time for other in own):
+                own.append(record)
         return cls(standing, by_lot)
 
     def action_of(self, lot: str) -> Action:
@@ -59,8 +66,18 @@ class LotBook:
 
     @property
     def now_standing(self) -> Standing:
-        records = [record for own in self.by_lot.values() for record in own if record.action != "none"]
-        return replace(self.standing, records=records)
+        records = (record for own in self.by_lot.values() for record in own)
+        kept = [record for record in records if record.action != "none" or self._may_come_back(record)]
+        return replace(self.standing, records=kept)
+
+    def _may_come_back(self, record: LotRecord) -> bool:
+        """Whether it has a scrapped wafer that would be known again in another lot."""
+        standing = self.standing
+        return (
+            standing.wafers_change_lots
+            and bool(record.scrapped)
+            and record.is_near(standing.now, standing.ids_reused_after)
+        )
 
     def record_of(self, lot: str, time: datetime | None) -> LotRecord:
         """An empty one, if nothing was ever said of that lot."""
@@ -82,38 +99,50 @@ class LotBook:
 
     # People.
 
+    def records_meant(self, verb: Verb, target: Target) -> list[LotRecord]:
+        """Where an id came round again, the old lot may still be open."""
+        own = self.by_lot.get(target.lot, [])
+        if verb == "release":
+            return list(own)
+        latest = self.record_of(target.lot, target.time)
+        has_flag = [
+            each for each in own if any(set(flag.wafers) & set(target.wafers) for flag in each.open_flags)
+        ]
+        return has_flag if verb == "scrap" and has_flag and latest not in has_flag else [latest]
+
     def decide(self, decision: Decision) -> None:
         for target in decision.targets:
             before = self.action_of(target.lot)
-            records = [self.record_of(target.lot, target.time)]
-            if decision.verb == "release":
-                records = list(self.by_lot.get(target.lot, ()))
+            records = self.records_meant(decision.verb, target)
             for record in records:
-                self._put(record, _decided(record, decision, target), decision.line_time)
-            outcome = replace(target, old=before, new=self.action_of(target.lot))
-            self.entries.append(entry_of(decision, outcome))
-            if any(record.run > decision.run for record in records):
-                self._note_crossing(decision, outcome)
+                self._put(record, decided(record, decision, target), decision.line_time)
+            entry = entry_of(decision, replace(target, old=before, new=self.action_of(target.lot)))
+            self.entries.append(entry)
+            if any(record.run > decision.run for record in records):  # neither entry knows of the other
+                note = (
+                    f"A run judged the lot while {decision.by} decided on it. This action follows from both."
+                )
+                self.entries.append(replace(entry, time=None, kind="verdict", wafers=[], note=note))
         self.standing = replace(self.standing, decisions=decision.number)
-
-    def _note_crossing(self, decision: Decision, outcome: Target) -> None:
-        """Both are in the log, where neither knows of the other."""
-        note = f"A run judged it while {decision.by} decided. This is what the two come to."
-        entry = LogEntry(
-            kind="verdict", subject=outcome.lot, old=outcome.old, new=outcome.new, by=decision.by, note=note
-        )
-        self.entries.append(entry)
 
     # Runs.
 
     def judge(self, verdicts: Sequence[WaferVerdict], facts: RunFacts) -> None:
-        homes = self._lots_by_wafer() if facts.wafers_change_lots else {}
+        homes = self._lots_by_wafer() if self.standing.wafers_change_lots else {}
         by_lot = defaultdict(list)
         for verdict in verdicts:
             by_lot[verdict.lot].append(verdict)
         for lot, own in by_lot.items():
             for record, of_record in self._by_record(lot, own):
-                flags = _holds_brought(of_record, homes, facts.run) | record.by_wafer
+                moved = [
+                    (each.wafer, home)
+                    for each in of_record
+                    if each.has_new_logs
+                    for home in homes.get(each.wafer, ())
+                    if home.lot != lot
+                ]
+                record = self._with_holds_of_people(record, moved, facts)
+                flags = _holds_brought(moved, facts.run) | record.by_wafer
                 line = LineEvidence(
                     has_results=bool(facts.measured_lots), is_shift_accepted=lot in facts.accepted
                 )
@@ -135,20 +164,51 @@ class LotBook:
             verdicts = [each for each in verdicts if not record.is_near(each.time, gap)]
 
     def _lots_by_wafer(self) -> dict[str, list[LotRecord]]:
-        """Those in which it has an open flag."""
         homes = defaultdict(list)
         for record in self.now_standing.records:
-            for wafer in (wafer for flag in record.open_flags for wafer in flag.wafers):
+            for wafer in record.marked_wafers:
                 homes[wafer].append(record)
         return homes
+
+    def _with_holds_of_people(
+        self, record: LotRecord, moved: list[tuple[str, LotRecord]], facts: RunFacts
+    ) -> LotRecord:
+        """A wafer that a person has held or scrapped does not get away in another lot."""
+        holds = []
+        for wafer, home in moved:
+            if wafer in home.scrapped and wafer not in record.scrapped:
+                holds.append(ManualHold(wafers=[wafer], by="", note=f"it was scrapped in lot {home.lot}"))
+            for hold in (each for each in home.holds if wafer in each.wafers):
+                holds.append(ManualHold(wafers=[wafer], by=hold.by, note=f"{hold.note} (in lot {home.lot})"))
+        holds = [hold for hold in holds if hold.wafers[0] not in record.brought]
+        if not holds:
+            return record
+        wafers = sorted({hold.wafers[0] for hold in holds})
+        new = replace(
+            record, holds=[*record.holds, *holds], brought=[*record.brought, *wafers], run=facts.run
+        )
+        self._put(record, new, facts.now)
+        note = why_open(LotRecord(lot=record.lot, holds=holds))
+        self.entries.append(
+            LogEntry(
+                kind="verdict",
+                subject=record.lot,
+                wafers=wafers,
+                old=record.action,
+                new="hold",
+                by=holds[0].by,
+                note=note,
+            )
+        )
+        return self.record_of(record.lot, record.time)
 
     def _settle_left_behind(self, record: LotRecord, verdict: WaferVerdict, facts: RunFacts) -> None:
         """A wafer that has changed lots keeps its old one open too, until it passes in the new one."""
         flags = record.by_wafer
         flag = flags.get(verdict.wafer)
-        if record.lot == verdict.lot or flag is None or verdict.flag.action == "hold":
+        if record.lot == verdict.lot or flag is None or flag.is_waived or verdict.flag.action == "hold":
             return
-        if all(is_answered(cause, verdict) for cause in flag.causes):
+        if not any(unanswered(cause, verdict) for cause in flag.causes):
             self._put_flags(record, flags | {verdict.wafer: replace(flag, is_waived=True)}, [verdict], facts)
 
     def _put_flags(
@@ -176,14 +236,15 @@ class LotBook:
         )
         self.entries.append(replace(entry, by=by, note=note))
 
+    def is_overdue(self, record: LotRecord) -> bool:
+        if isinstance(record.lapses, datetime):
+            return self.standing.now is not None and self.standing.now >= record.lapses
+        return self.standing.lots_seen >= (record.lapses or 0)
+
     def lapse(self, facts: RunFacts) -> None:
         """End the requests that nobody has followed in time. A hold never lapses."""
-        for record in self.now_standing.records:
-            if isinstance(record.lapses, datetime):
-                is_due = facts.now >= record.lapses
-            else:
-                is_due = self.standing.lots_seen >= (record.lapses or 0)
-            if record.action == "hold" or not is_due:
+        for record in self.now_standing.open_records:
+            if record.action == "hold" or not self.is_overdue(record):
                 continue
             waived = [replace(flag, is_waived=True) for flag in record.flags]
             self._put(record, replace(record, flags=waived, run=facts.run), facts.now)
@@ -201,20 +262,18 @@ class LotBook:
             self.entries.append(entry)
 
 
-def _holds_brought(
-    verdicts: list[WaferVerdict], homes: dict[str, list[LotRecord]], run: int
-) -> dict[str, Flag]:
+def _holds_brought(moved: list[tuple[str, LotRecord]], run: int) -> dict[str, Flag]:
     """A wafer takes its hold along into another lot."""
     return {
-        verdict.wafer: replace(flag, run=run)
-        for verdict in verdicts
-        for home in homes.get(verdict.wafer, ())
-        if verdict.has_new_logs and home.lot != verdict.lot and (flag := home.by_wafer[verdict.wafer]).causes
+        wafer: replace(flag, wafers=(), run=run)
+        for wafer, home in moved
+        for flag in home.open_flags
+        if flag.causes and wafer in flag.wafers
     }
 
 
 def _what_began(news: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts) -> str:
-    if not any(cause.kind == "failed" for flag in news.flags for cause in flag.causes):
+    if not any(flag.has_failed for flag in news.flags):
         return f"model {facts.model}"
     return MEASUREMENT if any(verdict.results for verdict in verdicts) else f"an earlier {MEASUREMENT}"
 
@@ -232,8 +291,8 @@ def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts
         by = MEASUREMENT
         notes.append("Other results show that its gauge was faulty.")
     elif others and record.lot in facts.accepted:
-        by, incident = facts.accepted[record.lot]
-        notes.append(f"Incident {incident} was answered as fine.")
+        by, how = facts.accepted[record.lot]
+        notes.append(how)
     elif any(verdict.has_new_logs for verdict in others):
         notes.append("It was scored again, from new logs.")
     elif any(flags[verdict.wafer].stamp == verdict.flag.stamp for verdict in others) and facts.measured_lots:
@@ -242,36 +301,3 @@ def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts
     elif others:
         notes.append("It was judged again by today's model and specs.")
     return by or f"model {facts.model}", " ".join(notes)
-
-
-def _decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
-    """A release covers only the flags whose evidence was on record when it was made."""
-    wafers = target.wafers
-    if decision.verb == "hold":
-        held: list[str | None] = [None] if target.is_whole_lot else [*wafers]
-        holds = [ManualHold(wafer, decision.by, decision.note) for wafer in held]
-        scrapped = [wafer for wafer in record.scrapped if wafer not in wafers]
-        return replace(record, holds=[*record.holds, *holds], scrapped=scrapped)
-
-    is_whole = target.is_whole_lot
-    holds = [] if is_whole else [hold for hold in record.holds if hold.wafer not in wafers]
-    if decision.verb == "scrap":
-        return replace(record, holds=holds, scrapped=sorted({*record.scrapped, *wafers}))
-    flags = record.by_wafer
-    for wafer in flags if is_whole else flags.keys() & wafers:
-        if flags[wafer].run <= decision.run and wafer not in record.scrapped:
-            flags[wafer] = replace(flags[wafer], is_waived=True)
-    return replace(record.with_flags(flags), holds=holds)
-
-
-def entry_of(decision: Decision, target: Target) -> LogEntry:
-    return LogEntry(
-        time=decision.at,
-        kind=decision.verb,
-        subject=target.lot,
-        wafers=target.wafers,
-        old=target.old,
-        new=target.new,
-        by=decision.by,
-        note=decision.note,
-    )

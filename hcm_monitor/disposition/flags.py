@@ -14,7 +14,7 @@ class WaferVerdict:
     wafer: str
     time: datetime | None
     flag: Flag  # whose action may be `none`
-    results: dict[str, dict[str, str]] = field(default_factory=dict)  # new ones, by measurement and site
+    results: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by measurement, the sites newly read
     suspect: list[str] = field(default_factory=list)  # the measurements read on a faulty gauge
     has_new_logs: bool = False
     is_new_pass: bool = False
@@ -25,7 +25,7 @@ class LineEvidence:
     """What a run brought beside a wafer's own results."""
 
     has_results: bool = False  # of any wafer
-    is_shift_accepted: bool = False  # a person has answered an incident of this lot as fine
+    is_shift_accepted: bool = False  # a person has accepted an incident of this lot
 
 
 def flag_after(old: Flag | None, verdict: WaferVerdict, line: LineEvidence) -> Flag:
@@ -40,34 +40,35 @@ def flag_after(old: Flag | None, verdict: WaferVerdict, line: LineEvidence) -> F
     causes = {(cause.kind, cause.measurement): cause for cause in new.causes}
     is_kept = False
     for cause in old.causes:
-        if _has_ended(cause, old, verdict, line):
+        left = unanswered(cause, verdict)
+        if left is None or _is_refuted(cause, old, verdict, line):
             continue
         again = causes.get((cause.kind, cause.measurement))
         is_kept |= again is None
-        if again is None or cause.kind == "failed":  # each site that failed has yet to pass
-            sites = tuple(dict.fromkeys([*cause.sites, *(again.sites if again else ())]))
-            causes[cause.kind, cause.measurement] = replace(again or cause, sites=sites)
-    run = new.run if is_news and new.action != "none" else old.run
+        if again is None:
+            causes[cause.kind, cause.measurement] = left
+        elif cause.kind == "failed":
+            causes[cause.kind, cause.measurement] = replace(
+                left, sites=tuple(sorted({*left.sites, *again.sites}))
+            )
+    run = new.run if is_news else old.run
     if is_kept:
         return replace(old, causes=tuple(causes.values()), run=run, is_kept=True)
     return replace(new, causes=tuple(causes.values()), run=run)
 
 
-def _is_news(old: Flag, verdict: WaferVerdict) -> bool:
-    """Whether a person who knew of the old flag has not seen this."""
-    known = {(cause.kind, cause.measurement) for cause in old.causes}
-    has_new_cause = any(
-        (cause.kind, cause.measurement) not in known
-        or (cause.kind == "failed" and cause.measurement in verdict.results)
-        for cause in verdict.flag.causes
-    )
-    return has_new_cause or verdict.is_new_pass or is_more_urgent(verdict.flag.action, old.action)
+def unanswered(cause: HoldCause, verdict: WaferVerdict) -> HoldCause | None:
+    """What new readings leave of a cause. Ending it takes each site that failed, or most that shifted."""
+    if cause.measurement not in verdict.results:
+        return cause
+    unread = tuple(site for site in cause.sites if site not in verdict.results[cause.measurement])
+    if cause.kind == "failed":
+        return replace(cause, sites=unread) if unread else None
+    return cause if unread and 2 * len(unread) >= len(cause.sites) else None
 
 
-def _has_ended(cause: HoldCause, flag: Flag, verdict: WaferVerdict, line: LineEvidence) -> bool:
-    """If the new verdict has the same cause, it goes on all the same."""
-    if is_answered(cause, verdict):
-        return True
+def _is_refuted(cause: HoldCause, flag: Flag, verdict: WaferVerdict, line: LineEvidence) -> bool:
+    """By other wafers' results, or an answer. The new verdict may still raise it again."""
     if cause.kind == "failed":
         return cause.measurement in verdict.suspect
     if flag.is_kept or verdict.has_new_logs:
@@ -76,10 +77,14 @@ def _has_ended(cause: HoldCause, flag: Flag, verdict: WaferVerdict, line: LineEv
     return (line.has_results and is_same_model) or (cause.kind == "shifted" and line.is_shift_accepted)
 
 
-def is_answered(cause: HoldCause, verdict: WaferVerdict) -> bool:
-    """By a new result of the wafer: at every site that failed, or at most of those that shifted."""
-    readings = verdict.results.get(cause.measurement, {})
-    if not readings or cause.reading in [*readings.items()]:  # the old one may come along into another lot
-        return False
-    missing = set(cause.sites).difference(readings)
-    return not missing or (cause.kind != "failed" and 2 * len(missing) < len(cause.sites))
+def _is_news(old: Flag, verdict: WaferVerdict) -> bool:
+    """Whether a person who knew of the old flag has not seen this. A new pass only repeats an old failure."""
+    new = verdict.flag
+    known = {(cause.kind, cause.measurement) for cause in old.causes}
+    for cause in new.causes:
+        if (cause.kind, cause.measurement) not in known:
+            return True
+        if unanswered(cause, verdict) != cause if cause.kind == "failed" else verdict.is_new_pass:
+            return True
+    is_request = new.action in ("measure", "review")
+    return is_more_urgent(new.action, old.action) or (is_request and verdict.is_new_pass)

@@ -27,7 +27,6 @@ class HoldCause:
     kind: Literal["failed", "predicted", "shifted"]
     measurement: str
     sites: tuple[str, ...] = ()  # that failed or shifted; none if the measurement has only one
-    reading: tuple[str, str] | None = None  # a site that failed, and its value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +43,15 @@ class Flag:
     is_kept: bool = False  # the wafer has since been judged otherwise, with no result to show for it
     is_waived: bool = False  # by a release, a lapse, or a result in the lot that the wafer went to
 
+    @property
+    def has_failed(self) -> bool:
+        return any(cause.kind == "failed" for cause in self.causes)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class ManualHold:
-    wafer: str | None  # None for the whole lot
+    wafers: list[str]  # of a whole lot, those that it had then
+    is_whole_lot: bool = False
     by: str
     note: str
 
@@ -62,6 +66,9 @@ class LotRecord:
     flags: list[Flag] = field(default_factory=list)
     holds: list[ManualHold] = field(default_factory=list)
     scrapped: list[str] = field(default_factory=list)
+    brought: list[str] = field(
+        default_factory=list
+    )  # wafers that came with a person's hold, which they do once
     incidents: list[str] = field(default_factory=list)
     holding_incidents: list[str] = field(default_factory=list)
 
@@ -82,6 +89,12 @@ class LotRecord:
         """Those of the open ones that call for its action."""
         action = self.action
         return [flag for flag in self.open_flags if flag.action == action]
+
+    @property
+    def marked_wafers(self) -> set[str]:
+        """Those with an open flag, held by a person, or scrapped."""
+        marks: list[Flag | ManualHold] = [*self.open_flags, *self.holds]
+        return {wafer for mark in marks for wafer in mark.wafers} | set(self.scrapped)
 
     @property
     def by_wafer(self) -> dict[str, Flag]:
@@ -110,16 +123,21 @@ def _without(wafers: tuple[str, ...], others: list[str]) -> tuple[str, ...]:
 class Standing:
     """A line's open lots, as one run hands them to the next."""
 
-    records: list[LotRecord] = field(default_factory=list)
+    records: list[LotRecord] = field(default_factory=list)  # also of recent scraps, if wafers change lots
     decisions: int = 0  # the number of the last one by a person that is taken in
     lots_seen: int = 0
     lapsed: int = 0  # requests to measure, ever
+    now: datetime | None = None  # on the line's clock
+    is_upgraded: bool = False  # it is from the verdicts of an earlier release, and no run has stored it yet
+
+    # Of the profile.
     lapse_after: timedelta | None = None  # None where the logs have no times
     ids_reused_after: timedelta = timedelta(days=90)
+    wafers_change_lots: bool = False  # they are known by their own ids
 
-    def under(self, ids_reused_after: timedelta, lapse_after: timedelta | None) -> "Standing":
-        """With the settings of a profile."""
-        return replace(self, ids_reused_after=ids_reused_after, lapse_after=lapse_after)
+    @property
+    def open_records(self) -> list[LotRecord]:
+        return [record for record in self.records if record.action != "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,10 +145,10 @@ class Target:
     """The part of a decision that is about one lot."""
 
     lot: str
-    wafers: list[str]  # those that were named; for a lot that is scrapped whole, all of them
+    wafers: list[str]  # those that were named, or all that the lot has
     is_whole_lot: bool  # was named
     time: datetime | None  # of its latest wafer
-    reopens_wafers: bool = False  # that were scrapped, and whose flags then count again
+    unscrapped: list[str] = field(default_factory=list)  # by a hold
     old: Action = "none"  # the lot's, as the person was told
     new: Action = "none"
 
@@ -162,6 +180,10 @@ class LogEntry:
     new: str = ""
     by: str = ""
     note: str = ""
+
+    @property
+    def is_whole_scrap(self) -> bool:
+        return self.kind == "scrap" and not self.wafers
 
 
 @dataclass(frozen=True, kw_only=True)

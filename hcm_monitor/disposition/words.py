@@ -8,7 +8,7 @@ from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, 
 from hcm_monitor.wording import counted, listed
 
 _MOST_WAFERS = 6
-_MOST_SITES = 9
+_MOST_SITES = 25
 _CAUSES = {
     "failed": "{} measured out of spec",
     "predicted": "{} predicted out of spec",
@@ -33,28 +33,28 @@ def _gravity(flag: Flag) -> list[int]:
 def why_open(record: LotRecord) -> str:
     texts = []
     for hold in record.holds:
-        what = "" if hold.wafer is None else f"wafer {hold.wafer} "
-        texts.append(f"{what}held by {hold.by}: {hold.note}")
+        what = "held" if hold.is_whole_lot else f"{named(hold.wafers)} held"
+        texts.append(f"{what} by {hold.by}: {hold.note}" if hold.by else f"{what}: {hold.note}")
     by_why: dict[str, list[str]] = defaultdict(list)
     for flag in sorted(record.action_flags, key=_gravity):
         causes = "; ".join(_CAUSES[cause.kind].format(cause.measurement) for cause in flag.causes)
         by_why[causes or flag.why] += flag.wafers
     texts += [f"{named(wafers)}: {why}" for why, wafers in by_why.items()]
     if kept := [wafer for flag in record.open_flags if flag.is_kept for wafer in flag.wafers]:
-        texts.append(f"Logs, limits or the model have changed since, but no result has cleared {named(kept)}")
+        texts.append(f"No result has cleared {named(kept)} since")
     return " ".join(map(_sentence, texts))
 
 
 def wafers_to_measure(record: LotRecord) -> list[str]:
     """All whose results are needed to end its action. No result ends a person's hold or a review."""
-    if record.action == "review":
+    if record.holds or record.action == "review":
         return []
     return sorted(wafer for flag in record.action_flags for wafer in flag.wafers)
 
 
 def ends_when(record: LotRecord, lots_seen: int) -> str:
     if record.holds:
-        return "A person releases it. No measurement ends a hold that a person made."
+        return "A person releases it. No measurement ends this hold."
     if record.action == "hold":
         return _hold_ends_when(record)
     if isinstance(record.lapses, datetime):
@@ -64,7 +64,10 @@ def ends_when(record: LotRecord, lots_seen: int) -> str:
     if record.action == "review":
         return f"A person releases it. Otherwise it lapses {lapse}."
     wafers = named(wafers_to_measure(record))
-    return f"Results come for {wafers}, or a person releases it. Otherwise it lapses {lapse}, unmeasured."
+    return (
+        f"Full results come for {wafers}, or a person releases it. Otherwise it lapses {lapse}, unmeasured. "
+        "A wafer that is still flagged after its result leaves the lot to review."
+    )
 
 
 def _hold_ends_when(record: LotRecord) -> str:
@@ -91,20 +94,21 @@ def _hold_ends_when(record: LotRecord) -> str:
     return "; or ".join(ways) + "."
 
 
+def open_lot(record: LotRecord, standing: Standing) -> OpenLot:
+    return OpenLot(
+        lot=record.lot,
+        action=record.action,
+        since=record.since,
+        why=why_open(record),
+        ends_when=ends_when(record, standing.lots_seen),
+        wafers_to_measure=wafers_to_measure(record),
+        incidents=record.incidents,
+    )
+
+
 def open_lots(standing: Standing) -> list[OpenLot]:
     """The most urgent first, and of those the oldest."""
-    lots = [
-        OpenLot(
-            lot=record.lot,
-            action=record.action,
-            since=record.since,
-            why=why_open(record),
-            ends_when=ends_when(record, standing.lots_seen),
-            wafers_to_measure=wafers_to_measure(record),
-            incidents=record.incidents,
-        )
-        for record in standing.records
-    ]
+    lots = [open_lot(record, standing) for record in standing.open_records]
     return sorted(lots, key=lambda lot: (ACTIONS.index(lot.action), lot.since or datetime.min, lot.lot))
 
 
@@ -133,7 +137,9 @@ def entry_in_words(entry: LogEntry) -> str:
     }
     title = titles.get(entry.kind, f"{entry.kind} of {of_lot}")
     change = (
-        f"still {entry.new}" if entry.old == entry.new else " -> ".join(filter(None, [entry.old, entry.new]))
+        f"still {entry.new}"
+        if entry.old == entry.new and entry.new in ACTIONS
+        else " -> ".join(dict.fromkeys(filter(None, [entry.old, entry.new])))
     )
     by = f", by {entry.by}" if entry.by else ""
     return f"{_sentence(f'{title}: {change}{by}')} {entry.note}".rstrip()

@@ -8,6 +8,7 @@ import polars as pl
 
 from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.disposition.records import Decision
 from hcm_monitor.logs import KEY, Account, Logs, Part, Wafers
 from hcm_monitor.logs.clock import NEWEST_ROWS
 from hcm_monitor.logs.findings import Findings
@@ -30,6 +31,9 @@ class RecordsInMemory:
     def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         rows = self.tables.get(name, schema.to_frame()).filter(pl.col("lot").is_in(lots.implode()))
         return pl.concat([schema.to_frame(), rows], how="diagonal")[:, schema.names()]
+
+    def decisions(self, after: int) -> list[Decision]:
+        return []
 
     def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
         return self.wafers.take(is_among(self.wafers.ids, ids))

@@ -14,7 +14,7 @@ from hcm_monitor.disposition.records import Decision, Standing
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.places import CARRIED, last_run_in, run_path
 from hcm_monitor.storage.atomic import locked
-from hcm_monitor.storage.documents import read_record, to_json, write_json
+from hcm_monitor.storage.documents import NewerFormatError, read_record, to_json, write_json
 
 STANDING = "standing.json"  # in CARRIED
 _FOLDER = "decisions"
@@ -25,18 +25,24 @@ def _path(history: Path, number: int) -> Path:
     return history / _FOLDER / f"{number:06}.json"
 
 
-def read_decisions(history: Path, after: int = 0) -> list[Decision]:
-    """Oldest first. One that is missing among them is damage, since it may have been a hold."""
+def read_decisions(history: Path, after: int = 0, known: int = 0) -> list[Decision]:
+    """Oldest first. A gap among them is damage, and so is the loss of any of the `known` first ones."""
     folder = history / _FOLDER
     names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (thousands of them)
     stems = (name.removesuffix(".json") for name in names)
     last = max(map(int, filter(str.isdecimal, stems)), default=0)
-    paths = [_path(history, number) for number in range(after + 1, last + 1)]
-    remedy = "Restore it from a backup."
-    for path in paths:
-        if not path.is_file():
-            raise HcmError("The history is damaged: this decision is missing.", remedy, path)
-    return [read_record(path, "decision", Decision, remedy) for path in paths]
+    paths = [_path(history, number) for number in range(after + 1, max(last, known) + 1)]
+    return [_read(path) for path in paths]
+
+
+def _read(path: Path) -> Decision:
+    try:
+        return read_record(path, "decision", Decision, "")
+    except NewerFormatError:
+        raise
+    except (FileNotFoundError, HcmError):
+        cause = "The history is damaged: this decision is missing or unreadable."
+        raise HcmError(cause, "Restore it from a backup.", path) from None
 
 
 @contextmanager
@@ -65,7 +71,7 @@ def carried_book(history: Path) -> LotBook | None:
         return None
     book = LotBook.of(standing)
     for decision in read_decisions(history, standing.decisions):
-        if any(target.reopens_wafers for target in decision.targets):
+        if any(target.unscrapped for target in decision.targets):
             return None
         book.decide(decision)
     return book

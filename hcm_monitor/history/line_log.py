@@ -9,12 +9,12 @@ import polars as pl
 
 from hcm_monitor.calibration.changes import changes_between, revisions_of
 from hcm_monitor.calibration.record import Revision
-from hcm_monitor.disposition.book import entry_of
+from hcm_monitor.disposition.people import entry_of
 from hcm_monitor.disposition.records import LogEntry, Verb
 from hcm_monitor.history.decisions import read_decisions
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import PROMOTIONS
-from hcm_monitor.scoring.standing import ENTRIES
+from hcm_monitor.scoring.standing import ENTRIES, entries_in
 from hcm_monitor.storage.documents import read_json
 
 
@@ -33,7 +33,7 @@ def _in_order(entries: list[LogEntry]) -> list[LogEntry]:
     return sorted(entries, key=lambda entry: entry.time.timestamp() if entry.time else 0)
 
 
-def _committed_at(history: History, run: int) -> datetime | None:
+def committed_at(history: History, run: int) -> datetime | None:
     """Earlier releases kept only the time of a run's start."""
     time = history.record(run).committed_at or history.night(run).scored_at
     return datetime.fromisoformat(time) if time else None
@@ -41,13 +41,13 @@ def _committed_at(history: History, run: int) -> datetime | None:
 
 def _of_lots(history: History, rows: pl.DataFrame) -> Iterator[LogEntry]:
     """A run's table repeats the decisions that it took in, which have files of their own."""
-    rows = rows.filter(~pl.col("kind").is_in(get_args(Verb))).rename({"lot": "subject"})
-    for row in rows.iter_rows(named=True):
-        yield LogEntry(time=_committed_at(history, row["run"]), **row)
+    for entry in entries_in(rows.filter(~pl.col("kind").is_in(get_args(Verb)))):
+        yield replace(entry, time=committed_at(history, entry.run or 0))
 
 
 def _of_people(history: History) -> Iterator[LogEntry]:
-    for decision in read_decisions(history.folder):
+    taken_in = history.state.standing.decisions if history.state.standing else 0
+    for decision in read_decisions(history.folder, known=taken_in):
         yield from (entry_of(decision, target) for target in decision.targets)
 
 
@@ -96,12 +96,14 @@ def _of_settings(history: History) -> Iterator[LogEntry]:
             )
             if not current.by or current.at in seen:  # it came with that model, and nobody calibrated since
                 current = replace(current, by=by, note="")
+        elif current.at in seen and current.at != last.at:
+            current = replace(current, by="", note="An earlier copy of the calibration was put back.")
         seen.update(each.at for each in revisions)
         for revision in [*unseen, current]:
             entries += _of_revision(last, revision)
             last = revision
         model = model_now
-        yield from (replace(entry, time=_committed_at(history, run), run=run) for entry in entries)
+        yield from (replace(entry, time=committed_at(history, run), run=run) for entry in entries)
 
 
 def _promotion(history: History, run: int, model: str) -> tuple[str, str] | None:

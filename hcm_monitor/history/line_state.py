@@ -16,7 +16,6 @@ from hcm_monitor.alerts.lot_means import (
     array_series,
     in_window,
 )
-from hcm_monitor.history.decisions import read_decisions
 from hcm_monitor.history.lookup.known_line import KnownLine
 from hcm_monitor.history.open_lots import standing_in
 from hcm_monitor.history.runs import History
@@ -38,11 +37,9 @@ def load_state(history: History, step: Step) -> LineState:
     stored = history.state
     lot_means = _lot_means(history, step)
     measured = history.carried("measured", step.empty_state.measured.schema)
-    standing = standing_in(history, KnownLine.of(step.model.calibration))
     return replace(
         step.empty_state,
-        standing=standing,
-        decisions=read_decisions(history.folder, standing.decisions),
+        standing=standing_in(history, KnownLine.of(step.model.calibration)),
         records=StoredRecords(history),
         run=history.next_run,
         clock=stored.clock,

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from hcm_monitor.disposition.records import Decision
+from hcm_monitor.history.decisions import read_decisions
 from hcm_monitor.history.fact_files import recall_wafers
 from hcm_monitor.history.runs import History
 from hcm_monitor.logs import Wafers
@@ -23,6 +25,9 @@ class StoredRecords:
 
     def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         return self.history.of_lots(name, lots, schema)
+
+    def decisions(self, after: int) -> list[Decision]:
+        return read_decisions(self.history.folder, after)
 
     def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
         return recall_wafers(self.history, profile, ids)

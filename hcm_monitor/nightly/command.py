@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-import polars as pl
-
 from hcm_monitor.alerts.records import BlindSpot
+from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UsageError
 from hcm_monitor.history.arrivals import open_arrivals
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
@@ -25,9 +24,9 @@ from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
 from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.run_folder.writing import RunWriter
 from hcm_monitor.scoring.sampling import Budget
-from hcm_monitor.scoring.standing import ENTRIES
+from hcm_monitor.scoring.standing import ENTRIES, entries_in
 from hcm_monitor.scoring.step import Step
-from hcm_monitor.storage.atomic import discard, fresh_folder
+from hcm_monitor.storage.atomic import discard, fresh_folder, write_text
 from hcm_monitor.storage.folders import check_replaceable, drafting, staged
 from hcm_monitor.table.views import is_out_as_measured
 
@@ -161,6 +160,9 @@ class ScoreCommand:
                     earlier_reports=earlier_reports(history, lots, place, step.profile),
                 )
                 has_folder = not self._would_hide_more(summary)
+                if not has_folder and earlier and earlier.history == summary.history:
+                    # The folder stays, and an MES may gate lots on it.
+                    write_text(out.open_lots, pending.open_lots.read_text(encoding="utf-8"))
                 if not (has_folder or arrivals.logs.account.rows_read or arrivals.files.height):
                     discard(pending.path)
                     return Published(None, summary)
@@ -212,8 +214,9 @@ def _shown_run(history: History, earlier: RunSummary | None) -> int:
     return history.next_run - 1 if history.state.shown_run is None else history.state.shown_run
 
 
-def _log_since(history: History, run: int) -> pl.DataFrame:
-    return history.of_runs("decisions", (each for each in history.runs if each > run), ENTRIES).collect()
+def _log_since(history: History, run: int) -> list[LogEntry]:
+    runs = (each for each in history.runs if each > run)
+    return entries_in(history.of_runs("decisions", runs, ENTRIES).collect())
 
 
 def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hcm_monitor.logs.names import some
-from hcm_monitor.notifying.news import News
+from hcm_monitor.notifying.news import SCRAPPED, News
 from hcm_monitor.notifying.remembering import Told
 from hcm_monitor.wording import as_text, counted
 
@@ -24,7 +24,7 @@ def message_for(news: News, told: Told) -> Message:
     new = told.new_lines(news)
     changed = told.changed_lots(news)
     to_hold = [lot for lot in changed if news.actions.get(lot) == "hold"]
-    let_go = [lot for lot in changed if news.actions.get(lot) != "hold"]
+    let_go = [lot for lot in changed if news.actions.get(lot) not in ("hold", SCRAPPED)]
 
     held = set(told.held)
     overtaken = set(changed)

@@ -1,12 +1,14 @@
 """What a night has to tell."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import polars as pl
 
 from hcm_monitor.alerts.views import in_one_line
 from hcm_monitor.run_folder.summary import RunSummary
+
+SCRAPPED = "scrapped"  # in the place of an action
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,8 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
     if health.findings:
         conditions[health.verdict] = " ".join([f"Model health: {health.verdict}.", *health.findings])
     actions = dict(lots.select("lot", "action").iter_rows()) if lots.height else {}
-    if summary.lapsed_lots:
-        ended.append(summary.closed_lines[-1])
+    ended += replace(summary.closed_lots, released=[]).lines  # each recipient has its own list of those
+    actions |= dict.fromkeys(summary.closed_lots.scrapped, SCRAPPED)
     return News(
         run=summary.history_run,
         line=summary.calibration.profile.name,

@@ -217,11 +217,6 @@ class Profile(Section):
     traces: Traces | None = None
     long: LongTables = LongTables()
 
-    @property
-    def lapse_after(self) -> timedelta | None:
-        """None where the logs have no times to count it in."""
-        return self.route.requests_lapse_after if self.columns.time else None
-
     def targets(self, measurement: str) -> tuple[str, ...]:
         """The columns that a measurement predicts; a derived one goes by its own name."""
         return self.measurements[measurement].columns or (measurement,)

@@ -32,7 +32,7 @@ def write(folder: Path, page: Path, figures: Path | None) -> None:
         lots=lines,
         flagged=flagged,
         earlier=earlier,
-        listing=listing_of(run.open_lots, run.summary.closed_lines, run.summary.history or ""),
+        listing=listing_of(run.open_lots, run.summary.closed_lots.lines, run.summary.history or ""),
         incidents=incident_cards(run, lines, flagged),
         chosen=None if run.chosen is None else run.chosen.height,
         measure_next=lots.measure_next(run),

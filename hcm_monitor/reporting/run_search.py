@@ -83,7 +83,7 @@ def _search(run: Excerpt, lots: pl.DataFrame, earlier: dict[str, EarlierNight]) 
             f"This run is too large for one page: the search has the {urgent} "
             f"of {counts.lots:,}, with {counted(wafers.height, 'wafer')}. Every wafer is in wafers.csv."
         )
-    other_nights = "For other nights, use the search on the pages of the line over weeks."
+    other_nights = "For other nights, see the open lots below, or search the pages of the line over weeks."
     elsewhere = limit or (other_nights if run.summary.history_run else "")
     catalogue = Catalogue.of(entries, line, elsewhere)
     return RunSearch(packed(catalogue), packed(part_of(wafers, line, "lot", remarks)), limit)

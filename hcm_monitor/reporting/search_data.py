@@ -3,13 +3,14 @@
 templates/search.js reads both. A part is stored by column, which packs far smaller than by wafer.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.disposition.records import OpenLot
+from hcm_monitor.disposition.records import ACTIONS, LogEntry, OpenLot
+from hcm_monitor.disposition.words import entry_in_words
 from hcm_monitor.history.lookup.known_line import KnownLine
 from hcm_monitor.logs import KEY
 from hcm_monitor.method import Floats
@@ -36,12 +37,17 @@ class LotRemarks:
     note: str = ""
 
 
-def standing_remarks(lot: OpenLot | None) -> LotRemarks:
-    if lot is None:
-        return LotRemarks(action="none")
-    return LotRemarks(
-        action=lot.action, note=f"Since {moment(lot.since)}. {lot.why} Ends when: {lot.ends_when}"
-    )
+def standing_remarks(open_lots: Sequence[OpenLot], log: Sequence[LogEntry]) -> dict[str, LotRemarks]:
+    """Of each lot that was ever open: why it is, or what closed it."""
+    last_entries = {entry.subject: entry for entry in log if entry.new in ACTIONS}
+    remarks = {
+        lot: LotRemarks(action="scrapped" if entry.is_whole_scrap else "none", note=entry_in_words(entry))
+        for lot, entry in last_entries.items()
+    }
+    for lot in reversed(open_lots):
+        note = f"Since {moment(lot.since)}. {lot.why} Ends when: {lot.ends_when}"
+        remarks[lot.lot] = LotRemarks(action=lot.action, note=note)
+    return remarks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Literal
 from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.records import BlindSpot, Incident
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.disposition.closed import ClosedLots
 from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.errors import HcmError
 from hcm_monitor.logs import Account
@@ -14,11 +15,9 @@ from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.documents import read_record, read_unmigrated, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.table.quality import Misses
-from hcm_monitor.wording import but_for, could_not_score, counted, expected, listed, what_to_do
+from hcm_monitor.wording import but_for, could_not_score, counted, expected, what_to_do
 
 Outcome = Literal["unflagged", "flagged", "failed", "empty"]
-_LAPSED = "Let go unmeasured, as the request lapsed"
-_MOST_NAMED = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +102,7 @@ class RunSummary:
     lots_by_action: dict[str, int]
     open_lots: dict[str, int] | None = None  # by action, from any night; None without a history
     held_lots: list[str] = field(default_factory=list)  # all of those on hold
-    released_lots: list[str] = field(default_factory=list)  # from a hold, since the last run folder
-    lapsed_lots: list[str] = field(default_factory=list)  # let go unmeasured since then
+    closed_lots: ClosedLots = field(default_factory=ClosedLots)  # since the last run folder
     expected_by_chance: float  # doubted lots
     period: Period
     model: ModelUsed
@@ -131,17 +129,9 @@ class RunSummary:
         texts = []
         if total := total_in_words(self.open_lots or {}):
             texts.append(f"Open in all: {total}.")
-        if self.released_lots:
-            texts.append(f"{counted(len(self.released_lots), 'lot')} released since the last report.")
-        if self.lapsed_lots:
-            texts.append(f"{counted(len(self.lapsed_lots), 'lot')} let go unmeasured.")
+        if self.closed_lots.total:
+            texts.append(f"Since the last report: {self.closed_lots.total}.")
         return " ".join(texts)
-
-    @property
-    def closed_lines(self) -> list[str]:
-        """They name the lots that `standing_total` only counts."""
-        lists = {"No longer held": self.released_lots, _LAPSED: self.lapsed_lots}
-        return [f"{heading}: {listed(lots, _MOST_NAMED)}." for heading, lots in lists.items() if lots]
 
     @property
     def nothing_flagged(self) -> str:

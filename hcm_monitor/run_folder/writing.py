@@ -11,7 +11,8 @@ from hcm_monitor.alerts.records import BlindSpot
 from hcm_monitor.alerts.views import blind_spots_since, incident_table, incidents_since, with_incidents
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.disposition.book import LotBook
-from hcm_monitor.disposition.records import OpenLot
+from hcm_monitor.disposition.closed import ClosedLots
+from hcm_monitor.disposition.records import LogEntry, OpenLot
 from hcm_monitor.disposition.sheets import write_sheet
 from hcm_monitor.disposition.words import by_action, open_lots
 from hcm_monitor.logs import Account
@@ -19,7 +20,6 @@ from hcm_monitor.run_folder import counting
 from hcm_monitor.run_folder.summary import Counts, ModelUsed, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder, RunTables
 from hcm_monitor.scoring.actions import lot_urgency
-from hcm_monitor.scoring.standing import ENTRIES, entry_rows
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.tables import write_excel_csv, write_frames
 from hcm_monitor.table.columns import OUT_AS_MEASURED, context_columns
@@ -33,7 +33,7 @@ class RunWriter:
     started: datetime
     history: Path | None = None
     shown_run: int = -1  # the last whose alerts an earlier folder has
-    unshown: pl.DataFrame = field(default_factory=ENTRIES.to_frame().clone)  # the log of the runs since
+    unshown: list[LogEntry] = field(default_factory=list)  # of the runs since
 
     def write(
         self, folder: RunFolder, tables: RunTables, decisions: Decisions, account: Account
@@ -105,15 +105,8 @@ class RunWriter:
         lots = open_lots(book.now_standing)
         write_sheet(folder.open_lots, OpenLot, lots)
         held = [lot.lot for lot in lots if lot.action == "hold"]
-        log = pl.concat([self.unshown, entry_rows(book.entries, run=0)])
-        released = log.filter(~pl.col("lot").is_in(held), old="hold")
-        return replace(
-            summary,
-            open_lots=by_action(lots),
-            held_lots=held,
-            released_lots=released["lot"].unique(maintain_order=True).to_list(),
-            lapsed_lots=log.filter(kind="lapse", old="measure")["lot"].unique(maintain_order=True).to_list(),
-        )
+        closed = ClosedLots.of([*self.unshown, *book.entries], set(held))
+        return replace(summary, open_lots=by_action(lots), held_lots=held, closed_lots=closed)
 
 
 def _without_new_wafers(counts: Counts, scored: int) -> list[BlindSpot]:

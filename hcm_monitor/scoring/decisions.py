@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.lot_means import DOUBTED
@@ -12,11 +13,18 @@ from hcm_monitor.logs import KEY, Part, Wafers, empty_part
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.actions import judge_lots, verdict
 from hcm_monitor.scoring.late_metrology import Revisit, revised
-from hcm_monitor.scoring.ledger import WAFER_NUMBER, Ledger, fingerprint_of, has_sound_ids, look_up
+from hcm_monitor.scoring.ledger import (
+    WAFER_NUMBER,
+    Ledger,
+    fingerprint_of,
+    has_sound_ids,
+    look_up,
+    new_results,
+)
 from hcm_monitor.scoring.sampling import NO_CANDIDATES, Budget, candidates, shortlist
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, Records, latest_inputs
-from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, NEW_RESULTS, FlagMaker, with_news
+from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker, sound_new_readings
 from hcm_monitor.scoring.window import MOST_MEASURED, with_results
 from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import (
@@ -29,6 +37,7 @@ from hcm_monitor.table.columns import (
     each_measurement,
     has_any_error,
     measured_columns,
+    measured_table,
     public_columns,
 )
 from hcm_monitor.table.reasons import Reason, has_label, is_about_other_than, is_doubted
@@ -69,6 +78,7 @@ class Judged:
     whole_lots: pl.DataFrame  # every wafer so far of the lots in `shown`
     revised: pl.DataFrame  # earlier predictions that it changed, verdict and all
     measured_late: pl.DataFrame  # earlier wafers, with an error only for what is known since
+    verdicts: list[WaferVerdict]  # that may bear on a standing decision
     overruled: pl.DataFrame  # wafers that another model scored in full, and that came with other inputs
 
 
@@ -120,7 +130,7 @@ class DecisionJob:
         return PartDecisions(
             wafers=parked_slices,
             lots=lot_verdicts,
-            verdicts=self.decider.for_standing(judged.whole_lots) if self.records else [],
+            verdicts=judged.verdicts,
             measured_late=parked_late,
             predictions=predictions,
             revisions=revisions,
@@ -143,7 +153,7 @@ class Decider:
     schema: pl.Schema  # of the records' predictions
     revisit: Revisit
     stamp: str
-    open_wafers: pl.DataFrame  # that a flag stands against
+    marked_wafers: pl.DataFrame  # that something stands against
 
     @property
     def profile(self) -> Profile:
@@ -161,6 +171,7 @@ class Decider:
             whole_lots=table,
             revised=pl.DataFrame(),
             measured_late=table.clear(),
+            verdicts=[],
             overruled=pl.DataFrame(),
         )
 
@@ -177,8 +188,11 @@ class Decider:
         now = issued.with_columns(ledger.wafer_number.filter(is_due))
         is_again = has_sound_ids(due) & now[WAFER_NUMBER].is_in(last[WAFER_NUMBER].implode())
         again = now.filter(is_again).drop("row")
-        new = self._with_verdicts(now.filter(~is_again), results).with_columns(updated=False)
-        new = with_news(new, None, self.profile).with_columns(pl.lit(True).alias(HAS_NEW_LOGS))
+        own_results = pl.concat([ledger.unidentified, results]).unique(WAFER_NUMBER, keep="last")
+        new = self._with_verdicts(now.filter(~is_again), own_results)
+        new = new.with_columns(
+            pl.lit(True).alias(HAS_NEW_LOGS), pl.lit(False).alias(IS_NEW_PASS), updated=False
+        )
 
         # The lots' other wafers keep their predictions, unless a late result bears on them.
         kept = self._with_foreign_reasons(last.join(again, WAFER_NUMBER, how="anti"), ledger)
@@ -188,45 +202,64 @@ class Decider:
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
         before = self._as_before(earlier, last, ledger)
         has_new_logs = earlier[WAFER_NUMBER].is_in(again[WAFER_NUMBER].implode())
-        earlier = with_news(earlier, before, self.profile).with_columns(has_new_logs.alias(HAS_NEW_LOGS))
+        is_new_pass = (earlier["time"] > before["time"]).fill_null(False)
+        earlier = earlier.with_columns(has_new_logs.alias(HAS_NEW_LOGS), is_new_pass.alias(IS_NEW_PASS))
 
         # An earlier wafer is shown again if its verdict differs from the last that was reported, or if it
         # brings something that may begin or end a hold.
         touched = pl.concat([again[WAFER_NUMBER], changed[WAFER_NUMBER], ledger.changes[WAFER_NUMBER]])
         has_news = earlier[WAFER_NUMBER].is_in(touched.implode())
         has_news |= earlier["lot"].is_in(self.revisit.judged_again.implode())
-        updated = earlier.filter(has_news & (self._differ(earlier, before) | self._bears_on_hold()))
+        updated = earlier.filter(
+            has_news & (self._differ(earlier, before) | self._bears_on_hold(earlier, before))
+        )
         shown = pl.concat([new, updated], how="diagonal")
 
         # Many known ids with other inputs are a sign that these are another line's logs.
         was_whole = ~has_label(Reason.BAD_DATA.label()) & pl.col("note").is_null()
         was_foreign = (pl.col("model") != self.model_id) & ~pl.col("run").is_in(records.runs_without_inputs)
         is_overruled = has_new_logs & before.select(was_whole & was_foreign).to_series()
+        whole_lots = pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal")
         return Judged(
             issued=issued,
             measured=with_results(now, results, [WAFER_NUMBER]),
             shown=shown,
-            whole_lots=pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal"),
+            whole_lots=whole_lots,
+            verdicts=self._for_standing(whole_lots, ledger, records),
             revised=changed.drop(WAFER_NUMBER).with_columns(revised_in=pl.lit(self.run, pl.Int64)),
             measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
             overruled=earlier.select("lot", is_later_pass=IS_NEW_PASS).filter(is_overruled),
         )
 
-    def for_standing(self, wafers: pl.DataFrame) -> list[WaferVerdict]:
-        is_open = self._is_among(self.open_wafers)
-        rows = wafers.filter((pl.col("status") != "unflagged") | is_open | pl.col(IS_NEW_PASS))
-        return FlagMaker(self.scorer.effects, self.run, self.stamp).verdicts(rows)
+    def _for_standing(self, wafers: pl.DataFrame, ledger: Ledger, records: Records) -> list[WaferVerdict]:
+        """A lot needs an id to be followed."""
+        is_marked = self._is_among(self.marked_wafers)
+        rows = wafers.drop_nulls("lot").filter(
+            (pl.col("status") != "unflagged") | is_marked | pl.col(IS_NEW_PASS)
+        )
+        if rows.is_empty():
+            return []
+        known = [self._with_results(rows.select(WAFER_NUMBER), ledger.measured_before)]
+        identity = self.profile.columns.identity
+        failed = self.marked_wafers.filter("has_failed").join(rows, identity, how="semi")
+        if failed.height:  # when its failing row is replaced, an older reading may come back into force
+            older = measured_table(records.recall(failed, self.profile), self.profile).unique(
+                identity, keep="last"
+            )
+            known.append(rows.select(identity).join(older, identity, how="left", maintain_order="left"))
+        is_read = sound_new_readings(rows, known, self.scorer.effects, self.scorer.model.targets)
+        return FlagMaker(self.scorer.effects, self.run, self.stamp).verdicts(rows, is_read)
 
     def _is_among(self, wafers: pl.DataFrame) -> pl.Expr:
         ids = pl.struct(pl.col(self.profile.columns.identity).fill_null(""))
         return ids.is_in(wafers.select(ids).to_series().implode())
 
-    def _bears_on_hold(self) -> pl.Expr:
-        results = pl.col(NEW_RESULTS).list
-        is_flagged_rework = pl.col(IS_NEW_PASS) & (pl.col("status") != "unflagged")
-        fails_again = results.set_intersection(OUT_AS_MEASURED).list.len() > 0
-        is_held = self._is_among(self.open_wafers.filter("is_held"))
-        return is_flagged_rework | fails_again | (is_held & (results.len() > 0))
+    def _bears_on_hold(self, earlier: pl.DataFrame, before: pl.DataFrame) -> pl.Expr:
+        has_result = pl.Series(np.any(list(new_results(earlier, before, self.profile).values()), axis=0))
+        is_held = self._is_among(self.marked_wafers.filter("is_held")) | (
+            pl.col(OUT_AS_MEASURED).list.len() > 0
+        )
+        return (pl.col(IS_NEW_PASS) & (pl.col("status") != "unflagged")) | (is_held & has_result)
 
     def _stamped(self, table: pl.DataFrame) -> pl.DataFrame:
         run = pl.lit(self.run, pl.Int64)

@@ -26,7 +26,7 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.model.trackers import Followed, Tracker, usual_tracker
-from hcm_monitor.profile import ColumnOrigin
+from hcm_monitor.profile import ColumnOrigin, Profile
 from hcm_monitor.scoring.state import PASS
 from hcm_monitor.table.columns import (
     FRESH,
@@ -35,7 +35,6 @@ from hcm_monitor.table.columns import (
     SHARED,
     context_columns,
     each_measurement,
-    measured_columns,
     site_series,
 )
 from hcm_monitor.table.views import MeasurementView
@@ -89,9 +88,16 @@ def all_evidence(model: CalibratedModel, window: pl.DataFrame, new: Iterable[pl.
         table = pl.concat([saved.model.tracking.tail, table], how="diagonal")
     identity = profile.columns.identity
     table = table.filter(pl.struct(*identity, "time").is_last_distinct())
-    # A result with no date moves to a wafer's latest pass, and must not count for both.
-    result = table.select(*identity, *measured_columns(profile).values()).hash_rows()
-    return table.filter(result.is_first_distinct())
+    return _each_result_once(table, profile) if table.select(identity).is_duplicated().any() else table
+
+
+def _each_result_once(table: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """A result with no date moves to a wafer's latest pass, and must not count for both."""
+    measurements = each_measurement(profile)
+    for columns in measurements:
+        is_first = table.select(*profile.columns.identity, *columns.measured).hash_rows().is_first_distinct()
+        table = table.with_columns(pl.when(is_first).then(pl.col(columns.measured)))
+    return table.filter(pl.any_horizontal(columns.is_measured for columns in measurements))
 
 
 @dataclass(frozen=True)

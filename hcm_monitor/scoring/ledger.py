@@ -1,5 +1,6 @@
 """What is on record of the lots of some wafers, beside what those wafers say now."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +44,7 @@ class Ledger:
     measured_before: pl.DataFrame  # one row per wafer
     without_inputs: pl.DataFrame  # the last predictions that come from a run which kept no inputs
     changes: pl.DataFrame  # the wafers whose measurements differ now, each with all of its values
+    unidentified: pl.DataFrame  # likewise, of rows with a faulty id, which the history cannot keep
 
     @property
     def standing(self) -> pl.DataFrame:
@@ -76,19 +78,25 @@ def measurement_schema(profile: Profile) -> pl.Schema:
     return pl.Schema({**measured, "time": VERDICTS["time"], "run": VERDICTS["run"]})
 
 
-def new_results(now: pl.DataFrame, before: pl.DataFrame | None, profile: Profile) -> dict[str, Bools]:
-    """By measurement, the wafers that have a reading which they did not have. The tables are row for row.
+def new_readings(now: pl.DataFrame, known: Sequence[pl.DataFrame], profile: Profile) -> dict[str, Bools]:
+    """By measurement, (wafers, sites): the readings that none of the `known` tables has, row for row.
 
-    The same reading on a later pass is none: most often it is the old one, whose log row came again.
+    The same reading on a later pass is not new: most often it is the old one, whose log row came again.
     """
-    found = {}
-    for name in profile.measurements:
-        sites = columns_of(profile, name).measured
-        is_new = [
-            now[site].is_not_null() & (before is None or now[site].ne_missing(before[site])) for site in sites
-        ]
-        found[name] = np.any([each.to_numpy() for each in is_new], axis=0)
-    return found
+
+    def is_new(site: str) -> pl.Expr:
+        differs = (pl.col(site).ne_missing(table[site]) for table in known)
+        return pl.all_horizontal(pl.col(site).is_not_null(), *differs).alias(site)
+
+    return {
+        name: now.select(map(is_new, columns_of(profile, name).measured)).to_numpy(writable=True)
+        for name in profile.measurements
+    }
+
+
+def new_results(now: pl.DataFrame, before: pl.DataFrame, profile: Profile) -> dict[str, Bools]:
+    """By measurement, the wafers that have any such reading."""
+    return {name: np.asarray(sites.any(1)) for name, sites in new_readings(now, [before], profile).items()}
 
 
 def has_sound_ids(wafers: Wafers) -> pl.Series:
@@ -125,7 +133,10 @@ def look_up(
     if records.runs_without_inputs:
         now = _with_recorded_results(now, without_inputs, recorded.filter(lacks_inputs), profile)
     before = recorded.unique(WAFER_NUMBER, keep="last")
-    now = now.filter("logged").with_columns(run=pl.lit(run, pl.Int64)).select(before.columns)
+    now, unidentified = (
+        rows.filter("logged").with_columns(run=pl.lit(run, pl.Int64)).select(before.columns)
+        for rows in (now, arrived.filter(~has_sound_ids(wafers)))
+    )
     return Ledger(
         wafer_number=arrived[WAFER_NUMBER],
         predictions=predictions,
@@ -134,6 +145,7 @@ def look_up(
         measured_before=before,
         without_inputs=without_inputs,
         changes=now.filter(_differs(now, before, profile)),
+        unidentified=unidentified,
     )
 
 

@@ -23,6 +23,7 @@ _NEXT_IN_LOT = 0.93  # each further wafer of a lot is worth this much of the one
 # Urgencies behind that of the first wafer of a lot that is flagged tonight, which is over 1.
 _OF_REQUEST = 0.5  # of the first wafer of an earlier lot to measure
 _OF_HOLD = 0.25
+_OF_REPEAT = 0.125
 _MOST_FOR_NOVELTY = 1.5
 _MOST_FOR_SPEC = 3
 _PAST_MOST = 0.1  # times the log of how far past those a wafer is, so that the worse comes first
@@ -54,6 +55,7 @@ _WHY = {
 class Budget:
     wafers: int = 0  # to list for measuring
     lots: int | None = None  # the most that they may come from
+    has_repeats: bool = True  # of wafers that have failed; a replay has only one result of each
 
 
 def why_in_words(why: str) -> str:
@@ -144,7 +146,8 @@ def with_requests(shortlisted: pl.DataFrame, requested: pl.DataFrame, settled: p
     """Add what the open lots ask for, and drop the wafers that people have settled.
 
     A hold takes all of its wafers to end, so they go together. One result often ends a request to measure,
-    so the worth of its wafers falls fast. A failed wafer that is not reworked would most likely fail again.
+    so the worth of its wafers falls fast. A failed wafer that is not reworked would most likely fail again,
+    so it comes after those, and last of all once it has waited for as long as a request would.
     """
     is_hold = pl.col("action") == "hold"
     is_request = pl.col("action") == "measure"
@@ -152,6 +155,7 @@ def with_requests(shortlisted: pl.DataFrame, requested: pl.DataFrame, settled: p
     is_of_alert = code_of(pl.col("why")).is_in(list(_OF_ALERTS))
     why = pl.when(is_request | is_of_alert).then("why").otherwise(pl.lit(_ENDS_HOLD))
     urgency = pl.when(is_hold).then(_OF_HOLD).when(is_request & (turn == 1).over("lot")).then(_OF_REQUEST)
+    urgency = urgency.when(action="repeat").then(_OF_REPEAT)
     worth = pl.when(is_hold).then(turn).when(is_request).then(turn.over("lot"))
     requests = requested.select(
         *KEY,

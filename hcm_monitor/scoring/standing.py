@@ -9,14 +9,16 @@ import polars as pl
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.disposition.flags import WaferVerdict
-from hcm_monitor.disposition.records import LogEntry, LotRecord, Standing
-from hcm_monitor.disposition.words import wafers_to_measure
+from hcm_monitor.disposition.records import Flag, LogEntry, LotRecord, Standing
+from hcm_monitor.disposition.words import wafers_to_measure, why_open
 from hcm_monitor.logs import KEY
-from hcm_monitor.scoring.state import LineState, Records
+from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.state import Records
 from hcm_monitor.storage.documents import from_text, to_text
 from hcm_monitor.table.reasons import Reason, has_label
 
 _TEXT = pl.String()
+_NO_FLAG = Flag(action="none")
 LOT_RECORDS = pl.Schema({"lot": _TEXT, "records": _TEXT})  # all that have that id, as JSON
 ENTRIES = pl.Schema(
     {
@@ -29,16 +31,25 @@ ENTRIES = pl.Schema(
 )
 
 
-def open_wafers(standing: Standing) -> pl.DataFrame:
-    """Those that a flag stands against, and whether it is a hold."""
-    rows = [
-        (record.lot, wafer, flag.action == "hold")
-        for record in standing.records
-        for flag in record.flags
-        if not flag.is_waived
-        for wafer in flag.wafers
-    ]
-    return pl.DataFrame(rows, {"lot": _TEXT, "wafer": _TEXT, "is_held": pl.Boolean()}, orient="row")
+def under(standing: Standing, profile: Profile) -> Standing:
+    return replace(
+        standing,
+        lapse_after=profile.route.requests_lapse_after if profile.columns.time else None,
+        ids_reused_after=profile.route.ids_reused_after,
+        wafers_change_lots=profile.columns.join == "wafer",
+    )
+
+
+def marked_wafers(book: LotBook) -> pl.DataFrame:
+    """Those that something stands against, whether that is a hold, and whether they have failed."""
+    rows = []
+    for record in book.now_standing.records:
+        flags = {wafer: flag for wafer, flag in record.by_wafer.items() if not flag.is_waived}
+        for wafer in record.marked_wafers | flags.keys():
+            flag = flags.get(wafer, _NO_FLAG)
+            rows.append((record.lot, wafer, flag.action == "hold", flag.has_failed))
+    schema = pl.Schema({"lot": _TEXT, "wafer": _TEXT, "is_held": pl.Boolean(), "has_failed": pl.Boolean()})
+    return pl.DataFrame(rows, schema, orient="row")
 
 
 def stored_records(rows: pl.DataFrame) -> list[LotRecord]:
@@ -47,41 +58,48 @@ def stored_records(rows: pl.DataFrame) -> list[LotRecord]:
     return [record for text in last["records"] for record in from_text(list[LotRecord], text)]
 
 
-def book_with(standing: Standing, records: Records, lots: Iterable[str]) -> LotBook:
-    """It knows what was released, scrapped or let go in these lots too."""
-    wanted = pl.Series(list(set(lots)), dtype=_TEXT)
-    return LotBook.of(standing, stored_records(records.of_lots("lot_records", wanted, LOT_RECORDS)))
+def book_with(standing: Standing, records: Records, lots: Iterable[str] = ()) -> LotBook:
+    """With people's decisions since. It knows what was released, scrapped or let go in `lots` too."""
+    decisions = records.decisions(standing.decisions)
+    decided = (target.lot for decision in decisions for target in decision.targets)
+    wanted = pl.Series(list({*decided, *lots}), dtype=_TEXT)
+    book = LotBook.of(standing, stored_records(records.of_lots("lot_records", wanted, LOT_RECORDS)))
+    for decision in decisions:
+        book.decide(decision)
+    return book
 
 
 def book_after(
-    state: LineState, standing: Standing, verdicts: list[WaferVerdict], alerts: list[Alert], facts: RunFacts
+    standing: Standing, records: Records, verdicts: list[WaferVerdict], facts: RunFacts
 ) -> LotBook:
-    """First come people's decisions, which were made before this run knew anything."""
-    assert state.records is not None
-    decided = (target.lot for decision in state.decisions for target in decision.targets)
-    known = {record.lot for record in standing.records}
-    book = book_with(standing, state.records, {*decided, *known, *(verdict.lot for verdict in verdicts)})
-    if not state.standing.lots_seen:  # those brought along from an earlier release are not stored yet
-        book.changed |= known
-    for decision in state.decisions:
-        book.decide(decision)
-    book.judge(verdicts, replace(facts, accepted=_newly_accepted(state.alerts, alerts)))
+    """People's decisions are read as late as can be, and come first: they knew nothing of this run."""
+    book = book_with(replace(standing, is_upgraded=False), records, (verdict.lot for verdict in verdicts))
+    if standing.is_upgraded:
+        book.changed.update(record.lot for record in standing.records)
+        book.entries[:0] = map(_brought_along, standing.records)
+    book.judge(verdicts, facts)
     book.lapse(facts)
     return book
 
 
-def _newly_accepted(before: list[Alert], now: list[Alert]) -> dict[str, tuple[str, str]]:
+def _brought_along(record: LotRecord) -> LogEntry:
+    note = f"It was open before this log began. {why_open(record)}"
+    return LogEntry(kind="verdict", subject=record.lot, new=record.action, note=note)
+
+
+def newly_accepted(before: list[Alert], now: list[Alert]) -> dict[str, tuple[str, str]]:
+    """By lot: who has accepted the shift that held it, and how."""
     held = {alert.id: alert.lots for alert in before if alert.holds}
-    return {
-        lot: (alert.answer.by, alert.id)
-        for alert in now
-        if alert.id in held and alert.answer and alert.was_accepted
-        for lot in held[alert.id]
-    }
+    accepted: dict[str, tuple[str, str]] = {}
+    for alert in now:
+        if alert.id in held and alert.answer and alert.was_accepted:
+            how = "began at a recorded maintenance" if alert.answer.is_maintenance else "was answered as fine"
+            accepted |= dict.fromkeys(held[alert.id], (alert.answer.by, f"Incident {alert.id} {how}."))
+    return accepted
 
 
 def name_incidents(book: LotBook, alerts: Sequence[Alert]) -> None:
-    of_lot: dict[str, list[Alert]] = {record.lot: [] for record in book.now_standing.records}
+    of_lot: dict[str, list[Alert]] = {record.lot: [] for record in book.now_standing.open_records}
     for alert in alerts:
         for lot in of_lot.keys() & alert.lots if alert.is_incident else ():
             of_lot[lot].append(alert)
@@ -91,6 +109,10 @@ def name_incidents(book: LotBook, alerts: Sequence[Alert]) -> None:
         book.by_lot[lot] = [
             replace(record, incidents=every, holding_incidents=holding) for record in book.by_lot[lot]
         ]
+
+
+def entries_in(rows: pl.DataFrame) -> list[LogEntry]:
+    return [LogEntry(**row) for row in rows.rename({"lot": "subject"}).iter_rows(named=True)]
 
 
 def record_rows(book: LotBook) -> pl.DataFrame:
@@ -122,10 +144,11 @@ def with_standing_actions(lots: pl.DataFrame, book: LotBook) -> pl.DataFrame:
 def requested_wafers(book: LotBook) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Those whose results would end a lot's action, in their turn; and those waived or scrapped."""
     requested = []
-    for record in sorted(book.now_standing.records, key=_turn):
+    for record in sorted(book.now_standing.open_records, key=_turn):
         for flag in record.action_flags if record.action != "review" else ():
-            has_failed = any(cause.kind == "failed" for cause in flag.causes)
-            action = "repeat" if has_failed and not flag.is_kept else flag.action
+            action: str = flag.action
+            if flag.has_failed and not flag.is_kept:
+                action = "neglected" if book.is_overdue(record) else "repeat"
             requested += [(record.lot, wafer, flag.reason, action) for wafer in flag.wafers]
     settled: list[tuple[str, str]] = []
     for lot, records in book.by_lot.items():

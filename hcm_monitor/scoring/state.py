@@ -30,6 +30,9 @@ class Records(Protocol):
     def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         """Oldest first, and in the columns of `schema` whatever columns each run's model had."""
 
+    def decisions(self, after: int) -> list[Decision]:
+        """Those that people have made since the one of that number."""
+
     def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
         """The latest pass of those of these wafers that are on record, with their inputs and results."""
 
@@ -46,7 +49,6 @@ class LineState:
     alerts: list[Alert] = field(default_factory=list)  # every incident so far, and the recent other alerts
     responses: Responses = field(default_factory=Responses)
     standing: Standing = field(default_factory=Standing)
-    decisions: list[Decision] = field(default_factory=list)  # by people, that `standing` lacks
     last_heard: LastHeard = field(default_factory=LastHeard)
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)  # for their last step
 

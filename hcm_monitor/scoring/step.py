@@ -28,6 +28,7 @@ from hcm_monitor.alerts.silence import UsualPauses, still_waiting, training_wafe
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.disposition.book import LotBook, RunFacts
+from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.logs import KEY, Logs, Progress, Wafers, empty_part
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.blocks import blas_on_one_thread
@@ -41,7 +42,7 @@ from hcm_monitor.scoring.ledger import VERDICTS
 from hcm_monitor.scoring.risk_check import as_judged, check_risks
 from hcm_monitor.scoring.sampling import RANDOM, Budget, choose, with_requests
 from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.state import PASS, LineState, RecordTable
+from hcm_monitor.scoring.state import PASS, LineState, Records, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
 from hcm_monitor.scoring.trust import qualification_from
 from hcm_monitor.scoring.verdicts import out_of_spec
@@ -139,7 +140,7 @@ class Step:
 
         known = self.assess(state, logs, scratch, started)
         parts = self._decide(state, logs, known, budget, scratch, started)
-        book = self._book(state, known, parts) if state.records else None
+        book = self._book(state, state.records, known, parts) if state.records else None
         lots = pl.concat(part.lots for part in parts)
         chosen = _to_measure(parts, book, budget)
         seen = self._observe(state, logs, known, parts, chosen)
@@ -252,6 +253,9 @@ class Step:
         batches += [Batch(part, earlier.clear()) for part in others]
         for start in range(_MOST_EARLIER_LOTS, len(earlier), _MOST_EARLIER_LOTS):
             batches.append(Batch(no_wafers, earlier.slice(start, _MOST_EARLIER_LOTS)))
+        book = (
+            standing.book_with(state.standing, state.records) if state.records else LotBook.of(state.standing)
+        )
         decider = Decider(
             scorer=known.scorer,
             model_id=self.model.saved.id,
@@ -260,25 +264,25 @@ class Step:
             schema=self._prediction_schema,
             revisit=known.revisit,
             stamp=self.model.stamp,
-            open_wafers=standing.open_wafers(state.standing),
+            marked_wafers=standing.marked_wafers(book),
         )
         job = DecisionJob(decider, state.records, state.measured.columns, budget, len(batches), scratch)
         return self._on_each(job, batches, "Scoring")
 
-    def _book(self, state: LineState, known: Assessment, parts: list[PartDecisions]) -> LotBook:
+    def _book(
+        self, state: LineState, records: Records, known: Assessment, parts: list[PartDecisions]
+    ) -> LotBook:
         """The standing decisions, after people's and this run's."""
         facts = RunFacts(
             run=state.run,
             now=known.log.now,
             model=self.model.saved.id,
             measured_lots=sorted(known.lots_with_results),
-            wafers_change_lots=self.profile.columns.join == "wafer",
+            accepted=standing.newly_accepted(state.alerts, known.log.alerts),
         )
-        lapse_after = self.profile.lapse_after if known.clock.now else None
-        before = state.standing.under(self.profile.route.ids_reused_after, lapse_after)
-        before = replace(before, lots_seen=before.lots_seen + _new_lots(state, known.lot_means))
-        verdicts = [verdict for part in parts for verdict in part.verdicts]
-        return standing.book_after(state, before, verdicts, known.log.alerts, facts)
+        lots_seen = state.standing.lots_seen + _new_lots(state, known.lot_means)
+        before = replace(standing.under(state.standing, self.profile), lots_seen=lots_seen, now=facts.now)
+        return standing.book_after(before, records, [each for part in parts for each in part.verdicts], facts)
 
     def _observe(
         self,
@@ -348,7 +352,6 @@ class Step:
             stamp=self.model.stamp,
             alerts=known.log.alerts,
             standing=book.now_standing if book else state.standing,
-            decisions=[],
             last_heard=seen.observations.last_heard,
             waiting=seen.observations.waiting,
             lot_means=seen.recent,
@@ -467,7 +470,10 @@ def _to_measure(parts: list[PartDecisions], book: LotBook | None, budget: Budget
     count = sum(part.candidate_count for part in parts)
     if book and budget.wafers:
         own = shortlisted.height
-        shortlisted = with_requests(shortlisted, *standing.requested_wafers(book))
+        requested, settled = standing.requested_wafers(book)
+        if not budget.has_repeats:
+            requested = requested.filter(pl.col("action").is_in(ACTIONS))
+        shortlisted = with_requests(shortlisted, requested, settled)
         count += shortlisted.height - own
     return choose(shortlisted, count, budget)
 

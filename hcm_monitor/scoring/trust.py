@@ -87,7 +87,7 @@ class Qualification:
     is_measured: Bools  # (measurements that a gauge gives, measured wafers)
     is_out_of_spec: Bools
     is_mispredicted: Bools
-    is_off: Bools
+    is_off: Bools  # as `is_measured`
 
     def is_qualified(self, wafers: pl.DataFrame, z: Floats, novelty: Novelty, limit: float) -> Bools:
         """Which of some unfamiliar wafers have been shown to be fine in each way in which they are so.
@@ -114,17 +114,18 @@ class Qualification:
 
     def _qualifies(self, is_alike: Bools) -> Bools:
         """`is_alike` is (states, measured wafers). Every measurement must speak for a state."""
-        by_measurement = [self._were_fine(is_alike & measured) for measured in self.is_measured]
+        pairs = zip(self.is_measured, self.is_off, strict=True)
+        by_measurement = [self._were_fine(is_alike & measured, is_off) for measured, is_off in pairs]
         return np.asarray(np.all(by_measurement, axis=0))
 
-    def _were_fine(self, is_alike: Bools) -> Bools:
+    def _were_fine(self, is_alike: Bools, is_off: Bools) -> Bools:
         lots = (is_alike @ (self.lot[:, None] == np.unique(self.lot)).astype(np.float32) > 0).sum(1)
         latest = is_alike & (is_alike.cumsum(1) <= _LATEST)
         wafers = latest.sum(1)
         are_enough = (wafers >= _FEWEST_WAFERS) & (lots >= _FEWEST_LOTS)
         are_fine = ~(latest & self.is_out_of_spec).any(1)
         are_predicted = (latest & self.is_mispredicted).sum(1) <= _MOST_MISPREDICTED * wafers
-        are_predicted &= (latest & self.is_off).sum(1) <= _MOST_OFF * wafers
+        are_predicted &= (latest & is_off).sum(1) <= _MOST_OFF * wafers
         return np.asarray(are_enough & are_fine & are_predicted)
 
 
@@ -153,7 +154,7 @@ def qualification_from(
         is_measured=np.array([_has_usual_sites(trusted, name, model) for name in gauged]),
         is_out_of_spec=codes.list.contains(Reason.OUT_OF_SPEC.label()).to_numpy(),
         is_mispredicted=codes.list.contains(Reason.MISPREDICTED.label()).to_numpy(),
-        is_off=np.any([view.error > view.max_error / 2 for view in views], axis=0),
+        is_off=np.array([view.error > view.max_error / 2 for view in views]),
     )
 
 

@@ -9,7 +9,6 @@ from functools import cache, partial
 import polars as pl
 
 from hcm_monitor.alerts.records import Incident
-from hcm_monitor.disposition.records import OpenLot
 from hcm_monitor.history.lookup.known_line import KnownLine, line_on
 from hcm_monitor.history.lookup.standing import LIFE, standing_wafers, with_failures, with_lot_verdicts
 from hcm_monitor.history.runs import History
@@ -17,7 +16,7 @@ from hcm_monitor.history.stored_records import StoredRecords
 from hcm_monitor.history.stored_state import NightRecord
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.words import specs_in_words
-from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of, standing_remarks
+from hcm_monitor.reporting.search_data import Catalogue, Entry, Link, LotRemarks, part_of
 from hcm_monitor.reporting.templating import packed
 from hcm_monitor.scoring.ledger import entries_of
 from hcm_monitor.storage.atomic import write_text
@@ -114,14 +113,13 @@ def write_catalogue(
     line: KnownLine,
     incidents: Sequence[Incident],
     reports: Mapping[int, Link],
-    open_lots: Sequence[OpenLot],
+    standing: Mapping[str, LotRemarks],
 ) -> None:
     """The newest lot first."""
     of_incidents = defaultdict(list)
     for incident in incidents:
         for lot in incident.lots:
             of_incidents[lot].append(Link(f"incident {incident.id}", f"log.html#{incident.id}"))
-    standing = {lot.lot: lot for lot in reversed(open_lots)}
     lots = digest.lots.reverse().group_by("lot", maintain_order=True)
     rows = lots.agg(pl.col("part").first(), pl.col("wafers").explode(), pl.col("run").unique().sort())
     entries = [
@@ -130,7 +128,7 @@ def write_catalogue(
             part=part,
             wafers=wafers,
             links=[*(reports[run] for run in runs[-3:]), *of_incidents[lot]],
-            standing=standing_remarks(standing.get(lot)),
+            standing=standing.get(lot, LotRemarks(action="none")),
         )
         for lot, part, wafers, runs in rows.iter_rows()
     ]

@@ -11,7 +11,7 @@ from hcm_monitor.history.lookup.known_line import KnownLine, line_on
 from hcm_monitor.history.on_record import incidents_in
 from hcm_monitor.history.open_lots import book_on_record
 from hcm_monitor.history.runs import History
-from hcm_monitor.reporting.search_data import Link
+from hcm_monitor.reporting.search_data import Link, standing_remarks
 from hcm_monitor.storage.atomic import hidden_beside, locked
 from hcm_monitor.storage.folders import check_replaceable
 from hcm_monitor.storage.tables import write_long_csv
@@ -24,8 +24,6 @@ from hcm_monitor.trending.measurement_page import measurement_page
 from hcm_monitor.trending.report_copies import copy_reports
 from hcm_monitor.trending.site_folder import Edition, SiteFolder, settings_of
 from hcm_monitor.trending.site_pages import Site, write_site
-
-_MOST_LOGGED = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,14 @@ def refresh(history: History, folder: Path, weeks: int) -> TrendsResult:
         site.save_digest(digest)
         copy_reports(site, history)
         content = _content(site, history, line, edition, digest, weeks)
-        write_catalogue(site, digest, line, content.incidents, content.reports, content.open_lots)
+        write_catalogue(
+            site,
+            digest,
+            line,
+            content.incidents,
+            content.reports,
+            standing_remarks(content.open_lots, content.log),
+        )
         write_sheet(site.open_lots, OpenLot, content.open_lots)
         rows = [row for page in content.pages for row in page.rows]
         write_long_csv(site.capability, [capability_table(rows)])
@@ -93,7 +98,7 @@ def _content(
     return Site(
         open_lots=open_lots(standing),
         lapsed=standing.lapsed,
-        log=whole_log(history)[-_MOST_LOGGED:],
+        log=whole_log(history),
         history=history.folder,
         window=window,
         totals=totals_of(window.digest, digest),

@@ -2,9 +2,11 @@
 
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from hcm_monitor.alerts.records import Incident
+from hcm_monitor.disposition.closed import ClosedLots
 from hcm_monitor.disposition.records import LogEntry, OpenLot
 from hcm_monitor.disposition.words import by_action
 from hcm_monitor.history.stored_state import NightRecord
@@ -18,10 +20,11 @@ from hcm_monitor.trending.front_page import Totals, headline_of
 from hcm_monitor.trending.measurement_page import MeasurementPage
 from hcm_monitor.trending.period_charts import sampling_charts
 from hcm_monitor.trending.site_folder import SiteFolder
-from hcm_monitor.wording import counted, listed
+from hcm_monitor.wording import counted
 
 _MOST_NIGHTS = 400  # on the first page
-_MOST_NAMED = 30
+_MOST_LOGGED = 500  # entries on the page of the log
+_LONG_AGO = "1970-01-01T00:00+00:00"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +38,7 @@ class Site:
     pages: list[MeasurementPage]
     open_lots: list[OpenLot]
     lapsed: int  # requests to measure, ever
-    log: list[LogEntry]  # the latest
+    log: list[LogEntry]
 
 
 def write_site(folder: SiteFolder, site: Site) -> None:
@@ -62,7 +65,13 @@ def write_site(folder: SiteFolder, site: Site) -> None:
 
     for page in site.pages:
         write(page.file, "measurement.html", Headline("unflagged", page.name, ""), page=page)
-    write("log.html", "log.html", Headline("unflagged", "Log of the line", ""), cards=cards)
+    write(
+        "log.html",
+        "log.html",
+        Headline("unflagged", "Log of the line", ""),
+        cards=cards,
+        entries=site.log[-_MOST_LOGGED:],
+    )
     write(
         folder.index.name,
         "front.html",
@@ -79,21 +88,15 @@ def write_site(folder: SiteFolder, site: Site) -> None:
 
 
 def _closed_lines(site: Site) -> list[str]:
-    """The holds that the last run ended, or people since the run before it."""
-    before = site.nights[-2].scored_at if site.nights[1:] else ""
-    held = {lot.lot for lot in site.open_lots if lot.action == "hold"}
-    recent = [
-        entry
-        for entry in site.log
-        if entry.run == site.nights[-1].run
-        or (not entry.run and entry.time and entry.time.isoformat() > before)
-    ]
-    released = dict.fromkeys(
-        each.subject for each in recent if each.old == "hold" and each.subject not in held
+    """Those of the last run, and of people since the run before it."""
+    before = datetime.fromisoformat(site.nights[-2].scored_at or _LONG_AGO) if site.nights[1:] else None
+    last_run = site.nights[-1].run
+    recent = (
+        each
+        for each in site.log
+        if each.run == last_run or (each.run is None and each.time and (before is None or each.time > before))
     )
-    lines = [f"No longer held: {listed(list(released), _MOST_NAMED)}."] if released else []
+    lines = ClosedLots.of(recent, {lot.lot for lot in site.open_lots if lot.action == "hold"}).lines
     if site.lapsed:
-        lines.append(
-            f"Let go unmeasured so far, as nobody followed the request: {counted(site.lapsed, 'lot')}."
-        )
+        lines.append(f"Let go unmeasured in the whole history: {counted(site.lapsed, 'lot')}.")
     return lines

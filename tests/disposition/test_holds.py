@@ -1,5 +1,6 @@
 """A lot keeps its action until a measurement or a person ends it."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -54,8 +55,8 @@ def test_holds_of_several_nights_are_listed_until_they_end_and_no_night_reads_as
     line.decide("release", FIRST)
     assert line.actions() == {SECOND: "hold"}
     summary = line.score().record
-    assert (summary.open_lots["hold"], summary.released_lots) == (1, [FIRST])
-    assert line.score().record.released_lots == []
+    assert (summary.open_lots["hold"], summary.closed_lots.released) == (1, [FIRST])
+    assert line.score().record.closed_lots.released == []
 
 
 def test_a_failed_wafer_stays_held_through_rework_until_it_passes(line):
@@ -74,7 +75,7 @@ def test_a_failed_wafer_stays_held_through_rework_until_it_passes(line):
     line.score()
     assert line.actions() == {FIRST: "hold"}
     line.measure(reworked, ["warp"])
-    assert line.score().record.released_lots == [FIRST]
+    assert line.score().record.closed_lots.released == [FIRST]
     last = line.entries("verdict")[-1]
     assert (last.old, last.new, last.by, last.wafers) == ("hold", "none", "measurement", ["02"])
 
@@ -109,6 +110,65 @@ def test_a_failed_wafer_takes_its_hold_into_another_lot(line):
         assert "hold" not in line.actions().values()
 
 
+def test_a_wafer_that_a_person_held_or_scrapped_does_not_get_away_in_another_lot(line):
+    line.calibrate(settings(columns={"join": "wafer"}))
+    lots = lots_numbered(0, 1).with_columns(wafer_id=pl.col("lot_id") + "-" + pl.col("wafer_id"))
+    line.log(lots)
+    line.score()
+    line.decide("hold", FIRST, note="dropped cassette")
+    line.decide("scrap", f"{SECOND}-01")
+    moved = later(lots.gather_every(5), hours=5).with_columns(pl.col("lot_id") + ".1")
+    line.log(moved)
+    line.score()
+    assert [line.open_lots()[f"{lot}.1"].why for lot in (FIRST, SECOND)] == [
+        f"Wafer {FIRST}-01 held by ana: dropped cassette (in lot {FIRST}).",
+        f"Wafer {SECOND}-01 held: it was scrapped in lot {SECOND}.",
+    ]
+    line.decide("release", f"{FIRST}.1", f"{SECOND}.1")
+    line.log(later(moved, hours=1))
+    line.score()
+    assert line.actions() == {FIRST: "hold"}
+
+
+def test_neither_an_older_reading_that_comes_back_nor_an_impossible_one_ends_a_hold(line):
+    line.log(lots_numbered(0))
+    line.measure(wafer(0, 2))
+    line.score()
+    line.put("logs/failing", wafer(0, 2).with_columns(warp=FAILING_WARP))
+    line.score()
+    line.log(later(wafer(0, 2), minutes=1))
+    line.score()
+    assert line.actions() == {FIRST: "hold"}
+    line.measure(wafer(0, 2), ["warp"], warp=-5.0)
+    line.score()
+    assert line.actions() == {FIRST: "hold"}
+
+
+def test_a_failing_row_with_no_wafer_id_holds_its_lot(line):
+    line.put("logs/a", changed(lots_numbered(0), 1, wafer_id=None, warp=FAILING_WARP))
+    line.score()
+    assert line.actions() == {FIRST: "hold"}
+
+
+def test_a_lot_that_is_scrapped_whole_is_not_called_released_and_a_dated_folder_follows_decisions(line):
+    line.log(lots_numbered(0))
+    line.measure(wafer(0, 2), warp=FAILING_WARP)
+    folder = line.score("{date}").out
+    line.decide("scrap", FIRST)
+    assert line.score("{date}", overwrite=True).record.verdict.endswith(
+        "Since the last report: 1 lot scrapped."
+    )
+    assert pl.read_csv(folder / "open_lots.csv").is_empty()
+
+
+def test_a_lost_decision_is_named(line):
+    line.fail(0)
+    line.decide("release", FIRST)
+    line.score()
+    (line.history / "decisions/000001.json").unlink()
+    assert "000001.json: The history is damaged" in line.command("log").stderr
+
+
 def test_one_wafer_is_scrapped_and_the_others_go_but_it_stays_in_the_yield(line):
     line.fail(0)
     assert line.decide("scrap", f"{FIRST}/2").open_lots == {"hold": 0, "measure": 0, "review": 0}
@@ -130,6 +190,8 @@ def test_a_release_covers_only_what_was_known(line):
     line.fail(0)
     line.decide("release", FIRST)
     line.measure(wafer(0, 1))
+    line.measure(wafer(0, 2), ["bow"], bow=1.0)
+    line.log(later(wafer(0, 2), seconds=1))
     line.score()
     assert line.actions() == {}
     for slot in (3, 2):  # another wafer fails; and then the same one, anew
@@ -154,18 +216,19 @@ def test_no_measurement_ends_a_persons_hold(line):
 
 
 @pytest.mark.parametrize("fails_anew", [False, True])
+@pytest.mark.parametrize("moment", ["scoring", "writing"])
 def test_a_decision_during_a_run_is_neither_blocked_nor_lost_and_covers_nothing_that_the_run_finds(
-    line, fails_anew
+    line, monkeypatch, moment, fails_anew
 ):
     line.fail(0)
     line.log(lots_numbered(1))
     line.measure(wafer(0, 3), **{"warp": FAILING_WARP} if fails_anew else {})
-
-    def meanwhile(stage, done, total):
-        if stage == "Scoring":
-            line.decide("release", FIRST)
-
-    line.score(progress=meanwhile)
+    if moment == "scoring":
+        run = line.score(progress=lambda stage, *_: stage == "Scoring" and line.decide("release", FIRST))
+        assert run.record.held_lots == [FIRST] * fails_anew
+    else:
+        monkeypatch.setattr("hcm_monitor.api.scoring.write_report", lambda *_: line.decide("release", FIRST))
+        line.score(report=True)
     expected = {FIRST: "hold"} if fails_anew else {}
     assert line.actions() == expected
     line.score()
@@ -203,8 +266,8 @@ def test_a_request_that_nobody_follows_lapses_on_record_and_a_hold_does_not(line
     assert "lapses on 2026-03-06" in line.open_lots()[SECOND].ends_when
     line.log(later(lots_numbered(2, 3, 4), days=3))
     summary = line.score().record
-    assert (line.actions(), summary.lapsed_lots) == ({FIRST: "hold"}, [SECOND])
-    assert "1 lot let go unmeasured." in summary.verdict
+    assert (line.actions(), summary.closed_lots.lapsed) == ({FIRST: "hold"}, [SECOND])
+    assert "Since the last report: 1 lot let go unmeasured." in summary.verdict
     assert "Let go unmeasured" in line.command("lot", SECOND).stdout
 
 
@@ -340,6 +403,21 @@ def test_a_history_of_an_earlier_format_brings_its_holds_along(tmp_path):
     assert {lot.lot for lot in hcm_monitor.lots(history=history, action="hold")} == held - {first.lot} | {
         "L00073"
     }
+
+
+def test_a_failure_that_an_earlier_release_forgot_after_a_rework_comes_along(line):
+    line.put("logs/a", changed(lots_numbered(0), 1, warp=FAILING_WARP))
+    line.score()
+    line.log(later(wafer(0, 2), hours=5))
+    line.score()
+    for run in line.history.glob("runs/*"):  # as 0.4.0 left it
+        (run / "carried/standing.json").unlink()
+        state, record = (json.loads((run / name).read_bytes()) for name in ("state.json", "run.json"))
+        record["sizes"]["state.json"] = (run / "state.json").write_text(
+            json.dumps(state | {"standing": None})
+        )
+        (run / "run.json").write_text(json.dumps(record))
+    assert line.open_lots()[FIRST].why.startswith("Wafer 02: warp measured out of spec.")
 
 
 def test_a_hold_of_format_1_comes_along_too(tmp_path):

@@ -112,6 +112,17 @@ def test_trust_in_a_constants_new_value_covers_those_on_the_way_to_it_and_no_oth
     assert unfamiliar_share(fab, 3, constant - 0.5, is_measured=False) == 1
 
 
+def test_a_state_whose_wafers_are_all_well_off_earns_no_trust_though_few_are_mispredicted(fab):
+    line = simulate(6, seed=1, first_lot=60)
+    fab.put("logs/a", line.logs.drop(TARGETS).with_columns(NEW_STATES["a new tool"]))
+    issued = fab.score().wafers()
+    sign = 1 - 2 * (pl.int_range(pl.len()) % 2)  # which no tracking can follow
+    off = line.truth.with_columns(warp=issued["pred_warp"] + 0.7 * sign * issued["max_error_warp"])
+    fab.put("metrology/a", off.filter(SAMPLED).select(*IDS, *TARGETS))
+    assert "mispredicted:warp" not in fab.score().lots()["reasons"].explode()
+    assert unfamiliar_share(fab, 1, NEW_STATES["a new tool"], is_measured=False) == 1
+
+
 @pytest.mark.parametrize(("shift", "is_measured"), [(0, False), (5, True)])
 def test_a_state_that_is_unmeasured_or_out_of_spec_earns_no_trust(fab, shift, is_measured):
     for night in range(3):

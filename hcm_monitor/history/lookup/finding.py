@@ -31,9 +31,12 @@ def find(history: History, text: str) -> list[Wanted]:
     lots = history.lots["lot"].unique().sort()
     if found := _spelt(lots, text):
         return [Wanted(lot) for lot in found]
-    for place in (place for place, sign in enumerate(text) if sign in "/ "):
-        for lot in _spelt(lots, text[:place].strip()):
-            return [_wafer_in(history, lot, text[place + 1 :].strip())]
+    splits = [
+        (text[:place].strip(), text[place + 1 :].strip()) for place, sign in enumerate(text) if sign in "/ "
+    ]
+    for lot, wafer in reversed(splits):  # a lot's own id may have such a sign
+        for spelt in _spelt(lots, lot):
+            return [_wafer_in(history, spelt, wafer)]
 
     wafers = _wafers(history, list(history.runs))
     owners = wafers.filter(pl.col("wafer").is_in(_spelt(wafers["wafer"].unique(), text)))

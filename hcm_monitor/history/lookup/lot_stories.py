@@ -8,8 +8,8 @@ import polars as pl
 
 from hcm_monitor.alerts.records import Incident
 from hcm_monitor.disposition.records import LogEntry
-from hcm_monitor.disposition.words import open_lots
-from hcm_monitor.history.line_log import log_of_lot
+from hcm_monitor.disposition.words import open_lot
+from hcm_monitor.history.line_log import committed_at, log_of_lot
 from hcm_monitor.history.lookup.basis import basis_of
 from hcm_monitor.history.lookup.finding import Wanted
 from hcm_monitor.history.lookup.known_line import line_on
@@ -45,21 +45,20 @@ def stories_of(history: History, wanted: Wanted, incidents: list[Incident]) -> I
     day_of = cache(lambda run: history.night(run).day)
 
     book = book_on_record(history, [wanted.lot])
-    open_lot = next((each for each in open_lots(book.now_standing) if each.lot == wanted.lot), None)
     log = log_of_lot(history, wanted.lot)
     first_runs = dict(whole_lots.group_by(LIFE).agg(pl.col("run").min()).iter_rows())
 
     for life in starts:
         is_own = pl.col(LIFE) == life
         own = wafers.filter(is_own)
-        is_latest = life == list(starts)[-1]
+        record = book.record_of(wanted.lot, starts[life])
         yield LotStory(
             lot=wanted.lot,
             wafer=wanted.wafer,
-            action=open_lot.action if open_lot and is_latest else "none",
-            open=open_lot if is_latest else None,
+            action=book.action_of(wanted.lot) if life == list(starts)[-1] else record.action,
+            open=open_lot(record, book.standing) if record.action != "none" else None,
             decisions=[entry for entry in log if _life_of(entry, first_runs, history) in (life, None)],
-            scrapped=book.record_of(wanted.lot, starts[life]).scrapped,
+            scrapped=record.scrapped,
             basis=basis_of(history, whole_lots.filter(is_own), entries, verdicts.filter(is_own)),
             route=[step for step in route if _nearest(starts, step.first_time or step.arrived) == life],
             verdicts=list(_verdicts(verdicts.filter(is_own), history, day_of)),
@@ -86,8 +85,8 @@ def _nearest(starts: dict[int, datetime | None], time: datetime | None) -> int:
 
 def _life_of(entry: LogEntry, first_runs: dict[int, int], history: History) -> int | None:
     """The latest use of the id that was on record by then."""
-    time = entry.time.isoformat() if entry.time else ""
-    begun = [life for life, run in first_runs.items() if history.night(run).scored_at[:19] <= time[:19]]
+    times = {life: committed_at(history, run) for life, run in first_runs.items()}
+    begun = [life for life, time in times.items() if not time or not entry.time or time <= entry.time]
     return max(begun, key=first_runs.__getitem__, default=None)
 
 

@@ -109,8 +109,8 @@ class Basis:
 class LotStory:
     lot: str
     wafer: str | None  # if only that one was asked for
-    action: str  # now
-    open: OpenLot | None  # None if that is `none`
+    action: str  # now. The last lot with an id is stopped too if an earlier one is still open
+    open: OpenLot | None
     decisions: list[LogEntry]
     scrapped: list[str]
     basis: Basis | None
