@@ -18,6 +18,7 @@ class News:
     verdict: str
     conditions: dict[str, str]  # each under a key that stays the same for as long as it lasts
     actions: dict[str, str] = field(default_factory=dict)  # by lot
+    held_again: list[str] = field(default_factory=list)  # after a release of which no recipient was told
     has_every_hold: bool = False  # of the line, so a lot that `actions` lacks is not held
     background: list[str] = field(default_factory=list)  # goes with a message, and is no reason for one
     ended: list[str] = field(default_factory=list)  # likewise
@@ -54,6 +55,7 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
         verdict=summary.verdict,
         conditions=conditions,
         actions=actions | dict.fromkeys(summary.held_lots, "hold"),
+        held_again=summary.held_again,
         has_every_hold=summary.open_lots is not None,
         background=background,
         ended=ended,

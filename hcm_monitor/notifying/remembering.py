@@ -30,7 +30,7 @@ class Told:
 
     def changed_lots(self, news: News) -> list[str]:
         """The lots that are newly held, or newly let go."""
-        held = set(self.held)
+        held = set(self.held).difference(news.held_again)
         changed = [lot for lot, action in news.actions.items() if (action == "hold") != (lot in held)]
         return changed + [lot for lot in self.held if news.has_every_hold and lot not in news.actions]
 

@@ -102,6 +102,7 @@ class RunSummary:
     lots_by_action: dict[str, int]
     open_lots: dict[str, int] | None = None  # by action, from any night; None without a history
     held_lots: list[str] = field(default_factory=list)  # all of those on hold
+    held_again: list[str] = field(default_factory=list)  # by this run, just after a person released them
     closed_lots: ClosedLots = field(default_factory=ClosedLots)  # since the last run folder
     expected_by_chance: float  # doubted lots
     period: Period

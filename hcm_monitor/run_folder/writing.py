@@ -106,7 +106,11 @@ class RunWriter:
         write_sheet(folder.open_lots, OpenLot, lots)
         held = [lot.lot for lot in lots if lot.action == "hold"]
         closed = ClosedLots.of([*self.unshown, *book.entries], set(held))
-        return replace(summary, open_lots=by_action(lots), held_lots=held, closed_lots=closed)
+        released = {entry.subject for entry in book.entries if entry.old == "hold" != entry.new}
+        again = [lot for lot in held if lot in released]
+        return replace(
+            summary, open_lots=by_action(lots), held_lots=held, held_again=again, closed_lots=closed
+        )
 
 
 def _without_new_wafers(counts: Counts, scored: int) -> list[BlindSpot]:

@@ -138,6 +138,18 @@ def test_a_lot_to_hold_is_mailed_with_the_report_and_its_name_stays_text(model, 
     assert b"Hold 1 of 1 lot" in attachment.get_payload(decode=True)
 
 
+def test_a_lot_that_is_held_again_just_after_its_release_is_told_again(fab, bad_lot, webhook):
+    fab.put("logs/a", bad_lot)
+    fab.score(notify=[webhook.url])
+    hcm_monitor.release("L00061", history=fab.root / "history", note="accepted")
+    fab.put("logs/a", changed(bad_lot, 1, warp=98.0))
+    fab.score(notify=[webhook.url])
+    hcm_monitor.release("L00061", history=fab.root / "history", note="accepted")
+    fab.score(notify=[webhook.url])
+    assert ["To hold: L00061." in each["message"] for each in webhook.got] == [True, True, False]
+    assert "No longer held: L00061." in webhook.got[-1]["message"]
+
+
 def test_nothing_is_said_twice_and_a_failed_delivery_comes_with_the_next_night(
     fab, night, bad_lot, webhook, caplog
 ):

@@ -40,7 +40,7 @@ def test_the_first_page_has_the_incident_the_escape_and_each_night(browser, site
         nights = cells(page.locator("[data-test=nights]"))
         assert [row[0] for row in nights[-2:]] == ["2026-03-07", "2026-03-06 no report"]
         page.locator("[data-test=nights] a").first.click()
-        assert page.inner_text("h1") + "." == nights[0][1]
+        assert page.inner_text("h1").startswith(f"{nights[0][1]} Open in all: {nights[0][2]} lots on hold")
         earlier = page.get_by_role("link", name="the report of 2026-03-09").first
         assert earlier.get_attribute("href") == "000004.html"
 
