@@ -12,9 +12,9 @@ from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target,
 from hcm_monitor.disposition.words import by_action, open_lots
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.decisions import add_decision, deciding, read_decisions
-from hcm_monitor.history.lookup.finding import Wanted, find_exactly, wafers_of
+from hcm_monitor.history.lookup.finding import Wanted, find_exactly, wafers_of, where_they_are_now
 from hcm_monitor.history.on_record import time_zone_of
-from hcm_monitor.history.open_lots import book_on_record
+from hcm_monitor.history.open_lots import book_on_record, standing_in
 from hcm_monitor.history.places import check_is_history
 from hcm_monitor.history.runs import History, looking_at
 from hcm_monitor.paths import expands_home
@@ -63,8 +63,13 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
         raise UsageError(f"There is nothing to {verb}.", "Name a lot, or LOT/WAFER.")
     check_is_history(folder)
     with deciding(folder), looking_at(folder) as history:
-        targets = _targets(history, verb, [find_exactly(history, str(id)) for id in one_or_several(ids)])
-        book = book_on_record(history, [target.lot for target in targets])
+        wanted = [find_exactly(history, str(id)) for id in one_or_several(ids)]
+        if verb != "release" and standing_in(history).wafers_change_lots:
+            wanted += where_they_are_now(history, wanted)
+        book = book_on_record(history, [each.lot for each in wanted])
+        targets = [
+            _target(verb, lot, wanted, book, history) for lot in dict.fromkeys(each.lot for each in wanted)
+        ]
         for target in targets:
             _check(verb, target, book, history)
         decision = Decision(
@@ -77,35 +82,31 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
             line_time=now_on_line(time_zone_of(history), history.state.clock),
             run=history.next_run - 1,
         )
-        told = [_as_before(verb, target, book) for target in targets]
         book.entries.clear()
         book.decide(decision)
-        told = [replace(target, new=book.action_of(target.lot)) for target in told]
+        told = [replace(target, new=book.action_of(target.lot)) for target in targets]
         add_decision(history.folder, replace(decision, targets=told))
     every = open_lots(book.now_standing)
     named = {target.lot for target in targets}
     return DecisionResult(book.entries, [lot for lot in every if lot.lot in named], by_action(every))
 
 
-def _targets(history: History, verb: Verb, wanted: list[Wanted]) -> list[Target]:
-    """One for each lot."""
-    targets = []
-    for lot in dict.fromkeys(each.lot for each in wanted):
-        named = {each.wafer for each in wanted if each.lot == lot}
-        wafers, time = wafers_of(history, lot)
-        if None not in named:
-            wafers = sorted(filter(None, named))
-        targets.append(Target(lot=lot, wafers=wafers, is_whole_lot=None in named, time=time))
-    return targets
-
-
-def _as_before(verb: Verb, target: Target, book: LotBook) -> Target:
+def _target(verb: Verb, lot: str, wanted: list[Wanted], book: LotBook, history: History) -> Target:
     """A hold takes back the scrap of the wafers that it names, or of a lot that was scrapped whole."""
-    scrapped = book.record_of(target.lot, target.time).scrapped
-    unscrapped = [wafer for wafer in target.wafers if wafer in scrapped]
-    if verb != "hold" or (target.is_whole_lot and unscrapped != target.wafers):
-        unscrapped = []
-    return replace(target, old=book.action_of(target.lot), unscrapped=unscrapped)
+    named = {each.wafer for each in wanted if each.lot == lot}
+    every, time = wafers_of(history, lot)
+    scrapped = set(book.record_of(lot, time).scrapped)
+    is_whole = None in named or (verb == "scrap" and set(every) <= named | scrapped)
+    wafers = every if is_whole else sorted(filter(None, named))
+    takes_back = verb == "hold" and (not is_whole or scrapped.issuperset(every))
+    return Target(
+        lot=lot,
+        wafers=wafers,
+        is_whole_lot=is_whole,
+        time=time,
+        unscrapped=sorted(scrapped.intersection(wafers)) if takes_back else [],
+        old=book.action_of(lot),
+    )
 
 
 def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:

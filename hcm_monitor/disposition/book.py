@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from hcm_monitor.disposition.flags import LineEvidence, WaferVerdict, flag_after, unanswered
+from hcm_monitor.disposition.flags import LineEvidence, WaferVerdict, flag_after
 from hcm_monitor.disposition.people import decided, entry_of
 from hcm_monitor.disposition.records import (
     Action,
@@ -20,6 +20,7 @@ from hcm_monitor.disposition.records import (
     is_more_urgent,
     most_urgent,
 )
+from hcm_monitor.disposition.splits import MarkedWafers, has_passed
 from hcm_monitor.disposition.words import named, wafers_to_measure, why_open
 from hcm_monitor.wording import listed
 
@@ -128,30 +129,25 @@ class LotBook:
     # Runs.
 
     def judge(self, verdicts: Sequence[WaferVerdict], facts: RunFacts) -> None:
-        homes = self._lots_by_wafer() if self.standing.wafers_change_lots else {}
+        marked = MarkedWafers.of(self.now_standing.records if self.standing.wafers_change_lots else [])
         by_lot = defaultdict(list)
         for verdict in verdicts:
             by_lot[verdict.lot].append(verdict)
         for lot, own in by_lot.items():
+            line = LineEvidence(
+                has_results=bool(facts.measured_lots), is_shift_accepted=lot in facts.accepted
+            )
             for record, of_record in self._by_record(lot, own):
-                moved = [
-                    (each.wafer, home)
-                    for each in of_record
-                    if each.has_new_logs
-                    for home in homes.get(each.wafer, ())
-                    if home.lot != lot
-                ]
-                record = self._with_holds_of_people(record, moved, facts)
-                flags = _holds_brought(moved, facts.run) | record.by_wafer
-                line = LineEvidence(
-                    has_results=bool(facts.measured_lots), is_shift_accepted=lot in facts.accepted
-                )
+                if holds := [hold for each in of_record for hold in marked.manual_holds(each, record)]:
+                    record = self._with_holds(record, holds, facts)
+                flags = record.by_wafer
                 for verdict in of_record:
-                    flags[verdict.wafer] = flag_after(flags.get(verdict.wafer), verdict, line)
+                    before = marked.flag_on_arrival(verdict, flags.get(verdict.wafer), facts.run)
+                    flags[verdict.wafer] = flag_after(before, verdict, line)
                 self._put_flags(record, flags, of_record, facts)
         for verdict in verdicts:
-            for home in homes.get(verdict.wafer, ()) if verdict.results else ():
-                self._settle_left_behind(self.record_of(home.lot, home.time), verdict, facts)
+            for other in marked.other_lots(verdict) if verdict.results else ():
+                self._settle_left_behind(self.record_of(other.lot, other.time), verdict, facts)
 
     def _by_record(
         self, lot: str, verdicts: list[WaferVerdict]
@@ -163,59 +159,29 @@ class LotBook:
             yield record, [each for each in verdicts if record.is_near(each.time, gap)]
             verdicts = [each for each in verdicts if not record.is_near(each.time, gap)]
 
-    def _lots_by_wafer(self) -> dict[str, list[LotRecord]]:
-        homes = defaultdict(list)
-        for record in self.now_standing.records:
-            for wafer in record.marked_wafers:
-                homes[wafer].append(record)
-        return homes
-
-    def _with_holds_of_people(
-        self, record: LotRecord, moved: list[tuple[str, LotRecord]], facts: RunFacts
-    ) -> LotRecord:
-        """A wafer that a person has held or scrapped does not get away in another lot."""
-        holds = []
-        for wafer, home in moved:
-            if wafer in home.scrapped and wafer not in record.scrapped:
-                holds.append(ManualHold(wafers=[wafer], by="", note=f"it was scrapped in lot {home.lot}"))
-            for hold in (each for each in home.holds if wafer in each.wafers):
-                holds.append(ManualHold(wafers=[wafer], by=hold.by, note=f"{hold.note} (in lot {home.lot})"))
-        holds = [hold for hold in holds if hold.wafers[0] not in record.brought]
-        if not holds:
-            return record
-        wafers = sorted({hold.wafers[0] for hold in holds})
-        new = replace(
-            record, holds=[*record.holds, *holds], brought=[*record.brought, *wafers], run=facts.run
-        )
-        self._put(record, new, facts.now)
-        note = why_open(LotRecord(lot=record.lot, holds=holds))
+    def _with_holds(self, old: LotRecord, holds: list[ManualHold], facts: RunFacts) -> LotRecord:
+        new = replace(old, holds=[*old.holds, *holds], brought=[*old.brought, *holds], run=facts.run)
+        self._put(old, new, facts.now)
+        wafers = sorted({wafer for hold in holds for wafer in hold.wafers})
+        entry = LogEntry(kind="verdict", subject=old.lot, wafers=wafers, old=old.action, new="hold")
         self.entries.append(
-            LogEntry(
-                kind="verdict",
-                subject=record.lot,
-                wafers=wafers,
-                old=record.action,
-                new="hold",
-                by=holds[0].by,
-                note=note,
-            )
+            replace(entry, by=holds[0].by, note=why_open(LotRecord(lot=old.lot, holds=holds)))
         )
-        return self.record_of(record.lot, record.time)
+        return self.record_of(old.lot, old.time)
 
     def _settle_left_behind(self, record: LotRecord, verdict: WaferVerdict, facts: RunFacts) -> None:
         """A wafer that has changed lots keeps its old one open too, until it passes in the new one."""
         flags = record.by_wafer
         flag = flags.get(verdict.wafer)
-        if record.lot == verdict.lot or flag is None or flag.is_waived or verdict.flag.action == "hold":
-            return
-        if not any(unanswered(cause, verdict) for cause in flag.causes):
+        now = self.record_of(verdict.lot, verdict.time).by_wafer.get(verdict.wafer)
+        if flag and not flag.is_waived and has_passed(verdict, flag, now):
             self._put_flags(record, flags | {verdict.wafer: replace(flag, is_waived=True)}, [verdict], facts)
 
     def _put_flags(
         self, old: LotRecord, flags: dict[str, Flag], verdicts: list[WaferVerdict], facts: RunFacts
     ) -> None:
         """With an entry in the log if the lot's action changes, or there is news of a lot on hold."""
-        flags = {wafer: flag for wafer, flag in flags.items() if flag.action != "none"}
+        flags = {wafer: flag for wafer, flag in flags.items() if flag.action != "none" or flag.passed}
         if flags == old.by_wafer:
             return
         new = replace(old.with_flags(flags), time=old.time or verdicts[0].time, run=facts.run)
@@ -260,16 +226,6 @@ class LotBook:
                 note=f"{what} by {facts.now:%Y-%m-%d %H:%M}.",
             )
             self.entries.append(entry)
-
-
-def _holds_brought(moved: list[tuple[str, LotRecord]], run: int) -> dict[str, Flag]:
-    """A wafer takes its hold along into another lot."""
-    return {
-        wafer: replace(flag, wafers=(), run=run)
-        for wafer, home in moved
-        for flag in home.open_flags
-        if flag.causes and wafer in flag.wafers
-    }
 
 
 def _what_began(news: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts) -> str:

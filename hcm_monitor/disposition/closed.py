@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from typing import get_args
 
-from hcm_monitor.disposition.records import LogEntry
+from hcm_monitor.disposition.records import LogEntry, Verb
 from hcm_monitor.wording import counted, listed
 
 _MOST_NAMED = 30
@@ -21,19 +22,24 @@ class ClosedLots:
     def of(cls, entries: Iterable[LogEntry], held: Collection[str]) -> "ClosedLots":
         """`held` are the lots on hold now."""
         entries = [entry for entry in entries if entry.subject not in held]
-        scrapped = dict.fromkeys(each.subject for each in entries if each.is_whole_scrap)
+        by_people = {each.subject: each for each in entries if each.kind in get_args(Verb)}
+        scrapped = [lot for lot, last in by_people.items() if last.is_whole_scrap]
         released = dict.fromkeys(
             each.subject for each in entries if each.old == "hold" and each.subject not in scrapped
         )
         lapsed = dict.fromkeys(
             each.subject for each in entries if (each.kind, each.old) == ("lapse", "measure")
         )
-        return cls(released=list(released), scrapped=list(scrapped), lapsed=list(lapsed))
+        return cls(released=list(released), scrapped=scrapped, lapsed=list(lapsed))
 
     @property
     def total(self) -> str:
-        """As in "2 lots released, 1 scrapped". Empty if there is none."""
-        lists = {"released": self.released, "scrapped": self.scrapped, "let go unmeasured": self.lapsed}
+        """As in "2 lots released from hold, 1 lot scrapped". Empty if there is none."""
+        lists = {
+            "released from hold": self.released,
+            "scrapped": self.scrapped,
+            "let go unmeasured": self.lapsed,
+        }
         return ", ".join(f"{counted(len(lots), 'lot')} {what}" for what, lots in lists.items() if lots)
 
     @property

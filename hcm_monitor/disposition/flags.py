@@ -15,6 +15,7 @@ class WaferVerdict:
     time: datetime | None
     flag: Flag  # whose action may be `none`
     results: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by measurement, the sites newly read
+    reread: list[str] = field(default_factory=list)  # the measurements with any new reading, sound or not
     suspect: list[str] = field(default_factory=list)  # the measurements read on a faulty gauge
     has_new_logs: bool = False
     is_new_pass: bool = False
@@ -34,27 +35,29 @@ def flag_after(old: Flag | None, verdict: WaferVerdict, line: LineEvidence) -> F
     if old is None:
         return new
     is_news = _is_news(old, verdict)
-    if old.is_waived:
-        return new if is_news else old
+    in_doubt = [cause for cause in old.passed if cause.measurement in verdict.suspect]
+    if old.is_waived and not in_doubt:
+        return replace(new, passed=old.passed) if is_news else old
 
     causes = {(cause.kind, cause.measurement): cause for cause in new.causes}
+    passed = [cause for cause in old.passed if cause not in in_doubt]
     is_kept = False
-    for cause in old.causes:
+    for cause in in_doubt if old.is_waived else [*old.causes, *in_doubt]:
+        key = (cause.kind, cause.measurement)
+        if cause.kind == "failed" and cause.measurement in verdict.reread:
+            cause = replace(cause, is_reread=True)
         left = unanswered(cause, verdict)
-        if left is None or _is_refuted(cause, old, verdict, line):
-            continue
-        again = causes.get((cause.kind, cause.measurement))
-        is_kept |= again is None
-        if again is None:
-            causes[cause.kind, cause.measurement] = left
-        elif cause.kind == "failed":
-            causes[cause.kind, cause.measurement] = replace(
-                left, sites=tuple(sorted({*left.sites, *again.sites}))
-            )
-    run = new.run if is_news else old.run
-    if is_kept:
-        return replace(old, causes=tuple(causes.values()), run=run, is_kept=True)
-    return replace(new, causes=tuple(causes.values()), run=run)
+        if cause.kind == "failed" and key in causes:  # each site that has failed must pass
+            sites = {*causes[key].sites, *(left.sites if left else ())}
+            causes[key] = replace(cause, sites=tuple(sorted(sites)))
+        elif cause.kind == "failed" and left is None:
+            passed.append(cause)
+        elif key not in causes and left and not _is_refuted(cause, old, verdict, line):
+            causes[key] = left
+            is_kept = True
+    flag = replace(new, causes=tuple(causes.values()), passed=tuple(dict.fromkeys(passed)))
+    flag = replace(flag, run=new.run if is_news or in_doubt else old.run)
+    return replace(flag, action="hold", why="", stamp=old.stamp, is_kept=True) if is_kept else flag
 
 
 def unanswered(cause: HoldCause, verdict: WaferVerdict) -> HoldCause | None:
@@ -62,15 +65,14 @@ def unanswered(cause: HoldCause, verdict: WaferVerdict) -> HoldCause | None:
     if cause.measurement not in verdict.results:
         return cause
     unread = tuple(site for site in cause.sites if site not in verdict.results[cause.measurement])
-    if cause.kind == "failed":
-        return replace(cause, sites=unread) if unread else None
-    return cause if unread and 2 * len(unread) >= len(cause.sites) else None
+    is_enough = not unread or (cause.kind == "shifted" and 2 * len(unread) < len(cause.sites))
+    return None if is_enough else replace(cause, sites=unread)
 
 
 def _is_refuted(cause: HoldCause, flag: Flag, verdict: WaferVerdict, line: LineEvidence) -> bool:
     """By other wafers' results, or an answer. The new verdict may still raise it again."""
     if cause.kind == "failed":
-        return cause.measurement in verdict.suspect
+        return cause.measurement in verdict.suspect and not cause.is_reread
     if flag.is_kept or verdict.has_new_logs:
         return False
     is_same_model = flag.stamp == verdict.flag.stamp

@@ -27,6 +27,7 @@ class HoldCause:
     kind: Literal["failed", "predicted", "shifted"]
     measurement: str
     sites: tuple[str, ...] = ()  # that failed or shifted; none if the measurement has only one
+    is_reread: bool = False  # the reading that failed is no longer the only one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,7 @@ class Flag:
     why: str = ""  # of a request to measure or review
     reason: str = ""  # its label on the list to measure
     causes: tuple[HoldCause, ...] = ()  # of a hold
+    passed: tuple[HoldCause, ...] = ()  # earlier failures, in case the gauge that passed them proves faulty
     run: int = 0  # that brought its latest evidence
     stamp: str = ""  # of the model and calibration that raised it
     is_kept: bool = False  # the wafer has since been judged otherwise, with no result to show for it
@@ -66,16 +68,14 @@ class LotRecord:
     flags: list[Flag] = field(default_factory=list)
     holds: list[ManualHold] = field(default_factory=list)
     scrapped: list[str] = field(default_factory=list)
-    brought: list[str] = field(
-        default_factory=list
-    )  # wafers that came with a person's hold, which they do once
+    brought: list[ManualHold] = field(default_factory=list)  # by wafers from other lots, released or not
     incidents: list[str] = field(default_factory=list)
     holding_incidents: list[str] = field(default_factory=list)
 
     @property
     def open_flags(self) -> list[Flag]:
         """Those that count: not waived, and without the scrapped wafers."""
-        flags = [flag for flag in self.flags if not flag.is_waived]
+        flags = [flag for flag in self.flags if not flag.is_waived and flag.action != "none"]
         if self.scrapped:
             flags = [replace(flag, wafers=_without(flag.wafers, self.scrapped)) for flag in flags]
         return [flag for flag in flags if flag.wafers]
@@ -131,6 +131,7 @@ class Standing:
     is_upgraded: bool = False  # it is from the verdicts of an earlier release, and no run has stored it yet
 
     # Of the profile.
+    measurements: list[str] = field(default_factory=list)
     lapse_after: timedelta | None = None  # None where the logs have no times
     ids_reused_after: timedelta = timedelta(days=90)
     wafers_change_lots: bool = False  # they are known by their own ids
@@ -138,6 +139,11 @@ class Standing:
     @property
     def open_records(self) -> list[LotRecord]:
         return [record for record in self.records if record.action != "none"]
+
+    def unread_measurements(self, record: LotRecord) -> list[str]:
+        """Those that hold a lot, and that today's model no longer has."""
+        names = {cause.measurement for flag in record.open_flags for cause in flag.causes}
+        return sorted(names.difference(self.measurements))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, OpenLot, Standing
@@ -95,7 +96,7 @@ def _hold_ends_when(record: LotRecord) -> str:
 
 
 def open_lot(record: LotRecord, standing: Standing) -> OpenLot:
-    return OpenLot(
+    lot = OpenLot(
         lot=record.lot,
         action=record.action,
         since=record.since,
@@ -104,6 +105,12 @@ def open_lot(record: LotRecord, standing: Standing) -> OpenLot:
         wafers_to_measure=wafers_to_measure(record),
         incidents=record.incidents,
     )
+    if unread := standing.unread_measurements(record):
+        ending = (
+            f"A person releases it, or scraps those wafers. Today's model does not read {listed(unread)}."
+        )
+        return replace(lot, ends_when=ending, wafers_to_measure=[])
+    return lot
 
 
 def open_lots(standing: Standing) -> list[OpenLot]:

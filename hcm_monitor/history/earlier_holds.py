@@ -69,7 +69,7 @@ def _verdicts_on_record(history: History, line: KnownLine, lots: pl.Series, run:
         *(pl.lit(False).alias(name) for name in (HAS_NEW_LOGS, IS_NEW_PASS)),
     )
     maker = FlagMaker(AlertEffects(line.profile, history.alerts), run, history.state.calibration_hash)
-    return [*_forgotten_failures(wafers, entries, line.profile, run), *maker.verdicts(flagged, {})]
+    return [*_forgotten_failures(wafers, entries, line.profile, run), *maker.verdicts(flagged, {}, {})]
 
 
 def _forgotten_failures(

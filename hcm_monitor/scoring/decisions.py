@@ -248,7 +248,9 @@ class Decider:
             )
             known.append(rows.select(identity).join(older, identity, how="left", maintain_order="left"))
         is_read = sound_new_readings(rows, known, self.scorer.effects, self.scorer.model.targets)
-        return FlagMaker(self.scorer.effects, self.run, self.stamp).verdicts(rows, is_read)
+        return FlagMaker(self.scorer.effects, self.run, self.stamp).verdicts(
+            rows, is_read, new_results(rows, known[0], self.profile)
+        )
 
     def _is_among(self, wafers: pl.DataFrame) -> pl.Expr:
         ids = pl.struct(pl.col(self.profile.columns.identity).fill_null(""))
@@ -259,7 +261,8 @@ class Decider:
         is_held = self._is_among(self.marked_wafers.filter("is_held")) | (
             pl.col(OUT_AS_MEASURED).list.len() > 0
         )
-        return (pl.col(IS_NEW_PASS) & (pl.col("status") != "unflagged")) | (is_held & has_result)
+        is_in_question = (pl.col("status") != "unflagged") | self._is_among(self.marked_wafers)
+        return (pl.col(IS_NEW_PASS) & is_in_question) | (is_held & has_result)
 
     def _stamped(self, table: pl.DataFrame) -> pl.DataFrame:
         run = pl.lit(self.run, pl.Int64)

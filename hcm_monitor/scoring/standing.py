@@ -34,6 +34,7 @@ ENTRIES = pl.Schema(
 def under(standing: Standing, profile: Profile) -> Standing:
     return replace(
         standing,
+        measurements=list(profile.measurements),
         lapse_after=profile.route.requests_lapse_after if profile.columns.time else None,
         ids_reused_after=profile.route.ids_reused_after,
         wafers_change_lots=profile.columns.join == "wafer",
@@ -145,7 +146,8 @@ def requested_wafers(book: LotBook) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Those whose results would end a lot's action, in their turn; and those waived or scrapped."""
     requested = []
     for record in sorted(book.now_standing.open_records, key=_turn):
-        for flag in record.action_flags if record.action != "review" else ():
+        can_be_ended = record.action != "review" and not book.standing.unread_measurements(record)
+        for flag in record.action_flags if can_be_ended else ():
             action: str = flag.action
             if flag.has_failed and not flag.is_kept:
                 action = "neglected" if book.is_overdue(record) else "repeat"

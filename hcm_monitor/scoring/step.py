@@ -45,7 +45,7 @@ from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, LineState, Records, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
 from hcm_monitor.scoring.trust import qualification_from
-from hcm_monitor.scoring.verdicts import out_of_spec
+from hcm_monitor.scoring.verdicts import out_as_measured
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import (
     FRESH,
@@ -389,11 +389,14 @@ class Step:
         if state.records is None:
             return Revisit()
         lots = lots_affected_differently(state.alerts, log.alerts)
-        if state.stamp != self.model.stamp and (is_out := out_of_spec(measured, self.profile)) is not None:
-            failing = measured.filter(is_out)
+        if state.stamp != self.model.stamp:
+            failing = measured.select(*PASS, now=out_as_measured(measured, self.profile)).filter(
+                pl.col("now").list.len() > 0
+            )
             verdicts = state.records.of_lots("verdicts", failing["lot"].unique(), VERDICTS)
-            told = verdicts.unique(PASS, keep="last").filter(pl.col(OUT_AS_MEASURED).list.len() > 0)
-            lots.update(failing.join(told, PASS, how="anti", nulls_equal=True)["lot"])
+            failing = failing.join(verdicts.unique(PASS, keep="last"), PASS, how="left", nulls_equal=True)
+            untold = pl.col("now").list.set_difference(pl.col(OUT_AS_MEASURED).fill_null([]))
+            lots.update(failing.filter(untold.list.len() > 0)["lot"])
         near = lots_near([each.lots for each in changes], means, measured["lot"], self.profile)
         return replace(near, judged_again=pl.Series("lot", sorted(lots), pl.String))
 

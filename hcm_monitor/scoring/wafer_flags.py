@@ -54,8 +54,13 @@ class FlagMaker:
     def profile(self) -> Profile:
         return self.effects.profile
 
-    def verdicts(self, wafers: pl.DataFrame, is_read: Mapping[str, Bools]) -> list[WaferVerdict]:
-        """`is_read` has the sites with a new reading. Of two rows for one pass, the more urgent counts."""
+    def verdicts(
+        self, wafers: pl.DataFrame, is_read: Mapping[str, Bools], is_reread: Mapping[str, Bools]
+    ) -> list[WaferVerdict]:
+        """Of two rows for one pass, the more urgent counts.
+
+        By measurement, `is_read` has the sites with a sound new reading, and `is_reread` the wafers with any.
+        """
         rows = wafers.select(
             *("lot", "time", "status", "reasons", "note", OUT_AS_MEASURED, HAS_NEW_LOGS, IS_NEW_PASS),
             pl.col("wafer").fill_null(""),
@@ -86,6 +91,7 @@ class FlagMaker:
                         for name in is_read
                         if has_result[name][place]
                     },
+                    reread=[name for name, rows in is_reread.items() if rows[place]],
                     suspect=_measurements(row["reasons"], Reason.SUSPECT_READING),
                     has_new_logs=row[HAS_NEW_LOGS],
                     is_new_pass=row[IS_NEW_PASS],

@@ -232,3 +232,18 @@ def test_train_and_calibrate_leave_out_and_correct_what_retrain_does(fab):
     )
     assert bias["bow"].mean() == pytest.approx(0, abs=0.6)
     assert bias.filter(ON_TOOL)["edge"].mean() == pytest.approx(0, abs=0.25)
+
+
+@pytest.mark.parametrize("is_known_first", [True, False])
+def test_a_stuck_gauge_passes_no_wafer_that_a_sound_one_failed(fab, is_known_first):
+    wafer = days([0]).filter(gauge="G1", wafer_id="03").tail(1)
+    fab.measure(wafer.with_columns(warp=45.0))
+    fab.run(days([0]))
+    steps = [
+        lambda: fab.run(stuck(days([1, 2]), "G2")),
+        lambda: fab.measure(stuck(wafer.with_columns(gauge=pl.lit("G2")), "G2")),
+    ]
+    for step in steps if is_known_first else reversed(steps):
+        step()
+        fab.score()
+    assert wafer["lot_id"].item() in {lot.lot for lot in hcm_monitor.lots(history=fab.history, action="hold")}

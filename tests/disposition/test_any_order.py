@@ -115,8 +115,9 @@ class Story:
             self.held_by_people.discard(lot)
             self.failed = {each for each in self.failed if each[0] != lot}
         elif wafers := lots[lot].wafers_to_measure:
-            self.line.decide(verb, f"{lot}/{wafers[0]}")
-            self.scrapped.add((lot, wafers[0]))
+            for entry in self.line.decide(verb, f"{lot}/{wafers[0]}").entries:  # also where it is by now
+                self.scrapped.add((entry.subject, wafers[0]))
+                self.held_by_people -= {entry.subject} if entry.is_whole_scrap else set()
 
     def lose_what_was_carried(self):
         for carried in self.line.history.glob("runs/*/carried"):
@@ -172,7 +173,7 @@ def rows_in(page):
 def actions_in_search(site):
     packed = re.search(r', "(.*)"\);', (site.parent / "lots/catalogue.js").read_text())[1]
     entries = json.loads(gzip.decompress(base64.b64decode(packed)))["entries"]
-    return {entry["lot"]: entry["standing"]["action"] for entry in entries}
+    return {entry["lot"]: entry["standing"]["action"].replace("scrapped", "none") for entry in entries}
 
 
 class Auditor:

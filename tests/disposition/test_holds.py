@@ -130,6 +130,27 @@ def test_a_wafer_that_a_person_held_or_scrapped_does_not_get_away_in_another_lot
     assert line.actions() == {FIRST: "hold"}
 
 
+def test_a_wafer_that_merges_back_brings_what_was_found_or_decided_meanwhile(line):
+    line.calibrate(settings(columns={"join": "wafer"}))
+    lots = lots_numbered(0, 1).with_columns(wafer_id=pl.col("lot_id") + "-" + pl.col("wafer_id"))
+    line.log(lots)
+    line.measure(lots[:1], ["warp"], warp=FAILING_WARP)
+    line.score()
+    line.decide("release", FIRST)
+    away = later(lots.gather_every(5), hours=2).with_columns(lot_id=pl.lit("REWORK"))
+    line.log(away)
+    line.measure(away[:1], ["warp"], warp=FAILING_WARP + 1)
+    line.score()
+    assert {entry.subject for entry in line.decide("hold", f"{SECOND}/{SECOND}-01").entries} == {
+        SECOND,
+        "REWORK",
+    }
+    line.decide("release", SECOND)
+    line.log(later(lots.gather_every(5), hours=4))
+    line.score()
+    assert line.actions() == dict.fromkeys([FIRST, SECOND, "REWORK"], "hold")
+
+
 def test_neither_an_older_reading_that_comes_back_nor_an_impossible_one_ends_a_hold(line):
     line.log(lots_numbered(0))
     line.measure(wafer(0, 2))
@@ -273,12 +294,17 @@ def test_a_request_that_nobody_follows_lapses_on_record_and_a_hold_does_not(line
 
 def test_a_tightened_spec_brings_back_the_recent_lots_that_fail_it(line):
     line.log(lots_numbered(0, 1))
-    line.measure(wafer(0, 1), ["warp"], warp=28.0)
+    line.measure(wafer(0, 1), ["warp"], warp=19.5)
+    line.measure(wafer(1, 1), ["warp", "bow"], warp=19.5, bow=-40.0)
     line.score()
-    assert "hold" not in line.actions().values()
-    line.calibrate(settings(warp=27))
+    assert line.actions() == {SECOND: "hold"}
+    line.decide("release", SECOND, note="its bow is accepted")
+    line.calibrate(settings(warp=19))
     line.score()
-    assert line.actions()[FIRST] == "hold"
+    assert ["warp measured out of spec" in line.open_lots()[lot].why for lot in (FIRST, SECOND)] == [
+        True,
+        True,
+    ]
 
 
 def test_a_widened_spec_is_on_record_ends_no_hold_and_leaves_the_past_as_it_was_judged(line, tmp_path):

@@ -8,6 +8,7 @@ import polars as pl
 
 from hcm_monitor.errors import UsageError
 from hcm_monitor.history.runs import History
+from hcm_monitor.logs import KEY
 from hcm_monitor.logs.names import some
 from hcm_monitor.logs.passes.wafer_counts import IDS
 from hcm_monitor.scoring.ledger import PREDICTION_IDS
@@ -55,6 +56,15 @@ def find_exactly(history: History, text: str) -> Wanted:
         names = some("/".join(filter(None, [each.lot, each.wafer])) for each in [first, *others])
         raise UsageError(f"{text!r} may mean {names}.", "Name the one that you mean.", history.folder)
     return first
+
+
+def where_they_are_now(history: History, wanted: list[Wanted]) -> list[Wanted]:
+    """The wafers that are named, each in the lot of its latest pass."""
+    names = pl.Series([each.wafer for each in wanted if each.wafer], dtype=pl.String)
+    rows = history.of_runs("predictions", history.runs_with("wafer", names), PREDICTION_IDS)
+    passes = rows.filter(pl.col("wafer").is_in(names.implode())).drop_nulls("lot").sort("time", "run")
+    latest = passes.unique("wafer", keep="last", maintain_order=True).select(KEY).collect()
+    return [Wanted(*ids) for ids in latest.iter_rows()]
 
 
 def wafers_of(history: History, lot: str) -> tuple[list[str], datetime | None]:
