@@ -9,10 +9,11 @@ import polars as pl
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.disposition.flags import WaferVerdict
-from hcm_monitor.disposition.records import Flag, LogEntry, LotRecord, Standing
+from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, Standing
 from hcm_monitor.disposition.words import wafers_to_measure, why_open
 from hcm_monitor.logs import KEY
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.sampling import Budget, choose, with_requests
 from hcm_monitor.scoring.state import Records
 from hcm_monitor.storage.documents import from_text, to_text
 from hcm_monitor.table.reasons import Reason, has_label
@@ -142,8 +143,25 @@ def with_standing_actions(lots: pl.DataFrame, book: LotBook) -> pl.DataFrame:
     )
 
 
+def list_to_measure(
+    shortlisted: pl.DataFrame, candidates: int, book: LotBook | None, budget: Budget
+) -> pl.DataFrame:
+    """`shortlisted` are the best of the run's own candidates."""
+    if book and budget.wafers:
+        requested, settled = requested_wafers(book)
+        if not budget.has_repeats:
+            requested = requested.filter(pl.col("action").is_in(ACTIONS))
+        candidates -= shortlisted.height
+        shortlisted = with_requests(shortlisted, requested, settled)
+        candidates += shortlisted.height
+    return choose(shortlisted, candidates, budget)
+
+
 def requested_wafers(book: LotBook) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Those whose results would end a lot's action, in their turn; and those waived or scrapped."""
+    """Those whose results would end a lot's action, in their turn; and those waived or scrapped.
+
+    The `action` of a failed wafer that is not reworked is `repeat`, or after a long wait `neglected`.
+    """
     requested = []
     for record in sorted(book.now_standing.open_records, key=_turn):
         can_be_ended = record.action != "review" and not book.standing.unread_measurements(record)

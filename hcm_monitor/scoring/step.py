@@ -28,7 +28,6 @@ from hcm_monitor.alerts.silence import UsualPauses, still_waiting, training_wafe
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.disposition.book import LotBook, RunFacts
-from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.logs import KEY, Logs, Progress, Wafers, empty_part
 from hcm_monitor.logs.clock import LineClock
 from hcm_monitor.model.blocks import blas_on_one_thread
@@ -40,7 +39,7 @@ from hcm_monitor.scoring.drift import DriftCorrector, all_evidence, trackers_in_
 from hcm_monitor.scoring.late_metrology import Revisit, lots_near
 from hcm_monitor.scoring.ledger import VERDICTS
 from hcm_monitor.scoring.risk_check import as_judged, check_risks
-from hcm_monitor.scoring.sampling import RANDOM, Budget, choose, with_requests
+from hcm_monitor.scoring.sampling import RANDOM, Budget
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, LineState, Records, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
@@ -142,7 +141,10 @@ class Step:
         parts = self._decide(state, logs, known, budget, scratch, started)
         book = self._book(state, state.records, known, parts) if state.records else None
         lots = pl.concat(part.lots for part in parts)
-        chosen = _to_measure(parts, book, budget)
+        shortlisted = pl.concat(part.shortlist for part in parts)
+        chosen = standing.list_to_measure(
+            shortlisted, sum(part.candidate_count for part in parts), book, budget
+        )
         seen = self._observe(state, logs, known, parts, chosen)
         watch.run_checks(known.log, seen.observations)
         if book:
@@ -466,19 +468,6 @@ class _Observed:
 def _new_lots(state: LineState, means: pl.DataFrame) -> int:
     is_known = pl.col("lot").is_in(state.lot_means["lot"].implode())
     return means.filter(~is_known, run=state.run)["lot"].n_unique()
-
-
-def _to_measure(parts: list[PartDecisions], book: LotBook | None, budget: Budget) -> pl.DataFrame:
-    shortlisted = pl.concat(part.shortlist for part in parts)
-    count = sum(part.candidate_count for part in parts)
-    if book and budget.wafers:
-        own = shortlisted.height
-        requested, settled = standing.requested_wafers(book)
-        if not budget.has_repeats:
-            requested = requested.filter(pl.col("action").is_in(ACTIONS))
-        shortlisted = with_requests(shortlisted, requested, settled)
-        count += shortlisted.height - own
-    return choose(shortlisted, count, budget)
 
 
 def _in_place_of_time(state: LineState, started: datetime) -> datetime:
