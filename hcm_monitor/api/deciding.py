@@ -14,10 +14,12 @@ from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.decisions import add_decision, deciding, read_decisions
 from hcm_monitor.history.lookup.finding import Wanted, find_exactly, wafers_of, where_they_are_now
 from hcm_monitor.history.on_record import time_zone_of
-from hcm_monitor.history.open_lots import book_on_record, standing_in
+from hcm_monitor.history.open_lots import standing_in
 from hcm_monitor.history.places import check_is_history
 from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.history.stored_records import StoredRecords
 from hcm_monitor.paths import expands_home
+from hcm_monitor.scoring.standing import book_with
 
 _LIST = "`hcm-monitor lots` lists the open lots. Nothing was recorded."
 
@@ -64,9 +66,10 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
     check_is_history(folder)
     with deciding(folder), looking_at(folder) as history:
         wanted = [find_exactly(history, str(id)) for id in one_or_several(ids)]
-        if verb != "release" and standing_in(history).wafers_change_lots:
+        standing = standing_in(history)
+        if verb != "release" and standing.wafers_change_lots:
             wanted += where_they_are_now(history, wanted)
-        book = book_on_record(history, [each.lot for each in wanted])
+        book = book_with(standing, StoredRecords(history), (each.lot for each in wanted))
         targets = [
             _target(verb, lot, wanted, book, history) for lot in dict.fromkeys(each.lot for each in wanted)
         ]

@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from hcm_monitor.calibration.keys import Rule, settings_of
 from hcm_monitor.calibration.record import Calibration, Revision
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.words import setting_in_words, specs_in_words
+from hcm_monitor.profile.words import setting_in_words, whole_spec
 from hcm_monitor.wording import amount
 
 _KEPT_REVISIONS = 20  # the last, and as many that changed a spec. A history copies them on its next run
@@ -33,7 +33,7 @@ def settings_in(profile: Profile) -> dict[str, str]:
     """All that `calibrate` may change without training, but for the sites' coordinates."""
     settings = {}
     for name, measurement in profile.measurements.items():
-        settings[_SPEC + name] = "; ".join(specs_in_words(measurement, most=None)) or "none"
+        settings[_SPEC + name] = whole_spec(measurement)
         settings[f"tolerance of {name}"] = setting_in_words(
             measurement.tolerance, measurement.unit, most=None
         )

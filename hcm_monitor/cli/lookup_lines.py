@@ -169,14 +169,8 @@ def _of_wafers(story: LotStory) -> Printout:
             measured = _measured(wafer, name)
             value = wafer.predictions[-1].values[name].value if measured is None else measured
             cells.append(_said(value, story.measurements[name]) + ("" if measured is None else "*"))
-        rows.append(
-            [
-                wafer.wafer,
-                *cells,
-                risk_in_words(wafer.risk),
-                "scrapped; " * (wafer.wafer in story.scrapped) + wafer.verdict,
-            ]
-        )
+        verdict = f"scrapped; {wafer.verdict}" if wafer.wafer in story.scrapped else wafer.verdict
+        rows.append([wafer.wafer, *cells, risk_in_words(wafer.risk), verdict])
     yield from ("", "Each wafer, as last predicted or as measured (*)")
     yield table(["Wafer", *names, "Risk", "Verdict"], rows)
     yield ""

@@ -30,3 +30,8 @@ def specs_in_words(measurement: Measurement, most: int | None = 8) -> list[str]:
     """Its own, and then its zones'."""
     specs = {"": measurement.spec} | {f"{name}: ": zone.spec for name, zone in measurement.zones.items()}
     return [label + setting_in_words(spec, measurement.unit, most) for label, spec in specs.items() if spec]
+
+
+def whole_spec(measurement: Measurement) -> str:
+    """In one line, with nothing left out."""
+    return "; ".join(specs_in_words(measurement, most=None)) or "none"

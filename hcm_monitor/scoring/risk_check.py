@@ -18,13 +18,13 @@ _FOUND = "(found out)"
 JUDGED = {_SPECS: pl.Int64(), _EXPECTED: pl.Float64(), _FOUND: pl.Boolean()}
 
 
-def as_judged(measured: pl.DataFrame, model: CalibratedModel, effects: AlertEffects) -> pl.DataFrame:
+def as_judged(measured: pl.DataFrame, corrected: pl.DataFrame, model: CalibratedModel) -> pl.DataFrame:
     """The window with JUDGED. A result that came under other specs stays as those judged it.
 
-    A wafer that has only some of its results is expected to fail by those alone.
+    `corrected` is the window without its gauges' faults. A wafer that has only some of its results is
+    expected to fail by those alone.
     """
     profile = model.profile
-    corrected = effects.corrected(measured)
     views = views_with_spec(corrected, profile)
     if not views:
         return measured

@@ -305,7 +305,7 @@ class Step:
 
         effects = known.scorer.effects
         corrected = effects.corrected(measured)
-        measured = as_judged(measured, self.model, effects) if state.records else measured
+        measured = as_judged(measured, corrected, self.model) if state.records else measured
         all_risks, unexplained_risks = check_risks(measured, effects)
         new = means.filter(run=state.run)
         last_heard = state.last_heard.after(

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.disposition.flags import WaferVerdict
-from hcm_monitor.disposition.records import ACTIONS, Flag, HoldCause
+from hcm_monitor.disposition.records import ACTIONS, Action, Flag, HoldCause
 from hcm_monitor.method import Bools
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile, exceeds
@@ -44,6 +44,24 @@ def sound_new_readings(
     return found
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Row:
+    """One judged wafer."""
+
+    lot: str
+    wafer: str
+    time: datetime | None
+    status: str
+    reasons: list[str]
+    note: str | None
+    out_as_measured: list[str]
+    action: Action
+    why_listed: str
+    is_surely_out: bool
+    has_new_logs: bool
+    is_new_pass: bool
+
+
 @dataclass(frozen=True)
 class FlagMaker:
     effects: AlertEffects
@@ -62,10 +80,12 @@ class FlagMaker:
         By measurement, `is_read` has the sites with a sound new reading, and `is_reread` the wafers with any.
         """
         rows = wafers.select(
-            *("lot", "time", "status", "reasons", "note", OUT_AS_MEASURED, HAS_NEW_LOGS, IS_NEW_PASS),
+            *("lot", "time", "status", "reasons", "note", OUT_AS_MEASURED),
             pl.col("wafer").fill_null(""),
             action=wafer_action(self.profile),
-            reason=why_listed().fill_null(EARLIER),
+            why_listed=why_listed().fill_null(EARLIER),
+            has_new_logs=HAS_NEW_LOGS,
+            is_new_pass=IS_NEW_PASS,
             is_surely_out=is_surely_out(self.profile),
         )
         views = [MeasurementView(wafers, self.profile, name) for name in self.profile.measurements]
@@ -74,48 +94,46 @@ class FlagMaker:
         has_result = {name: np.asarray(sites.any(1)) for name, sites in is_read.items()}
 
         verdicts = []
-        for place, row in enumerate(rows.iter_rows(named=True)):
+        for place, row in enumerate(_Row(**values) for values in rows.iter_rows(named=True)):
             failures = [
                 HoldCause("failed", name, self._sites(name, is_out[name][place]) if name in is_out else ())
-                for name in row[OUT_AS_MEASURED]
+                for name in row.out_as_measured
             ]
             others = self._unmeasured_causes(row, [name for name in is_sure if is_sure[name][place]])
             verdicts.append(
                 WaferVerdict(
-                    lot=row["lot"],
-                    wafer=row["wafer"],
-                    time=row["time"],
+                    lot=row.lot,
+                    wafer=row.wafer,
+                    time=row.time,
                     flag=self._flag(row, (*failures, *others)),
                     results={
                         name: self._sites(name, is_read[name][place])
                         for name in is_read
                         if has_result[name][place]
                     },
-                    reread=[name for name, rows in is_reread.items() if rows[place]],
-                    suspect=_measurements(row["reasons"], Reason.SUSPECT_READING),
-                    has_new_logs=row[HAS_NEW_LOGS],
-                    is_new_pass=row[IS_NEW_PASS],
+                    reread=[name for name in is_reread if is_reread[name][place]],
+                    suspect=_measurements(row.reasons, Reason.SUSPECT_READING),
+                    has_new_logs=row.has_new_logs,
+                    is_new_pass=row.is_new_pass,
                 )
             )
         verdicts.sort(key=lambda each: -ACTIONS.index(each.flag.action))
         by_pass = {(each.lot, each.wafer, each.time): each for each in verdicts}
         return sorted(by_pass.values(), key=lambda each: each.lot)
 
-    def _flag(self, row: dict[str, Any], causes: tuple[HoldCause, ...]) -> Flag:
-        why = "" if causes else verdict_in_words(row["status"], row["reasons"], [], row["note"])
+    def _flag(self, row: _Row, causes: tuple[HoldCause, ...]) -> Flag:
+        why = "" if causes else verdict_in_words(row.status, row.reasons, [], row.note)
         return Flag(
-            action=row["action"], why=why, reason=row["reason"], causes=causes, run=self.run, stamp=self.stamp
+            action=row.action, why=why, reason=row.why_listed, causes=causes, run=self.run, stamp=self.stamp
         )
 
-    def _unmeasured_causes(self, row: dict[str, Any], surely_out: list[str]) -> Iterator[HoldCause]:
+    def _unmeasured_causes(self, row: _Row, surely_out: list[str]) -> Iterator[HoldCause]:
         """Several risks may add up to a hold, though none reaches it alone."""
-        if row["is_surely_out"] and not surely_out and not row[OUT_AS_MEASURED]:
-            surely_out = _measurements(row["reasons"], Reason.OUT_OF_SPEC, Reason.NEAR_SPEC)
-        yield from (HoldCause("predicted", name) for name in surely_out if name not in row[OUT_AS_MEASURED])
-        for name in _measurements(row["reasons"], Reason.SHIFTED):
-            alerts = [
-                each for each in self.effects.alerts if name in each.holds_for and row["lot"] in each.lots
-            ]
+        if row.is_surely_out and not surely_out and not row.out_as_measured:
+            surely_out = _measurements(row.reasons, Reason.OUT_OF_SPEC, Reason.NEAR_SPEC)
+        yield from (HoldCause("predicted", name) for name in surely_out if name not in row.out_as_measured)
+        for name in _measurements(row.reasons, Reason.SHIFTED):
+            alerts = [each for each in self.effects.alerts if name in each.holds_for and row.lot in each.lots]
             sites = self.profile.targets(name) if name in self.profile.measurements else ()
             has_shifted = [any(site in alert.sites for alert in alerts) for site in sites]
             yield HoldCause("shifted", name, self._sites(name, has_shifted) if sites else ())

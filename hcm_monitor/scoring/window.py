@@ -19,6 +19,7 @@ from hcm_monitor.scoring.state import PASS, Records, latest_inputs
 from hcm_monitor.table.columns import MARKS, NETWORK, REGION, RESULT_RUN, STATE, each_measurement
 
 MOST_MEASURED = 20_000  # wafers, the latest
+HAS_RESULT = pl.any_horizontal(pl.col(r"^measured_.*$").exclude(r"^measured_by_.*$").is_not_null())
 _NOT_KEPT = ("unusual_inputs", "raises_u", "note", "why", "priority")
 
 
@@ -45,10 +46,9 @@ def with_results(predictions: pl.DataFrame, results: pl.DataFrame, key: list[str
 
 def updated(window: pl.DataFrame, new_rows: Iterable[pl.DataFrame]) -> pl.DataFrame:
     """A new row replaces that of the same pass, and one with no result withdraws it."""
-    has_result = pl.any_horizontal(pl.col(r"^measured_.*$").exclude(r"^measured_by_.*$").is_not_null())
     for rows in filter(lambda rows: rows.height, new_rows):
         kept = window.join(rows, PASS, how="anti", nulls_equal=True)
-        both = pl.concat([kept, rows.filter(has_result)], how="diagonal")[:, window.columns]
+        both = pl.concat([kept, rows.filter(HAS_RESULT)], how="diagonal")[:, window.columns]
         window = both.sort(pl.coalesce("time", pl.col("issued_at").dt.replace_time_zone(None)), *KEY)
         window = window.tail(MOST_MEASURED)
     return window

@@ -6,8 +6,9 @@ from hcm_monitor.calibration.changes import revisions_of
 from hcm_monitor.history.lookup.known_line import line_on
 from hcm_monitor.history.lookup.story_records import Basis
 from hcm_monitor.history.runs import History
-from hcm_monitor.profile.words import specs_in_words
+from hcm_monitor.profile.words import whole_spec
 from hcm_monitor.scoring.ledger import WAFER_NUMBER, Entries
+from hcm_monitor.scoring.window import HAS_RESULT
 
 
 def basis_of(
@@ -26,8 +27,7 @@ def basis_of(
 
     predictions = as_then(entries.predictions)
     models = pl.concat([predictions["model"], as_then(entries.revisions, "revised_in")["model"]])
-    has_result = pl.any_horizontal(pl.col("^measured_.*$").exclude("^measured_by_.*$").is_not_null())
-    unmeasured = predictions.join(as_then(entries.measurements).filter(has_result), WAFER_NUMBER, how="anti")
+    unmeasured = predictions.join(as_then(entries.measurements).filter(HAS_RESULT), WAFER_NUMBER, how="anti")
     risks = unmeasured.select(WAFER_NUMBER).join(as_then(entries.verdicts), WAFER_NUMBER)["risk"].drop_nulls()
     calibration = history.calibration(run)
     revision = revisions_of(calibration)[-1] if calibration else None
@@ -38,9 +38,7 @@ def basis_of(
         models=models.unique(maintain_order=True).to_list(),
         calibrated_at=revision.at if revision else None,
         calibrated_by=revision.by if revision else "",
-        specs={
-            name: "; ".join(specs_in_words(each, most=None)) or "none" for name, each in measurements.items()
-        },
+        specs={name: whole_spec(each) for name, each in measurements.items()},
         wafers=predictions.height,
         unmeasured_wafers=unmeasured.height,
         highest_risk=max(risks, default=None),
