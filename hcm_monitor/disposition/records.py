@@ -127,7 +127,7 @@ class Standing:
     decisions: int = 0  # the number of the last one by a person that is taken in
     lots_seen: int = 0
     lapsed: int = 0  # requests to measure, ever
-    now: datetime | None = None  # on the line's clock
+    now: datetime | None = None  # that most of the latest lots have reached, by which requests lapse
     is_upgraded: bool = False  # it is from the verdicts of an earlier release, and no run has stored it yet
 
     # Of the profile.

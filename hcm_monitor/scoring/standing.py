@@ -19,6 +19,7 @@ from hcm_monitor.storage.documents import from_text, to_text
 from hcm_monitor.table.reasons import Reason, has_label
 
 _TEXT = pl.String()
+_FEWEST_LOTS = 5  # that say how late it is
 _NO_FLAG = Flag(action="none")
 LOT_RECORDS = pl.Schema({"lot": _TEXT, "records": _TEXT})  # all that have that id, as JSON
 ENTRIES = pl.Schema(
@@ -40,6 +41,14 @@ def under(standing: Standing, profile: Profile) -> Standing:
         ids_reused_after=profile.route.ids_reused_after,
         wafers_change_lots=profile.columns.join == "wafer",
     )
+
+
+def time_of_most_lots(lot_means: pl.DataFrame) -> datetime | None:
+    """The median of the lots that came last, which a wrong date on a few of them does not move."""
+    lots = lot_means.group_by("lot", "run").agg(pl.col("time").min())
+    is_recent = pl.col("run") >= pl.col("run").top_k(_FEWEST_LOTS).min()
+    times: list[datetime] = lots.filter(is_recent)["time"].drop_nulls().to_list()
+    return sorted(times)[(len(times) - 1) // 2] if times else None
 
 
 def marked_wafers(book: LotBook) -> pl.DataFrame:

@@ -283,7 +283,8 @@ class Step:
             accepted=standing.newly_accepted(state.alerts, known.log.alerts),
         )
         lots_seen = state.standing.lots_seen + _new_lots(state, known.lot_means)
-        before = replace(standing.under(state.standing, self.profile), lots_seen=lots_seen, now=facts.now)
+        now = min(facts.now, standing.time_of_most_lots(known.lot_means) or facts.now)
+        before = replace(standing.under(state.standing, self.profile), lots_seen=lots_seen, now=now)
         return standing.book_after(before, records, [each for part in parts for each in part.verdicts], facts)
 
     def _observe(

@@ -285,6 +285,9 @@ def test_a_request_that_nobody_follows_lapses_on_record_and_a_hold_does_not(line
     line.fail(0)
     assert line.actions() == {FIRST: "hold", SECOND: "measure"}
     assert "lapses on 2026-03-06" in line.open_lots()[SECOND].ends_when
+    line.log(later(lots_numbered(5), days=30))  # a tool with a wrong date
+    line.score()
+    assert line.actions()[SECOND] == "measure"
     line.log(later(lots_numbered(2, 3, 4), days=3))
     summary = line.score().record
     assert (line.actions(), summary.closed_lots.lapsed) == ({FIRST: "hold"}, [SECOND])
