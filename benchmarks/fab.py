@@ -5,7 +5,6 @@ python benchmarks/fab.py --data DIR [CHECK...]
 
 import argparse
 import tempfile
-from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
-from hcm_monitor.backtesting.answer import answer_of
 from hcm_monitor.logs import read_logs
 from hcm_monitor.method.metrics import spearman
 from hcm_monitor.profile.loading import load_profile
@@ -93,22 +91,6 @@ def cmp_traces(data):
     files = folder / "trace_train.parquet", folder / "trace_test.parquet"
     runs = (fit_and_score(*files, profile, seed, folder / "CMP-training-removalrate.csv") for seed in SEEDS)
     return {f"test MSE, seed {seed}": _cmp_mse(wafers, folder) for seed, (wafers, _) in enumerate(runs)}
-
-
-def cmp_backtest(data):
-    """The data set has no spec. The second replay takes limits at the 2.5th and 97.5th percentiles."""
-    logs = [data / f"phm2016_cmp/wafers_{part}.parquet" for part in ("train", "test")]
-    lower, upper = np.quantile(pl.read_parquet(logs)["AVG_REMOVAL_RATE"].to_numpy(), [0.025, 0.975])
-    found = {}
-    for name, spec in {"no spec": None, "with limits": {"lower": lower, "upper": upper}}.items():
-        profile = load_profile(PROFILES / "phm_cmp.yaml").model_dump()
-        profile["measurements"]["removal_rate"]["spec"] = spec
-        with tempfile.TemporaryDirectory() as out:
-            backtest = hcm_monitor.backtest(logs, profile=profile, out=out).record
-        found[f"{name}: answer"] = answer_of(backtest.escapes, backtest.measure_share).sentence
-        found[f"{name}: escapes"] = [astuple(row) for row in backtest.escapes.rows]
-        found[f"{name}: accuracy"] = backtest.measurements["removal_rate"]
-    return found
 
 
 def lam(data):
@@ -211,10 +193,7 @@ def wrapped(data):
     return pl.DataFrame(rows).mean().row(0, named=True)
 
 
-CHECKS = {
-    f.__name__: f
-    for f in (bosch, bosch_nine_sites, cmp_table, cmp_traces, cmp_backtest, lam, steel, secom, wrapped)
-}
+CHECKS = {f.__name__: f for f in (bosch, bosch_nine_sites, cmp_table, cmp_traces, lam, steel, secom, wrapped)}
 
 
 def main():

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.trending.refreshing import TrendsResult
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "BacktestResult",
     "CalibrateResult",

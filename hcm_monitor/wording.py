@@ -37,6 +37,11 @@ def percent(share: float | None) -> str:
     return f"{share:.1%}" if 0 < share < 0.095 else f"{share:.0%}"
 
 
+def ppm(rate: float, unit: str = "ppm") -> str:
+    """A rate in parts per million, to three significant figures."""
+    return f"{float(f'{rate:.3g}'):,.0f} {unit}".rstrip()
+
+
 def coefficient(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
 
@@ -70,7 +75,7 @@ def could_not_score(unscored: int, wafers: int, held_lots: int) -> str:
 def chance(risk: float) -> str:
     """Of a prediction, which is never certain."""
     if risk < 0.001:
-        return "under 0.1%"
+        return ppm(float(f"{1e6 * risk:.1g}")) if risk >= 1e-6 else "under 1 ppm"
     return "over 99%" if risk > 0.99 else percent(risk)
 
 
@@ -83,7 +88,9 @@ def risk_in_words(risk: float | None) -> str:
 
 def expected(wafers: float | None, unrated: int = 0) -> str:
     """A sum of risks, which leaves out `unrated` wafers."""
-    if wafers is None or wafers < 0.1:
-        return "unknown" if wafers is None or unrated else "under 0.1"
+    if wafers is None or (unrated and wafers < 0.1):
+        return "unknown"
+    if wafers < 0.1:
+        return f"{wafers:.1g}" if wafers >= 0.0001 else "under 0.0001"
     number = f"{wafers:,.1f}" if wafers < 100 else f"{wafers:,.0f}"
     return f"at least {number}" if unrated else number

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
+from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.health import DriftedInput, FlagRate, RiskCheck, is_known_context, residuals_of
 from hcm_monitor.alerts.lot_means import DOUBTED, MEANS, SCORED_BY, as_wafers, with_lot_times
 from hcm_monitor.alerts.records import Alert
@@ -38,6 +39,7 @@ class Observations:
     as_read: pl.DataFrame  # its measured wafers: predictions as issued, with their results
     measured: pl.DataFrame  # the same, with a faulty gauge's results corrected
     risk_check: RiskCheck  # of those that no incident explains; None without a spec or a history
+    sampling: SamplingSummary | None  # None without an escape target
     effects: AlertEffects
     clock_before: LineClock
     now: datetime | None  # the line's clock

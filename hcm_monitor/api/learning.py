@@ -14,7 +14,7 @@ from hcm_monitor.api.stating import author, one_or_several, storable, time_in_lo
 from hcm_monitor.calibration.changes import Change, changes_between, revisions_of, settings_in, signed
 from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table
-from hcm_monitor.calibration.record import Calibration, load_calibration, save_calibration
+from hcm_monitor.calibration.record import CalibratedModel, Calibration, load_calibration, save_calibration
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import (
     HcmError,
@@ -35,6 +35,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.reporting import write_card
 from hcm_monitor.retraining.promoting import unchanged
+from hcm_monitor.scoring.escape_trial import with_trial
 from hcm_monitor.storage.folders import check_replaceable, staged
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.training.selection import Selection
@@ -197,6 +198,7 @@ def calibrate(
     percentile: float | None = None,
     per: str | None = None,
     tolerance: float | Mapping[str, float] | None = None,
+    escapes: float | str | None = None,
     exclude_lots: Sequence[str] = (),
     history: PathLike | None = None,
     profile: ProfileSource | None = None,
@@ -211,11 +213,15 @@ def calibrate(
     """
     saved = load_model(Path(model))
     base = base_profile(saved, None if profile is None else load_profile(profile))
+    base = replace(
+        base, profile=with_options(base.profile, escapes=escapes)
+    )  # lots move on by it, so it stays
     settings = with_options(base.profile, percentile, per, tolerance)
     if logs is None and metrology is not None:
         raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
     screen = _screen(history, saved.model.profile if logs is None else settings)
     misread: list[LeftOut] = []
+    wafers = None
     if logs is None:
         table = saved.unseen()
     else:
@@ -242,6 +248,7 @@ def calibrate(
         source="training" if logs is None else "logs",
         weights_hash=saved.weights_hash,
     )
+    calibration = with_trial(CalibratedModel(saved, calibration), table, wafers)
     with unchanged(Path(model), saved) as saved:
         before = _calibration_in_force(saved)
         calibration = signed(calibration, before, author(by), storable(note))

@@ -75,6 +75,9 @@ def score(
     def run() -> ScoreResult:
         budget = _budget(capacity, max_lots)
         loaded = load_calibrated(Path(model))
+        if max_lots and not (capacity or loaded.profile.sampling.escapes):
+            remedy = "Ask for one with --capacity, or set an escape target."
+            raise UsageError("--max-lots limits the list of wafers to measure.", remedy)
         destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
         with connect(scheduler) as runner:
             command = ScoreCommand(
@@ -106,8 +109,6 @@ def _budget(capacity: int | None, max_lots: int | None) -> Budget:
         raise UsageError("--capacity must be 1 or more.")
     if max_lots is not None and max_lots < 1:
         raise UsageError("--max-lots must be 1 or more.")
-    if max_lots is not None and capacity is None:
-        raise UsageError("--max-lots limits the list of wafers to measure.", "Ask for one with --capacity.")
     return Budget(capacity or 0, max_lots)
 
 

@@ -19,20 +19,28 @@ from hcm_monitor.api.learning import (
 from hcm_monitor.api.scoring import ScoreResult, report, score
 from hcm_monitor.backtesting.days import Sampling, split_by_time
 from hcm_monitor.backtesting.record import Backtest, save_backtest
-from hcm_monitor.backtesting.trial import run_backtest
-from hcm_monitor.calibration.record import load_calibrated
+from hcm_monitor.backtesting.trial import BacktestSettings, run_backtest
+from hcm_monitor.calibration.options import with_options
+from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.logs import Logs, Part, Progress, Sources, read_logs
+from hcm_monitor.logs import Account, Logs, Part, Progress, Sources, Wafers, read_logs
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.loading import ProfileSource, load_profile
+from hcm_monitor.profile.spelling import MOST_RATE
 from hcm_monitor.reporting import write_backtest
 from hcm_monitor.sample.line import write_sample
+from hcm_monitor.scoring.escape_trial import with_trial
+from hcm_monitor.scoring.verdicts import out_of_spec
 from hcm_monitor.storage.documents import from_json, to_json, write_json
 from hcm_monitor.storage.folders import check_replaceable, staged
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.training.selection import Selection
+
+_DEMO_TARGET = "1000 ppm"
+_USUAL_SHARE = 0.2  # that a backtest measures, where there is no spec to set a target by
+_LEAST_USUAL_TARGET = 0.001
 
 
 @dataclass(frozen=True)
@@ -87,12 +95,12 @@ def demo(
     trained = train(past, profile=profile, model=model, device=device, overwrite=True, progress=progress)
     after(trained)
 
-    before(["calibrate", "--model", model])
-    calibrated = calibrate(model=model)
+    before(["calibrate", "--model", model, "--escapes", _DEMO_TARGET])
+    calibrated = calibrate(model=model, escapes=_DEMO_TARGET)
     after(calibrated)
 
-    before(["score", night, "--model", model, "--out", run, "--capacity", "20", "--no-report", "--overwrite"])
-    scored = score(night, model=model, out=run, capacity=20, report=False, overwrite=True)
+    before(["score", night, "--model", model, "--out", run, "--no-report", "--overwrite"])
+    scored = score(night, model=model, out=run, report=False, overwrite=True)
     after(scored)
 
     before(["report", run])
@@ -110,7 +118,8 @@ def backtest(
     out: PathLike,
     metrology: Sources | None = None,
     train_share: float = 0.6,
-    measure_share: float = 0.2,
+    escapes: float | str | None = None,
+    measure_share: float | None = None,
     delay: str | timedelta = "1d",
     retrain_every: str | timedelta | None = None,
     device: str = "auto",
@@ -118,15 +127,21 @@ def backtest(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> BacktestResult:
-    """Train on the earlier lots, and replay the rest with a measurement budget and a delay."""
+    """Train on the earlier lots, and replay the rest to see how few wafers keep to an escape target.
+
+    `escapes` takes the place of the profile's target. `measure_share` adds a replay with that capacity.
+    """
     folder = Path(out)
-    sampling = Sampling(measure_share, parse_duration(delay))
-    if not isinstance(sampling.delay, timedelta) or sampling.delay < timedelta(0):
+    late_by = parse_duration(delay)
+    if not isinstance(late_by, timedelta) or late_by < timedelta(0):
         raise UsageError(f"{delay!r} is not a delay.", "Write it like 12h or 2d, or 0 for the same night.")
-    if not (0 < train_share < 1 and 0 <= measure_share <= 1):
+    if not (0 < train_share < 1 and 0 <= (measure_share or 0) <= 1):
         raise UsageError("--train-share and --measure-share must lie between 0 and 1.")
     every = None if retrain_every is None else _whole_days(retrain_every)
-    stated = _expecting(sampling, load_profile(profile))
+    stated = with_options(load_profile(profile), escapes=escapes)
+    if measure_share is None and not stated.has_spec:
+        measure_share = _USUAL_SHARE
+    stated = _expecting(Sampling(measure_share, late_by), stated)
     chosen = settle_device(device)
 
     with staged(folder, "backtest", overwrite) as draft:
@@ -134,11 +149,11 @@ def backtest(
             wafers, settings, account = read_logs(
                 logs, stated, metrology=metrology, runner=runner, progress=progress
             )
-        early, later = split_by_time(wafers, settings, train_share)
+        early, later, lot_sizes = split_by_time(wafers, settings, train_share)
         past = Logs(
             profile=settings,
             parts=[Part(early.ids, early.values)],
-            account=replace(account, wafers=len(early)),
+            account=_of_training(account, early),
         )
         trained = train_on(
             past,
@@ -150,18 +165,51 @@ def backtest(
         )
         calibrate(model=trained.model)
         result = run_backtest(
-            load_calibrated(trained.model),
+            _with_some_target(load_calibrated(trained.model)),
             later,
-            sampling=sampling,
-            train_share=train_share,
-            retrain_every=every,
+            lot_sizes,
+            BacktestSettings(
+                train_share=train_share,
+                measure_share=measure_share,
+                delay=late_by,
+                retrain_every=every,
+                has_stated_target=settings.sampling.escapes is not None,
+            ),
             device=chosen.name,
             folder=draft,
             progress=progress,
         )
         save_backtest(draft, result)
-        write_backtest(draft)
+        write_backtest(draft, result)
     return BacktestResult(folder, folder / "report.html", to_json(result), chosen.notes)
+
+
+def _of_training(account: Account, early: Wafers) -> Account:
+    """For the model's card, which must not count the wafers that are replayed."""
+    note = "This model is a backtest's. It learned only from the earlier lots, with a row for each wafer."
+    wafers = len(early)
+    return replace(
+        account,
+        rows_read=wafers,
+        rows_used=wafers,
+        wafers=wafers,
+        set_aside={},
+        metrology_matched=0,
+        metrology_unmatched=0,
+        notes=[*account.notes, note],
+    )
+
+
+def _with_some_target(model: CalibratedModel) -> CalibratedModel:
+    """Unless one is stated, a fifth of the share of bad wafers in training. The stored model gets none."""
+    is_bad = out_of_spec(model.saved.learned_results(), model.profile)
+    if is_bad is None or model.profile.sampling.escapes:
+        return model
+    target = min(max(float(f"{is_bad.mean() / 5:.1g}"), _LEAST_USUAL_TARGET), MOST_RATE)
+    calibration = replace(model.calibration, profile=with_options(model.profile, escapes=target))
+    return replace(
+        model, calibration=with_trial(replace(model, calibration=calibration), model.saved.unseen())
+    )
 
 
 def _whole_days(given: str | timedelta) -> timedelta:
@@ -174,5 +222,7 @@ def _whole_days(given: str | timedelta) -> timedelta:
 def _expecting(sampling: Sampling, profile: Profile) -> Profile:
     """A profile whose tracked error is quoted for the metrology which the replay will get."""
     plain = profile.model_dump()
-    plain["earlier_metrology"] = {"delay": sampling.wait, "share": sampling.share}
+    plain["earlier_metrology"]["delay"] = sampling.wait
+    if sampling.share is not None:
+        plain["earlier_metrology"]["share"] = sampling.share
     return load_profile(plain)

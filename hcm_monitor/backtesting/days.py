@@ -8,28 +8,29 @@ from datetime import date, timedelta
 import numpy as np
 import polars as pl
 
+from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.backtesting.record import ReplayedNight
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
 from hcm_monitor.evaluation.replay import Replay, is_among
 from hcm_monitor.logs import KEY, Wafers
+from hcm_monitor.method import Bools
 from hcm_monitor.profile import Profile
 from hcm_monitor.run_folder.counting import Tally
 from hcm_monitor.run_folder.tables import RunTables
 from hcm_monitor.scoring.sampling import Budget
 from hcm_monitor.scoring.step import Decisions, Step
-from hcm_monitor.storage.scratch import fetch
-from hcm_monitor.table.columns import URGENCY, WORTH
 
 # Given a day, the line before it and the wafers as they are known by then: the model in force on that day.
 Renewal = Callable[[date, Replay, Wafers], CalibratedModel]
 
 _DAY = timedelta(days=1)
+_ROUNDS = 3  # of measurement, in a night whose results come at once
 
 
 @dataclass(frozen=True)
 class Sampling:
-    share: float  # of each night's wafers that is measured
+    share: float | None  # of each night's wafers, as a capacity; None to go by the escape target alone
     delay: timedelta  # until the results are in
 
     @property
@@ -43,11 +44,15 @@ class Replayed:
     nights: list[ReplayedNight]
     predictions: pl.DataFrame  # as they were first issued
     asked: pl.DataFrame  # the ids of the wafers that were listed for measuring, on their night or later
-    rankings: list[pl.DataFrame]  # each night's wafers, with what measuring them seemed worth
+    lots_held: list[str]  # in the end
+    lots_let_go: list[str]  # on some night
+    summary: SamplingSummary | None  # the last run's
 
 
-def split_by_time(wafers: Wafers, profile: Profile, train_share: float) -> tuple[Wafers, Wafers]:
-    """The earlier lots, and those wafers of the later lots whose truth is known."""
+def split_by_time(
+    wafers: Wafers, profile: Profile, train_share: float
+) -> tuple[Wafers, Wafers, pl.DataFrame]:
+    """The earlier lots; those wafers of the later lots whose truth is known; and the sizes of those lots."""
     is_usable = wafers.ids["problem"].is_null() & wafers.ids["time"].is_not_null()
     wafers = wafers.take(is_usable.to_numpy())
     if not len(wafers):
@@ -61,7 +66,8 @@ def split_by_time(wafers: Wafers, profile: Profile, train_share: float) -> tuple
     if not is_early.any() or not is_replayed.any():
         cause = "That leaves no lots to train on, or no measured wafers to replay."
         raise HcmError(cause, "Change --train-share.")
-    return wafers.take(is_early), wafers.take(is_replayed)
+    lot_sizes = wafers.ids.filter(~is_early).group_by("lot").len("wafers")
+    return wafers.take(is_early), wafers.take(is_replayed), lot_sizes
 
 
 def nightly_budgets(wafers_by_night: list[int], share: float) -> list[int]:
@@ -77,40 +83,79 @@ def replay_days(
     progress: Callable[[int, int], None],
     renew: Renewal | None = None,
 ) -> Replayed:
-    """As `score --history --capacity` would have run."""
-    day_of = wafers.ids["time"].dt.date()
-    days = day_of.unique().sort().to_list()
-    budgets = nightly_budgets([int((day_of == day).sum()) for day in days], sampling.share)
-    line = Replay.of(model, wafers)
-
-    at_gauge = np.zeros(len(wafers), dtype=bool)
-    is_asked = at_gauge.copy()
+    """As `score --history` would have run. Nobody releases a hold."""
+    day_of = wafers.ids["time"].dt.date().to_numpy()
+    days = np.unique(day_of)
+    capacities = nightly_budgets([int((day_of == day).sum()) for day in days], sampling.share or 0)
+    lab = _Lab(Replay.of(model, wafers), sampling)
     nights: list[ReplayedNight] = []
-    rankings = []
-    for day, budget in zip(days, budgets, strict=True):
+    for day, capacity in zip(days, capacities, strict=True):
         if renew and nights:
-            model = renew(day, line, line.as_seen((day_of < day).to_numpy(), is_asked & ~at_gauge))
-            line = line if model is line.step.model else replace(line, step=Step(model=model))
-        is_new = (day_of == day).to_numpy()
-        is_due = at_gauge & (day_of <= day - sampling.wait).to_numpy()
-        after, decisions = line.night(is_new, is_due, Budget(budget, has_repeats=False))
-        rankings.append(
-            pl.concat(fetch(part.predictions)[:, [*KEY, "why", URGENCY, WORTH]] for part in decisions.parts)
-        )
-        is_chosen = is_among(wafers.ids, decisions.chosen)
-        is_asked |= is_chosen
-        if sampling.wait:
-            at_gauge = (at_gauge & ~is_due) | is_chosen
-        else:  # that step only made the list, and this one has its results
-            after, decisions = line.night(is_new, is_chosen)
-        line = after
-        nights.append(_night(day, budget, decisions, model))
+            model = renew(day.item(), lab.line, lab.line.as_seen(day_of < day, lab.due_on < day))
+            if model is not lab.line.step.model:
+                lab.line = replace(lab.line, step=Step(model=model))
+        asked_before = lab.is_asked.sum()
+        decisions = lab.night(day, day_of == day, Budget(capacity, has_repeats=False))
+        nights.append(_night(day.item(), int(lab.is_asked.sum() - asked_before), decisions, model))
         progress(len(nights), len(days))
-    return Replayed(nights, line.predictions, wafers.ids.filter(is_asked).select(KEY), rankings)
+    lab.finish(days[-1])
+    held = [record.lot for record in lab.line.state.standing.records if record.action == "hold"]
+    asked = wafers.ids.filter(lab.is_asked).select(KEY)
+    return Replayed(nights, lab.line.predictions, asked, held, sorted(lab.lots_let_go), lab.summary)
 
 
-def _night(day: date, budget: int, decisions: Decisions, model: CalibratedModel) -> ReplayedNight:
-    tables = RunTables.of(decisions, has_list=False)
+class _Lab:
+    """Measures what a line lists, and hands in each result when it is due."""
+
+    def __init__(self, line: Replay, sampling: Sampling) -> None:
+        self.line = line
+        self.sampling = sampling
+        self.due_on = np.full(len(line.records.wafers), "NaT", dtype="datetime64[D]")
+        self.is_handed_in = np.zeros(len(self.due_on), dtype=bool)
+        self.summary: SamplingSummary | None = None
+        self.lots_seen: set[str] = set()
+        self.lots_let_go: set[str] = set()
+
+    @property
+    def is_asked(self) -> Bools:
+        return np.asarray(~np.isnat(self.due_on))
+
+    def night(self, day: np.datetime64, is_new: Bools, budget: Budget) -> Decisions:
+        """Gives the decisions of the run that had the new wafers."""
+        before = self.line
+        decisions = self._run(day, is_new, budget)
+        if not self.sampling.wait and self.sampling.share is not None:  # a capacity has one list a night
+            self.line = before
+            decisions = self._run(day, is_new, Budget())
+        for rounds_left in reversed(range(_ROUNDS)):
+            if self._is_due(day).any():
+                self._run(day, np.zeros_like(is_new), Budget(has_repeats=False), takes_list=rounds_left > 0)
+        self.lots_seen.update(decisions.lots["lot"])
+        self.lots_let_go |= self.lots_seen - {record.lot for record in self.line.state.standing.open_records}
+        return decisions
+
+    def finish(self, last_day: np.datetime64) -> None:
+        """Hand in the results that the last lots wait for, and any that those lead to."""
+        while (self.is_asked & ~self.is_handed_in).any():
+            last_day += max(self.sampling.wait.days, 1)
+            self._run(last_day, np.zeros_like(self.is_handed_in), Budget(has_repeats=False))
+
+    def _is_due(self, day: np.datetime64) -> Bools:
+        return np.asarray((self.due_on <= day) & ~self.is_handed_in)
+
+    def _run(self, day: np.datetime64, is_new: Bools, budget: Budget, takes_list: bool = True) -> Decisions:
+        is_due = self._is_due(day)
+        self.line, decisions = self.line.night(is_new, is_due, budget)
+        self.is_handed_in |= is_due
+        self.summary = decisions.sampling
+        if takes_list and decisions.chosen is not None:
+            is_listed = is_among(self.line.records.wafers.ids, decisions.chosen)
+            self.due_on[is_listed & ~self.is_asked] = day + self.sampling.wait.days
+        return decisions
+
+
+def _night(day: date, asked: int, decisions: Decisions, model: CalibratedModel) -> ReplayedNight:
+    tables = RunTables.of(decisions)
     tally = Tally(model.profile, model.saved.model.targets)
     for batch in tables.wafers:
         tally.add(batch)
@@ -119,5 +164,5 @@ def _night(day: date, budget: int, decisions: Decisions, model: CalibratedModel)
     counts = tally.counts(tables.lots, waiting=0)
     health = decisions.health
     return ReplayedNight(
-        **asdict(counts), day=str(day), asked=budget, health=health.verdict, findings=health.findings
+        **asdict(counts), day=str(day), asked=asked, health=health.verdict, findings=health.findings
     )

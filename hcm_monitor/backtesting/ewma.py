@@ -6,8 +6,7 @@ from itertools import product
 import numpy as np
 import polars as pl
 
-from hcm_monitor.backtesting.days import Sampling
-from hcm_monitor.backtesting.plans import fixed_slots
+from hcm_monitor.backtesting.peers import fixed_slots
 from hcm_monitor.method import Floats
 from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.table.columns import context_columns
@@ -17,18 +16,18 @@ from hcm_monitor.table.views import MeasurementView
 _WEIGHTS = (0.03, 0.1, 0.3, 0.6)  # of the newest measurement
 
 
-def ewma_error(past: MeasurementView, later: MeasurementView, sampling: Sampling) -> float | None:
+def ewma_error(past: MeasurementView, later: MeasurementView, share: float, wait: timedelta) -> float | None:
     """On the later wafers, of which fixed slots are measured. It gets the best settings in hindsight."""
     if later.kind.is_class:
         return None
     context = list(context_columns(later.profile).values())
     sites = later.columns.measured
     kept = [pl.col("time", *sites), *(pl.col(name).fill_null("") for name in context)]
-    sampled = later.table.filter(fixed_slots(later.table, sampling.share))
+    sampled = later.table.filter(fixed_slots(later.table, share))
     known = pl.concat(
         [
             past.table.select(*kept, known_at=pl.col("time").min() - timedelta(seconds=1)),
-            sampled.select(*kept, known_at=_known_at(sampling)),
+            sampled.select(*kept, known_at=_known_at(wait)),
         ]
     ).sort("known_at", "time")
     wafers = later.table.select(kept).drop(sites)
@@ -43,11 +42,11 @@ def ewma_error(past: MeasurementView, later: MeasurementView, sampling: Sampling
     return defined(np.fmin.reduce(errors))
 
 
-def _known_at(sampling: Sampling) -> pl.Expr:
+def _known_at(wait: timedelta) -> pl.Expr:
     """A result serves the wafers that were processed after this time."""
-    if not sampling.wait:
+    if not wait:
         return pl.col("time")
-    return pl.col("time").dt.truncate("1d") + sampling.wait - timedelta(microseconds=1)
+    return pl.col("time").dt.truncate("1d") + wait - timedelta(microseconds=1)
 
 
 def _levels(

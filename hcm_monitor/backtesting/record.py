@@ -8,30 +8,29 @@ from hcm_monitor.alerts.health import HealthVerdict
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.evaluation.comparison import Comparison
 from hcm_monitor.run_folder.summary import Counts
-from hcm_monitor.storage.documents import read_record, to_json, write_json
+from hcm_monitor.storage.documents import to_json, write_json
 
-# From which the ways of sampling can be compared.
-FEWEST_EVENTS = 10  # wafers
-FEWEST_LOTS = 5  # that they are in
+PlanName = Literal[
+    "today", "target", "guard_band", "fixed_slots", "guard_band_as_safe", "fixed_slots_as_few", "capacity"
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayedNight(Counts):
     day: str
-    asked: int  # the night's budget, in wafers
+    asked: int  # wafers that were new on the night's lists
     health: HealthVerdict
     findings: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Curve:
-    """The share caught of one kind of problem. Each share is None if there was none to catch."""
+class Caught:
+    """The share of one kind of large error that was measured. It is None if there was none."""
 
     label: str
     events: int
-    caught: float | None  # in the replay itself
-    ours: list[float | None]  # at each of the backtest's `shares`
-    fixed_slots: list[float | None]
+    ours: float | None
+    fixed_slots: float | None  # with as many wafers measured
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,16 @@ class Accuracy:
 
 @dataclass(frozen=True, kw_only=True)
 class EscapeRow:
-    """The wafers that escape when this share is measured."""
-
-    share: float
-    ours: int
-    random: float  # on average
-    fixed_slots: int
+    plan: PlanName
+    share: float  # measured
+    escaped: float  # of the replayed wafers; a mean where a plan has several starts
+    ppm: float
 
 
 @dataclass(frozen=True, kw_only=True)
-class Match:
-    """The share at which our choice lets no more escape than today's sampling, and its 90% range."""
+class Share:
+    """With its 90% range."""
 
-    today: Literal["random", "fixed_slots"]  # whichever does better at `measure_share`
     share: float
     low: float
     high: float
@@ -63,12 +59,18 @@ class Match:
 
 @dataclass(frozen=True, kw_only=True)
 class Escapes:
-    counted: Literal["out_of_spec", "large_errors"]  # the second, if there are too few of the first
-    wafers: int  # of that kind
-    out_of_spec_wafers: int | None  # None without a spec
-    out_of_spec_lots: int | None
+    target_ppm: float
+    bad_wafers: int
+    bad_lots: int
+    called_back: int  # bad wafers that were caught only after their lot had been let go
+    held_unmeasured: float  # the share of the wafers, in lots that ended on hold
+    share: Share  # that we measured
+    guard_band: Share  # for the target, or for our escapes if those were more
+    chance_of_saving: float  # the share of resamples in which we measure less than it
     rows: list[EscapeRow]
-    match: Match | None  # None if there are too few even of the second, or nothing is measured today
+
+    def row(self, plan: PlanName) -> EscapeRow:
+        return next(row for row in self.rows if row.plan == plan)
 
 
 @dataclass(frozen=True)
@@ -95,29 +97,23 @@ class Retraining:
 
 @dataclass(frozen=True, kw_only=True)
 class Backtest:
-    wafers: int
+    wafers: int  # that were replayed, since their truth is known
+    all_wafers: int  # of the same period
     lots: int
-    measured_share: float  # what the replay reached of `measure_share`
-    shares: list[float]  # the budgets along each curve
-    curves: list[Curve]
-    escapes: Escapes | None = None  # None if they were not counted
+    measured_share: float  # in the replay for the target; without a spec, in that with a capacity
+    large_errors: list[Caught]
+    escapes: Escapes | None  # None without a spec
+    has_stated_target: bool
+    cautions: list[str]  # about the target
     measurements: dict[str, Accuracy]
     train_share: float
-    measure_share: float
+    measure_share: float | None
     delay_hours: float
     trained_on: TrainedOn
     nights: list[ReplayedNight]
     calibration: Calibration
     retraining: Retraining | None = None
 
-    def caught_by_fixed_slots(self, curve: Curve) -> float | None:
-        """With the budget of the replay."""
-        return curve.fixed_slots[self.shares.index(self.measure_share)]
-
 
 def save_backtest(folder: Path, backtest: Backtest) -> None:
     write_json(folder / "backtest.json", "backtest", to_json(backtest))
-
-
-def load_backtest(folder: Path) -> Backtest:
-    return read_record(folder / "backtest.json", "backtest", Backtest, "Run the backtest again.")

@@ -1,6 +1,6 @@
 """A backtest from its trained model on: the replays, and what is made of them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,57 +11,79 @@ from hcm_monitor.backtesting import catches
 from hcm_monitor.backtesting.days import Renewal, Replayed, Sampling, replay_days
 from hcm_monitor.backtesting.escapes import count_escapes
 from hcm_monitor.backtesting.ewma import ewma_error
-from hcm_monitor.backtesting.plans import SHARES, plans_of
 from hcm_monitor.backtesting.record import Accuracy, Backtest, Retraining, TrainedOn
 from hcm_monitor.backtesting.schedule import Schedule
 from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.calibration.trial import cautions
 from hcm_monitor.evaluation.pairing import Side, comparison_of
+from hcm_monitor.evaluation.replay import is_among
 from hcm_monitor.logs import KEY, Progress, Wafers
+from hcm_monitor.profile.schema import SamplingSettings
 from hcm_monitor.table.views import MeasurementView
+
+
+@dataclass(frozen=True, kw_only=True)
+class BacktestSettings:
+    train_share: float
+    measure_share: float | None  # None for no replay with a capacity
+    delay: timedelta
+    retrain_every: timedelta | None
+    has_stated_target: bool
 
 
 def run_backtest(
     model: CalibratedModel,
     wafers: Wafers,
+    lot_sizes: pl.DataFrame,
+    settings: BacktestSettings,
     *,
-    sampling: Sampling,
-    train_share: float,
-    retrain_every: timedelta | None,
     device: str,
     folder: Path,
     progress: Progress | None,
 ) -> Backtest:
-    def replay_at(share: float, stage: str, renew: Renewal | None = None) -> Replayed:
+    """The main replay is for the model's escape target, or without one for a capacity."""
+    profile = model.profile
+    target = profile.sampling.escapes
+    with_capacity = Sampling(settings.measure_share, settings.delay)
+    sampling = Sampling(None, settings.delay) if target else with_capacity
+
+    def replay(
+        model: CalibratedModel, sampling: Sampling, stage: str, renew: Renewal | None = None
+    ) -> Replayed:
         def on_night(done: int, total: int) -> None:
             if progress:
                 progress(stage, done, total)
 
-        return replay_days(model, wafers, replace(sampling, share=share), on_night, renew)
+        return replay_days(model, wafers, sampling, on_night, renew)
 
-    replayed = replay_at(sampling.share, "Replaying nights")
-    replays = {sampling.share: replayed}
-    if sampling.share > SHARES[0]:
-        replays[SHARES[0]] = replay_at(SHARES[0], "Replaying them with less metrology")
+    replayed = replay(model, sampling, "Replaying nights")
+    capped = None
+    if target and settings.measure_share is not None:
+        plain = profile.model_copy(update={"sampling": SamplingSettings()})
+        without_target = CalibratedModel(model.saved, replace(model.calibration, profile=plain))
+        capped = replay(without_target, with_capacity, "Replaying them with a capacity")
 
-    table = catches.replayed_table(replayed.predictions, wafers, model.profile)
+    table = catches.replayed_table(replayed.predictions, wafers, profile)
     retraining = None
-    if retrain_every:
+    if every := settings.retrain_every:
         with TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as aside:
-            due = date.fromisoformat(replayed.nights[0].day) + retrain_every
-            schedule = Schedule(every=retrain_every, device=device, folder=Path(aside), due=due)
-            issued = replay_at(sampling.share, "Replaying them with retraining", schedule.before).predictions
-        retraining = _gain_from(schedule, model, table, catches.replayed_table(issued, wafers, model.profile))
-    plans = plans_of(table, replays)
+            due = date.fromisoformat(replayed.nights[0].day) + every
+            schedule = Schedule(every=every, device=device, folder=Path(aside), due=due)
+            issued = replay(model, sampling, "Replaying them with retraining", schedule.before).predictions
+        retraining = _gain_from(schedule, model, table, catches.replayed_table(issued, wafers, profile))
+    share = replayed.asked.height / table.height
     return Backtest(
         wafers=table.height,
+        all_wafers=int(lot_sizes["wafers"].sum()),
         lots=table["lot"].n_unique(),
-        measured_share=replayed.asked.height / table.height,
-        shares=plans.shares,
-        curves=catches.curves(table, model.profile, plans, sampling.share),
-        escapes=count_escapes(table, model.profile, plans, sampling.share),
-        measurements=_accuracies(table, model, sampling),
-        train_share=train_share,
-        measure_share=sampling.share,
+        measured_share=share,
+        large_errors=catches.large_errors(table, profile, is_among(table, replayed.asked)),
+        escapes=count_escapes(table, profile, replayed, capped, lot_sizes) if target else None,
+        has_stated_target=settings.has_stated_target,
+        cautions=cautions(target, model.calibration.sampling, table.height) if target else [],
+        measurements=_accuracies(table, model, share, sampling.wait),
+        train_share=settings.train_share,
+        measure_share=settings.measure_share,
         delay_hours=sampling.delay / timedelta(hours=1),
         trained_on=TrainedOn(model.saved.training.wafers, model.saved.training.lots),
         nights=replayed.nights,
@@ -88,12 +110,14 @@ def _since(time: datetime, table: pl.DataFrame) -> pl.DataFrame:
     return table.filter(pl.col("time") >= time).sort("time", *KEY).with_columns(row=pl.int_range(pl.len()))
 
 
-def _accuracies(table: pl.DataFrame, model: CalibratedModel, sampling: Sampling) -> dict[str, Accuracy]:
+def _accuracies(
+    table: pl.DataFrame, model: CalibratedModel, share: float, wait: timedelta
+) -> dict[str, Accuracy]:
     trained_on = model.saved.unseen()
     found = {}
     for name, target in model.saved.model.targets.items():
         past = target.sound_rows(MeasurementView(trained_on, model.profile, name))
         later = target.sound_rows(MeasurementView(table, model.profile, name))
         if len(later):
-            found[name] = catches.accuracy_of(later, ewma_error(past, later, sampling))
+            found[name] = catches.accuracy_of(later, ewma_error(past, later, share, wait))
     return found

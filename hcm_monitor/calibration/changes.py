@@ -11,11 +11,11 @@ from hcm_monitor.calibration.keys import Rule, settings_of
 from hcm_monitor.calibration.record import Calibration, Revision
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.words import setting_in_words, whole_spec
-from hcm_monitor.wording import amount
+from hcm_monitor.wording import amount, ppm
 
 _KEPT_REVISIONS = 20  # the last, and as many that changed a spec. A history copies them on its next run
 _SPEC = "spec of "
-_TOLD_OTHERWISE = ("spec", "zones", "tolerance", "sites", "route", "calibration")
+_TOLD_OTHERWISE = ("spec", "zones", "tolerance", "sites", "route", "calibration", "sampling")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ def settings_in(profile: Profile) -> dict[str, str]:
             settings[f"zone {zone} of {name}"] = area.model_dump_json(exclude={"spec"}, exclude_defaults=True)
     for section in ("route", "calibration"):
         settings |= {f"{section}.{key}": _plain(value) for key, value in getattr(profile, section)}
+    if escapes := profile.sampling.escapes:
+        settings["sampling.escapes"] = ppm(1e6 * escapes)
     for key, setting in settings_of(profile).items():
         if setting.rule is Rule.TAKEN and key[-1] not in _TOLD_OTHERWISE:
             settings[".".join(key)] = _plain(setting.value)

@@ -28,6 +28,7 @@ RULES = {
     "units": Rule.TAKEN,
     "route": Rule.TAKEN,
     "calibration": Rule.TAKEN,
+    "sampling": Rule.TAKEN,
     "long.max_offset": Rule.TAKEN,
     "columns.join": Rule.TAKEN,
     "columns.gauge": Rule.TAKEN,

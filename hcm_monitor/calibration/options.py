@@ -143,9 +143,15 @@ def _section_at(plain: JsonObject, place: list[str]) -> JsonObject:
 
 
 def with_options(
-    profile: Profile, percentile: float | None, per: str | None, tolerance: float | Mapping[str, float] | None
+    profile: Profile,
+    percentile: float | None = None,
+    per: str | None = None,
+    tolerance: float | Mapping[str, float] | None = None,
+    escapes: float | str | None = None,
 ) -> Profile:
     plain = profile.model_dump()
+    if escapes is not None:
+        plain["sampling"]["escapes"] = escapes
     if percentile is not None:
         plain["calibration"]["percentile"] = percentile
     if per is not None:

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 
 from hcm_monitor.calibration.far_sites import ALWAYS_FAR
 from hcm_monitor.calibration.odds import Odds, fit_odds
+from hcm_monitor.calibration.trial import SamplingTrial, cautions
 from hcm_monitor.errors import HcmError
 from hcm_monitor.method import Floats
 from hcm_monitor.method.intervals import Intervals
@@ -102,8 +103,14 @@ class Calibration:
     setting_lots: list[SettingLot]
     excluded_lots: list[str]
     notes: list[str]
+    sampling: SamplingTrial | None = None  # None without an escape target
     odds: Odds | None = field(default=None, repr=False)  # large, so not in summaries
     revisions: list[Revision] = field(default_factory=list, repr=False)  # the last few, and then this one
+
+    @property
+    def sampling_cautions(self) -> list[str]:
+        target = self.profile.sampling.escapes
+        return cautions(target, self.sampling) if target else []
 
     @property
     def warnings(self) -> list[str]:

@@ -16,6 +16,7 @@ from hcm_monitor.cli.parameters import (
     By,
     Device,
     DeviceChoice,
+    Escapes,
     ExcludedLots,
     HistoryFolder,
     Json,
@@ -203,6 +204,7 @@ def calibrate(
     tolerance: Annotated[
         list[str] | None, Option(metavar="[NAME=]VALUE", help="The largest acceptable expected error.")
     ] = None,
+    escapes: Escapes = None,
     exclude_lot: ExcludedLots = None,
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Take new specs and tolerances from here.")
@@ -226,6 +228,7 @@ def calibrate(
             model=model,
             percentile=percentile,
             per=per.value if per else None,
+            escapes=escapes,
             tolerance=_tolerances(tolerance or []),
             exclude_lots=exclude_lot or (),
             history=history,
@@ -249,7 +252,7 @@ def score(
         Path | None, Option(metavar="DIR", help="Keep a record here, and score only what is new.")
     ] = None,
     capacity: Annotated[
-        int | None, Option(metavar="N", min=1, help="List the N wafers most worth measuring.")
+        int | None, Option(metavar="N", min=1, help="List at most N wafers to measure.")
     ] = None,
     max_lots: Annotated[
         int | None, Option(metavar="N", min=1, help="Take those wafers from at most N lots.")
@@ -388,7 +391,10 @@ def backtest(
     profile: ProfileFile,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results go.")],
     train_share: Annotated[float, Option(help="The share of wafers to train on.")] = 0.6,
-    measure_share: Annotated[float, Option(help="The share of wafers that you measure today.")] = 0.2,
+    escapes: Escapes = None,
+    measure_share: Annotated[
+        float | None, Option(help="Also replay with this share as the capacity.")
+    ] = None,
     delay: Annotated[str, Option(help="How late measurements arrive, as in 2d; 0 is the same night.")] = "1d",
     retrain_every: Annotated[
         str | None, Option(metavar="DAYS", help="Also replay with retrain on this schedule, as in 7d.")
@@ -399,7 +405,7 @@ def backtest(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Replay past lots to see what would have been caught.
+    """Replay past lots to see how few wafers you could have measured.
 
     Example: hcm-monitor backtest logs/ --profile profile.yaml --out backtest
     """
@@ -411,6 +417,7 @@ def backtest(
             profile=profile,
             out=out,
             train_share=train_share,
+            escapes=escapes,
             measure_share=measure_share,
             delay=delay,
             retrain_every=retrain_every,

@@ -51,3 +51,8 @@ def show(result: object, printout: Printout, as_json: bool) -> None:
         say_json(result)
     else:
         say(printout)
+
+
+Escapes = Annotated[
+    str | None, Option(metavar="RATE", help="The escape target, as in 500ppm, in place of the profile's.")
+]

@@ -20,6 +20,7 @@ from hcm_monitor.wording import (
     counted,
     expected,
     percent,
+    ppm,
 )
 
 if TYPE_CHECKING:
@@ -107,6 +108,9 @@ def show_calibrate(result: api.CalibrateResult) -> Printout:
     yield from _thresholds(calibration)
     advice = "If one of these was a known excursion, leave it out with --exclude-lot."
     yield from _marked("Note", calibration.notes or [advice])
+    if trial := calibration.sampling:
+        yield " ".join([f"{trial.verdict}.", *trial.details])
+    yield from _marked("Warning", calibration.sampling_cautions)
     if result.changes:
         yield "Changed, and in force from the next run of score:"
         yield table(["setting", "was", "is"], (astuple(change) for change in result.changes))
@@ -157,7 +161,11 @@ def show_score(result: api.ScoreResult) -> Printout:
         yield f"Blind spot: {spot.text}" + (f" ({spot.incident})" if spot.incident else "")
     if has_wafers or summary.counts.measured or summary.counts.waiting:
         yield _wafer_counts(summary.counts)
-    if summary.risk and (has_wafers or summary.counts.measured):
+    if summary.sampling and summary.outcome == "flagged":
+        yield f"{summary.what_may_move}."
+    if summary.sampling:
+        yield from summary.sampling.lines
+    elif summary.risk and (has_wafers or summary.counts.measured):
         yield from summary.risk.lines
     if has_wafers or summary.counts.measured:
         yield from _marked("Warning", summary.warnings)
@@ -236,20 +244,19 @@ def show_demo(result: api.DemoResult) -> Printout:
 
 
 def show_backtest(result: api.BacktestResult) -> Printout:
-    from hcm_monitor.backtesting.answer import answer_of, share_in_words
+    from hcm_monitor.backtesting.answer import PLANS, answer_of
 
     backtest = result.record
     yield from _marked("Note", result.notes)
     size = f"{counted(backtest.wafers, 'wafer')} over {counted(len(backtest.nights), 'night')}"
     yield f"Replayed {size}, measuring {percent(backtest.measured_share)} of them."
+    answer = answer_of(backtest)
+    yield " ".join([f"{answer.title}.", *answer.sentences])
     if escapes := backtest.escapes:
-        answer = answer_of(escapes, backtest.measure_share)
-        yield from filter(None, [answer.proviso, answer.sentence])
-        rows = [
-            [share_in_words(row.share), f"{row.ours:,}", f"{row.random:,.1f}", f"{row.fixed_slots:,}"]
-            for row in escapes.rows
-        ]
-        yield table(["measured", "escape with our choice", "at random", "with fixed slots"], rows)
+        rows = [[PLANS[row.plan], percent(row.share), ppm(row.ppm)] for row in escapes.rows]
+        yield table(["way of sampling", "measured", "escapes"], rows)
+        yield "  Guard band: every nth wafer, and all those around one that is near a limit."
+    yield from _marked("Note", answer.limits)
     rows = []
     for name, accuracy in backtest.measurements.items():
         measurement = backtest.calibration.profile.measurements[name]

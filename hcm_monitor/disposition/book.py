@@ -17,6 +17,8 @@ from hcm_monitor.disposition.records import (
     Standing,
     Target,
     Verb,
+    by_wafer,
+    grouped,
     is_more_urgent,
     most_urgent,
 )
@@ -41,6 +43,17 @@ class RunFacts:
     )  # by lot: who took its shift, and how
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """A wafer whose lot is to wait, for the sake of the escape target."""
+
+    lot: str
+    wafer: str
+    time: datetime | None
+    reason: str  # its label on the list to measure
+    why: str
+
+
 @dataclass
 class LotBook:
     """The open lots, and any closed ones that are needed, while a run or a reader works on them."""
@@ -53,14 +66,17 @@ class LotBook:
     @classmethod
     def of(cls, standing: Standing, stored: Iterable[LotRecord] = ()) -> "LotBook":
         """`stored` has the last records of any lots. Those that are open count as `standing` has them."""
-        by_lot: dict[str, list[LotRecord]] = {}
+        book = cls(standing, {})
         for record in standing.records:
-            by_lot.setdefault(record.lot, []).append(record)
+            book.by_lot.setdefault(record.lot, []).append(record)
+        book.recall(stored)
+        return book
+
+    def recall(self, stored: Iterable[LotRecord]) -> None:
         for record in stored:
-            own = by_lot.setdefault(record.lot, [])
+            own = self.by_lot.setdefault(record.lot, [])
             if record.action == "none" and all(other.time != record.time for other in own):
                 own.append(record)
-        return cls(standing, by_lot)
 
     def action_of(self, lot: str) -> Action:
         return most_urgent(record.action for record in self.by_lot.get(lot, ()))
@@ -185,7 +201,9 @@ class LotBook:
         if flags == old.by_wafer:
             return
         new = replace(old.with_flags(flags), time=old.time or verdicts[0].time, run=facts.run)
-        news = replace(new, flags=[flag for flag in new.action_flags if flag.run == facts.run], holds=[])
+        news = replace(
+            new, flags=[flag for flag in new.action_flags if flag.run == facts.run], holds=[], samples=[]
+        )
         self._put(old, new, facts.now, has_news=bool(news.flags))
 
         if is_more_urgent(old.action, new.action):
@@ -202,6 +220,39 @@ class LotBook:
         )
         self.entries.append(replace(entry, by=by, note=note))
 
+    def sample(self, needed: Iterable[Sample], facts: RunFacts) -> None:
+        """Make these all the wafers that the escape target needs, in place of those that it did."""
+        wanted: dict[tuple[str, datetime | None], dict[str, Flag]] = {
+            (record.lot, record.time): {} for record in self.now_standing.records if record.samples
+        }
+        for each in needed:
+            record = self.record_of(each.lot, each.time)
+            if record not in self.by_lot.setdefault(each.lot, []):
+                self.by_lot[each.lot].append(record)
+            flag = Flag(action="measure", why=each.why, reason=each.reason, run=facts.run)
+            wanted.setdefault((each.lot, record.time), {})[each.wafer] = flag
+        for (lot, time), flags in wanted.items():
+            self._put_samples(self.record_of(lot, time), flags, facts)
+
+    def _put_samples(self, old: LotRecord, flags: dict[str, Flag], facts: RunFacts) -> None:
+        before = by_wafer(flag for flag in old.samples if not flag.is_waived)
+        if flags.keys() == before.keys() == by_wafer(old.samples).keys():
+            return
+        samples = grouped({wafer: before.get(wafer, flag) for wafer, flag in flags.items()})
+        new = replace(old, samples=samples, run=facts.run)
+        self._put(old, new, facts.now, has_news=new.action == "measure" and not flags.keys() <= before.keys())
+        if new.action == old.action:
+            return
+        entry = LogEntry(kind="verdict", subject=old.lot, old=old.action, new=new.action)
+        if new.action == "measure":
+            entry = replace(entry, wafers=sorted(flags), by=f"model {facts.model}", note=why_open(new))
+        else:
+            by = MEASUREMENT if facts.measured_lots else f"model {facts.model}"
+            entry = replace(
+                entry, wafers=sorted(before), by=by, note="The escape target needs no more of its results."
+            )
+        self.entries.append(entry)
+
     def is_overdue(self, record: LotRecord) -> bool:
         if isinstance(record.lapses, datetime):
             return self.standing.now is not None and self.standing.now >= record.lapses
@@ -212,8 +263,10 @@ class LotBook:
         for record in self.now_standing.open_records:
             if record.action == "hold" or not self.is_overdue(record):
                 continue
-            waived = [replace(flag, is_waived=True) for flag in record.flags]
-            self._put(record, replace(record, flags=waived, run=facts.run), facts.now)
+            flags, samples = (
+                [replace(flag, is_waived=True) for flag in own] for own in (record.flags, record.samples)
+            )
+            self._put(record, replace(record, flags=flags, samples=samples, run=facts.run), facts.now)
             is_unmeasured = record.action == "measure"
             self.standing = replace(self.standing, lapsed=self.standing.lapsed + is_unmeasured)
             what = "Let go unmeasured: nobody followed the request" if is_unmeasured else "Nobody reviewed it"

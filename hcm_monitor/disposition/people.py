@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from hcm_monitor.disposition.records import Decision, LogEntry, LotRecord, ManualHold, Target
+from hcm_monitor.disposition.records import (
+    Decision,
+    Flag,
+    LogEntry,
+    LotRecord,
+    ManualHold,
+    Target,
+    by_wafer,
+    grouped,
+)
 
 
 def decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
@@ -20,11 +29,15 @@ def decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
         holds += [replace(hold, wafers=others)] if others or hold.is_whole_lot else []
     if decision.verb == "scrap":
         return replace(record, holds=holds, scrapped=sorted({*record.scrapped, *wafers}))
-    flags = record.by_wafer
-    for wafer in flags if is_whole else flags.keys() & wafers:
-        if flags[wafer].run <= decision.run and wafer not in record.scrapped:
-            flags[wafer] = replace(flags[wafer], is_waived=True)
-    return replace(record.with_flags(flags), holds=holds)
+
+    def released(flags: list[Flag]) -> list[Flag]:
+        own = by_wafer(flags)
+        for wafer in own if is_whole else own.keys() & wafers:
+            if own[wafer].run <= decision.run and wafer not in record.scrapped:
+                own[wafer] = replace(own[wafer], is_waived=True)
+        return grouped(own)
+
+    return replace(record, flags=released(record.flags), samples=released(record.samples), holds=holds)
 
 
 def entry_of(decision: Decision, target: Target) -> LogEntry:

@@ -66,6 +66,7 @@ class LotRecord:
     lapses: datetime | int | None = None  # a time; or where the logs have none, a count of the line's lots
     run: int = 0  # the last that changed it
     flags: list[Flag] = field(default_factory=list)
+    samples: list[Flag] = field(default_factory=list)  # what an escape target needs measured, flagged or not
     holds: list[ManualHold] = field(default_factory=list)
     scrapped: list[str] = field(default_factory=list)
     brought: list[ManualHold] = field(default_factory=list)  # by wafers from other lots, released or not
@@ -74,11 +75,17 @@ class LotRecord:
 
     @property
     def open_flags(self) -> list[Flag]:
-        """Those that count: not waived, and without the scrapped wafers."""
-        flags = [flag for flag in self.flags if not flag.is_waived and flag.action != "none"]
-        if self.scrapped:
-            flags = [replace(flag, wafers=_without(flag.wafers, self.scrapped)) for flag in flags]
-        return [flag for flag in flags if flag.wafers]
+        """Those that count, and then the samples of the wafers that none of them asks for."""
+        flags = _counting(self.flags, self.scrapped)
+        if not self.samples:
+            return flags
+        asked = [wafer for flag in flags if flag.action != "review" for wafer in flag.wafers]
+        return flags + _counting(self.samples, [*self.scrapped, *asked])
+
+    @property
+    def is_flagged(self) -> bool:
+        """Whether it is open for more than its samples."""
+        return bool(self.holds or _counting(self.flags, self.scrapped))
 
     @property
     def action(self) -> Action:
@@ -98,25 +105,39 @@ class LotRecord:
 
     @property
     def by_wafer(self) -> dict[str, Flag]:
-        found: dict[str, Flag] = {}
-        for flag in self.flags:
-            found |= dict.fromkeys(flag.wafers, replace(flag, wafers=()))
-        return found
+        return by_wafer(self.flags)
 
-    def with_flags(self, by_wafer: Mapping[str, Flag]) -> "LotRecord":
-        """The reverse of `by_wafer`."""
-        alike = defaultdict(list)
-        for wafer in sorted(by_wafer):
-            alike[by_wafer[wafer]].append(wafer)
-        return replace(self, flags=[replace(flag, wafers=tuple(own)) for flag, own in alike.items()])
+    def with_flags(self, flags: Mapping[str, Flag]) -> "LotRecord":
+        return replace(self, flags=grouped(flags))
 
     def is_near(self, time: datetime | None, ids_reused_after: timedelta) -> bool:
         """Whether a wafer of that time, with this lot's id, is of this lot."""
         return self.time is None or time is None or abs(time - self.time) <= ids_reused_after
 
 
-def _without(wafers: tuple[str, ...], others: list[str]) -> tuple[str, ...]:
-    return tuple(wafer for wafer in wafers if wafer not in others)
+def by_wafer(flags: Iterable[Flag]) -> dict[str, Flag]:
+    found: dict[str, Flag] = {}
+    for flag in flags:
+        found |= dict.fromkeys(flag.wafers, replace(flag, wafers=()))
+    return found
+
+
+def grouped(flags: Mapping[str, Flag]) -> list[Flag]:
+    """The reverse of `by_wafer`."""
+    alike = defaultdict(list)
+    for wafer in sorted(flags):
+        alike[flags[wafer]].append(wafer)
+    return [replace(flag, wafers=tuple(own)) for flag, own in alike.items()]
+
+
+def _counting(flags: list[Flag], but_for: list[str]) -> list[Flag]:
+    """Those that are not waived, without some wafers."""
+    flags = [flag for flag in flags if not flag.is_waived and flag.action != "none"]
+    if but_for:
+        flags = [
+            replace(flag, wafers=tuple(each for each in flag.wafers if each not in but_for)) for flag in flags
+        ]
+    return [flag for flag in flags if flag.wafers]
 
 
 @dataclass(frozen=True, kw_only=True)

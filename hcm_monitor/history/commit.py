@@ -91,6 +91,7 @@ def write_run(
         model=model.saved.id,
         last_heard=state.last_heard,
         standing=replace(state.standing, records=[]),
+        escapes=state.escapes.totals,
         shown_run=shown_run,
         alerts=[alert for alert in state.alerts if not alert.is_over or alert != known.get(alert.id)],
     )
@@ -105,6 +106,8 @@ def write_run(
     }
     if model.profile.columns.join == "wafer":  # or else that index is never asked
         carried["wafers"] = pl.concat([history.wafers, wafers])
+    if model.profile.sampling.escapes:
+        carried["sampling"] = state.escapes.wafers
     (draft / CARRIED).mkdir()
     for name, table in carried.items():
         table.write_parquet(draft / CARRIED / f"{name}.parquet", compression="lz4", statistics=False)

@@ -24,6 +24,7 @@ from hcm_monitor.logs import KEY
 from hcm_monitor.logs.quick_frames import as_numbers
 from hcm_monitor.model.model import Model
 from hcm_monitor.scoring import window
+from hcm_monitor.scoring.escape_account import WAFERS, EscapeAccount
 from hcm_monitor.scoring.ledger import measurement_schema
 from hcm_monitor.scoring.risk_check import JUDGED
 from hcm_monitor.scoring.state import LineState
@@ -47,11 +48,18 @@ def load_state(history: History, step: Step) -> LineState:
         stamp=stored.calibration_hash,
         alerts=history.alerts,
         responses=history.responses,
+        escapes=_escape_account(history),
         last_heard=stored.last_heard,
         waiting=history.waiting(),
         lot_means=lot_means,
         measured=_measured_from_runs(history, lot_means, step) if measured is None else measured,
     )
+
+
+def _escape_account(history: History) -> EscapeAccount:
+    account = EscapeAccount(totals=history.state.escapes)
+    wafers = history.carried("sampling", WAFERS) if account.totals.months else None
+    return account.closed() if wafers is None else replace(account, wafers=wafers)
 
 
 def _measured_from_runs(history: History, lot_means: pl.DataFrame, step: Step) -> pl.DataFrame:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
+from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.alerts.silence import LastHeard
 from hcm_monitor.disposition.records import Standing
 from hcm_monitor.logs.shapes.layout import LayoutKind
 from hcm_monitor.run_folder.summary import RunSummary
+from hcm_monitor.scoring.escape_account import EscapeTotals
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class StoredState:
     model: str = ""  # the id of the one that scored
     last_heard: LastHeard = field(default_factory=LastHeard)
     standing: Standing | None = None  # without its lots; None for a release that kept none
+    escapes: EscapeTotals = field(default_factory=EscapeTotals)
     shown_run: int | None = None  # the last that wrote a run folder; None for this one
     alerts: list[Alert] = field(default_factory=list)  # those that go on, or changed in this run
 
@@ -50,6 +53,7 @@ class NightRecord:
     health: str = ""
     blind_spots: int = 0
     on_hold: int | None = None  # lots, from any night
+    sampling: SamplingSummary | None = None
     is_in_doubt: bool = False  # an incident, a blind spot or a warning stands against an all clear
 
 
@@ -69,5 +73,6 @@ def night_record(run: int, summary: RunSummary, clock: datetime | None) -> Night
         on_hold=summary.open_lots["hold"] if summary.open_lots else None,
         health=summary.health.verdict,
         blind_spots=len(summary.blind_spots),
+        sampling=summary.sampling,
         is_in_doubt=any(doubts),
     )

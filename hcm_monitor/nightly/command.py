@@ -108,7 +108,7 @@ class ScoreCommand:
                 decisions = step.run(
                     step.empty_state, logs, budget=self.budget, scratch=scratch, started=self.started
                 )
-                tables = RunTables.of(decisions, has_list=self.budget.wafers > 0)
+                tables = RunTables.of(decisions)
                 writer = RunWriter(model=step.model, started=self.started)
                 summary, _ = writer.write(RunFolder(draft), tables, decisions, logs.account)
             if self._would_hide_more(summary):
@@ -142,7 +142,7 @@ class ScoreCommand:
                 )
                 check_same_line(history, arrivals, decisions)
 
-                tables = RunTables.of(decisions, has_list=self.budget.wafers > 0)
+                tables = RunTables.of(decisions)
                 if earlier and tables.lots.height and decisions.book:
                     with opened(out) as folder:
                         tables = tables.after(folder, step.profile, decisions.book)
@@ -163,6 +163,8 @@ class ScoreCommand:
                 if not has_folder and earlier and earlier.history == summary.history:
                     # The folder stays, and an MES may gate lots on it.
                     write_text(out.open_lots, pending.open_lots.read_text(encoding="utf-8"))
+                    if decisions.sampling:
+                        write_text(out.measure_next, pending.measure_next.read_text(encoding="utf-8"))
                 if not (has_folder or arrivals.logs.account.rows_read or arrivals.files.height):
                     discard(pending.path)
                     return Published(None, summary)

@@ -25,7 +25,7 @@ from hcm_monitor.profile.forms import (
     plain_or_mapping,
 )
 from hcm_monitor.profile.measurement import NEVER_NEGATIVE, Measurement, Region
-from hcm_monitor.profile.spelling import fold
+from hcm_monitor.profile.spelling import fold, parse_rate
 
 Statistic = Literal["mean", "std", "min", "max", "median", "first", "last", "slope"]
 Group = Annotated[
@@ -182,6 +182,11 @@ class CalibrationSettings(Section):
     coverage: float = Field(default=0.9, gt=0, lt=1)
 
 
+class SamplingSettings(Section):
+    escapes: Annotated[float | None, BeforeValidator(parse_rate)] = None  # of all wafers
+    minutes_per_wafer: float | None = Field(default=None, gt=0)
+
+
 class TrainingSettings(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     loss: Literal["auto", "power", "huber", "smooth_l1"] = "auto"
@@ -210,6 +215,7 @@ class Profile(Section):
     route: Route = Route()
     measurements: dict[str, Measurement] = Field(min_length=1)
     calibration: CalibrationSettings = CalibrationSettings()
+    sampling: SamplingSettings = SamplingSettings()
     training: TrainingSettings = TrainingSettings()
     earlier_metrology: EarlierMetrology = EarlierMetrology()
     files: FileSettings = FileSettings()
@@ -260,6 +266,16 @@ class Profile(Section):
             for name in names:
                 if meanings[fold(name)] > 1:
                     raise ValueError(f"aliases.{column}: {name!r} already stands for another column")
+        return self
+
+    @property
+    def has_spec(self) -> bool:
+        return any(measurement.has_spec for measurement in self.measurements.values())
+
+    @model_validator(mode="after")
+    def _escapes_are_of_a_spec(self) -> Self:
+        if self.sampling.escapes and not self.has_spec:
+            raise ValueError("sampling.escapes counts out-of-spec wafers, so give some measurement a spec")
         return self
 
     def region(self, reference: str) -> Region | None:

@@ -9,6 +9,7 @@ from typing import Any
 # What text brings along when it is pasted from a web page, a mail or Word.
 ODD_SPACE = "[\u00a0\u2000-\u200a\u202f\u205f\u3000]"
 ZERO_WIDTH = "[\u200b\u200e\u200f\u2060\ufeff]"
+MOST_RATE = 0.1
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
@@ -35,3 +36,15 @@ def parse_duration(value: Any) -> Any:
         return value
     amount, unit = match.groups()
     return timedelta(seconds=float(amount) * _SECONDS[unit])
+
+
+def parse_rate(value: Any) -> float | None:
+    """A share of all wafers, from `500 ppm`, `0.05%` or `0.0005`."""
+    if value is None:
+        return None
+    text = re.sub(r"^([1-9]\d*),(?=\d{3}\s*ppm)", r"\1", str(value).strip().lower())  # as in 1,000 ppm
+    found = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?)\s*(ppm|%|)", text)
+    rate = float(found[1]) / {"ppm": 1e6, "%": 100, "": 1}[found[2]] if found else 0
+    if not 1e-6 <= rate <= MOST_RATE:
+        raise ValueError(f"{value!r} is not a rate from 1 ppm to 10%; write it like 500 ppm, 0.05% or 0.0005")
+    return rate

@@ -11,6 +11,7 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.model.saved import SavedModel
 
 if TYPE_CHECKING:
+    from hcm_monitor.backtesting.record import Backtest
     from hcm_monitor.evaluation.comparison import Comparison
 
 
@@ -28,10 +29,10 @@ def write_card(saved: SavedModel, calibration: Calibration | None) -> Path:
     return page
 
 
-def write_backtest(folder: Path) -> None:
+def write_backtest(folder: Path, backtest: "Backtest") -> None:
     from hcm_monitor.reporting import backtest_page
 
-    backtest_page.write(folder)
+    backtest_page.write(folder, backtest)
 
 
 def write_comparison(comparison: "Comparison", page: Path) -> None:

@@ -42,13 +42,20 @@ def write(saved: SavedModel, calibration: Calibration | None, page: Path) -> Non
         quality=quality,
         expected=expected,
         delay=f"{hours:g} hours late" if hours else "in by the night's run",
-        headline=_headline(quality, is_calibrated=calibration is not None),
+        headline=_headline(quality, calibration),
         measurements={view.name: _accuracy(view, calibration) for view in charted},
     )
 
 
-def _headline(quality: dict[str, Quality], is_calibrated: bool) -> Headline:
-    """Leads with the least useful measurements."""
+def _headline(quality: dict[str, Quality], calibration: Calibration | None) -> Headline:
+    """Leads with the share to measure; or without an escape target, with the least useful measurements."""
+    has_warnings = any(found.warnings for found in quality.values())
+    if calibration and (trial := calibration.sampling):
+        cautions = calibration.sampling_cautions
+        is_in_doubt = has_warnings or cautions or trial.is_missed
+        return Headline(
+            "doubtful" if is_in_doubt else "unflagged", trial.verdict, " ".join([*trial.details, *cautions])
+        )
     by_use: dict[Use, list[str]] = {use: [] for use in reversed(USES)}
     for name, found in quality.items():
         assert found.verdict, "only a stored quality can lack one"
@@ -56,12 +63,14 @@ def _headline(quality: dict[str, Quality], is_calibrated: bool) -> Headline:
     said = [f"{USES[use].capitalize()}: {listed(names)}" for use, names in by_use.items() if names]
     title, *others = said
     sentences = [f"{other}." for other in others]
-    if not is_calibrated:
+    if calibration is None:
         sentences.append("It cannot score until you run hcm-monitor calibrate.")
     may_skip = len(by_use["skip"]) == len(quality)
-    is_good = may_skip and not any(found.warnings for found in quality.values())
+    is_good = may_skip and not has_warnings
     advice = "Keep a routine sample, to check it." if may_skip else "Do not measure fewer wafers on its word."
     text = " ".join(sentences) or f"That is on lots it had not seen. {advice}"
+    if calibration and calibration.profile.has_spec and not calibration.profile.sampling.escapes:
+        text += " To see how few wafers need measuring, set sampling.escapes and calibrate again."
     return Headline("unflagged" if is_good else "doubtful", title, text)
 
 

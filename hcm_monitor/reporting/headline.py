@@ -8,7 +8,7 @@ from typing import Literal
 from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.reporting.excerpt import Excerpt
 from hcm_monitor.run_folder.summary import Counts, RunSummary
-from hcm_monitor.wording import but_for, could_not_score, counted, listed, percent, what_to_do
+from hcm_monitor.wording import but_for, could_not_score, counted, listed, percent, ppm, what_to_do
 
 _MOST_NAMED = 6
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
@@ -30,14 +30,15 @@ def of_run(run: Excerpt) -> Headline:
         headline = replace(headline, text=f"To hold: {', '.join(held)}{more}. {headline.text}")
     total = total_in_words(summary.open_lots or {})
     headline = replace(headline, title=f"{headline.title}. Open in all: {total}") if total else headline
-    return with_tone_of(headline, summary.open_lots or {})
+    return with_tone_of(headline, summary.open_lots or {}, has_target=summary.sampling is not None)
 
 
-def with_tone_of(headline: Headline, open_lots: Mapping[str, int]) -> Headline:
-    """No page looks all clear while a lot is open."""
+def with_tone_of(headline: Headline, open_lots: Mapping[str, int], has_target: bool) -> Headline:
+    """No page looks all clear while a lot is open. With an escape target, some always wait for results."""
     if open_lots.get("hold") and headline.tone != "failed":
         return replace(headline, tone="flagged")
-    if any(open_lots.values()) and headline.tone == "unflagged":
+    is_open = open_lots.get("review") or (open_lots.get("measure") and not has_target)
+    if is_open and headline.tone == "unflagged":
         return replace(headline, tone="doubtful")
     return headline
 
@@ -59,6 +60,10 @@ def _of_outcome(summary: RunSummary) -> Headline:
         text = "The other lots are not cleared: read the blind spots below."
     elif summary.blind_spots:
         text = "Read the blind spots below first: they may be the cause."
+    elif summary.sampling:
+        text = (
+            f"{summary.what_may_move}. A lot can wait with no flag: for the regular sample, or for its risk."
+        )
     elif counts.updated:
         text = "That includes earlier lots whose verdict changed. No flag is not proof of a good wafer."
     elif counts.flagged_lots < counts.lots:
@@ -84,7 +89,7 @@ def _nothing_flagged(summary: RunSummary) -> Headline:
     lots = counted(summary.counts.lots, "lot")
     title = f"{summary.nothing_flagged} in {lots}"
     is_in_doubt = summary.health.findings or summary.warnings
-    if not summary.counts.wafers:
+    if not summary.counts.wafers and not (summary.sampling and summary.counts.measured):
         text = "Only wafers of earlier nights were judged again. If you expected new ones, check the logs."
         return Headline("empty", "No new wafers, and no flag on the updated lots", text)
     if summary.blind_spots or summary.ongoing_shifts:
@@ -97,6 +102,9 @@ def _nothing_flagged(summary: RunSummary) -> Headline:
     if is_in_doubt:
         text = "Read the warnings below before you skip any measurement."
         return Headline("doubtful", f"{title}, but the model is in doubt", text)
+    if summary.sampling:
+        text = f"The escape target is {ppm(summary.sampling.target_ppm)}, so a few bad wafers may leave."
+        return Headline("unflagged", f"{summary.nothing_flagged}. {summary.what_may_move}", text)
     text = "That is not proof that every wafer is good. Keep your routine sampling."
     return Headline("unflagged", title, text)
 

@@ -129,7 +129,9 @@ def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
                 line=line,
                 slots=slots,
                 wafers_in_run=run.wafers_in_run[line.lot],
-                advice=_advice(line.action, flagged, chosen, detail.lead if detail else None),
+                advice=_advice(
+                    line.action, flagged, chosen, detail.lead if detail else None, _if_unlisted(run)
+                ),
                 is_flagged_earlier=len(flagged) < line.flagged_wafers + line.unscored_wafers
                 and line.wafers > run.wafers_in_run[line.lot],
                 hint=_one_hint(flagged, unusual),
@@ -175,7 +177,16 @@ def _named_first(action: str, flagged: list[Slot], chosen: list[str] | None) -> 
     return chosen or [slot.wafer for slot in flagged if slot.is_open]
 
 
-def _advice(action: str, flagged: list[Slot], chosen: list[str] | None, lead: str | None) -> str:
+def _if_unlisted(run: Excerpt) -> str:
+    """The end of the advice to measure a flagged wafer that is not on the list."""
+    if run.summary.sampling and not run.summary.sampling.did_not_fit:
+        return " to settle it now; the escape target does not need that yet"
+    return "" if run.chosen is None else " if capacity allows"
+
+
+def _advice(
+    action: str, flagged: list[Slot], chosen: list[str] | None, lead: str | None, if_unlisted: str
+) -> str:
     """`chosen` holds the lot's wafers in measure_next.csv, if there is one. Each list begins with `lead`."""
     flagged = sorted(flagged, key=lambda slot: (slot.wafer != lead, -slot.severity))
     picks = sorted(chosen or [], key=lambda wafer: wafer != lead)
@@ -191,8 +202,7 @@ def _advice(action: str, flagged: list[Slot], chosen: list[str] | None, lead: st
     elif picks:
         steps.append(f"Measure {_named(picks, _MOST_PICKS)}.")
     elif still_open:
-        proviso = "" if chosen is None else " if capacity allows"
-        steps.append(f"Measure {_named(still_open[:_MOST_SUGGESTED])}{proviso}.")
+        steps.append(f"Measure {_named(still_open[:_MOST_SUGGESTED])}{if_unlisted}.")
 
     if any(slot.status == "unscored" for slot in flagged):
         steps.append("Check its logs.")

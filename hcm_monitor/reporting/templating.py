@@ -37,6 +37,8 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {
     "amount": wording.amount,
+    "chance": wording.chance,
+    "ppm": wording.ppm,
     "coefficient": wording.coefficient,
     "counted": wording.counted,
     "percent": wording.percent,

@@ -29,6 +29,7 @@ from hcm_monitor.retraining.deciding import Decision, decide
 from hcm_monitor.retraining.older_results import restate
 from hcm_monitor.retraining.promotion_checks import learns_held_shift, results_gone_quiet
 from hcm_monitor.retraining.window import changes_in, held_out, too_few_lots
+from hcm_monitor.scoring.escape_trial import with_trial
 from hcm_monitor.scoring.step import Step
 from hcm_monitor.training.selection import Selection
 
@@ -230,7 +231,7 @@ def calibrated_like(saved: SavedModel, like: Calibration) -> CalibratedModel:
         source="training",
         weights_hash=saved.weights_hash,
     )
-    calibration = signed(calibration, like)
+    calibration = signed(with_trial(CalibratedModel(saved, calibration), table), like)
     save_calibration(saved, calibration)
     return CalibratedModel(saved, calibration)
 

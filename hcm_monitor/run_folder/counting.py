@@ -157,7 +157,7 @@ class Tally:
         }
 
     def outlook(self, check: RiskCheck) -> Outlook | None:
-        if not any(measurement.has_spec for measurement in self.profile.measurements.values()):
+        if not self.profile.has_spec:
             return None
         return Outlook(
             expected_out=float(self.sums["expected_out"]),

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.records import BlindSpot, Incident
 from hcm_monitor.calibration.record import Calibration
@@ -114,6 +115,7 @@ class RunSummary:
     context_columns: dict[str, str]
     unchecked: list[str]  # what no spec was applied to
     risk: Outlook | None = None  # None without a spec
+    sampling: SamplingSummary | None = None  # None without an escape target
     metrics: dict[str, Metrics | None]
     health: Health
     logs: Account
@@ -140,6 +142,13 @@ class RunSummary:
         return "No new flag" if any((self.open_lots or {}).values()) else "Nothing flagged"
 
     @property
+    def what_may_move(self) -> str:
+        """Of this run's lots, under an escape target."""
+        waiting = self.lots_by_action["measure"]
+        rest = f", and {waiting:,} {'waits' if waiting == 1 else 'wait'} for results" if waiting else ""
+        return f"{self.lots_by_action['none']:,} of {counted(self.counts.lots, 'lot')} may move on{rest}"
+
+    @property
     def own_verdict(self) -> str:
         """On this run's lots."""
         counts = self.counts
@@ -154,6 +163,8 @@ class RunSummary:
                 return f"{what_to_do(self.lots_by_action, counts.lots)}."
             case "unflagged" if self.blind_spots or self.ongoing_shifts:
                 return f"{self.nothing_flagged}, {but_for(len(self.ongoing_shifts), len(self.blind_spots))}."
+            case "unflagged" if self.sampling:
+                return f"{self.nothing_flagged}. {self.what_may_move}."
             case "unflagged":
                 lots = counted(counts.lots, "lot")
                 return f"{self.nothing_flagged} in {lots}. That is not proof that every wafer is good."

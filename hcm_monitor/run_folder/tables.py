@@ -10,7 +10,7 @@ from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.logs import KEY
 from hcm_monitor.logs.quick_frames import with_series, without
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.standing import requested_wafers, with_standing_actions
+from hcm_monitor.scoring.standing import requests_in, with_standing_actions
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.batches import read_batches
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
@@ -80,12 +80,12 @@ class RunTables:
     measured_twice: int = 0  # wafers that have a result both among the new ones and among the late ones
 
     @classmethod
-    def of(cls, decisions: Decisions, has_list: bool) -> "RunTables":
+    def of(cls, decisions: Decisions) -> "RunTables":
         return cls(
             wafers=_in_input_order([part.wafers for part in decisions.parts]),
             measured_late=(fetch(part.measured_late) for part in decisions.parts),
             lots=decisions.lots,
-            chosen=decisions.chosen if has_list else None,
+            chosen=decisions.chosen,
         )
 
     def after(self, earlier: RunFolder, profile: Profile, book: LotBook) -> "RunTables":
@@ -98,8 +98,8 @@ class RunTables:
         late = _each_error_once(late[:, wafers.columns], wafers, profile)
         measured = wafers.filter(has_any_error(profile))
         chosen = self.chosen
-        if earlier.measure_next.exists():
-            _, settled = requested_wafers(book)
+        if earlier.measure_next.exists() and not profile.sampling.escapes:  # whose list is always whole
+            settled = requests_in(book).settled
             chosen = _still_to_measure(earlier, chosen, pl.concat([measured, late]), settled, profile)
         return RunTables(
             wafers=[wafers],

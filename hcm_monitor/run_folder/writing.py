@@ -75,7 +75,7 @@ class RunWriter:
             outcome=counting.outcome_of(counts),
             counts=counts,
             incidents=incidents,
-            blind_spots=blind_spots + _without_new_wafers(counts, decisions.scored),
+            blind_spots=blind_spots + _without_new_wafers(counts, decisions),
             lots_by_reason=counting.lots_by_reason(lots),
             lots_by_action=counting.lots_by_action(lots),
             expected_by_chance=calibration.chance_rate * counts.lots,
@@ -92,6 +92,7 @@ class RunWriter:
             context_columns=context_columns(profile),
             unchecked=counting.without_spec(tally.contexts, calibration),
             risk=tally.outlook(decisions.risk_check),
+            sampling=decisions.sampling,
             metrics=tally.metrics,
             health=decisions.health,
             logs=account,
@@ -113,9 +114,10 @@ class RunWriter:
         )
 
 
-def _without_new_wafers(counts: Counts, scored: int) -> list[BlindSpot]:
+def _without_new_wafers(counts: Counts, decisions: Decisions) -> list[BlindSpot]:
     """Such a run would read as all clear. One with no lots at all is empty, as its exit code says."""
-    if counts.lots and not counts.flagged_lots and not counts.wafers and not scored:
+    is_a_round = decisions.sampling and counts.measured  # an escape target expects runs of results alone
+    if counts.lots and not (counts.flagged_lots or counts.wafers or decisions.scored or is_a_round):
         text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
         return [BlindSpot(NO_NEW_WAFERS, text)]
     return []

@@ -21,7 +21,7 @@ from hcm_monitor.scoring.ledger import (
     look_up,
     new_results,
 )
-from hcm_monitor.scoring.sampling import NO_CANDIDATES, Budget, candidates, shortlist
+from hcm_monitor.scoring.sampling import CANDIDATES, IS_RESCORED, candidates
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, Records, latest_inputs
 from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker, sound_new_readings
@@ -31,8 +31,7 @@ from hcm_monitor.table.columns import (
     NETWORK,
     OUT_AS_MEASURED,
     RESULT_RUN,
-    URGENCY,
-    WORTH,
+    SHARED,
     context_columns,
     each_measurement,
     has_any_error,
@@ -64,8 +63,7 @@ class PartDecisions:
     measured: ParkedFrame  # rows for the window, of the wafers that were given a prediction
     scored: ParkedFrame  # the ids, time, context, `is_new` and DOUBTED of those
     overruled: pl.DataFrame
-    shortlist: pl.DataFrame
-    candidate_count: int
+    candidates: ParkedFrame  # for the list to measure; none if there is to be no list
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +74,7 @@ class Judged:
     measured: pl.DataFrame  # those of them that have results, with these
     shown: pl.DataFrame  # the new wafers, then earlier ones whose verdict changed
     whole_lots: pl.DataFrame  # every wafer so far of the lots in `shown`
+    latest: pl.DataFrame  # every wafer of every lot, with the newest risks even if they change no verdict
     revised: pl.DataFrame  # earlier predictions that it changed, verdict and all
     measured_late: pl.DataFrame  # earlier wafers, with an error only for what is known since
     verdicts: list[WaferVerdict]  # that may bear on a standing decision
@@ -94,7 +93,7 @@ class DecisionJob:
     decider: "Decider"
     records: Records | None
     window_columns: list[str]
-    budget: Budget
+    has_list: bool
     parts: int  # of the run
     scratch: Path | None
 
@@ -105,14 +104,12 @@ class DecisionJob:
             lots = pl.concat([wafers.ids["lot"].unique(), batch.earlier_lots])
             judged = self.decider.against(self.records, wafers, lots)
         else:
-            judged = self.decider.alone(wafers, with_priorities=self.budget.wafers > 0)
+            judged = self.decider.alone(wafers, with_priorities=self.has_list)
         lot_verdicts = judge_lots(judged.whole_lots, profile)
-        has_priorities = "priority" in judged.issued.columns
-        measurable = candidates(judged.whole_lots, lot_verdicts, profile) if has_priorities else NO_CANDIDATES
+        measurable = candidates(judged.latest, profile) if self.has_list else CANDIDATES.to_frame()
 
         issued = judged.issued
         to_record = (issued if self.records else issued.clear()).drop("row")
-        to_record = to_record.join(measurable[:, [*KEY, URGENCY, WORTH]], KEY, "left", maintain_order="left")
         is_new = pl.col("row").is_in(judged.shown["row"].filter(~judged.shown["updated"]).implode())
         ids = issued.select(
             *PASS, *context_columns(profile).values(), is_doubted().alias(DOUBTED), is_new=is_new
@@ -123,9 +120,9 @@ class DecisionJob:
         slice_rows = max(_MERGED_ROWS // self.parts, _FEWEST_IN_SLICE)
         slices = list(public.iter_slices(slice_rows)) if self.scratch and public.height else [public]
         late = judged.measured_late.select(public_columns(profile))
-        tables = [to_record, judged.revised, measured, ids, late, *slices]
-        predictions, revisions, parked_measured, scored, parked_late, *parked_slices = park(
-            tables, self.scratch
+        tables = [to_record, judged.revised, measured, ids, late, measurable, *slices]
+        predictions, revisions, parked_measured, scored, parked_late, parked_candidates, *parked_slices = (
+            park(tables, self.scratch)
         )
         return PartDecisions(
             wafers=parked_slices,
@@ -137,8 +134,7 @@ class DecisionJob:
             measured=parked_measured,
             scored=scored,
             overruled=judged.overruled,
-            shortlist=shortlist(measurable, self.budget),
-            candidate_count=measurable.height,
+            candidates=parked_candidates,
         )
 
 
@@ -169,6 +165,7 @@ class Decider:
             measured=measured.with_columns(pl.col("model").alias(NETWORK), pl.col("run").alias(RESULT_RUN)),
             shown=table,
             whole_lots=table,
+            latest=table,
             revised=pl.DataFrame(),
             measured_late=table.clear(),
             verdicts=[],
@@ -196,7 +193,8 @@ class Decider:
 
         # The lots' other wafers keep their predictions, unless a late result bears on them.
         kept = self._with_foreign_reasons(last.join(again, WAFER_NUMBER, how="anti"), ledger)
-        changed = self._revised(kept, wafers, ledger, records)
+        rescored = self._rescored(kept, wafers, records)
+        changed = self._revised(kept, rescored, ledger)
         standing = pl.concat([kept.join(changed, WAFER_NUMBER, how="anti"), changed, again])
         earlier = self._with_verdicts(standing.sort(*KEY, WAFER_NUMBER), results)
         earlier = earlier.with_columns(updated=True, row=_EARLIER_ROWS + pl.int_range(pl.len()))
@@ -206,12 +204,12 @@ class Decider:
         earlier = earlier.with_columns(has_new_logs.alias(HAS_NEW_LOGS), is_new_pass.alias(IS_NEW_PASS))
 
         # An earlier wafer is shown again if its verdict differs from the last that was reported, or if it
-        # brings something that may begin or end a hold.
+        # brings something that may begin or end a hold, or a result that its lot waits for.
         touched = pl.concat([again[WAFER_NUMBER], changed[WAFER_NUMBER], ledger.changes[WAFER_NUMBER]])
         has_news = earlier[WAFER_NUMBER].is_in(touched.implode())
         has_news |= earlier["lot"].is_in(self.revisit.judged_again.implode())
         updated = earlier.filter(
-            has_news & (self._differ(earlier, before) | self._bears_on_hold(earlier, before))
+            has_news & (self._differ(earlier, before) | self._bears_on_action(earlier, before))
         )
         shown = pl.concat([new, updated], how="diagonal")
 
@@ -225,6 +223,7 @@ class Decider:
             measured=with_results(now, results, [WAFER_NUMBER]),
             shown=shown,
             whole_lots=whole_lots,
+            latest=self._latest(new, earlier, rescored, results),
             verdicts=self._for_standing(whole_lots, ledger, records),
             revised=changed.drop(WAFER_NUMBER).with_columns(revised_in=pl.lit(self.run, pl.Int64)),
             measured_late=_known_since(before, earlier, self.profile).filter(model=self.model_id),
@@ -256,13 +255,13 @@ class Decider:
         ids = pl.struct(pl.col(self.profile.columns.identity).fill_null(""))
         return ids.is_in(wafers.select(ids).to_series().implode())
 
-    def _bears_on_hold(self, earlier: pl.DataFrame, before: pl.DataFrame) -> pl.Expr:
+    def _bears_on_action(self, earlier: pl.DataFrame, before: pl.DataFrame) -> pl.Expr:
         has_result = pl.Series(np.any(list(new_results(earlier, before, self.profile).values()), axis=0))
-        is_held = self._is_among(self.marked_wafers.filter("is_held")) | (
+        needs_result = self._is_among(self.marked_wafers.filter("needs_result")) | (
             pl.col(OUT_AS_MEASURED).list.len() > 0
         )
         is_in_question = (pl.col("status") != "unflagged") | self._is_among(self.marked_wafers)
-        return (pl.col(IS_NEW_PASS) & is_in_question) | (is_held & has_result)
+        return (pl.col(IS_NEW_PASS) & is_in_question) | (needs_result & has_result)
 
     def _stamped(self, table: pl.DataFrame) -> pl.DataFrame:
         run = pl.lit(self.run, pl.Int64)
@@ -273,10 +272,8 @@ class Decider:
             fingerprint=fingerprint_of(wafers, self.scorer.model.encoder)
         )
 
-    def _revised(
-        self, predictions: pl.DataFrame, wafers: Wafers, ledger: Ledger, records: Records
-    ) -> pl.DataFrame:
-        """Those whose verdict changes when they are scored again, with their new predictions."""
+    def _rescored(self, predictions: pl.DataFrame, wafers: Wafers, records: Records) -> pl.DataFrame:
+        """New predictions for those that a late result bears on."""
         near = predictions.filter(self.revisit.has_wafer, ~has_label(Reason.BAD_DATA.label()))
         if near.is_empty():
             return near
@@ -288,8 +285,29 @@ class Decider:
         )
         now = now.drop_nulls("novelty").unique(PASS)
         unchanged = near[:, [*PASS, WAFER_NUMBER, "run", "issued_at"]]
-        now = unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
-        near = now.select(WAFER_NUMBER).join(near, WAFER_NUMBER, maintain_order="left")
+        return unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
+
+    def _latest(
+        self, new: pl.DataFrame, earlier: pl.DataFrame, rescored: pl.DataFrame, results: pl.DataFrame
+    ) -> pl.DataFrame:
+        """An escape target goes by small changes of risk, which are no reason for another verdict."""
+        wafers = pl.concat([new, earlier], how="diagonal").with_columns(
+            pl.col(HAS_NEW_LOGS).alias(IS_RESCORED)
+        )
+        if rescored.is_empty() or not self.profile.sampling.escapes:
+            return wafers
+        risks = ["risk", *(columns.risk for columns in each_measurement(self.profile))]
+        newest = self._with_verdicts(rescored, results)
+        return wafers.update(
+            newest.select(WAFER_NUMBER, *risks, "priority", SHARED, pl.lit(True).alias(IS_RESCORED)),
+            WAFER_NUMBER,
+        )
+
+    def _revised(self, predictions: pl.DataFrame, now: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
+        """Those whose verdict changes with their new predictions, `now`."""
+        if now.is_empty():
+            return predictions.clear()
+        near = now.select(WAFER_NUMBER).join(predictions, WAFER_NUMBER, maintain_order="left")
         trusted = self.scorer.effects.trusted(self._with_results(near, ledger.measured_before))
         results = ledger.measured_now
         now = revised(near, now, trusted, near["lot"].is_in(ledger.changes["lot"].implode()), self.scorer)[

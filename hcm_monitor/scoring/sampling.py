@@ -1,5 +1,7 @@
-"""Which wafers are most worth measuring."""
+"""The list of wafers to measure: a regular sample, and then those that most need a result."""
 
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,30 +11,18 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.logs import KEY
 from hcm_monitor.method import Floats
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.actions import is_open, lot_urgency
-from hcm_monitor.scoring.verdicts import NEAR_RISK
-from hcm_monitor.table.columns import SHARED, URGENCY, WORTH, columns_of
-from hcm_monitor.table.reasons import Reason, code_of
+from hcm_monitor.scoring.actions import holds_its_lot, is_open, known_risk, lot_urgency
+from hcm_monitor.table.columns import OUT_AS_MEASURED, SHARED, columns_of, context_columns
+from hcm_monitor.table.reasons import Reason, code_of, has_label, is_doubted
 from hcm_monitor.table.views import MeasurementView
 
 RANDOM = "random"
-_ENDS_HOLD = Reason.ON_HOLD.label()
 EARLIER = "earlier_flag"  # of a lot that an earlier release flagged
-RANDOM_SHARE = 0.25
-_NEXT_IN_LOT = 0.93  # each further wafer of a lot is worth this much of the one before
-# Urgencies behind that of the first wafer of a lot that is flagged tonight, which is over 1.
-_OF_REQUEST = 0.5  # of the first wafer of an earlier lot to measure
-_OF_HOLD = 0.25
-_OF_REPEAT = 0.125
-_MOST_FOR_NOVELTY = 1.5
-_MOST_FOR_SPEC = 3
-_PAST_MOST = 0.1  # times the log of how far past those a wafer is, so that the worse comes first
-_RISK_POWER = 1 / 4  # at low risks this stays below what one site with Gaussian errors gives
-_BEST_FIRST = [-pl.col(URGENCY), -pl.col(WORTH), *KEY]
-_DRAW = pl.concat_str(KEY, separator="/").hash()
-NO_CANDIDATES = pl.DataFrame(
-    schema={**dict.fromkeys([*KEY, "why"], pl.String), URGENCY: pl.Float64, WORTH: pl.Float64}
-)
+IS_RESCORED = "(is rescored)"  # a table of wafers without this column is all of this run
+NEXT_TO_FAILURE = "next_to_failure"
+_ENDS_HOLD = Reason.ON_HOLD.label()
+_REGULAR_SHARE = 0.25  # of a capacity
+_ANY_RISK = 0.01  # that a fault may give any wafer, so that far lower risks are spread over the lots
 
 # Why a wafer is on the list, as measure_next.csv has it and in words. {} is the measurement.
 _OF_ALERTS = {
@@ -42,20 +32,59 @@ _OF_ALERTS = {
 _WHY = {
     "novelty": "unusual inputs",
     "uncertainty": "high u(x) for {}",
-    "spec_risk": "{} closest to a spec limit",
+    "spec_risk": "risk that {} is out of spec",
     "bad_data": "could not be scored",
     **_OF_ALERTS,
     _ENDS_HOLD: "its result can end the hold",
     EARLIER: "flagged on an earlier night",
-    RANDOM: "random check of the model",
+    NEXT_TO_FAILURE: "run next to a wafer that is out of spec",
+    RANDOM: "regular sample",
 }
+
+# What the sampling knows of a scored wafer.
+CANDIDATES = pl.Schema(
+    {
+        **dict.fromkeys(KEY, pl.String()),
+        "time": pl.Datetime("us"),
+        "context": pl.String(),  # all of its values
+        "is_new": pl.Boolean(),
+        "is_rescored": pl.Boolean(),  # or else its risk may be older than that which the sampling has
+        "risk": pl.Float64(),  # given its own results
+        "priority": pl.Float64(),  # see `priorities`
+        "why": pl.String(),
+        "shared": pl.Float64(),  # the part of its error that other wafers' results could reveal
+        "is_doubted": pl.Boolean(),  # uncertain, unfamiliar or unscored
+        "results": pl.Int32(),  # of how many measurements
+        "lacks_result": pl.Boolean(),  # see `wanted_results`
+        "has_failed": pl.Boolean(),
+        "request": pl.String(),  # what its flags ask for: hold, measure, repeat or neglected
+        "place": pl.UInt32(),  # of that request, among those of the open lots
+    }
+)
+NO_LIST = pl.DataFrame(
+    schema={
+        **dict.fromkeys(KEY, pl.String),
+        "rank": pl.UInt32,
+        "reason": pl.String,
+        "random": pl.Boolean,
+        "chance": pl.Float64,
+    }
+)
 
 
 @dataclass(frozen=True)
 class Budget:
-    wafers: int = 0  # to list for measuring
+    wafers: int = 0  # the most to list; 0 if no capacity was given
     lots: int | None = None  # the most that they may come from
     has_repeats: bool = True  # of wafers that have failed; a replay has only one result of each
+
+
+@dataclass(frozen=True)
+class Requests:
+    """What the standing decisions say of single wafers."""
+
+    wafers: pl.DataFrame  # in their turn, with the `request` that their result would end, and its `reason`
+    settled: pl.DataFrame  # released, lapsed or, where `is_scrapped`, scrapped
 
 
 def why_in_words(why: str) -> str:
@@ -64,134 +93,191 @@ def why_in_words(why: str) -> str:
 
 
 def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]:
-    """How near each wafer is to a flag, where 1 is at it, and `why`: the flag that is nearest."""
-    unfamiliar = table["reasons"].list.contains(Reason.UNFAMILIAR.label()).to_numpy()
-    unscored = table["reasons"].list.contains(Reason.BAD_DATA.label()).to_numpy()
+    """Each wafer's `priority` and `why`: its risk, or without any spec how near it is to being doubted."""
+    profile = calibration.profile
+    views = [MeasurementView(table, profile, name) for name in profile.measurements]
     # Novelty varies little among healthy wafers, so only values close to its limit count.
     novelty = (table["novelty"].to_numpy() / calibration.novelty_limit) ** 3
-    beyond = _MOST_FOR_NOVELTY + _PAST_MOST * np.log1p(novelty) / 3
-    nearness = {"novelty": np.where(unfamiliar, beyond, novelty.clip(max=1))}
-    for name in calibration.profile.measurements:
-        view = MeasurementView(table, calibration.profile, name)
-        nearness[f"uncertainty:{name}"] = view.u / view.threshold
-        if view.settings.has_spec:
-            nearness[f"spec_risk:{name}"] = _nearness_to_spec(view)
-    nearness["bad_data"] = unscored.astype(float)
-    values = np.nan_to_num(list(nearness.values()))
-    why = pl.Series("why", list(nearness)).gather(values.argmax(0))
-    return [pl.Series("priority", values.max(0)), why]
+    is_unfamiliar = table["reasons"].list.contains(Reason.UNFAMILIAR.label()).to_numpy()
+    doubts = {
+        "novelty": np.where(is_unfamiliar, 1 + novelty, novelty.clip(max=1)),
+        **{f"uncertainty:{view.name}": view.u / view.threshold for view in views},
+        "bad_data": table["reasons"].list.contains(Reason.BAD_DATA.label()).to_numpy().astype(float),
+    }
+    doubt, why = _largest(doubts)
+    risks = {f"spec_risk:{view.name}": view.risk for view in views if view.settings.has_spec}
+    if not risks:
+        return [doubt.alias("priority"), why.alias("why")]
+    highest, why_at_risk = _largest(risks)
+    is_for_doubt = table.select(_is_doubted_or_unscored()).to_series() | (highest == 0)
+    return [
+        table["risk"].fill_null(highest).alias("priority"),
+        why.zip_with(is_for_doubt, why_at_risk).alias("why"),
+    ]
 
 
-def _nearness_to_spec(view: MeasurementView) -> Floats:
-    """The interval's half-width over the room left to the limit at the worst site, or as the risk has it."""
-    past = view.past_spec(view.predicted)
-    past /= view.half_width + 1e-30
-    room = -np.fmax.reduce(past, axis=1)  # in half-widths
-    at_worst = 1 / room.clip(1 / _MOST_FOR_SPEC) + _PAST_MOST * np.log1p((1 / _MOST_FOR_SPEC - room).clip(0))
-    by_risk = (view.risk / NEAR_RISK) ** _RISK_POWER
-    return np.asarray(np.fmax(np.nan_to_num(at_worst), by_risk))
+def _largest(scores: Mapping[str, Floats]) -> tuple[pl.Series, pl.Series]:
+    """Each wafer's highest score, and the name of it."""
+    values = np.nan_to_num(list(scores.values()))
+    return pl.Series(values.max(0)), pl.Series(list(scores)).gather(values.argmax(0))
+
+
+def _is_doubted_or_unscored() -> pl.Expr:
+    return is_doubted() | has_label(Reason.BAD_DATA.label())
 
 
 def why_listed() -> pl.Expr:
-    """Of a wafer: an alert that asks for it, or else the flag that it is nearest to."""
+    """Of a wafer: an alert that asks for it, or else its own `why`."""
     is_of_alert = code_of(pl.element()).is_in(list(_OF_ALERTS))
     return pl.coalesce(pl.col("reasons").list.filter(is_of_alert).list.first(), "why")
 
 
-def candidates(wafers: pl.DataFrame, lots: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """The wafers that lack some measurement which a gauge can give, with what measuring each is worth.
-
-    That is its own priority, as far as the wafers before it leave it in doubt, and what it would tell of
-    its lot's other doubtful wafers. An earlier night's wafer counts only as the first of a lot in doubt.
-    """
-    gauged = [columns_of(profile, name) for name, each in profile.measurements.items() if each.columns]
-    lacks_one = pl.any_horizontal(~columns.is_measured for columns in gauged)
-    table = wafers.with_columns(is_open=is_open(profile)).filter(lacks_one | pl.col("is_open"))
-    table = table.select(*KEY, "priority", why_listed().alias("why"), "updated", SHARED, "is_open")
-    table = table.unique(KEY, keep="first", maintain_order=True)
-    table = table.sort(~pl.col("is_open"), -pl.col("priority"), *KEY)
-    urgencies = lots.select("lot", lot_urgency().alias(URGENCY))
-    table = table.join(urgencies, "lot", how="left", maintain_order="left")
-
-    place = pl.int_range(pl.len())
-    priority = pl.col("priority")
-    doubtful = priority * (priority >= 1)
-    still_doubtful = doubtful.sum() - doubtful.cum_sum()
-    own = priority * _NEXT_IN_LOT**place * _doubt_left(place)
-    worth = own + still_doubtful * (_doubt_left(place) - _doubt_left(place + 1))
-    urgency = pl.col(URGENCY) * ((place == 0) & pl.col("is_open"))
-    table = table.with_columns(urgency.over("lot").alias(URGENCY), worth.over("lot").alias(WORTH))
-    return table.filter(~pl.col("updated") | (pl.col(URGENCY) > 0)).select(*KEY, "why", URGENCY, WORTH)
+def wanted_results(profile: Profile) -> list[pl.Expr]:
+    """Whether a wafer has each result that a gauge gives. An escape target needs only those with a spec."""
+    is_for_target = profile.sampling.escapes is not None
+    names = [name for name, each in profile.measurements.items() if each.has_spec or not is_for_target]
+    gauged = dict.fromkeys(source for name in names for source in profile.sources(name) or [name])
+    return [columns_of(profile, name).is_measured for name in gauged]
 
 
-def _doubt_left(measured: pl.Expr) -> pl.Expr:
-    """The factor on a wafer's u, once so many more of its lot are measured."""
-    shared = pl.col(SHARED).fill_null(0).mean().clip(0, 0.99)
-    learned = measured * shared / (1 + (measured - 1) * shared)
-    return (1 - shared * learned).sqrt()
-
-
-def shortlist(wafers: pl.DataFrame, budget: Budget) -> pl.DataFrame:
-    """Of the candidates of some whole lots, those that `choose` could pick, best first."""
-    ranked = wafers.select(*KEY, "why", URGENCY, WORTH, draw=_DRAW)
-    ranked = ranked.sort(_BEST_FIRST)
-    if budget.lots:
-        return _in_lots(ranked, best=budget.lots, drawn=budget.lots)
-    could_be_best = pl.int_range(pl.len()) < budget.wafers
-    could_be_drawn = pl.col("draw").rank("min") <= budget.wafers
-    return ranked.filter(could_be_best | could_be_drawn)
-
-
-def with_requests(shortlisted: pl.DataFrame, requested: pl.DataFrame, settled: pl.DataFrame) -> pl.DataFrame:
-    """Add what the open lots ask for, and drop the wafers that people have settled.
-
-    A hold takes all of its wafers to end, so they go together. One result often ends a request to measure,
-    so the worth of its wafers falls fast. A failed wafer that is not reworked would most likely fail again,
-    so it comes after those, and last of all once it has waited for as long as a request would.
-    """
-    is_hold = pl.col("action") == "hold"
-    is_request = pl.col("action") == "measure"
-    turn = 1 / (1 + pl.int_range(pl.len()))
-    is_of_alert = code_of(pl.col("why")).is_in(list(_OF_ALERTS))
-    why = pl.when(is_request | is_of_alert).then("why").otherwise(pl.lit(_ENDS_HOLD))
-    urgency = pl.when(is_hold).then(_OF_HOLD).when(is_request & (turn == 1).over("lot")).then(_OF_REQUEST)
-    urgency = urgency.when(action="repeat").then(_OF_REPEAT)
-    worth = pl.when(is_hold).then(turn).when(is_request).then(turn.over("lot"))
-    requests = requested.select(
+def candidates(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
+    """A table of judged wafers as CANDIDATES. A wafer needs an id to be asked for."""
+    gauged = wanted_results(profile)
+    results = pl.sum_horizontal(gauged)
+    contexts = [pl.col(name).fill_null("") for name in context_columns(profile).values()]
+    request = pl.when(holds_its_lot(profile)).then(pl.lit("hold")).otherwise(pl.lit("measure"))
+    table = wafers.drop_nulls(KEY).select(
         *KEY,
-        why.alias("why"),
-        urgency.otherwise(0).alias(URGENCY),
-        worth.otherwise(0).alias(WORTH),
-        draw=_DRAW,
+        "time",
+        context=pl.concat_str(pl.lit(""), *contexts, separator="/"),
+        is_new=~pl.col("updated"),
+        is_rescored=pl.col(IS_RESCORED) if IS_RESCORED in wafers.columns else True,
+        risk=known_risk(profile).fill_null(0),
+        priority="priority",
+        why=why_listed(),
+        shared=pl.col(SHARED).fill_null(0),
+        is_doubted=_is_doubted_or_unscored(),
+        results=results,
+        lacks_result=results < len(gauged),
+        has_failed=pl.col(OUT_AS_MEASURED).list.len() > 0,
+        request=pl.when(is_open(profile)).then(request),
+        place=None,
     )
-    both = pl.concat([shortlisted.join(settled, KEY, how="anti"), requests])
-    return both.sort(_BEST_FIRST).unique(KEY, keep="first", maintain_order=True)
+    return table.cast(CANDIDATES).sort("time", *KEY).unique(KEY, keep="last", maintain_order=True)
 
 
-def _in_lots(ranked: pl.DataFrame, best: int, drawn: int) -> pl.DataFrame:
+def with_requests(wafers: pl.DataFrame, requested: pl.DataFrame) -> pl.DataFrame:
+    """With what the open lots ask for in place of the wafers' own requests."""
+    rows = requested.unique(KEY, maintain_order=True).with_row_index("place")
+    table = wafers.drop("request", "place").join(
+        rows, KEY, how="full", coalesce=True, maintain_order="left_right"
+    )
+    is_of_alert = code_of(pl.col("reason")).is_in(list(_OF_ALERTS))
+    why = pl.when((pl.col("request") == "measure") | is_of_alert).then("reason")
+    ends_hold = pl.when(pl.col("request").is_not_null()).then(pl.lit(_ENDS_HOLD))
+    return table.with_columns(why=pl.coalesce(why, ends_hold, "why")).drop("reason")
+
+
+def regular_sample(
+    wafers: pl.DataFrame, share: float, phases: Mapping[str, float]
+) -> tuple[pl.Series, dict[str, float]]:
+    """Whether each wafer is among the evenly spaced ones of its context, and the phases to go on from.
+
+    A context's phase is how far it has come towards its next sample, from 0 to 1. Those that have none yet
+    start at random, one after the other, so that the sample has its share of them all.
+    """
+    sizes = dict(wafers["context"].value_counts().sort("context").iter_rows())
+    first = "/".join(wafers.select(KEY).row(0)) if wafers.height else ""
+    phase = zlib.crc32(first.encode()) / 2**32
+    starts = dict(phases)
+    for context in [each for each in sizes if each not in phases]:
+        starts[context] = phase
+        phase = (phase + share * sizes[context]) % 1
+    start = pl.col("context").replace_strict(starts, default=0, return_dtype=pl.Float64)
+    place = pl.int_range(pl.len()).over("context")
+    is_drawn = (start + share * (place + 1)).floor() > (start + share * place).floor()
+    after = {context: (start + share * sizes.get(context, 0)) % 1 for context, start in starts.items()}
+    return wafers.select(is_drawn).to_series(), after
+
+
+def in_order(wafers: pl.DataFrame, lots: pl.DataFrame) -> pl.DataFrame:
+    """The most needed first. `lots` are those of this run.
+
+    One result often settles a request to measure, so each lot gets one before any gets two. A hold takes
+    all of its wafers to end, so they go together. A failed wafer that is not reworked would most likely fail
+    again, so it comes after those, and last of all once it has waited for as long as a request would.
+    """
+    request = pl.col("request")
+    is_flagged = request.is_in(["hold", "measure"])
+    table = wafers.join(lots.select("lot", urgency=lot_urgency()), "lot", how="left")
+    table = table.sort(~is_flagged.fill_null(False), -pl.col("priority").fill_null(0), *KEY)
+    place_in_lot = pl.int_range(pl.len()).over("lot")
+    is_first = is_flagged & (place_in_lot == 0)
+    steps = [
+        is_first & pl.col("urgency").is_not_null(),
+        is_first & (request == "measure"),
+        request == "hold",
+        request == "repeat",
+        request == "measure",
+        request.is_null(),
+    ]
+    step = pl.coalesce(*(pl.when(is_in).then(number) for number, is_in in enumerate(steps)), len(steps))
+    # The results of the wafers before it in its lot will already tell something of a wafer.
+    worth = (pl.col("priority") + _ANY_RISK) / (1 + place_in_lot * pl.col("shared"))
+    urgency = pl.when(step == 0).then("urgency")
+    turn = pl.when(request != "measure").then("place").when(step == 1).then("place")
+    turn = turn.when(is_flagged).then(place_in_lot)
+    return table.sort(step, -urgency, turn, -worth, *KEY, nulls_last=True).drop("urgency")
+
+
+def within_lots(ranked: pl.DataFrame, most: int | None) -> pl.DataFrame:
     """The wafers of the lots that come first, and of a few others at random."""
     lots = ranked.select("lot").unique(maintain_order=True)
-    others = lots.slice(best).sort(pl.col("lot").hash()).head(drawn)
-    return ranked.join(pl.concat([lots.head(best), others]), "lot", how="semi", maintain_order="left")
+    if not most or lots.height <= most:
+        return ranked
+    drawn = int(_REGULAR_SHARE * most)
+    others = lots.slice(most - drawn).sort(pl.col("lot").hash()).head(drawn)
+    return ranked.join(pl.concat([lots.head(most - drawn), others]), "lot", how="semi", maintain_order="left")
 
 
-def choose(shortlisted: pl.DataFrame, candidate_count: int, budget: Budget) -> pl.DataFrame:
-    """The best, then a random share of the rest. `chance` is that of being chosen, if every wafer had one."""
-    ranked = shortlisted.sort(_BEST_FIRST)
-    is_limited = False
-    if budget.lots:
-        random_lots = int(RANDOM_SHARE * budget.lots)
-        ranked = _in_lots(ranked, best=budget.lots - random_lots, drawn=random_lots)
-        is_limited = ranked.height < candidate_count
-        candidate_count = ranked.height
+def choose(ranked: pl.DataFrame, budget: Budget) -> pl.DataFrame:
+    """The list: the regular sample, after as many of the wafers that are `due` as there is room for.
 
-    capacity = budget.wafers
-    draws = round(RANDOM_SHARE * capacity) if capacity < candidate_count else 0
-    best = ranked.head(capacity - draws).with_columns(random=False, chance=1.0)
-    chance = draws / max(candidate_count - best.height, 1)
-    drawn = ranked.slice(capacity - draws).sort("draw").head(draws)
-    drawn = drawn.with_columns(why=pl.lit(RANDOM), random=True, chance=pl.lit(chance, pl.Float64))
-    chosen = pl.concat([best, drawn]).with_row_index("rank", offset=1)
-    if is_limited:
-        chosen = chosen.with_columns(chance=pl.lit(None, pl.Float64))
-    return chosen.select(*KEY, "rank", pl.col("why").alias("reason"), "random", "chance")
+    A wafer of the regular sample has a `chance`. On the list, that is its chance of being there.
+    """
+    possible = within_lots(ranked, budget.lots)
+    is_regular = pl.col("chance").is_not_null()
+    capacity = budget.wafers or possible.height
+    room = capacity - is_regular.sum().cast(pl.Int64)
+    is_needed = pl.col("is_due") & ((pl.col("is_due") & ~is_regular).cum_sum() <= room)
+    chosen = possible.with_columns(random=~is_needed).filter(~pl.col("random") | is_regular)
+    chosen = chosen.sort("random", maintain_order=True).head(capacity).with_row_index("rank", offset=1)
+    chance = pl.when("random").then("chance").otherwise(1.0)
+    return chosen.select(
+        *KEY,
+        "rank",
+        reason=pl.when("random").then(pl.lit(RANDOM)).otherwise("why"),
+        random="random",
+        chance=pl.when(possible.height == ranked.height).then(chance),
+    )
+
+
+def fill_capacity(
+    wafers: pl.DataFrame, requests: Requests | None, lots: pl.DataFrame, budget: Budget
+) -> pl.DataFrame:
+    """The list where there is no escape target: as long as the capacity allows."""
+    if requests:
+        wafers = with_requests(wafers.join(requests.settled, KEY, how="anti"), requests.wafers)
+    wafers = wafers.sort("time", *KEY)
+    is_unmeasured = (pl.col("is_new") & pl.col("lacks_result")).fill_null(False)
+    wafers = wafers.filter(is_unmeasured | pl.col("request").is_not_null())
+    ranked = in_order(wafers, lots)
+    possible = within_lots(ranked, budget.lots)
+    draws = round(_REGULAR_SHARE * budget.wafers)
+    rest = wafers.join(possible.slice(budget.wafers - draws), KEY, how="semi", maintain_order="left")
+    rest = rest.with_columns(pl.col("context").fill_null(""))
+    share = min(draws / max(rest.height, 1), 1)
+    is_drawn, _ = regular_sample(rest, share, {})
+    drawn = rest.filter(is_drawn).select(*KEY, chance=pl.lit(share, pl.Float64))
+    ranked = ranked.join(drawn, KEY, how="left", maintain_order="left")
+    return choose(ranked.with_columns(is_due=pl.col("chance").is_null() | (share == 1)), budget)

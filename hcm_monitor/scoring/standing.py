@@ -7,16 +7,17 @@ from datetime import datetime
 import polars as pl
 
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.disposition.book import LotBook, RunFacts
+from hcm_monitor.disposition.book import LotBook, RunFacts, Sample
 from hcm_monitor.disposition.flags import WaferVerdict
-from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, Standing
+from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, Standing, by_wafer
 from hcm_monitor.disposition.words import wafers_to_measure, why_open
 from hcm_monitor.logs import KEY
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.sampling import Budget, choose, with_requests
+from hcm_monitor.scoring.sampling import Budget, Requests, why_in_words
 from hcm_monitor.scoring.state import Records
 from hcm_monitor.storage.documents import from_text, to_text
-from hcm_monitor.table.reasons import Reason, has_label
+from hcm_monitor.table.reasons import Reason, code_of, has_label
+from hcm_monitor.wording import chance
 
 _TEXT = pl.String()
 _FEWEST_LOTS = 5  # that say how late it is
@@ -52,14 +53,17 @@ def time_of_most_lots(lot_means: pl.DataFrame) -> datetime | None:
 
 
 def marked_wafers(book: LotBook) -> pl.DataFrame:
-    """Those that something stands against, whether that is a hold, and whether they have failed."""
+    """Those that something stands against, whether a result is to end that, and whether they have failed."""
     rows = []
     for record in book.now_standing.records:
         flags = {wafer: flag for wafer, flag in record.by_wafer.items() if not flag.is_waived}
+        samples = by_wafer(record.samples)
         for wafer in record.marked_wafers | flags.keys():
             flag = flags.get(wafer, _NO_FLAG)
-            rows.append((record.lot, wafer, flag.action == "hold", flag.has_failed))
-    schema = pl.Schema({"lot": _TEXT, "wafer": _TEXT, "is_held": pl.Boolean(), "has_failed": pl.Boolean()})
+            rows.append((record.lot, wafer, flag.action == "hold" or wafer in samples, flag.has_failed))
+    schema = pl.Schema(
+        {"lot": _TEXT, "wafer": _TEXT, "needs_result": pl.Boolean(), "has_failed": pl.Boolean()}
+    )
     return pl.DataFrame(rows, schema, orient="row")
 
 
@@ -139,55 +143,57 @@ def entry_rows(entries: list[LogEntry], run: int) -> pl.DataFrame:
 def with_standing_actions(lots: pl.DataFrame, book: LotBook) -> pl.DataFrame:
     """A table of lots, with the actions that stand in place of those that their wafers call for today."""
     actions = {lot: book.action_of(lot) for lot in book.by_lot}
+    flagged = [lot for lot, own in book.by_lot.items() if any(record.is_flagged for record in own)]
     today = pl.col("action")
     standing = pl.col("lot").replace_strict(actions, default=pl.lit("none"), return_dtype=_TEXT)
     standing = pl.when(pl.col("lot").is_null()).then(today).otherwise(standing)
+    is_flagged = pl.col("lot").is_in(flagged).fill_null(today != "none")
     on_hold = Reason.ON_HOLD.label()
     others = pl.col("reasons").list.filter(pl.element() != on_hold)
     is_still_held = (standing == "hold") & ((today != "hold") | has_label(on_hold))
     return lots.with_columns(
         action=standing,
-        status=pl.when(standing == "none").then(pl.lit("unflagged")).otherwise(pl.lit("flagged")),
+        status=pl.when(is_flagged).then(pl.lit("flagged")).otherwise(pl.lit("unflagged")),
         reasons=pl.when(is_still_held).then(pl.concat_list(pl.lit(on_hold), others)).otherwise(others),
     )
 
 
-def list_to_measure(
-    shortlisted: pl.DataFrame, candidates: int, book: LotBook | None, budget: Budget
-) -> pl.DataFrame:
-    """`shortlisted` are the best of the run's own candidates."""
-    if book and budget.wafers:
-        requested, settled = requested_wafers(book)
-        if not budget.has_repeats:
-            requested = requested.filter(pl.col("action").is_in(ACTIONS))
-        candidates -= shortlisted.height
-        shortlisted = with_requests(shortlisted, requested, settled)
-        candidates += shortlisted.height
-    return choose(shortlisted, candidates, budget)
-
-
-def requested_wafers(book: LotBook) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Those whose results would end a lot's action, in their turn; and those waived or scrapped.
-
-    The `action` of a failed wafer that is not reworked is `repeat`, or after a long wait `neglected`.
-    """
+def requests_in(book: LotBook, budget: Budget | None = None) -> Requests:
+    """A failed wafer that is not reworked has the request `repeat`, or after a long wait `neglected`."""
     requested = []
     for record in sorted(book.now_standing.open_records, key=_turn):
-        can_be_ended = record.action != "review" and not book.standing.unread_measurements(record)
-        for flag in record.action_flags if can_be_ended else ():
-            action: str = flag.action
+        own = replace(record, samples=[])
+        can_be_ended = own.action != "review" and not book.standing.unread_measurements(own)
+        for flag in own.action_flags if can_be_ended else ():
+            request: str = flag.action
             if flag.has_failed and not flag.is_kept:
-                action = "neglected" if book.is_overdue(record) else "repeat"
-            requested += [(record.lot, wafer, flag.reason, action) for wafer in flag.wafers]
-    settled: list[tuple[str, str]] = []
+                request = "neglected" if book.is_overdue(record) else "repeat"
+            if request in ACTIONS or budget is None or budget.has_repeats:
+                requested += [(record.lot, wafer, flag.reason, request) for wafer in flag.wafers]
+    settled: dict[tuple[str, str], bool] = {}
     for lot, records in book.by_lot.items():
         for record in records:
-            waived = (wafer for flag in record.flags if flag.is_waived for wafer in flag.wafers)
-            settled += [(lot, wafer) for wafer in [*record.scrapped, *waived]]
-    return (
-        pl.DataFrame(requested, dict.fromkeys([*KEY, "why", "action"], _TEXT), orient="row"),
-        pl.DataFrame(settled, dict.fromkeys(KEY, _TEXT), orient="row"),
+            flags = by_wafer([*record.flags, *record.samples])
+            waived = (wafer for wafer, flag in flags.items() if flag.is_waived)
+            settled |= {(lot, wafer): False for wafer in waived}
+            settled |= {(lot, wafer): True for wafer in record.scrapped}
+    rows = [(*key, is_scrapped) for key, is_scrapped in settled.items()]
+    return Requests(
+        pl.DataFrame(requested, dict.fromkeys([*KEY, "reason", "request"], _TEXT), orient="row"),
+        pl.DataFrame(rows, {**dict.fromkeys(KEY, _TEXT), "is_scrapped": pl.Boolean()}, orient="row"),
     )
+
+
+def ask_for(needed: pl.DataFrame, book: LotBook, records: Records, facts: RunFacts) -> None:
+    """Have lots wait for the wafers of `Plan.needed`, and no longer for any others."""
+    unknown = pl.Series(sorted(set(needed["lot"]) - book.by_lot.keys()), dtype=_TEXT)
+    book.recall(stored_records(records.of_lots("lot_records", unknown, LOT_RECORDS)))
+    highest = pl.when(code_of(pl.col("why")) == "spec_risk").then(pl.col("risk").max().over("lot", "why"))
+    samples = []
+    for lot, wafer, time, reason, risk in needed.with_columns(risk=highest).iter_rows():
+        why = why_in_words(reason) + (f", up to {chance(risk)}" if risk else "")
+        samples.append(Sample(lot=lot, wafer=wafer, time=time, reason=reason, why=why))
+    book.sample(samples, facts)
 
 
 def _turn(record: LotRecord) -> tuple[int, datetime, str]:

@@ -13,6 +13,7 @@ from hcm_monitor.disposition.records import Decision, Standing
 from hcm_monitor.logs import KEY, Wafers
 from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.escape_account import EscapeAccount
 
 PASS = [*KEY, "time"]  # what identifies one trip of a wafer through the last step
 RecordTable = Literal[
@@ -49,6 +50,7 @@ class LineState:
     alerts: list[Alert] = field(default_factory=list)  # every incident so far, and the recent other alerts
     responses: Responses = field(default_factory=Responses)
     standing: Standing = field(default_factory=Standing)
+    escapes: EscapeAccount = field(default_factory=EscapeAccount)
     last_heard: LastHeard = field(default_factory=LastHeard)
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)  # for their last step
 

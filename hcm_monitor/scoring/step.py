@@ -17,6 +17,7 @@ import polars as pl
 
 from hcm_monitor.alerts import lot_means, watch
 from hcm_monitor.alerts.effects import AlertEffects, lots_affected_differently
+from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.faults import sensors, shifts
 from hcm_monitor.alerts.faults.evidence import LineEvidence
 from hcm_monitor.alerts.health import Health, RiskCheck
@@ -36,10 +37,11 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.scoring import standing, window
 from hcm_monitor.scoring.decisions import Batch, Decider, DecisionJob, PartDecisions, prediction_schema
 from hcm_monitor.scoring.drift import DriftCorrector, all_evidence, trackers_in_use
+from hcm_monitor.scoring.escape_policy import Plan, list_to_measure
 from hcm_monitor.scoring.late_metrology import Revisit, lots_near
 from hcm_monitor.scoring.ledger import VERDICTS
 from hcm_monitor.scoring.risk_check import as_judged, check_risks
-from hcm_monitor.scoring.sampling import RANDOM, Budget
+from hcm_monitor.scoring.sampling import NO_LIST, RANDOM, Budget
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.state import PASS, LineState, Records, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
@@ -89,7 +91,8 @@ class Decisions:
     changes: list[Changes]
     lots: pl.DataFrame  # of the parts, with the actions that stand
     book: LotBook | None  # None without a history
-    chosen: pl.DataFrame  # the list to measure
+    chosen: pl.DataFrame | None  # the list to measure, if there is a capacity or an escape target
+    sampling: SamplingSummary | None  # None without such a target
     scored: int  # wafers that were given a prediction, for the first time or again
     lot_means: pl.DataFrame  # those that this run added or changed
     health: Health
@@ -100,7 +103,7 @@ class Decisions:
         """What the records gain, a part at a time."""
         run = pl.lit(self.run, pl.Int64)
         how = pl.when("random").then(pl.lit(RANDOM)).otherwise(pl.lit("priority"))
-        listed = self.chosen.select(*KEY, how.alias("chosen"), "chance")
+        listed = (NO_LIST if self.chosen is None else self.chosen).select(*KEY, how.alias("chosen"), "chance")
         predictions = (fetch(part.predictions) for part in self.parts)
         shown = (fetch(rows).with_columns(run=run) for part in self.parts for rows in part.wafers)
         books = [self.book] if self.book else []
@@ -139,13 +142,16 @@ class Step:
 
         known = self.assess(state, logs, scratch, started)
         parts = self._decide(state, logs, known, budget, scratch, started)
-        book = self._book(state, state.records, known, parts) if state.records else None
+        facts = self._facts(state, known)
+        book = self._book(state, state.records, known, parts, facts) if state.records else None
         lots = pl.concat(part.lots for part in parts)
-        shortlisted = pl.concat(part.shortlist for part in parts)
-        chosen = standing.list_to_measure(
-            shortlisted, sum(part.candidate_count for part in parts), book, budget
-        )
-        seen = self._observe(state, logs, known, parts, chosen)
+        scored = pl.concat(fetch(part.candidates) for part in parts)
+        scored = scored.with_columns(pl.col("is_new") | pl.col("lot").is_in(_lots_lost_to_account(state)))
+        requests = standing.requests_in(book, budget) if book and self._has_list(budget) else None
+        plan = list_to_measure(self.model.calibration, budget, state.escapes, scored, requests, lots, facts)
+        if book and state.records:
+            standing.ask_for(plan.needed, book, state.records, facts)
+        seen = self._observe(state, logs, known, parts, plan)
         watch.run_checks(known.log, seen.observations)
         if book:
             standing.name_incidents(book, known.log.alerts)
@@ -153,15 +159,19 @@ class Step:
             run=state.run,
             parts=parts,
             changes=known.changes,
-            lots=standing.with_standing_actions(lots, book) if book else lots,
+            lots=standing.with_standing_actions(lots, book) if book else plan.with_actions(lots),
             book=book,
-            chosen=chosen,
+            chosen=plan.chosen if self._has_list(budget) else None,
+            sampling=plan.summary,
             scored=seen.observations.scored.height,
             lot_means=seen.lot_means.filter(run=state.run),
             health=watch.health_of(known.log, seen.observations),
             risk_check=seen.risk_check,
-            state=self._next_state(state, known, seen, book),
+            state=replace(self._next_state(state, known, seen, book), escapes=plan.account),
         )
+
+    def _has_list(self, budget: Budget) -> bool:
+        return bool(budget.wafers or self.profile.sampling.escapes)
 
     def assess(self, state: LineState, logs: Logs, scratch: Path | None, started: datetime) -> Assessment:
         """Survey the new wafers, find the faults, and make a scorer that knows of both."""
@@ -268,20 +278,29 @@ class Step:
             stamp=self.model.stamp,
             marked_wafers=standing.marked_wafers(book),
         )
-        job = DecisionJob(decider, state.records, state.measured.columns, budget, len(batches), scratch)
+        job = DecisionJob(
+            decider, state.records, state.measured.columns, self._has_list(budget), len(batches), scratch
+        )
         return self._on_each(job, batches, "Scoring")
 
-    def _book(
-        self, state: LineState, records: Records, known: Assessment, parts: list[PartDecisions]
-    ) -> LotBook:
-        """The standing decisions, after people's and this run's."""
-        facts = RunFacts(
+    def _facts(self, state: LineState, known: Assessment) -> RunFacts:
+        return RunFacts(
             run=state.run,
             now=known.log.now,
             model=self.model.saved.id,
             measured_lots=sorted(known.lots_with_results),
             accepted=standing.newly_accepted(state.alerts, known.log.alerts),
         )
+
+    def _book(
+        self,
+        state: LineState,
+        records: Records,
+        known: Assessment,
+        parts: list[PartDecisions],
+        facts: RunFacts,
+    ) -> LotBook:
+        """The standing decisions, after people's and this run's."""
         lots_seen = state.standing.lots_seen + _new_lots(state, known.lot_means)
         now = min(facts.now, standing.time_of_most_lots(known.lot_means) or facts.now)
         before = replace(standing.under(state.standing, self.profile), lots_seen=lots_seen, now=now)
@@ -293,11 +312,11 @@ class Step:
         logs: Logs,
         known: Assessment,
         parts: list[PartDecisions],
-        chosen: pl.DataFrame,
+        plan: Plan,
     ) -> "_Observed":
         """Add what was scored to the window, and gather all that the checks look at."""
         scored = pl.concat(fetch(part.scored) for part in parts)
-        listed = chosen[:, [*KEY, "chance"]]
+        listed = plan.chosen[:, [*KEY, "chance"]]
         new_rows = (fetch(part.measured).join(listed, KEY, how="left") for part in parts)
         measured = window.updated(known.measured, new_rows)
         means = _with_doubts(known.lot_means, scored, state.run, self.model.stamp)
@@ -331,6 +350,7 @@ class Step:
             as_read=measured,
             measured=corrected,
             risk_check=unexplained_risks,
+            sampling=plan.summary,
             effects=effects,
             clock_before=self.clock_of(state),
             now=known.clock.now,
@@ -400,6 +420,7 @@ class Step:
             failing = failing.join(verdicts.unique(PASS, keep="last"), PASS, how="left", nulls_equal=True)
             untold = pl.col("now").list.set_difference(pl.col(OUT_AS_MEASURED).fill_null([]))
             lots.update(failing.filter(untold.list.len() > 0)["lot"])
+        lots.update(_lots_lost_to_account(state))
         near = lots_near([each.lots for each in changes], means, measured["lot"], self.profile)
         return replace(near, judged_again=pl.Series("lot", sorted(lots), pl.String))
 
@@ -464,6 +485,13 @@ class _Observed:
     recent: pl.DataFrame  # those of them that stay in the window
     measured: pl.DataFrame  # likewise, as they were read
     risk_check: RiskCheck
+
+
+def _lots_lost_to_account(state: LineState) -> list[str]:
+    """Those that wait for an escape target whose table is lost. They are sampled anew, and not let go."""
+    if state.escapes.wafers.height:
+        return []
+    return [record.lot for record in state.standing.records if record.samples]
 
 
 def _new_lots(state: LineState, means: pl.DataFrame) -> int:

@@ -93,7 +93,9 @@ def _against_specs(every_view: list[MeasurementView], calibration: Calibration) 
     conditions = {}
     for view in views:
         is_out = view.is_out_as_measured | view.is_out_as_predicted
-        is_near = _interval_crosses(view) | (table[view.columns.risk].to_numpy() >= NEAR_RISK)
+        is_near = table[view.columns.risk].to_numpy() >= NEAR_RISK
+        if not calibration.profile.sampling.escapes:  # or else the target says which lower risks matter
+            is_near |= _interval_crosses(view)
         conditions[Reason.OUT_OF_SPEC.label(view.name)] = is_out
         conditions[Reason.NEAR_SPEC.label(view.name)] = is_near & ~is_out
     return with_series(table, [_found_out(views, table.height), with_labels(table["reasons"], conditions)])

@@ -79,7 +79,7 @@ def with_own_scores(
     whole = [wafers for wafers in found if have_every_input(wafers, saved.model)]
     scores = pl.concat(scorer.predict(wafers) for wafers in whole or [found[0].take(slice(0))])
     scores = scores.drop_nulls("novelty").unique(PASS)
-    scored = _as_unseen(wanted.join(scores[:, [*PASS, *names]], PASS, nulls_equal=True), saved)
+    scored = as_unseen(wanted.join(scores[:, [*PASS, *names]], PASS, nulls_equal=True), saved)
     return updated(window, [pl.concat([rows, scored], how="diagonal").unique(PASS, keep="last")])
 
 
@@ -88,7 +88,7 @@ def have_every_input(wafers: Wafers, model: Model) -> bool:
     return all(wafers.column(name).count() for name in model.encoder.inputs if name in wafers.values.columns)
 
 
-def _as_unseen(table: pl.DataFrame, saved: SavedModel) -> pl.DataFrame:
+def as_unseen(table: pl.DataFrame, saved: SavedModel) -> pl.DataFrame:
     """A result that it learned would flatter it, so that wafer gets the scores of the fit without its fold.
 
     One that it learned with another value is of a state that the line has left, and is dropped.

@@ -56,11 +56,6 @@ def _run_from_1(summary: JsonObject) -> None:
             metrics["misses"] = None
 
 
-def _backtest_from_1(backtest: JsonObject) -> None:
-    for night in backtest["nights"]:
-        night |= {"measured_late": 0, "waiting": 0}
-
-
 def _history_run_from_1(run: JsonObject) -> None:
     run["sizes"] = {}
 
@@ -129,7 +124,6 @@ _STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
     ("model", 1): _model_from_1,
     ("run", 1): _run_from_1,
     ("history run", 1): _history_run_from_1,
-    ("backtest", 1): _backtest_from_1,
     ("model", 2): _model_from_2,
     ("history state", 2): _history_state_from_2,
     ("calibration", 2): _calibration_from_2,

@@ -17,8 +17,6 @@ FRESH = "(fresh)"  # the network has not learned from it
 SHARED = "(shared)"  # the share of its error's variance that measuring its lot could remove
 MARKS = "(marks)"  # what about it training never saw
 STATE = "(state)"  # of an unfamiliar wafer: its inputs, in standard deviations from usual
-URGENCY = "(urgency)"  # for the wafer to measure first in a lot with an open flag, that lot's; or else 0
-WORTH = "(worth)"  # of measuring it, once those before it in its lot are measured
 RESULT_RUN = "(run of result)"
 NETWORK = "(network)"  # the id of the model whose own scores a row of the history has
 OUT_AS_MEASURED = "out_as_measured"  # the measurements that a gauge found out of spec
@@ -38,8 +36,6 @@ _WORKING += [
     SHARED,
     MARKS,
     STATE,
-    URGENCY,
-    WORTH,
     RESULT_RUN,
     NETWORK,
     "is_open",

@@ -55,7 +55,7 @@ def headline_of(night: NightRecord, incidents: list[Incident], open_lots: dict[s
         headline = replace(headline, title=f"Open now: {total}", text=f"{headline.title}. {headline.text}")
     elif night.outcome == "flagged":
         headline = replace(headline, text=f"No lot is open now. {headline.text}")
-    return with_tone_of(headline, open_lots)
+    return with_tone_of(headline, open_lots, has_target=night.sampling is not None)
 
 
 def _of_night(night: NightRecord, incidents: list[Incident]) -> Headline:

@@ -43,7 +43,7 @@ def sampling_charts(window: Window) -> list[Chart]:
         "Wafers measured out of spec", window, count_axis("", found["out"]), times, found["out"], "all"
     )
     has_escapes = found["escaped"] > 0
-    out.dots(times[has_escapes], found["escaped"][has_escapes], "flagged", "escapes: with no warning before")
+    out.dots(times[has_escapes], found["escaped"][has_escapes], "flagged", "with no warning before")
     return [share, out]
 
 

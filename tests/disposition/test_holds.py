@@ -337,7 +337,7 @@ def test_a_widened_spec_is_on_record_ends_no_hold_and_leaves_the_past_as_it_was_
         "customer waiver 12",
     )
     site = hcm_monitor.trends(history=line.history, out=tmp_path / "site").index
-    assert "Escapes found</h3><b>1 wafer" in site.read_text(encoding="utf-8")
+    assert "Found with no warning</h3><b>1 wafer" in site.read_text(encoding="utf-8")
 
 
 def test_lot_says_why_a_lot_left_unmeasured_and_on_whose_word(line):

@@ -293,9 +293,11 @@ def test_two_runs_at_once_do_not_both_write(fab, logs):
 
 def test_a_backtest_replays_with_the_budget_and_beats_chance(tmp_path):
     logs = simulate(120, seed=3, measured=1).logs
+    without_specs = quick_profile(["thickness"], steps=600)
+    without_specs["measurements"]["thickness"] |= {"spec": None, "zones": {}}
     result = hcm_monitor.backtest(
         logs,
-        profile=quick_profile(["thickness"], steps=600),
+        profile=without_specs,
         out=tmp_path / "b",
         train_share=0.5,
         measure_share=0.1,
@@ -303,7 +305,7 @@ def test_a_backtest_replays_with_the_budget_and_beats_chance(tmp_path):
     summary = result.summary
     assert (summary["trained_on"]["lots"], summary["lots"], summary["measured_share"]) == (60, 60, 0.1)
     assert 0.85 < summary["measurements"]["thickness"]["coverage"] < 0.95
-    assert summary["curves"][0]["caught"] > 0.3
+    assert summary["large_errors"][0]["ours"] > 0.3
     assert [night["measured"] for night in summary["nights"]] == [0, 50, 50]
     assert result.report.stat().st_size > 1000
 

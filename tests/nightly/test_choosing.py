@@ -39,7 +39,7 @@ def test_max_lots_limits_the_lots_that_travel_and_keeps_the_worst(faulty, model,
     assert chosen["chance"].null_count() == 24  # most wafers had none, so health must not weigh by it
 
 
-def test_max_lots_needs_a_capacity(model, tmp_path):
+def test_max_lots_needs_a_list(model, tmp_path):
     result = run("score", tmp_path, "--model", model, "--out", tmp_path / "run", "--max-lots", 3)
     assert result.exit_code == 2
     assert "--capacity" in result.output

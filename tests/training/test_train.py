@@ -182,7 +182,10 @@ def test_awkward_names_work_from_training_to_the_backtest(past, tmp_path):
         "training": {"steps": 100},
     }
     logs = past.rename(names)
-    assert hcm_monitor.backtest(logs, profile=profile, out=tmp_path / "b").summary["curves"][1]["events"] > 0
+    assert (
+        hcm_monitor.backtest(logs, profile=profile, out=tmp_path / "b").summary["large_errors"][1]["events"]
+        > 0
+    )
     wafers = hcm_monitor.score(logs.tail(100), model=tmp_path / "b/model", out=tmp_path / "run").wafers()
     assert wafers.columns[3:6] == ["context_^T$", "context_status", "status"]
     assert "out_of_spec:^b:w$" in wafers["reasons"].explode()

@@ -111,4 +111,4 @@ def test_a_weak_model_of_many_measurements_has_pages_that_fit_and_no_all_clear(b
         assert len(cells(search(page, "317").locator("table"))) == 14
         assert page.evaluate(OUT_OF_SIGHT) == []
         assert not page.locator(".verdict.unflagged").count()
-        assert "Escapes found" not in page.inner_text("main")  # there is no spec
+        assert "Found with no warning" not in page.inner_text("main")  # there is no spec

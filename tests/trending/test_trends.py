@@ -91,7 +91,7 @@ def test_a_wafer_that_was_out_of_spec_still_counts_after_its_rework(fab, logs):
     fab.score()
     fab.put("logs/rework", logs[30:31].with_columns(pl.col("processed_at") + timedelta(days=1)))
     fab.score()
-    assert re.search("Measured out of spec 1 wafer.*Escapes found 1 wafer", refreshed(fab)[1])
+    assert re.search("Measured out of spec 1 wafer.*Found with no warning 1 wafer", refreshed(fab)[1])
 
 
 def test_lots_with_no_date_a_wrong_one_or_a_large_shift_stay_in_the_figures(fab, logs):
