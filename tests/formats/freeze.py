@@ -87,7 +87,7 @@ def freeze_eventful_line():
 
     past = eventful_logs(30, first_lot=0).filter(pl.col("tool") != "DSP-4")
     hcm_monitor.train(past, profile=EVENTFUL_PROFILE, model=model)
-    hcm_monitor.calibrate(model=model)
+    hcm_monitor.calibrate(model=model, escapes="1%")
     score(eventful_logs(20, first_lot=30), capacity=5)
     hcm_monitor.maintenance(history=history, where="tool=DSP-2", note="New pad", by="engineer")
     assert hcm_monitor.retrain(model=model, history=history, by="cron").promoted
