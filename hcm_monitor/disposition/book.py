@@ -44,7 +44,7 @@ class RunFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample:
+class NeededWafer:
     """A wafer whose lot is to wait, for the sake of the escape target."""
 
     lot: str
@@ -202,7 +202,7 @@ class LotBook:
             return
         new = replace(old.with_flags(flags), time=old.time or verdicts[0].time, run=facts.run)
         news = replace(
-            new, flags=[flag for flag in new.action_flags if flag.run == facts.run], holds=[], samples=[]
+            new, flags=[flag for flag in new.action_flags if flag.run == facts.run], holds=[], needed=[]
         )
         self._put(old, new, facts.now, has_news=bool(news.flags))
 
@@ -220,26 +220,26 @@ class LotBook:
         )
         self.entries.append(replace(entry, by=by, note=note))
 
-    def sample(self, needed: Iterable[Sample], facts: RunFacts) -> None:
+    def wait_for(self, wafers: Iterable[NeededWafer], facts: RunFacts) -> None:
         """Make these all the wafers that the escape target needs, in place of those that it did."""
         wanted: dict[tuple[str, datetime | None], dict[str, Flag]] = {
-            (record.lot, record.time): {} for record in self.now_standing.records if record.samples
+            (record.lot, record.time): {} for record in self.now_standing.records if record.needed
         }
-        for each in needed:
+        for each in wafers:
             record = self.record_of(each.lot, each.time)
             if record not in self.by_lot.setdefault(each.lot, []):
                 self.by_lot[each.lot].append(record)
             flag = Flag(action="measure", why=each.why, reason=each.reason, run=facts.run)
             wanted.setdefault((each.lot, record.time), {})[each.wafer] = flag
         for (lot, time), flags in wanted.items():
-            self._put_samples(self.record_of(lot, time), flags, facts)
+            self._put_needed(self.record_of(lot, time), flags, facts)
 
-    def _put_samples(self, old: LotRecord, flags: dict[str, Flag], facts: RunFacts) -> None:
-        before = by_wafer(flag for flag in old.samples if not flag.is_waived)
-        if flags.keys() == before.keys() == by_wafer(old.samples).keys():
+    def _put_needed(self, old: LotRecord, flags: dict[str, Flag], facts: RunFacts) -> None:
+        before = by_wafer(flag for flag in old.needed if not flag.is_waived)
+        if flags.keys() == before.keys() == by_wafer(old.needed).keys():
             return
-        samples = grouped({wafer: before.get(wafer, flag) for wafer, flag in flags.items()})
-        new = replace(old, samples=samples, run=facts.run)
+        needed = grouped({wafer: before.get(wafer, flag) for wafer, flag in flags.items()})
+        new = replace(old, needed=needed, run=facts.run)
         self._put(old, new, facts.now, has_news=new.action == "measure" and not flags.keys() <= before.keys())
         if new.action == old.action:
             return
@@ -263,10 +263,10 @@ class LotBook:
         for record in self.now_standing.open_records:
             if record.action == "hold" or not self.is_overdue(record):
                 continue
-            flags, samples = (
-                [replace(flag, is_waived=True) for flag in own] for own in (record.flags, record.samples)
+            flags, needed = (
+                [replace(flag, is_waived=True) for flag in own] for own in (record.flags, record.needed)
             )
-            self._put(record, replace(record, flags=flags, samples=samples, run=facts.run), facts.now)
+            self._put(record, replace(record, flags=flags, needed=needed, run=facts.run), facts.now)
             is_unmeasured = record.action == "measure"
             self.standing = replace(self.standing, lapsed=self.standing.lapsed + is_unmeasured)
             what = "Let go unmeasured: nobody followed the request" if is_unmeasured else "Nobody reviewed it"

@@ -37,7 +37,7 @@ def decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
                 own[wafer] = replace(own[wafer], is_waived=True)
         return grouped(own)
 
-    return replace(record, flags=released(record.flags), samples=released(record.samples), holds=holds)
+    return replace(record, flags=released(record.flags), needed=released(record.needed), holds=holds)
 
 
 def entry_of(decision: Decision, target: Target) -> LogEntry:

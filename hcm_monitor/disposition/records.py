@@ -66,7 +66,7 @@ class LotRecord:
     lapses: datetime | int | None = None  # a time; or where the logs have none, a count of the line's lots
     run: int = 0  # the last that changed it
     flags: list[Flag] = field(default_factory=list)
-    samples: list[Flag] = field(default_factory=list)  # what an escape target needs measured, flagged or not
+    needed: list[Flag] = field(default_factory=list)  # what an escape target needs measured, flagged or not
     holds: list[ManualHold] = field(default_factory=list)
     scrapped: list[str] = field(default_factory=list)
     brought: list[ManualHold] = field(default_factory=list)  # by wafers from other lots, released or not
@@ -75,16 +75,16 @@ class LotRecord:
 
     @property
     def open_flags(self) -> list[Flag]:
-        """Those that count, and then the samples of the wafers that none of them asks for."""
+        """Those that count, and then what an escape target needs of the other wafers."""
         flags = _counting(self.flags, self.scrapped)
-        if not self.samples:
+        if not self.needed:
             return flags
         asked = [wafer for flag in flags if flag.action != "review" for wafer in flag.wafers]
-        return flags + _counting(self.samples, [*self.scrapped, *asked])
+        return flags + _counting(self.needed, [*self.scrapped, *asked])
 
     @property
     def is_flagged(self) -> bool:
-        """Whether it is open for more than its samples."""
+        """Whether it is open for more than an escape target."""
         return bool(self.holds or _counting(self.flags, self.scrapped))
 
     @property

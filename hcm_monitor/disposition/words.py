@@ -65,7 +65,7 @@ def ends_when(record: LotRecord, lots_seen: int) -> str:
     if record.action == "review":
         return f"A person releases it. Otherwise it lapses {lapse}."
     wafers = named(wafers_to_measure(record))
-    if record.samples:
+    if record.needed:
         return (
             f"Results come for {wafers}, or those on the list to measure show that it may leave; "
             f"or a person releases it. Otherwise it lapses {lapse}, unmeasured."

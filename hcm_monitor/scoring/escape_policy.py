@@ -83,12 +83,7 @@ def list_to_measure(
         )
         return policy.plan(account, scored, requests, lots, facts.run, facts.now)
     chosen = fill_capacity(scored, requests, lots, budget) if budget.wafers else NO_LIST
-    return Plan(
-        chosen=chosen,
-        needed=scored.select(_NEEDED).clear(),
-        account=account.closed(),
-        summary=None,
-    )
+    return Plan(chosen=chosen, needed=scored.select(_NEEDED).clear(), account=account.closed(), summary=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,17 +118,16 @@ class EscapePolicy:
 
         limit = self._risk_limit(wafers, rates)
         wafers = self._with_due(wafers.with_columns(pl.col("limit").fill_null(limit)))
-        is_regular = pl.col("is_awaited") & pl.col("listed_at").is_null()
-        possible = wafers.with_columns(chance=pl.when(is_regular).then("chance"), priority="risk")
-        possible = possible.filter(pl.col("is_due") | pl.col("chance").is_not_null())
+        possible = _listable(wafers)
         chosen = choose(in_order(possible, lots), self.budget)
 
         wafers = _with_list(wafers.drop_nulls("run"), chosen)
         account = replace(account, totals=replace(account.totals, phases=phases))
         account = account.after(wafers, rates, now, self.profile)
         own = EscapeCounts.total(counts_by_month(wafers.filter(run=run), rates).values())
+        recent = account.totals.recent
         summary = SamplingSummary(
-            **vars(self._figures(account.totals.recent)),
+            **vars(self._figures(recent)),
             target_ppm=1e6 * self.target,
             risk_limit=limit,
             regular_one_in=round(1 / share),
@@ -141,9 +135,9 @@ class EscapePolicy:
             listed=chosen.height,
             did_not_fit=possible.height - chosen.height,
             new_wafers_ppm=self._figures(own).expected_ppm if own.wafers else None,
-            is_contradicted=account.totals.recent.contradicts(self.target),
+            is_contradicted=recent.contradicts(self.target),
             months=[self._figures(counts, month) for month, counts in account.totals.months.items()],
-            cautions=cautions(self.target, self.trial, account.totals.recent.sampled),
+            cautions=cautions(self.target, self.trial, recent.sampled),
         )
         needed = wafers.filter("is_needed").select(_NEEDED)
         return Plan(chosen=chosen, needed=needed, account=account, summary=summary)
@@ -179,9 +173,8 @@ class EscapePolicy:
         has_news = (pl.col("got_result").any() | ~pl.col("is_awaited").any()).over("context", "run")
         goes_on = ~_IS_NEW & has_news & ~pl.col("is_awaited").any().over("lot")
         has_waited = now - pl.col("arrived") > self.profile.route.requests_lapse_after / 2
-        following = (
-            pl.when(has_waited | (not self.has_rounds)).then(_LAST_ROUND).otherwise(pl.col("round") + goes_on)
-        )
+        is_last = has_waited if self.has_rounds else pl.lit(True)
+        following = pl.when(is_last).then(_LAST_ROUND).otherwise(pl.col("round") + goes_on)
         return wafers.with_columns(round=following.clip(0, _LAST_ROUND), has_turn=_IS_NEW | goes_on)
 
     def _risk_limit(self, wafers: pl.DataFrame, rates: Rates) -> float:
@@ -255,6 +248,13 @@ def _with_standing(wafers: pl.DataFrame, requests: Requests | None) -> pl.DataFr
         is_awaited=(pl.col("is_awaited") & ~is_waived).fill_null(False),
         is_held=pl.col("request").eq_missing("hold"),
     )
+
+
+def _listable(wafers: pl.DataFrame) -> pl.DataFrame:
+    """Those that are due, and those of the regular sample that have no result yet, as `choose` takes them."""
+    is_regular = pl.col("is_awaited") & pl.col("listed_at").is_null()
+    wafers = wafers.with_columns(chance=pl.when(is_regular).then("chance"), priority="risk")
+    return wafers.filter(pl.col("is_due") | pl.col("chance").is_not_null())
 
 
 def _with_list(wafers: pl.DataFrame, chosen: pl.DataFrame) -> pl.DataFrame:

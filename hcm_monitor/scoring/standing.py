@@ -7,7 +7,7 @@ from datetime import datetime
 import polars as pl
 
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.disposition.book import LotBook, RunFacts, Sample
+from hcm_monitor.disposition.book import LotBook, NeededWafer, RunFacts
 from hcm_monitor.disposition.flags import WaferVerdict
 from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, Standing, by_wafer
 from hcm_monitor.disposition.words import wafers_to_measure, why_open
@@ -57,10 +57,10 @@ def marked_wafers(book: LotBook) -> pl.DataFrame:
     rows = []
     for record in book.now_standing.records:
         flags = {wafer: flag for wafer, flag in record.by_wafer.items() if not flag.is_waived}
-        samples = by_wafer(record.samples)
+        needed = by_wafer(record.needed)
         for wafer in record.marked_wafers | flags.keys():
             flag = flags.get(wafer, _NO_FLAG)
-            rows.append((record.lot, wafer, flag.action == "hold" or wafer in samples, flag.has_failed))
+            rows.append((record.lot, wafer, flag.action == "hold" or wafer in needed, flag.has_failed))
     schema = pl.Schema(
         {"lot": _TEXT, "wafer": _TEXT, "needs_result": pl.Boolean(), "has_failed": pl.Boolean()}
     )
@@ -162,7 +162,7 @@ def requests_in(book: LotBook, budget: Budget | None = None) -> Requests:
     """A failed wafer that is not reworked has the request `repeat`, or after a long wait `neglected`."""
     requested = []
     for record in sorted(book.now_standing.open_records, key=_turn):
-        own = replace(record, samples=[])
+        own = replace(record, needed=[])
         can_be_ended = own.action != "review" and not book.standing.unread_measurements(own)
         for flag in own.action_flags if can_be_ended else ():
             request: str = flag.action
@@ -173,7 +173,7 @@ def requests_in(book: LotBook, budget: Budget | None = None) -> Requests:
     settled: dict[tuple[str, str], bool] = {}
     for lot, records in book.by_lot.items():
         for record in records:
-            flags = by_wafer([*record.flags, *record.samples])
+            flags = by_wafer([*record.flags, *record.needed])
             waived = (wafer for wafer, flag in flags.items() if flag.is_waived)
             settled |= {(lot, wafer): False for wafer in waived}
             settled |= {(lot, wafer): True for wafer in record.scrapped}
@@ -189,11 +189,11 @@ def ask_for(needed: pl.DataFrame, book: LotBook, records: Records, facts: RunFac
     unknown = pl.Series(sorted(set(needed["lot"]) - book.by_lot.keys()), dtype=_TEXT)
     book.recall(stored_records(records.of_lots("lot_records", unknown, LOT_RECORDS)))
     highest = pl.when(code_of(pl.col("why")) == "spec_risk").then(pl.col("risk").max().over("lot", "why"))
-    samples = []
+    wafers = []
     for lot, wafer, time, reason, risk in needed.with_columns(risk=highest).iter_rows():
         why = why_in_words(reason) + (f", up to {chance(risk)}" if risk else "")
-        samples.append(Sample(lot=lot, wafer=wafer, time=time, reason=reason, why=why))
-    book.sample(samples, facts)
+        wafers.append(NeededWafer(lot=lot, wafer=wafer, time=time, reason=reason, why=why))
+    book.wait_for(wafers, facts)
 
 
 def _turn(record: LotRecord) -> tuple[int, datetime, str]:

@@ -491,7 +491,7 @@ def _lots_lost_to_account(state: LineState) -> list[str]:
     """Those that wait for an escape target whose table is lost. They are sampled anew, and not let go."""
     if state.escapes.wafers.height:
         return []
-    return [record.lot for record in state.standing.records if record.samples]
+    return [record.lot for record in state.standing.records if record.needed]
 
 
 def _new_lots(state: LineState, means: pl.DataFrame) -> int:
