@@ -1,16 +1,18 @@
 """How few wafers an escape target takes, against a guard band, and whether the target is kept.
 
 python benchmarks/escapes.py streams --data DIR [--seeds 0 1 2]
+python benchmarks/escapes.py changing --data DIR
 python benchmarks/escapes.py faults [--seeds 0 ... 9] [--lines polishing etching]
 python benchmarks/escapes.py healthy [--seeds 0 ... 9]
 python benchmarks/escapes.py cost
 
-`streams` is of real processes, through the public functions and a history. The others are simulated.
+The first two are of real processes, through the public functions and a history. The others are simulated.
 """
 
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -67,8 +69,7 @@ def measured_in_rounds(later, root):
     return measured, run.record.sampling
 
 
-def stream_row(path, seed):
-    stream = Stream.read(path, seed)
+def stream_row(name, stream, seed):
     rows = stream.rows.with_columns(pl.col(IDS).cast(pl.String))
     later = rows.filter(stream.night >= 0)
     profile = profile_of(stream, spec=limits_of(later)) | {"sampling": {"escapes": "1%"}}
@@ -83,7 +84,7 @@ def stream_row(path, seed):
     no_holds = Truth(is_bad, lot=np.arange(table.height), period=np.zeros(table.height, dtype=int))
     theirs, _ = no_holds.of_plans(guard_bands(table, profile)).least_measured(escaped, np.ones(1))
     return {
-        "stream": path.stem,
+        "stream": name,
         "measured": is_measured.mean(),
         "guard band": theirs / table.height,
         "ratio": is_measured.sum() / theirs,
@@ -94,21 +95,31 @@ def stream_row(path, seed):
 
 
 def streams(args):
-    rows = pl.DataFrame(
-        [
-            stream_row(args.data / f"streams/{name}.parquet", seed)
-            for name in STREAMS
-            for seed in args.seeds or range(3)
-        ]
-    )
+    found = {name: Stream.read(args.data / f"streams/{name}.parquet", 0) for name in STREAMS}
+    return by_stream(found, args.seeds or range(3))
+
+
+def changing(args):
+    """Four dimensions, one at a time, of a line whose settings keep changing after training."""
+    whole = Stream.read(args.data / "streams/liveline.parquet", 0)
+    found = {}
+    for site in whole.targets[:4]:
+        has_value = whole.rows[site].is_not_null()
+        rows = whole.rows.with_columns(y=site).drop(whole.targets).filter(has_value)
+        found[f"liveline {site}"] = replace(whole, rows=rows, targets=["y"], night=whole.night[has_value])
+    return by_stream(found, args.seeds or range(1))
+
+
+def by_stream(found, seeds):
+    rows = pl.DataFrame([stream_row(name, stream, seed) for name, stream in found.items() for seed in seeds])
     figures = [
         pl.col("measured", "guard band").mean(),
         pl.col("ratio").log().mean().exp(),
         (pl.col("escaped %", "expected %") * pl.col("wafers")).sum() / pl.col("wafers").sum(),
         pl.col("ratio").max().alias("worst seed"),
     ]
-    by_stream = rows.group_by("stream", maintain_order=True).agg(figures)
-    return pl.concat([by_stream, rows.select(pl.lit("**all**").alias("stream"), *figures)])
+    each = rows.group_by("stream", maintain_order=True).agg(figures)
+    return pl.concat([each, rows.select(pl.lit("**all**").alias("stream"), *figures)])
 
 
 def tool_fault(rng, plant, table, day, days):
@@ -248,7 +259,7 @@ def cost(args):
 
 
 def main():
-    checks = {each.__name__: each for each in (streams, faults, healthy, cost)}
+    checks = {each.__name__: each for each in (streams, changing, faults, healthy, cost)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("check", choices=checks)
     parser.add_argument("--data", type=Path)

@@ -31,6 +31,7 @@ from hcm_monitor.scoring.sampling import (
     regular_sample,
     with_requests,
 )
+from hcm_monitor.scoring.trust import FEWEST_LOTS
 from hcm_monitor.scoring.verdicts import NEAR_RISK
 from hcm_monitor.table.reasons import code_of
 
@@ -42,7 +43,7 @@ _ONE_IN_BY_ROUND = {0: 9, 1: 3}  # of the wafers over the limit. The last round 
 _LAST_ROUND = len(_ONE_IN_BY_ROUND)
 _FIRST_ROUND_FROM = 0.3  # times the limit: the first risks are rough, so it looks a little wider
 _LITTLE_SHARED = 0.15  # of a wafer's error: then no other wafer's result is worth waiting for
-_OWN_RESULT_ONLY = ["novelty", "bad_data", "suspect_reading"]  # reasons that no neighbour's result ends
+_OWN_RESULT_ONLY = ["bad_data", "suspect_reading"]  # reasons that no neighbour's result ends
 _PRIOR_ESCAPES = 5  # for as many as this, the model's risks are taken to have been right
 _LEAST_ALLOWANCE = 0.5  # of the target, however much is to be made up for
 _NEEDED = [*KEY, "time", "why", "risk"]
@@ -214,6 +215,9 @@ class EscapePolicy:
         is_listed = pl.col("is_awaited") & pl.col("listed_at").is_not_null()
         can_wait = pl.col("lacks_result") & ~code_of(pl.col("why")).is_in(_OWN_RESULT_ONLY)
         can_wait &= (pl.col("shared") > _LITTLE_SHARED) & (pl.col("round") < _LAST_ROUND)
+        is_unfamiliar = (pl.col("why") == "novelty") & pl.col("is_doubted")
+        can_earn_trust = pl.col("lot").filter(is_unfamiliar).n_unique().over("run") > FEWEST_LOTS
+        can_wait &= ~is_unfamiliar | can_earn_trust
         is_fairly_near = (pl.col("round") == 0) & (pl.col("risk") > _FIRST_ROUND_FROM * pl.col("limit"))
         is_spaced = pl.col("is_needed") | (is_fairly_near & ~pl.col("is_waived"))
         wafers = wafers.with_columns(can_wait=(is_spaced & can_wait & ~is_listed).fill_null(False))

@@ -25,7 +25,7 @@ QUALIFIED = "unlike the training wafers, but measured wafers like it were fine a
 MOST_QUALIFYING = 400
 _LATEST = 20  # measured wafers of a state that count
 _FEWEST_WAFERS = 5
-_FEWEST_LOTS = 2
+FEWEST_LOTS = 2
 _MOST_MISPREDICTED = 0.2
 _MOST_OFF = 0.5  # by over half the limit for that: a steady bias may never cross it
 _NEARLY_ALL = 0.8  # of the sites
@@ -122,7 +122,7 @@ class Qualification:
         lots = (is_alike @ (self.lot[:, None] == np.unique(self.lot)).astype(np.float32) > 0).sum(1)
         latest = is_alike & (is_alike.cumsum(1) <= _LATEST)
         wafers = latest.sum(1)
-        are_enough = (wafers >= _FEWEST_WAFERS) & (lots >= _FEWEST_LOTS)
+        are_enough = (wafers >= _FEWEST_WAFERS) & (lots >= FEWEST_LOTS)
         are_fine = ~(latest & self.is_out_of_spec).any(1)
         are_predicted = (latest & self.is_mispredicted).sum(1) <= _MOST_MISPREDICTED * wafers
         are_predicted &= (latest & is_off).sum(1) <= _MOST_OFF * wafers
