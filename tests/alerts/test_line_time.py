@@ -87,6 +87,7 @@ def test_a_real_shift_stays_open_while_its_tool_is_down_for_many_runs(fab):
     assert [each.state for each in fab.incidents("process_shift")] == ["ended"]
 
 
+@pytest.mark.slow
 def test_a_lot_is_still_held_when_another_result_comes_ninety_runs_after_its_incident(fab):
     first = days([0], moved(EDGE, -0.8, since=0))
     (shift,) = fab.run(first).record.incidents

@@ -218,7 +218,7 @@ def interrupt(setattr, at, fault):
         setattr(owner, name, guarded(getattr(owner, name)))
 
 
-@pytest.mark.parametrize("fault", ["kill", "full disk"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("full disk", marks=pytest.mark.slow)])
 def test_after_a_fault_at_any_write_no_wafer_is_lost_or_doubled(model, logs, tmp_path, monkeypatch, fault):
     """A kill is the disk as it was at that moment: what the run does afterwards is undone."""
     fab, start, moment = Fab(tmp_path / "fab", model), tmp_path / "start", tmp_path / "moment"

@@ -223,6 +223,7 @@ def model_and_sigmas(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("schedules"), Size())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_how_often_a_line_is_scored_changes_neither_its_incidents_nor_its_holds(
     model_and_sigmas, tmp_path, seed
