@@ -5,6 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.logs import Wafers, empty_part
+from hcm_monitor.logs.quick_frames import repeated
 from hcm_monitor.logs.wafers import ID_SCHEMA
 from hcm_monitor.model.saved import read_table
 from hcm_monitor.profile import Profile
@@ -28,5 +29,8 @@ def load_learned(folder: Path, profile: Profile) -> Wafers:
         return none
     table = read_table(folder / LEARNED)
     stored = table.to_dict()
-    values = {empty.name: stored.get(_VALUE + empty.name, empty.clear(table.height)) for empty in none.values}
+    values = {
+        name: stored.get(_VALUE + name, repeated(None, dtype, table.height))
+        for name, dtype in none.values.schema.items()
+    }
     return Wafers(table.select(ID_SCHEMA.names()), pl.DataFrame(values))

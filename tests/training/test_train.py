@@ -183,8 +183,7 @@ def test_awkward_names_work_from_training_to_the_backtest(past, tmp_path):
     }
     logs = past.rename(names)
     assert (
-        hcm_monitor.backtest(logs, profile=profile, out=tmp_path / "b").summary["large_errors"][1]["events"]
-        > 0
+        hcm_monitor.backtest(logs, profile=profile, out=tmp_path / "b").summary["escapes"]["bad_wafers"] > 0
     )
     wafers = hcm_monitor.score(logs.tail(100), model=tmp_path / "b/model", out=tmp_path / "run").wafers()
     assert wafers.columns[3:6] == ["context_^T$", "context_status", "status"]
