@@ -31,7 +31,8 @@ class Plans:
         measured = self.measured @ weights
         escaped = self.escaped @ weights
         is_within = escaped <= most_escaped
-        safe, lean = measured[is_within, None], measured[~is_within]
+        safe = measured[is_within, None]  # (plans within the target, 1)
+        lean = measured[~is_within]  # (plans over it,)
         room = most_escaped - escaped[is_within, None]
         mixes = safe + (lean - safe) * room / (escaped[~is_within] - escaped[is_within, None])
         best = np.flatnonzero(is_within)[safe.argmin()]
