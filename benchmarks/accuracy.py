@@ -19,7 +19,7 @@ from tables import markdown
 from uncertainty_metrics import calibration_error
 
 import hcm_monitor
-from hcm_monitor.method import metrics
+from hcm_monitor.stats import metrics
 
 HERE = Path(__file__).parent
 OURS = "hcm-monitor"

@@ -16,7 +16,7 @@ import polars as pl
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.method.metrics import spearman
+from hcm_monitor.stats.metrics import spearman
 
 PROFILE = {
     "columns": {"lot": "lot", "wafer": "wafer", "time": "time", "context": ["context"]},

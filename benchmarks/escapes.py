@@ -24,15 +24,13 @@ from replay_peers import Stream
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.backtesting.catches import replayed_table
-from hcm_monitor.backtesting.days import Sampling, replay_days
-from hcm_monitor.backtesting.escapes import count_escapes
-from hcm_monitor.backtesting.peers import Truth, guard_bands
+from hcm_monitor.backtesting.escapes import Truth, count_escapes, guard_bands, replayed_table
+from hcm_monitor.backtesting.replay import Sampling, replay_days
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.evaluation.replay import is_among
-from hcm_monitor.logs import read_logs
-from hcm_monitor.sample.events import Event, in_logs
+from hcm_monitor.sample.line import Event, in_logs
 from hcm_monitor.scoring.verdicts import out_of_spec
+from hcm_monitor.wafers import read_logs
 
 STREAMS = ("cmp", "debutanizer", "flotation", "polymer", "ladle")
 ROUNDS = 3

@@ -9,7 +9,7 @@ import polars as pl
 import yaml
 
 from hcm_monitor.sample import line
-from hcm_monitor.sample.events import Event, in_logs, in_truth
+from hcm_monitor.sample.line import Event, in_logs, in_truth
 
 IDS = ["lot_id", "wafer_id"]
 START = datetime(2026, 3, 1)

@@ -16,9 +16,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
 import hcm_monitor
-from hcm_monitor.logs import read_logs
-from hcm_monitor.method.metrics import spearman
 from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.stats.metrics import spearman
+from hcm_monitor.wafers import read_logs
 
 PROFILES = Path(__file__).parents[1] / "profiles"
 SEEDS = range(3)

@@ -21,9 +21,17 @@ from nights import megabytes, real
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.method.capability import Spec
-from hcm_monitor.sample.events import Event, in_logs, in_truth
-from hcm_monitor.sample.line import LOTS_PER_DAY, PROFILE, SITE_NAMES, START, simulate
+from hcm_monitor.sample.line import (
+    LOTS_PER_DAY,
+    PROFILE,
+    SITE_NAMES,
+    START,
+    Event,
+    in_logs,
+    in_truth,
+    simulate,
+)
+from hcm_monitor.stats.capability import Spec
 
 TRAINING_DAYS = 12
 TARGETS = [*SITE_NAMES, "bow", "warp"]

@@ -17,8 +17,8 @@ from sklearn.metrics.pairwise import rbf_kernel
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from hcm_monitor.method.metrics import spearman
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, MemberLinear
+from hcm_monitor.stats.metrics import spearman
 
 REPEATS, POINTS, TEST_POINTS, NOISE = 10, 800, 2000, 0.2
 STEPS, WIDTH, BATCH = 4000, 16, 32

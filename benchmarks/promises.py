@@ -12,9 +12,9 @@ import polars as pl
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.method.metrics import site_rms, spearman
 from hcm_monitor.profile.loading import load_profile
 from hcm_monitor.sample.line import EXCURSIONS, PROFILE, SITE_NAMES, simulate
+from hcm_monitor.stats.metrics import site_rms, spearman
 
 SITES = {"thickness": SITE_NAMES, "ttv": ["ttv"], "bow": ["bow"], "warp": ["warp"]}
 IDS, TARGETS = ["lot_id", "wafer_id"], [*SITE_NAMES, "bow", "warp"]

@@ -15,7 +15,7 @@ from replay_peers import Stream, replay_peers
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.method.metrics import aurc
+from hcm_monitor.stats.metrics import aurc
 from hcm_monitor.table.reasons import is_doubted
 
 DELAYS = {"same night": 0, "next night": 1}

@@ -18,8 +18,7 @@ from scipy.special import ndtr
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.method.capability import Spec, Subgroups, Values, capability
-from hcm_monitor.method.control_limits import control_limits, share_limits
+from hcm_monitor.stats.capability import Spec, Subgroups, Values, capability, control_limits, share_limits
 
 SIZES = (1, 3, 25)
 MIXES = {

@@ -20,10 +20,10 @@ from wide_line import COMMAND, INPUTS, PROFILE, SITES, best_of, run, wide_line, 
 import hcm_monitor
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.calibration.record import load_calibration
-from hcm_monitor.logs import read_logs
 from hcm_monitor.model.saved import load_model
 from hcm_monitor.scoring.drift import DriftCorrector
 from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.wafers import read_logs
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
 ALWAYS_WITH_MEMORY = 2500  # wafers

@@ -19,8 +19,8 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.cluster import Runner, connect, serial
-from hcm_monitor.logs import read_logs
 from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.wafers import read_logs
 
 SIGNALS, SECONDS, WAFERS_PER_FILE = 20, 300, 250
 PROFILE = {

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 
 if TYPE_CHECKING:
-    from hcm_monitor.api.deciding import DecisionResult, hold, release, scrap
-    from hcm_monitor.api.learning import CalibrateResult, TrainResult, calibrate, train
-    from hcm_monitor.api.listing import lots
-    from hcm_monitor.api.looking_back import LotResult, log, lot, trends
+    from hcm_monitor.api.decisions import DecisionResult, hold, release, scrap
+    from hcm_monitor.api.lookup import LotResult, ack, incidents, log, lot, maintenance, trends
+    from hcm_monitor.api.lots import lots
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
-    from hcm_monitor.api.replacing import (
+    from hcm_monitor.api.retraining import (
         CompareResult,
         RetrainResult,
         RollbackResult,
@@ -22,11 +21,11 @@ if TYPE_CHECKING:
         retrain,
         rollback,
     )
-    from hcm_monitor.api.responding import ack, incidents, maintenance
     from hcm_monitor.api.scoring import ScoreResult, load, report, score
+    from hcm_monitor.api.training import CalibrateResult, TrainResult, calibrate, train
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
     from hcm_monitor.nightly.predictor import Predictor
-    from hcm_monitor.trending.refreshing import TrendsResult
+    from hcm_monitor.trending.refresh import TrendsResult
 
 __version__ = "0.6.0"
 __all__ = [
@@ -76,14 +75,13 @@ def __getattr__(name: str) -> Any:
     """The verbs load on first use, so that `--help` does not wait for polars."""
     if name in __all__:
         for part in (
-            "listing",
+            "lots",
             "scoring",
-            "responding",
-            "deciding",
-            "looking_back",
-            "learning",
+            "decisions",
+            "lookup",
+            "training",
             "onboarding",
-            "replacing",
+            "retraining",
             "trials",
         ):
             module = import_module(f"hcm_monitor.api.{part}")

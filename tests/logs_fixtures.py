@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from hcm_monitor.logs import read_logs
 from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.wafers import read_logs
 
 BASE = {
     "columns": {"lot": "lot", "wafer": "wafer", "time": "at", "context": ["tool"]},

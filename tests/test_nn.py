@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from hcm_monitor.method import hcm
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, duplicate, mixup
+from hcm_monitor.stats import hcm
 
 NAN = math.nan
 QUICK = settings(max_examples=150, derandomize=True, database=None, deadline=None)

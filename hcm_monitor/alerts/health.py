@@ -9,10 +9,9 @@ import polars as pl
 
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.calibration.record import CalibratedModel
-from hcm_monitor.method.metrics import site_mean, site_rms
 from hcm_monitor.profile import Profile
-from hcm_monitor.table.columns import context_columns
-from hcm_monitor.table.kinds import kind_of
+from hcm_monitor.stats.metrics import site_mean, site_rms
+from hcm_monitor.table.columns import context_columns, kind_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import counted, expected
 

@@ -1,4 +1,7 @@
-"""The life of every alert: opened, continued, answered and ended. Silence never ends one."""
+"""The life of every alert: opened, continued, answered and ended. Silence never ends one.
+
+What faults are looked for in.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
@@ -8,6 +11,7 @@ import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses, State
+from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.profile import Profile
 
 COMES_BACK_WITHIN = timedelta(days=7)  # of its end, a data gap is the same incident again
@@ -172,3 +176,27 @@ def _as_answer(maintenance: Maintenance, alert: Alert) -> Answer:
         note=maintenance.note,
         is_maintenance=True,
     )
+
+
+GAUGE = "(gauge)"
+
+
+def gauge_of(column: str | None) -> pl.Expr:
+    return (pl.col(column) if column else pl.lit(None, pl.String)).alias(GAUGE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LineEvidence:
+    """The window and one run, before that run's wafers are scored."""
+
+    model: CalibratedModel
+    run: int
+    absent: list[str]  # the columns that are in none of the run's files
+    rename_advice: Callable[[list[str]], str]  # for inputs that have gone
+    lot_means: pl.DataFrame
+    # The measured wafers that the network has not learned from: its own scores, their results as they were
+    # read, RESULT_RUN, and LOT_TIME, in whose order they are.
+    results: pl.DataFrame
+
+    def effects(self, log: AlertLog) -> AlertEffects:
+        return log.effects(self.model.profile, self.lot_means)

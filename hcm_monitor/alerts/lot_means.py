@@ -12,12 +12,12 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.quick_frames import first_rows, repeated
-from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.frames import first_rows, repeated
+from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.table.columns import context_columns, identity
+from hcm_monitor.wafers import Wafers
 
 LAST = "(last)"  # the time of the last wafer
 MEANS = "(means)"  # an array, NaN for an input with no reading

@@ -6,14 +6,13 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.effects import AffectedWafers, AlertEffects, moved_inputs
-from hcm_monitor.alerts.offsets import Offsets, sizes_at
+from hcm_monitor.alerts.effects import AffectedWafers, AlertEffects, Offsets, moved_inputs, sizes_at
 from hcm_monitor.alerts.records import Alert, Segment
-from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.names import some
-from hcm_monitor.method import Bools
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.names import some
+from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import identity, measured_columns, measured_series
+from hcm_monitor.wafers import Wafers
 from hcm_monitor.wording import counted
 
 _SHIFTS = ("process_shift", "input_shift")

@@ -9,12 +9,10 @@ import polars as pl
 
 from hcm_monitor.alerts import checks
 from hcm_monitor.alerts.faults import bad_lot, new_context, sensors, shifts, stuck_gauge
-from hcm_monitor.alerts.faults.evidence import LineEvidence
 from hcm_monitor.alerts.health import Health, are_enough, figures_of, residuals_of, verdict_of
-from hcm_monitor.alerts.life import AlertLog
-from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.life import AlertLog, LineEvidence
+from hcm_monitor.alerts.observations import SLOW_GAUGE, Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.alerts.silence import SLOW_GAUGE
 from hcm_monitor.table.columns import columns_of
 from hcm_monitor.table.views import MeasurementView
 

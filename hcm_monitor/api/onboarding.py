@@ -11,25 +11,23 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.api.stating import one_or_several
+from hcm_monitor.api.arguments import one_or_several
 from hcm_monitor.cluster import connect
-from hcm_monitor.drafting.draft import Draft
-from hcm_monitor.drafting.encoding_guess import EncodingGuess
-from hcm_monitor.drafting.omissions import name_omissions
-from hcm_monitor.drafting.outlining import outline
-from hcm_monitor.drafting.rendering import as_patterns, placeholder_note, render
-from hcm_monitor.drafting.sampling import name_of, sample_tables, sources_to_sample
-from hcm_monitor.drafting.screening import screen_inputs
-from hcm_monitor.drafting.zoning import suggested_zones
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
-from hcm_monitor.logs import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
-from hcm_monitor.logs.files.clutter import BLANK_ROW
-from hcm_monitor.logs.names import some
-from hcm_monitor.method import thresholds
 from hcm_monitor.paths import as_utf8, expands_home
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
+from hcm_monitor.profile_draft.columns import name_omissions
+from hcm_monitor.profile_draft.draft import Draft
+from hcm_monitor.profile_draft.outline import outline
+from hcm_monitor.profile_draft.samples import EncodingGuess, name_of, sample_tables, sources_to_sample
+from hcm_monitor.profile_draft.screening import screen_inputs
+from hcm_monitor.profile_draft.writing import as_patterns, placeholder_note, render, suggested_zones
+from hcm_monitor.readers.names import some
+from hcm_monitor.readers.stray_rows import BLANK_ROW
+from hcm_monitor.stats import conformal as thresholds
 from hcm_monitor.storage.atomic import write_text
+from hcm_monitor.wafers import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
 
 SCREENED_WAFERS = 20_000  # enough to judge a column, and few enough to hold in memory
 USUAL_PERCENTILE = 95.0  # what `validate` checks the lots against if the profile names none

@@ -7,18 +7,17 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.stating import one_or_several
+from hcm_monitor.api.arguments import one_or_several
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.history.commit import owed_file
-from hcm_monitor.logs import Progress, Sources
 from hcm_monitor.nightly.command import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.predictor import Predictor
-from hcm_monitor.notifying import news
+from hcm_monitor.notifying import messages as news
 from hcm_monitor.notifying.sending import Delivery, tell
 from hcm_monitor.paths import expands_home
-from hcm_monitor.reporting import write_report
+from hcm_monitor.reports import write_report
 from hcm_monitor.run_folder.summary import Outcome, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.sampling import Budget
@@ -26,6 +25,7 @@ from hcm_monitor.scoring.step import Step
 from hcm_monitor.storage.documents import from_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.storage.tables import scan_parquet
+from hcm_monitor.wafers import Progress, Sources
 
 
 @dataclass(frozen=True)

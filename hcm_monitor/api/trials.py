@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hcm_monitor.api import PathLike
-from hcm_monitor.api.learning import (
+from hcm_monitor.api.scoring import ScoreResult, report, score
+from hcm_monitor.api.training import (
     CalibrateResult,
     TrainResult,
     calibrate,
@@ -16,27 +17,25 @@ from hcm_monitor.api.learning import (
     train,
     train_on,
 )
-from hcm_monitor.api.scoring import ScoreResult, report, score
-from hcm_monitor.backtesting.days import Sampling, split_by_time
 from hcm_monitor.backtesting.record import Backtest, save_backtest
+from hcm_monitor.backtesting.replay import Sampling, split_by_time
 from hcm_monitor.backtesting.trial import BacktestSettings, run_backtest
 from hcm_monitor.calibration.options import with_options
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.logs import Account, Logs, Part, Progress, Sources, Wafers, read_logs
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile, parse_duration
+from hcm_monitor.profile.forms import MOST_RATE
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.profile.spelling import MOST_RATE
-from hcm_monitor.reporting import write_backtest
+from hcm_monitor.reports import write_backtest
 from hcm_monitor.sample.line import write_sample
 from hcm_monitor.scoring.escape_trial import with_trial
 from hcm_monitor.scoring.verdicts import out_of_spec
-from hcm_monitor.storage.documents import from_json, to_json, write_json
-from hcm_monitor.storage.folders import check_replaceable, staged
+from hcm_monitor.storage.documents import check_replaceable, from_json, staged, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject
-from hcm_monitor.training.selection import Selection
+from hcm_monitor.training.preparation import Selection
+from hcm_monitor.wafers import Account, Logs, Part, Progress, Sources, Wafers, read_logs
 
 _DEMO_TARGET = "1000 ppm"
 _USUAL_SHARE = 0.2  # that a backtest measures, where there is no spec to set a target by

@@ -1,16 +1,190 @@
-"""How many bad wafers each way of sampling lets through, and what share of the wafers it measures."""
+"""How many bad wafers each way of sampling lets through, and what share of the wafers it measures.
+
+Hold every replayed wafer against its true measurement, whether the replay measured it or not.
+
+How a fab samples with no model: in fixed slots, or by a guard band.
+
+What a fab could predict with no model: a moving average of its own measurements.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import product
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.backtesting.days import Replayed
-from hcm_monitor.backtesting.peers import Truth, fixed_slots, guard_bands, slot_plans
-from hcm_monitor.backtesting.record import EscapeRow, Escapes, PlanName, Share
+from hcm_monitor.backtesting.record import Accuracy, Caught, EscapeRow, Escapes, PlanName, Share
+from hcm_monitor.backtesting.replay import Replayed
 from hcm_monitor.evaluation.replay import is_among
-from hcm_monitor.method import Bools
-from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.verdicts import out_of_spec
-from hcm_monitor.table.columns import lot_codes
+from hcm_monitor.profile import Profile, exceeds
+from hcm_monitor.scoring.verdicts import out_of_spec, views_with_spec
+from hcm_monitor.stats import Bools, Floats, Ints
+from hcm_monitor.stats.metrics import site_rms
+from hcm_monitor.table.columns import context_columns, lot_codes, measured_table
+from hcm_monitor.table.quality import defined
+from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wafers import KEY, Wafers
+
+_SPACINGS = (1, 2, 3, 5, 8, 13, 25, 31)  # wafers from one sample to the next
+_BANDS = (-math.inf, 0, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3)  # of the spec's width; the first is no band
+_STARTS = 5
+_SLOT_SHARES = np.arange(1, 26) / 25
+
+
+@dataclass(frozen=True)
+class Plans:
+    """What several plans of one kind come to, in each period of a replay. Both are (plans, periods)."""
+
+    measured: Floats
+    escaped: Floats
+
+    def least_measured(self, most_escaped: float, weights: Floats) -> tuple[float, float]:
+        """The wafers measured and escaped by the leanest plan, or mix of two, that lets no more escape."""
+        measured = self.measured @ weights
+        escaped = self.escaped @ weights
+        is_within = escaped <= most_escaped
+        safe = measured[is_within, None]  # (plans within the target, 1)
+        lean = measured[~is_within]  # (plans over it,)
+        room = most_escaped - escaped[is_within, None]
+        mixes = safe + (lean - safe) * room / (escaped[~is_within] - escaped[is_within, None])
+        best = np.flatnonzero(is_within)[safe.argmin()]
+        if mixes.min(initial=np.inf) < measured[best]:
+            return float(mixes.min()), most_escaped
+        return float(measured[best]), float(escaped[best])
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Of wafers in the order of time."""
+
+    is_bad: Bools
+    lot: Ints  # a bad wafer that is measured holds all that have its number
+    period: Ints  # from 0
+
+    def by_period(self, wafers: Bools) -> Floats:
+        return np.asarray(np.bincount(self.period, weights=wafers), dtype=float)
+
+    def escaping(self, is_measured: Bools) -> Bools:
+        return self.is_bad & ~np.isin(self.lot, self.lot[self.is_bad & is_measured])
+
+    def of_plans(self, plans: Iterator[Sequence[Bools]]) -> Plans:
+        """A plan has the wafers that it measures from each of its starts, and counts as their mean."""
+        measured = []
+        escaped = []
+        for starts in plans:
+            measured.append(np.mean([self.by_period(each) for each in starts], axis=0))
+            escaped.append(np.mean([self.by_period(self.escaping(each)) for each in starts], axis=0))
+        return Plans(np.array(measured), np.array(escaped))
+
+
+def fixed_slots(table: pl.DataFrame, share: float) -> Bools:
+    """The same evenly spread slots of every lot: the first, the middle, the quarters and so on."""
+    slot = table.select(pl.int_range(pl.len()).over("lot")).to_series().to_numpy()
+    turn = (slot * (math.sqrt(5) - 1) / 2) % 1  # steps of the golden ratio fill a range evenly
+    tie_break = np.random.default_rng(0).random(len(slot))
+    place = np.argsort(np.lexsort((tie_break, turn)))
+    return np.asarray(place < round(share * len(slot)))
+
+
+def slot_plans(table: pl.DataFrame) -> Iterator[list[Bools]]:
+    return ([fixed_slots(table, share)] for share in _SLOT_SHARES)
+
+
+def guard_bands(table: pl.DataFrame, profile: Profile) -> Iterator[list[Bools]]:
+    """Every spacing and band, along each context column and along all of them together."""
+    room = np.min([_room_to_spec(view) for view in views_with_spec(table, profile)], axis=0)
+    names = list(context_columns(profile).values())
+    for grouping in dict.fromkeys([tuple(names), *((name,) for name in names)]):
+        context = table[:, list(grouping)].hash_rows().to_numpy() if grouping else np.zeros(table.height)
+        groups = [np.flatnonzero(context == value) for value in np.unique(context)]
+        for spacing in _SPACINGS:
+            samples = [
+                _samples(room, groups, spacing, start * spacing // _STARTS) for start in range(_STARTS)
+            ]
+            for band in _BANDS:
+                yield [is_sample | (beside < band) for is_sample, beside in samples]
+
+
+def _samples(room: Floats, groups: list[Ints], spacing: int, start: int) -> tuple[Bools, Floats]:
+    """Whether each wafer is a sample, and the least room of the samples on either side of it."""
+    is_sample = np.zeros(len(room), dtype=bool)
+    beside = np.empty(len(room))
+    for rows in groups:
+        is_sample[rows[start::spacing]] = True
+        rooms = np.pad(room[rows[start::spacing]], 1, constant_values=np.inf)
+        before = (np.arange(len(rows)) - start) // spacing + 1
+        beside[rows] = np.minimum(rooms[before], rooms[before + 1])
+    return is_sample, beside
+
+
+def _room_to_spec(view: MeasurementView) -> Floats:
+    """At each wafer's worst site, in widths of the spec. One limit alone is half a width from the median."""
+    if view.kind.is_class:
+        return np.where(view.is_out_as_measured, -1, np.inf)
+    room = -view.past_spec(view.as_judged)
+    known = room[np.isfinite(room)]
+    one_sided = 2 * abs(np.median(known)) if len(known) else 1
+    width = view.upper_spec - view.lower_spec
+    room = (room / np.where(np.isfinite(width), width, one_sided + 1e-30)).min(1)
+    return np.where(view.is_out_as_measured, -1, room.clip(0))
+
+
+_WEIGHTS = (0.03, 0.1, 0.3, 0.6)  # of the newest measurement
+
+
+def ewma_error(past: MeasurementView, later: MeasurementView, share: float, wait: timedelta) -> float | None:
+    """On the later wafers, of which fixed slots are measured. It gets the best settings in hindsight."""
+    if later.kind.is_class:
+        return None
+    context = list(context_columns(later.profile).values())
+    sites = later.columns.measured
+    kept = [pl.col("time", *sites), *(pl.col(name).fill_null("") for name in context)]
+    sampled = later.table.filter(fixed_slots(later.table, share))
+    known = pl.concat(
+        [
+            past.table.select(*kept, known_at=pl.col("time").min() - timedelta(seconds=1)),
+            sampled.select(*kept, known_at=_known_at(wait)),
+        ]
+    ).sort("known_at", "time")
+    wafers = later.table.select(kept).drop(sites)
+
+    groupings = dict.fromkeys([(), *((name,) for name in context), tuple(context)])
+    errors = []
+    for weight, grouping in product(_WEIGHTS, groupings):
+        level = _levels(known, wafers, sites, weight, list(grouping))
+        if np.isnan(level).any():  # a context that has not been measured yet
+            level = np.where(np.isnan(level), _levels(known, wafers, sites, weight, []), level)
+        errors.append(later.kind.overall_error(site_rms(later.measured - level)))
+    return defined(np.fmin.reduce(errors))
+
+
+def _known_at(wait: timedelta) -> pl.Expr:
+    """A result serves the wafers that were processed after this time."""
+    if not wait:
+        return pl.col("time")
+    return pl.col("time").dt.truncate("1d") + wait - timedelta(microseconds=1)
+
+
+def _levels(
+    known: pl.DataFrame, wafers: pl.DataFrame, sites: list[str], weight: float, by: list[str]
+) -> Floats:
+    """(wafers, sites)."""
+    average = pl.col(sites).ewm_mean(alpha=weight, ignore_nulls=True).forward_fill()
+    levels = known.select("known_at", *by, average.over(by) if by else average)
+    in_time = wafers.with_row_index("row").sort("time")
+    joined = in_time.join_asof(
+        levels,
+        left_on="time",
+        right_on="known_at",
+        by=by or None,
+        allow_exact_matches=False,
+        check_sortedness=False,
+    )
+    return joined.sort("row").select(sites).to_numpy()
+
 
 _RESAMPLES = 500
 _RANGE = (0.05, 0.95)
@@ -94,3 +268,43 @@ def _today(measured: pl.DataFrame, lot_sizes: pl.DataFrame) -> EscapeRow:
     rate = lots.select((hidden + unseen) / pl.col("wafers").sum()).item()
     share = measured.height / float(lots["wafers"].sum())
     return EscapeRow(plan="today", share=share, escaped=rate * measured.height, ppm=1e6 * rate)
+
+
+_LARGEST = 0.05  # the share of errors that count as large where there is no tolerance
+
+
+def replayed_table(issued: pl.DataFrame, wafers: Wafers, profile: Profile) -> pl.DataFrame:
+    """Each prediction as it was issued, beside the truth, in the order of time."""
+    return issued.join(measured_table(wafers, profile), KEY).sort("time", *KEY)
+
+
+def large_errors(table: pl.DataFrame, profile: Profile, is_measured: Bools) -> list[Caught]:
+    in_fixed_slots = fixed_slots(table, float(is_measured.mean()))
+    found = []
+    for name in profile.measurements:
+        label, is_large = _large_errors(MeasurementView(table, profile, name))
+        ours, theirs = (
+            float(each[is_large].mean()) if is_large.any() else None for each in (is_measured, in_fixed_slots)
+        )
+        found.append(Caught(label=label, events=int(is_large.sum()), ours=ours, fixed_slots=theirs))
+    return found
+
+
+def _large_errors(view: MeasurementView) -> tuple[str, Bools]:
+    """With words for what counts as large."""
+    if view.kind.is_class:
+        return f"{view.name}: wrong class", view.error > 0
+    if not np.isnan(view.tolerance).all():
+        return f"{view.name}: errors over the tolerance", exceeds(view.error, view.tolerance)
+    measured_share = np.mean(~np.isnan(view.error))
+    limit = np.quantile(np.nan_to_num(view.error), 1 - _LARGEST * measured_share)
+    return f"{view.name}: the largest {_LARGEST:.0%} of errors", view.error > limit
+
+
+def accuracy_of(view: MeasurementView, ewma_error: float | None) -> Accuracy:
+    covered = view.covered[~np.isnan(view.covered)]
+    return Accuracy(
+        error=defined(view.kind.overall_error(view.error)),
+        coverage=float(covered.mean()) if len(covered) else None,
+        ewma_error=ewma_error,
+    )

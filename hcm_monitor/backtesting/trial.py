@@ -7,19 +7,16 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from hcm_monitor.backtesting import catches
-from hcm_monitor.backtesting.days import Renewal, Replayed, Sampling, replay_days
-from hcm_monitor.backtesting.escapes import count_escapes
-from hcm_monitor.backtesting.ewma import ewma_error
+from hcm_monitor.backtesting import escapes as catches
+from hcm_monitor.backtesting.escapes import count_escapes, ewma_error
 from hcm_monitor.backtesting.record import Accuracy, Backtest, Retraining, TrainedOn
-from hcm_monitor.backtesting.schedule import Schedule
-from hcm_monitor.calibration.record import CalibratedModel
-from hcm_monitor.calibration.trial import cautions
-from hcm_monitor.evaluation.pairing import Side, comparison_of
+from hcm_monitor.backtesting.replay import Renewal, Replayed, Sampling, Schedule, replay_days
+from hcm_monitor.calibration.record import CalibratedModel, cautions
+from hcm_monitor.evaluation.compare import Side, comparison_of
 from hcm_monitor.evaluation.replay import is_among
-from hcm_monitor.logs import KEY, Progress, Wafers
 from hcm_monitor.profile.schema import SamplingSettings
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wafers import KEY, Progress, Wafers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,9 @@ import typer
 from typer import Argument, Option
 
 import hcm_monitor as api
-from hcm_monitor.cli import lookup_commands, lot_commands, model_commands
-from hcm_monitor.cli.exits import end_night, running
+from hcm_monitor.cli import history_commands as lookup_commands
+from hcm_monitor.cli import history_commands as lot_commands
+from hcm_monitor.cli import model_commands
 from hcm_monitor.cli.parameters import (
     By,
     Device,
@@ -33,7 +34,7 @@ from hcm_monitor.cli.parameters import (
     Unfit,
     show,
 )
-from hcm_monitor.cli.terminal import say
+from hcm_monitor.cli.terminal import end_night, running, say
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -97,7 +98,7 @@ def init(
 
     Example: hcm-monitor init logs/ --target 'thk_*' bow
     """
-    from hcm_monitor.cli.first_steps import show_init
+    from hcm_monitor.cli.model_output import show_init
 
     with running() as progress:
         result = api.init(
@@ -124,7 +125,7 @@ def validate(
 
     Example: hcm-monitor validate logs/ --profile profile.yaml
     """
-    from hcm_monitor.cli.first_steps import show_validate
+    from hcm_monitor.cli.model_output import show_validate
 
     with running() as progress:
         result = api.validate(
@@ -333,7 +334,7 @@ def incidents(
 
     Example: hcm-monitor incidents --history history
     """
-    from hcm_monitor.cli.incident_lines import show_incidents
+    from hcm_monitor.cli.history_output import show_incidents
 
     with running():
         found = api.incidents(history=history, all=with_ended)
@@ -356,7 +357,7 @@ def ack(
 
     Example: hcm-monitor ack I12-1 --history history --as fine --note 'flow meter recalibrated'
     """
-    from hcm_monitor.cli.incident_lines import show_ack
+    from hcm_monitor.cli.history_output import show_ack
 
     with running():
         answered = api.ack(incident, history=history, as_=judgement.value, note=note, until=until, by=by)
@@ -378,7 +379,7 @@ def maintenance(
 
     Example: hcm-monitor maintenance --history history --where tool=DSP-1 --note 'new pad'
     """
-    from hcm_monitor.cli.incident_lines import show_maintenance
+    from hcm_monitor.cli.history_output import show_maintenance
 
     with running():
         record = api.maintenance(history=history, where=where, at=at, note=note, by=by)

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import hcm_monitor as api
-from hcm_monitor.cli.exits import running
 from hcm_monitor.cli.parameters import (
     By,
     Device,
@@ -21,6 +20,7 @@ from hcm_monitor.cli.parameters import (
     Since,
     show,
 )
+from hcm_monitor.cli.terminal import running
 
 MoreLogs = Annotated[list[str] | None, Argument(metavar="[LOGS]...", help="Lots that the history lacks.")]
 LotsFrom = Annotated[Path | None, Option(metavar="DIR", help="Take lots, results and incidents from here.")]
@@ -41,7 +41,7 @@ def compare(
 
     Example: hcm-monitor compare --history history --model model --model other --out comparison
     """
-    from hcm_monitor.cli.model_lines import show_compare
+    from hcm_monitor.cli.model_output import show_compare
 
     with running() as progress:
         result = api.compare(
@@ -75,7 +75,7 @@ def retrain(
 
     Example: hcm-monitor retrain --model model --history history
     """
-    from hcm_monitor.cli.model_lines import show_retrain
+    from hcm_monitor.cli.model_output import show_retrain
 
     with running() as progress:
         result = api.retrain(
@@ -99,7 +99,7 @@ def rollback(model: ModelFolder, note: Note = "", by: By = None, as_json: Json =
 
     Example: hcm-monitor rollback --model model --note 'flags every lot of P3'
     """
-    from hcm_monitor.cli.model_lines import show_rollback
+    from hcm_monitor.cli.model_output import show_rollback
 
     with running():
         result = api.rollback(model=model, note=note, by=by)

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hcm_monitor as api
-from hcm_monitor.cli.incident_lines import show_of_night
+from hcm_monitor.cli.history_output import show_of_night
 from hcm_monitor.cli.terminal import Printout, table
 from hcm_monitor.profile import ByContext, Measurement
-from hcm_monitor.table.kinds import CLASS, NUMBER, Kind, kind_of
+from hcm_monitor.table.columns import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.reasons import in_words, worst_first
 from hcm_monitor.wording import (
     amount,
@@ -244,7 +244,7 @@ def show_demo(result: api.DemoResult) -> Printout:
 
 
 def show_backtest(result: api.BacktestResult) -> Printout:
-    from hcm_monitor.backtesting.answer import PLANS, answer_of
+    from hcm_monitor.backtesting.record import PLANS, answer_of
 
     backtest = result.record
     yield from _marked("Note", result.notes)
@@ -268,7 +268,7 @@ def show_backtest(result: api.BacktestResult) -> Printout:
     yield table(["measurement", "our error", "EWMA's error", "intervals covered"], rows)
     yield "  EWMA: a moving average of the same share of measurements, with no model."
     if backtest.retraining:
-        from hcm_monitor.cli.model_lines import show_schedule
+        from hcm_monitor.cli.model_output import show_schedule
 
         yield from show_schedule(backtest.retraining)
     yield f"Next: open {result.report}"

@@ -5,8 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from hcm_monitor.disposition.flags import LineEvidence, WaferVerdict, flag_after
-from hcm_monitor.disposition.people import decided, entry_of
+from hcm_monitor.disposition.changes import (
+    LineEvidence,
+    MarkedWafers,
+    WaferVerdict,
+    decided,
+    entry_of,
+    flag_after,
+    has_passed,
+)
 from hcm_monitor.disposition.records import (
     Action,
     Decision,
@@ -22,7 +29,6 @@ from hcm_monitor.disposition.records import (
     is_more_urgent,
     most_urgent,
 )
-from hcm_monitor.disposition.splits import MarkedWafers, has_passed
 from hcm_monitor.disposition.words import named, wafers_to_measure, why_open
 from hcm_monitor.wording import listed
 

@@ -1,10 +1,22 @@
-"""What stands against a lot, what people have decided, and the entries of the line's log."""
+"""What stands against a lot, what people have decided, and the entries of the line's log.
 
+The lots that some entries of the log have closed, as every verdict tells of them.
+
+The open lots and the log as CSV. polars would take longer to import than `lots` may.
+"""
+
+import csv
+import io
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Literal, get_args
+
+from hcm_monitor.storage.atomic import write_text
+from hcm_monitor.wording import FORMULA_START, counted, listed
 
 Action = Literal["hold", "measure", "review", "none"]
 ACTIONS: tuple[Action, ...] = get_args(Action)  # the most urgent first
@@ -224,3 +236,64 @@ class OpenLot:
     ends_when: str
     wafers_to_measure: list[str]
     incidents: list[str]
+
+
+_MOST_NAMED = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClosedLots:
+    """The fields' names are public, as keys of summary.json."""
+
+    released: list[str] = field(default_factory=list)  # from a hold
+    scrapped: list[str] = field(default_factory=list)  # whole
+    lapsed: list[str] = field(default_factory=list)  # let go unmeasured
+
+    @classmethod
+    def of(cls, entries: Iterable[LogEntry], held: Collection[str]) -> "ClosedLots":
+        """`held` are the lots on hold now."""
+        entries = [entry for entry in entries if entry.subject not in held]
+        by_people = {each.subject: each for each in entries if each.kind in get_args(Verb)}
+        scrapped = [lot for lot, last in by_people.items() if last.is_whole_scrap]
+        released = dict.fromkeys(
+            each.subject for each in entries if each.old == "hold" and each.subject not in scrapped
+        )
+        lapsed = dict.fromkeys(
+            each.subject for each in entries if (each.kind, each.old) == ("lapse", "measure")
+        )
+        return cls(released=list(released), scrapped=scrapped, lapsed=list(lapsed))
+
+    @property
+    def total(self) -> str:
+        """As in "2 lots released from hold, 1 lot scrapped". Empty if there is none."""
+        lists = {
+            "released from hold": self.released,
+            "scrapped": self.scrapped,
+            "let go unmeasured": self.lapsed,
+        }
+        return ", ".join(f"{counted(len(lots), 'lot')} {what}" for what, lots in lists.items() if lots)
+
+    @property
+    def lines(self) -> list[str]:
+        lists = {
+            "No longer held": self.released,
+            "Scrapped": self.scrapped,
+            "Let go unmeasured, as nobody followed the request": self.lapsed,
+        }
+        return [f"{heading}: {listed(lots, _MOST_NAMED)}." for heading, lots in lists.items() if lots]
+
+
+def write_sheet(path: Path, row_type: type[OpenLot | LogEntry], rows: Sequence[OpenLot | LogEntry]) -> None:
+    """In one step, so that an MES never reads half a list."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(field.name for field in fields(row_type))
+    writer.writerows(map(_cell, vars(row).values()) for row in rows)
+    write_text(path, "\ufeff" + text.getvalue())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%d %H:%M:%S}"
+    text = "; ".join(value) if isinstance(value, list) else "" if value is None else str(value)
+    return f"'{text}" if re.match(FORMULA_START, text) else text

@@ -1,9 +1,14 @@
-"""comparison.json: a second model against a first. The fields' names are its keys."""
+"""comparison.json: a second model against a first. The fields' names are its keys.
 
+A comparison as lines of a table, alike in the terminal and on its page.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from hcm_monitor.model.facts import Period
+from hcm_monitor.model.saved import Period
+from hcm_monitor.wording import amount, percent
 
 Verdict = Literal["better", "worse", "cannot tell"]
 LEAST_DIFFERENCE = 0.03  # in error: two seeds of one model can differ by nearly that
@@ -103,3 +108,43 @@ def change_in_words(pair: Paired, *, is_ratio: bool = True) -> str:
     if not is_ratio:
         change += " point" if change in ("+1", "-1") else " points"
     return f"{change} ({spread})"
+
+
+@dataclass(frozen=True)
+class Row:
+    figure: str
+    first: str
+    second: str
+    change: str
+    verdict: str = ""  # only an error has one
+
+
+def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
+    for name, found in group.measurements.items():
+        if name in comparison.classes:
+            right = as_share_right(found.error)
+            shares = f"{right.first:.1%}", f"{right.second:.1%}"
+            yield Row(f"{name}: right", *shares, change_in_words(right), found.verdict)
+        else:
+            error, unit = found.error, comparison.units[name]
+            amounts = amount(error.first, unit), amount(error.second, unit)
+            yield Row(f"{name}: error", *amounts, change_in_words(error), found.verdict)
+
+
+def other_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
+    for name, found in group.measurements.items():
+        if aurc := found.aurc:
+            unit = comparison.units[name]
+            yield Row(
+                f"{name}: AURC", amount(aurc.first, unit), amount(aurc.second, unit), change_in_words(aurc)
+            )
+        if found.coverage:
+            yield _of_shares(f"{name}: inside the interval", found.coverage)
+    yield _of_shares("lots flagged", group.lots_flagged)
+    yield _of_shares("lots unfamiliar", group.lots_unfamiliar)
+    if group.escapes:
+        yield _of_shares(f"escapes, of {group.out_of_spec:,} out of spec", group.escapes)
+
+
+def _of_shares(figure: str, pair: Paired) -> Row:
+    return Row(figure, percent(pair.first), percent(pair.second), change_in_words(pair, is_ratio=False))

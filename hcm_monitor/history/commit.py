@@ -21,24 +21,20 @@ import polars as pl
 from hcm_monitor.alerts.lot_means import RANGES
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.arrivals import Arrivals
-from hcm_monitor.history.damage import RunRecord
-from hcm_monitor.history.decisions import STANDING
-from hcm_monitor.history.fact_files import facts_path, stored_rows, stored_table
+from hcm_monitor.history.facts import Arrivals, facts_path, stored_rows, stored_table
+from hcm_monitor.history.folder import CARRIED, STANDING, last_run_in, receipt_path, run_path
 from hcm_monitor.history.line_state import as_stored
-from hcm_monitor.history.places import CARRIED, last_run_in, receipt_path, run_path
 from hcm_monitor.history.runs import INDEXES, Carried, History
-from hcm_monitor.history.stored_state import FactTable, StoredState, night_record
-from hcm_monitor.logs.passes.buckets import RowSchema
+from hcm_monitor.history.state_files import FactTable, RunRecord, StoredState, night_record
 from hcm_monitor.model.saved import PROMOTIONS
 from hcm_monitor.run_folder.summary import RunSummary, history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.step import Decisions
-from hcm_monitor.storage.atomic import flush_folder, publish
+from hcm_monitor.storage.atomic import flush_folder, link_files, publish
 from hcm_monitor.storage.documents import to_json, write_json
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
-from hcm_monitor.storage.switching import link_files
 from hcm_monitor.storage.tables import scan_parquet, write_frames
+from hcm_monitor.wafers.buckets import RowSchema
 
 OWED = "owed.json"  # the messages that are still to be sent. Each run takes over those of the one before
 

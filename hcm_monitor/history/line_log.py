@@ -9,9 +9,9 @@ import polars as pl
 
 from hcm_monitor.calibration.changes import changes_between, revisions_of
 from hcm_monitor.calibration.record import Revision
-from hcm_monitor.disposition.people import entry_of
+from hcm_monitor.disposition.changes import entry_of
 from hcm_monitor.disposition.records import LogEntry, Verb
-from hcm_monitor.history.decisions import read_decisions
+from hcm_monitor.history.folder import read_decisions
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import PROMOTIONS
 from hcm_monitor.scoring.standing import ENTRIES, entries_in

@@ -2,9 +2,12 @@
 
 The last run's folder also has CARRIED: the indexes, alerts and window, which sum up all runs so that
 none need be opened. Whatever is missing there is worked out from the runs again.
+
+Where the reports of a history's runs are.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,16 +22,26 @@ from hcm_monitor.alerts.life import just_after
 from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.answers import read_responses
-from hcm_monitor.history.damage import GIVEN_UP, RunRecord, checked_record, damaged, find_unreadable
-from hcm_monitor.history.places import CARRIED, check_is_history, last_run_in, run_path
-from hcm_monitor.history.stored_state import NightRecord, StoredState
+from hcm_monitor.history.folder import CARRIED, check_is_history, last_run_in, read_responses, run_path
+from hcm_monitor.history.state_files import (
+    GIVEN_UP,
+    NightRecord,
+    RunRecord,
+    StoredState,
+    checked_record,
+    damaged,
+    find_unreadable,
+)
 from hcm_monitor.history.upgrade import upgraded_runs
-from hcm_monitor.logs import KEY
-from hcm_monitor.logs.passes.wafer_counts import WAITING
+from hcm_monitor.profile import Profile
+from hcm_monitor.run_folder.summary import EarlierReport, history_run_of
+from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.scoring.ledger import PREDICTION_IDS, VERDICTS
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
 from hcm_monitor.storage.tables import check_utf8
+from hcm_monitor.wafers import KEY
+from hcm_monitor.wafers.joining import WAITING
 
 _CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
 _UNREADABLE = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -250,3 +263,43 @@ def _opened(folder: Path, is_locked: bool) -> Iterator[History]:
             if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
                 raise
             raise find_unreadable(run_path(folder, run) for run in reversed(runs)) or error from None
+
+
+_MOST_LOTS = 300  # the most urgent: a report lists no more
+
+
+def report_of(history: History, run: int) -> Path | None:
+    """None if its run folder is gone, or is now another run's."""
+    out = history.record(run).out
+    folder = RunFolder(Path(out)) if out else None
+    return folder.report if folder and history_run_of(folder) == run and folder.report.is_file() else None
+
+
+def earlier_reports(
+    history: History, lots: pl.DataFrame, place: Path, profile: Profile
+) -> list[EarlierReport]:
+    """For those of a run's lots that earlier runs had too. `place` is where its folder will be."""
+    lots = lots[:, ["lot", "first_time"]].head(_MOST_LOTS)
+    scored = history.of_lots("predictions", lots["lot"], PREDICTION_IDS).with_columns(flagged=False)
+    verdicts = history.of_lots("verdicts", lots["lot"], VERDICTS).filter(pl.col("status") != "unflagged")
+    told = pl.concat([scored, verdicts.select(*PREDICTION_IDS, flagged=True)]).join(lots, "lot")
+    is_same_lot = pl.col("time") > pl.col("first_time") - profile.route.ids_reused_after
+    run = pl.coalesce(pl.col("run").filter("flagged").max(), pl.col("run").min())
+    runs = told.filter(is_same_lot.fill_null(True)).group_by("lot").agg(run)
+
+    lots_by_run = defaultdict(list)
+    for lot, number in runs.sort("run", "lot").iter_rows():
+        lots_by_run[number].append(lot)
+    return [
+        EarlierReport(
+            run=number, day=history.night(number).day, report=_way_to(history, number, place), lots=own
+        )
+        for number, own in lots_by_run.items()
+    ]
+
+
+def _way_to(history: History, run: int, place: Path) -> str | None:
+    report = report_of(history, run)
+    if report is None or report.parent == place or report.anchor != place.anchor:
+        return None
+    return Path(os.path.relpath(report, place)).as_posix()

@@ -11,19 +11,23 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.damage import RunRecord, checked_record, damaged
-from hcm_monitor.history.stored_state import NightRecord, StoredState, night_record
-from hcm_monitor.logs import KEY
-from hcm_monitor.model.facts import Period
+from hcm_monitor.history.state_files import (
+    NightRecord,
+    RunRecord,
+    StoredState,
+    checked_record,
+    damaged,
+    night_record,
+)
+from hcm_monitor.model.saved import Period
 from hcm_monitor.profile import Profile
 from hcm_monitor.run_folder.summary import RunSummary, history_run_of, read_summary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.run_folder.upgrade import opened
-from hcm_monitor.storage.atomic import flush_folder, publish
-from hcm_monitor.storage.documents import read_unmigrated, to_json, write_json
-from hcm_monitor.storage.folders import drafting
-from hcm_monitor.storage.switching import link_files
+from hcm_monitor.storage.atomic import flush_folder, link_files, publish
+from hcm_monitor.storage.documents import drafting, read_unmigrated, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
+from hcm_monitor.wafers import KEY
 
 _UPGRADED = "upgraded"
 _TABLES = ("files.parquet", "lots.parquet", "predictions.parquet")

@@ -11,12 +11,12 @@ from datetime import timedelta
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs import Wafers
-from hcm_monitor.method import Floats
-from hcm_monitor.method.metrics import site_mean
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.network import soft_clip
 from hcm_monitor.model.targets import Target
+from hcm_monitor.stats import Floats
+from hcm_monitor.stats.metrics import site_mean
+from hcm_monitor.wafers import Wafers
 
 HALF_LIVES = (0.5, 2, 6, 20)  # in measurements
 _SEPARATOR = "\x1f"  # no id or context value holds it

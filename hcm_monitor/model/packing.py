@@ -8,22 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from hcm_monitor.method import Floats
-from hcm_monitor.method.novelty import Novelty
-from hcm_monitor.method.tracking.covariance import Covariance
-from hcm_monitor.method.tracking.estimate import Band
-from hcm_monitor.method.tracking.head import TrackedHead
-from hcm_monitor.model.baseline import Baseline
-from hcm_monitor.model.derived import Derivation, Expectation, Roughness
 from hcm_monitor.model.earlier import EarlierInputs
-from hcm_monitor.model.encoding import Encoder
-from hcm_monitor.model.memory import Memory
-from hcm_monitor.model.model import Model
-from hcm_monitor.model.network import Head, Mlp, Network
-from hcm_monitor.model.sensor_baseline import SensorBaseline
-from hcm_monitor.model.targets import Target
-from hcm_monitor.model.trackers import Tracker, Tracking
+from hcm_monitor.model.encoding import Encoder, SensorBaseline
+from hcm_monitor.model.model import Model, Tracker, Tracking
+from hcm_monitor.model.network import Head, Memory, Mlp, Network
+from hcm_monitor.model.targets import Baseline, Derivation, Expectation, Roughness, Target
 from hcm_monitor.profile import Profile
+from hcm_monitor.stats import Floats
+from hcm_monitor.stats.covariance import Covariance
+from hcm_monitor.stats.drift import Band, TrackedHead
+from hcm_monitor.stats.novelty import Novelty
 from hcm_monitor.storage.migrations import JsonObject
 
 

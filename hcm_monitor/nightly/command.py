@@ -1,4 +1,7 @@
-"""`score`: load the line's state, read what is new, take the step, and commit once."""
+"""`score`: load the line's state, read what is new, take the step, and commit once.
+
+Refusing another line's logs, whose wafers a history would take for its own.
+"""
 
 import shutil
 from collections.abc import Callable
@@ -6,29 +9,64 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+import polars as pl
+
 from hcm_monitor.alerts.records import BlindSpot
 from hcm_monitor.disposition.records import LogEntry
-from hcm_monitor.errors import UsageError
-from hcm_monitor.history.arrivals import open_arrivals
+from hcm_monitor.errors import HcmError, UsageError
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
+from hcm_monitor.history.facts import Arrivals, open_arrivals
+from hcm_monitor.history.folder import run_path
 from hcm_monitor.history.line_state import load_state
-from hcm_monitor.history.places import run_path
-from hcm_monitor.history.reports import earlier_reports
-from hcm_monitor.history.runs import History, open_history
-from hcm_monitor.logs import Sources, open_logs
-from hcm_monitor.nightly.same_line import check_same_line
-from hcm_monitor.notifying.news import of_night
-from hcm_monitor.notifying.remembering import read_owed, write_owed
+from hcm_monitor.history.runs import History, earlier_reports, open_history
+from hcm_monitor.notifying.messages import of_night, read_owed, write_owed
 from hcm_monitor.run_folder.summary import RunSummary, read_summary, summary_in, write_summary
 from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
 from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.run_folder.writing import RunWriter
 from hcm_monitor.scoring.sampling import Budget
 from hcm_monitor.scoring.standing import ENTRIES, entries_in
-from hcm_monitor.scoring.step import Step
+from hcm_monitor.scoring.step import Decisions, Step
 from hcm_monitor.storage.atomic import discard, fresh_folder, write_text
-from hcm_monitor.storage.folders import check_replaceable, drafting, staged
+from hcm_monitor.storage.documents import check_replaceable, drafting, staged
 from hcm_monitor.table.views import is_out_as_measured
+from hcm_monitor.wafers import Sources, open_logs
+from hcm_monitor.wafers.joining import OrderingWarning
+
+_OWN_HISTORY = "Give each line a --history of its own."
+
+
+def check_same_line(history: History, arrivals: Arrivals, decisions: Decisions) -> None:
+    """A new model, a new name or a new folder is ordinary. It takes two signs to tell another line."""
+    known_as = history.state.name
+    name = arrivals.logs.profile.name
+    is_renamed = bool(known_as and name) and known_as != name
+    is_elsewhere = not arrivals.is_from_known_folder
+    if is_renamed and is_elsewhere and arrivals.logs.parts:
+        raise HcmError(
+            f"This is the history of the line {known_as!r}, and the model and logs are of {name!r}.",
+            f"{_OWN_HISTORY} If they are one line, give the model that name with `calibrate --profile`.",
+            history.folder,
+        )
+    # In files from a known folder, or in frames, another time is a sign of rework and not of another line.
+    is_in_strange_files = is_elsewhere and bool(arrivals.logs.account.files)
+    overruled = pl.concat(part.overruled for part in decisions.parts)
+    outdated = arrivals.logs.counts.with_warning(OrderingWarning.OUTDATED)
+    if is_in_strange_files:
+        clashing = pl.concat([overruled["lot"], outdated["lot"]])
+        wafers = decisions.scored + outdated.height
+    else:
+        clashing = overruled.filter(is_later_pass=False)["lot"]
+        wafers = decisions.scored
+    is_most = 2 * len(clashing) > wafers and clashing.n_unique() > 1
+    if is_most and (is_renamed or is_elsewhere):
+        raise HcmError(
+            f"{len(clashing):,} of these wafers are in the history with other inputs, from other files, "
+            "so they seem to be of another line.",
+            f"{_OWN_HISTORY} If they are corrections, put them in the folder of the first logs.",
+            history.folder,
+        )
+
 
 MISPLACED_RUN = "misplaced_run"
 _SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see

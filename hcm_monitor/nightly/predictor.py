@@ -15,8 +15,7 @@ from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.line_state import load_state
 from hcm_monitor.history.runs import looking_at
-from hcm_monitor.logs import NO_INPUTS, Logs, Wafers, empty_part, open_logs
-from hcm_monitor.model.blocks import blas_on_one_thread
+from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.scorer import WaferScorer
@@ -24,6 +23,7 @@ from hcm_monitor.scoring.step import Assessment, Step
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import public_columns
 from hcm_monitor.table.views import is_out_as_measured
+from hcm_monitor.wafers import NO_INPUTS, Logs, Wafers, empty_part, open_logs
 
 Frames = pl.DataFrame | Sequence[pl.DataFrame]  # several, as for a table of each step
 _GIVE_LOGS = "Give the logs of every step; and results that have a table of their own as `metrology`."

@@ -7,9 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from hcm_monitor.notifying.messages import Message, message_for
-from hcm_monitor.notifying.news import News
-from hcm_monitor.notifying.remembering import Memory, key_of, read_owed, recall, remember
+from hcm_monitor.notifying.messages import (
+    Memory,
+    Message,
+    News,
+    key_of,
+    message_for,
+    read_owed,
+    recall,
+    remember,
+)
 
 _NO_APPRISE = "Apprise is missing, too old or broken. Install it with: pip install --upgrade apprise."
 _MISSPELT = "Apprise does not understand its URL. Check the spelling."

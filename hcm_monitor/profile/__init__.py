@@ -1,9 +1,8 @@
 """The profile: which columns mean what, and the limits that wafers are judged by."""
 
-from hcm_monitor.profile.forms import ByContext, Limits, Section, exceeds
+from hcm_monitor.profile.forms import ByContext, Limits, Section, exceeds, fold, parse_duration
 from hcm_monitor.profile.measurement import ColumnOrigin, Measurement, Region, SpecLimits, Zone
 from hcm_monitor.profile.schema import Derived, FileSettings, Profile, Traces, TrainingSettings
-from hcm_monitor.profile.spelling import fold, parse_duration
 
 __all__ = [
     "ByContext",

@@ -15,9 +15,8 @@ from pydantic import ValidationError
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.paths import in_home
-from hcm_monitor.profile.forms import BRANCH_TAGS, Limits, Section
+from hcm_monitor.profile.forms import BRANCH_TAGS, ODD_SPACE, ZERO_WIDTH, Limits, Section
 from hcm_monitor.profile.schema import Profile
-from hcm_monitor.profile.spelling import ODD_SPACE, ZERO_WIDTH
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

@@ -15,10 +15,10 @@ from hcm_monitor.profile.forms import (
     Names,
     Positive,
     Section,
+    fold,
     plain_or_by_context,
     plain_or_mapping,
 )
-from hcm_monitor.profile.spelling import fold
 
 DERIVATIONS = ("mean_of", "std_of", "range_of", "flatness_of", "difference_of")
 NEVER_NEGATIVE = ("std_of", "range_of", "flatness_of")

@@ -21,11 +21,12 @@ from hcm_monitor.profile.forms import (
     Limits,
     Names,
     Section,
+    fold,
     listed,
+    parse_rate,
     plain_or_mapping,
 )
 from hcm_monitor.profile.measurement import NEVER_NEGATIVE, Measurement, Region
-from hcm_monitor.profile.spelling import fold, parse_rate
 
 Statistic = Literal["mean", "std", "min", "max", "median", "first", "last", "slope"]
 Group = Annotated[

@@ -7,15 +7,15 @@ from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.records import BlindSpot, Incident
 from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.disposition.closed import ClosedLots
+from hcm_monitor.disposition.records import ClosedLots
 from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs import Account
-from hcm_monitor.model.facts import Period
+from hcm_monitor.model.saved import Period
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.documents import read_record, read_unmigrated, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject
 from hcm_monitor.table.quality import Misses
+from hcm_monitor.wafers import Account
 from hcm_monitor.wording import but_for, could_not_score, counted, expected, what_to_do
 
 Outcome = Literal["unflagged", "flagged", "failed", "empty"]

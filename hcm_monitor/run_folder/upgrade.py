@@ -10,19 +10,18 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from hcm_monitor.alerts.records import BlindSpot
-from hcm_monitor.logs.account import Account, absent_note, some_paths
 from hcm_monitor.profile import Profile
-from hcm_monitor.run_folder.counting import lots_by_action
 from hcm_monitor.run_folder.summary import read_summary, write_summary
 from hcm_monitor.run_folder.tables import RunFolder
-from hcm_monitor.scoring.actions import lot_urgency, of_specs
+from hcm_monitor.run_folder.writing import lots_by_action
+from hcm_monitor.scoring.sampling import lot_urgency, of_specs
 from hcm_monitor.scoring.verdicts import out_as_measured
-from hcm_monitor.storage.batches import read_batches
 from hcm_monitor.storage.documents import read_unmigrated
-from hcm_monitor.storage.tables import scan_parquet, write_frames
+from hcm_monitor.storage.tables import read_batches, scan_parquet, write_frames
 from hcm_monitor.table.columns import each_measurement
 from hcm_monitor.table.quality import count_misses
 from hcm_monitor.table.reasons import is_doubted
+from hcm_monitor.wafers.account import Account, absent_note, some_paths
 
 
 @contextmanager

@@ -8,11 +8,8 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.lot_means import DOUBTED
-from hcm_monitor.disposition.flags import WaferVerdict
-from hcm_monitor.logs import KEY, Part, Wafers, empty_part
+from hcm_monitor.disposition.changes import WaferVerdict
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.actions import judge_lots, verdict
-from hcm_monitor.scoring.late_metrology import Revisit, revised
 from hcm_monitor.scoring.ledger import (
     WAFER_NUMBER,
     Ledger,
@@ -21,8 +18,8 @@ from hcm_monitor.scoring.ledger import (
     look_up,
     new_results,
 )
-from hcm_monitor.scoring.sampling import CANDIDATES, IS_RESCORED, candidates
-from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.sampling import CANDIDATES, IS_RESCORED, candidates, judge_lots, verdict
+from hcm_monitor.scoring.scorer import Revisit, WaferScorer, revised
 from hcm_monitor.scoring.state import PASS, Records, latest_inputs
 from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker, sound_new_readings
 from hcm_monitor.scoring.window import MOST_MEASURED, with_results
@@ -40,6 +37,7 @@ from hcm_monitor.table.columns import (
     public_columns,
 )
 from hcm_monitor.table.reasons import Reason, has_label, is_about_other_than, is_doubted
+from hcm_monitor.wafers import KEY, Part, Wafers, empty_part
 
 _MERGED_ROWS = 12_000  # in a slice of every part, which are in memory together
 _FEWEST_IN_SLICE = 512

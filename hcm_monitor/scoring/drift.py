@@ -8,26 +8,24 @@ import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.calibration.record import CalibratedModel, Calibration, thresholds
-from hcm_monitor.logs import KEY, empty_part
-from hcm_monitor.logs.quick_frames import with_series
-from hcm_monitor.method import Floats
-from hcm_monitor.method.tracking.estimate import Evidence
-from hcm_monitor.method.tracking.neighbourhoods import Finder, horizon
-from hcm_monitor.method.tracking.places import Places
-from hcm_monitor.model.evidence import (
+from hcm_monitor.model.model import Followed, Model, Tracker, usual_tracker
+from hcm_monitor.model.outputs import (
     evidence_of,
+    evidence_table,
     places_of,
     scaled_errors,
     site_positions,
     sound_residuals,
     with_scores,
 )
-from hcm_monitor.model.model import Model
-from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.model.saved import SavedModel
-from hcm_monitor.model.trackers import Followed, Tracker, usual_tracker
 from hcm_monitor.profile import ColumnOrigin, Profile
+from hcm_monitor.readers.frames import with_series
 from hcm_monitor.scoring.state import PASS
+from hcm_monitor.stats import Floats
+from hcm_monitor.stats.covariance import Places
+from hcm_monitor.stats.drift import Evidence
+from hcm_monitor.stats.neighbours import Finder, horizon
 from hcm_monitor.table.columns import (
     FRESH,
     REGION,
@@ -38,6 +36,7 @@ from hcm_monitor.table.columns import (
     site_series,
 )
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wafers import KEY, empty_part
 
 _ROUNDING = 1e-6  # must not flag the very wafer that set a limit
 

@@ -6,11 +6,11 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from hcm_monitor.alerts.escape_rate import RECENT_MONTHS, EscapeCounts
-from hcm_monitor.logs import KEY
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.sampling import CANDIDATES
 from hcm_monitor.scoring.verdicts import NEAR_RISK
 from hcm_monitor.table.reasons import Reason, code_of
+from hcm_monitor.wafers import KEY
 
 _LONGEST_KEPT = timedelta(days=30)
 _MOST_KEPT = 20_000  # wafers, once they are too old for a request to stand

@@ -7,10 +7,8 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.escape_rate import EscapeCounts, EscapeFigures, SamplingSummary
-from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.calibration.trial import SamplingTrial, cautions
+from hcm_monitor.calibration.record import Calibration, SamplingTrial, cautions
 from hcm_monitor.disposition.book import RunFacts
-from hcm_monitor.logs import KEY
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.escape_account import (
     EscapeAccount,
@@ -34,6 +32,7 @@ from hcm_monitor.scoring.sampling import (
 from hcm_monitor.scoring.trust import FEWEST_LOTS
 from hcm_monitor.scoring.verdicts import NEAR_RISK
 from hcm_monitor.table.reasons import code_of
+from hcm_monitor.wafers import KEY
 
 # The spacings of the regular sample. They are prime, so that it moves through the slots of a lot.
 _REGULAR_ONE_IN = (31, 29, 23, 19, 17, 13, 11, 7)

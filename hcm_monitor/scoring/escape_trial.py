@@ -6,21 +6,19 @@ from datetime import UTC, datetime
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
-from hcm_monitor.calibration.record import CalibratedModel, Calibration
-from hcm_monitor.calibration.trial import SamplingTrial
-from hcm_monitor.logs import KEY, Wafers
-from hcm_monitor.model.blocks import blas_on_one_thread
-from hcm_monitor.model.learned import load_learned
+from hcm_monitor.calibration.record import CalibratedModel, Calibration, SamplingTrial
+from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.model.outputs import evidence_table
-from hcm_monitor.scoring.actions import judge_lots
+from hcm_monitor.model.saved import load_learned
 from hcm_monitor.scoring.drift import DriftCorrector, trackers_in_use
 from hcm_monitor.scoring.escape_account import EscapeAccount
 from hcm_monitor.scoring.escape_policy import EscapePolicy
-from hcm_monitor.scoring.sampling import Budget, candidates, priorities, wanted_results
+from hcm_monitor.scoring.sampling import Budget, candidates, judge_lots, priorities, wanted_results
 from hcm_monitor.scoring.verdicts import judge, out_of_spec, where_uncertain, with_issued_risks
 from hcm_monitor.scoring.window import as_unseen
 from hcm_monitor.table.columns import FRESH, UNPRECEDENTED, measured_columns
 from hcm_monitor.table.reasons import Reason, labels_where
+from hcm_monitor.wafers import KEY, Wafers
 
 _MOST_WAFERS = 20_000  # the latest
 _MOST_CELLS = 500_000

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs import KEY, NO_INPUTS, Wafers, empty_part
-from hcm_monitor.logs.shapes.id_reuse import wafer_numbers
-from hcm_monitor.method import Bools
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.state import Records, RecordTable
+from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, columns_of, measured_columns, measured_table
+from hcm_monitor.wafers import KEY, NO_INPUTS, Wafers, empty_part
+from hcm_monitor.wafers.repeats import wafer_numbers
 
 WAFER_NUMBER = "(which)"  # a number for each wafer, which tells apart two that had the same ids
 _MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose powers spread bits well

@@ -8,15 +8,15 @@ import polars as pl
 
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.book import LotBook, NeededWafer, RunFacts
-from hcm_monitor.disposition.flags import WaferVerdict
+from hcm_monitor.disposition.changes import WaferVerdict
 from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, Standing, by_wafer
 from hcm_monitor.disposition.words import wafers_to_measure, why_open
-from hcm_monitor.logs import KEY
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.sampling import Budget, Requests, why_in_words
 from hcm_monitor.scoring.state import Records
 from hcm_monitor.storage.documents import from_text, to_text
 from hcm_monitor.table.reasons import Reason, code_of, has_label
+from hcm_monitor.wafers import KEY
 from hcm_monitor.wording import chance
 
 _TEXT = pl.String()

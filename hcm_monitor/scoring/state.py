@@ -7,13 +7,13 @@ from typing import Literal, Protocol
 
 import polars as pl
 
+from hcm_monitor.alerts.observations import LastHeard
 from hcm_monitor.alerts.records import Alert, Responses
-from hcm_monitor.alerts.silence import LastHeard
 from hcm_monitor.disposition.records import Decision, Standing
-from hcm_monitor.logs import KEY, Wafers
-from hcm_monitor.logs.passes.wafer_counts import WAITING
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.escape_account import EscapeAccount
+from hcm_monitor.wafers import KEY, Wafers
+from hcm_monitor.wafers.joining import WAITING
 
 PASS = [*KEY, "time"]  # what identifies one trip of a wafer through the last step
 RecordTable = Literal[

@@ -19,34 +19,35 @@ from hcm_monitor.alerts import lot_means, watch
 from hcm_monitor.alerts.effects import AlertEffects, lots_affected_differently
 from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.faults import sensors, shifts
-from hcm_monitor.alerts.faults.evidence import LineEvidence
 from hcm_monitor.alerts.health import Health, RiskCheck
-from hcm_monitor.alerts.life import AlertLog
+from hcm_monitor.alerts.life import AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import DOUBTED, LAST, SCORED_BY
-from hcm_monitor.alerts.observations import Observations
-from hcm_monitor.alerts.renames import NewColumns
-from hcm_monitor.alerts.silence import UsualPauses, still_waiting, training_wafers
+from hcm_monitor.alerts.observations import (
+    NewColumns,
+    Observations,
+    UsualPauses,
+    still_waiting,
+    training_wafers,
+)
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.disposition.book import LotBook, RunFacts
-from hcm_monitor.logs import KEY, Logs, Progress, Wafers, empty_part
-from hcm_monitor.logs.clock import LineClock
-from hcm_monitor.model.blocks import blas_on_one_thread
 from hcm_monitor.model.model import Model
+from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.clock import LineClock
 from hcm_monitor.scoring import standing, window
 from hcm_monitor.scoring.decisions import Batch, Decider, DecisionJob, PartDecisions, prediction_schema
 from hcm_monitor.scoring.drift import DriftCorrector, all_evidence, trackers_in_use
 from hcm_monitor.scoring.escape_policy import Plan, list_to_measure
-from hcm_monitor.scoring.late_metrology import Revisit, lots_near
 from hcm_monitor.scoring.ledger import VERDICTS
-from hcm_monitor.scoring.risk_check import as_judged, check_risks
 from hcm_monitor.scoring.sampling import NO_LIST, RANDOM, Budget
-from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.scorer import Revisit, WaferScorer, lots_near
 from hcm_monitor.scoring.state import PASS, LineState, Records, RecordTable
 from hcm_monitor.scoring.survey import Changes, Survey, SurveyJob
 from hcm_monitor.scoring.trust import qualification_from
 from hcm_monitor.scoring.verdicts import out_as_measured
+from hcm_monitor.scoring.window import as_judged, check_risks
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import (
     FRESH,
@@ -55,6 +56,7 @@ from hcm_monitor.table.columns import (
     measured_columns,
     measured_series,
 )
+from hcm_monitor.wafers import KEY, Logs, Progress, Wafers, empty_part
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -13,7 +13,6 @@ from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.faults.sensors import with_faults
 from hcm_monitor.alerts.lot_means import FAULTS, lot_means_in, with_arrays_of_latest
 from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.logs import KEY, Part, Wafers
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.profile import Profile
@@ -25,6 +24,7 @@ from hcm_monitor.storage.scratch import ParkedFrame, park
 from hcm_monitor.table.columns import OUTLIERS, RESULT_RUN
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wafers import KEY, Part, Wafers
 
 _MOST_EVIDENCE = 50_000  # wafers of one run, so that its memory stays bounded
 _FEWEST_OF_LOT = 3

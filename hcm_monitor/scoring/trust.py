@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from hcm_monitor.alerts.effects import AlertEffects, Waiver
 from hcm_monitor.alerts.faults.sensors import SensorFault
 from hcm_monitor.calibration.record import CalibratedModel
-from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.quick_frames import places_in
-from hcm_monitor.method import Bools, Floats, Ints
-from hcm_monitor.method.novelty import Novelty
 from hcm_monitor.model.encoding import Encoder
+from hcm_monitor.readers.frames import places_in
 from hcm_monitor.scoring.state import PASS
 from hcm_monitor.scoring.verdicts import judge
+from hcm_monitor.stats import Bools, Floats, Ints
+from hcm_monitor.stats.novelty import Novelty
 from hcm_monitor.table.columns import MARKS, STATE, columns_of
 from hcm_monitor.table.reasons import Reason, reason_codes
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wafers import Wafers
 
 QUALIFIED = "unlike the training wafers, but measured wafers like it were fine and well predicted"
 MOST_QUALIFYING = 400

@@ -9,14 +9,13 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
-from hcm_monitor.disposition.flags import WaferVerdict
+from hcm_monitor.disposition.changes import WaferVerdict
 from hcm_monitor.disposition.records import ACTIONS, Action, Flag, HoldCause
-from hcm_monitor.method import Bools
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile, exceeds
-from hcm_monitor.scoring.actions import HOLD_RISK, is_surely_out, wafer_action
 from hcm_monitor.scoring.ledger import new_readings
-from hcm_monitor.scoring.sampling import EARLIER, why_listed
+from hcm_monitor.scoring.sampling import EARLIER, HOLD_RISK, is_surely_out, wafer_action, why_listed
+from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import OUT_AS_MEASURED
 from hcm_monitor.table.reasons import Reason, measurement_of, reason_of, verdict_in_words
 from hcm_monitor.table.views import MeasurementView

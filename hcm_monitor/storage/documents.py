@@ -1,8 +1,15 @@
-"""JSON files that carry their kind and format version, and are read in today's format whatever their age."""
+"""JSON files that carry their kind and format version, and are read in today's format whatever their age.
+
+Output folders: which may be replaced, and how one is built out of sight.
+
+Every folder is committed in one way: it is filled within `drafting`, and `publish` flushes and renames it.
+"""
 
 import json
 import math
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +17,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.storage.atomic import write_text
+from hcm_monitor.storage.atomic import fresh_folder, hidden_beside, locked, publish, write_text
 from hcm_monitor.storage.migrations import FORMAT_VERSION, JsonObject, migrate
 
 Record = TypeVar("Record")
@@ -98,3 +105,54 @@ def read_record(path: Path, kind: str, record_type: type[Record], remedy: str) -
         return from_json(record_type, read_json(path, kind))
     except ValidationError:
         raise HcmError("This file is damaged.", remedy, path) from None
+
+
+# The file by which each kind of folder is known to be ours.
+MARKERS = {
+    "model": "model.json",
+    "run": "summary.json",
+    "backtest": "backtest.json",
+    "comparison": "comparison.json",
+    "demo": "demo.json",
+    "trends": "trends.json",
+}
+
+
+def check_replaceable(folder: Path, kind: str, overwrite: bool) -> None:
+    if not folder.exists():
+        return
+    if folder.is_dir() and not any(folder.iterdir()):
+        return
+    try:
+        read_unmigrated(folder / MARKERS[kind], kind)
+    except (OSError, HcmError):
+        cause = f"This exists and is not a {kind} folder."
+        raise HcmError(cause, "Name a new or empty folder.", folder) from None
+    if not overwrite:
+        raise HcmError(f"This {kind} folder exists.", "Add --overwrite, or name another folder.", folder)
+
+
+@contextmanager
+def drafting(draft: Path) -> Iterator[Path]:
+    """An empty folder, that is removed at the end of the block unless `publish` has put it in place."""
+    try:
+        yield fresh_folder(draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def staged(folder: Path, kind: str, overwrite: bool) -> Iterator[Path]:
+    """Yield a hidden folder that takes the place of `folder` if the block succeeds and leaves it there."""
+    check_replaceable(folder, kind, overwrite)
+    lock = hidden_beside(folder, "lock")
+    with locked(lock, folder):
+        try:
+            with drafting(hidden_beside(folder, "draft")) as draft:
+                yield draft
+                if draft.exists():
+                    check_replaceable(folder, kind, overwrite)
+                    publish(draft, folder)
+        finally:
+            with suppress(OSError):
+                lock.unlink()

@@ -1,15 +1,20 @@
-"""The name of every column of the wafer table. No other module builds one."""
+"""The name of every column of the wafer table. No other module builds one.
+
+How the error of a number differs from that of a class, in arithmetic and in words.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 
+import numpy as np
 import polars as pl
 
-from hcm_monitor.logs import KEY, Wafers
-from hcm_monitor.logs.column_roles import gauge_columns
-from hcm_monitor.method import Floats, Ints
-from hcm_monitor.profile import Profile
+from hcm_monitor.profile import Measurement, Profile
+from hcm_monitor.readers.names import gauge_columns
+from hcm_monitor.stats import Floats, Ints
+from hcm_monitor.wafers import KEY, Wafers
+from hcm_monitor.wording import amount, percent
 
 UNPRECEDENTED = "odd"  # in a model's unseen.parquet: training never saw the like of this wafer
 REGION = "(region)"  # where its inputs lie, for the tracker
@@ -224,3 +229,35 @@ def site_series(names: Sequence[str], values: Floats) -> list[pl.Series]:
 def lot_codes(table: pl.DataFrame) -> Ints:
     """Lots numbered from 0, in the order of their names."""
     return (table["lot"].rank("dense") - 1).cast(pl.Int64).to_numpy()
+
+
+@dataclass(frozen=True)
+class Kind:
+    is_class: bool
+    baseline: str  # what the simplest predictor always says
+    error_title: str
+    error_exponent: float  # takes the mean squared error to the figure that we report
+
+    def overall_error(self, errors: Floats) -> float:
+        """The RMS error, or the share of wrong classes."""
+        return float(np.mean(errors**2) ** self.error_exponent)
+
+    def error_in_words(self, error: float | None, unit: str) -> str:
+        if self.is_class and error is not None:
+            return f"{percent(error)} wrong"
+        return amount(error, unit)
+
+
+NUMBER = Kind(is_class=False, baseline="the usual value", error_title="Error", error_exponent=0.5)
+CLASS = Kind(is_class=True, baseline="the commonest class", error_title="Mistake rate", error_exponent=1)
+
+
+def kind_of(measurement: Measurement) -> Kind:
+    return CLASS if measurement.kind == "class" else NUMBER
+
+
+def gauged_numbers(profile: Profile) -> list[str]:
+    """The measurements that a gauge gives, and that are not classes."""
+    return [
+        name for name, each in profile.measurements.items() if each.columns and not kind_of(each).is_class
+    ]

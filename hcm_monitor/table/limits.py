@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.quick_frames import places_in
-from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.formulas import Formula
 from hcm_monitor.profile import ByContext, Measurement, Profile, SpecLimits, exceeds, fold
 from hcm_monitor.profile.measurement import Spec, limits_in
+from hcm_monitor.readers.frames import places_in
+from hcm_monitor.stats import Bools, Floats
+from hcm_monitor.stats.formulas import Formula
 from hcm_monitor.table.columns import context_columns
 
 Setting = TypeVar("Setting")

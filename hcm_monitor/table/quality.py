@@ -1,16 +1,172 @@
-"""How good the predictions and u are on measured wafers."""
+"""How good the predictions and u are on measured wafers.
 
-from dataclasses import dataclass
+What a model is good for, in one measurement. The terminal, the card and the report give this verdict.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.method import Floats, metrics
 from hcm_monitor.profile import Profile, exceeds
+from hcm_monitor.stats import Floats, metrics
+from hcm_monitor.stats.capability import CAPABLE, reach_above
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import columns_of, context_columns, lot_codes
-from hcm_monitor.table.usefulness import Usefulness, usefulness_of
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import amount, counted, percent
+
+Use = Literal["skip", "ranking", "estimates", "none"]
+USES: dict[Use, str] = {
+    "skip": "good enough to skip measurements",
+    "ranking": "good for ranking only",
+    "estimates": "good for estimates only",
+    "none": "not useful",
+}
+_SHARE_OF_WIDTH = 0.1  # the rule of ten, as for a gauge
+_MOST_MISTAKES = 0.05
+_MOST_PASSED = 0.1  # of the wafers in a rejected class
+_MOST_OUT = 0.003  # of the wafers, as beyond three sigmas: Ppk misses a long tail, and a class has none
+_FEWEST_WAFERS = 300  # if none of these is out of spec, the true share is under 1% with 95% confidence
+_FEWEST_LOTS = 20
+_FEWEST_FOR_PPK = 30  # wafers
+
+
+@dataclass(frozen=True)
+class Usefulness:
+    use: Use
+    why: str
+
+    @property
+    def words(self) -> str:
+        return USES[self.use]
+
+
+def usefulness_of(view: MeasurementView, beats_baseline: bool, u_ranks_errors: bool) -> Usefulness:
+    """Gives the verdict, from wafers that were scored out of sample."""
+    if beats_baseline:
+        objection = next(_objections(view), None)
+    else:
+        objection = f"It predicts no better than {view.kind.baseline}"
+    if objection is None:
+        error = _error_in_words(view.with_sound_labels())
+        return Usefulness("skip", f"Its error, {error}, is small enough, and the process is capable.")
+    if u_ranks_errors:
+        return Usefulness("ranking", f"{objection}. u tells which predictions err most.")
+    use: Use = "estimates" if beats_baseline else "none"
+    return Usefulness(use, f"{objection}. u does not tell which predictions err most.")
+
+
+def _objections(view: MeasurementView) -> Iterator[str]:
+    """Yields the reasons not to skip measurements, the gravest first. Each spec must pass on its own."""
+    if not view.settings.has_spec:
+        yield "It has no spec, so nothing shows that the process is capable"
+    by_spec = limits.wafers_by_spec(view.table, view.profile, view.name)
+    every = {name: view.filter(rows) for name, rows in by_spec.items()}
+    sound = {name: group.with_sound_labels() for name, group in every.items()}
+    # A wild value may be a faulty record, but it may also be a bad wafer.
+    for check, groups in (
+        (_too_many_out, every),
+        (_too_inaccurate, sound),
+        (_too_few, sound),
+        (_low_ppk, sound),
+        (_low_ppk, _by_context(view.with_sound_labels())),
+    ):
+        for name, group in groups.items():
+            if objection := check(group):
+                yield f"On {name}, {objection}" if name else objection[0].upper() + objection[1:]
+    for by, rows in limits.left_without_spec(view.table, view.profile, view.name).items():
+        if rows.any():
+            yield f"Its spec does not cover every {by}"
+
+
+def _by_context(view: MeasurementView) -> dict[str, MeasurementView]:
+    """The wafers of each tool, product or other value that has enough of them for a Ppk."""
+    groups = {}
+    for name, column in context_columns(view.profile).items():
+        for (value,), wafers in view.table.drop_nulls(column).group_by(column, maintain_order=True):
+            if wafers.height >= _FEWEST_FOR_PPK:
+                groups[f"{name} {value}"] = replace(view, table=wafers)
+    return groups
+
+
+def _too_many_out(view: MeasurementView) -> str | None:
+    measured = int(np.sum(~np.isnan(view.error)))
+    out = int(view.is_out_as_measured.sum())
+    if not measured or out <= _MOST_OUT * measured:
+        return None
+    found = f"{out:,} of {counted(measured, 'measured wafer')} ({percent(out / measured)})"
+    return f"the process is not capable, with {found} out of spec"
+
+
+def _too_few(view: MeasurementView) -> str | None:
+    """Counts the wafers at the site that was measured least, of those that have a limit."""
+    lots = view.table["lot"]
+    if not view.kind.is_class:
+        is_lacking = np.isnan(view.measured) & view.has_limit
+        lots = lots.filter(~is_lacking[:, is_lacking.sum(0).argmax()])
+    if len(lots) >= _FEWEST_WAFERS and lots.n_unique() >= _FEWEST_LOTS:
+        return None
+    found = f"{counted(len(lots), 'measured wafer')} in {counted(lots.n_unique(), 'lot')}"
+    needed = f"{_FEWEST_WAFERS} in {_FEWEST_LOTS} lots"
+    return f"{found} cannot show that the process is capable, which takes {needed}"
+
+
+def _low_ppk(view: MeasurementView) -> str | None:
+    """Checks the worst side of the worst site, as the pages of the line work Ppk out."""
+    if view.kind.is_class:
+        return None
+    measured = np.ma.masked_invalid(view.measured)
+    room_below = np.ma.masked_invalid(measured - view.reachable_lower_spec)
+    room_above = np.ma.masked_invalid(view.upper_spec - measured)
+    sd = room_above.std(axis=0, ddof=1).filled(0)
+    reach = reach_above(measured.mean(axis=0).filled(0), sd, view.profile.minimum(view.name))
+    sides = [room_below.mean(axis=0) / (3 * room_below.std(axis=0, ddof=1)), room_above.mean(axis=0) / reach]
+    ppk = min(side.filled(np.inf).min() for side in sides)  # masked where there is no limit or no spread
+    if ppk >= CAPABLE:
+        return None
+    return f"the process is not capable, with a Ppk of {ppk:.2f} where {CAPABLE} would do"
+
+
+def _too_inaccurate(view: MeasurementView) -> str | None:
+    if not len(view):
+        return None
+    error = view.kind.overall_error(view.error)
+    for most, what in _largest_errors(view):
+        if error > most:  # never if it is NaN
+            return f"its error, {_error_in_words(view)}, is over {what}"
+    if view.kind.is_class and view.is_out_as_measured.any():
+        passed = float(np.mean(~view.is_rejected(view.predicted_class)[view.is_out_as_measured]))
+        if passed > _MOST_PASSED:
+            return f"it takes {percent(passed)} of the rejects for good wafers"
+    return None
+
+
+def _largest_errors(view: MeasurementView) -> Iterator[tuple[float, str]]:
+    """Yields each bound on the error, with its words. Where limits differ, the tightest count."""
+    if view.kind.is_class:
+        yield _MOST_MISTAKES, f"the {_MOST_MISTAKES:.0%} that would do"
+        return
+    unit = view.settings.unit
+    tolerance = float(np.fmin.reduce(view.tolerance))
+    yield tolerance, f"the tolerance of {amount(tolerance, unit)}"
+    width = float(np.fmin.reduce(view.upper_spec - view.lower_spec, axis=None))
+    yield _SHARE_OF_WIDTH * width, f"{_SHARE_OF_WIDTH:.0%} of the spec's width of {amount(width, unit)}"
+
+    # With one limit, the usual wafer's distance from it stands for half a width.
+    is_one_sided = np.isnan(view.lower_spec) != np.isnan(view.upper_spec)
+    nearest = np.where(is_one_sided, -view.past_spec(view.measured), np.inf).min(1)
+    if np.isfinite(nearest).any():
+        room = float(np.median(nearest[np.isfinite(nearest)]))
+        share = 2 * _SHARE_OF_WIDTH
+        yield share * room, f"{share:.0%} of the usual {amount(room, unit)} to the spec limit"
+
+
+def _error_in_words(view: MeasurementView) -> str:
+    return view.kind.error_in_words(view.kind.overall_error(view.error), view.settings.unit)
+
 
 _BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
 _SURE = 1.3  # standard errors, over lots

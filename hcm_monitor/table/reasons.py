@@ -12,8 +12,8 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs.quick_frames import repeated
-from hcm_monitor.method import Bools, Ints
+from hcm_monitor.readers.frames import repeated
+from hcm_monitor.stats import Bools, Ints
 
 
 @dataclass(frozen=True, kw_only=True)

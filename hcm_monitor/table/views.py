@@ -7,16 +7,15 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.geometry import Figure, figure_of
-from hcm_monitor.logs.quick_frames import as_numbers
-from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.formulas import PartialRange
-from hcm_monitor.method.metrics import site_rms
 from hcm_monitor.profile import Measurement, Profile, exceeds
+from hcm_monitor.readers.frames import as_numbers
+from hcm_monitor.stats import Bools, Floats
+from hcm_monitor.stats.formulas import PartialRange
+from hcm_monitor.stats.metrics import site_rms
 from hcm_monitor.table import limits
-from hcm_monitor.table.columns import MeasurementColumns, columns_of, identity, measured_series
-from hcm_monitor.table.kinds import Kind, kind_of
+from hcm_monitor.table.columns import Kind, MeasurementColumns, columns_of, identity, kind_of, measured_series
+from hcm_monitor.wafers import Wafers
+from hcm_monitor.wafers.geometry import Figure, figure_of
 
 
 @dataclass(frozen=True)

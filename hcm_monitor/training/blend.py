@@ -6,10 +6,9 @@ from itertools import compress
 
 import numpy as np
 
-from hcm_monitor.method import Bools, Floats, Ints
+from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.training.problem import Problem, Task, in_blocks, in_row_order
-from hcm_monitor.training.teachers.member import Member
-from hcm_monitor.training.teachers.roster import TEACHERS, Teacher
+from hcm_monitor.training.teachers import TEACHERS, Member, Teacher
 
 _SMALL = 12_000  # cells of a table on which every teacher is cheap, and one fold too noisy to drop any
 _BROKEN = 100  # times the squared error of predicting no departure: such a fit has failed

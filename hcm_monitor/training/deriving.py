@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import minimize
 
-from hcm_monitor.logs.geometry import Figure
-from hcm_monitor.method import Bools, Floats, Ints
-from hcm_monitor.method.hcm import Scores
-from hcm_monitor.model.derived import Derivation, Expectation, Roughness, Sites, relative
+from hcm_monitor.model.targets import Derivation, Expectation, Roughness, Sites, relative
+from hcm_monitor.stats import Bools, Floats, Ints
+from hcm_monitor.stats.hcm import Scores
 from hcm_monitor.training.problem import Problem, in_row_order
-from hcm_monitor.training.teachers.linear import best_ridge
+from hcm_monitor.training.teachers import best_ridge
+from hcm_monitor.wafers.geometry import Figure
 
 _DRAWS = 32  # wafers, whose errors stand for any wafer's
 _POWERS = (0.0, 0.5, 1.0)

@@ -1,34 +1,158 @@
-"""Train a model on a table of wafers, and score each of them without its fold."""
+"""Train a model on a table of wafers, and score each of them without its fold.
+
+From encoded arrays to one network: teach, distil, then fit the heads.
+
+Which inputs move a model's predictions most, for its card.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 import torch
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.geometry import figure_of
-from hcm_monitor.method import Floats
-from hcm_monitor.model.derived import Sites, is_computed
-from hcm_monitor.model.encoding import Encoder, fit_encoder, lacks_half
-from hcm_monitor.model.facts import WildValue
+from hcm_monitor.model.encoding import Encoder, fit_encoder, fit_habits, lacks_half
 from hcm_monitor.model.model import Model, given_origins, in_units
+from hcm_monitor.model.network import Memory, Network
 from hcm_monitor.model.outputs import baseline_series, score_series
-from hcm_monitor.model.sensor_baseline import fit_habits
-from hcm_monitor.model.targets import Target
+from hcm_monitor.model.saved import WildValue
+from hcm_monitor.model.targets import Sites, Target, is_computed
 from hcm_monitor.profile import Profile
+from hcm_monitor.stats import Floats, Ints, hcm
+from hcm_monitor.stats.metrics import site_rms
 from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, identity, lot_codes, measured_series
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.training.blend import Blend, teach
 from hcm_monitor.training.deriving import fit_derivation
-from hcm_monitor.training.folds import assign_folds, has_times, neighbours_are_alike
-from hcm_monitor.training.importance import importance
+from hcm_monitor.training.distil import fit_trunk
+from hcm_monitor.training.folds import (
+    assign_folds,
+    column_ranges,
+    fill_sites,
+    has_times,
+    neighbours_are_alike,
+)
+from hcm_monitor.training.heads import Candidate, Recall, fit_head
 from hcm_monitor.training.preparation import fit_target, require_enough, with_measured_contexts
-from hcm_monitor.training.problem import Problem, Task
-from hcm_monitor.training.stages import fit_network
-from hcm_monitor.training.tasks import Labels, cross_baseline, make_task, with_views
-from hcm_monitor.training.tracker.building import with_tracking
+from hcm_monitor.training.problem import Labels, Problem, Task, cross_baseline, make_task, with_views
+from hcm_monitor.training.tracker import with_tracking
+from hcm_monitor.wafers import Wafers
+from hcm_monitor.wafers.geometry import figure_of
+
+_MOST_MEMORY = 8192  # wafers
+_CHEAP_MEMORY = 2500  # a larger memory slows scoring, so it has to pay
+_MEMORY_GAIN = 0.003  # in loss per wafer
+_TRIAL_WAFERS = 4000  # enough to see such a gain
+
+
+@dataclass(frozen=True)
+class FittedNetwork:
+    network: Network
+    unseen: dict[str, hcm.Scores]
+    teachers: dict[str, dict[str, float]]
+    metric: Floats  # (inputs,) how much each counts in a distance between wafers, over all measurements
+
+
+def fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> FittedNetwork:
+    learned = {name: task for name, task in tasks.items() if not task.published}
+    trunk = None
+    blends: dict[str, Blend] = {}
+    if learned:
+        blends = teach(problem, learned, progress)
+        progress("Distilling them into one network")
+        trunk = fit_trunk(problem, list(learned.values()), list(blends.values()))
+    ranges = column_ranges([task.y.shape[1] for task in learned.values()])
+    outputs = {name: list(range(own.start, own.stop)) for name, own in zip(learned, ranges, strict=True)}
+
+    heads: dict[str, Candidate] = {}
+    for name, task in tasks.items():
+        progress(f"Learning how far to trust {name}")
+        if task.origin is None:
+            heads[name] = _learned_head(problem, task, blends[name], outputs[name])
+        elif task.published:
+            heads[name] = fit_head(problem, task, task.origin, [])
+        else:
+            heads[name] = fit_head(problem, task, task.origin, outputs[name], own=blends[name].unseen)
+    metrics = [blend.metrics[-1] for blend in blends.values()] or [np.ones(problem.x.shape[1])]
+    return FittedNetwork(
+        Network(trunk, {name: found.head for name, found in heads.items()}),
+        {name: found.unseen for name, found in heads.items()},
+        {name: blend.named_weights for name, blend in blends.items()},
+        np.sqrt(np.square(metrics).mean(0)),
+    )
+
+
+def _learned_head(problem: Problem, task: Task, blend: Blend, outputs: list[int]) -> Candidate:
+    origin = blend.unseen
+    kept = problem.some_rows(task.measured, _MOST_MEMORY)
+    y = fill_sites(task.y[kept]).astype(np.float32)
+    errors = site_rms(y - origin[kept]).astype(np.float32)
+
+    def memory(fold: int) -> Memory:
+        """Without that fold, as a later wafer will see none of its own time."""
+        others = problem.fold[kept] != fold
+        metric = blend.metrics[fold]
+        return Memory(metric, problem.x[kept[others]] * metric, y[others], errors[others])
+
+    def neighbours(rows: Ints) -> Floats:
+        by_fold = [rows[problem.fold[rows] == fold] for fold in range(problem.folds)]
+        found = [memory(fold).side_inputs(problem.x[own], origin[own]) for fold, own in enumerate(by_fold)]
+        return np.concatenate(found)[np.argsort(np.concatenate(by_fold))]
+
+    if len(kept) > _CHEAP_MEMORY:
+        plain = fit_head(problem, task, origin, outputs)
+        tried = problem.some_rows(task.measured, _TRIAL_WAFERS)
+        error = site_rms(task.y[tried] - plain.unseen.prediction[tried])
+        if _gain(neighbours(tried), error / plain.unseen.u[tried].clip(1e-12)) < _MEMORY_GAIN:
+            return plain
+    recall = Recall(memory(problem.folds), neighbours(np.arange(len(origin))))
+    return fit_head(problem, task, origin, outputs, recall)
+
+
+def _gain(side_inputs: Floats, ratio: Floats) -> float:
+    """About how far the loss would fall if u knew these too, beyond chance. `ratio` is error over u."""
+    ratio = ratio.clip(max=np.quantile(ratio, 0.99))
+    left = ratio / max(ratio.mean(), 1e-12) - 1
+    centred = side_inputs - side_inputs.mean(0)
+    explained = centred @ np.linalg.lstsq(centred, left)[0]
+    by_chance = left.var() * side_inputs.shape[1] / len(left)
+    return float(explained.var() - by_chance) / 2
+
+
+_WAFERS = 128
+_MOST_TRIED = 100  # inputs: those with the heaviest weights in the first layer
+_LISTED = 10
+
+
+def importance(model: Model, wafers: Wafers) -> dict[str, dict[str, float]]:
+    """Per measurement: how far the prediction moves when an input is shuffled, as shares of the total."""
+    inputs = model.encoder.inputs
+    wafers = wafers.take(np.random.default_rng(0).permutation(len(wafers))[:_WAFERS])
+    block = model.on_blocks(lambda block: block, wafers, wafers.numbers(inputs))[0]
+    x = block.features
+    before = model.scores_of(block)
+    weights = _first_layer_weight(model.network, x.shape[1])[: len(inputs)]
+    moves = {name: np.zeros(len(inputs)) for name in model.targets}
+    for i in np.argsort(-weights, kind="stable")[:_MOST_TRIED]:
+        shuffled = x.copy()
+        shuffled[:, i] = np.roll(x[:, i], 1)
+        for name, after in model.scores_of(replace(block, features=shuffled)).items():
+            moves[name][i] = np.sqrt(np.mean((after.prediction - before[name].prediction) ** 2))
+    return {
+        name: {inputs[i]: float(move[i] / max(move.sum(), 1e-30)) for i in np.argsort(-move)[:_LISTED]}
+        for name, move in moves.items()
+    }
+
+
+def _first_layer_weight(network: Network, features: int) -> Floats:
+    """Of each feature, its waves included, in the layers that predict."""
+    layers = [head.layers.weights[0][:features] for head in network.heads.values() if head.published]
+    if network.trunk is not None:
+        layers += np.split(network.trunk.weights[0], 1 + len(network.trunk.frequency))
+    return np.asarray(np.linalg.norm(np.hstack(layers), axis=1))
+
 
 _COLLAPSED = 0.05  # mean u over mean error
 _DIVERGED = 1e3  # likewise

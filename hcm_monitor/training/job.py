@@ -6,18 +6,15 @@ from itertools import count
 from pathlib import Path
 
 from hcm_monitor.errors import NoWafersError
-from hcm_monitor.logs import Logs, Progress
-from hcm_monitor.model.derived import is_computed
-from hcm_monitor.model.facts import Period, TrainingFacts
-from hcm_monitor.model.learned import save_learned
-from hcm_monitor.model.saved import SavedModel, save_model
+from hcm_monitor.model.saved import Period, SavedModel, TrainingFacts, save_learned, save_model
+from hcm_monitor.model.targets import is_computed
 from hcm_monitor.profile import Profile
 from hcm_monitor.table.quality import assess
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.training.devices import choose_device, explaining_lack_of_memory
 from hcm_monitor.training.fit import FittedModel, fit_model
-from hcm_monitor.training.preparation import MOST_WAFERS, gather
-from hcm_monitor.training.selection import Selection
+from hcm_monitor.training.networks import choose_device, explaining_lack_of_memory
+from hcm_monitor.training.preparation import MOST_WAFERS, Selection, gather
+from hcm_monitor.wafers import Logs, Progress
 
 _MOST_NAMED = 5
 _NEARLY = 0.8  # a sample is of whole lots, so it is a little smaller than its limit

@@ -9,8 +9,7 @@ from lines import IDS, TARGETS, quick_profile
 from nights import Fab
 
 import hcm_monitor
-from hcm_monitor.sample.events import Event, in_logs
-from hcm_monitor.sample.line import LOTS_PER_DAY, SITE_NAMES, START, simulate
+from hcm_monitor.sample.line import LOTS_PER_DAY, SITE_NAMES, START, Event, in_logs, simulate
 
 PAST_DAYS = 5  # of training; day 0 is the next
 EDGE = tuple(SITE_NAMES[5:])

@@ -24,8 +24,7 @@ from alert_line import (
 from lines import TARGETS, run
 
 import hcm_monitor
-from hcm_monitor.sample.events import Event
-from hcm_monitor.sample.line import SITE_NAMES
+from hcm_monitor.sample.line import SITE_NAMES, Event
 
 
 @pytest.fixture

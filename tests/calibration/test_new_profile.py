@@ -10,7 +10,7 @@ from lines import IDS, quick_profile, run
 
 import hcm_monitor
 from hcm_monitor import HcmError
-from hcm_monitor.calibration.keys import RULES
+from hcm_monitor.calibration.changes import RULES
 from hcm_monitor.profile import Measurement, Profile
 from hcm_monitor.sample.line import SITE_NAMES, simulate
 

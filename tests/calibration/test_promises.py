@@ -6,8 +6,8 @@ import pytest
 from lines import TARGETS, quick_profile
 
 import hcm_monitor
-from hcm_monitor.method import metrics
 from hcm_monitor.sample.line import EXCURSIONS, SITE_NAMES, simulate
+from hcm_monitor.stats import metrics
 
 SITES = {"thickness": SITE_NAMES, "bow": ["bow"]}
 DOUBTED = pl.col("reasons").list.join(" ").str.contains("uncertain|unfamiliar")

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from hcm_monitor.cli import progress
+from hcm_monitor.cli import terminal as progress
 from hcm_monitor.cli.terminal import say, table
 
 

@@ -8,7 +8,7 @@ import pytest
 from lines import run
 
 import hcm_monitor
-from hcm_monitor.backtesting.peers import guard_bands
+from hcm_monitor.backtesting.escapes import guard_bands
 from hcm_monitor.profile.loading import load_profile
 
 

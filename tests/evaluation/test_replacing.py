@@ -26,11 +26,12 @@ from small_line import (
 )
 
 import hcm_monitor
-from hcm_monitor.api import learning, replacing
+from hcm_monitor.api import retraining as replacing
+from hcm_monitor.api import training as learning
 from hcm_monitor.calibration.record import load_calibrated
-from hcm_monitor.retraining import promoting
+from hcm_monitor.retraining import promotion as promoting
 from hcm_monitor.retraining.attempt import Outcome
-from hcm_monitor.retraining.deciding import Decision
+from hcm_monitor.retraining.decision import Decision
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,7 @@ from pathlib import Path
 import polars as pl
 
 import hcm_monitor
-from hcm_monitor.sample.events import Event, in_logs
-from hcm_monitor.sample.line import simulate
+from hcm_monitor.sample.line import Event, in_logs, simulate
 from hcm_monitor.storage.migrations import FORMAT_VERSION
 
 # Tiny, but with every kind of part that a model can have.

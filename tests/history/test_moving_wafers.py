@@ -8,8 +8,8 @@ from lines import IDS, TARGETS, changed, quick_profile, run
 from nights import Fab, blind_spots, result_of
 
 import hcm_monitor
-from hcm_monitor.logs import read_logs
 from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.wafers import read_logs
 
 SAW = ["incoming_thickness", "incoming_bow"]
 TIME = pl.col("processed_at")

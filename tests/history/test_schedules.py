@@ -14,7 +14,7 @@ import pytest
 
 import hcm_monitor
 from hcm_monitor.sample import line
-from hcm_monitor.sample.events import Event, in_logs, in_truth
+from hcm_monitor.sample.line import Event, in_logs, in_truth
 
 OFFSETTING = 7  # the seed in which a gauge reads thin while a tool runs thick
 SEEDS = range(int(os.environ["HCM_SEEDS"])) if "HCM_SEEDS" in os.environ else [OFFSETTING]

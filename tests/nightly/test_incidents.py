@@ -11,8 +11,7 @@ from lines import IDS, TARGETS, quick_profile, run
 from nights import Fab
 
 import hcm_monitor
-from hcm_monitor.sample.events import Event, in_logs
-from hcm_monitor.sample.line import SITE_NAMES, simulate
+from hcm_monitor.sample.line import SITE_NAMES, Event, in_logs, simulate
 
 FIRST = datetime(2026, 3, 6)  # lot 100
 ONE = ("tool", "DSP-1")

@@ -13,7 +13,9 @@ from lines import run
 from logs_fixtures import line, profile, read
 
 import hcm_monitor
-from hcm_monitor.storage import atomic, folders, switching
+from hcm_monitor.storage import atomic
+from hcm_monitor.storage import atomic as switching
+from hcm_monitor.storage import documents as folders
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs bytes as names, and POSIX modes")
 

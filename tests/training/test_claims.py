@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hcm_monitor
-from hcm_monitor.training.teachers import kernel
-from hcm_monitor.training.usual import fit_usual
+from hcm_monitor.training import teachers as kernel
+from hcm_monitor.training.preparation import fit_usual
 
 
 def table(x, y, lot, **others):

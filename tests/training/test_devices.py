@@ -7,10 +7,13 @@ from lines import quick_profile, run
 
 import hcm_monitor
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training import backbone, distil, head_members, heads, job
-from hcm_monitor.training.lessons import make_lesson
+from hcm_monitor.training import distil, heads, job
+from hcm_monitor.training import heads as head_members
+from hcm_monitor.training import networks as backbone
+from hcm_monitor.training import teachers as kernel
+from hcm_monitor.training import teachers as neural
+from hcm_monitor.training.folds import make_lesson
 from hcm_monitor.training.problem import Problem, Task
-from hcm_monitor.training.teachers import kernel, neural
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hcm_monitor.model.memory import NEIGHBOURS, Memory, distances
+from hcm_monitor.model.network import NEIGHBOURS, Memory, distances
 
 
 @pytest.mark.parametrize("points", [20, 300, 2499])

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from hcm_monitor.method.metrics import spearman
 from hcm_monitor.model.network import soft_clip
 from hcm_monitor.profile import TrainingSettings
+from hcm_monitor.stats.metrics import spearman
+from hcm_monitor.training.folds import make_lesson
 from hcm_monitor.training.heads import fit_head
-from hcm_monitor.training.lessons import make_lesson
 from hcm_monitor.training.problem import Problem, Task
 
 LATER = 20_000

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hcm_monitor.model.network import Mlp
-from hcm_monitor.training.pruning import pruned
+from hcm_monitor.training.distil import pruned
 
 INPUTS, WAVES, WIDTH = 60, 4, 16
 

@@ -10,8 +10,7 @@ from nights import Fab
 from report_fixtures import BAD_TOOL, MARKUP, backtest, logs, profile
 
 import hcm_monitor
-from hcm_monitor.sample.events import Event, in_logs
-from hcm_monitor.sample.line import SITE_NAMES
+from hcm_monitor.sample.line import SITE_NAMES, Event, in_logs
 
 RESULTS = [*SITE_NAMES, "bow", "warp", "grade"]
 SHIFT = Event(

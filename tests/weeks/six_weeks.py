@@ -16,7 +16,7 @@ import polars as pl
 
 import hcm_monitor
 from hcm_monitor.sample import line
-from hcm_monitor.sample.events import Event, in_logs
+from hcm_monitor.sample.line import Event, in_logs
 
 HERE = Path(__file__).parent
 EXPECTED = HERE / "expected.txt"

@@ -3,16 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.observations import MOST_RENAMES, NewColumns, Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.alerts.renames import MOST_RENAMES, NewColumns
-from hcm_monitor.logs import Logs
-from hcm_monitor.logs.account import Account, absent_note
-from hcm_monitor.logs.findings import UnreadColumns
-from hcm_monitor.logs.names import natural_order, some
-from hcm_monitor.logs.sites import nearest_sites, split_name
 from hcm_monitor.profile import fold
+from hcm_monitor.readers.names import natural_order, nearest_sites, some, split_name
 from hcm_monitor.table.columns import RESULT_RUN, columns_of
+from hcm_monitor.wafers import Logs
+from hcm_monitor.wafers.account import Account, absent_note
+from hcm_monitor.wafers.findings import UnreadColumns
 
 KINDS = ("absent_column", "absent_measurement")
 _FEWEST_WAFERS = 5  # from which a pattern is no accident

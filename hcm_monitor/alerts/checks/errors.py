@@ -9,8 +9,8 @@ from hcm_monitor.alerts.health import SURE, are_enough
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.calibration.record import MeasurementLimits
-from hcm_monitor.method import Floats
-from hcm_monitor.table.kinds import kind_of
+from hcm_monitor.stats import Floats
+from hcm_monitor.table.columns import kind_of
 
 KINDS = ("more_mistakes", "grown_errors", "low_coverage")
 _RECENT_WAFERS = 300

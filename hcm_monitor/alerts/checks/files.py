@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.logs.account import file_notes
+from hcm_monitor.wafers.account import file_notes
 
 _READ_ONCE = ("unread_file", "unused_file")  # a history does not open them again
 KINDS = ("incomplete_file", "dead_link", "empty_pattern", *_READ_ONCE)

@@ -10,13 +10,12 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.faults.evidence import GAUGE, gauge_of
+from hcm_monitor.alerts.life import GAUGE, gauge_of
 from hcm_monitor.alerts.lot_means import LOT_TIME, tool_columns
-from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.observations import QUIET_METROLOGY, REGULAR_LOTS, Observations, in_days, pause_limit
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.alerts.silence import QUIET_METROLOGY, REGULAR_LOTS, in_days, pause_limit
-from hcm_monitor.logs.names import some
-from hcm_monitor.method import Bools
+from hcm_monitor.readers.names import some
+from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import RESULT_RUN, columns_of, context_columns, gauge_column
 from hcm_monitor.wording import counted
 

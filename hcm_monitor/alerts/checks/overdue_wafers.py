@@ -5,12 +5,11 @@ from datetime import datetime
 
 import polars as pl
 
-from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.observations import Observations, in_days
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.alerts.silence import in_days
-from hcm_monitor.logs.account import some_wafers
-from hcm_monitor.logs.names import some
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.names import some
+from hcm_monitor.wafers.account import some_wafers
 from hcm_monitor.wording import counted
 
 KINDS = ("overdue_wafers",)

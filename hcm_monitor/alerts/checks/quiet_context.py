@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from hcm_monitor.alerts.lot_means import WINDOW
-from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.observations import Observations, in_days
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.alerts.silence import in_days
-from hcm_monitor.logs.names import some
+from hcm_monitor.readers.names import some
 
 KINDS = ("quiet_context",)
 

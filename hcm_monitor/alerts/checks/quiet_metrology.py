@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from hcm_monitor.alerts.observations import Observations
+from hcm_monitor.alerts.observations import SLOW_GAUGE, Observations, in_days
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.alerts.silence import SLOW_GAUGE, in_days
-from hcm_monitor.logs.names import some
+from hcm_monitor.readers.names import some
 from hcm_monitor.wording import counted
 
 KINDS = ("quiet_metrology",)

@@ -6,11 +6,10 @@ import polars as pl
 
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.logs import KEY
-from hcm_monitor.logs.account import some_paths, some_wafers, unmatched_note
-from hcm_monitor.logs.passes.ordering_warnings import OrderingWarning
-from hcm_monitor.logs.passes.wafer_counts import result_sums
 from hcm_monitor.table.columns import columns_of, measured_columns
+from hcm_monitor.wafers import KEY
+from hcm_monitor.wafers.account import some_paths, some_wafers, unmatched_note
+from hcm_monitor.wafers.joining import OrderingWarning, result_sums
 from hcm_monitor.wording import counted
 
 KINDS = (

@@ -8,8 +8,8 @@ import polars as pl
 
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.logs.names import some
 from hcm_monitor.profile import Profile, fold
+from hcm_monitor.readers.names import some
 from hcm_monitor.table.columns import context_columns
 from hcm_monitor.table.limits import deciding_column, left_without_spec
 

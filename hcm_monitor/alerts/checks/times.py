@@ -7,9 +7,9 @@ import polars as pl
 
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.logs.account import some_wafers
-from hcm_monitor.logs.clock import PLAUSIBLE
-from hcm_monitor.logs.shapes.set_aside import BEFORE_REWORK, REMEASURED
+from hcm_monitor.readers.clock import PLAUSIBLE
+from hcm_monitor.wafers.account import some_wafers
+from hcm_monitor.wafers.table import BEFORE_REWORK, REMEASURED
 from hcm_monitor.wording import counted
 
 KINDS = ("missing_time", "implausible_time")

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.logs import KEY
-from hcm_monitor.logs.account import some_wafers
+from hcm_monitor.wafers import KEY
+from hcm_monitor.wafers.account import some_wafers
 
 KINDS = ("training_wafers",)
 

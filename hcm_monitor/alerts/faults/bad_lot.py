@@ -11,16 +11,14 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.faults.evidence import LineEvidence
-from hcm_monitor.alerts.faults.result_signal import usual_error
-from hcm_monitor.alerts.life import AlertLog
+from hcm_monitor.alerts.faults.signals import usual_error
+from hcm_monitor.alerts.life import AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import LAST, LOT_TIME, SAME_PASS, is_at, lots_of, tool_columns
 from hcm_monitor.alerts.records import Alert, Place
-from hcm_monitor.method import Bools, Floats
-from hcm_monitor.method.metrics import site_rms
-from hcm_monitor.model.evidence import sound_residuals
-from hcm_monitor.table.columns import context_columns
-from hcm_monitor.table.kinds import gauged_numbers
+from hcm_monitor.model.outputs import sound_residuals
+from hcm_monitor.stats import Bools, Floats
+from hcm_monitor.stats.metrics import site_rms
+from hcm_monitor.table.columns import context_columns, gauged_numbers
 from hcm_monitor.table.views import MeasurementView
 
 KINDS = ("bad_lot",)

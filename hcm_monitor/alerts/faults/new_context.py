@@ -5,8 +5,7 @@ from datetime import datetime
 
 import polars as pl
 
-from hcm_monitor.alerts.faults.evidence import LineEvidence
-from hcm_monitor.alerts.life import AlertLog, just_after
+from hcm_monitor.alerts.life import AlertLog, LineEvidence, just_after
 from hcm_monitor.alerts.records import Alert, Segment
 from hcm_monitor.table.columns import context_columns
 

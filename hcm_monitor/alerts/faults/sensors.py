@@ -12,18 +12,17 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects, moved_inputs
-from hcm_monitor.alerts.faults.evidence import LineEvidence
-from hcm_monitor.alerts.life import COMES_BACK_WITHIN, AlertLog
+from hcm_monitor.alerts.life import COMES_BACK_WITHIN, AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import FAULTS, LAST, RANGES, Ranges, is_at, lots_of, tool_columns
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.logs import Wafers
-from hcm_monitor.logs.names import some
-from hcm_monitor.logs.quick_frames import first_rows
-from hcm_monitor.method import Bools, Floats, Ints
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.frames import first_rows
+from hcm_monitor.readers.names import some
+from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.table.columns import context_columns, identity
 from hcm_monitor.table.reasons import labels_where
+from hcm_monitor.wafers import Wafers
 
 _WORDS = {
     "blank_sensor": "has no reading",

@@ -7,17 +7,14 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.effects import AffectedWafers
-from hcm_monitor.alerts.faults.evidence import GAUGE, LineEvidence, gauge_of
-from hcm_monitor.alerts.life import AlertLog, agree
+from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements
+from hcm_monitor.alerts.life import GAUGE, AlertLog, LineEvidence, agree, gauge_of
 from hcm_monitor.alerts.lot_means import LOT_TIME, lots_of
-from hcm_monitor.alerts.offsets import shifted_measurements
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.calibration.record import CalibratedModel
-from hcm_monitor.logs.names import some
-from hcm_monitor.method import Ints
-from hcm_monitor.table.columns import RESULT_RUN, columns_of, gauge_column
-from hcm_monitor.table.kinds import gauged_numbers
+from hcm_monitor.readers.names import some
+from hcm_monitor.stats import Ints
+from hcm_monitor.table.columns import RESULT_RUN, columns_of, gauge_column, gauged_numbers
 from hcm_monitor.wording import counted
 
 KINDS = ("stuck_gauge",)

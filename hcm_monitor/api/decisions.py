@@ -1,0 +1,141 @@
+"""The verbs by which people decide on lots: `hold`, `release` and `scrap`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from hcm_monitor.api import PathLike
+from hcm_monitor.api.arguments import author, now_on_line, one_or_several, storable
+from hcm_monitor.disposition.book import LotBook
+from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target, Verb
+from hcm_monitor.disposition.words import by_action, open_lots
+from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.folder import add_decision, check_is_history, deciding, read_decisions
+from hcm_monitor.history.line_state import time_zone_of
+from hcm_monitor.history.lot_search import Wanted, find_exactly, wafers_of, where_they_are_now
+from hcm_monitor.history.open_lots import StoredRecords, standing_in
+from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.paths import expands_home
+from hcm_monitor.scoring.standing import book_with
+
+_LIST = "`hcm-monitor lots` lists the open lots. Nothing was recorded."
+
+
+@dataclass(frozen=True)
+class DecisionResult:
+    entries: list[LogEntry]  # one for each lot, with its action before and after
+    still_open: list[OpenLot]  # of those lots
+    open_lots: dict[str, int]  # of the whole line, by action
+
+
+@expands_home
+@explains_system_errors
+def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
+    """Hold lots until a person releases them. An id is LOT or LOT/WAFER, and `note` says why.
+
+    Holding a scrapped wafer or lot takes back its scrap.
+    """
+    return _decide("hold", ids, Path(history), note, by)
+
+
+@expands_home
+@explains_system_errors
+def release(
+    ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None
+) -> DecisionResult:
+    """Let open lots or wafers move on, whatever is known of them now. New evidence opens them again."""
+    return _decide("release", ids, Path(history), note, by)
+
+
+@expands_home
+@explains_system_errors
+def scrap(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
+    """Take wafers, or all of a lot's, out of their lot's decision. They stay in the yield and the charts."""
+    return _decide("scrap", ids, Path(history), note, by)
+
+
+def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: str | None) -> DecisionResult:
+    """All of the ids are recorded, or none."""
+    if not (note or "").strip():
+        raise UsageError(f"A {verb} needs its reason.", "Give one with --note.")
+    if not ids:
+        raise UsageError(f"There is nothing to {verb}.", "Name a lot, or LOT/WAFER.")
+    check_is_history(folder)
+    with deciding(folder), looking_at(folder) as history:
+        wanted = [find_exactly(history, str(id)) for id in one_or_several(ids)]
+        standing = standing_in(history)
+        if verb != "release" and standing.wafers_change_lots:
+            wanted += where_they_are_now(history, wanted)
+        book = book_with(standing, StoredRecords(history), (each.lot for each in wanted))
+        targets = [
+            _target(verb, lot, wanted, book, history) for lot in dict.fromkeys(each.lot for each in wanted)
+        ]
+        for target in targets:
+            _check(verb, target, book, history)
+        decision = Decision(
+            number=book.standing.decisions + 1,
+            verb=verb,
+            targets=targets,
+            by=author(by),
+            note=storable(note.strip()),
+            at=datetime.now(UTC),
+            line_time=now_on_line(time_zone_of(history), history.state.clock),
+            run=history.next_run - 1,
+        )
+        book.entries.clear()
+        book.decide(decision)
+        told = [replace(target, new=book.action_of(target.lot)) for target in targets]
+        add_decision(history.folder, replace(decision, targets=told))
+    every = open_lots(book.now_standing)
+    named = {target.lot for target in targets}
+    return DecisionResult(book.entries, [lot for lot in every if lot.lot in named], by_action(every))
+
+
+def _target(verb: Verb, lot: str, wanted: list[Wanted], book: LotBook, history: History) -> Target:
+    """A hold takes back the scrap of the wafers that it names, or of a lot that was scrapped whole."""
+    named = {each.wafer for each in wanted if each.lot == lot}
+    every, time = wafers_of(history, lot)
+    scrapped = set(book.record_of(lot, time).scrapped)
+    is_whole = None in named or (verb == "scrap" and set(every) <= named | scrapped)
+    wafers = every if is_whole else sorted(filter(None, named))
+    takes_back = verb == "hold" and (not is_whole or scrapped.issuperset(every))
+    return Target(
+        lot=lot,
+        wafers=wafers,
+        is_whole_lot=is_whole,
+        time=time,
+        unscrapped=sorted(scrapped.intersection(wafers)) if takes_back else [],
+        old=book.action_of(lot),
+    )
+
+
+def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
+    """A decision that would change nothing is most likely a slip in the id."""
+    records = book.records_meant(verb, target)
+    if verb == "scrap" and all(
+        set(target.wafers) <= set(each.scrapped) and not each.holds for each in records
+    ):
+        what = f"Lot {target.lot}" if target.is_whole_lot else f"{target.lot}/{target.wafers[0]}"
+        raise UsageError(f"{what} is scrapped already.", "Nothing was recorded.", history.folder)
+    if verb != "release":
+        return
+    if book.action_of(target.lot) == "none" and not (target.is_whole_lot and _follows_scrap(target, history)):
+        raise UsageError(f"Lot {target.lot} is not held, nor open in any other way.", _LIST, history.folder)
+    is_open = {wafer for each in records for flag in each.open_flags for wafer in flag.wafers}
+    is_open |= {
+        wafer for each in records for held in each.holds if not held.is_whole_lot for wafer in held.wafers
+    }
+    for wafer in () if target.is_whole_lot else target.wafers:
+        if wafer not in is_open:
+            cause = f"Wafer {wafer} is not what keeps lot {target.lot} open."
+            raise UsageError(cause, f"Release the lot, or other wafers. {_LIST}", history.folder)
+
+
+def _follows_scrap(target: Target, history: History) -> bool:
+    """A scrap may have ended the hold by itself. The word that the other wafers may go is still welcome."""
+    for decision in reversed(read_decisions(history.folder)):
+        for earlier in decision.targets:
+            if earlier.lot == target.lot:
+                return decision.verb == "scrap" and earlier.old != "none" and not earlier.is_whole_lot
+    return False

@@ -1,0 +1,171 @@
+"""The verbs that read a history for people: `lot`, `log` and `trends`.
+
+The verbs by which people see and answer incidents: `incidents`, `ack` and `maintenance`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+from hcm_monitor.alerts.life import answered
+from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses, as_incident
+from hcm_monitor.api import PathLike
+from hcm_monitor.api.arguments import author, now_on_line, storable, time_of
+from hcm_monitor.api.lots import export
+from hcm_monitor.disposition.records import LogEntry
+from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.folder import add_response
+from hcm_monitor.history.line_log import whole_log
+from hcm_monitor.history.line_state import (
+    has_times,
+    incidents_in,
+    newest_time,
+    time_zone_of,
+    values_on_record,
+)
+from hcm_monitor.history.lot_lookup import stories_of
+from hcm_monitor.history.lot_record import LotStory
+from hcm_monitor.history.lot_search import find
+from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.paths import expands_home
+from hcm_monitor.profile import fold
+from hcm_monitor.readers.names import some
+from hcm_monitor.trending.refresh import TrendsResult, refresh
+
+_MOST_WEEKS = 5_000
+
+
+@dataclass(frozen=True)
+class LotResult:
+    lots: list[LotStory]  # more than one if an id was used again, or a wafer changed lots
+
+
+@expands_home
+@explains_system_errors
+def lot(id: str, *, history: PathLike) -> LotResult:
+    """All that is on record of a lot, of a wafer, or of LOT/WAFER."""
+    with looking_at(Path(history)) as record:
+        found = find(record, str(id))
+        incidents = incidents_in(record, with_ended=True)
+        return LotResult([story for wanted in found for story in stories_of(record, wanted, incidents)])
+
+
+@expands_home
+@explains_system_errors
+def log(
+    *, history: PathLike, since: str | datetime | None = None, out: PathLike | None = None
+) -> list[LogEntry]:
+    """Give the line's whole record, oldest first. `since` is in UTC, and `out` gets the record as CSV."""
+    first = None if since is None else time_of(since, "--since", None).replace(tzinfo=UTC)
+    with looking_at(Path(history)) as record:
+        entries = [entry for entry in whole_log(record) if not first or (entry.time and entry.time >= first)]
+    if out is not None:
+        export(Path(out), Path(history), LogEntry, entries)
+    return entries
+
+
+@expands_home
+@explains_system_errors
+def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult:
+    """Write or refresh the pages of the line in the folder `out`. The charts cover the last `weeks`."""
+    if not 1 <= weeks <= _MOST_WEEKS:
+        raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
+    if Path(out).resolve().is_relative_to(Path(history).resolve()):
+        raise UsageError("The pages cannot lie in the history.", "Give --out a folder of its own.", out)
+    with looking_at(Path(history)) as record:
+        return refresh(record, Path(out), weeks)
+
+
+@expands_home
+@explains_system_errors
+def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
+    """Those that go on, or with `all` the ended ones too, oldest first."""
+    with looking_at(Path(history)) as record:
+        return incidents_in(record, with_ended=all)
+
+
+@expands_home
+@explains_system_errors
+def ack(
+    id: str,
+    *,
+    history: PathLike,
+    as_: Judgement,
+    note: str = "",
+    until: str | datetime | None = None,
+    by: str | None = None,
+) -> Incident:
+    """Answer an incident: as `fine`, which accepts the new state, or as `real`. The last answer counts."""
+    if as_ not in get_args(Judgement):
+        raise UsageError(f"{as_!r} is not an answer.", "Use fine or real.")
+    with looking_at(Path(history)) as record:
+        alerts = {fold(alert.id): alert for alert in record.alerts if alert.is_incident}
+        if fold(id.strip()) not in alerts:
+            raise UsageError(
+                f"There is no incident {id!r}.", "`hcm-monitor incidents --all` lists them.", history
+            )
+        if until is not None:
+            _require_times(record, "--until")
+        lapse = None if until is None else time_of(until, "--until", time_zone_of(record))
+        now = record.state.clock
+    alert = alerts[fold(id.strip())]
+    if lapse and now and lapse <= now:
+        raise UsageError(
+            f"--until is not after the line's newest wafers, of {now:%Y-%m-%d %H:%M}.", "Give a later time."
+        )
+    answer = Answer(
+        incident=alert.id,
+        judgement=as_,
+        by=author(by),
+        at=datetime.now(UTC),
+        note=storable(note),
+        until=lapse,
+    )
+    add_response(record.folder, answer)
+    return as_incident(answered(alert, Responses([answer]), now), record.next_run - 2)
+
+
+@expands_home
+@explains_system_errors
+def maintenance(
+    *, history: PathLike, where: str, at: str | datetime | None = None, note: str = "", by: str | None = None
+) -> Maintenance:
+    """Say that a tool was serviced, so that a step is expected there. `where` is COLUMN=VALUE."""
+    column, has_sign, value = where.partition("=")
+    if not has_sign:
+        raise UsageError(f"--where {where!r} names no value.", "Write it like tool=DSP-1.")
+    with looking_at(Path(history)) as record:
+        _require_times(record, "A maintenance")
+        known = values_on_record(record)
+        zone = time_zone_of(record)
+        time = now_on_line(zone, newest_time(record)) if at is None else time_of(at, "--at", zone)
+    column = _one_of(column.strip(), known, "a context or gauge column")
+    value = _one_of(value.strip(), known[column], f"a {column} on record")
+    serviced = Maintenance(
+        column=column,
+        value=value,
+        time=time,
+        by=author(by),
+        at=datetime.now(UTC),
+        note=storable(note),
+    )
+    add_response(record.folder, serviced)
+    return serviced
+
+
+def _require_times(history: History, what: str) -> None:
+    if not has_times(history):
+        cause = f"{what} needs to know when each wafer was processed, and this history does not."
+        raise UsageError(cause, "Set columns.time in the profile, and score a night.", history.folder)
+
+
+def _one_of(name: str, choices: Iterable[str], what: str) -> str:
+    """A slip of the finger would be recorded, and do nothing."""
+    choices = list(choices)
+    alike = [name] if name in choices else [choice for choice in choices if fold(choice) == fold(name)]
+    if len(alike) != 1:
+        remedy = f"There are: {some(choices, 8)}." if choices else "The last night had none."
+        raise UsageError(f"{name!r} is not {what}.", remedy)
+    return alike[0]

@@ -1,0 +1,45 @@
+"""`lots`, which an MES may call all day, and so imports as little as it can."""
+
+from pathlib import Path
+
+from hcm_monitor.api import PathLike
+from hcm_monitor.disposition.records import ACTIONS, LogEntry, OpenLot, write_sheet
+from hcm_monitor.disposition.words import open_lots
+from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.history.folder import carried_book, check_is_history
+from hcm_monitor.paths import expands_home
+
+
+@expands_home
+@explains_system_errors
+def lots(*, history: PathLike, action: str | None = None, out: PathLike | None = None) -> list[OpenLot]:
+    """List the lots that are open now, the most urgent first.
+
+    `action` keeps only those to `hold`, `measure` or `review`. `out` gets them as open_lots.csv has them.
+    """
+    if action is not None and action not in ACTIONS[:-1]:
+        raise UsageError(f"No open lot can have the action {action!r}.", "Use hold, measure or review.")
+    folder = Path(history)
+    check_is_history(folder)
+    book = carried_book(folder)
+    if book is None:
+        from hcm_monitor.history.open_lots import book_on_record
+        from hcm_monitor.history.runs import looking_at
+
+        with looking_at(folder) as record:
+            book = book_on_record(record)
+    found = [lot for lot in open_lots(book.now_standing) if action in (None, lot.action)]
+    if out is not None:
+        export(Path(out), folder, OpenLot, found)
+    return found
+
+
+def export(
+    path: Path, history: Path, row_type: type[OpenLot | LogEntry], rows: list[OpenLot] | list[LogEntry]
+) -> None:
+    if path.resolve().is_relative_to(history.resolve()):
+        raise UsageError("--out cannot lie in the history.", "Name a file outside it.", path)
+    if path.is_dir():
+        raise UsageError("--out names a folder.", "Name a file, such as one that ends in .csv.", path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_sheet(path, row_type, rows)

@@ -1,0 +1,286 @@
+"""The verbs that make a model: `train` and `calibrate`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from hcm_monitor.alerts.screening import LeftOut, Screen
+from hcm_monitor.api import PathLike
+from hcm_monitor.api.arguments import author, one_or_several, storable, time_in_logs
+from hcm_monitor.calibration.changes import Change, changes_between, revisions_of, settings_in, signed
+from hcm_monitor.calibration.options import base_profile, with_options
+from hcm_monitor.calibration.procedure import calibrate_table
+from hcm_monitor.calibration.record import CalibratedModel, Calibration, load_calibration, save_calibration
+from hcm_monitor.cluster import connect
+from hcm_monitor.errors import (
+    HcmError,
+    NoWafersError,
+    UsageError,
+    check_excluded_lots,
+    explains_system_errors,
+)
+from hcm_monitor.history.line_state import alerts_on_record
+from hcm_monitor.history.runs import looking_at
+from hcm_monitor.model.outputs import unseen_table
+from hcm_monitor.model.saved import SavedModel, WildValue, load_model
+from hcm_monitor.paths import expands_home
+from hcm_monitor.profile import Profile
+from hcm_monitor.profile.loading import ProfileSource, load_profile
+from hcm_monitor.readers.names import some
+from hcm_monitor.reports import write_card
+from hcm_monitor.retraining.promotion import unchanged
+from hcm_monitor.scoring.escape_trial import with_trial
+from hcm_monitor.storage.documents import check_replaceable, staged
+from hcm_monitor.table.quality import Quality
+from hcm_monitor.training.preparation import Selection
+from hcm_monitor.wafers import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
+
+if TYPE_CHECKING:
+    from hcm_monitor.training.networks import ChosenDevice
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model: Path
+    model_id: str
+    card: Path
+    wafers: int
+    lots: int
+    device: str
+    units: dict[str, str]
+    classes: list[str]  # the measurements that are classes
+    quality: dict[str, Quality]
+    wild: list[WildValue]
+    account: Account
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class CalibrateResult:
+    model: Path
+    card: Path
+    calibration: Calibration
+    changes: list[Change]  # since the last calibration, or else since training
+
+
+@expands_home
+@explains_system_errors
+def train(
+    logs: Sources,
+    *,
+    profile: ProfileSource,
+    model: PathLike,
+    metrology: Sources | None = None,
+    since: str | datetime | None = None,
+    until: str | datetime | None = None,
+    exclude_lots: Sequence[str] = (),
+    history: PathLike | None = None,
+    device: str = "auto",
+    seed: int | None = None,
+    overwrite: bool = False,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> TrainResult:
+    """Learn a model from logs, and write it to the folder `model`.
+
+    With a `history`, what its incidents have spoilt is left out, by the rule of `retrain`.
+    """
+    settings = load_profile(profile)
+    check_device(device)
+    if seed is not None:
+        plain = settings.model_dump()
+        plain["training"]["seed"] = seed
+        settings = load_profile(plain)
+    check_replaceable(Path(model), "model", overwrite)
+    first = time_in_logs(since, "--since", settings)
+    selection = Selection(
+        since=dict.fromkeys(settings.measurements, first) if first else {},
+        until=time_in_logs(until, "--until", settings),
+        excluded_lots=one_or_several(exclude_lots),
+    )
+    screen = _screen(history, settings)
+    with (
+        connect(scheduler) as runner,
+        open_logs(logs, settings, metrology=metrology, runner=runner, progress=progress) as read,
+    ):
+        if screen:
+            screen = replace(screen, profile=read.profile)
+            selection = replace(selection, screen=screen.to_learn_from)
+        noted = _with_lots_left_out(read, selection, screen)
+        return train_on(
+            noted, Path(model), device=device, overwrite=overwrite, progress=progress, selection=selection
+        )
+
+
+def check_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"There is no device {device!r}.", "Use auto, cpu or cuda.")
+
+
+def settle_device(device: str) -> "ChosenDevice":
+    """Once, for a verb that may train several times."""
+    check_device(device)
+    from hcm_monitor.training.networks import choose_device
+
+    return choose_device(device)
+
+
+def _with_lots_left_out(logs: Logs, selection: Selection, screen: Screen | None) -> Logs:
+    """Names them in the notes. A misspelt one would be learned from, so it is refused."""
+    if not logs.parts or not (selection.excluded_lots or screen):
+        return logs
+    lots: set[str] = set()
+    left_out: dict[tuple[str, str], list[str]] = {}
+    for wafers in (part.load() for part in logs.parts):
+        lots.update(wafers.ids["lot"].unique())
+        for each in screen.sound(wafers)[1] if screen else ():
+            left_out.setdefault((each.incident, each.why), []).extend(each.lots)
+    check_excluded_lots(selection.excluded_lots, lots, "in the logs")
+    notes = list(logs.account.notes)
+    if selection.excluded_lots:
+        notes.append(f"Lots left out by --exclude-lot: {some(sorted(selection.excluded_lots))}.")
+    notes += [LeftOut(*cause, sorted(own)).in_words for cause, own in left_out.items()]
+    return replace(logs, account=replace(logs.account, notes=notes))
+
+
+def _screen(history: PathLike | None, profile: Profile) -> Screen | None:
+    if history is None:
+        return None
+    with looking_at(Path(history)) as record:
+        return Screen(record.state.model, profile, alerts_on_record(record))
+
+
+def train_on(
+    logs: Logs,
+    folder: Path,
+    *,
+    device: str,
+    overwrite: bool,
+    progress: Progress | None,
+    selection: Selection,
+) -> TrainResult:
+    if not logs.parts:
+        raise NoWafersError(" ".join(["The logs hold no wafers.", *logs.account.notes]), "Check the paths.")
+    from hcm_monitor.training.job import train_into  # torch takes seconds to import
+
+    with staged(folder, "model", overwrite) as draft:
+        saved = train_into(draft, logs, device, progress, selection)
+        card = write_card(saved, None)
+    facts = saved.training
+    return TrainResult(
+        model=folder,
+        model_id=saved.id,
+        card=folder / card.name,
+        wafers=facts.wafers,
+        lots=facts.lots,
+        device=facts.device,
+        units={name: measurement.unit for name, measurement in logs.profile.measurements.items()},
+        classes=[name for name, target in saved.model.targets.items() if target.classes],
+        quality=facts.quality,
+        wild=facts.wild,
+        account=facts.logs,
+        notes=facts.notes,
+    )
+
+
+@expands_home
+@explains_system_errors
+def calibrate(
+    logs: Sources | None = None,
+    *,
+    model: PathLike,
+    metrology: Sources | None = None,
+    percentile: float | None = None,
+    per: str | None = None,
+    tolerance: float | Mapping[str, float] | None = None,
+    escapes: float | str | None = None,
+    exclude_lots: Sequence[str] = (),
+    history: PathLike | None = None,
+    profile: ProfileSource | None = None,
+    note: str = "",
+    by: str | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> CalibrateResult:
+    """Set thresholds and intervals, from the model's own unseen lots or from new logs.
+
+    `by` and `note` go into the log of each history that the model then scores.
+    """
+    saved = load_model(Path(model))
+    base = base_profile(saved, None if profile is None else load_profile(profile))
+    base = replace(
+        base, profile=with_options(base.profile, escapes=escapes)
+    )  # lots move on by it, so it stays
+    settings = with_options(base.profile, percentile, per, tolerance)
+    if logs is None and metrology is not None:
+        raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
+    screen = _screen(history, saved.model.profile if logs is None else settings)
+    misread: list[LeftOut] = []
+    wafers = None
+    if logs is None:
+        table = saved.unseen()
+    else:
+        with connect(scheduler) as runner:
+            wafers, _, account = read_logs(
+                logs, settings, metrology=metrology, scoring=True, runner=runner, progress=progress
+            )
+        if screen:  # accepted shifts are taken out, as they are before the network is asked in a run
+            screen = replace(screen, model_id=saved.id)
+            wafers, misread = screen.without_misreadings(screen.with_gauges_corrected(wafers))
+            wafers = screen.as_in_training(wafers)
+        table = _as_unseen(saved, settings, wafers, account)
+    unfit = screen.unfit(table)[1] if screen else []
+    if screen and logs is None:  # its stored scores are of whole lots
+        unfit += screen.misread(table)[1]
+
+    excluded = one_or_several(exclude_lots)
+    calibration = calibrate_table(
+        table,
+        profile=settings,
+        base_profile=base.profile,
+        notes=[*base.notes, *(each.in_words for each in [*unfit, *misread])],
+        excluded_lots=list(dict.fromkeys([*excluded, *(lot for each in unfit for lot in each.lots)])),
+        source="training" if logs is None else "logs",
+        weights_hash=saved.weights_hash,
+    )
+    calibration = with_trial(CalibratedModel(saved, calibration), table, wafers)
+    with unchanged(Path(model), saved) as saved:
+        before = _calibration_in_force(saved)
+        calibration = signed(calibration, before, author(by), storable(note))
+        save_calibration(saved, calibration)
+        card = write_card(saved, calibration)
+    if before:
+        changes = changes_between(revisions_of(before)[-1].settings, calibration.revisions[-1].settings)
+    else:
+        changes = changes_between(settings_in(saved.model.profile), settings_in(calibration.profile))
+    return CalibrateResult(saved.folder, card, calibration, changes)
+
+
+def _calibration_in_force(saved: SavedModel) -> Calibration | None:
+    """None too if it is damaged, which calibrating with a profile mends."""
+    try:
+        return load_calibration(saved)
+    except HcmError:
+        return None
+
+
+def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Account) -> pl.DataFrame:
+    if account.absent:
+        raise HcmError(
+            f"The logs lack {account.absent[0]!r}, which the model uses.",
+            "Calibrate on complete logs.",
+            account.files[0] if account.files else None,
+        )
+    seen = wafers.ids.join(saved.unseen(), profile.columns.identity, how="semi")
+    if seen.height:
+        raise HcmError(
+            f"The model was trained on {seen.height:,} of these wafers, "
+            f"such as lot {seen['lot'][0]} wafer {seen['wafer'][0]}.",
+            "Give only later lots, or no logs at all to use the scores stored in training.",
+        )
+    model = saved.model
+    return unseen_table(model.knowing([model.known_from(wafers)]), wafers)

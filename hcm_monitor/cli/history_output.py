@@ -1,0 +1,359 @@
+"""A lot's story, and a refresh of the site, in the terminal.
+
+Open lots, decisions and the log in the terminal.
+
+Incidents in the terminal, after a night and on request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
+
+import hcm_monitor as api
+from hcm_monitor.alerts.records import answer_in_words, lines_to_copy
+from hcm_monitor.api.lookup import LotResult
+from hcm_monitor.cli.terminal import Printout, table
+from hcm_monitor.disposition.book import MEASUREMENT
+from hcm_monitor.disposition.records import LogEntry, OpenLot
+from hcm_monitor.disposition.words import by_action, entry_in_words, named, total_in_words
+from hcm_monitor.history.latest import NOT_RECORDED
+from hcm_monitor.history.lot_record import Basis, LotStory, Scale, Value, WaferStory, mean_of
+from hcm_monitor.history.lot_search import Step
+from hcm_monitor.readers.names import some
+from hcm_monitor.reports.display import moment, rounded
+from hcm_monitor.trending.refresh import TrendsResult
+from hcm_monitor.wording import counted, expected, risk_in_words
+
+if TYPE_CHECKING:
+    from hcm_monitor.alerts.records import Incident, Maintenance
+
+
+def show_open_lot(lot: OpenLot) -> Printout:
+    since = f" since {lot.since:%Y-%m-%d %H:%M}" if lot.since else ""
+    incidents = f" ({', '.join(lot.incidents)})" if lot.incidents else ""
+    yield f"{lot.lot}: {lot.action}{since}{incidents}"
+    yield f"  Why: {lot.why}"
+    yield f"  Ends when: {lot.ends_when}"
+    if lot.wafers_to_measure:
+        yield f"  Wafers to measure: {', '.join(lot.wafers_to_measure)}"
+
+
+def show_lots(lots: Sequence[OpenLot], action: str | None, out: Path | None) -> Printout:
+    for lot in () if out else lots:
+        yield from show_open_lot(lot)
+    nothing = f"No lot has the action {action}" if action else "No lot is open"
+    yield f"{total_in_words(by_action(lots)) or nothing}."
+    if out:
+        yield f"Wrote {out}"
+
+
+def show_decision(result: api.DecisionResult) -> Printout:
+    yield from show_entries(result.entries)
+    for lot in result.still_open:
+        yield from show_open_lot(lot)
+    yield f"Open now: {total_in_words(result.open_lots) or 'no lot'}."
+
+
+def show_entries(entries: Sequence[LogEntry]) -> Printout:
+    for entry in entries:
+        yield f"{f'{entry.time:%Y-%m-%d %H:%M} UTC' if entry.time else 'Undated'}  {entry_in_words(entry)}"
+
+
+def show_log(entries: Sequence[LogEntry], out: Path | None) -> Printout:
+    if out:
+        yield f"Wrote {counted(len(entries), 'row')} to {out}"
+    else:
+        yield from show_entries(entries) if entries else ["Nothing is on record for that time."]
+
+
+_MOST_COLUMNS = 6  # measurements in the table of a lot's wafers
+_MOST_SITES = 25
+
+
+def show_trends(result: TrendsResult) -> Printout:
+    nights = f"{counted(result.nights, 'night')} ({result.new_nights:,} new)"
+    yield f"{nights} and {counted(result.lots, 'lot')}, of which the charts have {result.charted_lots:,}."
+    if result.reports < result.nights:
+        yield f"No report was found for {counted(result.nights - result.reports, 'night')}."
+    if result.open_incidents:
+        yield f"Incidents going on: {some(result.open_incidents)}."
+    if total := total_in_words(result.open_lots):
+        yield f"Open now: {total}."
+    yield f"Open {result.index}"
+
+
+def show_lot(result: LotResult) -> Printout:
+    for number, story in enumerate(result.lots):
+        if number:
+            yield ""
+        yield from _of_lot(story)
+        if story.wafer is None and len(story.wafers) > 1:
+            yield from _of_wafers(story)
+        else:
+            for wafer in story.wafers:
+                yield from _of_wafer(wafer, story.measurements)
+
+
+def _of_lot(story: LotStory) -> Printout:
+    unscored = sum(wafer.status == "unscored" for wafer in story.wafers)
+    scored = counted(len(story.wafers), "wafer") + (
+        f", of which {unscored:,} could not be scored" if unscored else ""
+    )
+    yield f"Lot {story.lot}, {scored if story.wafer is None else f'wafer {story.wafer}'}"
+    if story.waiting:
+        yield f"Waiting for the last step, and not scored: {some(story.waiting, 25)}."
+    elif not story.wafers:
+        others = sorted({step.lot for step in story.route if step.lot and step.lot != story.lot})
+        no_log = "No process log of it has come, so nothing is predicted."
+        yield f"Its wafers were in another lot too. Look up {some(others)}." if others else no_log
+    if story.is_partly_recorded:
+        yield "An earlier release scored it, and recorded no route or verdict: only predictions and results."
+    yield from _of_decision(story)
+    if story.route:
+        yield from ("", "Route")
+        yield table(
+            ["When", "What", "Wafers", "Where", "From"], (_step(step, story.lot) for step in story.route)
+        )
+    if story.verdicts:
+        yield from ("", "Verdicts on the lot")
+        rows = [
+            [
+                each.day,
+                each.action or "-",
+                f"{each.flagged_wafers} of {each.wafers}",
+                each.text,
+                each.report or "-",
+            ]
+            for each in story.verdicts
+        ]
+        yield table(["Night", "Action", "Flagged", "Why", "Report"], rows)
+    if story.incidents:
+        yield from ("", "Incidents")
+        yield from (f"  {each.id} [{each.state}] {each.text}" for each in story.incidents)
+
+
+def _of_decision(story: LotStory) -> Printout:
+    if story.open:
+        yield from show_open_lot(story.open)
+    elif story.basis:
+        yield _how_it_left(story)
+    if story.scrapped:
+        yield f"Scrapped: {named(story.scrapped)}."
+    if story.basis:
+        yield from _of_basis(story.basis)
+    if story.decisions:
+        yield from ("", "Decisions")
+        yield from (f"  {line}" for line in show_entries(story.decisions))
+
+
+def _of_basis(basis: Basis) -> Printout:
+    yield from ("", f"What it was judged by, on {basis.day} (run {basis.run})")
+    model = f"  Model {', '.join(basis.models)}"
+    if basis.calibrated_at:
+        model += f", calibrated {moment(basis.calibrated_at)} UTC"
+    yield f"{model} by {basis.calibrated_by}" if basis.calibrated_by else model
+    yield from (f"  Spec of {name}: {spec}" for name, spec in basis.specs.items())
+    yield f"  Unmeasured: {basis.unmeasured_wafers:,} of {counted(basis.wafers, 'wafer')}"
+    if basis.unmeasured_wafers:
+        yield f"  Highest risk among them: {risk_in_words(basis.highest_risk)}"
+        yield f"  Expected out of spec among them: {expected(basis.expected_out)}"
+
+
+def _how_it_left(story: LotStory) -> str:
+    if story.action != "none":
+        return f"Action: {story.action}, since an earlier lot with this id is still open."
+    if story.wafers and {wafer.wafer for wafer in story.wafers} <= set(story.scrapped):
+        return "Action: none. It is scrapped."
+    if story.decisions:
+        last = story.decisions[-1]
+        return (
+            f"Action: none, on the word of {last.by}. {last.note}"
+            if last.by and last.by != MEASUREMENT
+            else f"Action: none. {last.note}"
+        )
+    was_flagged = any(each.action != "none" for each in story.verdicts)
+    if was_flagged or any(wafer.status not in ("unflagged", NOT_RECORDED) for wafer in story.wafers):
+        return "Action: none. It was flagged before the log began, so nothing is on record of who let it go."
+    return "Action: none. No wafer was flagged, so it could move on, and no person was asked."
+
+
+def _step(step: Step, lot: str) -> list[str]:
+    first = moment(step.first_time)
+    last = moment(step.last_time)
+    when = first if first == last else f"{first} to {last.removeprefix(first[:11])}"
+    where = [f"{name} {value}" for name, value in step.context.items()]
+    if step.lot not in (None, lot):
+        where.append(f"as lot {step.lot}")
+    return [
+        when or (f"read by {step.arrived:%Y-%m-%d}" if step.arrived else f"read in run {step.run}"),
+        "measured" if step.is_metrology else "processed",
+        f"{step.wafers:,}",
+        ", ".join(where) or "-",
+        some((PurePath(file).name for file in step.files), 2),
+    ]
+
+
+def _said(value: Value, scale: Scale) -> str:
+    return value if isinstance(value, str) else rounded(value, scale.usual_error)
+
+
+def _titled(name: str, scale: Scale) -> str:
+    return f"{name} ({scale.unit})" if scale.unit else name
+
+
+def _measured(wafer: WaferStory, name: str) -> Value:
+    result = wafer.results[-1].values.get(name) if wafer.results else None
+    return result.value if result else None
+
+
+def _of_wafers(story: LotStory) -> Printout:
+    yield from ("", "The lot's mean")
+    yield table(["Measurement", "First issued", "As revised", "Measured"], _means(story))
+
+    names = list(story.measurements)[:_MOST_COLUMNS]
+    rows = []
+    for wafer in story.wafers:
+        cells = []
+        for name in names:
+            measured = _measured(wafer, name)
+            value = wafer.predictions[-1].values[name].value if measured is None else measured
+            cells.append(_said(value, story.measurements[name]) + ("" if measured is None else "*"))
+        verdict = f"scrapped; {wafer.verdict}" if wafer.wafer in story.scrapped else wafer.verdict
+        rows.append([wafer.wafer, *cells, risk_in_words(wafer.risk), verdict])
+    yield from ("", "Each wafer, as last predicted or as measured (*)")
+    yield table(["Wafer", *names, "Risk", "Verdict"], rows)
+    yield ""
+    yield "Values are means over the sites. Risk is the chance of being out of spec."
+    yield f"For all of one wafer, with its intervals and sites, look up {story.lot}/{story.wafers[-1].wafer}."
+
+
+def _means(story: LotStory) -> Iterator[Sequence[str]]:
+    for name, scale in story.measurements.items():
+        first = [wafer.predictions[0].values[name].value for wafer in story.wafers]
+        last = [wafer.predictions[-1].values[name].value for wafer in story.wafers]
+        measured = [_measured(wafer, name) for wafer in story.wafers]
+        of_those = [value for value, result in zip(first, measured, strict=True) if result is not None]
+        result = f"{_said(mean_of(measured), scale)} on {counted(len(of_those), 'wafer')}"
+        if mean_of(of_those) is not None:
+            result += f", predicted at {_said(mean_of(of_those), scale)}"
+        yield [
+            _titled(name, scale),
+            _said(mean_of(first), scale),
+            "not revised" if first == last else _said(mean_of(last), scale),
+            result if of_those else "-",
+        ]
+
+
+def _of_wafer(wafer: WaferStory, scales: dict[str, Scale]) -> Printout:
+    yield from (
+        "",
+        f"Wafer {wafer.wafer}: {wafer.verdict}. Risk of being out of spec: {risk_in_words(wafer.risk)}.",
+    )
+    if len(wafer.verdicts) > 1:
+        yield table(["Night", "Verdict"], ([each.day, each.text] for each in wafer.verdicts))
+    yield ""
+    rows = (row for name, scale in scales.items() for row in _values(wafer, name, scale))
+    yield table(["Measurement", "Night", "What", "Value", "Interval", "Risk"], rows)
+    for name, scale in scales.items():
+        predicted = wafer.predictions[-1].values[name].sites
+        result = wafer.results[-1].values.get(name) if wafer.results else None
+        if 1 < len(predicted) <= _MOST_SITES:
+            yield from (
+                "",
+                f"{_titled(name, scale)} by site. Above are their mean, and the span of their intervals.",
+            )
+            sites = (
+                [site, _said(value, scale), _said(result.sites[site] if result else None, scale)]
+                for site, value in predicted.items()
+            )
+            yield table(["Site", "Predicted", "Measured"], sites)
+
+
+def _values(wafer: WaferStory, name: str, scale: Scale) -> Iterator[Sequence[str]]:
+    """In the order of the nights, without what a night left as it was."""
+    lines = []
+    for number, prediction in enumerate(wafer.predictions):
+        own = prediction.values[name]
+        if number and prediction.is_revision and own == wafer.predictions[number - 1].values[name]:
+            continue
+        what = "revised" if prediction.is_revision else "scored again" if number else "first issued"
+        interval = "-" if own.lower is None else f"{_said(own.lower, scale)} to {_said(own.upper, scale)}"
+        risk = "-" if own.risk is None else risk_in_words(own.risk)
+        lines.append((prediction.run, [prediction.day, what, _said(own.value, scale), interval, risk]))
+    before = None
+    for result in wafer.results:
+        measured = result.values.get(name)
+        if measured != before:
+            what = "measured" if measured else "result of an earlier pass dropped"
+            lines.append((result.run, [result.day, what, _said(measured.value if measured else None, scale)]))
+        before = measured
+    for number, (_, cells) in enumerate(sorted(lines, key=lambda line: line[0])):
+        yield ["" if number else _titled(name, scale), *cells]
+
+
+_MOST_IN_A_NIGHT = 8
+_MOST_LOTS = 6
+
+
+def _described(incident: Incident, label: str) -> Printout:
+    yield f"{label} {incident.id}: {incident.text}"
+    yield f"  Action: {incident.action}"
+    if incident.lots:
+        yield f"  Lots: {some(incident.lots[::-1], _MOST_LOTS)}"
+    if incident.answer:
+        yield f"  {answer_in_words(incident.answer)}"
+
+
+def _how_to_answer(incidents: Sequence[Incident], history: str | None) -> Printout:
+    for incident in incidents if history else ():
+        if incident.state == "open" or (
+            incident.change == "new" and incident.answer and incident.answer.is_maintenance
+        ):
+            yield f"To answer {incident.id}, or another in the same way:"
+            yield from (f"  {says}: {line}" for says, line in lines_to_copy(incident, str(history)).items())
+            return
+
+
+def show_of_night(incidents: Sequence[Incident], history: str | None) -> Printout:
+    """A gap that goes on is told as its blind spot, and what is accepted only once."""
+    accepted = [each for each in incidents if each.state == "fine" and each.change == "continuing"]
+    told = [each for each in incidents if each not in accepted and (each.kind != "data_gap" or each.until)]
+    for incident in told[:_MOST_IN_A_NIGHT]:
+        yield from _described(incident, f"{incident.change.capitalize()} incident")
+    if len(told) > _MOST_IN_A_NIGHT:
+        yield "The other incidents are in incidents.csv."
+    if accepted:
+        yield f"Accepted as fine, and continuing: {some(each.id for each in accepted)}."
+    yield from _how_to_answer(incidents, history)
+
+
+def show_incidents(incidents: Sequence[Incident], history: str, with_ended: bool) -> Printout:
+    if not incidents:
+        yield (
+            "No incident is on record."
+            if with_ended
+            else "No incident is going on. --all lists ended ones too."
+        )
+    for incident in incidents:
+        yield from _described(incident, f"[{incident.state}] {incident.kind}")
+    yield from _how_to_answer(incidents, history)
+
+
+def show_ack(incident: Incident) -> Printout:
+    assert incident.answer is not None
+    yield f"{incident.id}: {incident.text}"
+    yield answer_in_words(incident.answer)
+    if incident.answer.judgement == "fine" and incident.kind == "gauge_shift":
+        yield "From the next run on, its readings count against the specs as they are read."
+    elif incident.answer.judgement == "fine":
+        yield "From the next run on, this flags no lot. A further change and anything out of spec still do."
+    else:
+        yield "Its lots stay flagged. With this --history, `retrain`, `train` and `calibrate` skip them."
+
+
+def show_maintenance(record: Maintenance) -> Printout:
+    yield f"Recorded a maintenance of {record.column} {record.value} at {record.time:%Y-%m-%d %H:%M}."
+    yield "A step in the wafers that begins there is expected, unless one is measured out of spec."
+    yield "If such a step holds lots, the next run releases them in your name."

@@ -1,1 +1,0 @@
-"""What a history knows of some lots, for people who look them up."""

@@ -1,1 +1,0 @@
-"""Raw cells to numbers, times and labels."""

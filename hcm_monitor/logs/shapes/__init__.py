@@ -1,1 +1,0 @@
-"""Wide, long and trace tables to one row per wafer."""

@@ -1,0 +1,269 @@
+"""A chart as plain data, in its axes' own units. `svg_paths` and `figure_files` each draw it.
+
+A chart's axes: their range, their ticks, and how a value on them is said.
+
+A chart's marks as SVG paths, with the words that each point shows when it is pointed at.
+
+Positions run from 0 to SIZE on both axes. The browser stretches that square to any width, while text
+and dots keep their size. templates/tips.js reads the points back from the paths.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hcm_monitor.reports.display import rounded
+from hcm_monitor.stats import Floats
+from hcm_monitor.wording import counted, percent
+
+EPOCH = datetime(1970, 1, 1)
+DAY = 86400  # seconds
+_MOST_STEPS = 6  # between the ticks of a number axis
+_TIME_STEPS = (60, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200, DAY, 2 * DAY, 7 * DAY, 14 * DAY)
+_RESOLVED = 20  # a value is said to the second figure of this part of the axis
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    labels: dict[float, str]
+    say: Callable[[float], str]  # a value, without its unit
+    quantity: str = ""
+    unit: str = ""
+
+    def share(self, values: ArrayLike) -> Floats:
+        """Of the way along it. A value beyond the axis lies at its edge."""
+        share = (np.asarray(values, dtype=float) - self.low) / (self.high - self.low)
+        return np.asarray(share.clip(0, 1))
+
+    def in_words(self, value: float, up_to: float | None = None) -> str:
+        text = self.say(value)
+        if up_to is not None and self.say(up_to) != text:
+            text += f" to {self.say(up_to)}"
+        return f"{self.quantity} {text} {self.unit}".strip()
+
+
+def _finite(*groups: ArrayLike) -> Floats:
+    values = np.concatenate([np.asarray(group, dtype=float).ravel() for group in groups])
+    return np.asarray(values[np.isfinite(values)])
+
+
+def bulk(*groups: ArrayLike) -> Floats:
+    """Without the few values so far out that the rest would shrink to a dot."""
+    values = _finite(*groups)
+    if len(values) < 10:
+        return values
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
+    return values[np.abs(values - (low + high) / 2) <= 6 * (high - low)] if high > low else values
+
+
+def number_axis(quantity: str, *groups: ArrayLike, unit: str = "", is_share: bool = False) -> Axis:
+    """Covers every value, with ticks at round numbers."""
+    values = _finite(*groups)
+    if not len(values):
+        values = np.array([0.0, 1.0])
+    least = float(values.min())
+    most = float(values.max())
+    is_flat = most - least <= 1e-12 * abs(most)
+    margin = (0.1 * abs(most) or 1.0) if is_flat else 0.06 * (most - least)
+    low = least - margin if least else 0.0
+    high = most + margin
+    power = 10.0 ** math.floor(math.log10((high - low) / _MOST_STEPS))
+    round_steps = (power * factor for factor in (1, 2, 5, 10, 20))
+    step = next(each for each in round_steps if (high - low) / each <= _MOST_STEPS)
+    labels = {at: f"{100 * at:.6g}%" if is_share else f"{at:,.9g}" for at in _multiples(step, low, high)}
+    title = f"{quantity} ({unit})" if quantity and unit else quantity or unit
+
+    def say(value: float) -> str:
+        return percent(value) if is_share else rounded(value, (high - low) / _RESOLVED)
+
+    return Axis(title, low, high, labels, say, quantity, unit)
+
+
+def count_axis(quantity: str, *groups: ArrayLike) -> Axis:
+    """Its ticks are whole numbers."""
+    axis = number_axis(quantity, 0, 3, *groups)
+    labels = {at: label for at, label in axis.labels.items() if at == round(at)}
+    return Axis(quantity, axis.low, axis.high, labels, lambda value: f"{round(value, 1):,.9g}", quantity)
+
+
+def _multiples(step: float, low: float, high: float) -> list[float]:
+    return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def share_axis(quantity: str) -> Axis:
+    return Axis(quantity, 0, 1, {at: f"{at:.0%}" for at in (0, 0.25, 0.5, 0.75, 1)}, percent, quantity)
+
+
+def seconds_of(time: datetime) -> float:
+    return (time - EPOCH).total_seconds()
+
+
+def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
+    values = _finite(seconds)
+    margin = max(0.02 * float(np.ptp(values)), 60, least_step / 2)
+    low = float(values.min()) - margin
+    high = float(values.max()) + margin
+    span = high - low
+    steps = (step for step in _TIME_STEPS if step >= max(span / 5.4, least_step))
+    step = next(steps, DAY * math.ceil(span / DAY / 4))
+    date_format = "%b %Y" if span > 365 * DAY else "%b %d"
+    labels = {}
+    for at in _multiples(step, low, high):
+        is_midnight = at % DAY == 0
+        labels[at] = (EPOCH + timedelta(seconds=at)).strftime(date_format if is_midnight else "%H:%M")
+
+    def say(value: float) -> str:
+        time = EPOCH + timedelta(seconds=value)
+        return str(time.date()) if least_step >= DAY else time.isoformat(" ", "minutes")
+
+    return Axis("", low, high, labels, say)
+
+
+def slot_axis(wafers: Sequence[str]) -> Axis:
+    """One position per wafer. Names too long for a tick give way to their place in the lot."""
+    short = max(map(len, wafers)) <= 4
+    shown = range(0, len(wafers), math.ceil(len(wafers) / 9))
+    labels = {float(i): wafers[i] if short else str(i + 1) for i in shown}
+    title = "wafer" if short else "wafer, in the order above"
+    return Axis(title, -0.7, len(wafers) - 0.3, labels, lambda place: wafers[int(place)], "wafer")
+
+
+Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
+_FRONT = ("flagged", "measured", "trend", "out")  # nothing may hide these
+
+
+@dataclass(frozen=True)
+class Mark:
+    shape: Shape
+    style: str  # its colour's name, and then perhaps `small` or `large`
+    label: str  # for the legend, where no dot can hide it
+    points: Floats  # (points, 3): x, y, and the y at which a span ends. A band has its two corners
+    names: Sequence[str] = ()  # of the points
+
+    @property
+    def layer(self) -> int:
+        return 0 if self.shape == "band" else 2 if self.style.startswith(_FRONT) else 1
+
+
+@dataclass
+class Chart:
+    title: str
+    x: Axis
+    y: Axis
+    help: str = ""
+    marks: list[Mark] = field(default_factory=list)
+    beyond: int = 0  # dots drawn at the edge
+
+    @property
+    def back_to_front(self) -> list[Mark]:
+        return sorted(self.marks, key=lambda mark: mark.layer)
+
+    @property
+    def legend(self) -> list[Mark]:
+        """One mark for each label."""
+        return list({mark.label: mark for mark in self.marks if mark.label}.values())
+
+    @property
+    def caption(self) -> str:
+        beyond = f"Beyond the axes, and drawn at the edge: {counted(self.beyond, 'dot')}."
+        return f"{self.help} {beyond}".strip() if self.beyond else self.help
+
+    def _add(
+        self, shape: Shape, style: str, label: str, columns: Sequence[ArrayLike], names: Sequence[str] = ()
+    ) -> None:
+        points = np.column_stack([np.asarray(column, dtype=float) for column in columns])
+        known = np.flatnonzero(~np.isnan(points).any(1))
+        if len(known) > (shape == "line"):
+            kept = [names[i] for i in known.tolist()] if len(names) else []
+            self.marks.append(Mark(shape, style, label, points[known], kept))
+
+    def dots(self, x: Floats, y: Floats, style: str, label: str = "", names: Sequence[str] = ()) -> None:
+        outside = (x < self.x.low) | (x > self.x.high) | (y < self.y.low) | (y > self.y.high)
+        self.beyond += int((outside & ~np.isnan(x + y)).sum())
+        self._add("dots", style, label, [x, y, y], names)
+
+    def line(self, x: ArrayLike, y: ArrayLike, style: str, label: str = "") -> None:
+        self._add("line", style, label, [x, y, y])
+
+    def spans(self, x: ArrayLike, low: ArrayLike, high: ArrayLike, style: str, label: str = "") -> None:
+        self._add("spans", style, label, [x, low, high])
+
+    def level(self, y: float, label: str, style: str = "rule") -> None:
+        self.steps(np.zeros(1), np.array([y]), label, style)
+
+    def steps(self, x: Floats, y: Floats, label: str, style: str = "rule") -> None:
+        """Draw a level across the chart that is `y` at each `x`, and changes half-way to the next."""
+        changes = np.flatnonzero(np.diff(y))
+        middles = (x[changes] + x[changes + 1]) / 2
+        ends = np.concatenate([[self.x.low], np.repeat(middles, 2), [self.x.high]])
+        heights = np.repeat(np.append(y[changes], y[-1]), 2)
+        self._add("level", style, label, [ends, heights, heights])
+
+    def upright(self, x: float, label: str, style: str = "rule", name: str = "") -> None:
+        if self.x.low <= x <= self.x.high:
+            self._add("upright", style, label, [[x], [self.y.low], [self.y.high]], [name])
+
+    def band(self, start: float, end: float, style: str, label: str, name: str) -> None:
+        if start <= self.x.high and end >= self.x.low:
+            heights = [self.y.low, self.y.high]
+            self._add("band", style, label, [[start, end], heights, heights], [name, name])
+
+
+SIZE = 1000
+
+
+@dataclass(frozen=True)
+class SvgPath:
+    classes: str
+    outline: str
+    tips: list[str]  # one for each point, or none
+
+
+def ticks(axis: Axis) -> list[tuple[float, str]]:
+    """Percent along the axis, and the label."""
+    return [(round(100 * float(axis.share(at)), 1), label) for at, label in axis.labels.items()]
+
+
+def svg_paths(chart: Chart) -> list[SvgPath]:
+    return [_path(chart, mark) for mark in chart.back_to_front]
+
+
+def _path(chart: Chart, mark: Mark) -> SvgPath:
+    shares = np.column_stack([chart.x.share(mark.points[:, 0]), 1 - chart.y.share(mark.points[:, 1:])])
+    places = (SIZE * shares).round().astype(int).tolist()
+    tips = _tips(chart, mark)
+    match mark.shape:
+        case "dots":
+            distinct = dict(zip((f"M{x} {y}h.1" for x, y, _ in places), tips, strict=True))
+            outline = "".join(distinct)
+            tips = list(distinct.values())
+        case "line":
+            outline = "M" + "L".join(f"{x} {y}" for x, y, _ in places)
+        case "level":
+            outline = "M0 " + "V".join(f"{y}H{x}" for x, y, _ in places[1::2])
+        case "spans" | "upright":
+            outline = "".join(f"M{x} {y}V{end - 0.1}" for x, y, end in places)
+        case "band":
+            start, end = (place[0] for place in places)
+            outline = f"M{start} 0V{SIZE}H{max(end, start + 2)}V0z"
+            tips = tips[:1]
+    return SvgPath(f"{mark.shape} {mark.style}", outline, tips)
+
+
+def _tips(chart: Chart, mark: Mark) -> list[str]:
+    if mark.shape == "level" or mark.style == "chance":
+        return []
+    tips = []
+    names = mark.names or [""] * len(mark.points)
+    for name, (x, y, end) in zip(names, mark.points.tolist(), strict=True):
+        value = "" if mark.shape in ("upright", "band") else chart.y.in_words(y, None if end == y else end)
+        tips.append("\n".join(filter(None, [name or mark.label, chart.x.in_words(x), value])))
+    return tips

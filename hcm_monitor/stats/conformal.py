@@ -1,0 +1,169 @@
+"""Thresholds that keep a promise about lots.
+
+Conformal intervals per site, scaled by the network's noise estimate.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcm_monitor.stats import Bools, Floats, Ints
+
+_MANY_LOTS = 100  # from here on, one lot hardly moves the common scale
+_UPPER_QUANTILE = 0.9  # the common scale's unit is the distance from the median to here
+_LEAST_SPREAD = 0.02  # in logs; keeps that unit above zero for a score that hardly varies
+_MOST_GROWTH = 1.5  # with a handful of lots, the scale without one of them is too unsteady to trust
+_TINY = 1e-30  # keeps the log of a zero score finite
+_CEILING_SLACK = 1e-9  # rounding must not lift a whole number to the next
+_LIMIT_SLACK = 1e-6  # rounding must not flag the very lot that set a limit
+
+# An outlier is far out on the scale of the lots below it, and a clear step above the highest of them.
+_OUTLIER_UNITS = 3
+_OUTLIER_STEP = 1.3  # a ratio
+_MOST_OUTLIERS = 0.1  # of the lots: more than that are part of the common scale
+_FEWEST_FOR_OUTLIERS = 5  # lots
+
+# A healthy lot can look like an outlier if tails are heavy. These margins keep the promise there.
+_MARGIN_UNITS = 0.5
+_MARGIN_TAILS = 2
+_TAIL_LOTS = 3  # the highest, whose mean excess over the next is the length of a score's tail
+
+
+def needed(level: float) -> int:
+    """The fewest calibration values that support a promise at `level`: 19 for 0.95."""
+    return math.ceil(level / (1 - level) - _CEILING_SLACK)
+
+
+def _rank(count: int, level: float) -> int:
+    """From 1 for the lowest of `count` values."""
+    rank = math.ceil((count + 1) * level - _CEILING_SLACK)
+    return min(rank, count)
+
+
+def conformal_quantile(values: Floats, level: float) -> float:
+    """A new value stays at or below this with probability `level`; the largest if there are too few."""
+    rank = _rank(len(values), level)
+    return float(np.partition(values, rank - 1)[rank - 1])
+
+
+def lot_maxima(values: Floats, lot: Ints) -> Floats:
+    """The worst value of each lot, for lots numbered from 0. NaN is passed over."""
+    worst = np.full((lot.max() + 1, *values.shape[1:]), np.nan)
+    np.fmax.at(worst, lot, values)
+    return worst
+
+
+def _common_scale(logs: Floats) -> tuple[Floats, Floats]:
+    middle = np.median(logs, axis=0)
+    upper = np.quantile(logs, _UPPER_QUANTILE, axis=0)
+    spread = np.maximum(upper - middle, _LEAST_SPREAD)
+    return middle, spread
+
+
+def _scaled_as_if_new(logs: Floats) -> Floats:
+    """Each lot's scores on the scale of all the others."""
+    scaled = np.empty_like(logs)
+    for lot, own in enumerate(logs):
+        middle, spread = _common_scale(np.delete(logs, lot, axis=0))
+        scaled[lot] = (own - middle) / spread
+    return scaled
+
+
+def outliers(worst: Floats) -> Bools:
+    """Which values of `worst` (lots, scores) stand apart from the other lots' in the same score."""
+    logs = np.log(worst.clip(_TINY))
+    is_outlier = np.zeros(logs.shape, dtype=bool)
+    if len(logs) >= _FEWEST_FOR_OUTLIERS:
+        for score, column in enumerate(logs.T):
+            is_outlier[:, score] = column >= _lowest_outlier(np.sort(column))
+    return is_outlier
+
+
+def _lowest_outlier(rising: Floats) -> float:
+    """Of one score's sorted logs. Infinite if there is none."""
+    fewest_ordinary = len(rising) - math.ceil(_MOST_OUTLIERS * len(rising))
+    after_steps = 1 + np.flatnonzero(np.diff(rising) > math.log(_OUTLIER_STEP))
+    for place in after_steps[after_steps >= fewest_ordinary]:
+        middle, spread = _common_scale(rising[:place])
+        if rising[place] > middle + _OUTLIER_UNITS * spread:
+            return float(rising[place])
+    return math.inf
+
+
+def _ceilings(scaled: Floats, as_new: Floats, is_outlier: Bools, level: float) -> Floats:
+    """(scores,): the highest limit for each that owes nothing to another score's outliers."""
+    highest_ordinary = as_new[~is_outlier].max()
+    ceilings: Floats = np.maximum(as_new.max(0), highest_ordinary)
+    if _rank(len(scaled), level) < len(scaled):  # the promise has a lot to spare, which is margin enough
+        return ceilings
+    ceilings = np.maximum(ceilings, highest_ordinary + _MARGIN_UNITS)
+    for score, column in enumerate(scaled.T):
+        highest = np.sort(column[~is_outlier[:, score]])[-_TAIL_LOTS - 1 :]
+        tail = highest[1:].mean() - highest[0]
+        ceilings[score] = max(ceilings[score], highest[-1] + _MARGIN_TAILS * tail)
+    return np.asarray(ceilings)
+
+
+def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
+    """One limit per column of `worst` (lots, scores), so that `level` of new lots pass them all.
+
+    The scores are first put on one scale, so that no one of them uses up the whole allowance.
+    Also returns each lot's joint score, whose highest values set the limits.
+    """
+    logs = np.log(worst.clip(_TINY))
+    middle, spread = _common_scale(logs)
+    scaled = (logs - middle) / spread
+    as_new = scaled
+    if 1 < len(logs) < _MANY_LOTS:
+        # A new lot has no say in the scale, so nor may these.
+        cap = np.maximum(scaled, _MOST_GROWTH * scaled)  # a scaled score may be negative
+        as_new = np.clip(_scaled_as_if_new(logs), scaled, cap)
+    joint = as_new.max(1)  # (lots,)
+    scaled_limits = np.full(len(middle), conformal_quantile(joint, level))
+    is_outlier = outliers(worst)
+    if is_outlier.any():
+        scaled_limits = np.minimum(scaled_limits, _ceilings(scaled, as_new, is_outlier, level))
+    limits = np.exp(middle + spread * scaled_limits)
+    return limits * (1 + _LIMIT_SLACK), joint
+
+
+_FLOOR_SHARE = 0.25  # of the median σ̂
+_IMAGINED_WAFERS = 5  # of average error; they steady the scale of a site that was seldom measured
+_SMALLEST_SIGMA = 1e-12  # keeps a divisor above zero
+
+
+@dataclass(frozen=True)
+class Intervals:
+    floor: float  # under σ̂, which is zero wherever d̂ happens to reach the unit sphere
+    temperature: float
+    site_factors: Floats  # half-width of each site's interval, in reported sigmas
+
+    @property
+    def typical_sigma(self) -> float:
+        """That of the median calibration wafer."""
+        return self.temperature * self.floor / _FLOOR_SHARE
+
+    def sigma(self, raw: Floats) -> Floats:
+        return self.temperature * np.maximum(raw, self.floor)
+
+
+def fit_intervals(residual: Floats, raw_sigma: Floats, coverage: float) -> Intervals:
+    """`residual` is (wafers, sites) and out of sample, with NaN for a missing site."""
+    floor = max(_FLOOR_SHARE * float(np.median(raw_sigma)), _SMALLEST_SIGMA)
+    ratio = np.abs(residual) / np.maximum(raw_sigma, floor)[:, None]  # (wafers, sites)
+    rms_ratio = float(np.sqrt(np.nanmean(ratio**2)))
+    temperature = max(rms_ratio, _SMALLEST_SIGMA)
+    site_scale = _site_scale(ratio)
+    # The finite-sample correction counts wafers, since a wafer's sites are not independent.
+    level = min(1.0, coverage * (1 + 1 / len(ratio)))
+    quantile = np.nanquantile(ratio / site_scale, level, method="higher")
+    return Intervals(floor, temperature, site_factors=quantile * site_scale / temperature)
+
+
+def _site_scale(ratio: Floats) -> Floats:
+    """(wafers, sites) to (sites,): each site's mean, drawn towards the mean of all sites."""
+    overall = max(float(np.nanmean(ratio)), _SMALLEST_SIGMA)
+    total = np.nansum(ratio, axis=0) + _IMAGINED_WAFERS * overall
+    wafers = (~np.isnan(ratio)).sum(0) + _IMAGINED_WAFERS
+    return np.asarray(total / wafers)

@@ -1,1 +1,0 @@
-"""The models that the network learns its origin from. None of them is stored."""

@@ -1,1 +1,0 @@
-"""Fit a tracker to each measurement's errors on unseen lots."""

@@ -1,0 +1,210 @@
+"""The control limits, Cpk and Ppk of each group of lots, from measured wafers and from all."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.profile import Profile
+from hcm_monitor.stats import Bools
+from hcm_monitor.stats.capability import FEWEST_LOTS, Spec, Subgroups, Values, capability, control_limits
+from hcm_monitor.table.limits import sites_by_zone
+from hcm_monitor.trending.groups import Group, place_in_words
+from hcm_monitor.trending.lot_sums import LotSums
+
+_COLUMNS = pl.Schema(
+    {
+        **dict.fromkeys(["measurement", "zone", "where", "from"], pl.String()),
+        **dict.fromkeys(["lots", "wafers"], pl.Int64()),
+        **dict.fromkeys(["lower_spec", "upper_spec", "mean", "short_term_sd", "overall_sd"], pl.Float64()),
+        **dict.fromkeys(["cpk", "ppk", "centre_line", "lower_control", "upper_control"], pl.Float64()),
+        **dict.fromkeys(["control_wafers", "lots_beyond_control"], pl.Int64()),
+        **dict.fromkeys(["cpk_lower", "cpk_upper", "ppk_lower", "ppk_upper"], pl.Float64()),
+        **dict.fromkeys(["cpk_kind", "distribution", "cpk_site", "ppk_site"], pl.String()),
+        **dict.fromkeys(["cpk_site_mean", "ppk_site_mean"], pl.Float64()),
+        "sites": pl.Int64(),
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlLimits:
+    centre: float
+    lower: float
+    upper: float
+    wafers: int  # measured in the median lot, whose limits these are
+    beyond: list[str]  # the lots outside their own limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capability:
+    """An index is None without a spec, without variation, or on few lots. Its range is at 90%."""
+
+    mean: float  # over all sites
+    sites: int  # that had enough lots to be compared
+    cpk: float | None
+    cpk_lower: float | None
+    cpk_upper: float | None
+    cpk_site: str
+    cpk_site_mean: float
+    short_term_sd: float  # at that site
+    ppk: float | None
+    ppk_lower: float | None
+    ppk_upper: float | None
+    ppk_site: str
+    ppk_site_mean: float
+    overall_sd: float  # at that site
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    lots: int
+    wafers: int
+    capability: Capability | None  # it takes two lots
+
+
+@dataclass(frozen=True, kw_only=True)
+class CapabilityRow:
+    measurement: str
+    zone: str  # empty if all sites have one spec
+    where: str
+    zone_sites: int
+    lower_spec: float | None
+    upper_spec: float | None
+    cpk_kind: str
+    distribution: str  # "normal", or "gamma" for what has a minimum
+    limits: ControlLimits | None  # on a lot's measured mean
+    has_steady_limits: bool  # there were enough lots outside any shift to take them from
+    measured: Sample
+    all: Sample  # with the predictions of the others, and their expected errors
+
+    @property
+    def least_index(self) -> float:
+        found = [sample.capability for sample in (self.measured, self.all) if sample.capability]
+        return min(
+            (index for each in found for index in (each.cpk, each.ppk) if index is not None), default=np.inf
+        )
+
+
+@dataclass(frozen=True)
+class Track:
+    """One zone of one group: what its chart shows, and its row of capability."""
+
+    group: Group
+    dots: pl.DataFrame  # `lot`, `time`, `level`, `wafers`, `measured`, `out`, `lower`, `upper`, `is_beyond`
+    row: CapabilityRow
+
+
+def track_of(rows: pl.DataFrame, group: Group, unsteady: set[str], profile: Profile) -> Track:
+    """Work out the figures of the digest's rows for one group and zone."""
+    name, zone, lower, upper = rows.select("measurement", "zone", "lower", "upper").row(0)
+    spec = Spec(lower=lower, upper=upper, floor=profile.minimum(name))
+    in_zone = sites_by_zone(profile.measurements[name])[zone]
+    sites = [site for site, is_in in zip(profile.targets(name), in_zone, strict=True) if is_in]
+    sums = LotSums(rows)
+
+    measured = sums.subgroups("measured_level")
+    every = sums.subgroups("all_level")
+    dots = sums.lots.with_columns(
+        level=np.where(measured.count > 0, measured.mean, every.mean)[:, 0],
+        measured=measured.count[:, 0].astype(int),
+        wafers=every.count[:, 0].astype(int),
+    )
+    is_measured = measured.count[:, 0] > 0
+    is_steady = is_measured & ~dots["lot"].is_in(unsteady).to_numpy()
+    has_steady_limits = bool(is_steady.sum() >= FEWEST_LOTS)
+    dots = _with_limits(dots, sums, is_steady if has_steady_limits else is_measured, spec.floor)
+
+    unseen = sums.total("unseen")
+    errors = sums.subgroups("error")
+    row = CapabilityRow(
+        measurement=name,
+        zone=zone,
+        where=place_in_words(group.place),
+        zone_sites=len(sites),
+        lower_spec=lower,
+        upper_spec=upper,
+        cpk_kind="between/within, worst site" if len(sites) > 1 else "between/within",
+        distribution="normal" if spec.floor is None else "gamma",
+        limits=_of_median_lot(dots),
+        has_steady_limits=has_steady_limits,
+        measured=_sample(Values(sums.subgroups("measured"), 0 * unseen, errors), measured, spec, sites),
+        all=_sample(Values(sums.subgroups("all"), unseen, errors), every, spec, sites),
+    )
+    return Track(group, dots, row)
+
+
+def _with_limits(dots: pl.DataFrame, sums: LotSums, is_steady: Bools, floor: float | None) -> pl.DataFrame:
+    """Add each measured lot's `centre`, `lower` and `upper`, and whether it `is_beyond` them."""
+    limits = np.full((3, dots.height), np.nan)
+    if is_steady.sum() >= FEWEST_LOTS:
+        is_measured = (dots["measured"] > 0).to_numpy()
+        lots = sums.subgroups("measured_level")[is_measured]
+        unseen = sums.total("level_unseen")[is_measured] / lots.count
+        limits[:, is_measured] = control_limits(lots, is_steady[is_measured], unseen[:, 0], floor)
+    dots = dots.hstack(pl.DataFrame(limits, ["centre", "lower", "upper"], orient="col").fill_nan(None))
+    return dots.with_columns(is_beyond=~pl.col("level").is_between("lower", "upper").fill_null(True))
+
+
+def _of_median_lot(dots: pl.DataFrame) -> ControlLimits | None:
+    lots = dots.drop_nulls("centre").sort("measured", "upper")
+    if lots.is_empty():
+        return None
+    median = lots.row(lots.height // 2, named=True)
+    return ControlLimits(
+        centre=median["centre"],
+        lower=median["lower"],
+        upper=median["upper"],
+        wafers=median["measured"],
+        beyond=dots.filter("is_beyond")["lot"].to_list(),
+    )
+
+
+def _sample(values: Values, levels: Subgroups, spec: Spec, sites: list[str]) -> Sample:
+    return Sample(
+        lots=int(levels.lots[0]), wafers=int(levels.count.sum()), capability=_capability(values, spec, sites)
+    )
+
+
+def _capability(values: Values, spec: Spec, sites: list[str]) -> Capability | None:
+    cpk = capability(values, spec, "short_term")
+    ppk = capability(values, spec, "overall")
+    if cpk is None or ppk is None:
+        return None
+    return Capability(
+        mean=float(np.average(values.sums.mean, weights=values.sums.count)),
+        sites=cpk.sites,
+        cpk=cpk.value,
+        cpk_lower=cpk.lower,
+        cpk_upper=cpk.upper,
+        cpk_site=sites[cpk.site],
+        cpk_site_mean=cpk.mean,
+        short_term_sd=cpk.sd,
+        ppk=ppk.value,
+        ppk_lower=ppk.lower,
+        ppk_upper=ppk.upper,
+        ppk_site=sites[ppk.site],
+        ppk_site_mean=ppk.mean,
+        overall_sd=ppk.sd,
+    )
+
+
+def capability_table(rows: Sequence[CapabilityRow]) -> pl.DataFrame:
+    """Lay the rows out as capability.csv has them: once for measured wafers, and once for all."""
+    lines = []
+    for row in rows:
+        for kind, sample in (("measured", row.measured), ("all", row.all)):
+            line = {**vars(row), "from": kind, **vars(sample)}
+            if sample.capability:
+                line |= asdict(sample.capability)
+            if limits := row.limits:
+                line |= {
+                    "centre_line": limits.centre,
+                    "lower_control": limits.lower,
+                    "upper_control": limits.upper,
+                    "control_wafers": limits.wafers,
+                    "lots_beyond_control": len(limits.beyond),
+                }
+            lines.append([line.get(name) for name in _COLUMNS])
+    return pl.DataFrame(lines, schema=_COLUMNS, orient="row").with_columns(pl.col("zone").replace("", None))
