@@ -57,6 +57,7 @@ class TrainResult:
     wild: list[WildValue]
     account: Account
     notes: list[str]
+    calibration: Calibration | None  # None if the profile's percentile needs more lots
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,52 @@ def train(
             screen = replace(screen, profile=read.profile)
             selection = replace(selection, screen=screen.to_learn_from)
         noted = _with_lots_left_out(read, selection, screen)
-        return train_on(
-            noted, Path(model), device=device, overwrite=overwrite, progress=progress, selection=selection
+        if not noted.parts:
+            cause = " ".join(["The logs hold no wafers.", *noted.account.notes])
+            raise NoWafersError(cause, "Check the paths.")
+        from hcm_monitor.training.job import train_into  # torch takes seconds to import
+
+        with staged(Path(model), "model", overwrite) as draft:
+            saved = train_into(draft, noted, device, progress, selection)
+            calibration, notes = _first_calibration(saved)
+            card = write_card(saved, calibration)
+    facts = saved.training
+    return TrainResult(
+        model=Path(model),
+        model_id=saved.id,
+        card=Path(model, card.name),
+        wafers=facts.wafers,
+        lots=facts.lots,
+        device=facts.device,
+        units={name: measurement.unit for name, measurement in noted.profile.measurements.items()},
+        classes=[name for name, target in saved.model.targets.items() if target.classes],
+        quality=facts.quality,
+        wild=facts.wild,
+        account=facts.logs,
+        notes=[*facts.notes, *notes],
+        calibration=calibration,
+    )
+
+
+def _first_calibration(saved: SavedModel) -> tuple[Calibration | None, list[str]]:
+    """Calibrate a new model by its profile. If its lots are too few, keep the training and say why."""
+    profile = saved.model.profile
+    table = saved.unseen()
+    try:
+        calibration = calibrate_table(
+            table,
+            profile=profile,
+            base_profile=profile,
+            notes=[],
+            excluded_lots=[],
+            source="training",
+            weights_hash=saved.weights_hash,
         )
+    except HcmError as error:
+        return None, [f"The model is not calibrated yet. {error.cause} {error.remedy}"]
+    calibration = signed(with_trial(CalibratedModel(saved, calibration), table), None, author(None))
+    save_calibration(saved, calibration)
+    return calibration, []
 
 
 def check_device(device: str) -> None:
@@ -152,39 +196,6 @@ def _screen(history: PathLike | None, profile: Profile) -> Screen | None:
         return None
     with looking_at(Path(history)) as record:
         return Screen(record.state.model, profile, alerts_on_record(record))
-
-
-def train_on(
-    logs: Logs,
-    folder: Path,
-    *,
-    device: str,
-    overwrite: bool,
-    progress: Progress | None,
-    selection: Selection,
-) -> TrainResult:
-    if not logs.parts:
-        raise NoWafersError(" ".join(["The logs hold no wafers.", *logs.account.notes]), "Check the paths.")
-    from hcm_monitor.training.job import train_into  # torch takes seconds to import
-
-    with staged(folder, "model", overwrite) as draft:
-        saved = train_into(draft, logs, device, progress, selection)
-        card = write_card(saved, None)
-    facts = saved.training
-    return TrainResult(
-        model=folder,
-        model_id=saved.id,
-        card=folder / card.name,
-        wafers=facts.wafers,
-        lots=facts.lots,
-        device=facts.device,
-        units={name: measurement.unit for name, measurement in logs.profile.measurements.items()},
-        classes=[name for name, target in saved.model.targets.items() if target.classes],
-        quality=facts.quality,
-        wild=facts.wild,
-        account=facts.logs,
-        notes=facts.notes,
-    )
 
 
 @expands_home

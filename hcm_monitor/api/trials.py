@@ -15,7 +15,6 @@ from hcm_monitor.api.training import (
     check_device,
     settle_device,
     train,
-    train_on,
 )
 from hcm_monitor.backtesting.record import Backtest, save_backtest
 from hcm_monitor.backtesting.replay import Sampling, split_by_time
@@ -142,6 +141,7 @@ def backtest(
         measure_share = _USUAL_SHARE
     stated = _expecting(Sampling(measure_share, late_by), stated)
     chosen = settle_device(device)
+    from hcm_monitor.training.job import train_into  # torch takes seconds to import
 
     with staged(folder, "backtest", overwrite) as draft:
         with connect(scheduler) as runner:
@@ -154,17 +154,12 @@ def backtest(
             parts=[Part(early.ids, early.values)],
             account=_of_training(account, early),
         )
-        trained = train_on(
-            past,
-            draft / "model",
-            device=chosen.name,
-            overwrite=False,
-            progress=progress,
-            selection=Selection(),
-        )
-        calibrate(model=trained.model)
+        model = draft / "model"
+        model.mkdir()
+        train_into(model, past, chosen.name, progress, Selection())
+        calibrate(model=model)
         result = run_backtest(
-            _with_some_target(load_calibrated(trained.model)),
+            _with_some_target(load_calibrated(model)),
             later,
             lot_sizes,
             BacktestSettings(

@@ -91,7 +91,14 @@ def show_train(result: api.TrainResult) -> Printout:
         yield "  The rest are in model.json."
     yield from _marked("Note", result.notes)
     yield f"Model card: {result.card}"
-    yield f"Next: hcm-monitor calibrate --model {_quoted(result.model)}"
+    if result.calibration:
+        yield _next_score(result.model)
+    else:
+        yield f"Next: hcm-monitor calibrate --model {_quoted(result.model)}"
+
+
+def _next_score(model: Path) -> str:
+    return f"Next: hcm-monitor score LOGS --model {_quoted(model)} --out 'runs/{{date}}'"
 
 
 def show_calibrate(result: api.CalibrateResult) -> Printout:
@@ -114,7 +121,7 @@ def show_calibrate(result: api.CalibrateResult) -> Printout:
     if result.changes:
         yield "Changed, and in force from the next run of score:"
         yield table(["setting", "was", "is"], (astuple(change) for change in result.changes))
-    yield f"Next: hcm-monitor score LOGS --model {_quoted(result.model)} --out 'runs/{{date}}'"
+    yield _next_score(result.model)
 
 
 def _thresholds(calibration: Calibration) -> Printout:

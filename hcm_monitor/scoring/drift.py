@@ -200,6 +200,5 @@ class DriftCorrector:
             columns.max_raw_error: np.where(has_jumped, max_raw_error, np.nan),
             columns.widen: followed.widen,
             columns.shift: shift.mean(1),
-            columns.offered: shift.mean(1),
         }
         return site_series(list(by_wafer), np.array(list(by_wafer.values())).T) + by_site

@@ -47,7 +47,7 @@ _WORKING += [
     "revised_in",
 ]
 _FIXED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_SPECS, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
-# Never add to these: it would rename a column in users' files. `*` and `^` start a pattern in polars.
+# Never change these: it would rename a column in users' files. `*` and `^` start a pattern in polars.
 _RESERVED_STARTS: tuple[str, ...] = (
     "*",
     "^",
@@ -78,7 +78,6 @@ class MeasurementColumns:
     max_raw_error: str  # on the network's own error, in a lot where a jump begins; null in any other
     widen: str  # the factor that the tracker put on the interval
     shift: str  # what it added to the prediction, in the mean of the sites
-    offered: str  # the same; format 1 did not always apply it
     baseline: str  # the error of always predicting the usual value
     risk: str  # of being out of spec
 
@@ -114,7 +113,7 @@ class MeasurementColumns:
     def issued(self) -> list[str]:
         """All that calibration and the tracker make of the network's scores."""
         by_wafer = [self.u, self.sigma, self.threshold, self.max_error, self.max_raw_error]
-        by_wafer += [self.widen, self.shift, self.offered]
+        by_wafer += [self.widen, self.shift]
         return [*by_wafer, *self.pred, *self.lower, *self.upper]
 
     @property
@@ -141,7 +140,6 @@ def _columns_of(name: str, sites: tuple[str, ...]) -> MeasurementColumns:
         max_raw_error=f"(max raw error of {name})",
         widen=f"widen_{name}",
         shift=f"shift_{name}",
-        offered=f"offered_{name}",
         baseline=f"baseline_{name}",
         risk=f"risk_{name}",
         pred=[f"pred_{site}" for site in sites],
