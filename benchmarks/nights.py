@@ -21,7 +21,9 @@ import polars as pl
 from tables import markdown
 
 import hcm_monitor
-from hcm_monitor.sample.fab import simulate_fab
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from simulated_fab.fab import simulate_fab
 
 TRAINING_DAYS = 20
 QUICK = {"steps": 300}  # neither blind spots nor the cost of a night depend on how long a model trained

@@ -1,1 +1,1 @@
-"""A simulated polishing line, and a fab around it, for the demo, the tests and the benchmarks."""
+"""The simulated polishing line that `demo` runs on."""

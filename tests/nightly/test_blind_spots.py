@@ -8,9 +8,9 @@ import polars.selectors as cs
 import pytest
 from lines import IDS, TARGETS, changed, quick_profile, run
 from nights import blind_spots, result_of
+from simulated_fab.fab import simulate_fab
 
 import hcm_monitor
-from hcm_monitor.sample.fab import simulate_fab
 from hcm_monitor.sample.line import simulate
 
 TIME = pl.col("processed_at")

@@ -8,12 +8,12 @@ import pytest
 import yaml
 from lines import run
 from logs_fixtures import line
+from simulated_fab.fab import simulate_fab
 
 from hcm_monitor import train
 from hcm_monitor.api.onboarding import init, validate
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile_draft import samples as sampling
-from hcm_monitor.sample.fab import simulate_fab
 
 LOTS = 30
 SLOTS = 6

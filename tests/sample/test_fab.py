@@ -6,11 +6,11 @@ import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from simulated_fab.fab import GAUGE_OFFSETS, TOO_THICK, simulate_fab
+from simulated_fab.travel import LotChanges
 
 from hcm_monitor.profile.loading import load_profile
-from hcm_monitor.sample.fab import GAUGE_OFFSETS, TOO_THICK, simulate_fab
 from hcm_monitor.sample.line import SITE_NAMES, START
-from hcm_monitor.sample.travel import LotChanges
 
 DAYS = 30
 DAY = timedelta(days=1)

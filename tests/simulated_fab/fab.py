@@ -15,7 +15,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from hcm_monitor.sample import processes
 from hcm_monitor.sample.line import (
     DECIMALS,
     LOTS_PER_DAY,
@@ -26,8 +25,9 @@ from hcm_monitor.sample.line import (
     Ints,
     Sensors,
 )
-from hcm_monitor.sample.processes import Processed, Shape
-from hcm_monitor.sample.travel import Dispatcher, LotChanges, Visits, Wait, start_lots, visits_of
+from simulated_fab import processes
+from simulated_fab.processes import Processed, Shape
+from simulated_fab.travel import Dispatcher, LotChanges, Visits, Wait, start_lots, visits_of
 
 PROFILE = Path(__file__).with_name("fab.yaml")
 MEASURED_PER_LOT = 3

@@ -1,8 +1,8 @@
 """What the simulated saw, lap and polish do to a wafer.
 
-The polish is that of `line.py`. Its incoming thickness and bow, which no table shows, follow exactly from the
-tools and sensors of the saw and the lap. So all the noise is the polish's own, and is known. The coefficients
-are invented.
+The polish is that of the sample line. Its incoming thickness and bow, which no table shows, follow exactly
+from the tools and sensors of the saw and the lap. So all the noise is the polish's own, and is known. The
+coefficients are invented.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from hcm_monitor.sample import line
 from hcm_monitor.sample.line import Floats, Schedule, Sensors, SetPoint
-from hcm_monitor.sample.travel import Visits
+from simulated_fab.travel import Visits
 
 SAW_TOOLS = np.array(["SAW-1", "SAW-2", "SAW-3"])
 LAP_TOOLS = np.array(["LAP-1", "LAP-2"])

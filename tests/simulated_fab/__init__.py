@@ -1,0 +1,1 @@
+"""A simulated fab of saw, lap, polish and gauge, for the tests and benchmarks/nights.py."""
