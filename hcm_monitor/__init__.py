@@ -71,19 +71,13 @@ __all__ = [
 ]
 
 
+_API_MODULES = ("lots", "scoring", "decisions", "lookup", "training", "onboarding", "retraining", "trials")
+
+
 def __getattr__(name: str) -> Any:
-    """The verbs load on first use, so that `--help` does not wait for polars."""
+    """Import a verb on first use, the lightest modules first, so that `--help` does not wait for polars."""
     if name in __all__:
-        for part in (
-            "lots",
-            "scoring",
-            "decisions",
-            "lookup",
-            "training",
-            "onboarding",
-            "retraining",
-            "trials",
-        ):
+        for part in _API_MODULES:
             module = import_module(f"hcm_monitor.api.{part}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -11,8 +11,7 @@ from polars.testing import assert_frame_equal
 import hcm_monitor
 from hcm_monitor.alerts.faults import sensors, stuck_gauge
 from hcm_monitor.alerts.watch import every_check
-from hcm_monitor.cli import app
-from hcm_monitor.cli.commands import spread_targets
+from hcm_monitor.cli import app, spread_targets
 from hcm_monitor.nightly.command import MISPLACED_RUN
 from hcm_monitor.run_folder.writing import NO_NEW_WAFERS
 from hcm_monitor.sample import line

@@ -12,7 +12,7 @@ _LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history
 
 
 def time_of(given: str | datetime, option: str, zone: ZoneInfo | None) -> datetime:
-    """On the line's clock, as the logs' times are read."""
+    """Read a time, and put it on the line's clock as the logs' times are."""
     try:
         time = given if isinstance(given, datetime) else datetime.fromisoformat(str(given).strip())
     except ValueError:
@@ -31,18 +31,18 @@ def time_in_logs(given: str | datetime | None, option: str, profile: Profile) ->
 
 
 def one_or_several(given: str | Sequence[str]) -> Sequence[str]:
-    """A lone string is one name, not a name for each of its letters."""
+    """Take a lone string as one name, and not as a name for each of its letters."""
     return [given] if isinstance(given, str) else given
 
 
 def now_on_line(zone: ZoneInfo | None, newest: datetime | None) -> datetime:
-    """The computer's time; or where old logs are replayed, just after their `newest`."""
+    """Give the computer's time; or where old logs are replayed, one just after their `newest`."""
     now = datetime.now(zone).replace(tzinfo=None)
     return now if newest is None or abs(now - newest) <= _LIVE_WITHIN else newest + timedelta(seconds=1)
 
 
 def author(given: str | None) -> str:
-    """The name that goes on record: by default the login."""
+    """Give the name that goes on record: by default the login."""
     if given and given.strip():
         return storable(given.strip())
     try:
@@ -52,5 +52,5 @@ def author(given: str | None) -> str:
 
 
 def storable(text: str) -> str:
-    """A terminal in another encoding gives characters that no file can hold."""
+    """Replace the characters that no file can hold, which a terminal in another encoding gives."""
     return text.encode(errors="replace").decode()

@@ -32,9 +32,17 @@ class DecisionResult:
 @expands_home
 @explains_system_errors
 def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
-    """Hold lots until a person releases them. An id is LOT or LOT/WAFER, and `note` says why.
+    """Hold lots until a person releases them. This also takes back a scrap.
 
-    Holding a scrapped wafer or lot takes back its scrap.
+    Args:
+        ids: One id or several, each LOT or LOT/WAFER.
+        history: The folder that `score` keeps its history in.
+        note: Why, for the record.
+        by: Who goes on record; by default the login.
+
+    Example:
+        >>> hcm_monitor.hold("L00241", history="record", note="dropped cassette").entries[0].new
+        'hold'
     """
     return _decide("hold", ids, Path(history), note, by)
 
@@ -44,19 +52,41 @@ def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | No
 def release(
     ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None
 ) -> DecisionResult:
-    """Let open lots or wafers move on, whatever is known of them now. New evidence opens them again."""
+    """Let open lots or wafers move on. New evidence opens them again.
+
+    Args:
+        ids: One id or several, each LOT or LOT/WAFER.
+        history: The folder that `score` keeps its history in.
+        note: Why, for the record.
+        by: Who goes on record; by default the login.
+
+    Example:
+        >>> hcm_monitor.release("L00263", history="record", note="waiver 118").still_open
+        []
+    """
     return _decide("release", ids, Path(history), note, by)
 
 
 @expands_home
 @explains_system_errors
 def scrap(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
-    """Take wafers, or all of a lot's, out of their lot's decision. They stay in the yield and the charts."""
+    """Take wafers out of their lot's decision. They stay in the yield and the charts.
+
+    Args:
+        ids: One id or several, each LOT or LOT/WAFER.
+        history: The folder that `score` keeps its history in.
+        note: Why, for the record.
+        by: Who goes on record; by default the login.
+
+    Example:
+        >>> hcm_monitor.scrap("L00263/02", history="record", note="too thin").entries[0].kind
+        'scrap'
+    """
     return _decide("scrap", ids, Path(history), note, by)
 
 
 def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: str | None) -> DecisionResult:
-    """All of the ids are recorded, or none."""
+    """Record a decision on all of the ids, or on none."""
     if not (note or "").strip():
         raise UsageError(f"A {verb} needs its reason.", "Give one with --note.")
     if not ids:
@@ -93,7 +123,7 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
 
 
 def _target(verb: Verb, lot: str, wanted: list[Wanted], book: LotBook, history: History) -> Target:
-    """A hold takes back the scrap of the wafers that it names, or of a lot that was scrapped whole."""
+    """Find the wafers of a lot that are meant. A hold takes back their scrap, or that of the whole lot."""
     named = {each.wafer for each in wanted if each.lot == lot}
     every, time = wafers_of(history, lot)
     scrapped = set(book.record_of(lot, time).scrapped)
@@ -111,7 +141,7 @@ def _target(verb: Verb, lot: str, wanted: list[Wanted], book: LotBook, history: 
 
 
 def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
-    """A decision that would change nothing is most likely a slip in the id."""
+    """Refuse a decision that would change nothing, which is most likely a slip in the id."""
     records = book.records_meant(verb, target)
     if verb == "scrap" and all(
         set(target.wafers) <= set(each.scrapped) and not each.holds for each in records
@@ -133,7 +163,7 @@ def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
 
 
 def _follows_scrap(target: Target, history: History) -> bool:
-    """A scrap may have ended the hold by itself. The word that the other wafers may go is still welcome."""
+    """Say whether a scrap has just closed the lot, in which case a release of the rest is still recorded."""
     for decision in reversed(read_decisions(history.folder)):
         for earlier in decision.targets:
             if earlier.lot == target.lot:

@@ -1,7 +1,4 @@
-"""The verbs that read a history for people: `lot`, `log` and `trends`.
-
-The verbs by which people see and answer incidents: `incidents`, `ack` and `maintenance`.
-"""
+"""The verbs that look things up in a history, and those that answer its incidents."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,7 +42,16 @@ class LotResult:
 @expands_home
 @explains_system_errors
 def lot(id: str, *, history: PathLike) -> LotResult:
-    """All that is on record of a lot, of a wafer, or of LOT/WAFER."""
+    """Look up all that is on record of a lot or a wafer.
+
+    Args:
+        id: A lot, a wafer, or LOT/WAFER.
+        history: The folder that `score` keeps its history in.
+
+    Example:
+        >>> len(hcm_monitor.lot("L00263", history="record").lots[0].wafers)
+        25
+    """
     with looking_at(Path(history)) as record:
         found = find(record, str(id))
         incidents = incidents_in(record, with_ended=True)
@@ -57,7 +63,17 @@ def lot(id: str, *, history: PathLike) -> LotResult:
 def log(
     *, history: PathLike, since: str | datetime | None = None, out: PathLike | None = None
 ) -> list[LogEntry]:
-    """Give the line's whole record, oldest first. `since` is in UTC, and `out` gets the record as CSV."""
+    """Give every decision, answer and change of model or spec, oldest first.
+
+    Args:
+        history: The folder that `score` keeps its history in.
+        since: Only from this time on; in UTC unless it names a zone.
+        out: A CSV file for the entries.
+
+    Example:
+        >>> hcm_monitor.log(history="record")[0].kind
+        'model'
+    """
     first = None if since is None else time_of(since, "--since", None).replace(tzinfo=UTC)
     with looking_at(Path(history)) as record:
         entries = [entry for entry in whole_log(record) if not first or (entry.time and entry.time >= first)]
@@ -69,7 +85,17 @@ def log(
 @expands_home
 @explains_system_errors
 def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult:
-    """Write or refresh the pages of the line in the folder `out`. The charts cover the last `weeks`."""
+    """Write or refresh the pages of the line: control charts, Cpk, and every night and lot.
+
+    Args:
+        history: The folder that `score` keeps its history in.
+        out: The pages' folder; the same at each call.
+        weeks: How far back the charts go.
+
+    Example:
+        >>> hcm_monitor.trends(history="record", out="trends").lots
+        40
+    """
     if not 1 <= weeks <= _MOST_WEEKS:
         raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
     if Path(out).resolve().is_relative_to(Path(history).resolve()):
@@ -81,7 +107,16 @@ def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult
 @expands_home
 @explains_system_errors
 def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
-    """Those that go on, or with `all` the ended ones too, oldest first."""
+    """List the incidents that are going on, oldest first.
+
+    Args:
+        history: The folder that `score` keeps its history in.
+        all: The ended ones too.
+
+    Example:
+        >>> "process_shift" in [each.kind for each in hcm_monitor.incidents(history="record")]
+        True
+    """
     with looking_at(Path(history)) as record:
         return incidents_in(record, with_ended=all)
 
@@ -97,7 +132,20 @@ def ack(
     until: str | datetime | None = None,
     by: str | None = None,
 ) -> Incident:
-    """Answer an incident: as `fine`, which accepts the new state, or as `real`. The last answer counts."""
+    """Answer an incident. The last answer counts, from the next run on.
+
+    Args:
+        id: The incident's, as in I12-1.
+        history: The folder that `score` keeps its history in.
+        as_: `fine` accepts the new state, and `real` confirms a fault.
+        note: Why, for the record.
+        until: When the answer lapses, on the line's clock.
+        by: Who goes on record; by default the login.
+
+    Example:
+        >>> hcm_monitor.ack("I1-1", history="record", as_="real", note="worn pad").state
+        'real'
+    """
     if as_ not in get_args(Judgement):
         raise UsageError(f"{as_!r} is not an answer.", "Use fine or real.")
     with looking_at(Path(history)) as record:
@@ -132,7 +180,19 @@ def ack(
 def maintenance(
     *, history: PathLike, where: str, at: str | datetime | None = None, note: str = "", by: str | None = None
 ) -> Maintenance:
-    """Say that a tool was serviced, so that a step is expected there. `where` is COLUMN=VALUE."""
+    """Record that a tool was serviced, so that a step is expected there.
+
+    Args:
+        history: The folder that `score` keeps its history in.
+        where: COLUMN=VALUE, of a context or gauge column.
+        at: When, on the line's clock; by default now.
+        note: Why, for the record.
+        by: Who goes on record; by default the login.
+
+    Example:
+        >>> hcm_monitor.maintenance(history="record", where="tool=DSP-1", note="new pad").value
+        'DSP-1'
+    """
     column, has_sign, value = where.partition("=")
     if not has_sign:
         raise UsageError(f"--where {where!r} names no value.", "Write it like tool=DSP-1.")
@@ -162,7 +222,7 @@ def _require_times(history: History, what: str) -> None:
 
 
 def _one_of(name: str, choices: Iterable[str], what: str) -> str:
-    """A slip of the finger would be recorded, and do nothing."""
+    """Find the choice that a name means. A misspelt one would be recorded, and do nothing."""
     choices = list(choices)
     alike = [name] if name in choices else [choice for choice in choices if fold(choice) == fold(name)]
     if len(alike) != 1:

@@ -15,7 +15,14 @@ from hcm_monitor.paths import expands_home
 def lots(*, history: PathLike, action: str | None = None, out: PathLike | None = None) -> list[OpenLot]:
     """List the lots that are open now, the most urgent first.
 
-    `action` keeps only those to `hold`, `measure` or `review`. `out` gets them as open_lots.csv has them.
+    Args:
+        history: The folder that `score` keeps its history in.
+        action: Keep only the lots to `hold`, `measure` or `review`.
+        out: A CSV file for the list.
+
+    Example:
+        >>> hcm_monitor.lots(history="record")[0].action
+        'hold'
     """
     if action is not None and action not in ACTIONS[:-1]:
         raise UsageError(f"No open lot can have the action {action!r}.", "Use hold, measure or review.")

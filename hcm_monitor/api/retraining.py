@@ -133,7 +133,23 @@ def compare(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> CompareResult:
-    """Replay two models over the lots that neither has seen. The verdict is on the second."""
+    """Replay two models over the lots that neither has seen, and give a verdict on the second.
+
+    Args:
+        logs: Lots that the history lacks.
+        model: Two folders: the model in use, then the other.
+        out: The folder for report.html and comparison.json.
+        history: A history to take lots, results and incidents from.
+        metrology: Measurements that are kept in tables of their own.
+        since: Use only the wafers from this time on.
+        overwrite: Replace the output of an earlier call.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> hcm_monitor.compare("night", model=["model", "model"], out="comparison").verdict
+        'cannot tell'
+    """
     if isinstance(model, str | Path) or len(model) != 2:
         raise UsageError("Comparing takes two models.", "Give --model twice: the one in use, then the other.")
     models = [load_calibrated(Path(folder)) for folder in model]
@@ -166,7 +182,25 @@ def retrain(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> RetrainResult:
-    """Learn a candidate, and put it in the place of `model` if held-out lots show that it should be."""
+    """Learn a candidate, and put it in the model's place if held-out lots show that it is better.
+
+    Args:
+        logs: Lots that the history lacks.
+        model: The model folder.
+        history: A history to take lots, results and incidents from.
+        metrology: Measurements that are kept in tables of their own.
+        since: Learn from this time on, in place of its own choice.
+        exclude_lots: Lots to leave out, such as known excursions.
+        dry_run: Only say what would be done.
+        by: Who goes on record; by default the login.
+        device: `auto`, `cpu` or `cuda`.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> hcm_monitor.retrain(model="model", history="record", dry_run=True).promoted
+        False
+    """
     chosen = settle_device(device)
     folder = Path(model)
     current = load_calibrated(folder)
@@ -246,7 +280,18 @@ def _limits_of(outcome: Outcome, profile: Profile) -> list[str]:
 @expands_home
 @explains_system_errors
 def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> RollbackResult:
-    """Restore the model that the last promotion replaced, under the specs that are in force."""
+    """Restore the model that the last promotion replaced, under the specs that are in force.
+
+    Args:
+        model: The model folder.
+        note: Why, for the record.
+        by: Who goes on record; by default the login.
+
+    Example:
+        >>> hcm_monitor.rollback(model="model")
+        Traceback (most recent call last):
+        hcm_monitor.errors.HcmError: model: There is no earlier model to go back to. ...
+    """
     folder = Path(model)
     if not read_promotions(folder).entries:
         load_model(folder)  # which says so if this is no model at all

@@ -14,7 +14,7 @@ from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.history.commit import owed_file
 from hcm_monitor.nightly.command import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.predictor import Predictor
-from hcm_monitor.notifying import messages as news
+from hcm_monitor.notifying.messages import News, of_failure, of_night
 from hcm_monitor.notifying.sending import Delivery, tell
 from hcm_monitor.paths import expands_home
 from hcm_monitor.reports import write_report
@@ -30,7 +30,7 @@ from hcm_monitor.wafers import Progress, Sources
 
 @dataclass(frozen=True)
 class ScoreResult:
-    """`out` is None if there was nothing new and an earlier run folder was left as it is."""
+    """What a run came to. `out` is None if nothing was new, and an earlier run folder was left alone."""
 
     outcome: Outcome
     out: Path | None
@@ -66,9 +66,26 @@ def score(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> ScoreResult:
-    """Score wafers into the run folder `out`, in which {date} and {time} are filled in.
+    """Predict and judge new wafers, and write a run folder.
 
-    `notify` has Apprise URLs, which are told of what is new, and of a failure before it is raised.
+    Args:
+        logs: Files, folders, patterns or polars frames.
+        model: The model folder.
+        out: The run folder, in which {date} and {time} are filled in.
+        metrology: Measurements that are kept in tables of their own.
+        history: A folder to keep a record in. Only what is new to it is scored.
+        capacity: The most wafers to list for measuring.
+        max_lots: The most lots to take those from.
+        report: Write report.html too.
+        overwrite: Replace the output of an earlier call.
+        notify: Apprise URLs, which are told of what is new, and of a failure before it is raised.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> night = hcm_monitor.score("night", model="model", out="runs/{date}", capacity=20)
+        >>> night.outcome, night.lots().height
+        ('flagged', 40)
     """
 
     @explains_system_errors
@@ -100,7 +117,16 @@ def score(
 @expands_home
 @explains_system_errors
 def load(model: PathLike) -> Predictor:
-    """A calibrated model, to keep in memory and `predict` with."""
+    """Read a calibrated model, to keep in memory and `predict` with.
+
+    Args:
+        model: The model folder.
+
+    Example:
+        >>> predictor = hcm_monitor.load("model")
+        >>> predictor.predict(pl.read_parquet("night").head(25)).height
+        25
+    """
     return Predictor(load_calibrated(Path(model)))
 
 
@@ -113,14 +139,14 @@ def _budget(capacity: int | None, max_lots: int | None) -> Budget:
 
 
 def _refuse_stray_urls(logs: Sources) -> None:
-    """Or the complaint that there is no such file would show its password."""
+    """Refuse a URL among the logs, since "no such file" would show its password."""
     sources = logs if isinstance(logs, list | tuple) else [logs]
     if any(isinstance(source, str) and "://" in source for source in sources):
         raise UsageError("A URL is among the logs.", "Give each address a --notify of its own.")
 
 
 def _memory_file(out: PathLike, history: PathLike | None) -> Path:
-    """In the history, or else in the nearest folder that the nights' run folders share."""
+    """Place the record of what was sent: in the history, or else above the run folders."""
     shared = next(folder for folder in Path(out).absolute().parents if "{" not in str(folder))
     return Path(history or shared) / ".hcm-notices.json"
 
@@ -128,7 +154,7 @@ def _memory_file(out: PathLike, history: PathLike | None) -> Path:
 def _telling(
     urls: Sequence[str], run: Callable[[], ScoreResult], out: PathLike, history: PathLike | None
 ) -> ScoreResult:
-    def send(tonight: news.News) -> list[Delivery]:
+    def send(tonight: News) -> list[Delivery]:
         return tell(urls, tonight, _memory_file(out, history), owed_file(Path(history)) if history else None)
 
     try:
@@ -137,11 +163,11 @@ def _telling(
         cause = (
             str(error) if isinstance(error, HcmError) else f"hcm-monitor stopped with {type(error).__name__}."
         )
-        troubles = [each.trouble for each in send(news.of_failure(cause)) if each.trouble]
+        troubles = [each.trouble for each in send(of_failure(cause)) if each.trouble]
         if isinstance(error, HcmError):
             error.remedy = " ".join([error.remedy, *troubles])
         raise
-    tonight = news.of_night(result.record, result.lots(), result.report)
+    tonight = of_night(result.record, result.lots(), result.report)
     return replace(result, deliveries=send(tonight))
 
 
@@ -158,7 +184,17 @@ def _result_of(published: Published) -> ScoreResult:
 @expands_home
 @explains_system_errors
 def report(run: PathLike, *, out: PathLike | None = None, figures: PathLike | None = None) -> Path:
-    """Write the HTML report again, from a run folder alone; and its main charts into the folder `figures`."""
+    """Write the HTML report again, from a run folder alone.
+
+    Args:
+        run: A folder that `score` wrote.
+        out: The page; by default report.html in the run folder.
+        figures: A folder for the main charts, as PNG and PDF.
+
+    Example:
+        >>> hcm_monitor.report("run").name
+        'report.html'
+    """
     folder = RunFolder(Path(run))
     if not folder.summary.is_file():
         remedy = "Name a folder that `hcm-monitor score --out` wrote."

@@ -86,9 +86,27 @@ def train(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> TrainResult:
-    """Learn a model from logs, and write it to the folder `model`.
+    """Learn a model from past lots, and calibrate it by its profile.
 
-    With a `history`, what its incidents have spoilt is left out, by the rule of `retrain`.
+    Args:
+        logs: Files, folders, patterns or polars frames.
+        profile: The profile, as a YAML file or a dict.
+        model: The folder to write.
+        metrology: Measurements that are kept in tables of their own.
+        since: Use only the wafers from this time on.
+        until: Use only the wafers before this time.
+        exclude_lots: Lots to leave out, such as known excursions.
+        history: Leave out the lots and readings that this history's incidents have spoilt.
+        device: `auto`, `cpu` or `cuda`.
+        seed: In place of the profile's seed.
+        overwrite: Replace the output of an earlier call.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> trained = hcm_monitor.train("history", profile="profile.yaml", model="new")
+        >>> trained.quality["thickness"].error < 0.45
+        True
     """
     settings = load_profile(profile)
     check_device(device)
@@ -166,7 +184,7 @@ def check_device(device: str) -> None:
 
 
 def settle_device(device: str) -> "ChosenDevice":
-    """Once, for a verb that may train several times."""
+    """Choose the device once, for a verb that may train several times."""
     check_device(device)
     from hcm_monitor.training.networks import choose_device
 
@@ -174,7 +192,7 @@ def settle_device(device: str) -> "ChosenDevice":
 
 
 def _with_lots_left_out(logs: Logs, selection: Selection, screen: Screen | None) -> Logs:
-    """Names them in the notes. A misspelt one would be learned from, so it is refused."""
+    """Name the lots that are left out in the notes. Refuse a misspelt one, which would be learned from."""
     if not logs.parts or not (selection.excluded_lots or screen):
         return logs
     lots: set[str] = set()
@@ -217,15 +235,33 @@ def calibrate(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> CalibrateResult:
-    """Set thresholds and intervals, from the model's own unseen lots or from new logs.
+    """Set a model's thresholds and intervals again, with new specs, settings or lots.
 
-    `by` and `note` go into the log of each history that the model then scores.
+    Args:
+        logs: Later lots to calibrate on; by default the held-out scores of training.
+        model: The model folder.
+        metrology: Measurements that are kept in tables of their own.
+        percentile: The percentage of healthy lots to leave unflagged.
+        per: `lot` or `wafer`: what the percentile counts.
+        tolerance: The largest acceptable expected error: one, or one for each named measurement.
+        escapes: An escape target, such as `500 ppm`, in place of the profile's.
+        exclude_lots: Lots to leave out, such as known excursions.
+        history: Leave out the lots and readings that this history's incidents have spoilt.
+        profile: A profile from which to take every key that does not change the network.
+        note: Why, for the record.
+        by: Who goes on record; by default the login.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> result = hcm_monitor.calibrate(model="model", tolerance={"thickness": 0.3})
+        >>> result.changes[0].setting
+        'tolerance of thickness'
     """
     saved = load_model(Path(model))
     base = base_profile(saved, None if profile is None else load_profile(profile))
-    base = replace(
-        base, profile=with_options(base.profile, escapes=escapes)
-    )  # lots move on by it, so it stays
+    # Lots move on by the escape target, so it stays for later calibrations. The other options do not.
+    base = replace(base, profile=with_options(base.profile, escapes=escapes))
     settings = with_options(base.profile, percentile, per, tolerance)
     if logs is None and metrology is not None:
         raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
@@ -272,7 +308,7 @@ def calibrate(
 
 
 def _calibration_in_force(saved: SavedModel) -> Calibration | None:
-    """None too if it is damaged, which calibrating with a profile mends."""
+    """Read the calibration, or give None if it is missing or damaged: a new one will replace it."""
     try:
         return load_calibration(saved)
     except HcmError:

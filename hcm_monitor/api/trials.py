@@ -72,9 +72,18 @@ def demo(
     after: Callable[[Any], None] = lambda result: None,
     progress: Progress | None = None,
 ) -> DemoResult:
-    """Train, calibrate, score and report on the simulated line. An earlier demo in `out` is replaced.
+    """Train, calibrate, score and report on the simulated line.
 
-    `before` gets each step's command line, and `after` its result.
+    Args:
+        out: The folder to write. An earlier demo there is replaced.
+        device: `auto`, `cpu` or `cuda`.
+        before: Called with each step's command line.
+        after: Called with each step's result.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> hcm_monitor.demo("demo").score.outcome
+        'flagged'
     """
     check_device(device)
     folder = Path(out)
@@ -127,7 +136,25 @@ def backtest(
 ) -> BacktestResult:
     """Train on the earlier lots, and replay the rest to see how few wafers keep to an escape target.
 
-    `escapes` takes the place of the profile's target. `measure_share` adds a replay with that capacity.
+    Args:
+        logs: Files, folders, patterns or polars frames.
+        profile: The profile, as a YAML file or a dict.
+        out: The folder for report.html and backtest.json.
+        metrology: Measurements that are kept in tables of their own.
+        train_share: The share of wafers to train on, in whole lots.
+        escapes: An escape target, such as `500 ppm`, in place of the profile's.
+        measure_share: Also replay with this share of each night's wafers as the capacity.
+        delay: How late results arrive, as in `2d`; `0` is the same night.
+        retrain_every: Also replay with `retrain` on this schedule, as in `7d`.
+        device: `auto`, `cpu` or `cuda`.
+        overwrite: Replace the output of an earlier call.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
+
+    Example:
+        >>> result = hcm_monitor.backtest("history", profile="profile.yaml", out="backtest")
+        >>> result.record.measured_share < 1
+        True
     """
     folder = Path(out)
     late_by = parse_duration(delay)
@@ -179,7 +206,7 @@ def backtest(
 
 
 def _of_training(account: Account, early: Wafers) -> Account:
-    """For the model's card, which must not count the wafers that are replayed."""
+    """Count only the training wafers, for the model's card."""
     note = "This model is a backtest's. It learned only from the earlier lots, with a row for each wafer."
     wafers = len(early)
     return replace(
@@ -195,7 +222,7 @@ def _of_training(account: Account, early: Wafers) -> Account:
 
 
 def _with_some_target(model: CalibratedModel) -> CalibratedModel:
-    """Unless one is stated, a fifth of the share of bad wafers in training. The stored model gets none."""
+    """Give a model with no escape target a fifth of its share of bad wafers, for the replay alone."""
     is_bad = out_of_spec(model.saved.learned_results(), model.profile)
     if is_bad is None or model.profile.sampling.escapes:
         return model
@@ -214,7 +241,7 @@ def _whole_days(given: str | timedelta) -> timedelta:
 
 
 def _expecting(sampling: Sampling, profile: Profile) -> Profile:
-    """A profile whose tracked error is quoted for the metrology which the replay will get."""
+    """Make the profile quote its tracked error for the metrology that the replay will get."""
     plain = profile.model_dump()
     plain["earlier_metrology"]["delay"] = sampling.wait
     if sampling.share is not None:

@@ -1,29 +1,259 @@
-"""The commands that compare and replace models."""
+"""The commands that make, try and replace a model. What is slow to import waits until one runs."""
 
+import shlex
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import hcm_monitor as api
-from hcm_monitor.cli.parameters import (
+from hcm_monitor.cli.options import (
     By,
-    Device,
     DeviceChoice,
+    Escapes,
     ExcludedLots,
     Json,
+    Logs,
     Metrology,
     ModelFolder,
     Note,
     Overwrite,
+    ProfileFile,
     Scheduler,
     Since,
-    show,
+    Unfit,
 )
-from hcm_monitor.cli.terminal import running
+from hcm_monitor.cli.terminal import running, say, show
 
+_DEMO = Path("hcm-demo")
 MoreLogs = Annotated[list[str] | None, Argument(metavar="[LOGS]...", help="Lots that the history lacks.")]
 LotsFrom = Annotated[Path | None, Option(metavar="DIR", help="Take lots, results and incidents from here.")]
+
+
+def demo(
+    out: Annotated[Path, Option(metavar="DIR", help="Where the sample, model and report go.")] = _DEMO,
+    device: DeviceChoice = "auto",
+    as_json: Json = False,
+) -> None:
+    """Train, calibrate, score and report on a simulated line."""
+    from hcm_monitor.cli.model_output import show_demo, show_demo_step
+
+    stream = sys.stderr if as_json else sys.stdout
+    with running() as progress:
+
+        def before(command: list[str]) -> None:
+            say(["", f"$ hcm-monitor {shlex.join(command)}"], stream)
+
+        def after(step: object) -> None:
+            progress.clear()
+            say(show_demo_step(step), stream)
+
+        result = api.demo(out, device=device, before=before, after=after, progress=progress)
+    show(result, show_demo(result), as_json)
+
+
+def init(
+    logs: Logs,
+    target: Annotated[
+        list[str], Option(metavar="PATTERN...", help="The columns to predict; one measurement each.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE", help="Where the profile goes.")] = Path("profile.yaml"),
+    metrology: Metrology = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Draft a profile from the logs.
+
+    Example: hcm-monitor init logs/ --target 'thk_*' bow
+    """
+    from hcm_monitor.cli.model_output import show_init
+
+    with running() as progress:
+        result = api.init(
+            logs,
+            target,
+            out=out,
+            overwrite=overwrite,
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    show(result, show_init(result), as_json)
+
+
+def validate(
+    logs: Logs,
+    profile: ProfileFile,
+    metrology: Metrology = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Say what would be read, dropped and refused.
+
+    Example: hcm-monitor validate logs/ --profile profile.yaml
+    """
+    from hcm_monitor.cli.model_output import show_validate
+
+    with running() as progress:
+        result = api.validate(
+            logs, profile=profile, metrology=metrology, scheduler=scheduler, progress=progress
+        )
+    show(result, show_validate(result), as_json)
+
+
+def train(
+    logs: Logs,
+    profile: ProfileFile,
+    model: ModelFolder,
+    metrology: Metrology = None,
+    since: Since = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Use only the wafers before this time.")] = None,
+    exclude_lot: ExcludedLots = None,
+    history: Unfit = None,
+    device: DeviceChoice = "auto",
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, max=2**32 - 1, help="Instead of the profile's seed.")
+    ] = None,
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Learn a model from historical lots.
+
+    Example: hcm-monitor train logs/ --profile profile.yaml --model model
+    """
+    from hcm_monitor.cli.model_output import show_train
+
+    with running() as progress:
+        result = api.train(
+            logs,
+            profile=profile,
+            model=model,
+            device=device,
+            seed=seed,
+            since=since,
+            until=until,
+            exclude_lots=exclude_lot or (),
+            history=history,
+            overwrite=overwrite,
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    show(result, show_train(result), as_json)
+
+
+def calibrate(
+    model: ModelFolder,
+    logs: Annotated[
+        list[str] | None, Argument(metavar="[LOGS]...", help="Later lots; else the model's own.")
+    ] = None,
+    percentile: Annotated[
+        float | None, Option(metavar="P", help="The share of healthy lots to leave unflagged.")
+    ] = None,
+    per: Annotated[
+        Literal["lot", "wafer"] | None, Option(help="Whether the percentile is about lots or wafers.")
+    ] = None,
+    tolerance: Annotated[
+        list[str] | None, Option(metavar="[NAME=]VALUE", help="The largest acceptable expected error.")
+    ] = None,
+    escapes: Escapes = None,
+    exclude_lot: ExcludedLots = None,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Take new specs and tolerances from here.")
+    ] = None,
+    history: Unfit = None,
+    metrology: Metrology = None,
+    note: Note = "",
+    by: By = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Set thresholds and intervals.
+
+    Example: hcm-monitor calibrate --model model --tolerance thickness=0.3
+    """
+    from hcm_monitor.cli.model_output import show_calibrate
+
+    with running() as progress:
+        result = api.calibrate(
+            logs or None,
+            model=model,
+            percentile=percentile,
+            per=per,
+            escapes=escapes,
+            tolerance=_tolerances(tolerance or []),
+            exclude_lots=exclude_lot or (),
+            history=history,
+            profile=profile,
+            note=note,
+            by=by,
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    show(result, show_calibrate(result), as_json)
+
+
+def _tolerances(given: list[str]) -> float | dict[str, float] | None:
+    named = {}
+    try:
+        for text in given:
+            name, _, value = text.rpartition("=")
+            named[name] = float(value)
+    except ValueError:
+        raise api.UsageError("--tolerance takes a number.", "Write it like 0.3 or thickness=0.3.") from None
+    if "" in named and len(given) > 1:
+        raise api.UsageError("With several tolerances, each needs a name.", "Write them like thickness=0.3.")
+    if "" in named:
+        return named[""]
+    return named or None
+
+
+def backtest(
+    logs: Logs,
+    profile: ProfileFile,
+    out: Annotated[Path, Option(metavar="DIR", help="Where the results go.")],
+    train_share: Annotated[float, Option(help="The share of wafers to train on.")] = 0.6,
+    escapes: Escapes = None,
+    measure_share: Annotated[
+        float | None, Option(help="Also replay with this share as the capacity.")
+    ] = None,
+    delay: Annotated[str, Option(help="How late measurements arrive, as in 2d; 0 is the same night.")] = "1d",
+    retrain_every: Annotated[
+        str | None, Option(metavar="DAYS", help="Also replay with retrain on this schedule, as in 7d.")
+    ] = None,
+    metrology: Metrology = None,
+    device: DeviceChoice = "auto",
+    overwrite: Overwrite = False,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Replay past lots to see how few wafers you could have measured.
+
+    Example: hcm-monitor backtest logs/ --profile profile.yaml --out backtest
+    """
+    from hcm_monitor.cli.model_output import show_backtest
+
+    with running() as progress:
+        result = api.backtest(
+            logs,
+            profile=profile,
+            out=out,
+            train_share=train_share,
+            escapes=escapes,
+            measure_share=measure_share,
+            delay=delay,
+            retrain_every=retrain_every,
+            device=device,
+            overwrite=overwrite,
+            metrology=metrology,
+            scheduler=scheduler,
+            progress=progress,
+        )
+    show(result, show_backtest(result), as_json)
 
 
 def compare(
@@ -67,7 +297,7 @@ def retrain(
     exclude_lot: ExcludedLots = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be done.")] = False,
     by: By = None,
-    device: DeviceChoice = Device.auto,
+    device: DeviceChoice = "auto",
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
@@ -87,7 +317,7 @@ def retrain(
             exclude_lots=exclude_lot or (),
             dry_run=dry_run,
             by=by,
-            device=device.value,
+            device=device,
             scheduler=scheduler,
             progress=progress,
         )

@@ -1,24 +1,31 @@
-"""The results of `init` and `validate` as lines of plain text.
+"""What the commands that make, try and replace a model print."""
 
-What `compare`, `retrain` and `rollback` print.
-"""
+from __future__ import annotations
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple
+from itertools import takewhile
+from pathlib import Path
 
 import hcm_monitor as api
-from hcm_monitor.api.onboarding import InitResult, ValidateResult
-from hcm_monitor.backtesting.record import Retraining, schedule_in_words
-from hcm_monitor.cli.terminal import Printout, table
+from hcm_monitor.backtesting.record import PLANS, answer_of, schedule_in_words
+from hcm_monitor.calibration.record import Calibration, MeasurementLimits
+from hcm_monitor.cli.night_output import flagged_lots, show_of_night, show_report
+from hcm_monitor.cli.terminal import Printout, marked, quoted, table
 from hcm_monitor.evaluation.comparison import Row, error_rows, other_rows
+from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.profile_draft.writing import ANSWERS, NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
 from hcm_monitor.readers.names import some
-from hcm_monitor.wording import counted
+from hcm_monitor.table.columns import CLASS, NUMBER, Kind, kind_of
+from hcm_monitor.table.quality import Quality
+from hcm_monitor.wording import amount, coefficient, counted, percent, ppm
+
+_MOST_OUTLIERS = 8
 
 
-def show_init(result: InitResult) -> Iterator[str]:
+def show_init(result: api.InitResult) -> Iterator[str]:
     tables = Counter(result.layouts)
     layouts = "; ".join(
         layout if count == 1 else f"{layout}, in {count} tables" for layout, count in tables.items()
@@ -51,7 +58,7 @@ def show_init(result: InitResult) -> Iterator[str]:
     yield f"Next: add specs, then `hcm-monitor train LOGS{metrology} --profile {profile} --model DIR`."
 
 
-def show_validate(result: ValidateResult) -> Iterator[str]:
+def show_validate(result: api.ValidateResult) -> Iterator[str]:
     account = result.account
     files = f" from {counted(len(account.files), 'file')}" if account.files else ""
     yield f"Read {counted(account.rows_read, 'row')}{files}, and used {account.rows_used:,}."
@@ -79,7 +86,7 @@ def show_validate(result: ValidateResult) -> Iterator[str]:
         yield "Next: run `hcm-monitor train` with the same logs and profile, and --model DIR."
 
 
-def _inputs(result: ValidateResult) -> str:
+def _inputs(result: api.ValidateResult) -> str:
     inputs = counted(len(result.inputs), "input")
     missing = result.account.missing
     with_gaps = [name for name in result.inputs if name in missing]
@@ -90,7 +97,7 @@ def _inputs(result: ValidateResult) -> str:
     return f"{inputs}; readings are missing in {some(gaps, most=3)}."
 
 
-def _calibration(result: ValidateResult) -> str:
+def _calibration(result: api.ValidateResult) -> str:
     if result.enough_lots:
         return f"There are enough lots to calibrate at percentile {result.percentile:g}."
     if result.lots_needed == 1:
@@ -99,8 +106,183 @@ def _calibration(result: ValidateResult) -> str:
     return f"Percentile {result.percentile:g} needs {result.lots_needed} lots; these allow {highest} at most."
 
 
-def _table(first: str, second: str, rows: Iterable[Row]) -> Printout:
-    return [table(["", first, second, "change (90% range)", ""], map(astuple, rows))]
+def show_train(result: api.TrainResult) -> Printout:
+    yield f"Trained on {counted(result.wafers, 'wafer')} in {counted(result.lots, 'lot')} ({result.device})."
+    kinds = {name: CLASS if name in result.classes else NUMBER for name in result.quality}
+    yield from _quality_table(result.quality, kinds, result.units)
+    yield from _verdicts(result.quality)
+    if result.wild:
+        yield f"Set aside {counted(len(result.wild), 'outlying measurement')}:"
+        rows = [
+            [each["lot"], each["wafer"], each["measurement"], f"{each['value']:g}"] for each in result.wild
+        ]
+        yield table(["lot", "wafer", "measurement", "value"], rows[:_MOST_OUTLIERS])
+    if len(result.wild) > _MOST_OUTLIERS:
+        yield "  The rest are in model.json."
+    yield from marked("Note", result.notes)
+    if calibration := result.calibration:
+        yield f"Calibrated. {_false_alarms(calibration)}"
+        yield from _cautions(calibration)
+    else:
+        yield from marked("Warning", (text for each in result.quality.values() for text in each.warnings))
+    yield f"Model card: {result.card}"
+    yield (
+        _next_score(result.model)
+        if calibration
+        else f"Next: hcm-monitor calibrate --model {quoted(result.model)}"
+    )
+
+
+def _quality_table(
+    quality: Mapping[str, Quality], kinds: Mapping[str, Kind], units: Mapping[str, str]
+) -> Printout:
+    rows = []
+    for name, found in quality.items():
+        errors = (found.error, found.tracked_error, found.baseline_error)
+        rows.append(
+            [
+                name,
+                f"{found.wafers:,}",
+                *(kinds[name].error_in_words(error, units[name]) for error in errors),
+                coefficient(found.spearman),
+                coefficient(found.pearson),
+                percent(found.caught_by_top_tenth),
+            ]
+        )
+    yield table(
+        ["measurement", "wafers", "error", "tracked", "baseline", "Spearman", "Pearson", "top tenth"], rows
+    )
+    yield "  error: RMS on held-out lots. tracked: with recent results. baseline: with no model."
+    yield "  Spearman, Pearson: u, the expected error, against the real one."
+    yield "  top tenth: the share of all error in the tenth of wafers with the highest u."
+
+
+def _verdicts(quality: Mapping[str, Quality]) -> Printout:
+    for name, found in quality.items():
+        if found.verdict:
+            yield f"{name}: {found.verdict.words}. {found.verdict.why}"
+
+
+def _next_score(model: Path) -> str:
+    return f"Next: hcm-monitor score LOGS --model {quoted(model)} --out 'runs/{{date}}'"
+
+
+def show_calibrate(result: api.CalibrateResult) -> Printout:
+    calibration = result.calibration
+    size = f"{counted(calibration.wafers, 'wafer')} in {counted(calibration.lots, 'lot')}"
+    yield f"Calibrated on {size}, each scored as if it were new."
+    quality = {name: limits.quality for name, limits in calibration.measurements.items()}
+    if calibration.source == "logs":  # or else `train` has shown these figures
+        measurements = calibration.profile.measurements
+        kinds = {name: kind_of(each) for name, each in measurements.items()}
+        yield from _quality_table(quality, kinds, {name: each.unit for name, each in measurements.items()})
+    if calibration.source == "logs" or result.changes:  # a verdict goes by the spec and the tolerance
+        yield from _verdicts(quality)
+    yield from _thresholds(calibration)
+    if not calibration.notes:
+        yield "Note: If one of these was a known excursion, leave it out with --exclude-lot."
+    yield from _cautions(calibration)
+    if result.changes:
+        yield "Changed, and in force from the next run of score:"
+        yield table(["setting", "was", "is"], (astuple(change) for change in result.changes))
+    yield _next_score(result.model)
+
+
+def _false_alarms(calibration: Calibration) -> str:
+    by_chance = f"about {100 - calibration.percentile:g}% of healthy {calibration.profile.calibration.per}s"
+    return f"At percentile {calibration.percentile:g}, {by_chance} are flagged by chance."
+
+
+def _cautions(calibration: Calibration) -> Printout:
+    yield from marked("Note", calibration.notes)
+    yield from marked("Warning", calibration.warnings)
+    if trial := calibration.sampling:
+        yield " ".join([f"{trial.verdict}.", *trial.details])
+    yield from marked("Warning", calibration.sampling_cautions)
+
+
+def _thresholds(calibration: Calibration) -> Printout:
+    profile = calibration.profile
+    yield _false_alarms(calibration)
+    rows = []
+    for name, limits in calibration.measurements.items():
+        effect = limits.outcome
+        shares = [effect.flagged_share, effect.flagged_error_share, effect.unflagged_over_tolerance]
+        rows.append([name, _threshold_in_words(profile.measurements[name], limits), *map(percent, shares)])
+    yield table(
+        ["measurement", "flag if u exceeds", "wafers flagged", "error in them", "unflagged, over tolerance"],
+        rows,
+    )
+    yield "  wafers flagged: by this measurement's u alone. unflagged: neither uncertain nor unfamiliar."
+    flagged = f"{calibration.flagged_lots:,} of the {counted(calibration.lots, 'lot')}"
+    yield f"These thresholds would have flagged {flagged}. Those that set them:"
+    rows = [
+        [lot["lot"], lot["score"], amount(lot["value"]), amount(lot["typical"])]
+        for lot in calibration.setting_lots
+    ]
+    yield table(["lot", "score", "worst", "typical lot"], rows)
+
+
+def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> str:
+    tolerance = measurement.tolerance
+    if tolerance is None:
+        return f"{amount(limits.threshold, measurement.unit)} (percentile)"
+    if isinstance(tolerance, ByContext):
+        return f"tolerance by {tolerance.by}"
+    return f"{amount(tolerance, measurement.unit)} (tolerance)"
+
+
+def show_demo_step(result: object) -> Printout:
+    """Give the gist of a step. The card and the report have the rest."""
+    if isinstance(result, api.TrainResult):
+        yield from takewhile(lambda line: not str(line).startswith("  Spearman"), show_train(result))
+        yield f"Model card: {result.card}"
+    elif isinstance(result, api.CalibrateResult):
+        yield _false_alarms(result.calibration)
+        if trial := result.calibration.sampling:
+            yield f"{trial.verdict}."
+    elif isinstance(result, api.ScoreResult):
+        yield result.record.verdict
+        yield from show_of_night(result.record.incidents, history=None)
+        yield from flagged_lots(result)
+    else:
+        yield from show_report(Path(str(result)))
+
+
+def show_demo(result: api.DemoResult) -> Printout:
+    yield ""
+    yield "These data are simulated, with four faulty lots and a fault on one tool planted in the night."
+    yield f"Open the report in a browser: {result.report.absolute()}"
+    yield "On your own logs, start with: hcm-monitor init LOGS --target PATTERN"
+
+
+def show_backtest(result: api.BacktestResult) -> Printout:
+    backtest = result.record
+    yield from marked("Note", result.notes)
+    size = f"{counted(backtest.wafers, 'wafer')} over {counted(len(backtest.nights), 'night')}"
+    yield f"Replayed {size}, measuring {percent(backtest.measured_share)} of them."
+    answer = answer_of(backtest)
+    yield " ".join([f"{answer.title}.", *answer.sentences])
+    if escapes := backtest.escapes:
+        rows = [[PLANS[row.plan], percent(row.share), ppm(row.ppm)] for row in escapes.rows]
+        yield table(["way of sampling", "measured", "escapes"], rows)
+        yield "  Guard band: every nth wafer, and all those around one that is near a limit."
+    yield from marked("Note", answer.limits)
+    rows = []
+    for name, accuracy in backtest.measurements.items():
+        measurement = backtest.calibration.profile.measurements[name]
+        errors = [
+            kind_of(measurement).error_in_words(each, measurement.unit)
+            for each in (accuracy.error, accuracy.ewma_error)
+        ]
+        rows.append([name, *errors, percent(accuracy.coverage)])
+    yield table(["measurement", "our error", "EWMA's error", "intervals covered"], rows)
+    yield "  EWMA: a moving average of the same share of measurements, with no model."
+    if backtest.retraining:
+        yield schedule_in_words(backtest.retraining)
+        if found := backtest.retraining.comparison:
+            yield from _table("one model", "retrained", error_rows(found, found.overall))
+    yield f"Next: open {result.report}"
 
 
 def show_compare(result: api.CompareResult) -> Printout:
@@ -112,7 +294,7 @@ def show_compare(result: api.CompareResult) -> Printout:
     for group in found.by_context:
         if worse := [name for name, each in group.measurements.items() if each.verdict == "worse"]:
             yield f"On {group.column} {group.value}, the second errs more in {', '.join(worse)}."
-    yield from (f"Note: {note}" for note in found.notes)
+    yield from marked("Note", found.notes)
     yield f"Next: open {result.report}"
 
 
@@ -129,7 +311,7 @@ def show_retrain(result: api.RetrainResult) -> Printout:
         yield from _table("model", "candidate", error_rows(found, found.overall))
         yield from _window(result)
     yield from (each.in_words for each in result.left_out)
-    yield from (f"Note: {note}" for note in result.notes)
+    yield from marked("Note", result.notes)
     if result.promoted:
         yield f"The new model has learned from the held-out lots too. The evidence: {result.report}"
         yield f"To undo this: hcm-monitor rollback --model {shlex.quote(str(result.model))}"
@@ -150,12 +332,10 @@ def _window(result: api.RetrainResult) -> Printout:
 
 def show_rollback(result: api.RollbackResult) -> Printout:
     yield f"Restored model {result.model_id} in the place of {result.earlier_id}."
-    yield from (f"Note: {note}" for note in result.notes)
+    yield from marked("Note", result.notes)
     yield "The next retrain may do the same."
     yield "If bad lots were the cause, answer their incident as real, or name them with --exclude-lot."
 
 
-def show_schedule(retraining: Retraining) -> Printout:
-    yield schedule_in_words(retraining)
-    if found := retraining.comparison:
-        yield from _table("one model", "retrained", error_rows(found, found.overall))
+def _table(first: str, second: str, rows: Iterable[Row]) -> Printout:
+    return [table(["", first, second, "change (90% range)", ""], map(astuple, rows))]

@@ -1,18 +1,15 @@
-"""Printing: results on stdout, errors on stderr, and users' text always as text.
-
-Progress on stderr: a bar on a terminal, and a few plain lines in a log.
-
-How a command ends: its exit code, and a message in place of a traceback.
-"""
+"""The terminal: results on stdout, progress and errors on stderr, and users' text always as text."""
 
 import dataclasses
 import json
 import math
+import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import TextIO
 
 import typer
@@ -26,22 +23,46 @@ from hcm_monitor.wording import as_text
 
 Printout = Iterable[str | Table]
 _UNWRAPPED = 100_000  # columns: a log has no right edge
+_EVERY_STEP = 20  # work of this many steps or fewer gets a line for each; longer work, for each tenth
+_LONG_SECONDS = 5  # from here on a log's lines give the times
+
+# Exit codes
+FAILED = 1
+WRONG_USAGE = 2
+FLAGGED = 3
+NO_WAFERS = 4
+NEEDS_ATTENTION = 5
 
 
 def console_for(stream: TextIO) -> Console:
-    """Plain unless the stream is a terminal, whatever the environment asks for."""
+    """Make a console that is plain unless the stream is a terminal, whatever the environment asks for."""
     is_terminal = stream.isatty()
     return Console(file=stream, force_terminal=is_terminal, width=None if is_terminal else _UNWRAPPED)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """Indented by two. On a narrow terminal a cell wraps, and nothing is cut."""
+    """Make a table, indented by two. On a narrow terminal a cell wraps, and nothing is cut."""
     grid = Table(box=None, padding=(0, 0, 0, 2))
     for heading in headings:
         grid.add_column(heading, overflow="fold")
     for row in rows:
         grid.add_row(*(Text(as_text(cell)) for cell in row))
     return grid
+
+
+def marked(label: str, texts: Iterable[str]) -> list[str]:
+    return [f"{label}: {text}" for text in texts]
+
+
+def quoted(path: Path) -> str:
+    return shlex.quote(str(path))
+
+
+def show(result: object, printout: Printout, as_json: bool) -> None:
+    if as_json:
+        _say_json(result)
+    else:
+        say(printout)
 
 
 def say(printout: Printout, stream: TextIO | None = None) -> None:
@@ -60,7 +81,7 @@ def _rendered(grid: Table, stream: TextIO) -> list[str]:
     return [line.rstrip() for line in captured.get().splitlines()]
 
 
-def say_json(result: object) -> None:
+def _say_json(result: object) -> None:
     text = json.dumps(result, default=_plain)
     without_nan = json.loads(text, parse_constant=lambda _: None)
     print(json.dumps(without_nan, indent=1))
@@ -74,12 +95,8 @@ def _plain(value: object) -> object:
     return str(value)
 
 
-_EVERY_STEP = 20  # work of this many steps or fewer gets a line for each; longer work, for each tenth
-_LONG_SECONDS = 5  # from here on a log's lines give the times
-
-
 class ProgressDisplay:
-    """Takes the verbs' `progress` calls. A count that starts again is new work, with a new clock."""
+    """A bar on a terminal, and a few lines in a log. A count that starts again is new work."""
 
     def __init__(self) -> None:
         self._bar: bars.Progress | None = None
@@ -151,16 +168,9 @@ def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-FAILED = 1
-WRONG_USAGE = 2
-FLAGGED = 3
-NO_WAFERS = 4
-NEEDS_ATTENTION = 5
-
-
 @contextmanager
 def running() -> Iterator[ProgressDisplay]:
-    """Around a verb: show its progress, and turn what a user can mend into a message and an exit code."""
+    """Show a verb's progress, and turn what a user can mend into a message and an exit code."""
     progress = ProgressDisplay()
     try:
         try:

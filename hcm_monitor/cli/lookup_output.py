@@ -1,78 +1,27 @@
-"""A lot's story, and a refresh of the site, in the terminal.
-
-Open lots, decisions and the log in the terminal.
-
-Incidents in the terminal, after a night and on request.
-"""
+"""What `lot` and `trends` print."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
+from pathlib import PurePath
 
 import hcm_monitor as api
-from hcm_monitor.alerts.records import answer_in_words, lines_to_copy
-from hcm_monitor.api.lookup import LotResult
+from hcm_monitor.cli.lot_output import show_entries, show_open_lot
 from hcm_monitor.cli.terminal import Printout, table
 from hcm_monitor.disposition.book import MEASUREMENT
-from hcm_monitor.disposition.records import LogEntry, OpenLot
-from hcm_monitor.disposition.words import by_action, entry_in_words, named, total_in_words
+from hcm_monitor.disposition.words import named, total_in_words
 from hcm_monitor.history.latest import NOT_RECORDED
 from hcm_monitor.history.lot_record import Basis, LotStory, Scale, Value, WaferStory, mean_of
 from hcm_monitor.history.lot_search import Step
 from hcm_monitor.readers.names import some
 from hcm_monitor.reports.display import moment, rounded
-from hcm_monitor.trending.refresh import TrendsResult
 from hcm_monitor.wording import counted, expected, risk_in_words
-
-if TYPE_CHECKING:
-    from hcm_monitor.alerts.records import Incident, Maintenance
-
-
-def show_open_lot(lot: OpenLot) -> Printout:
-    since = f" since {lot.since:%Y-%m-%d %H:%M}" if lot.since else ""
-    incidents = f" ({', '.join(lot.incidents)})" if lot.incidents else ""
-    yield f"{lot.lot}: {lot.action}{since}{incidents}"
-    yield f"  Why: {lot.why}"
-    yield f"  Ends when: {lot.ends_when}"
-    if lot.wafers_to_measure:
-        yield f"  Wafers to measure: {', '.join(lot.wafers_to_measure)}"
-
-
-def show_lots(lots: Sequence[OpenLot], action: str | None, out: Path | None) -> Printout:
-    for lot in () if out else lots:
-        yield from show_open_lot(lot)
-    nothing = f"No lot has the action {action}" if action else "No lot is open"
-    yield f"{total_in_words(by_action(lots)) or nothing}."
-    if out:
-        yield f"Wrote {out}"
-
-
-def show_decision(result: api.DecisionResult) -> Printout:
-    yield from show_entries(result.entries)
-    for lot in result.still_open:
-        yield from show_open_lot(lot)
-    yield f"Open now: {total_in_words(result.open_lots) or 'no lot'}."
-
-
-def show_entries(entries: Sequence[LogEntry]) -> Printout:
-    for entry in entries:
-        yield f"{f'{entry.time:%Y-%m-%d %H:%M} UTC' if entry.time else 'Undated'}  {entry_in_words(entry)}"
-
-
-def show_log(entries: Sequence[LogEntry], out: Path | None) -> Printout:
-    if out:
-        yield f"Wrote {counted(len(entries), 'row')} to {out}"
-    else:
-        yield from show_entries(entries) if entries else ["Nothing is on record for that time."]
-
 
 _MOST_COLUMNS = 6  # measurements in the table of a lot's wafers
 _MOST_SITES = 25
 
 
-def show_trends(result: TrendsResult) -> Printout:
+def show_trends(result: api.TrendsResult) -> Printout:
     nights = f"{counted(result.nights, 'night')} ({result.new_nights:,} new)"
     yield f"{nights} and {counted(result.lots, 'lot')}, of which the charts have {result.charted_lots:,}."
     if result.reports < result.nights:
@@ -84,7 +33,7 @@ def show_trends(result: TrendsResult) -> Printout:
     yield f"Open {result.index}"
 
 
-def show_lot(result: LotResult) -> Printout:
+def show_lot(result: api.LotResult) -> Printout:
     for number, story in enumerate(result.lots):
         if number:
             yield ""
@@ -272,7 +221,7 @@ def _of_wafer(wafer: WaferStory, scales: dict[str, Scale]) -> Printout:
 
 
 def _values(wafer: WaferStory, name: str, scale: Scale) -> Iterator[Sequence[str]]:
-    """In the order of the nights, without what a night left as it was."""
+    """Give a wafer's predictions and results night by night, without what a night left as it was."""
     lines = []
     for number, prediction in enumerate(wafer.predictions):
         own = prediction.values[name]
@@ -291,69 +240,3 @@ def _values(wafer: WaferStory, name: str, scale: Scale) -> Iterator[Sequence[str
         before = measured
     for number, (_, cells) in enumerate(sorted(lines, key=lambda line: line[0])):
         yield ["" if number else _titled(name, scale), *cells]
-
-
-_MOST_IN_A_NIGHT = 8
-_MOST_LOTS = 6
-
-
-def _described(incident: Incident, label: str) -> Printout:
-    yield f"{label} {incident.id}: {incident.text}"
-    yield f"  Action: {incident.action}"
-    if incident.lots:
-        yield f"  Lots: {some(incident.lots[::-1], _MOST_LOTS)}"
-    if incident.answer:
-        yield f"  {answer_in_words(incident.answer)}"
-
-
-def _how_to_answer(incidents: Sequence[Incident], history: str | None) -> Printout:
-    for incident in incidents if history else ():
-        if incident.state == "open" or (
-            incident.change == "new" and incident.answer and incident.answer.is_maintenance
-        ):
-            yield f"To answer {incident.id}, or another in the same way:"
-            yield from (f"  {says}: {line}" for says, line in lines_to_copy(incident, str(history)).items())
-            return
-
-
-def show_of_night(incidents: Sequence[Incident], history: str | None) -> Printout:
-    """A gap that goes on is told as its blind spot, and what is accepted only once."""
-    accepted = [each for each in incidents if each.state == "fine" and each.change == "continuing"]
-    told = [each for each in incidents if each not in accepted and (each.kind != "data_gap" or each.until)]
-    for incident in told[:_MOST_IN_A_NIGHT]:
-        yield from _described(incident, f"{incident.change.capitalize()} incident")
-    if len(told) > _MOST_IN_A_NIGHT:
-        yield "The other incidents are in incidents.csv."
-    if accepted:
-        yield f"Accepted as fine, and continuing: {some(each.id for each in accepted)}."
-    yield from _how_to_answer(incidents, history)
-
-
-def show_incidents(incidents: Sequence[Incident], history: str, with_ended: bool) -> Printout:
-    if not incidents:
-        yield (
-            "No incident is on record."
-            if with_ended
-            else "No incident is going on. --all lists ended ones too."
-        )
-    for incident in incidents:
-        yield from _described(incident, f"[{incident.state}] {incident.kind}")
-    yield from _how_to_answer(incidents, history)
-
-
-def show_ack(incident: Incident) -> Printout:
-    assert incident.answer is not None
-    yield f"{incident.id}: {incident.text}"
-    yield answer_in_words(incident.answer)
-    if incident.answer.judgement == "fine" and incident.kind == "gauge_shift":
-        yield "From the next run on, its readings count against the specs as they are read."
-    elif incident.answer.judgement == "fine":
-        yield "From the next run on, this flags no lot. A further change and anything out of spec still do."
-    else:
-        yield "Its lots stay flagged. With this --history, `retrain`, `train` and `calibrate` skip them."
-
-
-def show_maintenance(record: Maintenance) -> Printout:
-    yield f"Recorded a maintenance of {record.column} {record.value} at {record.time:%Y-%m-%d %H:%M}."
-    yield "A step in the wafers that begins there is expected, unless one is measured out of spec."
-    yield "If such a step holds lots, the next run releases them in your name."

@@ -1,29 +1,9 @@
-"""The options that several commands share, and the showing of a result."""
+"""The options that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
-
-from hcm_monitor.cli.terminal import Printout, say, say_json
-
-
-class Device(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    cuda = "cuda"
-
-
-class Per(StrEnum):
-    lot = "lot"
-    wafer = "wafer"
-
-
-class Judgement(StrEnum):
-    fine = "fine"
-    real = "real"
-
 
 Logs = Annotated[list[str], Argument(metavar="LOGS...", help="Files, folders or patterns.")]
 Metrology = Annotated[
@@ -41,18 +21,11 @@ Unfit = Annotated[
 ]
 Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who says so; by default your login.")]
-DeviceChoice = Annotated[Device, Option(help="Where to train; auto takes a CUDA GPU if one works.")]
+DeviceChoice = Annotated[
+    Literal["auto", "cpu", "cuda"], Option(help="Where to train; auto takes a CUDA GPU if one works.")
+]
 Since = Annotated[str | None, Option(metavar="TIME", help="Use only the wafers from this time on.")]
 ExcludedLots = Annotated[list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")]
-
-
-def show(result: object, printout: Printout, as_json: bool) -> None:
-    if as_json:
-        say_json(result)
-    else:
-        say(printout)
-
-
 Escapes = Annotated[
     str | None, Option(metavar="RATE", help="The escape target, as in 500ppm, in place of the profile's.")
 ]
