@@ -1,4 +1,9 @@
+import doctest
+import inspect
 import re
+import runpy
+import shlex
+import shutil
 from pathlib import Path
 
 import duckdb
@@ -21,22 +26,83 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchma
 COMMANDS = typer.main.get_command(app).commands
 
 
+def code_in(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
+
+
+def copy_of_sample(folder):
+    """With a profile that trains briefly."""
+    shutil.copytree(ROOT / "sample_data", folder, dirs_exist_ok=True)
+    with (folder / "profile.yaml").open("a", encoding="utf-8") as profile:
+        profile.write("training: {steps: 100}\n")
+
+
+def test_the_command_reference_is_what_the_commands_say():
+    writer = runpy.run_path(ROOT / "docs/write_commands.py")
+    assert writer["PAGE"].read_text(encoding="utf-8") == writer["whole_page"](), "Run docs/write_commands.py"
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_and_option_is_in_the_manual_and_in_python(name):
-    manual = (ROOT / "docs/commands.md").read_text(encoding="utf-8")
-    assert f"## `{name}" in manual
-    options = {option for parameter in COMMANDS[name].params for option in parameter.opts if option[0] == "-"}
-    shared, *sections = manual.split("\n## ")
-    own = next(section for section in sections if re.match(rf"`{name}\b", section))
-    assert options - set(re.findall(r"--[a-z][a-z-]*", shared + own)) == set()
-    assert callable(getattr(hcm_monitor, name))
+def test_every_command_is_a_function_that_documents_each_parameter(name):
+    verb = getattr(hcm_monitor, name)
+    described = inspect.getdoc(verb).partition("Args:")[2].partition("Example:")[0]
+    assert re.findall(r"^    (\w+):", described, re.M) == list(inspect.signature(verb).parameters)
     assert run(name, "--help").exit_code == 0
 
 
+def test_the_tutorial_leads_from_the_samples_logs_to_a_released_lot(tmp_path, monkeypatch):
+    copy_of_sample(tmp_path / "sample_data")
+    monkeypatch.chdir(tmp_path)
+    said = {}
+    for command in "".join(code_in("tutorial.md", "sh")).splitlines():
+        program, *words = shlex.split(command)
+        if program == "cp":
+            shutil.copy(*words)
+            continue
+        result = run(*spread_targets(words))
+        assert result.exit_code == 0, result.output
+        said[words[0]] = result.stdout
+    assert "Next: hcm-monitor score" in said["train"]
+    assert "Spearman" in said["train"] and "Spearman" not in said["calibrate"]
+    assert re.search(r"^New incident .* On tool DSP-1, thickness", said["score"], re.M)
+    assert re.search(r"^L00263: hold.*\n  Why: Wafers 02, 12: thickness measured out", said["lots"], re.M)
+    assert "L00263: hold" in said["scrap"]
+    assert re.search(r"^Action: none, .* accepted by the customer", said["lot"], re.M)
+    assert {"report.html", "measure_next.csv", "wafers.csv"} <= {each.name for each in Path("run").iterdir()}
+
+
+@pytest.fixture(scope="module")
+def examples_folder(tmp_path_factory):
+    """The sample, cut to 40 lots of training, with a `model`, a `run` of the night and its `record`."""
+    folder = tmp_path_factory.mktemp("examples")
+    copy_of_sample(folder)
+    past = folder / "history/simulated.parquet"
+    pl.read_parquet(past).tail(1000).write_parquet(past)
+    hcm_monitor.train(past, profile=folder / "profile.yaml", model=folder / "model")
+    hcm_monitor.score(folder / "night", model=folder / "model", out=folder / "run", history=folder / "record")
+    return folder
+
+
+# The demo's example is the same call as in the test of the demo below.
+@pytest.mark.parametrize("name", sorted({*COMMANDS, "load", "Predictor"} - {"demo"}))
+def test_the_example_in_each_docstring_runs(name, examples_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(examples_folder, tmp_path / "copy"))
+    names = {"hcm_monitor": hcm_monitor, "pl": pl}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for example in doctest.DocTestFinder().find(getattr(hcm_monitor, name), globs=names):
+        runner.run(example)
+    assert runner.tries > 0
+    assert runner.failures == 0
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_a_page_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_every_file_that_the_contributors_page_names_exists():
@@ -56,7 +122,7 @@ def test_the_manuals_sql_gives_each_measured_wafer_once_with_its_latest_values(
     hcm_monitor.score(first, model=model, out="a", history="history", report=False)
     corrected = changed(first, 0, bow=40.0, incoming_bow=9.0)
     updated = hcm_monitor.score(corrected, model=model, out="b", history="history", report=False).wafers()
-    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/history.md").read_text(encoding="utf-8"), re.S)
+    (query,) = code_in("history.md", "sql")
     rows = duckdb.connect().sql(query).pl()
     assert rows.height == corrected["bow"].count()
     columns = ["lot", "wafer", "pred_bow", "measured_bow"]
@@ -65,9 +131,8 @@ def test_the_manuals_sql_gives_each_measured_wafer_once_with_its_latest_values(
 
 def test_the_manual_lists_every_kind_of_alert():
     manual = (ROOT / "docs/outputs.md").read_text(encoding="utf-8")
-    health = (ROOT / "docs/nightly.md").read_text(encoding="utf-8").partition("| Check |")[2]
     section = manual[manual.index("## Blind spots") : manual.index("## The run folder")]
-    first_cells = "".join(re.findall(r"^\| (`.*?) \|", section + health, re.M))
+    first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.M))
     kinds = {kind for module in [*every_check(), sensors, stuck_gauge] for kind in module.KINDS}
     assert set(re.findall(r"`(\w+)`", first_cells)) == kinds | {MISPLACED_RUN, NO_NEW_WAFERS}
 
@@ -86,6 +151,7 @@ def test_the_demo_shows_four_commands_and_flags_the_planted_lots(tmp_path, monke
     quick.write_bytes(line.PROFILE.read_bytes() + b"training: {steps: 100}\n")
     monkeypatch.setattr(line, "PROFILE", quick)
     output = run("demo", "--out", tmp_path / "demo").stdout
+    assert len(output.splitlines()) <= 48  # two screens
     assert re.findall(r"^\$ hcm-monitor (\w+)", output, re.M) == ["train", "calibrate", "score", "report"]
     assert str(tmp_path / "demo/run/report.html") in output
     flagged = pl.read_csv(tmp_path / "demo/run/flagged_lots.csv")["lot"]

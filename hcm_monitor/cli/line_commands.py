@@ -20,7 +20,7 @@ from hcm_monitor.cli.options import (
 )
 from hcm_monitor.cli.terminal import end_night, running, say, show
 
-Ids = Annotated[list[str], Argument(metavar="ID...", help="Each a LOT, or LOT/WAFER.")]
+Ids = Annotated[list[str], Argument(metavar="ID", help="Each a LOT, or LOT/WAFER.")]
 Reason = Annotated[str, Option("--note", metavar="TEXT", help="Why. It goes on record.")]
 Sheet = Annotated[Path | None, Option(metavar="FILE", help="Write them here, as CSV.")]
 
@@ -107,7 +107,7 @@ def report(
 def lots(
     history: HistoryFolder,
     action: Annotated[
-        Literal["hold", "measure", "review"] | None, Option(help="Only the lots with this action.")
+        Literal["hold", "measure", "review"] | None, Option(metavar="hold|measure|review", help="Only the lots with this action.")
     ] = None,
     out: Sheet = None,
     as_json: Json = False,
@@ -177,7 +177,7 @@ def log(
 
 
 def lot(
-    id: Annotated[str, Argument(metavar="ID", help="A lot, a wafer, or LOT/WAFER.")],
+    id: Annotated[str, Argument(metavar="ID", help="A lot, a wafer, or LOT/WAFER. 3 finds 03.")],
     history: HistoryFolder,
     as_json: Json = False,
 ) -> None:
@@ -229,7 +229,7 @@ def ack(
     incident: Annotated[str, Argument(metavar="ID", help="As the report or `incidents` gives it.")],
     history: HistoryFolder,
     judgement: Annotated[
-        Literal["fine", "real"], Option("--as", help="fine accepts the new state; real confirms a fault.")
+        Literal["fine", "real"], Option("--as", metavar="fine|real", help="fine accepts the new state; real confirms a fault.")
     ],
     note: Note = "",
     until: Annotated[str | None, Option(metavar="TIME", help="When the answer lapses.")] = None,

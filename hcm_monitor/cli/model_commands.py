@@ -27,7 +27,7 @@ from hcm_monitor.cli.options import (
 from hcm_monitor.cli.terminal import running, say, show
 
 _DEMO = Path("hcm-demo")
-MoreLogs = Annotated[list[str] | None, Argument(metavar="[LOGS]...", help="Lots that the history lacks.")]
+MoreLogs = Annotated[list[str] | None, Argument(metavar="LOGS", help="Lots that the history lacks.")]
 LotsFrom = Annotated[Path | None, Option(metavar="DIR", help="Take lots, results and incidents from here.")]
 
 
@@ -120,7 +120,7 @@ def train(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Learn a model from historical lots.
+    """Learn a model from past lots, and calibrate it by its profile.
 
     Example: hcm-monitor train logs/ --profile profile.yaml --model model
     """
@@ -148,16 +148,16 @@ def train(
 def calibrate(
     model: ModelFolder,
     logs: Annotated[
-        list[str] | None, Argument(metavar="[LOGS]...", help="Later lots; else the model's own.")
+        list[str] | None, Argument(metavar="LOGS", help="Lots that it was not trained on; else its held-out ones.")
     ] = None,
     percentile: Annotated[
         float | None, Option(metavar="P", help="The share of healthy lots to leave unflagged.")
     ] = None,
     per: Annotated[
-        Literal["lot", "wafer"] | None, Option(help="Whether the percentile is about lots or wafers.")
+        Literal["lot", "wafer"] | None, Option(metavar="lot|wafer", help="Whether the percentile is about lots or wafers.")
     ] = None,
     tolerance: Annotated[
-        list[str] | None, Option(metavar="[NAME=]VALUE", help="The largest acceptable expected error.")
+        list[str] | None, Option(metavar="[NAME=]VALUE", help="Flag u above this, in place of the percentile.")
     ] = None,
     escapes: Escapes = None,
     exclude_lot: ExcludedLots = None,
@@ -171,7 +171,9 @@ def calibrate(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Set thresholds and intervals.
+    """Set thresholds and intervals again, with new specs, settings or lots.
+
+    --profile and --escapes stay for later calibrations; the other options do not.
 
     Example: hcm-monitor calibrate --model model --tolerance thickness=0.3
     """
@@ -216,12 +218,12 @@ def backtest(
     logs: Logs,
     profile: ProfileFile,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results go.")],
-    train_share: Annotated[float, Option(help="The share of wafers to train on.")] = 0.6,
+    train_share: Annotated[float, Option(metavar="SHARE", help="The share of wafers to train on.")] = 0.6,
     escapes: Escapes = None,
     measure_share: Annotated[
-        float | None, Option(help="Also replay with this share as the capacity.")
+        float | None, Option(metavar="SHARE", help="Also replay with this share as the capacity.")
     ] = None,
-    delay: Annotated[str, Option(help="How late measurements arrive, as in 2d; 0 is the same night.")] = "1d",
+    delay: Annotated[str, Option(metavar="TIME", help="How late measurements arrive, as in 2d; 0 is the same night.")] = "1d",
     retrain_every: Annotated[
         str | None, Option(metavar="DAYS", help="Also replay with retrain on this schedule, as in 7d.")
     ] = None,
