@@ -22,7 +22,7 @@ def spelling(parameter):
 
 def row(parameter):
     meaning = parameter.help.removesuffix(".")
-    if parameter.default not in (None, False):
+    if parameter.default not in (None, False, ""):
         meaning += f". Default: `{parameter.default}`"
     name = spelling(parameter).replace("|", "\\|")
     return f"| `{name}` | {meaning} |"

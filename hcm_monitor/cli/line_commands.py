@@ -107,7 +107,8 @@ def report(
 def lots(
     history: HistoryFolder,
     action: Annotated[
-        Literal["hold", "measure", "review"] | None, Option(metavar="hold|measure|review", help="Only the lots with this action.")
+        Literal["hold", "measure", "review"] | None,
+        Option(metavar="hold|measure|review", help="Only the lots with this action."),
     ] = None,
     out: Sheet = None,
     as_json: Json = False,
@@ -229,7 +230,8 @@ def ack(
     incident: Annotated[str, Argument(metavar="ID", help="As the report or `incidents` gives it.")],
     history: HistoryFolder,
     judgement: Annotated[
-        Literal["fine", "real"], Option("--as", metavar="fine|real", help="fine accepts the new state; real confirms a fault.")
+        Literal["fine", "real"],
+        Option("--as", metavar="fine|real", help="fine accepts the new state; real confirms a fault."),
     ],
     note: Note = "",
     until: Annotated[str | None, Option(metavar="TIME", help="When the answer lapses.")] = None,

@@ -148,16 +148,19 @@ def train(
 def calibrate(
     model: ModelFolder,
     logs: Annotated[
-        list[str] | None, Argument(metavar="LOGS", help="Lots that it was not trained on; else its held-out ones.")
+        list[str] | None,
+        Argument(metavar="LOGS", help="Lots that it was not trained on; else its held-out ones."),
     ] = None,
     percentile: Annotated[
         float | None, Option(metavar="P", help="The share of healthy lots to leave unflagged.")
     ] = None,
     per: Annotated[
-        Literal["lot", "wafer"] | None, Option(metavar="lot|wafer", help="Whether the percentile is about lots or wafers.")
+        Literal["lot", "wafer"] | None,
+        Option(metavar="lot|wafer", help="Whether the percentile is about lots or wafers."),
     ] = None,
     tolerance: Annotated[
-        list[str] | None, Option(metavar="[NAME=]VALUE", help="Flag u above this, in place of the percentile.")
+        list[str] | None,
+        Option(metavar="[NAME=]VALUE", help="Flag u above this, in place of the percentile."),
     ] = None,
     escapes: Escapes = None,
     exclude_lot: ExcludedLots = None,
@@ -223,7 +226,9 @@ def backtest(
     measure_share: Annotated[
         float | None, Option(metavar="SHARE", help="Also replay with this share as the capacity.")
     ] = None,
-    delay: Annotated[str, Option(metavar="TIME", help="How late measurements arrive, as in 2d; 0 is the same night.")] = "1d",
+    delay: Annotated[
+        str, Option(metavar="TIME", help="How late measurements arrive, as in 2d; 0 is the same night.")
+    ] = "1d",
     retrain_every: Annotated[
         str | None, Option(metavar="DAYS", help="Also replay with retrain on this schedule, as in 7d.")
     ] = None,

@@ -22,7 +22,8 @@ Unfit = Annotated[
 Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
 By = Annotated[str | None, Option(metavar="NAME", help="Who says so; by default your login.")]
 DeviceChoice = Annotated[
-    Literal["auto", "cpu", "cuda"], Option(metavar="auto|cpu|cuda", help="Where to train; auto takes a CUDA GPU if one works.")
+    Literal["auto", "cpu", "cuda"],
+    Option(metavar="auto|cpu|cuda", help="Where to train; auto takes a CUDA GPU if one works."),
 ]
 Since = Annotated[str | None, Option(metavar="TIME", help="Use only the wafers from this time on.")]
 ExcludedLots = Annotated[list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")]
