@@ -38,19 +38,18 @@ class NoWafersError(HcmError):
 
 def check_excluded_lots(excluded: Iterable[str], known: Iterable[str], among: str) -> None:
     if unknown := sorted(set(excluded).difference(known)):
-        raise UsageError(
-            f"There is no lot {unknown[0]!r} {among}.", "Check the spelling after --exclude-lot."
-        )
+        cause = f"There is no lot {unknown[0]!r} {among}."
+        raise UsageError(cause, "Check the spelling after --exclude-lot.")
 
 
 def not_utf8(path: object) -> HcmError:
-    """Logs may have any name, but polars and pyarrow open our own tables only by a name in UTF-8."""
+    """Refuse a path for our own tables, which polars and pyarrow open only by a name in UTF-8."""
     cause = "This path is not UTF-8, so a model, a history or results cannot be kept there."
     return HcmError(cause, "Name another folder, or rename this one.", path)
 
 
 def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
-    """A full disk or a denied folder is the user's to mend, whichever library meets it."""
+    """Turn a full disk, a denied folder or a lack of memory into an HcmError, whichever library meets it."""
 
     @wraps(verb)
     def explained(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -15,12 +15,12 @@ _PATH_PARAMETERS = {"model", "out", "history", "run", "figures"}
 
 
 def in_home(path: str | os.PathLike[str]) -> Path:
-    """With ~ expanded, which no shell does in quotes or in Python. A name such as ~night.csv stays."""
+    """Expand ~, which no shell does in quotes or in Python. A name such as ~night.csv stays."""
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for such a name)
 
 
 def expands_home(verb: Callable[P, T]) -> Callable[P, T]:
-    """The verb gets its paths with ~ expanded."""
+    """Expand ~ in a function's path parameters before it is called."""
 
     @wraps(verb)
     def expanded(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -40,5 +40,5 @@ def _expanded(given: object) -> object:
 
 
 def as_utf8(path: str | os.PathLike[str]) -> str:
-    """A byte that is not UTF-8, as in a name from an older Windows share, is written as in \\xb5."""
+    """Give a path as text. A byte that is not UTF-8, as from an older Windows share, becomes \\xb5."""
     return os.fspath(path).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

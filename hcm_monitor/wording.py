@@ -8,7 +8,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def as_text(text: str) -> str:
-    """A control character in a name could move the cursor or forge a line, so it is shown escaped."""
+    """Escape control characters, with which a name could move the cursor or forge a line."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -18,13 +18,13 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(texts: Sequence[str], most: int | None = 4) -> str:
-    """The first few, whole, and how many more there are."""
+    """List the first few, whole, and say how many more there are."""
     shown = ", ".join(texts[:most])
     return f"{shown} and {len(texts) - most:,} more" if most and len(texts) > most else shown
 
 
 def amount(value: float | None, unit: str = "") -> str:
-    """Three significant figures, for errors and thresholds."""
+    """Write an error or a threshold to three significant figures."""
     if value is None:
         return "-"
     digits = f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
@@ -38,7 +38,7 @@ def percent(share: float | None) -> str:
 
 
 def ppm(rate: float, unit: str = "ppm") -> str:
-    """A rate in parts per million, to three significant figures."""
+    """Write a rate in parts per million, to three significant figures."""
     return f"{float(f'{rate:.3g}'):,.0f} {unit}".rstrip()
 
 
@@ -47,19 +47,18 @@ def coefficient(value: float | None) -> str:
 
 
 def but_for(incidents: int, blind_spots: int) -> str:
-    """The end of a verdict that raised no flag."""
-    counts = {
-        noun: number for noun, number in (("incident", incidents), ("blind spot", blind_spots)) if number
-    }
-    one = {"incident": "an incident", "blind spot": "a blind spot"}
-    things = " and ".join(
-        one[noun] if number == 1 else counted(number, noun) for noun, number in counts.items()
-    )
-    return f"but there {'is' if next(iter(counts.values())) == 1 else 'are'} {things}"
+    """End a verdict that raised no flag, as in "but there is an incident and 2 blind spots"."""
+    things = []
+    if incidents:
+        things.append("an incident" if incidents == 1 else counted(incidents, "incident"))
+    if blind_spots:
+        things.append("a blind spot" if blind_spots == 1 else counted(blind_spots, "blind spot"))
+    verb = "is" if (incidents or blind_spots) == 1 else "are"
+    return f"but there {verb} {' and '.join(things)}"
 
 
 def what_to_do(lots_by_action: Mapping[str, int], lots: int) -> str:
-    """As in "Hold 2 of 40 lots, measure 5, review 1". Empty if there is nothing to do."""
+    """Sum up the actions, as in "Hold 2 of 40 lots, measure 5, review 1". Empty if there are none."""
     steps = [f"{action} {count:,}" for action, count in lots_by_action.items() if count and action != "none"]
     if steps:
         steps[0] = f"{steps[0].capitalize()} of {counted(lots, 'lot')}"
@@ -67,27 +66,27 @@ def what_to_do(lots_by_action: Mapping[str, int], lots: int) -> str:
 
 
 def could_not_score(unscored: int, wafers: int, held_lots: int) -> str:
-    """The lots to hold come even before that."""
+    """Say how many wafers could not be scored, after any lots to hold."""
     failure = f"Could not score {unscored:,} of {counted(wafers, 'wafer')}"
     return f"Hold {counted(held_lots, 'lot')}. {failure}" if held_lots else failure
 
 
 def chance(risk: float) -> str:
-    """Of a prediction, which is never certain."""
+    """Write a predicted risk, which is never shown as certain."""
     if risk < 0.001:
         return ppm(float(f"{1e6 * risk:.1g}")) if risk >= 1e-6 else "under 1 ppm"
     return "over 99%" if risk > 0.99 else percent(risk)
 
 
 def risk_in_words(risk: float | None) -> str:
-    """Only a measurement makes a risk exactly 0 or 1."""
+    """Write a risk. Only a measurement makes it exactly 0 or 1."""
     if risk is None:
         return "unknown"
     return f"{risk:.0%}, as measured" if risk in (0, 1) else chance(risk)
 
 
 def expected(wafers: float | None, unrated: int = 0) -> str:
-    """A sum of risks, which leaves out `unrated` wafers."""
+    """Write a sum of risks, which leaves out `unrated` wafers."""
     if wafers is None or (unrated and wafers < 0.1):
         return "unknown"
     if wafers < 0.1:

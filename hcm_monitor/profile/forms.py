@@ -1,7 +1,4 @@
-"""The forms that values take in several sections of a profile.
-
-How people may write column names, labels and durations.
-"""
+"""The forms that values take in several sections of a profile: names, durations, rates and limits."""
 
 import re
 import unicodedata
@@ -13,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+T = TypeVar("T")
+
 # What text brings along when it is pasted from a web page, a mail or Word.
 ODD_SPACE = "[\u00a0\u2000-\u200a\u202f\u205f\u3000]"
 ZERO_WIDTH = "[\u200b\u200e\u200f\u2060\ufeff]"
@@ -22,14 +21,14 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 @lru_cache(maxsize=1 << 16)
 def fold(name: str) -> str:
-    """The form in which column names are compared: case, spacing and Unicode spelling don't count."""
+    """Give the form in which column names are compared: case, spacing and Unicode spelling don't count."""
     words = unicodedata.normalize("NFKC", name).casefold().split()
     return " ".join(words)
 
 
 @lru_cache(maxsize=1 << 16)
 def plainly_spaced(label: str) -> str:
-    """The form in which a context's values are compared: with one ordinary space between words."""
+    """Give the form in which a context's values are compared: with one ordinary space between words."""
     return " ".join(re.sub(ZERO_WIDTH, "", label).split())
 
 
@@ -38,15 +37,12 @@ def parse_duration(value: Any) -> Any:
     text = str(value).strip().lower()
     if text == "0":
         return timedelta(0)
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text)
-    if match is None:
-        return value
-    amount, unit = match.groups()
-    return timedelta(seconds=float(amount) * _SECONDS[unit])
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text)
+    return timedelta(seconds=float(found[1]) * _SECONDS[found[2]]) if found else value
 
 
 def parse_rate(value: Any) -> float | None:
-    """A share of all wafers, from `500 ppm`, `0.05%` or `0.0005`."""
+    """Read a share of all wafers from `500 ppm`, `0.05%` or `0.0005`."""
     if value is None:
         return None
     text = re.sub(r"^([1-9]\d*),(?=\d{3}\s*ppm)", r"\1", str(value).strip().lower())  # as in 1,000 ppm
@@ -57,8 +53,6 @@ def parse_rate(value: Any) -> float | None:
     return rate
 
 
-T = TypeVar("T")
-
 # Some keys take a value in one of two forms. Telling them apart first makes a faulty value fail in one
 # branch, and so with one message.
 PLAIN = "<plain>"
@@ -68,7 +62,7 @@ BRANCH_TAGS = (PLAIN, BY_CONTEXT, MAPPING)
 
 
 def listed(value: Any) -> Any:
-    """One value may stand for a list of one."""
+    """Let one value stand for a list of one."""
     return (value,) if isinstance(value, str | int | float) else value
 
 
@@ -87,7 +81,7 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 def exceeds(values: ArrayLike, limit: ArrayLike) -> NDArray[np.bool_]:
-    """Whether each value is above its limit. It is not if it is on the limit, or if either is NaN.
+    """Say whether each value is above its limit. It is not if it is on the limit, or if either is NaN.
 
     They are compared in single precision. Its seven figures are all that a gauge resolves, so neither
     arithmetic nor a file's number type can push a value over its limit. For a lower limit, swap the two.

@@ -49,6 +49,7 @@ ProfileSource = str | os.PathLike[str] | Profile | Mapping[str, Any]
 
 
 def load_profile(source: ProfileSource) -> Profile:
+    """Load a profile from a YAML file or a mapping. A fault raises an HcmError that names its key."""
     if isinstance(source, Profile):
         return source
     if isinstance(source, Mapping):
@@ -113,7 +114,7 @@ def _read_text(path: Path) -> str:
 
 
 def _check_depth(text: str, where: object) -> None:
-    """Look at the events first, because composing is recursive."""
+    """Refuse deep nesting by the parser's events, before composing, which is recursive."""
     depth = 0
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -126,7 +127,7 @@ def _check_depth(text: str, where: object) -> None:
 
 @dataclass
 class _Converter:
-    """One YAML document's nodes to text, lists and dicts."""
+    """Converts one YAML document's nodes to text, lists and dicts."""
 
     where: object
     values_seen: int = 0
@@ -154,9 +155,7 @@ class _Converter:
             mapping[key.value] = self.convert(value, depth + 1)
 
         bases = mapping.pop("<<", [])
-        if not isinstance(bases, list):
-            bases = [bases]
-        for base in bases:
+        for base in bases if isinstance(bases, list) else [bases]:
             if not isinstance(base, dict):
                 raise HcmError("`<<` takes mappings only.", "Point it at an anchored mapping.", self.where)
             mapping = base | mapping
@@ -166,7 +165,6 @@ class _Converter:
 
 
 def _known_keys() -> set[str]:
-    """Every key of any section."""
     sections = [*Section.__subclasses__(), *Limits.__subclasses__()]
     return {key for section in sections for key in section.model_fields}
 

@@ -47,13 +47,15 @@ Origin = Annotated[
 
 
 def limits_in(spec: Spec | None) -> list[SpecLimits]:
-    """For every value of its context, if it goes by one."""
+    """List a spec's limits: one pair for each value of its context, if it goes by one."""
     found = [*spec.values.values(), spec.default] if isinstance(spec, ByContext) else [spec]
     return [limits for limits in found if limits and limits != SpecLimits()]
 
 
 @dataclass(frozen=True)
 class Region:
+    """The sites that a formula takes."""
+
     measurement: str
     zone: str | None  # None for all of its sites
 
@@ -104,7 +106,7 @@ class Measurement(Section):
 
     @property
     def all_limits(self) -> list[SpecLimits]:
-        """Of its spec and its zones', for every value of a context."""
+        """The limits of its spec and its zones', for every value of a context."""
         specs = [self.spec, *(zone.spec for zone in self.zones.values())]
         return [limits for spec in specs for limits in limits_in(spec)]
 
@@ -120,6 +122,7 @@ class Measurement(Section):
         return {name: setting for name, setting in settings.items() if isinstance(setting, ByContext)}
 
     def with_context_spelt_as(self, columns: Iterable[str]) -> Self:
+        """Spell the `by` of each setting as `columns.context` does."""
         spelling = {fold(column): column for column in columns}
 
         def spelt(setting: object) -> object:

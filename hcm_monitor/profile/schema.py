@@ -5,14 +5,7 @@ from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import (
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from hcm_monitor.profile.forms import (
     MAPPING,
@@ -28,15 +21,16 @@ from hcm_monitor.profile.forms import (
 )
 from hcm_monitor.profile.measurement import NEVER_NEGATIVE, Measurement, Region
 
+_TEN_YEARS = timedelta(days=3650)
+
 Statistic = Literal["mean", "std", "min", "max", "median", "first", "last", "slope"]
 Group = Annotated[
-    Annotated[Names, Tag(PLAIN)] | Annotated[Limits, Tag(MAPPING)],
-    Discriminator(plain_or_mapping),
+    Annotated[Names, Tag(PLAIN)] | Annotated[Limits, Tag(MAPPING)], Discriminator(plain_or_mapping)
 ]
 
 
 def _one_name_or_two(value: Any) -> Any:
-    """A list of one is that name, so that it is stored and compared as one."""
+    """Take a list of one for that name, so that it is stored and compared as one."""
     if isinstance(value, int | float):
         return str(value)
     if value is None or isinstance(value, str):
@@ -61,7 +55,7 @@ class Columns(Section):
 
     @property
     def time_columns(self) -> tuple[str, ...]:
-        """None, one, or the date's and the time of day's."""
+        """The time's columns: none, one, or a date and a time of day."""
         return tuple(listed(self.time or ()))
 
     @property
@@ -85,9 +79,7 @@ class Route(Section):
     last_step: Names = ()  # columns of its table; needed only if other steps' tables have the time too
     overdue_after: Duration = timedelta(days=7)
     ids_reused_after: Annotated[Duration, Field(ge=timedelta(days=1))] = timedelta(days=90)
-    requests_lapse_after: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(days=3650))] = timedelta(
-        days=7
-    )
+    requests_lapse_after: Annotated[Duration, Field(gt=timedelta(0), le=_TEN_YEARS)] = timedelta(days=7)
 
 
 class FileSettings(Section):
@@ -225,18 +217,50 @@ class Profile(Section):
     long: LongTables = LongTables()
 
     def targets(self, measurement: str) -> tuple[str, ...]:
-        """The columns that a measurement predicts; a derived one goes by its own name."""
+        """Give the columns that a measurement predicts; a derived one goes by its own name."""
         return self.measurements[measurement].columns or (measurement,)
 
     def all_targets(self) -> list[str]:
         return [target for name in self.measurements for target in self.targets(name)]
 
     def labels(self) -> tuple[str, ...]:
-        """The id, time, gauge and context columns, none of which can be an input or a target."""
+        """Give the id, time, gauge and context columns, none of which can be an input or a target."""
         columns = self.columns
         names = (columns.lot, *columns.wafer, *columns.time_columns, *columns.measured_at_columns)
         names += (columns.gauge, *columns.context)
         return tuple(name for name in names if name is not None)
+
+    @property
+    def has_spec(self) -> bool:
+        return any(measurement.has_spec for measurement in self.measurements.values())
+
+    def region(self, reference: str) -> Region | None:
+        """Find what `thickness` or `thickness.edge` names among a gauge's numbers. Names may have dots."""
+        regions: dict[str, Region] = {}
+        for name, measurement in self.measurements.items():
+            if measurement.columns and measurement.kind == "number":
+                for zone in measurement.zones:
+                    regions.setdefault(f"{name}.{zone}", Region(name, zone))
+                regions[name] = Region(name, None)
+        return regions.get(reference)
+
+    def regions_of(self, derived: str) -> list[Region]:
+        """Give the regions that a derived measurement's formula takes; for any other, none."""
+        regions = map(self.region, self.measurements[derived].references)
+        return [region for region in regions if region]
+
+    def sources(self, name: str) -> list[str]:
+        """Name the measurements from whose sites this one is derived."""
+        return list(dict.fromkeys(region.measurement for region in self.regions_of(name)))
+
+    def minimum(self, name: str) -> float | None:
+        """Give the lowest value that a measurement can take: as stated, or as its formula implies."""
+        measurement = self.measurements[name]
+        if measurement.minimum is not None:
+            return measurement.minimum
+        if measurement.mean_of:
+            return self.minimum(self.sources(name)[0])
+        return 0.0 if measurement.derivation in NEVER_NEGATIVE else None
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
@@ -260,52 +284,19 @@ class Profile(Section):
     @model_validator(mode="after")
     def _one_meaning_for_each_alias(self) -> Self:
         meanings = Counter(fold(name) for names in self.aliases.values() for name in set(names))
-        meanings.update(
-            {fold(name) for name in (*self.aliases, *self.inputs, *self.all_targets(), *self.labels())}
-        )
+        own_names = (*self.aliases, *self.inputs, *self.all_targets(), *self.labels())
+        meanings.update({fold(name) for name in own_names})
         for column, names in self.aliases.items():
             for name in names:
                 if meanings[fold(name)] > 1:
                     raise ValueError(f"aliases.{column}: {name!r} already stands for another column")
         return self
 
-    @property
-    def has_spec(self) -> bool:
-        return any(measurement.has_spec for measurement in self.measurements.values())
-
     @model_validator(mode="after")
     def _escapes_are_of_a_spec(self) -> Self:
         if self.sampling.escapes and not self.has_spec:
             raise ValueError("sampling.escapes counts out-of-spec wafers, so give some measurement a spec")
         return self
-
-    def region(self, reference: str) -> Region | None:
-        """What `thickness` or `thickness.edge` names, if that is a gauge's numbers. Names may have dots."""
-        regions: dict[str, Region] = {}
-        for name, measurement in self.measurements.items():
-            if measurement.columns and measurement.kind == "number":
-                for zone in measurement.zones:
-                    regions.setdefault(f"{name}.{zone}", Region(name, zone))
-                regions[name] = Region(name, None)
-        return regions.get(reference)
-
-    def regions_of(self, derived: str) -> list[Region]:
-        """Empty for a measurement that a gauge gives."""
-        regions = map(self.region, self.measurements[derived].references)
-        return [region for region in regions if region]
-
-    def sources(self, name: str) -> list[str]:
-        """The measurements from whose sites this one is derived."""
-        return list(dict.fromkeys(region.measurement for region in self.regions_of(name)))
-
-    def minimum(self, name: str) -> float | None:
-        """The lowest value that a measurement can take: as stated, or as its formula implies."""
-        measurement = self.measurements[name]
-        if measurement.minimum is not None:
-            return measurement.minimum
-        if measurement.mean_of:
-            return self.minimum(self.sources(name)[0])
-        return 0.0 if measurement.derivation in NEVER_NEGATIVE else None
 
     @model_validator(mode="after")
     def _references_exist(self) -> Self:

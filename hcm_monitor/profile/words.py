@@ -1,20 +1,20 @@
 """Specs and tolerances as people read them."""
 
-from hcm_monitor.profile import ByContext, Limits, Measurement, SpecLimits
+from hcm_monitor.profile.forms import ByContext, Limits
+from hcm_monitor.profile.measurement import Measurement, SpecLimits
 from hcm_monitor.wording import listed
 
 Setting = float | Limits | ByContext[float] | ByContext[SpecLimits] | None
 
 
 def setting_in_words(setting: Setting, unit: str, most: int | None = 8) -> str:
-    """A spec or a tolerance, which can differ by context. `most` limits each list in it."""
+    """Describe a spec or a tolerance, which can differ by context. `most` limits each list in it."""
     if setting is None:
         return "none"
     if isinstance(setting, ByContext):
         each = [f"{value}: {setting_in_words(own, unit, most)}" for value, own in setting.values.items()]
-        return (
-            f"by {setting.by}. {listed(each, most)}; others: {setting_in_words(setting.default, unit, most)}"
-        )
+        others = setting_in_words(setting.default, unit, most)
+        return f"by {setting.by}. {listed(each, most)}; others: {others}"
     if not isinstance(setting, Limits):
         return f"{setting:.10g} {unit}".rstrip()
     if isinstance(setting, SpecLimits) and setting.reject:
@@ -27,11 +27,11 @@ def setting_in_words(setting: Setting, unit: str, most: int | None = 8) -> str:
 
 
 def specs_in_words(measurement: Measurement, most: int | None = 8) -> list[str]:
-    """Its own, and then its zones'."""
+    """Describe a measurement's own spec, and then its zones'."""
     specs = {"": measurement.spec} | {f"{name}: ": zone.spec for name, zone in measurement.zones.items()}
     return [label + setting_in_words(spec, measurement.unit, most) for label, spec in specs.items() if spec]
 
 
 def whole_spec(measurement: Measurement) -> str:
-    """In one line, with nothing left out."""
+    """Describe all of a measurement's specs in one line, with nothing left out."""
     return "; ".join(specs_in_words(measurement, most=None)) or "none"

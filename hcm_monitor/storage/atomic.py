@@ -1,6 +1,7 @@
 """Writes that leave either the old state or the new one, and the lock that keeps two writers apart.
 
-Replacing the files of a folder that is in use, on any file system and inside a mount point.
+A file or folder is written under another name, flushed, and renamed. The files of a folder that is in use,
+such as a model's, are switched in three steps, which work on any file system and inside a mount point:
 
 1. The new files are published as the folder INCOMING. This is the commit.
 2. They are linked into the folder itself, one at a time. Meanwhile readers use INCOMING.
@@ -21,6 +22,9 @@ from typing import TypeVar
 
 from hcm_monitor.errors import HcmError
 
+Read = TypeVar("Read")
+
+INCOMING = "incoming"
 _AT_FDCWD = -100  # Linux: paths are relative to the working folder
 _RENAME_EXCHANGE = 2
 _DISCARDED = ".discarded-"
@@ -33,7 +37,7 @@ def write_text(path: Path, text: str) -> None:
         _flush(draft)
         if path.exists():
             _take_access(draft, path)
-        rename(draft, path)
+        _rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -51,7 +55,7 @@ def flush_folder(folder: Path) -> None:
 
 
 def _flush_names(folder: Path) -> None:
-    """A new name is safe from a power cut only once its folder is flushed, which some systems cannot do."""
+    """Flush a folder, where the system can. Only then is a new name in it safe from a power cut."""
     with suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)
         try:
@@ -60,8 +64,7 @@ def _flush_names(folder: Path) -> None:
             os.close(handle)
 
 
-def rename(old: Path, new: Path) -> None:
-    """One that lasts through a power cut."""
+def _rename(old: Path, new: Path) -> None:
     old.replace(new)
     _flush_names(new.parent)
 
@@ -84,16 +87,12 @@ def locked(lock: Path, folder: Path, wait: float = 0) -> Iterator[None]:
     """Hold `folder` for this process, within `wait` seconds. The system frees the lock if it is killed."""
     from filelock import FileLock, Timeout  # slow to import, and readers take no lock
 
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    guard = FileLock(lock)
     try:
-        guard.acquire(timeout=wait)
+        held = FileLock(lock).acquire(timeout=wait)
     except Timeout:
         raise HcmError("Another run is writing here.", "Run again when it has finished.", folder) from None
-    try:
+    with held:
         yield
-    finally:
-        guard.release()
 
 
 def hidden_beside(folder: Path, purpose: str) -> Path:
@@ -123,7 +122,7 @@ def publish(draft: Path, folder: Path) -> None:
     flush_folder(draft)
     folder = folder.resolve()
     if not folder.exists():
-        rename(draft, folder)
+        _rename(draft, folder)
         return
     if folder.is_mount():
         _refill(folder, draft)
@@ -136,12 +135,12 @@ def publish(draft: Path, folder: Path) -> None:
         old = hidden_beside(folder, "old")
         discard(old)
         folder.rename(old)
-        rename(draft, folder)
+        _rename(draft, folder)
     shutil.rmtree(old, ignore_errors=True)  # what stays is discarded when its name is next needed
 
 
 def _refill(folder: Path, draft: Path) -> None:
-    """A mount point cannot be renamed, so its content is replaced, the JSON that marks it as ours last."""
+    """Replace the content of a mount point, which cannot be renamed. The JSON that marks it goes last."""
     for old in list(folder.iterdir()):
         if old.name.startswith(("lost+found", ".nfs")):  # the system's own
             continue
@@ -157,7 +156,7 @@ def _refill(folder: Path, draft: Path) -> None:
 
 
 def _swap(first: Path, second: Path) -> bool:
-    """Linux's renameat2, which the standard library does not wrap. False if it is not to be had."""
+    """Swap two folders by Linux's renameat2, which the standard library lacks. False if that fails."""
     try:
         renameat2 = ctypes.CDLL(None).renameat2
         status = renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
@@ -166,17 +165,13 @@ def _swap(first: Path, second: Path) -> bool:
     return bool(status == 0)
 
 
-Read = TypeVar("Read")
-INCOMING = "incoming"
-
-
 def in_force(folder: Path) -> Path:
-    """Where the folder's files are whole."""
+    """Find where the folder's files are whole."""
     return folder / INCOMING if (folder / INCOMING).is_dir() else folder
 
 
 def read_whole(folder: Path, marker: str, read: Callable[[Path], Read]) -> Read:
-    """Read again if a switch came between. `marker` is a file that each switch changes."""
+    """Read a folder, and again if a switch came between. `marker` is a file that each switch changes."""
 
     def state() -> tuple[Path, bytes]:
         return in_force(folder), (folder / marker).read_bytes() if (folder / marker).is_file() else b""
@@ -194,7 +189,7 @@ def read_whole(folder: Path, marker: str, read: Callable[[Path], Read]) -> Read:
 
 
 def link_files(names: Iterable[str], source: Path, target: Path) -> None:
-    """Those that exist. A link needs no space, and is as good as a copy since we never write in place."""
+    """Link those of the files that exist. That is as good as a copy, since we never write in place."""
     for name in names:
         if (source / name).is_file():
             draft = target / f".{name}.link"
@@ -208,7 +203,7 @@ def link_files(names: Iterable[str], source: Path, target: Path) -> None:
 
 
 def finish_switch(folder: Path, names: list[str]) -> None:
-    """Steps 2 and 3, if they are owed. `names` are all the files that may belong to the folder."""
+    """Take steps 2 and 3, if they are still to do. `names` are all the files that the folder may have."""
     incoming = in_force(folder)
     if incoming == folder:
         return

@@ -12,6 +12,7 @@ JsonObject = dict[str, Any]
 
 
 def migrate(content: JsonObject, kind: str, version: int) -> JsonObject:
+    """Bring a file's content from `version` to today's format, in place."""
     for old_version in range(version, FORMAT_VERSION + 1):
         if step := _STEPS.get((kind, old_version)):
             step(content)
@@ -35,7 +36,7 @@ def _model_from_1(model: JsonObject) -> None:
 
 
 def _without_class_names(value: Any) -> Any:
-    """Format 1 wrapped each array, object and mapping in a tag."""
+    """Remove the tag in which format 1 wrapped each array, object and mapping."""
     match value:
         case {"array": key}:
             return key

@@ -23,7 +23,7 @@ ParkedFrame = pl.DataFrame | FrameOnDisk
 
 
 def park(frames: Iterable[pl.DataFrame], folder: Path | None) -> list[ParkedFrame]:
-    """Without a folder the frames stay in memory.
+    """Write frames to a scratch file in `folder`. Without a folder, they stay in memory.
 
     Each call writes a file of its own, so a task that runs twice spoils nothing.
     """
@@ -53,11 +53,10 @@ def fetch(frame: ParkedFrame) -> pl.DataFrame:
         raise _unusable(error, frame.path) from None
 
 
-def discard(paths: Iterable[Path]) -> None:
-    """What cannot be deleted now goes with its folder."""
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
+def discard(path: Path) -> None:
+    """Delete a scratch file. One that cannot be deleted yet goes with its folder."""
+    with suppress(OSError):
+        path.unlink()
 
 
 def _unusable(error: OSError, where: Path) -> HcmError:

@@ -1,10 +1,7 @@
-"""Our own Parquet and CSV files.
-
-A run's Parquet tables, read a little at a time however large they are.
-"""
+"""Our own Parquet and CSV files, written and read a little at a time however large they are."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,44 +16,44 @@ from hcm_monitor.paths import as_utf8
 from hcm_monitor.wording import FORMULA_START
 
 _ROW_GROUP = 16_384  # a report reads one group at a time
+_BATCH_ROWS = 8192
+_BATCH_CELLS = 1_000_000
 
 
 def scan_parquet(paths: Path | Sequence[Path]) -> pl.LazyFrame:
-    """Takes each path literally, whatever brackets or equals signs a user's folder has."""
+    """Scan files, taking each path literally, whatever brackets or equals signs it has."""
     listed = [paths] if isinstance(paths, Path) else list(paths)
     check_utf8(listed)
     return pl.scan_parquet(listed, glob=False, hive_partitioning=False)
 
 
 def check_utf8(paths: Sequence[Path]) -> None:
-    """Given another name, polars raises a TypeError."""
+    """Refuse a path that is not UTF-8, for which polars would raise a TypeError."""
     for path in paths:
         if as_utf8(path) != str(path):
             raise not_utf8(path)
 
 
 def write_frames(path: Path, frames: Iterable[pl.DataFrame], compression: str = "zstd") -> None:
-    """One Parquet file from frames of one schema; no frames, no file."""
-    writer = None
-    try:
+    """Write frames of one schema as one Parquet file. With no frames there is no file."""
+    with ExitStack() as cleanup:
+        writer = None
         for frame in frames:
             table = frame.to_arrow(compat_level=pl.CompatLevel.oldest())
             if writer is None:
                 text = frame.select(cs.string()).columns
                 writer = pq.ParquetWriter(path, table.schema, use_dictionary=text, compression=compression)
+                cleanup.enter_context(writer)
             writer.write_table(table, row_group_size=_ROW_GROUP)
-    finally:
-        if writer is not None:
-            writer.close()
 
 
 def write_excel_csv(path: Path, table: pl.DataFrame) -> None:
-    """To five significant figures."""
+    """Write a table for Excel, to five significant figures."""
     write_long_csv(path, [table.with_columns(cs.float().round_sig_figs(5))])
 
 
 def write_long_csv(path: Path, tables: Iterable[pl.DataFrame]) -> None:
-    """With a byte-order mark, and an apostrophe before text that Excel would run as a formula.
+    """Write one CSV file with a byte-order mark, and an apostrophe before text that Excel would run.
 
     Numbers keep the seven figures of a float32, which is all that a gauge resolves.
     """
@@ -82,13 +79,9 @@ def _as_text(cells: pl.Series) -> pl.Series:
 
 
 def read_excel_csv(path: Path) -> pl.DataFrame:
-    """Every cell as text, without the apostrophes that `write_excel_csv` added."""
+    """Read every cell as text, without the apostrophes that `write_excel_csv` added."""
     table = pl.read_csv(path.read_bytes(), infer_schema=False)
     return table.with_columns(pl.all().fill_null("").str.replace(f"^'({FORMULA_START})", "$1"))
-
-
-_BATCH_ROWS = 8192
-_BATCH_CELLS = 1_000_000
 
 
 @contextmanager
@@ -101,7 +94,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[pl.DataFrame]:
-    """At least one, so that an empty table still has its columns."""
+    """Read a file in batches: at least one, so that an empty table still has its columns."""
     with _opened(path) as file:
         if not file.metadata.num_rows:
             yield pl.DataFrame(file.read(columns))
@@ -112,7 +105,7 @@ def read_batches(path: Path, columns: list[str] | None = None) -> Iterator[pl.Da
 
 
 def read_rows(path: Path, rows: NDArray[np.intp]) -> pl.DataFrame:
-    """Whole rows, by rising number, read a few columns at a time."""
+    """Read whole rows, given by rising number, a few columns at a time."""
     with _opened(path) as file:
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         starts = np.cumsum([0, *sizes])

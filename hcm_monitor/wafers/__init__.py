@@ -1,10 +1,9 @@
-"""Files to one checked table of wafers."""
+"""Files to one checked table of wafers. `reading.py` has the pipeline, and says which module does what."""
 
-from hcm_monitor.readers.listing import Source, Sources, list_files
+from hcm_monitor.readers.listing import Sources, list_files
 from hcm_monitor.wafers.account import Account
 from hcm_monitor.wafers.reading import Logs, Progress, open_logs, read_logs
-from hcm_monitor.wafers.reduce import NO_INPUTS
-from hcm_monitor.wafers.table import KEY, Part, Wafers, empty_part
+from hcm_monitor.wafers.table import KEY, NO_INPUTS, Part, Wafers, empty_part
 
 __all__ = [
     "KEY",
@@ -13,7 +12,6 @@ __all__ = [
     "Logs",
     "Part",
     "Progress",
-    "Source",
     "Sources",
     "Wafers",
     "empty_part",

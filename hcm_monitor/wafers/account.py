@@ -1,6 +1,6 @@
 """What was read, what was used, and why the rest was not."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -12,9 +12,9 @@ from hcm_monitor.readers.clock import EARLIEST_LIKELY, PLAUSIBLE
 from hcm_monitor.readers.formats import SEARCHED_FOR
 from hcm_monitor.readers.listing import Listing
 from hcm_monitor.readers.names import gauge_columns, natural_order, origin_columns, some
-from hcm_monitor.wafers.findings import Findings
-from hcm_monitor.wafers.joining import WaferCounts
-from hcm_monitor.wafers.table import UNMATCHED, WAITING
+from hcm_monitor.wafers.findings import Findings, WaferCounts
+from hcm_monitor.wafers.table import NOT_AT_LAST_STEP, UNMATCHED
+from hcm_monitor.wording import listed
 
 MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
 _MOST_EXAMPLES = 3  # enough to show how the ids are written
@@ -22,7 +22,7 @@ _MOST_EXAMPLES = 3  # enough to show how the ids are written
 
 @dataclass(frozen=True)
 class Account:
-    """Rows are those of logs and metrology together: rows_read = rows_used + the rows set aside."""
+    """The balance of logs and metrology together: rows_read = rows_used + the rows set aside."""
 
     files: list[str]
     rows_read: int
@@ -53,12 +53,13 @@ def build_account(
     notes += file_notes(listing, findings).values()
     if absent:
         notes.append(absent_note(absent))
-    notes += _set_aside_notes(set_aside)
+    told_apart = (UNMATCHED, NOT_AT_LAST_STEP)
+    if reasons := [f"{reason} ({rows:,})" for reason, rows in set_aside.items() if reason not in told_apart]:
+        notes.append(f"Rows set aside: {', '.join(reasons)}.")
     if counts.unmatched.height and UNMATCHED in set_aside:
         notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
     notes += _unreadable_notes(findings)
-    notes += _time_zone_notes(profile, findings)
-    notes += _implausible_time_notes(profile, findings)
+    notes += _time_notes(profile, findings)
 
     return Account(
         files=[file for file in files if file not in findings.incomplete],
@@ -90,22 +91,19 @@ def absent_note(columns: Sequence[str]) -> str:
 
 
 def file_notes(listing: Listing, findings: Findings) -> dict[str, str]:
-    """On the files that gave nothing, by the kind of trouble."""
+    """Describe the files that gave nothing, by the kind of trouble."""
     notes = {}
     if findings.incomplete:
-        notes["incomplete_file"] = (
-            f"Skipped as empty or still being written: {', '.join(findings.incomplete)}."
-        )
+        files = ", ".join(findings.incomplete)
+        notes["incomplete_file"] = f"Skipped as empty or still being written: {files}."
     if listing.passed_over:
-        notes["unread_file"] = (
-            f"Only {SEARCHED_FOR} files are read. Left unread: {some_paths(listing.passed_over)}."
-        )
+        files = some_paths(listing.passed_over)
+        notes["unread_file"] = f"Only {SEARCHED_FOR} files are read. Left unread: {files}."
     if listing.dead_links:
         notes["dead_link"] = f"These links lead nowhere: {some_paths(listing.dead_links)}."
     if listing.empty_patterns:
         notes["empty_pattern"] = f"No file matches {some_paths(listing.empty_patterns)}."
-    unused = [file for file, has_values in findings.has_values.items() if not has_values]
-    if unused:
+    if unused := [file for file, has_values in findings.has_values.items() if not has_values]:
         notes["unused_file"] = (
             "None of the profile's inputs or measurements has a value, perhaps after a rename, "
             f"in {some_paths(unused)}."
@@ -114,14 +112,12 @@ def file_notes(listing: Listing, findings: Findings) -> dict[str, str]:
 
 
 def some_paths(paths: Sequence[object]) -> str:
-    """The first few, never shortened, since it is the end of a path that tells."""
-    shown = ", ".join(as_utf8(str(path)) for path in paths[:_MOST_EXAMPLES])
-    rest = len(paths) - _MOST_EXAMPLES
-    return f"{shown} and {rest:,} more" if rest > 0 else shown
+    """List the first few paths, never shortened, since it is the end of a path that tells."""
+    return listed([as_utf8(str(path)) for path in paths], _MOST_EXAMPLES)
 
 
 def some_wafers(wafers: pl.DataFrame, profile: Profile) -> str:
-    """The first few in the alphabet."""
+    """List the first few wafers in the alphabet."""
     ids = ["lot", "wafer"] if profile.columns.lot else ["wafer"]
     names = wafers.select(pl.concat_str(ids, separator=" ", ignore_nulls=True)).to_series()
     return some(names.sort().head(_MOST_EXAMPLES))
@@ -136,25 +132,23 @@ def unmatched_note(wafers: pl.DataFrame, matched: int, profile: Profile) -> str:
     return note
 
 
-def _set_aside_notes(set_aside: Mapping[str, int]) -> Iterator[str]:
-    told_apart = (UNMATCHED, WAITING)
-    reasons = [f"{reason} ({rows:,})" for reason, rows in set_aside.items() if reason not in told_apart]
-    if reasons:
-        yield f"Rows set aside: {', '.join(reasons)}."
-
-
 def _unreadable_notes(findings: Findings) -> Iterator[str]:
     cells = findings.unreadable
     worst_first = sorted(cells, key=lambda name: (-cells[name], name))
     for name in worst_first[:MAX_UNREADABLE_NOTES]:
         example = findings.unreadable_examples[name]
         yield f"Unreadable cells in {name}, taken as missing: {cells[name]:,}, such as {example}."
-    others = worst_first[MAX_UNREADABLE_NOTES:]
-    if others:
+    if others := worst_first[MAX_UNREADABLE_NOTES:]:
         yield f"There are unreadable cells in {some(others)} too."
 
 
-def _implausible_time_notes(profile: Profile, findings: Findings) -> Iterator[str]:
+def _time_notes(profile: Profile, findings: Findings) -> Iterator[str]:
+    files = findings.logs_by_zone
+    if len(files) > 1 and profile.files.time_zone is None:
+        yield (
+            f"Times have a zone in {files[True]} but not in {files[False]}; "
+            "those without were taken as UTC. If they are local, set files.time_zone."
+        )
     newest = max([*findings.newest_times, *findings.newest_results.values()], default=None)
     if newest and newest > datetime.now() + PLAUSIBLE:
         yield f"Times reach {newest:%Y-%m-%d}, years from now. Check the tool's clock and files.date_order."
@@ -162,13 +156,4 @@ def _implausible_time_notes(profile: Profile, findings: Findings) -> Iterator[st
         yield (
             f"Times end on {newest:%Y-%m-%d}. If they are counted from another day, "
             "state it, as in `files: {time_format: seconds since 2000-01-01}`."
-        )
-
-
-def _time_zone_notes(profile: Profile, findings: Findings) -> Iterator[str]:
-    files = findings.logs_by_zone
-    if len(files) > 1 and profile.files.time_zone is None:
-        yield (
-            f"Times have a zone in {files[True]} but not in {files[False]}; "
-            "those without were taken as UTC. If they are local, set files.time_zone."
         )

@@ -1,36 +1,35 @@
-"""Where typed rows wait to be reduced: in memory, or on disk in buckets that hold whole wafers.
+"""Where typed rows wait between the two passes: in buckets that hold whole wafers, in memory or on disk.
 
-Between the passes: the points that long tables gave are gathered into sites.
+A bucket comes back as tables. Files that share an input or a measurement continue one table.
 """
 
 import zlib
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import polars as pl
 
-from hcm_monitor.profile import Profile, fold
-from hcm_monitor.readers import names as sites
-from hcm_monitor.readers.names import value_types
+from hcm_monitor.profile import Profile
+from hcm_monitor.readers.frames import repeated, without
+from hcm_monitor.readers.names import (
+    measurement_columns,
+    per_wafer_columns,
+    per_wafer_name,
+    reader_types,
+    varying_columns,
+    varying_name,
+)
 from hcm_monitor.storage.scratch import ParkedFrame, fetch, park
-from hcm_monitor.wafers.findings import Findings
-from hcm_monitor.wafers.layout import LayoutKind
+from hcm_monitor.wafers.layout import RowSchema as RowSchema
+from hcm_monitor.wafers.rows import RARE_COLUMNS
+from hcm_monitor.wafers.table import KEY, NO_LOT_ID, NO_WAFER_ID
+from hcm_monitor.wafers.traces import summarise_traces
 
 BUFFER_BYTES = 32 << 20  # rows wait until there are this many, so that a bucket's fragments are not tiny
 _BYTES_PER_CELL = 8
-
-
-@dataclass(frozen=True, order=True)
-class RowSchema:
-    """What the rows of files with the same columns have in common."""
-
-    metrology: bool
-    kind: LayoutKind
-    columns: tuple[str, ...]  # sorted
-    timed: bool  # the files have a time column
 
 
 class Fragment(NamedTuple):
@@ -44,10 +43,10 @@ Buckets = dict[int, list[Fragment]]  # by the bucket's number
 
 
 class BucketSorter:
-    """Takes rows as they are read, and deals them into buckets by lot or by wafer."""
+    """Takes rows as they are read, and sorts them into buckets by the column `key`: the lot or the wafer."""
 
-    def __init__(self, bucket_count: int, dealt_by: str, folder: Path | None) -> None:
-        self._dealt_by = dealt_by
+    def __init__(self, bucket_count: int, key: str, folder: Path | None) -> None:
+        self._key = key
         self._bucket_count = bucket_count
         self._folder = folder
         self._buckets: Buckets = defaultdict(list)
@@ -58,90 +57,120 @@ class BucketSorter:
         self._waiting[schema].append(rows[:, schema.columns])
         self._waiting_bytes += _BYTES_PER_CELL * rows.height * rows.width
         if self._folder and self._waiting_bytes > BUFFER_BYTES:
-            self._flush()
+            self.flush()
 
-    def finish(self) -> Buckets:
-        self._flush()
-        return dict(self._buckets)
-
-    def _flush(self) -> None:
+    def flush(self) -> Buckets:
+        """Put the waiting rows into their buckets, and give the buckets."""
         while self._waiting:
             schema, frames = self._waiting.popitem()
-            rows = pl.concat(frames)
-            positions = self._positions_by_bucket(rows[self._dealt_by])
-            if len(positions) == 1:
-                parked = park([rows], self._folder)
-            else:  # a generator, so that one bucket's copy is in memory at a time
-                frames.clear()
-                rows = rows.rechunk()  # from which rows are picked much sooner
-                parked = park((rows[chosen, :] for chosen in positions.values()), self._folder)
-            for number, bucket_rows in zip(positions, parked, strict=True):
-                self._buckets[number].append(Fragment(schema, bucket_rows))
+            groups = split_by_hash(pl.concat(frames), self._key, self._bucket_count)
+            for number, rows in zip(groups, park(groups.values(), self._folder), strict=True):
+                self._buckets[number].append(Fragment(schema, rows))
         self._waiting_bytes = 0
-
-    def _positions_by_bucket(self, ids: pl.Series) -> dict[int, pl.Series]:
-        if self._bucket_count == 1:
-            return {0: pl.Series()}  # a lone bucket takes every row, so its positions are not needed
-        rows = bucket_numbers(ids, self._bucket_count).to_frame("bucket").with_row_index("position")
-        grouped = rows.group_by("bucket").agg("position")
-        return dict(zip(grouped["bucket"], grouped["position"], strict=True))
+        return self._buckets
 
 
-def bucket_numbers(ids: pl.Series, count: int) -> pl.Series:
-    """The hash is the same in every process and version."""
-    distinct = ids.unique()
-    numbers = pl.Series([zlib.crc32(text.encode()) % count for text in distinct], dtype=pl.Int64)
-    return ids.replace_strict(distinct, numbers, return_dtype=pl.Int64)
+def split_by_hash(rows: pl.DataFrame, key: str, count: int) -> dict[int, pl.DataFrame]:
+    """Split rows into up to `count` groups, by a hash of `key` that is the same in every process."""
+    if count == 1:
+        return {0: rows}
+    ids = rows[key].unique()
+    numbers = pl.Series([zlib.crc32(text.encode()) % count for text in ids], dtype=pl.Int64)
+    numbered = rows.with_columns(group=rows[key].replace_strict(ids, numbers, return_dtype=pl.Int64))
+    groups = numbered.partition_by("group", as_dict=True, include_key=False)
+    return {number: groups[(number,)] for number in numbers.unique().sort()}
 
 
-_MOST_WAFERS = 25  # by which the spacing of a table's sites is judged
+@dataclass(frozen=True)
+class Table:
+    """Files that share an input or a measurement."""
+
+    schema: RowSchema  # with every column that any of them has
+    members: frozenset[RowSchema]
+    is_last_step: bool  # a wafer is scored once such a table has its row, and takes its lot and time from it
+    is_upstream: bool  # it has inputs or context, and is of another step
+
+    @property
+    def value_columns(self) -> set[str]:
+        return {*per_wafer_columns(self.schema.columns), *varying_columns(self.schema.columns)}
 
 
-def with_max_offset(profile: Profile, bucket: Sequence[Fragment]) -> Profile:
-    """Fill in `long.max_offset` from the spacing of the points on some wafers of one bucket."""
-    if profile.long.max_offset is not None:
-        return profile
-    labels_by_table: dict[RowSchema, list[list[str]]] = defaultdict(list)
-    for schema, rows in bucket:
-        labels = labels_by_table[schema]
-        if schema.kind == "long" and len(labels) < _MOST_WAFERS:
-            wafers = fetch(rows).group_by(profile.columns.identity, maintain_order=True)
-            labels += wafers.agg(pl.col("label").drop_nulls().unique())["label"].head(_MOST_WAFERS).to_list()
-    offsets = [offset for wafers in labels_by_table.values() for offset in _max_offsets(wafers)]
-    long = profile.long.model_copy(update={"max_offset": min(offsets, default=None)})
-    return profile.model_copy(update={"long": long})
+Rows = dict[Table, pl.DataFrame]  # typed rows, with each trace as its summaries; the last step's come first
 
 
-def _max_offsets(wafers: list[list[str]]) -> list[float]:
-    """One for each parameter, given each wafer's labels."""
-    points: dict[str, dict[int, list[sites.Point]]] = defaultdict(lambda: defaultdict(list))
-    for wafer, labels in enumerate(wafers):
-        for parameter, point in filter(None, map(sites.split_name, labels)):
-            points[parameter][wafer].append(point)
-    return [sites.max_offset_for(by_wafer.values()) for by_wafer in points.values()]
+def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
+    """Group files into tables. The last step's come first, so that its value stands in a shared column."""
+    labels = {per_wafer_name(name) for name in profile.labels()}
+
+    def readings(schema: RowSchema) -> set[tuple[bool, str, str]]:
+        names = (
+            per_wafer_columns(schema.columns) if schema.kind == "wide" else varying_columns(schema.columns)
+        )
+        # Files with no readings at all continue each other.
+        return {(schema.metrology, schema.kind, name) for name in set(names) - labels or {""}}
+
+    groups: list[list[RowSchema]] = []
+    for schema in sorted(schemas):
+        own = readings(schema)
+        sharing = [group for group in groups if any(own & readings(other) for other in group)]
+        groups = [group for group in groups if group not in sharing]
+        groups.append([schema, *(other for group in sharing for other in group)])
+    tables = [_table(group, profile) for group in groups]
+    return sorted(tables, key=lambda table: not table.is_last_step)
 
 
-def gather_points(findings: Findings, profile: Profile) -> None:
-    """Rename each column found after the nearest site: one that the profile names, or one of its points."""
-    max_offset = profile.long.max_offset
-    if max_offset is None:
-        return
-    placed = {name: parts for name in findings.sites if (parts := sites.split_name(name))}
-    named = {fold(name) for name in value_types(profile)}
-    site_of = sites.nearest_sites(placed, named, max_offset) | {name: name for name in named & placed.keys()}
-    others = {name: placed[name] for name in placed.keys() - site_of.keys()}
-    readings = {point: findings.readings_at[point] for _, point in others.values()}
-    centres = sites.site_centres(readings, max_offset)
-    prefixes = {prefix for prefix, _ in others.values()}
-    found = {sites.name_at(prefix, centre) for prefix in prefixes for centre in centres}
-    site_of |= sites.nearest_sites(others, found, max_offset) | {name: name for name in found & others.keys()}
+def _table(members: list[RowSchema], profile: Profile) -> Table:
+    columns = {name for member in members for name in member.columns}
+    schema = replace(members[0], columns=tuple(sorted(columns)), timed=any(each.timed for each in members))
+    values = {*per_wafer_columns(columns), *varying_columns(columns)}
+    results = {per_wafer_name(name) for name in (*measurement_columns(profile), profile.columns.gauge or "")}
+    has_only_results = bool(values) and values <= results
+    is_a_step = not schema.metrology and not has_only_results
 
-    findings.stray_points = placed.keys() - site_of.keys()
-    spellings = {name: findings.available.pop(name) for name in placed}
-    findings.sites = {name: point for name, point in findings.sites.items() if name not in placed}
-    for name, site in site_of.items():
-        as_written = sites.split_name(spellings[name])
-        as_placed = sites.split_name(site)
-        if as_written and as_placed:
-            findings.add_available([sites.name_at(as_written[0], as_placed[1])])
-            findings.add_site(site, as_placed[1])
+    stated = {spell(name) for name in profile.route.last_step for spell in (per_wafer_name, varying_name)}
+    is_last_step = is_a_step and schema.timed and (not stated or not stated.isdisjoint(columns))
+    return Table(schema, frozenset(members), is_last_step, is_upstream=is_a_step and not is_last_step)
+
+
+def load_bucket(
+    bucket: Sequence[Fragment], tables: Sequence[Table], profile: Profile, set_aside: Counter[str]
+) -> tuple[Rows, list[pl.DataFrame]]:
+    """Load each table's usable rows; and the log rows that cannot be joined, as wafers with a problem.
+
+    Adds the column `rows`: how many rows of the files each stands for.
+    """
+    usable = {}
+    faulty = []
+    for table in tables:
+        fragments = [fetch(fragment.rows) for fragment in bucket if fragment.schema in table.members]
+        if not fragments:
+            continue
+        rows = pl.concat(fragments, how="diagonal", rechunk=True)
+        if absent := sorted(set(table.schema.columns) - set(rows.columns)):  # so that buckets compare alike
+            types = reader_types(profile) | RARE_COLUMNS
+            rows = rows.with_columns(pl.lit(None, types.get(name, pl.Float64)).alias(name) for name in absent)
+        if rows["problem"].count():
+            set_aside.update(dict(rows["problem"].drop_nulls().value_counts().iter_rows()))
+            if not table.schema.metrology:
+                faulty.append(_as_faulty_wafers(rows.drop_nulls("problem"), table.schema))
+            rows = rows.filter(pl.col("problem").is_null())
+        rows = without(rows, "problem")
+        if rows.height and table.schema.kind == "trace":
+            usable[table] = summarise_traces(rows, profile, set_aside)
+        elif rows.height:
+            usable[table] = rows.hstack([repeated(1, pl.Int64(), rows.height, "rows")])
+    return usable, faulty
+
+
+def _as_faulty_wafers(rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
+    """Make a wafer with a problem of each faulty row of a wide table.
+
+    A trace or long table gives one for each lot with rows that lack the wafer, and one for each wafer
+    with rows that lack the lot.
+    """
+    if schema.kind != "wide":
+        rows = rows.filter(pl.col("problem").is_in([NO_WAFER_ID, NO_LOT_ID])).sort("rank")
+        wafer_if_known = pl.when(pl.col("problem") != NO_WAFER_ID).then("wafer")
+        rows = rows.filter(pl.struct("lot", "problem", wafer_if_known).is_first_distinct())
+    kept = ["row", *KEY, "time", "problem", *per_wafer_columns(rows.columns)]
+    return rows.select(kept, logged=True, revised=False, rows=pl.lit(0, pl.Int64))  # counted as set aside

@@ -1,22 +1,28 @@
-"""What reading the files has shown, gathered from batches, files and workers."""
+"""What the two passes have found, gathered from batches, files and workers."""
 
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import StrEnum, auto
+
+import numpy as np
+import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.clock import NEWEST_ROWS
 from hcm_monitor.readers.names import MAX_COLUMNS
+from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY
 
 MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
+WAITING = pl.Schema({**IDS, "since": ID_SCHEMA["time"]})  # wafers that have not reached the last step
 
 
 @dataclass(frozen=True)
 class UnreadColumns:
-    """Of one header. Where a column was renamed, its new name is among them."""
+    """What one header has and lacks. Where a column was renamed, its new name is among the unread."""
 
     unread: tuple[str, ...]
     lacking: tuple[str, ...]  # the measurements' columns that the header does not have
@@ -25,6 +31,8 @@ class UnreadColumns:
 
 @dataclass
 class Findings:
+    """What the first pass saw in the files."""
+
     rows_read: int = 0
     set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason
     # The columns that the table of wafers can have: from the folded name to its spelling.
@@ -44,7 +52,9 @@ class Findings:
     # Of traces: the lots, or where wafers are joined by their own id, the wafers.
     lots_by_file: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     headers: dict[UnreadColumns, str] = field(default_factory=dict)  # each with the first file that has it
-    has_values: dict[str, bool] = field(default_factory=dict)  # by file: any that the profile reads
+    has_values: dict[str, bool] = field(
+        default_factory=lambda: defaultdict(bool)
+    )  # by file: any that are read
     lost_results: Counter[str] = field(default_factory=Counter)  # by file: rows whose results cannot be used
     lost_checksum: Counter[str] = field(default_factory=Counter)  # by file: of those rows' ids and times
     newest_times: list[datetime] = field(default_factory=list)  # of the logs, in order
@@ -53,7 +63,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
 
     def add_available(self, names: Iterable[str]) -> None:
-        """Of several spellings the first in the alphabet stands, whatever the order of the files."""
+        """Add columns. Of several spellings the first in the alphabet stands, whatever the files' order."""
         for name in map(str.strip, names):
             folded = fold(name)
             if name < self.available.setdefault(folded, name):
@@ -73,15 +83,11 @@ class Findings:
             )
 
     def add_site(self, name: str, position: tuple[float, float]) -> None:
-        """Of several positions the lowest stands, whatever the order of the files."""
-        known = self.sites.get(fold(name), position)
-        self.sites[fold(name)] = min(position, known)
+        """Place a site. Of several positions the lowest stands, whatever the order of the files."""
+        self.sites[fold(name)] = min(position, self.sites.get(fold(name), position))
 
     def add_times(self, times: Iterable[datetime]) -> None:
         self.newest_times = sorted([*self.newest_times, *times])[-NEWEST_ROWS:]
-
-    def add_values(self, file: str, has_any: bool) -> None:
-        self.has_values[file] = self.has_values.get(file, False) or has_any
 
     def add_lost_results(self, file: str, rows: Sequence[tuple[object, ...]]) -> None:
         self.lost_results[file] += len(rows)
@@ -103,15 +109,14 @@ class Findings:
         for column, values in later.categories.items():
             self.add_categories(column, values)
         self.unreadable += later.unreadable
-        for column, example in later.unreadable_examples.items():
-            self.unreadable_examples.setdefault(column, example)
+        self.unreadable_examples = later.unreadable_examples | self.unreadable_examples
         self.logs_by_zone = later.logs_by_zone | self.logs_by_zone
         self.results_by_zone = later.results_by_zone | self.results_by_zone
         for file, lots in later.lots_by_file.items():
             self.lots_by_file[file] |= lots
         self.headers = later.headers | self.headers
         for file, has_any in later.has_values.items():
-            self.add_values(file, has_any)
+            self.has_values[file] |= has_any
         for file, time in later.newest_results.items():
             self.add_result_time(file, time)
         self.lost_results += later.lost_results
@@ -119,3 +124,61 @@ class Findings:
         self.add_times(later.newest_times)
         self.incomplete += later.incomplete
         self.notes += later.notes
+
+
+class OrderingWarning(StrEnum):
+    """Why the order that the rules gave a wafer's rows may not be the true one."""
+
+    TOO_EARLY = auto()  # a result precedes every pass
+    UNORDERED = auto()  # one result has a time, and another has none
+    CONFLICTING = auto()  # a result is out of spec, and another that may be later is not
+    HIDDEN = auto()  # a new result is overruled by one dated after the line's present
+    RESENT = auto()  # a pass came again with another time and the very same readings
+    OUTDATED = auto()  # a pass that is new to the history precedes one that it has
+
+
+@dataclass
+class WaferCounts:
+    """What became of the rows in the second pass."""
+
+    rows_used: int = 0
+    set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    wafers: int = 0  # those with a problem included
+    usable: int = 0  # logged wafers with no problem
+    missing: Counter[str] = field(default_factory=Counter)  # usable wafers with no value, by column
+    recalled_columns: set[str] = field(default_factory=set)  # folded: those that the history supplied
+    matched: int = 0  # measured wafers that are in the logs
+    unmatched: pl.DataFrame = field(default_factory=IDS.to_frame().clone)  # those that are not
+    unmatched_results: list[pl.DataFrame] = field(default_factory=list)  # theirs, as `result_sums`
+    warnings: list[pl.DataFrame] = field(default_factory=list)  # ids and `warning`
+    unread: dict[str, str] = field(default_factory=dict)  # of long tables: folded names, each with a lot
+    waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)
+
+    def with_warning(self, warning: OrderingWarning) -> pl.DataFrame:
+        """Give the ids of the wafers that have this warning."""
+        if not self.warnings:
+            return IDS.to_frame()
+        return pl.concat(self.warnings).filter(warning=warning.value).select(KEY).unique()
+
+    def merge(self, other: "WaferCounts") -> None:
+        self.rows_used += other.rows_used
+        self.set_aside.update(other.set_aside)
+        self.wafers += other.wafers
+        self.usable += other.usable
+        self.missing.update(other.missing)
+        self.recalled_columns |= other.recalled_columns
+        self.matched += other.matched
+        self.unmatched = self.unmatched.vstack(other.unmatched)
+        self.unmatched_results += other.unmatched_results
+        self.warnings += other.warnings
+        self.unread = other.unread | self.unread
+        self.waiting = self.waiting.vstack(other.waiting)
+
+
+def result_sums(wafers: pl.DataFrame, name: str, sites: Sequence[pl.Series]) -> pl.DataFrame:
+    """Give each wafer's result of one measurement as a `sum`, by which it is told from another result."""
+    if sites[0].dtype == pl.String:  # a class
+        sites = [sites[0].map_elements(lambda label: zlib.crc32(label.encode()), pl.Int64)]
+    values = np.column_stack([site.cast(pl.Float64).to_numpy() for site in sites])
+    results = wafers.select(*KEY, measurement=pl.lit(name), sum=np.nansum(values, axis=1))
+    return results.filter(~np.isnan(values).all(axis=1))

@@ -1,28 +1,37 @@
-"""What the profile makes of one file's header: its layout, and the columns to read."""
+"""What the profile makes of one file's header: its layout, and the role of each column."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.profile import fold
-from hcm_monitor.readers.names import ColumnRoles, Selection, suggest
+from hcm_monitor.readers.names import ColumnRoles, Selection, measurement_columns, suggest
 
 # A row is a wafer (wide), an instant (trace), or a site or parameter (long).
 LayoutKind = Literal["wide", "trace", "long"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
+class RowSchema:
+    """What the typed rows of files with the same columns have in common."""
+
+    metrology: bool
+    kind: LayoutKind
+    columns: tuple[str, ...]  # sorted
+    timed: bool  # the files have a time column
+
+
+@dataclass
 class Layout:
     """Column names as the file spells them. A derived column counts as one of the file's."""
 
-    kind: LayoutKind
     lot: str | None
     wafer: tuple[str, ...]
-    time: str | None
-    time_of_day: str | None = None  # if `time` holds only the date
-    measured_at: tuple[str, ...] = ()  # of a log's own results: a time, or a date and a time of day
+    kind: LayoutKind = "wide"
+    time: tuple[str, ...] = ()  # a time, or a date and a time of day
+    measured_at: tuple[str, ...] = ()  # likewise, of a log's own results
     text: tuple[str, ...] = ()  # one value per wafer
     numbers: tuple[str, ...] = ()  # one value per wafer
     varying: tuple[str, ...] = ()  # a trace's signals, or the columns that differ by site
@@ -32,14 +41,20 @@ class Layout:
     xy: tuple[str, ...] = ()  # both columns or neither
     parameter: str | None = None  # the column that names a row's parameter
     value: str | None = None  # the column that holds that parameter's value
+    results: list[str] = field(default_factory=list)  # those of the above that hold measurements
+    derived_from: dict[str, str] = field(default_factory=dict)
 
     def columns(self) -> list[str]:
-        names = [self.lot, self.time, self.time_of_day, *self.measured_at, self.clock, self.step, self.site]
-        names += [*self.wafer, *self.text, *self.numbers, *self.varying, *self.xy, self.parameter, self.value]
+        names = [self.lot, *self.time, *self.measured_at, self.clock, self.step, self.site, *self.wafer]
+        names += [*self.text, *self.numbers, *self.varying, *self.xy, self.parameter, self.value]
         return [name for name in dict.fromkeys(names) if name is not None]
 
+    def stored(self, *names: str | None) -> list[str]:
+        """Give the columns from which these are read: a derived one's source, or else the column itself."""
+        return [self.derived_from.get(name, name) for name in names if name]
 
-class Header:
+
+class _Header:
     """Finds a profile's names among a file's."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -48,57 +63,51 @@ class Header:
         for name in self.names:
             self._spellings[fold(name)].append(name)
 
-    def check_unique(self, name: str) -> None:
-        spellings = self._spellings.get(fold(name), [])
+    def find(self, name: str | None) -> str | None:
+        spellings = self._spellings.get(fold(name or ""), [])
         if len(spellings) > 1:
             cause = f"{len(spellings)} columns have the name {spellings[0]!r}, apart from case and spaces."
             raise HcmError(cause, "Rename all but one.")
-
-    def find(self, name: str | None) -> str | None:
-        if name is None or fold(name) not in self._spellings:
-            return None
-        self.check_unique(name)
-        return self._spellings[fold(name)][0]
+        return spellings[0] if spellings else None
 
     def find_all(self, *names: str | None) -> tuple[str, ...]:
-        """The columns if the file has every one of them, and otherwise none."""
-        columns = [self.find(name) for name in names]
-        found = tuple(column for column in columns if column)
+        """Give the columns if the file has every one of them, and otherwise none."""
+        found = tuple(filter(None, map(self.find, names)))
         return found if len(found) == len(names) else ()
 
-    def require(self, name: str, profile_key: str) -> str:
+    def require(self, name: str, key: str) -> str:
         if found := self.find(name):
             return found
-        remedy = (
-            f"Leave this file out, or correct the profile: {profile_key} before training, or else aliases."
-        )
+        remedy = f"Leave this file out, or correct the profile: {key} before training, or else aliases."
         raise SettingError(f"There is no column {name!r}. {suggest(name, self.names)}", remedy)
 
 
-def find_layout(header: Header, roles: ColumnRoles) -> Layout:
-    wide = _ids_only(header, roles)
-    layout = _as_long(wide, header, roles) or _as_trace(wide, header, roles) or wide
+def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
+    """Give each of a file's columns its role. Raises an error if an id or a trace's clock is absent."""
+    stored = _Header(names)
+    sources = {name: stored.find(rule.column) for name, rule in roles.profile.derived.items()}
+    derived_from = {name: source for name, source in sources.items() if source}
+    replaced = {fold(name) for name in derived_from}
+    header = _Header([*(name for name in names if fold(name) not in replaced), *derived_from])
+
+    ids = _ids_and_time(header, roles)
+    layout = _as_long(ids, header, roles) or _as_trace(ids, header, roles) or ids
+    layout.derived_from = derived_from
     taken = set(layout.columns())
-    text = tuple(name for name in header.names if name in roles.text)
-    numbers = tuple(name for name in header.names if name not in taken and roles.is_number(name))
-    for name in (*text, *numbers, *layout.varying):
-        header.check_unique(name)
-    layout = replace(layout, text=text, numbers=numbers)
-    return layout if roles.metrology else _with_measured_at(layout, header, roles)
+    layout.text = tuple(name for name in header.names if name in roles.text)
+    layout.numbers = tuple(name for name in header.names if name not in taken and roles.is_number(name))
+    header.find_all(*layout.text, *layout.numbers, *layout.varying)  # refuses a name that comes twice
+    layout.results = _result_columns(layout, roles)
+
+    may_have_results = layout.kind == "long" or (layout.kind == "wide" and layout.results)
+    if may_have_results and not roles.metrology:
+        measured_at = header.find_all(*roles.profile.columns.measured_at_columns)
+        if not (layout.time and layout.time[0] in measured_at):
+            layout.measured_at = measured_at
+    return layout
 
 
-def _with_measured_at(layout: Layout, header: Header, roles: ColumnRoles) -> Layout:
-    """A log that has results of its own may say when they were taken."""
-    has_results = layout.kind == "long" or any(
-        name in roles.results for name in (*layout.text, *layout.numbers)
-    )
-    if layout.kind == "trace" or not has_results:
-        return layout
-    found = header.find_all(*roles.profile.columns.measured_at_columns)
-    return layout if layout.time in found else replace(layout, measured_at=found)
-
-
-def _ids_only(header: Header, roles: ColumnRoles) -> Layout:
+def _ids_and_time(header: _Header, roles: ColumnRoles) -> Layout:
     columns = roles.profile.columns
     wafer = tuple(header.require(name, "columns.wafer") for name in columns.wafer)
     lot = header.find(columns.lot)
@@ -108,57 +117,56 @@ def _ids_only(header: Header, roles: ColumnRoles) -> Layout:
             remedy = "Export it with the lot; or, if wafer ids are unique, set `columns.join: wafer`."
             raise SettingError(cause, remedy)
         header.require(columns.lot, "columns.lot")
-    untimed = Layout(kind="wide", lot=lot, wafer=wafer, time=None)
-    measured = _with_time(untimed, header, columns.measured_at_columns) if roles.metrology else None
-    return measured or _with_time(untimed, header, columns.time_columns) or untimed
+    for names in (columns.measured_at_columns if roles.metrology else (), columns.time_columns):
+        if names and header.find(names[0]):  # a date is of use without its time of day, but not the reverse
+            return Layout(lot, wafer, time=tuple(filter(None, map(header.find, names))))
+    return Layout(lot, wafer)
 
 
-def _with_time(layout: Layout, header: Header, names: Sequence[str]) -> Layout | None:
-    """A date is of use without its time of day, but not the other way round."""
-    time = header.find(names[0]) if names else None
-    if time is None:
-        return None
-    time_of_day = header.find(names[1]) if len(names) > 1 else None
-    return replace(layout, time=time, time_of_day=time_of_day)
-
-
-def _as_long(ids: Layout, header: Header, roles: ColumnRoles) -> Layout | None:
+def _as_long(ids: Layout, header: _Header, roles: ColumnRoles) -> Layout | None:
     sites = roles.profile.long.sites
     parameters = roles.profile.long.parameters
-    parameter_columns = header.find_all(parameters.name, parameters.value) if parameters else ()
     layout = replace(ids, kind="long")
     if sites:
-        layout = replace(layout, site=header.find(sites.name), xy=header.find_all(sites.x, sites.y))
-    if parameter_columns:
-        parameter, value = parameter_columns
-        return replace(layout, parameter=parameter, value=value)
-    if sites and (layout.site or layout.xy):
-        varying = _free_matches(sites.values, layout, header, roles)
-        if varying:
-            return replace(layout, varying=varying)
-    return None
+        layout.site = header.find(sites.name)
+        layout.xy = header.find_all(sites.x, sites.y)
+    if parameters and (found := header.find_all(parameters.name, parameters.value)):
+        layout.parameter, layout.value = found
+    elif sites and (layout.site or layout.xy):
+        layout.varying = _free_matches(sites.values, layout, header, roles)
+    return layout if layout.value or layout.varying else None
 
 
-def _as_trace(ids: Layout, header: Header, roles: ColumnRoles) -> Layout | None:
+def _as_trace(ids: Layout, header: _Header, roles: ColumnRoles) -> Layout | None:
     traces = roles.profile.traces
     if traces is None or roles.metrology:
         return None
     clock = traces.clock or roles.profile.columns.time_name
     layout = replace(ids, kind="trace", clock=header.find(clock), step=header.find(traces.step))
-    signals = _free_matches(traces.signals, layout, header, roles)
-    if not signals:
+    layout.varying = _free_matches(traces.signals, layout, header, roles)
+    if not layout.varying:
         return None
     header.require(clock, "traces.clock")
     if traces.step:
         header.require(traces.step, "traces.step")
-    return replace(layout, varying=signals)
+    return layout
 
 
 def _free_matches(
-    patterns: Sequence[str], layout: Layout, header: Header, roles: ColumnRoles
+    patterns: Sequence[str], layout: Layout, header: _Header, roles: ColumnRoles
 ) -> tuple[str, ...]:
-    """The columns that match a pattern and have no other role."""
+    """Find the columns that match a pattern and have no other role."""
     selection = Selection(patterns)
     taken = set(layout.columns())
     free = (name for name in header.names if name not in taken and fold(name) not in roles.labels)
     return tuple(name for name in free if name in selection and name not in roles.text)
+
+
+def _result_columns(layout: Layout, roles: ColumnRoles) -> list[str]:
+    per_wafer = [name for name in (*layout.numbers, *layout.text) if name in roles.results]
+    if layout.kind != "long":
+        return per_wafer
+    if layout.value:
+        return [*per_wafer, layout.value]
+    sites = [fold(site) for site in measurement_columns(roles.profile)]
+    return per_wafer + [name for name in layout.varying if any(site.startswith(fold(name)) for site in sites)]

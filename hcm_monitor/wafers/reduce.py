@@ -1,9 +1,5 @@
-"""The second pass: one bucket's rows, and the history's facts of the same wafers, to parts.
+"""The second pass: one bucket's rows, with a history's rows of the same wafers, to parts of whole lots."""
 
-Wafers from a history's facts alone, by the rules of a night.
-"""
-
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,48 +8,48 @@ import polars as pl
 
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.cells import Spellings, spelt_as
-from hcm_monitor.readers.frames import repeated, side_by_side, with_series
+from hcm_monitor.readers.frames import repeated, with_series
 from hcm_monitor.readers.names import per_wafer_columns, per_wafer_name, without_prefix
 from hcm_monitor.storage.scratch import ParkedFrame, park
-from hcm_monitor.wafers.buckets import Fragment, RowSchema, bucket_numbers
-from hcm_monitor.wafers.derive import Joined, Rows, derive
-from hcm_monitor.wafers.failing_results import SpecCheck
-from hcm_monitor.wafers.joining import Table, WaferCounts, find_tables, load_rows, result_sums
-from hcm_monitor.wafers.recall import NO_ROWS, Past, Recalled, Recaller
-from hcm_monitor.wafers.rows import NO_LOT
+from hcm_monitor.wafers.buckets import Fragment, Rows, Table, find_tables, load_bucket, split_by_hash
+from hcm_monitor.wafers.derive import derive
+from hcm_monitor.wafers.findings import WaferCounts, result_sums
+from hcm_monitor.wafers.layout import RowSchema
+from hcm_monitor.wafers.ordering import SpecCheck
+from hcm_monitor.wafers.recall import Past, Recalled, Recaller, as_all_new
+from hcm_monitor.wafers.repeats import count_rows
 from hcm_monitor.wafers.table import (
     ID_SCHEMA,
+    IDS,
     KEY,
+    NO_INPUTS,
+    NO_LOT,
     NO_LOT_ID,
     UNMATCHED,
-    WAITING,
     Part,
     Wafers,
-    empty_part,
-    in_whole_lots,
     values_of,
 )
 
 PART_WAFERS = 40_000  # bounds the memory of whatever works on one part at a time
-NO_INPUTS = "no input has a reading"
 
 
 @dataclass
 class Reduced:
     parts: dict[int, Part] = field(default_factory=dict)  # by number: in `lot_groups`, or within the bucket
     counts: WaferCounts = field(default_factory=WaferCounts)
-    facts: dict[RowSchema, ParkedFrame] = field(default_factory=dict)  # new to the history
+    new_rows: dict[RowSchema, ParkedFrame] = field(default_factory=dict)  # for the history to store
 
 
 @dataclass(frozen=True, kw_only=True)
 class BucketReducer:
-    """Is called once for each bucket, perhaps on a worker."""
+    """Reduces one bucket at each call, perhaps on a worker."""
 
     profile: Profile  # with no patterns left
     tables: Sequence[Table]
     may_wait: bool
     keep_unmatched: bool
-    lot_groups: int | None  # into how many parts to deal the lots, if a bucket does not hold whole ones
+    lot_groups: int | None  # into how many parts to sort the lots, if a bucket does not hold whole ones
     recaller: Recaller | None
     is_out: SpecCheck | None
     spellings: Spellings
@@ -62,66 +58,67 @@ class BucketReducer:
     def __call__(self, bucket: Sequence[Fragment]) -> Reduced:
         reduced = Reduced()
         counts = reduced.counts
-        loaded = load_rows(bucket, self.tables, self.profile, counts.set_aside)
+        rows, faulty = load_bucket(bucket, self.tables, self.profile, counts.set_aside)
         if self.recaller:
-            joined, revised = self._derive_with_history(self.recaller, loaded.sound, reduced)
+            recalled = self._recall(self.recaller, rows, reduced)
+            logged, unmatched = self._derive({table: each.rows for table, each in recalled.items()}, counts)
+            is_revised = self._is_revised(logged, recalled, self.recaller.past)
         else:
-            joined = self._derive(loaded.sound, counts)
-            revised = repeated(True, pl.Boolean(), joined.logged.height)
+            logged, unmatched = self._derive(
+                {table: as_all_new(each) for table, each in rows.items()}, counts
+            )
+            is_revised = logged["fresh"]
 
-        is_logged = repeated(True, pl.Boolean(), len(revised))
-        marks = {"logged": is_logged, "revised": revised, "problem": problem_of(joined.logged, self.profile)}
-        logged = joined.logged.hstack(side_by_side(marks))
-        wafers = pl.concat([logged, *self._unlogged(joined, counts), *loaded.faulty], how="diagonal")
+        logged = _as_logged(logged, is_revised, self.profile)
+        wafers = pl.concat([logged, *self._count_unmatched(unmatched, counts), *faulty], how="diagonal")
         if wafers["lot"].has_nulls():
             wafers = wafers.with_columns(pl.col("lot").fill_null(NO_LOT))
-        reduced.parts = self._parts(wafers, counts)
+        if not wafers["row"].is_sorted():
+            wafers = wafers.sort("row")
+        groups = self._in_whole_lots(wafers)
+        frames = []
+        for group in groups.values():
+            values = values_of(group, self.profile)
+            _count_wafers(group, values, counts)
+            frames += [group[:, ID_SCHEMA.names()], values]
+        parked = iter(park(frames, self.folder))  # in one file, since there may be thousands
+        reduced.parts = {number: Part(ids=next(parked), values=next(parked)) for number in groups}
         return reduced
 
-    def _derive(self, rows: Rows, counts: WaferCounts) -> Joined:
-        rows = {table: self._spelt_alike(each) for table, each in rows.items()}
+    def _derive(self, rows: Rows, counts: WaferCounts) -> tuple[pl.DataFrame, pl.DataFrame]:
         return derive(
-            rows, self.profile, may_wait=self.may_wait, set_aside=counts.set_aside, is_out=self.is_out
+            self._spelt_alike(rows), self.profile, counts, may_wait=self.may_wait, is_out=self.is_out
         )
 
-    def _spelt_alike(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def _spelt_alike(self, rows: Rows) -> Rows:
         known = {per_wafer_name(name): labels for name, labels in self.spellings.items()}
-        return with_series(
-            rows, [spelt_as(rows[name], known[name]) for name in known if name in rows.columns]
-        )
+        return {
+            table: with_series(each, [spelt_as(each[name], known[name]) for name in known if name in each])
+            for table, each in rows.items()
+        }
 
-    def _derive_with_history(
-        self, recaller: Recaller, tonight: Rows, reduced: Reduced
-    ) -> tuple[Joined, pl.Series]:
-        """Also says of each logged wafer whether it was revised."""
-        ids = pl.concat([NO_ROWS.to_frame().select(KEY), *(rows.select(KEY) for rows in tonight.values())])
+    def _recall(self, recaller: Recaller, tonight: Rows, reduced: Reduced) -> dict[Table, Recalled]:
+        ids = pl.concat([IDS.to_frame(), *(rows.select(KEY) for rows in tonight.values())])
         recalled = recaller.recall(ids, self.tables, tonight)
         news = {table.schema: each.news for table, each in recalled.items() if each.news.height}
-        reduced.facts = dict(zip(news, park(news.values(), self.folder), strict=True))
+        reduced.new_rows = dict(zip(news, park(news.values(), self.folder), strict=True))
         for each in recalled.values():
             supplied = [
                 name for name in per_wafer_columns(each.earlier.columns) if each.earlier[name].count()
             ]
             reduced.counts.recalled_columns.update(map(without_prefix, supplied))
-        rows = {table: each.rows for table, each in recalled.items()}
-        joined = self._derive(rows, reduced.counts)
-        steps = {table: each for table, each in recalled.items() if not table.schema.metrology}
-        return joined, self._is_revised(joined.logged, steps, recaller)
+        return recalled
 
-    def _is_revised(
-        self, wafers: pl.DataFrame, steps: dict[Table, Recalled], recaller: Recaller
-    ) -> pl.Series:
-        """Whether tonight's rows made each wafer or changed its inputs. Reading more columns does not."""
-        identity = recaller.identity
-        with_fresh_rows = wafers.filter("fresh").select(identity)
-        earlier = {
-            table: each.earlier.join(with_fresh_rows, identity, how="semi") for table, each in steps.items()
-        }
+    def _is_revised(self, wafers: pl.DataFrame, recalled: dict[Table, Recalled], past: Past) -> pl.Series:
+        """Say whether tonight's rows made each wafer or changed its inputs. Reading more columns does not."""
+        identity = self.profile.columns.identity
+        steps = {table: each for table, each in recalled.items() if not table.schema.metrology}
+        fresh = wafers.filter("fresh").select(identity)
+        earlier = {table: each.earlier.join(fresh, identity, how="semi") for table, each in steps.items()}
         if not any(rows.height for table, rows in earlier.items() if table.is_last_step or not self.may_wait):
             return wafers["fresh"]
-        earlier = {table: self._spelt_alike(each) for table, each in earlier.items()}
-        before = derive(earlier, self.profile, may_wait=self.may_wait, set_aside=Counter()).logged
-        read_then = set(map(per_wafer_name, recaller.past.inputs))
+        before, _ = derive(self._spelt_alike(earlier), self.profile, WaferCounts(), may_wait=self.may_wait)
+        read_then = set(map(per_wafer_name, past.inputs))
         compared = sorted(read_then & set(wafers.columns))
         both = pl.concat([before, wafers], how="diagonal").select(*KEY, "time", *compared).hash_rows()
         differs = ~both.tail(wafers.height).is_in(both.head(before.height).implode())
@@ -134,81 +131,64 @@ class BucketReducer:
             differs |= wafers.select(pl.struct(identity).is_in(told.implode())).to_series()
         return wafers["fresh"] & differs
 
-    def _unlogged(self, joined: Joined, counts: WaferCounts) -> list[pl.DataFrame]:
-        """Count the wafers that are not ready or not in the logs, and return any of them that are kept."""
-        waiting = joined.waiting
-        counts.waiting = waiting[:, [*KEY, "since"]]
-        counts.set_aside[WAITING] += int(waiting["rows"].sum())
-        counts.matched = joined.matched
-        counts.odd = joined.odd
-        counts.unread = joined.unread
-        if joined.unmatched.is_empty():
+    def _count_unmatched(self, unmatched: pl.DataFrame, counts: WaferCounts) -> list[pl.DataFrame]:
+        """Count the measured wafers that are not in the logs, and give them if they are to be kept."""
+        if unmatched.is_empty():
             return []
-        unmatched = joined.unmatched.filter("fresh")
-        counts.unmatched = unmatched.select(KEY)
-        values = values_of(unmatched, self.profile).to_dict()
+        fresh = unmatched.filter("fresh")
+        counts.unmatched = fresh.select(KEY)
+        values = values_of(fresh, self.profile).to_dict()
         for name, measurement in self.profile.measurements.items():
             if sites := [values[site] for site in measurement.columns]:
-                counts.unmatched_results.append(result_sums(unmatched, name, sites))
+                counts.unmatched_results.append(result_sums(fresh, name, sites))
         if not self.keep_unmatched:
-            counts.set_aside[UNMATCHED] += int(joined.unmatched["rows"].sum())
+            counts.set_aside[UNMATCHED] += count_rows(unmatched)
             return []
         time = pl.col("time") if self.profile.columns.time else pl.lit(None, ID_SCHEMA["time"])
-        return [joined.unmatched.with_columns(logged=False, revised=False, time=time)]
+        return [unmatched.with_columns(logged=False, revised=False, time=time)]
 
-    def _parts(self, wafers: pl.DataFrame, counts: WaferCounts) -> dict[int, Part]:
-        if not wafers["row"].is_sorted():
-            wafers = wafers.sort("row")
-        if self.lot_groups is None:
-            groups = dict(enumerate(in_whole_lots(wafers, PART_WAFERS)))
-        else:
-            numbers = bucket_numbers(wafers["lot"], self.lot_groups)
-            groups = {number: wafers.filter(numbers == number) for number in numbers.unique()}
-        frames = []
-        for group in groups.values():
-            values = values_of(group, self.profile)
-            _count(group, values, counts)
-            frames += [group[:, ID_SCHEMA.names()], values]
-        parked = iter(park(frames, self.folder))
-        return {number: Part(ids=next(parked), values=next(parked)) for number in groups}
+    def _in_whole_lots(self, wafers: pl.DataFrame) -> dict[int, pl.DataFrame]:
+        if self.lot_groups:
+            return split_by_hash(wafers, "lot", self.lot_groups)
+        if wafers.height <= PART_WAFERS:
+            return {0: wafers} if wafers.height else {}
+        lots = wafers.group_by("lot", maintain_order=True).len()
+        lots = lots.select("lot", part=pl.col("len").cum_sum() // PART_WAFERS)
+        return dict(enumerate(wafers.join(lots, "lot", maintain_order="left").partition_by("part")))
 
 
-def problem_of(wafers: pl.DataFrame, profile: Profile) -> pl.Series:
-    problem = repeated(None, pl.String(), wafers.height)
-    present = set(wafers.columns)
-    inputs = [name for name in map(per_wafer_name, profile.inputs) if name in present]
+def _as_logged(wafers: pl.DataFrame, is_revised: pl.Series, profile: Profile) -> pl.DataFrame:
+    """Add `logged`, `revised`, and the `problem` of a wafer that has no input or no lot."""
+    problem = repeated(None, pl.String(), wafers.height, "problem")
+    inputs = sorted(set(map(per_wafer_name, profile.inputs)).intersection(wafers.columns))
     if all(wafers.get_column(name).has_nulls() for name in inputs):
-        is_null = [pl.col(name).is_null() for name in inputs]
-        all_null = pl.all_horizontal(pl.lit(True), *is_null)  # true if there are no inputs at all
+        all_null = pl.all_horizontal(pl.lit(True), pl.col(inputs).is_null())  # true if there are no inputs
         problem = problem.set(wafers.with_columns(all_null=all_null)["all_null"], NO_INPUTS)
     if wafers["lot"].has_nulls():
         problem = problem.set(wafers["lot"].is_null(), NO_LOT_ID)
-    return problem
+    is_logged = repeated(True, pl.Boolean(), wafers.height, "logged")
+    return wafers.hstack([is_logged, is_revised.alias("revised"), problem])
 
 
-def _count(wafers: pl.DataFrame, values: pl.DataFrame, counts: WaferCounts) -> None:
-    counts.rows_used += int(wafers["rows"].sum())
+def _count_wafers(wafers: pl.DataFrame, values: pl.DataFrame, counts: WaferCounts) -> None:
+    counts.rows_used += count_rows(wafers)
     is_usable = wafers["logged"]
     if wafers["problem"].count():
         faulty = wafers[:, ["problem", "rows"]].drop_nulls("problem")
-        counts.rows_used -= int(faulty["rows"].sum())
+        counts.rows_used -= count_rows(faulty)
         counts.set_aside.update(dict(faulty.group_by("problem").sum().iter_rows()))
         is_usable &= wafers["problem"].is_null()
     counts.wafers += wafers.height
     counts.usable += int(is_usable.sum())
     usable = values if is_usable.all() else values.filter(is_usable)
-    counts.missing.update(usable.null_count().row(0, named=True) if usable.width else {})
+    counts.missing.update(usable.null_count().row(0, named=True))
 
 
 def wafers_from_facts(past: Past, profile: Profile, ids: pl.DataFrame) -> Wafers:
-    """The latest pass of each of these wafers, and of others that had their ids."""
+    """Make wafers from a history's stored rows alone: the latest pass of each that has had these ids."""
     tables = find_tables(past.schemas, profile)
-    recaller = Recaller(past=past, identity=profile.columns.identity, sources=[], arrived=past.clock.now)
-    recalled = recaller.recall(ids, tables, {})
-    rows = {table: each.rows.drop("tonight") for table, each in recalled.items()}
-    may_wait = any(table.is_last_step for table in tables)
-    logged = derive(rows, profile, may_wait=may_wait, set_aside=Counter()).logged
-    if logged.is_empty():
-        return empty_part(profile).load()
-    logged = logged.with_columns(logged=True, revised=False, problem=problem_of(logged, profile)).sort("row")
+    recaller = Recaller(past, profile.columns.identity, sources=[], arrived=past.clock.now)
+    rows = {table: each.rows.drop("tonight") for table, each in recaller.recall(ids, tables, {}).items()}
+    logged, _ = derive(rows, profile, WaferCounts(), may_wait=any(table.is_last_step for table in tables))
+    logged = _as_logged(logged, repeated(False, pl.Boolean(), logged.height), profile).sort("row")
     return Wafers(logged.select(ID_SCHEMA.names()), values_of(logged, profile))

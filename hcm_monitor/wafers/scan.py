@@ -1,15 +1,15 @@
-"""The first pass: one task's files to typed rows in buckets.
+"""The first pass: share the files out into tasks, and read each task's files into buckets of typed rows.
 
-Which of a task's files are read as one table, and when that gives just what reading each alone does.
-
-Before the passes: choose the files, size them up, and share them out into tasks.
+Small files with one header are stacked and read as one table, which for a CSV file per lot is some twenty
+times faster. A stack is accepted only if it gives just what reading each of its files alone does.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -32,124 +32,56 @@ from hcm_monitor.readers.listing import Listing, partition_values, without_files
 from hcm_monitor.readers.names import ColumnRoles, natural_order
 from hcm_monitor.readers.parquet import RowGroups, parquet_size
 from hcm_monitor.readers.raw import BATCH_CELLS, IncompleteFileError, RawTable, frame_table, with_own_names
-from hcm_monitor.wafers.buckets import Buckets, BucketSorter, RowSchema
+from hcm_monitor.wafers.buckets import Buckets, BucketSorter
 from hcm_monitor.wafers.findings import Findings
-from hcm_monitor.wafers.rows import Provenance, RowReader
+from hcm_monitor.wafers.rows import Batch, Piece, RowReader
 
 BUCKET_CELLS = 3_000_000  # a bucket is reduced in memory, with several copies of its rows
 TASK_CELLS = 8_000_000  # more than a bucket, since a task holds only a batch and a buffer at a time
 TASKS_PER_THREAD = 2  # so that a thread that is done early has more to take
 MIN_WIDTH = 16  # a row's ids weigh about as much as this many numbers
-
 # To estimate the cells of a file that does not state them.
 _BYTES_PER_TEXT_CELL = 7
 _BYTES_PER_PACKED_CELL = 4
 
+SMALL_CELLS = 100_000  # in a larger file, the cells cost more than finding the layout
+_MOST_STACKED = 512  # files in memory at once
+_SPLIT_WAYS = 8  # of a rejected stack: one odd file costs little, and so do files that are all odd
+_FOR_A_TRAINED_MODEL = (
+    " Then give it to the model with `hcm-monitor calibrate --model DIR --profile FILE`, "
+    "which does not train again."
+)
 
-@dataclass(frozen=True)
-class ChosenSource:
-    data: Path | pl.DataFrame
-    metrology: bool
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A file, a frame, or some row groups of a large Parquet file."""
-
-    data: Path | pl.DataFrame
-    metrology: bool
-    provenance: Provenance
-    cells: int = 0  # an estimate
-    row_groups: RowGroups | None = None
+Stack = list[tuple[Piece, SmallFile]]
 
 
-def choose_sources(
-    logs: Listing, metrology: Listing, only: Callable[[Path], bool] | None
-) -> list[ChosenSource]:
-    """The logs, then the metrology. `only` picks among the files; frames are always read."""
-    metrology_data = _picked(metrology.found, only)
-    log_data = without_files(_picked(logs.found, only), metrology_data)
-    sources = [ChosenSource(data, metrology=False) for data in log_data]
-    sources += [ChosenSource(data, metrology=True) for data in metrology_data]
-    return sources
+def choose_files(logs: Listing, metrology: Listing, only: Callable[[Path], bool] | None) -> list[Piece]:
+    """Make a piece of each whole file or frame: the logs first, then the metrology."""
+
+    def chosen(listing: Listing) -> list[Path | pl.DataFrame]:
+        return [each for each in listing.found if only is None or not isinstance(each, Path) or only(each)]
+
+    results = chosen(metrology)
+    log_data = without_files(chosen(logs), results)
+    files = []
+    for number, data in enumerate([*log_data, *results]):
+        name = as_utf8(data) if isinstance(data, Path) else f"frame {number + 1}"
+        located = data.absolute() if isinstance(data, Path) else data  # workers run in other folders
+        files.append(Piece(located, name, number=number, metrology=number >= len(log_data)))
+    by_name = sorted(files, key=lambda file: natural_order(str(file.path or file.name)))
+    ranks = {file.number: rank for rank, file in enumerate(by_name)}
+    return [replace(file, rank=ranks[file.number]) for file in files]
 
 
-def _picked(
-    sources: list[Path | pl.DataFrame], only: Callable[[Path], bool] | None
-) -> list[Path | pl.DataFrame]:
-    return [source for source in sources if only is None or not isinstance(source, Path) or only(source)]
-
-
-def split_into_pieces(sources: Sequence[ChosenSource]) -> list[Piece]:
-    names = [_name(source, number) for number, source in enumerate(sources)]
-    by_name = sorted(
-        range(len(sources)), key=lambda number: natural_order(_full_name(sources[number], names[number]))
-    )
-    ranks = {number: rank for rank, number in enumerate(by_name)}
-    pieces: list[Piece] = []
-    for number, source in enumerate(sources):
-        path = source.data.absolute() if isinstance(source.data, Path) else None  # workers run elsewhere
-        provenance = Provenance(name=names[number], path=path, number=number, rank=ranks[number])
-        pieces += _sized(Piece(path or source.data, source.metrology, provenance))
-    return pieces
-
-
-def _name(source: ChosenSource, number: int) -> str:
-    return as_utf8(source.data) if isinstance(source.data, Path) else f"frame {number + 1}"
-
-
-def _full_name(source: ChosenSource, name: str) -> str:
-    """Files rank alike from whichever folder the command is run."""
-    return str(source.data.absolute()) if isinstance(source.data, Path) else name
-
-
-def _sized(whole: Piece) -> list[Piece]:
-    data = whole.data
-    if isinstance(data, pl.DataFrame):
-        return [replace(whole, cells=data.height * max(data.width, MIN_WIDTH))]
-    try:
-        file_format = format_of(data)
-        if file_format == "parquet":
-            group_rows, columns = parquet_size(data)
-            return list(_by_row_groups(whole, group_rows, width=max(columns, MIN_WIDTH)))
-        if file_format == "compressed":
-            return [replace(whole, cells=likely_size(data) // _BYTES_PER_TEXT_CELL)]
-        bytes_per_cell = _BYTES_PER_TEXT_CELL if file_format == "text" else _BYTES_PER_PACKED_CELL
-        return [replace(whole, cells=data.stat().st_size // bytes_per_cell)]
-    except (HcmError, OSError):
-        return [whole]  # reading it will say what is wrong
-
-
-def _by_row_groups(whole: Piece, group_rows: list[int], width: int) -> Iterator[Piece]:
-    cells = sum(group_rows) * width
-    if cells <= TASK_CELLS:
-        yield replace(whole, cells=cells)
-        return
-    first_group = 0
-    first_row = 0
-    rows = 0
-    for end_group, more_rows in enumerate(group_rows, 1):
-        rows += more_rows
-        if rows * width >= TASK_CELLS or end_group == len(group_rows):
-            row_groups = RowGroups(range(first_group, end_group), first_row)
-            yield replace(whole, cells=rows * width, row_groups=row_groups)
-            first_group = end_group
-            first_row += rows
-            rows = 0
-
-
-def count_buckets(pieces: Sequence[Piece], threads: int) -> int:
-    cells = sum(piece.cells for piece in pieces)
-    at_least = 1 if threads == 1 else TASKS_PER_THREAD * threads
-    return max(math.ceil(cells / BUCKET_CELLS), at_least)
-
-
-def group_into_tasks(pieces: Sequence[Piece], threads: int) -> list[list[Piece]]:
-    """Neighbouring small files go together, since each task writes to every bucket."""
+def plan_tasks(files: Sequence[Piece], threads: int) -> tuple[list[list[Piece]], int]:
+    """Give the tasks and the number of buckets. Small files share a task, as each writes to every bucket."""
+    pieces = [piece for file in files for piece in _sized(file)]
+    total = sum(piece.cells for piece in pieces)
+    bucket_count = max(math.ceil(total / BUCKET_CELLS), 1)
     full = TASK_CELLS
     if threads > 1:
-        even_share = sum(piece.cells for piece in pieces) // (TASKS_PER_THREAD * threads)
-        full = min(full, even_share)
+        bucket_count = max(bucket_count, TASKS_PER_THREAD * threads)
+        full = min(full, total // (TASKS_PER_THREAD * threads))
     tasks: list[list[Piece]] = []
     cells = 0
     for piece in pieces:
@@ -158,57 +90,157 @@ def group_into_tasks(pieces: Sequence[Piece], threads: int) -> list[list[Piece]]
             cells = 0
         tasks[-1].append(piece)
         cells += piece.cells
-    return tasks
+    return tasks, bucket_count
 
 
-SMALL_CELLS = 100_000  # in a larger file, the cells cost more than the layout
-_MOST_WAITING = 512  # files
-_WAYS = 8  # so that one odd file costs little, and so do files that are all odd
+def _sized(file: Piece) -> list[Piece]:
+    """Estimate a file's cells, and split a large Parquet file so that several workers can share it."""
+    data = file.data
+    if isinstance(data, pl.DataFrame):
+        return [replace(file, cells=data.height * max(data.width, MIN_WIDTH))]
+    try:
+        file_format = format_of(data)
+        if file_format == "parquet":
+            return list(_by_row_groups(file, *parquet_size(data)))
+        size = likely_size(data) if file_format == "compressed" else data.stat().st_size
+    except (HcmError, OSError):
+        return [file]  # reading it will say what is wrong
+    bytes_per_cell = _BYTES_PER_PACKED_CELL if file_format == "workbook" else _BYTES_PER_TEXT_CELL
+    return [replace(file, cells=size // bytes_per_cell)]
 
 
-@dataclass(frozen=True)
-class Stack:
-    pieces: list[Piece] = field(default_factory=list)
-    files: list[SmallFile] = field(default_factory=list)
-
-    def split(self) -> Iterator["Stack"]:
-        size = math.ceil(len(self.pieces) / _WAYS)
-        for start in range(0, len(self.pieces), size):
-            yield Stack(self.pieces[start : start + size], self.files[start : start + size])
-
-
-def into_stacks(pieces: Sequence[Piece], may_be_growing: bool) -> Iterator[Piece | Stack]:
-    """A piece that cannot be stacked comes as it is."""
-    stacks: dict[Hashable, Stack] = defaultdict(Stack)
-    cells = 0
-    files = 0
-    for piece in pieces:
-        file = _small(piece, may_be_growing) if len(pieces) > 1 else None
-        if file is None or not isinstance(piece.data, Path):
-            yield piece
-            continue
-        stack = stacks[piece.metrology, file.layout, tuple(partition_values(piece.data))]
-        stack.pieces.append(piece)
-        stack.files.append(file)
-        cells += piece.cells
-        files += 1
-        if cells >= BATCH_CELLS or files >= _MOST_WAITING:
-            yield from stacks.values()
-            stacks.clear()
-            cells = 0
-            files = 0
-    yield from stacks.values()
+def _by_row_groups(file: Piece, group_rows: list[int], columns: int) -> Iterator[Piece]:
+    width = max(columns, MIN_WIDTH)
+    starts = [0, *accumulate(group_rows)]
+    if starts[-1] * width <= TASK_CELLS:
+        yield replace(file, cells=starts[-1] * width)
+        return
+    first = 0
+    for end in range(1, len(starts)):
+        cells = (starts[end] - starts[first]) * width
+        if cells >= TASK_CELLS or end == len(group_rows):
+            yield replace(file, cells=cells, row_groups=RowGroups(range(first, end), starts[first]))
+            first = end
 
 
-def _small(piece: Piece, may_be_growing: bool) -> SmallFile | None:
-    if isinstance(piece.data, Path) and piece.cells <= SMALL_CELLS and piece.row_groups is None:
-        with suppress(HcmError, OSError):  # reading it alone will say what is wrong
-            return small_file(piece.data, may_be_growing)
-    return None
+@dataclass(frozen=True, kw_only=True)
+class FileScanner:
+    """Reads one task's files at each call, perhaps on a worker."""
+
+    profile: Profile
+    scoring: bool
+    skip_incomplete: bool
+    bucket_count: int
+    folder: Path | None  # for scratch files; without one, rows stay in memory
+
+    def __call__(self, pieces: Sequence[Piece]) -> tuple[Findings, Buckets]:
+        findings = Findings()
+        sorter = BucketSorter(self.bucket_count, self.profile.columns.identity[0], self.folder)
+        for each in self._into_stacks(pieces):
+            batches = (
+                self._read(each, findings) if isinstance(each, Piece) else self._read_stack(each, findings)
+            )
+            for schema, rows in batches:
+                sorter.add(schema, rows)
+        return findings, sorter.flush()
+
+    def _read(self, piece: Piece, findings: Findings) -> Iterator[Batch]:
+        with naming_file_in_errors(piece.name):
+            try:
+                if table := self._open(piece, findings):
+                    yield from self._reader(table, {0: piece}, findings).batches()
+            except SettingError as error:
+                if self.scoring:
+                    error.remedy += _FOR_A_TRAINED_MODEL
+                raise
+
+    def _open(self, piece: Piece, findings: Findings) -> RawTable | None:
+        if isinstance(piece.data, pl.DataFrame):
+            return frame_table(piece.data) if piece.data.width else None
+        try:
+            table = open_table(
+                piece.data,
+                self.profile.files,
+                roles=self._roles(piece),
+                may_be_growing=self.skip_incomplete,
+                row_groups=piece.row_groups,
+            )
+        except IncompleteFileError:
+            if not self.skip_incomplete:
+                raise
+            findings.incomplete.append(piece.name)
+            return None
+        is_of_an_empty_frame = table.format == "parquet" and not table.header
+        return None if is_of_an_empty_frame else table
+
+    def _reader(self, table: RawTable, pieces: dict[int, Piece], findings: Findings) -> RowReader:
+        roles = self._roles(pieces[0])
+        table = with_own_names(table, roles)
+        if roles.is_gauge_table(table.header):
+            roles = self._metrology_roles
+        return RowReader(table, pieces, roles=roles, scoring=self.scoring, findings=findings)
+
+    def _roles(self, piece: Piece) -> ColumnRoles:
+        return self._metrology_roles if piece.metrology else self._log_roles
+
+    @cached_property
+    def _log_roles(self) -> ColumnRoles:
+        return ColumnRoles(self.profile, metrology=False)
+
+    @cached_property
+    def _metrology_roles(self) -> ColumnRoles:
+        return ColumnRoles(self.profile, metrology=True)
+
+    def _into_stacks(self, pieces: Sequence[Piece]) -> Iterator[Piece | Stack]:
+        """Gather the small files that are alike. Any other piece comes as it is."""
+        stacks: dict[Hashable, Stack] = defaultdict(list)
+        cells = 0
+        for piece in pieces:
+            file = None
+            if len(pieces) > 1 and piece.path and piece.cells <= SMALL_CELLS and not piece.row_groups:
+                with suppress(HcmError, OSError):  # reading it alone will say what is wrong
+                    file = small_file(piece.path, self.skip_incomplete)
+            if file is None or piece.path is None:
+                yield piece
+                continue
+            stacks[piece.metrology, file.layout, tuple(partition_values(piece.path))].append((piece, file))
+            cells += piece.cells
+            if cells >= BATCH_CELLS or sum(map(len, stacks.values())) >= _MOST_STACKED:
+                yield from stacks.values()
+                stacks.clear()
+                cells = 0
+        yield from stacks.values()
+
+    def _read_stack(self, stack: Stack, findings: Findings) -> Iterator[Batch]:
+        """Read the files as one, or else split the stack until the file that needs attention is alone."""
+        pieces, files = zip(*stack, strict=True)
+        if len(stack) == 1:
+            yield from self._read(pieces[0], findings)
+            return
+        *starts, height = accumulate((file.height for file in files), initial=0)
+        found = Findings()
+        is_accepted = False
+        roles = self._roles(pieces[0])
+        with (
+            suppress(HcmError, OSError, pa.ArrowException),
+            stacked(files, self.profile.files, roles) as table,
+        ):
+            reader = self._reader(table, dict(zip(starts, pieces, strict=True)), found)
+            batches = list(reader.batches())
+            is_accepted = (
+                found.rows_read == height and not reader.has_inferred and _is_uneventful(found, batches)
+            )
+        if is_accepted:
+            findings.merge(found)
+            yield from batches
+            return
+        size = math.ceil(len(stack) / _SPLIT_WAYS)
+        for start in range(0, len(stack), size):
+            yield from self._read_stack(stack[start : start + size], findings)
 
 
-def is_uneventful(findings: Findings, batches: Iterable[tuple[RowSchema, pl.DataFrame]]) -> bool:
-    """Nothing has to be said of any file, or depends on which rows share one."""
+def _is_uneventful(findings: Findings, batches: Sequence[Batch]) -> bool:
+    """Check that nothing has to be said of any one file, or depends on which rows share a file."""
     if findings.set_aside or findings.unreadable or findings.notes or findings.lost_results:
         return False
     if len(findings.logs_by_zone) > 1 or len(findings.results_by_zone) > 1:
@@ -219,130 +251,3 @@ def is_uneventful(findings: Findings, batches: Iterable[tuple[RowSchema, pl.Data
         if may_be_dates or rows["problem"].count():
             return False
     return True
-
-
-_FOR_A_TRAINED_MODEL = (
-    " Then give it to the model with `hcm-monitor calibrate --model DIR --profile FILE`, "
-    "which does not train again."
-)
-
-
-@dataclass(frozen=True)
-class FileScanner:
-    """Is called once for each task, perhaps on a worker."""
-
-    profile: Profile
-    scoring: bool
-    skip_incomplete: bool
-    bucket_count: int
-    folder: Path | None  # for scratch files; without one, rows stay in memory
-
-    def __call__(self, pieces: Sequence[Piece]) -> tuple[Findings, Buckets]:
-        scan = _Scan(self)
-        for each in into_stacks(pieces, may_be_growing=self.skip_incomplete):
-            if isinstance(each, Stack):
-                scan.add_stack(each)
-            else:
-                scan.add_piece(each)
-        return scan.findings, scan.sorter.finish()
-
-
-class _Scan:
-    def __init__(self, scanner: FileScanner) -> None:
-        profile = scanner.profile
-        self.findings = Findings()
-        self.sorter = BucketSorter(scanner.bucket_count, profile.columns.identity[0], scanner.folder)
-        self._scanner = scanner
-        self._log_roles = ColumnRoles(profile, metrology=False)
-        self._metrology_roles = ColumnRoles(profile, metrology=True)
-
-    def add_stack(self, stack: Stack) -> None:
-        """Whatever is to be said or decided of a file, is so with that file alone."""
-        if len(stack.pieces) == 1:
-            self.add_piece(stack.pieces[0])
-            return
-        read = None
-        with suppress(HcmError, OSError, pa.ArrowException):
-            read = self._read_if_uneventful(stack)
-        if read is None:
-            for smaller in stack.split():
-                self.add_stack(smaller)
-            return
-        findings, batches = read
-        self.findings.merge(findings)
-        for schema, rows in batches:
-            self.sorter.add(schema, rows)
-
-    def add_piece(self, piece: Piece) -> None:
-        with naming_file_in_errors(piece.provenance.name):
-            try:
-                self._add_piece(piece)
-            except SettingError as error:
-                if self._scanner.scoring:
-                    error.remedy += _FOR_A_TRAINED_MODEL
-                raise
-
-    def _read_if_uneventful(
-        self, stack: Stack
-    ) -> tuple[Findings, list[tuple[RowSchema, pl.DataFrame]]] | None:
-        *starts, height = accumulate((file.height for file in stack.files), initial=0)
-        sources = [
-            replace(piece.provenance, first_row=start)
-            for piece, start in zip(stack.pieces, starts, strict=True)
-        ]
-        roles = self._roles_of(stack.pieces[0])
-        findings = Findings()
-        with stacked(stack.files, self._scanner.profile.files, roles) as table:
-            reader = self._reader(table, sources, roles, findings)
-            batches = list(_with_schemas(reader, first_row=0))
-        if reader.has_inferred or findings.rows_read != height or not is_uneventful(findings, batches):
-            return None
-        return findings, batches
-
-    def _add_piece(self, piece: Piece) -> None:
-        roles = self._roles_of(piece)
-        try:
-            table = self._open(piece, roles)
-        except IncompleteFileError:
-            if not self._scanner.skip_incomplete:
-                raise
-            self.findings.incomplete.append(piece.provenance.name)
-            return
-        if table.format == "parquet" and not table.header:  # an empty frame, or a file written from one
-            return
-        reader = self._reader(table, [piece.provenance], roles, self.findings)
-        for schema, rows in _with_schemas(reader, piece.row_groups.first_row if piece.row_groups else 0):
-            self.sorter.add(schema, rows)
-
-    def _roles_of(self, piece: Piece) -> ColumnRoles:
-        return self._metrology_roles if piece.metrology else self._log_roles
-
-    def _reader(
-        self, table: RawTable, sources: list[Provenance], roles: ColumnRoles, findings: Findings
-    ) -> RowReader:
-        table = with_own_names(table, roles)
-        if not roles.metrology and roles.is_gauge_table(table.header):
-            roles = self._metrology_roles
-        return RowReader(table, sources, roles=roles, scoring=self._scanner.scoring, findings=findings)
-
-    def _open(self, piece: Piece, roles: ColumnRoles) -> RawTable:
-        if isinstance(piece.data, pl.DataFrame):
-            return frame_table(piece.data)
-        return open_table(
-            piece.data,
-            roles.profile.files,
-            roles=roles,
-            may_be_growing=self._scanner.skip_incomplete,
-            row_groups=piece.row_groups,
-        )
-
-
-def _with_schemas(reader: RowReader, first_row: int) -> Iterator[tuple[RowSchema, pl.DataFrame]]:
-    for rows in reader.batches(first_row):
-        schema = RowSchema(
-            metrology=reader.roles.metrology,
-            kind=reader.layout.kind,
-            columns=tuple(sorted(rows.columns)),
-            timed=reader.layout.time is not None,
-        )
-        yield schema, rows

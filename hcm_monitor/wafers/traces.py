@@ -5,41 +5,64 @@ The sums run in numpy over sorted rows, so that the result does not depend on ho
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
-from hcm_monitor.profile import Traces
-from hcm_monitor.readers.names import per_wafer_name, varying_columns, without_prefix
+from hcm_monitor.profile import Profile, Traces
+from hcm_monitor.readers.names import (
+    per_wafer_columns,
+    per_wafer_name,
+    reader_types,
+    varying_columns,
+    without_prefix,
+)
+from hcm_monitor.stats import Floats
+from hcm_monitor.wafers.repeats import densely_indexed, one_row_per_wafer, wafer_numbers
 from hcm_monitor.wafers.table import DUPLICATE, REWORK
 
-Floats = NDArray[np.float64]
-Indexes = NDArray[np.int64]
 GAP_FACTOR = 10  # an interval this many times the wafer's median is a gap in the record, not time in a step
 
 
 def summary_names(traces: Traces, signals: Collection[str], steps: Iterable[str]) -> Iterator[str]:
+    """Name every summary that the profile's inputs can choose among."""
     for step in (None, *steps):  # None is the whole trace
-        yield _summary_name("duration", step)
-        for signal in signals:
-            for statistic in traces.statistics:
-                yield _summary_name(signal, step, statistic)
+        yield _name("duration", step)
+        yield from (_name(signal, step, statistic) for signal in signals for statistic in traces.statistics)
 
 
-def _summary_name(*parts: str | None) -> str:
+def _name(*parts: str | None) -> str:
     return "_".join(part for part in parts if part is not None)
 
 
-def latest_pass(rows: pl.DataFrame, traces: Traces, set_aside: Counter[str]) -> pl.DataFrame:
-    """The rows in order of wafer and time, without duplicates or passes that a rework replaced."""
+def summarise_traces(rows: pl.DataFrame, profile: Profile, set_aside: Counter[str]) -> pl.DataFrame:
+    """Summarise each wafer's latest pass as a row of a wide table.
+
+    A reworked wafer also gets a row with no values for its first pass, to which a result may belong.
+    """
+    assert profile.traces is not None
+    index = wafer_numbers(rows, profile.columns.identity, profile.route.ids_reused_after)
+    every_pass = densely_indexed(rows.with_columns(index=index))
+    latest = _latest_pass(every_pass, profile.traces, set_aside)
+    wafers = one_row_per_wafer(
+        latest,
+        pl.col("time").min(),
+        pl.col("rank").max(),
+        pl.col(per_wafer_columns(latest.columns)).drop_nulls().first(),
+        pl.len().cast(pl.Int64).alias("rows"),
+    )
+    summaries = _summaries(latest, profile.traces, wafers.height, wanted=reader_types(profile))
+    first = one_row_per_wafer(every_pass, pl.col("time", "rank").min())
+    replaced = first.filter(first["time"] < wafers["time"]).with_columns(rows=pl.lit(0, pl.Int64))
+    return pl.concat([pl.DataFrame(wafers.to_dict() | summaries), replaced], how="diagonal").drop("index")
+
+
+def _latest_pass(rows: pl.DataFrame, traces: Traces, set_aside: Counter[str]) -> pl.DataFrame:
+    """Sort the rows by wafer and time, and drop duplicates and the passes that a rework replaced."""
     compared = sorted(set(rows.columns) - {"row", "rank", "index"})
     keys = rows.select("index", "clock", "label", "row", content=rows.select(compared).hash_rows())
-    keys = keys.with_row_index("position")
-    keys = keys.sort("index", "clock", "content", "row", nulls_last=True)
+    keys = keys.with_row_index("position").sort("index", "clock", "content", "row", nulls_last=True)
     distinct = keys.filter(pl.col("content").ne_missing(pl.col("content").shift()))
     set_aside[DUPLICATE] += keys.height - distinct.height
 
@@ -51,132 +74,90 @@ def latest_pass(rows: pl.DataFrame, traces: Traces, set_aside: Counter[str]) -> 
     return rows[kept["position"], :]
 
 
-def summarise(
-    rows: pl.DataFrame, traces: Traces, *, wafers: int, wanted: Collection[str]
-) -> Iterator[pl.Series]:
-    """The wanted summaries of rows from `latest_pass`."""
+def _summaries(
+    rows: pl.DataFrame, traces: Traces, wafers: int, wanted: Collection[str]
+) -> dict[str, pl.Series]:
     rows = rows.with_columns(dwell=_dwell(rows))
-    steps = rows["label"].drop_nulls().unique().sort()
-    for step in (None, *steps):
+    summaries = {}
+    for step in (None, *rows["label"].drop_nulls().unique().sort()):
         in_step = rows if step is None else rows.filter(pl.col("label") == step)
-        blocks = _WaferBlocks.of(in_step["index"].to_numpy(), in_step["clock"].to_numpy())
-        duration = per_wafer_name(_summary_name("duration", step))
+        duration = per_wafer_name(_name("duration", step))
         if duration in wanted:
-            yield _Signal(in_step["dwell"], blocks).summary("total", wafers).alias(duration)
+            summaries[duration] = _Signal(in_step, "dwell").summary("total", wafers)
         for column in varying_columns(rows.columns):
-            statistics = _wanted_statistics(without_prefix(column), step, traces, wanted)
-            if statistics:
-                signal = _Signal(in_step[column], blocks)
-                for name, statistic in statistics.items():
-                    yield signal.summary(statistic, wafers).alias(name)
-
-
-def _wanted_statistics(
-    signal: str, step: str | None, traces: Traces, wanted: Collection[str]
-) -> dict[str, str]:
-    """From a summary's column to its statistic."""
-    statistics: dict[str, str] = {}
-    for statistic in traces.statistics:
-        name = per_wafer_name(_summary_name(signal, step, statistic))
-        if name in wanted:
-            statistics[name] = statistic
-    return statistics
+            signal = _Signal(in_step, column)
+            for statistic in traces.statistics:
+                name = per_wafer_name(_name(without_prefix(column), step, statistic))
+                if name in wanted:
+                    summaries[name] = signal.summary(statistic, wafers)
+    return summaries
 
 
 def _dwell(rows: pl.DataFrame) -> pl.Series:
-    """The seconds from each row to the wafer's next. A gap counts as a usual interval."""
+    """Give the seconds from each row to the wafer's next. A gap counts as a usual interval."""
     same_wafer = pl.col("index").shift(-1) == pl.col("index")
     to_next_row = pl.col("clock").shift(-1) - pl.col("clock")
-    intervals = rows.select("index", interval=pl.when(same_wafer).then(to_next_row))
-
+    intervals = rows.select("index", "clock", interval=pl.when(same_wafer).then(to_next_row))
     interval = pl.col("interval")
     usual = pl.when(interval > 0).then(interval).median().over("index")
     dwell = pl.when(interval > GAP_FACTOR * usual).then(usual).otherwise(interval).fill_null(0)
-    has_clock = rows["clock"].is_not_null()
-    return intervals.select(pl.when(has_clock).then(dwell)).to_series()
-
-
-@dataclass(frozen=True)
-class _WaferBlocks:
-    """Rows with each wafer's together. Work is done in place: on a Dask worker, each new array is slow."""
-
-    index: Indexes  # (rows,)
-    clock: Floats  # (rows,)
-    starts: Indexes  # (blocks,)
-    counts: Indexes  # (blocks,)
-
-    @classmethod
-    def of(cls, index: Indexes, clock: Floats) -> Self:
-        starts = np.flatnonzero(np.diff(index.astype(np.int64), prepend=-1))
-        counts = np.diff(starts, append=len(index))
-        return cls(index=index, clock=clock, starts=starts, counts=counts)
-
-    def average(self, values: Floats) -> Floats:
-        """(rows,) to (blocks,)."""
-        return np.asarray(np.add.reduceat(values, self.starts) / self.counts)
-
-    def subtract(self, values: Floats, per_block: Floats) -> Floats:
-        """(rows,) less (blocks,)."""
-        repeated = np.repeat(per_block, self.counts)
-        return np.subtract(values, repeated, out=repeated)
+    return intervals.select(pl.when(pl.col("clock").is_not_null()).then(dwell)).to_series()
 
 
 class _Signal:
-    """One signal's readings. Each statistic is the method of its name, and is (wafers with a reading,)."""
+    """One signal's readings, with each wafer's together. Statistics are (wafers with a reading,)."""
 
-    def __init__(self, readings: pl.Series, blocks: _WaferBlocks) -> None:
-        self.values: Floats = readings.drop_nulls().to_numpy()
-        if readings.null_count():
-            present = readings.is_not_null().to_numpy()
-            blocks = _WaferBlocks.of(blocks.index[present], blocks.clock[present])
-        self.blocks = blocks
+    def __init__(self, rows: pl.DataFrame, column: str) -> None:
+        if rows[column].has_nulls():
+            rows = rows.select("index", "clock", column).drop_nulls(column)
+        self._rows = rows
+        self._values: Floats = rows[column].to_numpy()
+        self._index = rows["index"].to_numpy()
+        is_first = np.ones(rows.height, dtype=bool)
+        is_first[1:] = self._index[1:] != self._index[:-1]
+        self._starts = np.flatnonzero(is_first)
+        self._counts = np.diff(self._starts, append=rows.height)
 
     def summary(self, statistic: str, wafers: int) -> pl.Series:
-        """(wafers,), with null for a wafer that has no reading."""
+        """Give (wafers,), with null for a wafer that has no reading."""
         result = np.full(wafers, np.nan)
-        if len(self.values):
-            with_readings = self.blocks.index[self.blocks.starts]
-            result[with_readings] = getattr(self, statistic)()
+        if len(self._values):
+            result[self._index[self._starts]] = self._statistic(statistic)
         return pl.Series(np.where(np.isfinite(result), result, np.nan), nan_to_null=True)
+
+    def _statistic(self, name: str) -> Floats:
+        values = self._values
+        match name:
+            case "total" | "min" | "max":
+                operation = {"total": np.add, "min": np.minimum, "max": np.maximum}[name]
+                return np.asarray(operation.reduceat(values, self._starts))
+            case "first":
+                return values[self._starts]
+            case "last":
+                return values[self._starts + self._counts - 1]
+            case "mean":
+                return self._mean
+            case "std":
+                deviations = self._less(values, self._mean)
+                return np.sqrt(self._average(np.square(deviations, out=deviations)))
+            case "median":
+                readings = pl.DataFrame({"index": self._index, "value": values})
+                return readings.group_by("index").median().sort("index")["value"].to_numpy()
+            case _:  # the slope per second, by least squares
+                clock = self._rows["clock"].to_numpy()
+                seconds = self._less(clock, clock[self._starts])
+                seconds = self._less(seconds, self._average(seconds))
+                with np.errstate(invalid="ignore", divide="ignore"):
+                    return self._average(seconds * self._less(values, self._mean)) / self._average(seconds**2)
 
     @cached_property
     def _mean(self) -> Floats:
-        """Working from the first reading keeps a constant's spread at exactly zero."""
-        from_first = self.blocks.subtract(self.values, self.first())
-        return self.first() + self.blocks.average(from_first)
+        first = self._values[self._starts]  # working from it keeps a constant's spread at exactly zero
+        return first + self._average(self._less(self._values, first))
 
-    def total(self) -> Floats:
-        return np.add.reduceat(self.values, self.blocks.starts)
+    def _average(self, per_row: Floats) -> Floats:
+        return np.asarray(np.add.reduceat(per_row, self._starts) / self._counts)
 
-    def mean(self) -> Floats:
-        return self._mean
-
-    def std(self) -> Floats:
-        deviations = self.blocks.subtract(self.values, self._mean)
-        squares = np.square(deviations, out=deviations)
-        return np.sqrt(self.blocks.average(squares))
-
-    def min(self) -> Floats:
-        return np.minimum.reduceat(self.values, self.blocks.starts)
-
-    def max(self) -> Floats:
-        return np.maximum.reduceat(self.values, self.blocks.starts)
-
-    def first(self) -> Floats:
-        return self.values[self.blocks.starts]
-
-    def last(self) -> Floats:
-        return self.values[self.blocks.starts + self.blocks.counts - 1]
-
-    def median(self) -> Floats:
-        readings = pl.DataFrame({"index": self.blocks.index, "value": self.values})
-        return readings.group_by("index").median().sort("index")["value"].to_numpy()
-
-    def slope(self) -> Floats:
-        """Per second, by least squares."""
-        blocks = self.blocks
-        seconds = blocks.subtract(blocks.clock, blocks.clock[blocks.starts])
-        seconds = blocks.subtract(seconds, blocks.average(seconds))
-        with np.errstate(invalid="ignore", divide="ignore"):
-            covariance = blocks.average(seconds * blocks.subtract(self.values, self._mean))
-            return covariance / blocks.average(seconds**2)
+    def _less(self, per_row: Floats, per_wafer: Floats) -> Floats:
+        repeated = np.repeat(per_wafer, self._counts)
+        return np.subtract(per_row, repeated, out=repeated)  # on a Dask worker, each new array is slow

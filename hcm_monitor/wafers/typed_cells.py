@@ -1,10 +1,4 @@
-"""One file's cells to labels, numbers and times, keeping count of those that cannot be read.
-
-Times in their true order, also through the hour that comes twice when the clocks go back.
-
-Times are kept as the line's clocks show them. Rows in that hour have a column `fold`, as Python's times do:
-true in its second run, false in its first, and null if the file did not say.
-"""
+"""One file's cells to labels, numbers and times, keeping count of those that cannot be read."""
 
 import re
 from collections import Counter
@@ -29,63 +23,19 @@ from hcm_monitor.readers.cells import (
 )
 from hcm_monitor.readers.names import MAX_QUOTED, ColumnRoles
 from hcm_monitor.readers.raw import RawTable
-from hcm_monitor.readers.times import FIRST_YEAR, LAST_YEAR, TO_END_OF_DAY, TimeReader, only_plausible
+from hcm_monitor.readers.times import FIRST_YEAR, LAST_YEAR, TimeReader, only_plausible
 from hcm_monitor.wafers.findings import Findings
-
-_CLOCK_CHANGE = timedelta(hours=1)
-
-
-def folds(local: pl.Series, in_utc: pl.Series, zone: str) -> pl.Series:
-    """`in_utc` has the same times. One that was written without a zone is the same in both."""
-    is_first = in_utc == _in_utc(local, zone, "earliest")
-    is_second = in_utc == _in_utc(local, zone, "latest")
-    return is_second.set(is_first == is_second, None)
-
-
-def has_repeated_hour(local: pl.Series, zone: str) -> bool:
-    return (_in_utc(local, zone, "earliest") != _in_utc(local, zone, "latest")).any()
-
-
-def instants(rows: pl.DataFrame, zone: str | None, if_unknown: Literal["earliest", "latest"]) -> pl.Series:
-    """Each row's time in UTC, or as it is on a line with no zone."""
-    if zone is None:
-        return rows["time"]
-    if "fold" not in rows.columns:
-        return _in_utc(rows["time"], zone, if_unknown)
-    first = _in_utc(rows["time"], zone, "earliest")
-    second = _in_utc(rows["time"], zone, "latest")
-    return second.zip_with(rows["fold"].fill_null(if_unknown == "latest"), first)
-
-
-def earliest_possible(rows: pl.DataFrame, zone: str | None) -> pl.Series:
-    """As `instants`, but a date alone, which is kept as the end of its day, counts from its start."""
-    start_of_day = rows["time"].dt.truncate("1d")
-    is_date = (rows["time"] - start_of_day == TO_END_OF_DAY).fill_null(False)
-    return instants(rows.with_columns(start_of_day.zip_with(is_date, rows["time"])), zone, "earliest")
-
-
-def _in_utc(local: pl.Series, zone: str, ambiguous: Literal["earliest", "latest"]) -> pl.Series:
-    def converted(times: pl.Series) -> pl.Series:
-        zoned = times.dt.replace_time_zone(zone, ambiguous=ambiguous, non_existent="null")
-        return zoned.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-
-    found = converted(local)
-    if found.null_count() == local.null_count():
-        return found
-    # A time that never was comes from a clock that was not put forward, or not yet.
-    moved = local + _CLOCK_CHANGE
-    return found.fill_null(converted(moved if ambiguous == "latest" else moved.dt.truncate("1h")))
-
 
 _WORDS = r"^\D+$|^\p{L}{2,}[ _]\p{L}{2,}[^:]*$"  # no digit, or a sentence with one
 _TIME_OF_DAY = r"^\d\d?:\d\d[^/-]{0,11}$"
+_CLOCK_CHANGE = timedelta(hours=1)
 
 
 class CellReader:
-    """Each method takes a batch's cells and their column's name, and reports to `findings`."""
+    """Types a batch's cells, given their column's name, and reports to `findings`."""
 
     def __init__(
-        self, table: RawTable, *, file_name: str, roles: ColumnRoles, scoring: bool, findings: Findings
+        self, table: RawTable, file_name: str, *, roles: ColumnRoles, scoring: bool, findings: Findings
     ) -> None:
         self.roles = roles
         self.findings = findings
@@ -108,13 +58,18 @@ class CellReader:
         marks = set(self._number_reader.marks.values()) - {self._settings.decimal}
         return bool(marks) or self._time_reader.date_order != self._settings.date_order
 
+    @property
+    def has_converted_zones(self) -> bool:
+        """Whether `times` has moved any time to the profile's zone."""
+        return self._time_reader.saw_zone and bool(self._settings.time_zone)
+
     def labels(self, cells: pl.Series, name: str) -> pl.Series:
         labels = to_labels(cells, name)
         self.check_encoding(labels)
         return labels
 
     def categories(self, cells: pl.Series, name: str) -> pl.Series:
-        """Labels of a column that should take few values."""
+        """Read the labels of a column that should take few values."""
         labels = self.labels(cells, name)
         if not self._scoring:
             self.findings.add_categories(name.strip(), labels.drop_nulls().unique())
@@ -124,37 +79,42 @@ class CellReader:
         return self._counted(self._number_reader.read_one(cells, name), name)
 
     def numbers_together(self, columns: Mapping[str, pl.Series]) -> dict[str, pl.Series]:
-        """One column's decimal mark can decide another's."""
+        """Read several columns, of which one's decimal mark can decide another's."""
         to_parse = {name: cells for name, cells in columns.items() if not isinstance(cells.dtype, pl.Float64)}
         parsed = self._number_reader.read(to_parse)
         for name in columns.keys() - to_parse.keys():
             self._readable[name] += columns[name].count()
-        counted = {name: self._counted(column, name) for name, column in parsed.items()}
-        return {**columns, **counted}
+        return {**columns, **{name: self._counted(column, name) for name, column in parsed.items()}}
 
     def without_sentinels(self, numbers: pl.Series, name: str) -> pl.Series:
         return without_sentinels(numbers, self.roles.sentinels(name))
 
     def times(self, cells: pl.Series, name: str) -> pl.Series:
-        parsed = self._time_reader.read(cells, name)
-        return self._counted(only_plausible(parsed, cells), name)
-
-    def times_were_localised(self) -> bool:
-        """Whether `times` has moved any time to the profile's zone."""
-        return self._time_reader.saw_zone and bool(self._settings.time_zone)
+        """Read times as the line's clocks show them."""
+        return self._counted(only_plausible(self._time_reader.read(cells, name), cells), name)
 
     def times_in_utc(self, cells: pl.Series, name: str) -> pl.Series:
-        """As `times`, but those with a zone go to UTC. Both share what is known of the date order."""
-        return self._counted(self._in_utc(cells, name), name)
+        """Read times, of which those with a zone go to UTC."""
+        return self._counted(self._parse_in_utc(cells, name), name)
 
     def folds(self, cells: pl.Series, name: str, times: pl.Series) -> pl.Series | None:
-        """Which run of a repeated hour each of the `times` is in. None if no such hour can be told apart."""
-        zone = self._settings.time_zone
-        if not (zone and self._time_reader.saw_zone and has_repeated_hour(times, zone)):
-            return None
-        return folds(times, self._in_utc(cells, name).values, zone)
+        """Tell the two runs of the hour that comes twice when the clocks go back, as Python's `fold` does.
 
-    def _in_utc(self, cells: pl.Series, name: str) -> Parsed:
+        True is the second, false the first, and null where the file does not say. None if no time needs it.
+        """
+        zone = self._settings.time_zone
+        if not (zone and self._time_reader.saw_zone):
+            return None
+        first = to_utc(times, zone, "earliest")
+        second = to_utc(times, zone, "latest")
+        if not (first != second).any():
+            return None
+        written = self._parse_in_utc(cells, name).values
+        is_first = written == first
+        is_second = written == second
+        return is_second.set(is_first == is_second, None)
+
+    def _parse_in_utc(self, cells: pl.Series, name: str) -> Parsed:
         reader = TimeReader(self._settings.model_copy(update={"time_zone": None}))
         reader.date_order = self._time_reader.date_order
         parsed = reader.read(cells, name)
@@ -172,7 +132,7 @@ class CellReader:
         return group_names(rule, to_labels(cells, name), numbers)
 
     def check_encoding(self, text: pl.Series) -> None:
-        """A file whose encoding is in doubt can be read as long as all that is used is ASCII."""
+        """Refuse text that is not ASCII in a file whose encoding is uncertain."""
         encodings = self._encodings
         if len(encodings) <= 1:
             return
@@ -183,23 +143,22 @@ class CellReader:
                 f"Save it as UTF-8, or put it in the profile, as in `files: {{encoding: {encodings[-1]}}}`.",
             )
 
-    def report_time_zones(self) -> None:
-        findings = self.findings
-        files = findings.results_by_zone if self.roles.metrology else findings.logs_by_zone
+    def unreadable_cells(self, columns: Mapping[str, pl.Series]) -> list[pl.Series]:
+        """Give a mask of the unreadable cells for each of these columns that has had any. Read them first."""
+        masks = []
+        for name, cells in columns.items():
+            if name in self._unreadable:
+                is_null = self._number_reader.read_one(cells, name).values.is_null()
+                masks.append(is_null & ~as_text(cells, name).str.contains(NO_READING).fill_null(True))
+        return masks
+
+    def finish(self, time_columns: Collection[str | None]) -> None:
+        """Report whether the times had zones, and refuse a column that was mostly unreadable."""
+        files = self.findings.results_by_zone if self.roles.metrology else self.findings.logs_by_zone
         if self._time_reader.saw_zone:
             files.setdefault(True, self._file_name)
         if self._time_reader.saw_no_zone:
             files.setdefault(False, self._file_name)
-
-    def is_unreadable(self, cells: pl.Series, name: str) -> pl.Series | None:
-        """Which of a batch's cells were, once it has been read. None if the column has had no such cell."""
-        if name not in self._unreadable:
-            return None
-        numbers = self._number_reader.read_one(cells, name).values
-        return numbers.is_null() & ~as_text(cells, name).str.contains(NO_READING).fill_null(True)
-
-    def check_mostly_readable(self, time_columns: Collection[str | None]) -> None:
-        """A few unreadable cells are counted as missing; a column of them is a misreading."""
         for name, example in self._first_misread.items():
             if self._misread[name] <= self._readable[name]:
                 continue
@@ -216,25 +175,22 @@ class CellReader:
             )
 
     def _counted(self, parsed: Parsed, name: str) -> pl.Series:
-        """The values, once the readable and the unreadable cells are counted."""
+        """Count the readable and the unreadable cells, and give the values."""
         self._readable[name] += parsed.values.count()
-        if len(parsed.unreadable):
-            example = parsed.unreadable[0][:MAX_QUOTED]
+        unreadable = parsed.unreadable
+        if len(unreadable):
             self._unreadable.add(name)
-            self._count_misread(parsed.unreadable, name)
-            self.findings.unreadable[name.strip()] += len(parsed.unreadable)
-            self.findings.unreadable_examples.setdefault(name.strip(), f"{example!r} in {self._file_name}")
+            self.findings.unreadable[name.strip()] += len(unreadable)
+            example = f"{unreadable[0][:MAX_QUOTED]!r} in {self._file_name}"
+            self.findings.unreadable_examples.setdefault(name.strip(), example)
+            # A status says that there is no reading, so it does not suggest that the column is misread.
+            is_status = unreadable.str.contains(STATUS)
+            if self._scoring:  # training has shown that the column holds readings
+                is_status |= unreadable.str.contains(_WORDS)
+            if len(misread := unreadable.filter(~is_status)):
+                self._misread[name] += len(misread)
+                self._first_misread.setdefault(name, misread[0][:MAX_QUOTED])
         return parsed.values
-
-    def _count_misread(self, unreadable: pl.Series, name: str) -> None:
-        """A status says that there is no reading, so it does not suggest that the column is misread."""
-        is_status = unreadable.str.contains(STATUS)
-        if self._scoring:  # training has shown that the column holds readings
-            is_status |= unreadable.str.contains(_WORDS)
-        misread = unreadable.filter(~is_status)
-        if len(misread):
-            self._misread[name] += len(misread)
-            self._first_misread.setdefault(name, misread[0][:MAX_QUOTED])
 
 
 def _time_remedy(example: str) -> str:
@@ -243,3 +199,17 @@ def _time_remedy(example: str) -> str:
     if not example.isascii():
         return "Export it as in 2026-03-14 14:30, or state its files.time_format in the profile."
     return "State its format in the profile, as in `files: {time_format: '%d/%m/%Y %H:%M'}`."
+
+
+def to_utc(local: pl.Series, zone: str, ambiguous: Literal["earliest", "latest"]) -> pl.Series:
+    """Convert local times. One that never existed comes from a clock that was not put forward, or not yet."""
+
+    def converted(times: pl.Series) -> pl.Series:
+        zoned = times.dt.replace_time_zone(zone, ambiguous=ambiguous, non_existent="null")
+        return zoned.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+
+    found = converted(local)
+    if found.null_count() == local.null_count():
+        return found
+    moved = local + _CLOCK_CHANGE
+    return found.fill_null(converted(moved if ambiguous == "latest" else moved.dt.truncate("1h")))
