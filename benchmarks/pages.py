@@ -56,7 +56,6 @@ def train(root, seed):
     profile = yaml.safe_load(PROFILE.read_text(encoding="utf-8")) | {"training": {"steps": 600}}
     logs = simulate(TRAINING_DAYS * LOTS_PER_DAY, seed).logs
     hcm_monitor.train(logs, profile=profile, model=root / "model", overwrite=True)
-    hcm_monitor.calibrate(model=root / "model")
 
 
 def line_of(night, lots=LOTS_PER_DAY):

@@ -1,7 +1,6 @@
-"""One measurement's predictions and u against what was measured: for the report and the model card."""
+"""Charts of one measurement's predictions and u against what was measured, for the report and the card."""
 
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -9,12 +8,12 @@ import polars as pl
 from hcm_monitor.calibration.record import MeasurementLimits
 from hcm_monitor.profile import ByContext, Measurement, Profile
 from hcm_monitor.reports.chart import Chart, bulk, number_axis, share_axis
-from hcm_monitor.reports.display import WAFER_NAME
-from hcm_monitor.stats import Bools, Floats, metrics
+from hcm_monitor.stats import Floats, metrics
 from hcm_monitor.table.columns import kind_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount, percent
 
+WAFER_NAME = pl.format("lot {}, wafer {}", pl.col("lot").fill_null("?"), pl.col("wafer").fill_null("?"))
 MOST_MEASUREMENTS = 12  # with charts
 _FEWEST_FOR_CURVE = 30  # wafers
 _FEWEST_IN_BIN = 12
@@ -23,31 +22,48 @@ _MOST_LABELLED_RULES = 4
 _MOST_CLASSES = 12
 
 
-@dataclass(frozen=True, kw_only=True)
-class Dots:
-    """Measured wafers of one origin."""
+def most_dots(profile: Profile) -> int:
+    """Limit the dots of each measurement, so that the page stays small however many there are."""
+    return max(100, min(2000, 4000 // len(profile.measurements)))
 
-    label: str
-    style: str
-    u: Floats
-    error: Floats
-    flagged: Bools
-    names: list[str]  # empty if they are not known
+
+def measured_wafers(view: MeasurementView) -> pl.DataFrame:
+    """Tabulate name, flagged, u and error; and `pred` and `measured`, as a class or a mean over sites."""
+    table = view.table.select(name=WAFER_NAME, flagged=pl.col("status") == "flagged")
+    table = table.with_columns(u=view.u, error=view.error)
+    if view.kind.is_class:
+        return table.with_columns(pred=view.predicted_class, measured=view.measured_class)
+    predicted = np.where(np.isnan(view.measured), np.nan, view.predicted)
+    return table.with_columns(pred=metrics.site_mean(predicted), measured=metrics.site_mean(view.measured))
+
+
+class Dots:
+    """Measured wafers of one origin, from a table with the first columns of `measured_wafers`."""
+
+    def __init__(self, table: pl.DataFrame, label: str, style: str = "plain") -> None:
+        self.table = table
+        self.label = label
+        self.style = style
+        self.u = table["u"].to_numpy()
+        self.error = table["error"].to_numpy()
+
+    @classmethod
+    def at_calibration(cls, limits: MeasurementLimits) -> "Dots":
+        table = pl.DataFrame({"u": np.array(limits.points["u"]), "error": np.array(limits.points["error"])})
+        return cls(table.with_columns(name=pl.lit(""), flagged=False), "calibration", "past")
 
     def binned(self) -> tuple[Floats, Floats]:
-        """The mean u and mean error of each group of like u."""
+        """Give the mean u and the mean error of each bin of u."""
         count = max(1, min(_MOST_BINS, len(self.u) // _FEWEST_IN_BIN))
         bins = [rows for rows in np.array_split(np.argsort(self.u), count) if len(rows)]
         mean_u = np.array([self.u[rows].mean() for rows in bins])
         mean_error = np.array([self.error[rows].mean() for rows in bins])
         return mean_u, mean_error
 
-    def draw(self, chart: Chart, x: Floats, y: Floats) -> None:
-        for rows, style, label in (
-            (~self.flagged, self.style, self.label),
-            (self.flagged, "flagged", "flagged"),
-        ):
-            chart.dots(x[rows], y[rows], style, label, list(compress(self.names, rows)))
+    def draw(self, chart: Chart, x: str, y: str) -> None:
+        for is_flagged, style, label in ((False, self.style, self.label), (True, "flagged", "flagged")):
+            rows = self.table.filter(self.table["flagged"] == is_flagged)
+            chart.dots(rows[x].to_numpy(), rows[y].to_numpy(), style, label, rows["name"].to_list())
 
 
 @dataclass(frozen=True)
@@ -59,60 +75,53 @@ class Confusion:
     exact: int  # how many of `classes` are single ones
 
 
-@dataclass(frozen=True)
-class AccuracyCharts:
-    charts: list[Chart]  # the first is against u
-    confusion: Confusion | None
-    drawn: int  # wafers
+class Accuracy:
+    """The charts of the wafers `now`, drawn over those of the `past`. The first chart is against u."""
+
+    def __init__(self, measurement: Measurement, threshold: float | None, now: Dots, past: Dots | None):
+        layers = [past, now] if past else [now]
+        self.drawn = now.table.height
+        self.charts = [_against_u(measurement, threshold, layers), *_error_caught(layers)]
+        self.confusion = None
+        if self.drawn and kind_of(measurement).is_class:
+            self.confusion = _confusion(now.table)
+        elif self.drawn:
+            self.charts.append(_predicted_against_measured(measurement, now))
 
 
-def most_dots(profile: Profile) -> int:
-    """Per measurement, so that the page stays small however many there are."""
-    return max(100, min(2000, 4000 // len(profile.measurements)))
-
-
-def measured_wafers(view: MeasurementView) -> pl.DataFrame:
-    """name, u, error, flagged, and the predicted and measured class or mean over the measured sites."""
-    table = pl.DataFrame({"u": view.u, "error": view.error, "flagged": view.table["status"] == "flagged"})
-    table = table.with_columns(view.table.select(name=WAFER_NAME))
-    if view.kind.is_class:
-        return table.with_columns(pred=view.predicted_class, measured=view.measured_class)
-    predicted = np.where(np.isnan(view.measured), np.nan, view.predicted)
-    return table.with_columns(pred=metrics.site_mean(predicted), measured=metrics.site_mean(view.measured))
-
-
-def at_calibration(limits: MeasurementLimits) -> Dots:
-    u = np.array(limits.points["u"])
-    error = np.array(limits.points["error"])
-    unflagged = np.zeros(len(u), dtype=bool)
-    return Dots(label="calibration", style="past", u=u, error=error, flagged=unflagged, names=[])
-
-
-def accuracy_charts(
-    measurement: Measurement, table: pl.DataFrame, *, label: str, threshold: float | None, past: Dots | None
-) -> AccuracyCharts:
-    """`table` is from `measured_wafers`, and is drawn over `past`."""
-    now = Dots(
-        label=label,
-        style="plain",
-        u=table["u"].to_numpy(),
-        error=table["error"].to_numpy(),
-        flagged=table["flagged"].to_numpy(),
-        names=table["name"].to_list(),
-    )
-    layers = [past, now] if past else [now]
-    charts = [_against_u(measurement, threshold, layers)]
-    if caught := _error_caught(layers):
-        charts.append(caught)
-    if table.is_empty():
-        return AccuracyCharts(charts, None, 0)
+def _against_u(measurement: Measurement, threshold: float | None, layers: list[Dots]) -> Chart:
+    tolerances = _tolerances(measurement)
+    thresholds = tolerances | {threshold: ""} if threshold else tolerances
+    unit = measurement.unit
+    x = number_axis(0, list(thresholds), bulk(*(dots.u for dots in layers)), quantity="u(x)", unit=unit)
     if kind_of(measurement).is_class:
-        return AccuracyCharts(charts, _confusion(table), table.height)
-    return AccuracyCharts([*charts, _predicted_against_measured(measurement, table, now)], None, table.height)
+        help = "Wafers are grouped by u(x). If u(x) works, the share of wrong classes grows to the right."
+        chart = Chart("Mistake rate against u(x)", x, share_axis("wrong class"), help)
+        for dots in layers:
+            if len(dots.u) >= _FEWEST_IN_BIN:
+                chart.line(*dots.binned(), dots.style)
+                chart.dots(*dots.binned(), f"{dots.style} large", dots.label)
+    else:
+        errors = bulk(*(dots.error for dots in layers))
+        y = number_axis(0, list(tolerances), errors, quantity="error", unit=unit)
+        chart = Chart("Error against u(x)", x, y)
+        for dots in layers:
+            dots.draw(chart, "u", "error")
+        mean_u, means = layers[0].binned()
+        chart.line(mean_u, means, "trend", f"mean error, {layers[0].label}")
+        trend = ""
+        if len(means) > 1:
+            trend = f": the line goes from {amount(means[0], unit)} to {amount(means[-1], unit)}"
+        chart.help = f"Each dot is a measured wafer. If u(x) works, errors grow to the right{trend}."
+        for value, label in _labelled("tolerance", tolerances):
+            chart.level(value, label)
+    for value, label in _labelled("threshold", thresholds):
+        chart.upright(value, label)
+    return chart
 
 
 def _tolerances(measurement: Measurement) -> dict[float, str]:
-    """Each distinct tolerance, rising, with the context that it is for if that is a single one."""
+    """Find each distinct tolerance, with the context that it is for if that is a single one."""
     setting = measurement.tolerance
     if not isinstance(setting, ByContext):
         return {} if setting is None else {setting: ""}
@@ -121,82 +130,39 @@ def _tolerances(measurement: Measurement) -> dict[float, str]:
         whose[value] = "" if value in whose else f" ({context})"
     if setting.default:
         whose[setting.default] = ""
-    return dict(sorted(whose.items()))
+    return whose
 
 
 def _labelled(name: str, values: dict[float, str]) -> list[tuple[float, str]]:
-    are_few = len(values) <= _MOST_LABELLED_RULES
-    return [
-        (value, f"{name} {amount(value)}{values[value]}" if are_few else name) for value in sorted(values)
-    ]
+    if len(values) > _MOST_LABELLED_RULES:
+        return [(value, name) for value in sorted(values)]
+    return [(value, f"{name} {amount(value)}{values[value]}") for value in sorted(values)]
 
 
-def _against_u(measurement: Measurement, threshold: float | None, layers: list[Dots]) -> Chart:
-    tolerances = _tolerances(measurement)
-    thresholds = tolerances | {threshold: ""} if threshold else tolerances
-    unit = measurement.unit
-    x = number_axis("u(x)", 0, list(thresholds), bulk(*(dots.u for dots in layers)), unit=unit)
-    if kind_of(measurement).is_class:
-        chart = Chart("Mistake rate against u(x)", x, share_axis("wrong class"))
-        _draw_mistake_rates(chart, layers)
-    else:
-        y = number_axis("error", 0, list(tolerances), bulk(*(dots.error for dots in layers)), unit=unit)
-        chart = Chart("Error against u(x)", x, y)
-        _draw_errors(chart, layers, unit)
-        for value, label in _labelled("tolerance", tolerances):
-            chart.level(value, label)
-    for value, label in _labelled("threshold", thresholds):
-        chart.upright(value, label)
-    return chart
-
-
-def _draw_errors(chart: Chart, layers: list[Dots], unit: str) -> None:
-    for dots in layers:
-        dots.draw(chart, dots.u, dots.error)
-    mean_u, mean_error = layers[0].binned()
-    chart.line(mean_u, mean_error, "trend", f"mean error, {layers[0].label}")
-    chart.help = "Each dot is a measured wafer. If u(x) works, errors grow to the right"
-    if len(mean_error) > 1:
-        chart.help += f": the line goes from {amount(mean_error[0], unit)} to {amount(mean_error[-1], unit)}"
-    chart.help += "."
-
-
-def _draw_mistake_rates(chart: Chart, layers: list[Dots]) -> None:
-    chart.help = "Wafers are grouped by u(x). If u(x) works, the share of wrong classes grows to the right."
-    for dots in layers:
-        if len(dots.u) >= _FEWEST_IN_BIN:
-            mean_u, share_wrong = dots.binned()
-            chart.line(mean_u, share_wrong, dots.style)
-            chart.dots(mean_u, share_wrong, f"{dots.style} large", dots.label)
-
-
-def _error_caught(layers: list[Dots]) -> Chart | None:
-    layers = [dots for dots in layers if len(dots.u) >= _FEWEST_FOR_CURVE and dots.error.any()]
-    if not layers:
-        return None
+def _error_caught(layers: list[Dots]) -> list[Chart]:
+    """Chart the share of all error in the wafers with the highest u, if there are enough of them."""
     chart = Chart("Error caught against share measured", share_axis("wafers measured"), share_axis("caught"))
     chart.line([0, 1], [0, 1], "chance", "at random")
     shares = np.linspace(0, 1, 41)
     at_a_fifth = []
     for dots in layers:
-        caught = [metrics.error_caught(dots.u, dots.error, share) for share in shares]
-        chart.line(shares, caught, dots.style, dots.label)
-        at_a_fifth.append(f"{percent(metrics.error_caught(dots.u, dots.error, 0.2))} ({dots.label})")
+        if len(dots.u) >= _FEWEST_FOR_CURVE and dots.error.any():
+            caught = [metrics.error_caught(dots.u, dots.error, share) for share in shares]
+            chart.line(shares, caught, dots.style, dots.label)
+            at_a_fifth.append(f"{percent(metrics.error_caught(dots.u, dots.error, 0.2))} ({dots.label})")
     held = " and ".join(at_a_fifth)
     chart.help = f"The 20% of wafers with the highest u(x) hold {held} of all error. Chance: 20%."
-    return chart
+    return [chart] if at_a_fifth else []
 
 
-def _predicted_against_measured(measurement: Measurement, table: pl.DataFrame, dots: Dots) -> Chart:
-    predicted = table["pred"].to_numpy()
-    measured = table["measured"].to_numpy()
-    values = bulk(predicted, measured)
-    x = number_axis("measured", values, unit=measurement.unit)
-    y = number_axis("predicted", values, unit=measurement.unit)
+def _predicted_against_measured(measurement: Measurement, dots: Dots) -> Chart:
+    values = bulk(dots.table["pred"], dots.table["measured"])
+    x = number_axis(values, quantity="measured", unit=measurement.unit)
+    y = number_axis(values, quantity="predicted", unit=measurement.unit)
     each = "a wafer's mean over its measured sites" if len(measurement.columns) > 1 else "a wafer"
     chart = Chart("Predicted against measured", x, y, f"Each dot is {each}. On the diagonal, the two agree.")
     chart.line([x.low, x.high], [y.low, y.high], "chance")
-    dots.draw(chart, measured, predicted)
+    dots.draw(chart, "measured", "pred")
     return chart
 
 
@@ -204,10 +170,8 @@ def _confusion(table: pl.DataFrame) -> Confusion:
     counts = pl.concat([table["measured"], table["pred"]]).rename("name").value_counts()
     names = counts.sort("count", "name", descending=[True, False])["name"].to_list()
     place = {name: min(i, _MOST_CLASSES) for i, name in enumerate(names)}
-    shown = names[:_MOST_CLASSES]
-    if len(names) > _MOST_CLASSES:
-        shown.append("(rarer classes)")
+    shown = names if len(names) <= _MOST_CLASSES else [*names[:_MOST_CLASSES], "(rarer classes)"]
     cells = np.zeros((len(shown), len(shown)), dtype=int)
-    for measured, predicted, wafers in table.group_by("measured", "pred").len().iter_rows():
-        cells[place[measured], place[predicted]] += wafers
+    for measured, predicted in table.select("measured", "pred").iter_rows():
+        cells[place[measured], place[predicted]] += 1
     return Confusion(shown, cells.tolist(), exact=min(len(names), _MOST_CLASSES))

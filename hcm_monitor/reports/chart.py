@@ -1,76 +1,65 @@
-"""A chart as plain data, in its axes' own units. `svg_paths` and `figure_files` each draw it.
+"""A chart as plain data in its axes' own units, and as the SVG paths that a page draws.
 
-A chart's axes: their range, their ticks, and how a value on them is said.
-
-A chart's marks as SVG paths, with the words that each point shows when it is pointed at.
-
-Positions run from 0 to SIZE on both axes. The browser stretches that square to any width, while text
-and dots keep their size. templates/tips.js reads the points back from the paths.
+In a path, positions run from 0 to SIZE on both axes. The browser stretches that square to any width,
+while text and dots keep their size. templates/tips.js reads the points back from the paths.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from itertools import compress
 from typing import Literal
 
 import numpy as np
+import polars as pl
 from numpy.typing import ArrayLike
 
 from hcm_monitor.reports.display import rounded
 from hcm_monitor.stats import Floats
 from hcm_monitor.wording import counted, percent
 
-EPOCH = datetime(1970, 1, 1)
+SIZE = 1000
 DAY = 86400  # seconds
+_EPOCH = datetime(1970, 1, 1)
 _MOST_STEPS = 6  # between the ticks of a number axis
 _TIME_STEPS = (60, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200, DAY, 2 * DAY, 7 * DAY, 14 * DAY)
-_RESOLVED = 20  # a value is said to the second figure of this part of the axis
+_RESOLVED = 20  # a value is shown to the second figure of this part of the axis
+_FRONT = ("flagged", "measured", "trend", "out")  # styles that nothing may hide
+
+Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
 
 
 @dataclass(frozen=True)
 class Axis:
-    title: str
     low: float
     high: float
-    labels: dict[float, str]
-    say: Callable[[float], str]  # a value, without its unit
+    labels: dict[float, str]  # of the ticks, by their values
+    format: Callable[[float], str]  # a value, without its unit
+    title: str = ""
     quantity: str = ""
     unit: str = ""
 
     def share(self, values: ArrayLike) -> Floats:
-        """Of the way along it. A value beyond the axis lies at its edge."""
+        """Place values from 0 to 1 along the axis. One beyond it lies at its edge."""
         share = (np.asarray(values, dtype=float) - self.low) / (self.high - self.low)
         return np.asarray(share.clip(0, 1))
 
+    def ticks(self) -> list[tuple[float, str]]:
+        """List each tick's percent along the axis, and its label."""
+        return [(round(100 * float(self.share(at)), 1), label) for at, label in self.labels.items()]
+
     def in_words(self, value: float, up_to: float | None = None) -> str:
-        text = self.say(value)
-        if up_to is not None and self.say(up_to) != text:
-            text += f" to {self.say(up_to)}"
+        text = self.format(value)
+        if up_to is not None and up_to != value and self.format(up_to) != text:
+            text += f" to {self.format(up_to)}"
         return f"{self.quantity} {text} {self.unit}".strip()
 
 
-def _finite(*groups: ArrayLike) -> Floats:
-    values = np.concatenate([np.asarray(group, dtype=float).ravel() for group in groups])
-    return np.asarray(values[np.isfinite(values)])
-
-
-def bulk(*groups: ArrayLike) -> Floats:
-    """Without the few values so far out that the rest would shrink to a dot."""
+def number_axis(*groups: ArrayLike, quantity: str = "", unit: str = "", is_share: bool = False) -> Axis:
+    """Make an axis that covers every value, with ticks at round numbers."""
     values = _finite(*groups)
-    if len(values) < 10:
-        return values
-    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
-    return values[np.abs(values - (low + high) / 2) <= 6 * (high - low)] if high > low else values
-
-
-def number_axis(quantity: str, *groups: ArrayLike, unit: str = "", is_share: bool = False) -> Axis:
-    """Covers every value, with ticks at round numbers."""
-    values = _finite(*groups)
-    if not len(values):
-        values = np.array([0.0, 1.0])
-    least = float(values.min())
-    most = float(values.max())
+    least, most = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
     is_flat = most - least <= 1e-12 * abs(most)
     margin = (0.1 * abs(most) or 1.0) if is_flat else 0.06 * (most - least)
     low = least - margin if least else 0.0
@@ -80,30 +69,19 @@ def number_axis(quantity: str, *groups: ArrayLike, unit: str = "", is_share: boo
     step = next(each for each in round_steps if (high - low) / each <= _MOST_STEPS)
     labels = {at: f"{100 * at:.6g}%" if is_share else f"{at:,.9g}" for at in _multiples(step, low, high)}
     title = f"{quantity} ({unit})" if quantity and unit else quantity or unit
-
-    def say(value: float) -> str:
-        return percent(value) if is_share else rounded(value, (high - low) / _RESOLVED)
-
-    return Axis(title, low, high, labels, say, quantity, unit)
+    format = percent if is_share else lambda value: rounded(value, (high - low) / _RESOLVED)
+    return Axis(low, high, labels, format, title=title, quantity=quantity, unit=unit)
 
 
-def count_axis(quantity: str, *groups: ArrayLike) -> Axis:
-    """Its ticks are whole numbers."""
-    axis = number_axis(quantity, 0, 3, *groups)
+def count_axis(counts: ArrayLike, quantity: str = "") -> Axis:
+    """Make an axis with ticks at whole numbers."""
+    axis = number_axis(0, 3, counts)
     labels = {at: label for at, label in axis.labels.items() if at == round(at)}
-    return Axis(quantity, axis.low, axis.high, labels, lambda value: f"{round(value, 1):,.9g}", quantity)
+    return Axis(axis.low, axis.high, labels, lambda value: f"{round(value, 1):,.9g}", quantity, quantity)
 
 
-def _multiples(step: float, low: float, high: float) -> list[float]:
-    return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
-
-
-def share_axis(quantity: str) -> Axis:
-    return Axis(quantity, 0, 1, {at: f"{at:.0%}" for at in (0, 0.25, 0.5, 0.75, 1)}, percent, quantity)
-
-
-def seconds_of(time: datetime) -> float:
-    return (time - EPOCH).total_seconds()
+def share_axis(quantity: str = "") -> Axis:
+    return Axis(0, 1, {at: f"{at:.0%}" for at in (0, 0.25, 0.5, 0.75, 1)}, percent, quantity, quantity)
 
 
 def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
@@ -114,30 +92,49 @@ def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
     span = high - low
     steps = (step for step in _TIME_STEPS if step >= max(span / 5.4, least_step))
     step = next(steps, DAY * math.ceil(span / DAY / 4))
-    date_format = "%b %Y" if span > 365 * DAY else "%b %d"
-    labels = {}
-    for at in _multiples(step, low, high):
-        is_midnight = at % DAY == 0
-        labels[at] = (EPOCH + timedelta(seconds=at)).strftime(date_format if is_midnight else "%H:%M")
 
-    def say(value: float) -> str:
-        time = EPOCH + timedelta(seconds=value)
-        return str(time.date()) if least_step >= DAY else time.isoformat(" ", "minutes")
+    def formatted(value: float, pattern: str) -> str:
+        return (_EPOCH + timedelta(seconds=value)).strftime(pattern)
 
-    return Axis("", low, high, labels, say)
+    at_midnight = "%b %Y" if span > 365 * DAY else "%b %d"
+    labels = {at: formatted(at, "%H:%M" if at % DAY else at_midnight) for at in _multiples(step, low, high)}
+    in_full = "%Y-%m-%d" if least_step >= DAY else "%Y-%m-%d %H:%M"
+    return Axis(low, high, labels, lambda value: formatted(value, in_full))
 
 
 def slot_axis(wafers: Sequence[str]) -> Axis:
-    """One position per wafer. Names too long for a tick give way to their place in the lot."""
-    short = max(map(len, wafers)) <= 4
+    """Make an axis with a position for each wafer. Names too long for a tick give way to numbers."""
+    are_short = max(map(len, wafers)) <= 4
     shown = range(0, len(wafers), math.ceil(len(wafers) / 9))
-    labels = {float(i): wafers[i] if short else str(i + 1) for i in shown}
-    title = "wafer" if short else "wafer, in the order above"
-    return Axis(title, -0.7, len(wafers) - 0.3, labels, lambda place: wafers[int(place)], "wafer")
+    labels = {float(i): wafers[i] if are_short else str(i + 1) for i in shown}
+    title = "wafer" if are_short else "wafer, in the order above"
+    return Axis(-0.7, len(wafers) - 0.3, labels, lambda place: wafers[int(place)], title, "wafer")
 
 
-Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
-_FRONT = ("flagged", "measured", "trend", "out")  # nothing may hide these
+def bulk(*groups: ArrayLike) -> Floats:
+    """Drop the few values so far out that the rest would shrink to a dot."""
+    values = _finite(*groups)
+    if len(values) < 10:
+        return values
+    low, high = np.quantile(values, [0.05, 0.95], method="nearest")
+    return values[np.abs(values - (low + high) / 2) <= 6 * (high - low)] if high > low else values
+
+
+def seconds(times: pl.Series) -> Floats:
+    return times.dt.epoch("s").cast(pl.Float64).to_numpy()
+
+
+def seconds_of(time: datetime) -> float:
+    return (time - _EPOCH).total_seconds()
+
+
+def _finite(*groups: ArrayLike) -> Floats:
+    values = np.concatenate([np.asarray(group, dtype=float).ravel() for group in groups])
+    return np.asarray(values[np.isfinite(values)])
+
+
+def _multiples(step: float, low: float, high: float) -> list[float]:
+    return [i * step for i in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 @dataclass(frozen=True)
@@ -146,11 +143,14 @@ class Mark:
     style: str  # its colour's name, and then perhaps `small` or `large`
     label: str  # for the legend, where no dot can hide it
     points: Floats  # (points, 3): x, y, and the y at which a span ends. A band has its two corners
-    names: Sequence[str] = ()  # of the points
+    names: Sequence[str]  # of the points
 
-    @property
-    def layer(self) -> int:
-        return 0 if self.shape == "band" else 2 if self.style.startswith(_FRONT) else 1
+
+@dataclass(frozen=True)
+class SvgPath:
+    classes: str
+    outline: str
+    tips: list[str]  # what each point shows when it is pointed at, if anything
 
 
 @dataclass
@@ -161,29 +161,6 @@ class Chart:
     help: str = ""
     marks: list[Mark] = field(default_factory=list)
     beyond: int = 0  # dots drawn at the edge
-
-    @property
-    def back_to_front(self) -> list[Mark]:
-        return sorted(self.marks, key=lambda mark: mark.layer)
-
-    @property
-    def legend(self) -> list[Mark]:
-        """One mark for each label."""
-        return list({mark.label: mark for mark in self.marks if mark.label}.values())
-
-    @property
-    def caption(self) -> str:
-        beyond = f"Beyond the axes, and drawn at the edge: {counted(self.beyond, 'dot')}."
-        return f"{self.help} {beyond}".strip() if self.beyond else self.help
-
-    def _add(
-        self, shape: Shape, style: str, label: str, columns: Sequence[ArrayLike], names: Sequence[str] = ()
-    ) -> None:
-        points = np.column_stack([np.asarray(column, dtype=float) for column in columns])
-        known = np.flatnonzero(~np.isnan(points).any(1))
-        if len(known) > (shape == "line"):
-            kept = [names[i] for i in known.tolist()] if len(names) else []
-            self.marks.append(Mark(shape, style, label, points[known], kept))
 
     def dots(self, x: Floats, y: Floats, style: str, label: str = "", names: Sequence[str] = ()) -> None:
         outside = (x < self.x.low) | (x > self.x.high) | (y < self.y.low) | (y > self.y.high)
@@ -216,54 +193,56 @@ class Chart:
             heights = [self.y.low, self.y.high]
             self._add("band", style, label, [[start, end], heights, heights], [name, name])
 
+    def _add(
+        self, shape: Shape, style: str, label: str, columns: Sequence[ArrayLike], names: Sequence[str] = ()
+    ) -> None:
+        points = np.column_stack([np.asarray(column, dtype=float) for column in columns])
+        is_known = ~np.isnan(points).any(1)
+        if is_known.sum() >= (2 if shape == "line" else 1):
+            known_names = list(compress(names or [""] * len(points), is_known))
+            self.marks.append(Mark(shape, style, label, points[is_known], known_names))
 
-SIZE = 1000
+    @property
+    def back_to_front(self) -> list[Mark]:
+        return sorted(self.marks, key=lambda mark: (mark.shape != "band", mark.style.startswith(_FRONT)))
 
+    @property
+    def legend(self) -> list[Mark]:
+        """One mark for each label."""
+        return list({mark.label: mark for mark in self.marks if mark.label}.values())
 
-@dataclass(frozen=True)
-class SvgPath:
-    classes: str
-    outline: str
-    tips: list[str]  # one for each point, or none
+    @property
+    def caption(self) -> str:
+        beyond = f"Beyond the axes, and drawn at the edge: {counted(self.beyond, 'dot')}."
+        return f"{self.help} {beyond}".strip() if self.beyond else self.help
 
+    def svg_paths(self) -> list[SvgPath]:
+        return [self._path(mark) for mark in self.back_to_front]
 
-def ticks(axis: Axis) -> list[tuple[float, str]]:
-    """Percent along the axis, and the label."""
-    return [(round(100 * float(axis.share(at)), 1), label) for at, label in axis.labels.items()]
+    def _path(self, mark: Mark) -> SvgPath:
+        shares = np.column_stack([self.x.share(mark.points[:, 0]), 1 - self.y.share(mark.points[:, 1:])])
+        places = (SIZE * shares).round().astype(int).tolist()
+        tips = [] if mark.shape == "level" or mark.style == "chance" else self._tips(mark)
+        match mark.shape:
+            case "dots":
+                distinct = dict(zip((f"M{x} {y}h.1" for x, y, _ in places), tips, strict=True))
+                outline = "".join(distinct)
+                tips = list(distinct.values())
+            case "line":
+                outline = "M" + "L".join(f"{x} {y}" for x, y, _ in places)
+            case "level":
+                outline = "M0 " + "V".join(f"{y}H{x}" for x, y, _ in places[1::2])
+            case "spans" | "upright":
+                outline = "".join(f"M{x} {y}V{end - 0.1}" for x, y, end in places)
+            case "band":
+                start, end = (place[0] for place in places)
+                outline = f"M{start} 0V{SIZE}H{max(end, start + 2)}V0z"
+                tips = tips[:1]
+        return SvgPath(f"{mark.shape} {mark.style}", outline, tips)
 
-
-def svg_paths(chart: Chart) -> list[SvgPath]:
-    return [_path(chart, mark) for mark in chart.back_to_front]
-
-
-def _path(chart: Chart, mark: Mark) -> SvgPath:
-    shares = np.column_stack([chart.x.share(mark.points[:, 0]), 1 - chart.y.share(mark.points[:, 1:])])
-    places = (SIZE * shares).round().astype(int).tolist()
-    tips = _tips(chart, mark)
-    match mark.shape:
-        case "dots":
-            distinct = dict(zip((f"M{x} {y}h.1" for x, y, _ in places), tips, strict=True))
-            outline = "".join(distinct)
-            tips = list(distinct.values())
-        case "line":
-            outline = "M" + "L".join(f"{x} {y}" for x, y, _ in places)
-        case "level":
-            outline = "M0 " + "V".join(f"{y}H{x}" for x, y, _ in places[1::2])
-        case "spans" | "upright":
-            outline = "".join(f"M{x} {y}V{end - 0.1}" for x, y, end in places)
-        case "band":
-            start, end = (place[0] for place in places)
-            outline = f"M{start} 0V{SIZE}H{max(end, start + 2)}V0z"
-            tips = tips[:1]
-    return SvgPath(f"{mark.shape} {mark.style}", outline, tips)
-
-
-def _tips(chart: Chart, mark: Mark) -> list[str]:
-    if mark.shape == "level" or mark.style == "chance":
-        return []
-    tips = []
-    names = mark.names or [""] * len(mark.points)
-    for name, (x, y, end) in zip(names, mark.points.tolist(), strict=True):
-        value = "" if mark.shape in ("upright", "band") else chart.y.in_words(y, None if end == y else end)
-        tips.append("\n".join(filter(None, [name or mark.label, chart.x.in_words(x), value])))
-    return tips
+    def _tips(self, mark: Mark) -> list[str]:
+        tips = []
+        for name, (x, y, end) in zip(mark.names, mark.points.tolist(), strict=True):
+            value = "" if mark.shape in ("upright", "band") else self.y.in_words(y, end)
+            tips.append("\n".join(filter(None, [name or mark.label, self.x.in_words(x), value])))
+        return tips

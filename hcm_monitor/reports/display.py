@@ -1,34 +1,69 @@
-"""Values as a reader should see them: no more digits than a measurement resolves.
+"""Writing a page from its template, and the filters that turn values into text on the way."""
 
-How far a wafer is from a spec limit, in words. Only `badness` takes a view of several.
-"""
-
+import base64
+import gzip
+import json
 import math
+import shlex
+from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
+from typing import Literal
 
-import numpy as np
-import polars as pl
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from hcm_monitor import __version__, wording
+from hcm_monitor.alerts.records import answer_in_words, lines_to_copy
 from hcm_monitor.model.saved import Period
-from hcm_monitor.profile import Limits, Measurement
-from hcm_monitor.profile.words import setting_in_words
-from hcm_monitor.stats import Floats
+from hcm_monitor.profile import Limits
+from hcm_monitor.profile.words import setting_in_words, specs_in_words
+from hcm_monitor.readers.names import unit_of_input
+from hcm_monitor.scoring.sampling import why_in_words
+from hcm_monitor.storage.atomic import write_text
+from hcm_monitor.table import reasons
 from hcm_monitor.table.columns import kind_of
-from hcm_monitor.table.limits import sites_by_zone
-from hcm_monitor.table.quality import defined
-from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount, chance
 
-WAFER_NAME = pl.format("lot {}, wafer {}", pl.col("lot").fill_null("?"), pl.col("wafer").fill_null("?"))
+MOST_INCIDENTS = 12  # at the top of a page
+_HEALTH = {"healthy": "healthy", "recalibrate": "needs recalibrating", "retrain": "needs retraining"}
+_INCIDENT_TITLES = {
+    "process_shift": "The wafers have shifted",
+    "gauge_shift": "A gauge has shifted",
+    "input_shift": "An input has shifted",
+    "new_context": "New to the model",
+    "data_gap": "A gap in the data",
+}
+
+
+@dataclass
+class Headline:
+    """The verdict with which a page opens. Its tone sets its colour and sign."""
+
+    tone: Literal["flagged", "unflagged", "doubtful", "empty", "failed"]
+    title: str
+    text: str = ""
+
+    def allow_for(self, open_lots: dict[str, int], has_escape_target: bool) -> None:
+        """Change the tone, so that no page looks all clear while a lot is open."""
+        # With an escape target, some lots always wait for results.
+        needs_work = open_lots.get("review") or (open_lots.get("measure") and not has_escape_target)
+        if open_lots.get("hold") and self.tone != "failed":
+            self.tone = "flagged"
+        elif needs_work and self.tone == "unflagged":
+            self.tone = "doubtful"
+
+
+def write_page(path: Path, template: str, headline: Headline, **data: object) -> None:
+    page = _TEMPLATES.get_template(template).render(data, headline=headline, version=__version__)
+    write_text(path, page)
 
 
 def decimals_for(noise: float) -> int | None:
-    """Those that reach its second significant figure. None where only an exponent will do."""
+    """Count the decimals down to the second significant figure of `noise`. None if it needs an exponent."""
     return max(0, 1 - math.floor(math.log10(noise))) if 1e-5 <= noise < 1e9 else None
 
 
 def rounded(value: float | None, noise: float, unit: str = "") -> str:
-    """To the second significant figure of `noise`."""
+    """Format a value to the second significant figure of `noise`, which is all that is resolved."""
     if value is None or not math.isfinite(value):
         return "-"
     decimals = decimals_for(noise)
@@ -39,12 +74,8 @@ def rounded(value: float | None, noise: float, unit: str = "") -> str:
     return f"{text} {unit}".rstrip()
 
 
-def error_in_words(error: float | None, measurement: Measurement) -> str:
-    return kind_of(measurement).error_in_words(error, measurement.unit)
-
-
 def moment(time: datetime | str | None) -> str:
-    """To the minute."""
+    """Format a time to the minute."""
     return "" if time is None else str(time).replace("T", " ")[:16]
 
 
@@ -58,83 +89,58 @@ def period(times: Period) -> str:
 
 
 def spec_between(lower: float | None, upper: float | None, unit: str) -> str:
-    return (
-        "none"
-        if lower is None and upper is None
-        else setting_in_words(Limits(lower=lower, upper=upper), unit)
-    )
+    if lower is None and upper is None:
+        return "none"
+    return setting_in_words(Limits(lower=lower, upper=upper), unit)
 
 
-def health_in_words(verdict: str) -> str:
-    words = {"healthy": "healthy", "recalibrate": "needs recalibrating", "retrain": "needs retraining"}
-    return words.get(verdict, "too few measurements to tell")
+def packed(data: object) -> str:
+    """Encode data as text in which no user's name can end a tag or a string. page.js can `unpack` it."""
+    text = json.dumps(data, default=vars, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
-def badness(view: MeasurementView) -> Floats:
-    """What was measured out of spec goes by how far, and the rest by its risk and then its prediction."""
-    if view.kind.is_class:
-        return view.risk
-    if view.is_out_as_measured.all():
-        return np.asarray(view.past_spec(view.as_judged).max(1))
-    order = np.lexsort([view.past_spec(view.best_known).max(1), np.nan_to_num(view.risk).round(2)])
-    return order.argsort().astype(float)
+def _visible(value: object) -> object:
+    """Show a control character in a name as the terminal shows it. Markup is ours, and stays."""
+    return wording.as_text(value) if type(value) is str else value
 
 
-def out_of_spec(view: MeasurementView, noise: float) -> str:
-    if view.kind.is_class:
-        return _of_class(view)
-    if not view.is_out_as_measured.any():
-        return _predicted(view, view.past_spec(view.best_known), noise)
-    site = int(view.past_spec(view.as_judged).argmax())
-    verb = "measured at least" if view.lacks_some_sites[0] else "measured"
-    return _at_site(view, site, verb, float(view.as_judged[0, site]), noise)
-
-
-def near_spec(view: MeasurementView, noise: float) -> str:
-    if view.kind.is_class:
-        return _of_class(view)
-    return _predicted(view, np.maximum(view.past_spec(view.lower), view.past_spec(view.upper)), noise)
-
-
-def _of_class(view: MeasurementView) -> str:
-    wafer = view.table["wafer"][0]
-    if view.is_out_as_measured[0]:
-        return f"Wafer {wafer} was {view.measured_class[0]}, which the spec rejects."
-    return f"Wafer {wafer} is predicted to be {view.predicted_class[0]}.{_risk(view)}"
-
-
-def _predicted(view: MeasurementView, past_spec: Floats, noise: float) -> str:
-    site = int(np.where(np.isnan(view.measured), past_spec, -np.inf).argmax())
-    unit = view.settings.unit
-    text = _at_site(view, site, "is predicted at", float(view.best_known[0, site]), noise)
-    if view.lacks_some_sites[0]:
-        return f"{text} That draws on the sites which were measured.{_risk(view)}"
-    interval = f"{rounded(view.lower[0, site], noise)} to {rounded(view.upper[0, site], noise, unit)}"
-    text += f" Its interval is {interval}.{_risk(view)}"
-    shift = float(view.shift[0])
-    if abs(shift) > view.sigma[0] / view.widen[0]:
-        text += f" Other wafers' measurements moved this prediction {'up' if shift > 0 else 'down'}"
-        text += f" by {amount(abs(shift), unit)}."
-    return text
-
-
-def _risk(view: MeasurementView) -> str:
-    risk = float(view.risk[0])
-    return "" if np.isnan(risk) else f" Its risk of being out of spec is {chance(risk)}."
-
-
-def _at_site(view: MeasurementView, site: int, verb: str, value: float, noise: float) -> str:
-    unit = view.settings.unit
-    lower, upper = (float(ends[0, site]) for ends in view.spec_at_every_site)
-    can_be_low = lower > view.minimum or value < lower
-    is_lower_nearer = np.isnan(upper) or (can_be_low and value - lower < upper - value)
-    beyond = value - (lower if is_lower_nearer else upper)
-    if beyond:
-        noise = min(noise, 10 * abs(beyond))  # never round it across the limit
-    text = f"Wafer {view.table['wafer'][0]} {verb} {rounded(value, noise, unit)}"
-    if len(view.sites) > 1:
-        zone = next(name for name, sites in sites_by_zone(view.settings).items() if sites[site])
-        text += f" at {view.sites[site]}" + (f" ({zone})" if zone else "")
-    distance = f"{rounded(abs(beyond), noise, unit)} {'above' if beyond > 0 else 'below'}"
-    spec = setting_in_words(Limits(lower=defined(lower), upper=defined(upper)), unit)
-    return f"{text}, {distance} the {'lower' if is_lower_nearer else 'upper'} limit. The spec is {spec}."
+_TEMPLATES = Environment(
+    loader=PackageLoader("hcm_monitor.reports"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    finalize=_visible,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals["most_incidents"] = MOST_INCIDENTS
+_TEMPLATES.filters |= {
+    "amount": wording.amount,
+    "answer": answer_in_words,
+    "chance": wording.chance,
+    "coefficient": wording.coefficient,
+    "commands": lines_to_copy,
+    "counted": wording.counted,
+    "error": lambda error, measurement: kind_of(measurement).error_in_words(error, measurement.unit),
+    "expected": wording.expected,
+    "health": lambda verdict: _HEALTH.get(verdict, "too few measurements to tell"),
+    "in_words": reasons.in_words,
+    "incident_title": _INCIDENT_TITLES.__getitem__,
+    "is_measured_out": reasons.is_measured_out,
+    "kind": kind_of,
+    "listed": wording.listed,
+    "moment": moment,
+    "n": "{:,}".format,
+    "packed": packed,
+    "percent": wording.percent,
+    "period": period,
+    "ppm": wording.ppm,
+    "release_command": lambda history: f"hcm-monitor release LOT --history {shlex.quote(history)} --note ''",
+    "rounded": rounded,
+    "setting": setting_in_words,
+    "spec_between": spec_between,
+    "specs": specs_in_words,
+    "unit_of": unit_of_input,
+    "why": why_in_words,
+    "worst_first": reasons.worst_first,
+}

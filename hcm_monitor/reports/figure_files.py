@@ -4,11 +4,10 @@ import logging
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hcm_monitor.reports.chart import Chart, Mark
 from hcm_monitor.wording import as_text
@@ -25,37 +24,33 @@ _INK = "#1b2430"
 _GREY = "#aab2bb"
 _BLUE = "#0072b2"
 # As in templates/style.css. Any other style is drawn in ink.
-_COLOURS = {"plain": _BLUE, "predicted": _BLUE, "flagged": "#d55e00", "past": _GREY, "chance": _GREY}
+_COLOURS = {"plain": _BLUE, "flagged": "#d55e00", "past": _GREY, "chance": _GREY}
 # matplotlib brings the first. The others, where they are installed, add Chinese, Japanese and Korean.
 _FONTS = ("DejaVu Sans", "Noto Sans CJK JP", "Malgun Gothic", "Microsoft YaHei", "Yu Gothic", "PingFang SC")
 
 
-@dataclass(frozen=True)
-class Exhibit:
-    chart: Chart
-    subject: str  # the measurement, or nothing for a chart of the whole run
-    source: str  # what it is of, since a figure travels without its page
+class FigureFolder:
+    def __init__(self, path: Path) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self.names: set[str] = set()
 
-
-def write_figures(exhibits: list[Exhibit], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with _own_settings():
-        for name, exhibit in _by_file_name(exhibits).items():
-            _write(exhibit, [folder / f"{name}.{kind}" for kind in ("png", "pdf")])
-
-
-def _by_file_name(exhibits: list[Exhibit]) -> Mapping[str, Exhibit]:
-    named: dict[str, Exhibit] = {}
-    for exhibit in exhibits:
-        words = f"{exhibit.subject[:_LONGEST_NAME]} {exhibit.chart.title.replace('u(x)', 'u')}"
-        name = "_".join(re.findall(r"[^\W_]+", words.lower()))
-        named[f"{name}_{len(named)}" if name in named else name] = exhibit
-    return named
+    def add(self, charts: list[Chart], source: str, measurement: str = "") -> None:
+        """Write each chart. Its caption ends with `source`, since a figure travels without its page."""
+        for chart in charts:
+            words = f"{measurement[:_LONGEST_NAME]} {chart.title.replace('u(x)', 'u')}"
+            name = "_".join(re.findall(r"[^\W_]+", words.lower()))
+            if name in self.names:
+                name += f"_{len(self.names)}"
+            self.names.add(name)
+            title = f"{measurement}: {chart.title}" if measurement else chart.title
+            with _own_settings():
+                _write(chart, title, f"{chart.caption} {source}".strip(), self.path / name)
 
 
 @contextmanager
 def _own_settings() -> Iterator[None]:
-    """Whatever the user's matplotlibrc says. Without a home, matplotlib makes do with a temporary folder."""
+    """Overrule the user's matplotlibrc, and silence matplotlib's complaints of no home or no glyph."""
     log = logging.getLogger("matplotlib")
     level = log.level
     log.setLevel(logging.ERROR)
@@ -72,13 +67,11 @@ def _own_settings() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _write(exhibit: Exhibit, files: list[Path]) -> None:
+def _write(chart: Chart, title: str, caption: str, stem: Path) -> None:
     from matplotlib.figure import Figure
 
-    chart = exhibit.chart
     figure = Figure(figsize=_INCHES, layout="constrained")
     axes = figure.add_subplot(xlim=(chart.x.low, chart.x.high), ylim=(chart.y.low, chart.y.high))
-    title = f"{exhibit.subject}: {chart.title}" if exhibit.subject else chart.title
     axes.set_title(textwrap.fill(as_text(title), 70), loc="left", fontweight="bold")
     for axis, ours in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
         axis.set_ticks(list(ours.labels), [as_text(label) for label in ours.labels.values()])
@@ -88,19 +81,20 @@ def _write(exhibit: Exhibit, files: list[Path]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
     drawn = {mark.label: _draw(axes, chart, mark) for mark in chart.back_to_front}
-    if labels := [mark.label for mark in chart.legend]:
-        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 3}
-        axes.legend([drawn[label] for label in labels], map(as_text, labels), frameon=False, **place)
-    caption = textwrap.fill(as_text(f"{chart.caption} {exhibit.source}".strip()), _CAPTION_WIDTH)
+    if chart.legend:
+        artists = [drawn[mark.label] for mark in chart.legend]
+        labels = [as_text(mark.label) for mark in chart.legend]
+        axes.legend(artists, labels, frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3)
+    caption = textwrap.fill(as_text(caption), _CAPTION_WIDTH)
     figure.supxlabel(caption, x=0.01, ha="left", fontsize=8, color="#566170")
-    for file in files:
-        figure.savefig(file, dpi=_DOTS_PER_INCH)
-        figure.set_layout_engine("none")  # the layout is half of the work, and holds for the next file
+    figure.savefig(stem.with_suffix(".png"), dpi=_DOTS_PER_INCH)
+    figure.set_layout_engine("none")  # the layout is half of the work, and holds for the next file
+    figure.savefig(stem.with_suffix(".pdf"), dpi=_DOTS_PER_INCH)
 
 
 def _draw(axes: "Axes", chart: Chart, mark: Mark) -> "Artist":
     x = mark.points[:, 0].clip(chart.x.low, chart.x.high)
-    y, end = mark.points[:, 1:].clip(chart.y.low, chart.y.high).T
+    y = mark.points[:, 1].clip(chart.y.low, chart.y.high)
     name, _, size = mark.style.partition(" ")
     colour = _COLOURS.get(name, _INK)
     match mark.shape:
@@ -110,11 +104,8 @@ def _draw(axes: "Axes", chart: Chart, mark: Mark) -> "Artist":
             return axes.scatter(x, y, area, colour, marker=marker, alpha=0.8, linewidths=0, clip_on=False)
         case "line":
             return axes.plot(x, y, color=colour, linestyle=":" if name == "chance" else "-")[0]
-        case "spans":
-            return axes.vlines(x, y, end, colour, linewidth=3)
         case "level":
             return axes.plot(x, y, color=colour, linestyle="--", linewidth=1)[0]
         case "upright":
             return axes.axvline(x[0], color=colour, linestyle="-.", linewidth=1)
-        case "band":
-            return axes.axvspan(x[0], x[1], color=colour, alpha=0.1)
+    raise NotImplementedError(f"No chart that is written to a file has had {mark.shape}.")

@@ -1,33 +1,137 @@
-"""The lists of lots: a line for each, what to do about the flagged ones, and what to measure next.
+"""The report's list of flagged lots: what to do with each, and which inputs to look at."""
 
-The inputs that a lot's wafers name as unusual, or as raising u, in words.
-
-The incidents at the top of the report, each with its lots.
-
-The list of open lots, as the report and the site show it.
-"""
-
-import shlex
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from typing import NotRequired, TypedDict
+from functools import cached_property
+from typing import Any, NotRequired, TypedDict
 
-from hcm_monitor.alerts.records import Incident, answer_in_words, lines_to_copy
-from hcm_monitor.disposition.records import OpenLot
+import polars as pl
+
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.reports.display import rounded
-from hcm_monitor.reports.excerpt import MOST_FLAGGED, Excerpt
-from hcm_monitor.reports.lot_detail import LotDetail, lot_detail
-from hcm_monitor.scoring.sampling import HOLD_RISK, RANDOM, is_open, is_surely_out, why_in_words
-from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of, context_columns
-from hcm_monitor.table.reasons import Reason, labels_where, reason_of
-from hcm_monitor.wording import expected, listed
+from hcm_monitor.reports.excerpt import Excerpt
+from hcm_monitor.reports.lot_detail import LotDetail
+from hcm_monitor.scoring.sampling import HOLD_RISK, is_open, is_surely_out
+from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement
+from hcm_monitor.table.reasons import Reason, has_reason
+from hcm_monitor.wording import listed
 
+_MOST_SUGGESTED = 3  # wafers of a lot
+_MOST_PICKS = 6  # of those that are on the list to measure
 _MOST_HINTS = 3
 _IN_RANGE = "in range, but at odds with other inputs"
+
+
+def flagged_lots(run: Excerpt) -> list["FlaggedLot"]:
+    """List the worst flagged lots, the first of them in detail."""
+    # Many measurements take the room, in a page that must stay small.
+    most_detailed = min(max(80 // len(run.profile.measurements), 8), 20)
+    slots = run.wafers.select(
+        pl.col("lot", "wafer", "status", "reasons", "severity", "updated", "note", OUT_AS_MEASURED),
+        pl.col("unusual_inputs", "raises_u"),
+        is_flagged=pl.col("reasons").list.len() > 0,
+        is_measured=pl.any_horizontal(columns.is_measured for columns in each_measurement(run.profile)),
+        is_measured_out=pl.col(OUT_AS_MEASURED).list.len() > 0,
+        is_surely_out=is_surely_out(run.profile),
+        is_shifted=has_reason(Reason.SHIFTED),
+        is_open=is_open(run.profile),  # whether a measurement could still settle one of its flags
+    )
+    return [
+        FlaggedLot(
+            run, line, slots.filter(slots["lot"].eq_missing(line["lot"])), is_detailed=place < most_detailed
+        )
+        for place, line in enumerate(run.flagged_lots.iter_rows(named=True))
+    ]
+
+
+class FlaggedLot:
+    """`line` is the lot's row of lots.parquet, and `slots` has its worst wafers of this run."""
+
+    def __init__(self, run: Excerpt, line: dict[str, Any], slots: pl.DataFrame, is_detailed: bool) -> None:
+        self.run = run
+        self.line = line
+        self.slots = slots
+        self.flagged = slots.filter(slots["is_flagged"])
+        self.wafers_in_run = run.wafers_in_run[line["lot"]]
+        lacks_flags = self.flagged.height < line["flagged_wafers"] + line["unscored_wafers"]
+        self.is_flagged_earlier = lacks_flags and line["wafers"] > self.wafers_in_run
+        self.unusual = _commonest_hints(self.flagged["unusual_inputs"], run.profile)
+        self.chosen = [] if run.chosen is None else run.chosen.filter(lot=line["lot"])["wafer"].to_list()
+        self.detail: LotDetail | None = None
+        if is_detailed and slots.height:
+            self.detail = LotDetail(
+                run.wafers.filter(run.wafers["lot"] == line["lot"]),
+                run.calibration,
+                reasons=line["reasons"],
+                out_as_measured=line[OUT_AS_MEASURED],
+                preferred=self._first_in_advice(),
+            )
+
+    @cached_property
+    def advice(self) -> str:
+        action = self.line["action"]
+        steps = []
+        if action == "hold":
+            steps.append(f"Hold the lot{self._why_held()}.")
+        elif action == "review" and self.flagged.height:
+            steps.append(f"Review {_named(self._wafers('is_flagged'))}, already measured.")
+
+        if self.chosen:
+            verb = "On the list to measure:" if action == "review" else "Measure"
+            steps.append(f"{verb} {_named(self._lead_first(self.chosen), _MOST_PICKS)}.")
+        elif still_open := self._wafers("is_open"):
+            condition = "" if self.run.chosen is None else " if capacity allows"
+            if self.run.summary.sampling and not self.run.summary.sampling.did_not_fit:
+                condition = " to settle it now; the escape target does not need that yet"
+            steps.append(f"Measure {_named(still_open[:_MOST_SUGGESTED])}{condition}.")
+
+        if "unscored" in self.flagged["status"].to_list():
+            steps.append("Check its logs.")
+        return " ".join(steps)
+
+    @cached_property
+    def raising_u(self) -> list["Hint"]:
+        return _commonest_hints(self.flagged["raises_u"], self.run.profile)
+
+    @property
+    def hint(self) -> str:
+        """The one hint that fits on the lot's line."""
+        note = next(filter(None, self.flagged["note"]), "")
+        if not self.unusual:
+            return note
+        first = self.unusual[0]
+        if note and not note.startswith(first.input):  # the note is about something else, and comes first
+            return note
+        if first.remark == _IN_RANGE:
+            return f"{listed([hint.input for hint in self.unusual])}: at odds with other inputs"
+        return f"{first.input} at {first.value}, usually {first.usual}"
+
+    def _first_in_advice(self) -> list[str]:
+        if self.line["action"] == "review" or self._wafers("is_surely_out"):
+            return self._wafers("is_measured_out") or self._wafers("is_surely_out")
+        return self.chosen or self._wafers("is_open")
+
+    def _why_held(self) -> str:
+        """Give the cause, or nothing if the wafers that hold the lot are in an earlier report."""
+        if measured := self._wafers("is_measured_out"):
+            return f": {_named(measured)} measured out of spec"
+        if predicted := self._wafers("is_surely_out"):
+            return f": {_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
+        return ": it ran during a shift" if self._wafers("is_shifted") else ""
+
+    def _wafers(self, condition: str) -> list[str]:
+        """Name the flagged wafers for which a column is true: the lead wafer, and then the worst."""
+        wafers = self.flagged["wafer", "severity"].filter(self.flagged[condition])
+        worst_first = wafers.sort("severity", descending=True, maintain_order=True)
+        return self._lead_first(worst_first["wafer"].to_list())
+
+    def _lead_first(self, wafers: list[str]) -> list[str]:
+        lead = self.detail.lead if self.detail else None
+        return sorted(wafers, key=lambda wafer: wafer != lead)
+
+
+def _named(wafers: list[str], most: int = _MOST_SUGGESTED) -> str:
+    return f"{'wafers' if len(wafers) > 1 else 'wafer'} {listed(wafers, most)}"
 
 
 class Reading(TypedDict):
@@ -42,351 +146,37 @@ class Reading(TypedDict):
     factor: NotRequired[float]
 
 
-@dataclass(frozen=True, kw_only=True)
-class InputHint:
-    input: str
-    wafers: int
-    value: str
-    usual: str
-    remark: str
+class Hint:
+    """An input that some wafers of a lot name, in words, with its value on the median one of them."""
 
-    @property
-    def is_in_range(self) -> bool:
-        return self.remark == _IN_RANGE
+    def __init__(self, readings: list[Reading], unit: str) -> None:
+        by_size = sorted(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
+        median = by_size[len(by_size) // 2]
+        value, low, high = median["value"], median["low"], median["high"]
+        noise = 0 if low is None or high is None else (high - low) / 5  # the range is about five sigmas
+        self.input = median["input"]
+        self.wafers = len(readings)
+        self.value = "no reading" if value is None else rounded(value, noise, unit)
+        self.usual = rounded(high, noise, "" if low is None else unit)
+        if rounded(low, noise) != rounded(high, noise):
+            self.usual = f"{rounded(low, noise)} to {self.usual}"
+        if "factor" in median:
+            self.remark = f"u(x) of {median['measurement']} × {median['factor']:.1f}"
+        elif value is None or low is None or high is None or median["sigmas"] is None:
+            self.remark = "never changed in training"
+        elif value > high or value < low:
+            self.remark = f"{'above' if value > high else 'below'} its usual range"
+        else:
+            self.remark = _IN_RANGE
 
 
-def commonest_hints(by_wafer: list[list[Reading] | None], profile: Profile) -> list[InputHint]:
-    """The inputs named most often and earliest over a lot's wafers, each on its median wafer."""
+def _commonest_hints(by_wafer: pl.Series, profile: Profile) -> list[Hint]:
+    """Find the inputs that a lot's wafers name most often and earliest."""
     readings = defaultdict(list)
     votes = defaultdict[str, float](float)
-    for named in by_wafer:
+    for named in by_wafer.to_list():
         for place, reading in enumerate(named or [], start=1):
             readings[reading["input"]].append(reading)
             votes[reading["input"]] += 1 / place
     commonest = sorted(votes, key=lambda name: -votes[name])
-    return [_hint(readings[name], unit_of_input(profile, name)) for name in commonest[:_MOST_HINTS]]
-
-
-def _hint(readings: list[Reading], unit: str) -> InputHint:
-    by_size = sorted(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
-    typical = by_size[len(by_size) // 2]
-    low = typical["low"]
-    high = typical["high"]
-    noise = 0 if low is None or high is None else (high - low) / 5  # the range is about five sigmas
-    usual_from = rounded(low, noise)
-    usual_to = rounded(high, noise)
-    usual = usual_from if usual_from == usual_to else f"{usual_from} to {usual_to}"
-    return InputHint(
-        input=typical["input"],
-        wafers=len(readings),
-        value="no reading" if typical["value"] is None else rounded(typical["value"], noise, unit),
-        usual=usual if low is None else f"{usual} {unit}".rstrip(),
-        remark=_remark(typical),
-    )
-
-
-def _remark(reading: Reading) -> str:
-    if "factor" in reading:
-        return f"u(x) of {reading['measurement']} × {reading['factor']:.1f}"
-    value = reading["value"]
-    if value is None or reading["low"] is None or reading["high"] is None or reading["sigmas"] is None:
-        return "never changed in training"
-    if value > reading["high"]:
-        return "above its usual range"
-    return "below its usual range" if value < reading["low"] else _IN_RANGE
-
-
-_MOST_SUGGESTED = 3  # wafers of a lot
-_MOST_PICKS = 6  # of those that are on the list to measure
-
-
-@dataclass(frozen=True, kw_only=True)
-class LotLine:
-    lot: str
-    status: str
-    action: str
-    reasons: list[str]
-    out_as_measured: list[str]
-    expected_out: str
-    wafers: int
-    flagged_wafers: int
-    unscored_wafers: int
-    measured_wafers: int
-    first_time: datetime | None
-    context: list[str]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Slot:
-    """One wafer of a flagged lot."""
-
-    wafer: str
-    status: str
-    reasons: list[str]
-    severity: float
-    updated: bool
-    note: str | None
-    unusual_inputs: list[Reading] | None
-    raises_u: list[Reading] | None
-    measured: list[str]  # the measurements that it has
-    out_as_measured: list[str]
-    is_surely_out: bool
-    is_open: bool  # whether a measurement could still settle one of its flags
-
-
-@dataclass(frozen=True, kw_only=True)
-class FlaggedLot:
-    line: LotLine
-    slots: list[Slot]
-    wafers_in_run: int
-    advice: str
-    is_flagged_earlier: bool  # in wafers that only an earlier report has
-    hint: str  # the one that fits on the lot's line
-    unusual: list[InputHint]
-    raising_u: list[InputHint]
-    detail: LotDetail | None
-
-
-@dataclass(frozen=True)
-class Pick:
-    """The wafers of one lot that are on the list for one reason."""
-
-    lot: str
-    action: str | None  # the lot's, if it has a line
-    why: str
-    wafers: list[str]
-    random: bool
-
-
-def lot_lines(run: Excerpt) -> list[LotLine]:
-    context = context_columns(run.profile).values()
-    return [
-        LotLine(
-            lot=row["lot"],
-            status=row["status"],
-            action=row["action"],
-            reasons=row["reasons"],
-            out_as_measured=row[OUT_AS_MEASURED],
-            expected_out=expected(row["expected_out"], row["unrated_wafers"]),
-            wafers=row["wafers"],
-            flagged_wafers=row["flagged_wafers"],
-            unscored_wafers=row["unscored_wafers"],
-            measured_wafers=row["measured_wafers"],
-            first_time=row["first_time"],
-            context=[row[name] or "" for name in context],
-        )
-        for row in run.lots.iter_rows(named=True)
-    ]
-
-
-def measure_next(run: Excerpt) -> list[Pick]:
-    """In the order of their best rank."""
-    if run.chosen is None:
-        return []
-    actions = {lot.lot: lot.action for lot in run.open_lots} | dict(
-        run.lots.select("lot", "action").iter_rows()
-    )
-    picks = run.chosen.group_by("lot", "reason", maintain_order=True).agg("wafer")
-    return [
-        Pick(lot, actions.get(lot), why_in_words(why), wafers, why == RANDOM)
-        for lot, why, wafers in picks.iter_rows()
-    ]
-
-
-def flagged_lots(run: Excerpt, lines: list[LotLine]) -> list[FlaggedLot]:
-    slots_by_lot = _slots_by_lot(run)
-    flagged_lines = [line for line in lines if line.status == "flagged"]
-    found = []
-    for place, line in enumerate(flagged_lines[:MOST_FLAGGED]):
-        slots = slots_by_lot[line.lot]
-        flagged = [slot for slot in slots if slot.reasons]
-        unusual = commonest_hints([slot.unusual_inputs for slot in flagged], run.profile)
-        chosen = None if run.chosen is None else run.chosen.filter(lot=line.lot)["wafer"].to_list()
-        detail = None
-        if place < _most_detailed(run.profile) and slots:
-            named = _named_first(line.action, flagged, chosen)
-            detail = lot_detail(run, line.lot, line.reasons, line.out_as_measured, named)
-        found.append(
-            FlaggedLot(
-                line=line,
-                slots=slots,
-                wafers_in_run=run.wafers_in_run[line.lot],
-                advice=_advice(
-                    line.action, flagged, chosen, detail.lead if detail else None, _if_unlisted(run)
-                ),
-                is_flagged_earlier=len(flagged) < line.flagged_wafers + line.unscored_wafers
-                and line.wafers > run.wafers_in_run[line.lot],
-                hint=_one_hint(flagged, unusual),
-                unusual=unusual,
-                raising_u=commonest_hints([slot.raises_u for slot in flagged], run.profile),
-                detail=detail,
-            )
-        )
-    return found
-
-
-def _most_detailed(profile: Profile) -> int:
-    """Many measurements take the room, in a page that must stay under 1 MB."""
-    return min(max(80 // len(profile.measurements), 8), 20)
-
-
-def _slots_by_lot(run: Excerpt) -> dict[str, list[Slot]]:
-    is_measured = {
-        name: run.wafers.select(columns_of(run.profile, name).is_measured).to_series().to_numpy()
-        for name in run.profile.measurements
-    }
-    kept = ("lot", "wafer", "status", "reasons", "severity", "updated", "note", "unusual_inputs", "raises_u")
-    slots = defaultdict(list)
-    wafers = run.wafers.select(
-        *kept,
-        OUT_AS_MEASURED,
-        measured=labels_where(is_measured, run.wafers.height),
-        is_surely_out=is_surely_out(run.profile),
-        is_open=is_open(run.profile),
-    )
-    for row in wafers.iter_rows(named=True):
-        lot = row.pop("lot")
-        slots[lot].append(Slot(**row))
-    return slots
-
-
-def _named_first(action: str, flagged: list[Slot], chosen: list[str] | None) -> list[str]:
-    """The wafers with which the advice may begin."""
-    measured_out = [slot.wafer for slot in flagged if slot.out_as_measured]
-    surely_out = [slot.wafer for slot in flagged if slot.is_surely_out]
-    if action == "review" or surely_out:
-        return measured_out or surely_out
-    return chosen or [slot.wafer for slot in flagged if slot.is_open]
-
-
-def _if_unlisted(run: Excerpt) -> str:
-    """The end of the advice to measure a flagged wafer that is not on the list."""
-    if run.summary.sampling and not run.summary.sampling.did_not_fit:
-        return " to settle it now; the escape target does not need that yet"
-    return "" if run.chosen is None else " if capacity allows"
-
-
-def _advice(
-    action: str, flagged: list[Slot], chosen: list[str] | None, lead: str | None, if_unlisted: str
-) -> str:
-    """`chosen` holds the lot's wafers in measure_next.csv, if there is one. Each list begins with `lead`."""
-    flagged = sorted(flagged, key=lambda slot: (slot.wafer != lead, -slot.severity))
-    picks = sorted(chosen or [], key=lambda wafer: wafer != lead)
-    steps = []
-    if action == "hold":
-        steps.append(f"Hold the lot{_why_held(flagged)}.")
-    elif action == "review" and flagged:
-        steps.append(f"Review {_named([slot.wafer for slot in flagged])}, already measured.")
-
-    still_open = [slot.wafer for slot in flagged if slot.is_open]
-    if picks and action == "review":
-        steps.append(f"On the list to measure: {_named(picks, _MOST_PICKS)}.")
-    elif picks:
-        steps.append(f"Measure {_named(picks, _MOST_PICKS)}.")
-    elif still_open:
-        steps.append(f"Measure {_named(still_open[:_MOST_SUGGESTED])}{if_unlisted}.")
-
-    if any(slot.status == "unscored" for slot in flagged):
-        steps.append("Check its logs.")
-    return " ".join(steps)
-
-
-def _why_held(flagged: list[Slot]) -> str:
-    """Nothing, if the wafers that hold it are in an earlier report."""
-    if measured := [slot.wafer for slot in flagged if slot.out_as_measured]:
-        return f": {_named(measured)} measured out of spec"
-    if predicted := [slot.wafer for slot in flagged if slot.is_surely_out]:
-        return f": {_named(predicted)} predicted out of spec, at a risk of {HOLD_RISK:.0%} or more"
-    if any(reason_of(label) is Reason.SHIFTED for slot in flagged for label in slot.reasons):
-        return ": it ran during a shift"
-    return ""
-
-
-def _named(wafers: list[str], most: int = _MOST_SUGGESTED) -> str:
-    noun = "wafers" if len(wafers) > 1 else "wafer"
-    return f"{noun} {listed(wafers, most)}"
-
-
-def _one_hint(flagged: list[Slot], unusual: list[InputHint]) -> str:
-    note = next((slot.note for slot in flagged if slot.note), "")
-    if not unusual:
-        return note
-    first = unusual[0]
-    if note and not note.startswith(first.input):  # the note is about something else, and comes first
-        return note
-    if first.is_in_range:
-        return f"{listed([hint.input for hint in unusual])}: at odds with other inputs"
-    return f"{first.input} at {first.value}, usually {first.usual}"
-
-
-MOST_CARDS = 12
-_MOST_LOTS = 40
-_KINDS = {
-    "process_shift": "The wafers have shifted",
-    "gauge_shift": "A gauge has shifted",
-    "input_shift": "An input has shifted",
-    "new_context": "New to the model",
-    "data_gap": "A gap in the data",
-}
-
-
-@dataclass(frozen=True)
-class LotChip:
-    lot: str
-    action: str | None  # if it is in this run, or open
-    detail: int | None  # its number on the page
-
-
-@dataclass(frozen=True, kw_only=True)
-class IncidentCard:
-    incident: Incident
-    title: str
-    lots: list[LotChip]  # the newest first
-    more_lots: int
-    answer: str
-    commands: dict[str, str]
-
-
-def incident_cards(run: Excerpt, lines: list[LotLine], flagged: list[FlaggedLot]) -> list[IncidentCard]:
-    summary = run.summary
-    actions: dict[str, str] = {lot.lot: lot.action for lot in run.open_lots}
-    actions |= {line.lot: line.action for line in lines}
-    if summary.open_lots is None:  # the folder does not know of other nights' lots
-        actions = {lot: "hold" for each in summary.incidents if each.holds for lot in each.lots} | actions
-    details = {lot.line.lot: number for number, lot in enumerate(flagged, start=1) if lot.detail}
-    incidents = summary.incidents[:MOST_CARDS]
-    return [card_of(incident, summary.history, actions, details) for incident in incidents]
-
-
-def card_of(
-    incident: Incident,
-    history: str | None,
-    actions: Mapping[str, str],
-    details: Mapping[str, int] | None = None,
-) -> IncidentCard:
-    """`actions` and `details` are by lot."""
-    lots = incident.lots[::-1][:_MOST_LOTS]
-    return IncidentCard(
-        incident=incident,
-        title=_KINDS[incident.kind],
-        lots=[LotChip(lot, actions.get(lot), (details or {}).get(lot)) for lot in lots],
-        more_lots=len(incident.lots[_MOST_LOTS:]),
-        answer=answer_in_words(incident.answer) if incident.answer else "",
-        commands=lines_to_copy(incident, history) if history else {},
-    )
-
-
-_MOST_ROWS = 100
-
-
-@dataclass(frozen=True)
-class Listing:
-    rows: Sequence[OpenLot]
-    more: int
-    news: list[str]  # of the lots that are no longer open
-    command: str  # that releases one
-
-
-def listing_of(lots: Sequence[OpenLot], news: list[str], history: str) -> Listing:
-    command = shlex.join(["hcm-monitor", "release", "LOT", "--history", history, "--note", ""])
-    return Listing(lots[:_MOST_ROWS], len(lots[_MOST_ROWS:]), news, command)
+    return [Hint(readings[name], unit_of_input(profile, name)) for name in commonest[:_MOST_HINTS]]

@@ -1,8 +1,6 @@
-"""Wafers summed by lot and context, which is all that the charts need of them."""
+"""Wafers summed by lot and context, which is all that the site's charts need of them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -11,7 +9,7 @@ import polars as pl
 from hcm_monitor.history.latest import ESCAPED, EVER_OUT, LIFE
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.ledger import WAFER_NUMBER
-from hcm_monitor.stats import Bools, Floats, Ints
+from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.capability import Subgroups, sum_by
 from hcm_monitor.table.columns import OUTLIERS, context_columns, each_measurement
 from hcm_monitor.table.limits import sites_by_zone
@@ -19,126 +17,71 @@ from hcm_monitor.table.views import MeasurementView
 
 LAYOUT = 2  # raise it when the tables change, so that a site is built again
 PART = "(part)"  # of the search, in which a lot's wafers are
-_STAY = "(stay)"
+_KEY = "(key)"  # a number for each lot in each context
 _FAULTY = 300  # sigmas from its prediction, which no real shift reaches
-
-
-@dataclass(frozen=True, kw_only=True)
-class Digest:
-    """Every row is of one lot in one context. It has `part`, `lot`, `time` and the `context_keys`.
-
-    `started` is the time of the lot's first wafer, which tells apart two lots that had the same id.
-    All but `lots` have the `measurement`. A wild reading is left out of `errors`, and if it is also
-    `faulty`, out of the other sums too.
-    """
-
-    lots: pl.DataFrame  # `wafers` (their ids), `run`, and how many were `measured`, `out` and `escaped`
-    errors: (
-        pl.DataFrame
-    )  # of predictions as issued: `wafers`, `squares`, `claimed`, `covered`; `wild`, `faulty`
-    zones: pl.DataFrame  # `zone`, its spec, and the sums that `LotSums` reads, most as a list by site
-    classes: (
-        pl.DataFrame
-    )  # `label`, whether it is `rejected`, and wafers so `measured` and `predicted`; `risk`
-
-    @property
-    def tables(self) -> dict[str, pl.DataFrame]:
-        return vars(self)
-
-    @classmethod
-    def joined(cls, digests: Sequence["Digest"]) -> "Digest":
-        names = digests[0].tables
-        return cls(**{name: pl.concat(digest.tables[name] for digest in digests) for name in names})
-
-    def where(self, condition: pl.Expr) -> "Digest":
-        return Digest(**{name: table.filter(condition) for name, table in self.tables.items()})
-
-    def in_order(self) -> "Digest":
-        return Digest(
-            **{name: rows.sort("time", "lot", maintain_order=True) for name, rows in self.tables.items()}
-        )
-
-
-def _from_lists(column: pl.Series) -> Floats:
-    return column.explode().to_numpy().astype(float).reshape(len(column), -1)
 
 
 @dataclass(frozen=True)
 class LotSums:
-    """Rows of one zone of a digest, joined into one for each lot, whatever chambers and nights it ran in."""
+    """Four tables, in which every row is of one lot in one context.
 
-    rows: pl.DataFrame
+    Each has `part`, `lot`, `time`, the `context_keys`, and `started`: the time of the lot's first wafer,
+    which tells apart two lots that had the same id. All but `lots` have the `measurement`.
+    An outlier is left out of `errors`, and if it is a faulty record, out of the other sums too.
+    """
 
-    @cached_property
-    def _lot_of_row(self) -> Ints:
-        ids = self.rows.select("lot", "started").with_row_index("row")
+    lots: pl.DataFrame  # `wafers` (their ids), `run`, and how many were `measured`, `out` and `escaped`
+    errors: pl.DataFrame  # of predictions as reported; see `_errors`
+    zones: pl.DataFrame  # `zone`, its spec, and the sums that `ZoneSums` reads, most as a list by site
+    classes: pl.DataFrame  # `label`, whether `rejected`, wafers so `measured` and `predicted`, and `risk`
+
+    @classmethod
+    def joined(cls, parts: list["LotSums"]) -> "LotSums":
+        """Put several together, in the order of time."""
+        tables = [pl.concat(getattr(part, table.name) for part in parts) for table in fields(cls)]
+        return cls(*(table.sort("time", "lot", maintain_order=True) for table in tables))
+
+    def where(self, condition: pl.Expr) -> "LotSums":
+        return LotSums(*(table.filter(condition) for table in vars(self).values()))
+
+
+class ZoneSums:
+    """Rows of `LotSums.zones` for one zone, pooled for each lot, whatever chambers and nights it ran in."""
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        self.rows = rows
+        ids = rows.select("lot", "started").with_row_index("row")
         place = pl.col("row").min().over("lot", "started").rank("dense") - 1
-        return ids.select(place).to_series().to_numpy().astype(np.intp)
+        self._lot_of_row = ids.select(place).to_series().to_numpy().astype(np.intp)
 
-    @cached_property
-    def lots(self) -> pl.DataFrame:
-        """In the order of time: `lot`, `time`, and how many wafers were measured `out` of spec."""
-        lots = self.rows.group_by("lot", "started", maintain_order=True)
-        return lots.agg(pl.col("time").first(), pl.col("out").sum())
-
-    def total(self, name: Literal["unseen", "level_unseen"]) -> Floats:
-        """Add up a variance that comes from what was not measured: at each site, or in wafers' means."""
-        return sum_by(_from_lists(self.rows[name]), self._lot_of_row)
+    def predicted_variance(self, of_level: bool = False) -> Floats:
+        """Add up the variance of predictions that stand in for results: by site, or in wafers' means."""
+        return sum_by(self._by_site("level_unseen" if of_level else "unseen"), self._lot_of_row)
 
     def subgroups(
         self, kind: Literal["measured", "all", "error", "measured_level", "all_level"]
     ) -> Subgroups:
         """Pool the values at each site; or, for a `_level`, the wafers' means."""
-        sums = (_from_lists(self.rows[f"{kind}_{each.name}"]) for each in fields(Subgroups))
+        sums = (self._by_site(f"{kind}_{each.name}") for each in fields(Subgroups))
         return Subgroups(*sums).pooled(self._lot_of_row)
+
+    def _by_site(self, column: str) -> Floats:
+        return self.rows[column].explode().to_numpy().astype(float).reshape(self.rows.height, -1)
 
 
 def context_keys(profile: Profile) -> dict[str, str]:
-    """Each context column's name in a digest, which no user's name can take."""
+    """Give each context column a name in the sums that no user's name can take."""
     return {name: f"context_{place}" for place, name in enumerate(profile.columns.context)}
 
 
-def digest_of(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) -> Digest:
-    """`wafers` is as they stand, with PART, LIFE and a time; `predictions` has all that were issued."""
+def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) -> LotSums:
+    """Sum `wafers` as they stand, with PART, LIFE and a time. `predictions` has all that were reported."""
     keys = context_keys(profile)
     context = {keys[name]: pl.col(column) for name, column in context_columns(profile).items()}
     ids = wafers.select("lot", LIFE, "time", started=pl.col("time").min().over(LIFE), part=PART, **context)
-    stay = ids.select(pl.struct("lot", LIFE, *context).rank("dense")).to_series().alias(_STAY)
-    stays = ids.drop(LIFE).group_by(stay).agg(pl.exclude("time").first(), pl.col("time").min())
-
-    def placed(rows: pl.DataFrame) -> pl.DataFrame:
-        return stays.sort(_STAY).join(rows, _STAY, maintain_order="left_right").drop(_STAY)
-
-    results = [site for columns in each_measurement(profile) for site in columns.measured]
-    last_issued = predictions.unique(WAFER_NUMBER, keep="last")
-    issued = wafers.select(WAFER_NUMBER, *results).join(last_issued, WAFER_NUMBER, maintain_order="left")
-    tables: dict[str, list[pl.DataFrame]] = {"errors": [], "zones": [], "classes": []}
-    for name in profile.measurements:
-        is_wild = wafers[OUTLIERS].list.contains(pl.lit(name))
-        as_read = MeasurementView(wafers, profile, name)
-        is_faulty = is_wild & ~pl.Series(
-            np.fmax.reduce(np.abs(as_read.residual), axis=1) < _FAULTY * as_read.sigma
-        )
-        view = _believed(as_read, is_faulty)
-        as_issued = _believed(MeasurementView(issued, profile, name), is_wild)
-        found = {
-            "errors": _errors(as_issued, is_wild, is_faulty, stay),
-            "zones": _zones(view, as_issued, as_read.is_site_out_as_measured, stay),
-            "classes": _classes(view, stay),
-        }
-        for kind, rows in found.items():
-            tables[kind].append(rows.with_columns(measurement=pl.lit(name)))
-    lots = placed(_lots(wafers, profile, stay))
-    return Digest(lots=lots, **{kind: placed(pl.concat(rows)) for kind, rows in tables.items()})
-
-
-def _believed(view: MeasurementView, is_wild: pl.Series) -> MeasurementView:
-    table = view.table.with_columns(pl.when(~is_wild).then(pl.col(view.columns.measured)))
-    return MeasurementView(table, view.profile, view.name)
-
-
-def _lots(wafers: pl.DataFrame, profile: Profile, stay: pl.Series) -> pl.DataFrame:
-    return wafers.group_by(stay).agg(
+    key = ids.select(pl.struct("lot", LIFE, *context).rank("dense")).to_series().alias(_KEY)
+    ids = ids.drop(LIFE).group_by(key).agg(pl.exclude("time").first(), pl.col("time").min()).sort(_KEY)
+    lots = wafers.group_by(key).agg(
         wafers=pl.col("wafer").fill_null(""),
         run=pl.col("run").min(),
         measured=pl.any_horizontal(columns.is_measured for columns in each_measurement(profile)).sum(),
@@ -146,8 +89,35 @@ def _lots(wafers: pl.DataFrame, profile: Profile, stay: pl.Series) -> pl.DataFra
         escaped=pl.col(ESCAPED).sum(),
     )
 
+    results = [site for columns in each_measurement(profile) for site in columns.measured]
+    last_predictions = predictions.unique(WAFER_NUMBER, keep="last")
+    reported = wafers.select(WAFER_NUMBER, *results).join(
+        last_predictions, WAFER_NUMBER, maintain_order="left"
+    )
+    errors, zones, classes = [], [], []
+    for name in profile.measurements:
+        as_read = MeasurementView(wafers, profile, name)
+        is_outlier = wafers[OUTLIERS].list.contains(pl.lit(name))
+        is_plausible = np.fmax.reduce(np.abs(as_read.residual), axis=1) < _FAULTY * as_read.sigma
+        is_faulty = is_outlier & ~pl.Series(is_plausible)
+        view = _without_readings(as_read, is_faulty)
+        as_reported = _without_readings(MeasurementView(reported, profile, name), is_outlier)
+        named = pl.lit(name).alias("measurement")
+        errors.append(_errors(as_reported, is_outlier, is_faulty, key).with_columns(named))
+        zones.append(_zones(view, as_reported, as_read.is_site_out_as_measured, key).with_columns(named))
+        classes.append(_classes(view, key).with_columns(named))
+    tables = [lots, pl.concat(errors), pl.concat(zones), pl.concat(classes)]
+    return LotSums(*(ids.join(table, _KEY, maintain_order="left_right").drop(_KEY) for table in tables))
 
-def _errors(view: MeasurementView, is_wild: pl.Series, is_faulty: pl.Series, stay: pl.Series) -> pl.DataFrame:
+
+def _without_readings(view: MeasurementView, rows: pl.Series) -> MeasurementView:
+    table = view.table.with_columns(pl.when(~rows).then(pl.col(view.columns.measured)))
+    return MeasurementView(table, view.profile, view.name)
+
+
+def _errors(
+    view: MeasurementView, is_outlier: pl.Series, is_faulty: pl.Series, key: pl.Series
+) -> pl.DataFrame:
     has_error = np.isfinite(view.error)
     sums = {
         "wafers": has_error,
@@ -155,21 +125,21 @@ def _errors(view: MeasurementView, is_wild: pl.Series, is_faulty: pl.Series, sta
         "claimed": np.where(has_error, view.u**2, np.nan),
         "covered": np.nansum(view.covered, axis=1),
         "intervals": np.isfinite(view.covered).sum(axis=1),
-        "wild": is_wild,
+        "wild": is_outlier,
         "faulty": is_faulty,
     }
-    return pl.DataFrame(sums, nan_to_null=True).group_by(stay).sum()
+    return pl.DataFrame(sums, nan_to_null=True).group_by(key).sum()
 
 
-def _zones(view: MeasurementView, as_issued: MeasurementView, is_out: Bools, stay: pl.Series) -> pl.DataFrame:
+def _zones(view: MeasurementView, reported: MeasurementView, is_out: Bools, key: pl.Series) -> pl.DataFrame:
     lower, upper = view.spec_at_every_site
     is_predicted = np.isnan(view.measured) & np.isfinite(view.best_known)
-    unseen = np.where(is_predicted, view.sigma[:, None] ** 2, 0)
-    errors = as_issued.residual / np.where(as_issued.sigma > 0, as_issued.sigma, np.nan)[:, None]
-    stays, first, group = np.unique(stay.to_numpy(), return_index=True, return_inverse=True)
+    predicted_variance = np.where(is_predicted, view.sigma[:, None] ** 2, 0)
+    errors = reported.residual / np.where(reported.sigma > 0, reported.sigma, np.nan)[:, None]
+    keys, first, group = np.unique(key.to_numpy(), return_index=True, return_inverse=True)
     zones = []
     for zone, sites in sites_by_zone(view.settings).items():
-        level, level_unseen = _measured_level(view, sites)
+        level, level_variance = _measured_level(view, sites)
         by_wafer = {
             "measured": view.measured[:, sites],
             "all": view.best_known[:, sites],
@@ -178,12 +148,12 @@ def _zones(view: MeasurementView, as_issued: MeasurementView, is_out: Bools, sta
             "all_level": _mean_over_sites(view.best_known[:, sites]),
         }
         columns = [
-            pl.Series(_STAY, stays, stay.dtype),
+            pl.Series(_KEY, keys, key.dtype),
             pl.Series("lower", lower[first, sites.argmax()], nan_to_null=True),
             pl.Series("upper", upper[first, sites.argmax()], nan_to_null=True),
-            pl.Series("out", np.bincount(group, is_out[:, sites].any(axis=1), len(stays)), pl.Float64),
-            _as_lists("unseen", sum_by(unseen[:, sites], group)),
-            _as_lists("level_unseen", sum_by(level_unseen, group)),
+            pl.Series("out", np.bincount(group, is_out[:, sites].any(axis=1), len(keys)), pl.Float64),
+            _as_lists("unseen", sum_by(predicted_variance[:, sites], group)),
+            _as_lists("level_unseen", sum_by(level_variance, group)),
         ]
         for kind, values in by_wafer.items():
             sums = Subgroups.of(values).pooled(group)
@@ -201,9 +171,11 @@ def _measured_level(view: MeasurementView, sites: Bools) -> tuple[Floats, Floats
     predicted = view.predicted[:, sites]
     count = np.isfinite(measured).sum(axis=1, keepdims=True)
     lacks_sites = (count > 0) & (count < sites.sum())
-    shape = np.nan_to_num(predicted - _mean_over_sites(predicted)) * lacks_sites
-    unseen = view.sigma[:, None] ** 2 * (1 / np.maximum(count, 1) - 1 / sites.sum())
-    return _mean_over_sites(measured - shape), np.nan_to_num(unseen) * lacks_sites
+    shape = np.where(lacks_sites, predicted - _mean_over_sites(predicted), 0)
+    variance = np.where(
+        lacks_sites, view.sigma[:, None] ** 2 * (1 / np.maximum(count, 1) - 1 / sites.sum()), 0
+    )
+    return _mean_over_sites(measured - np.nan_to_num(shape)), np.nan_to_num(variance)
 
 
 def _mean_over_sites(values: Floats) -> Floats:
@@ -212,25 +184,19 @@ def _mean_over_sites(values: Floats) -> Floats:
 
 
 def _as_lists(name: str, by_site: Floats) -> pl.Series:
-    """Only a mean needs double precision, and a map of 1,000 sites makes these the bulk of a digest."""
-    number = pl.Float64() if name.endswith("mean") else pl.Float32()
-    if not len(by_site):
-        return pl.Series(name, dtype=pl.List(number))
-    return pl.Series(name, by_site).cast(pl.List(number))
+    # Only a mean needs double precision, and a map of 1,000 sites makes these the bulk of the sums.
+    lists = pl.List(pl.Float64 if name.endswith("mean") else pl.Float32)
+    return pl.Series(name, by_site).cast(lists) if len(by_site) else pl.Series(name, dtype=lists)
 
 
-def _classes(view: MeasurementView, stay: pl.Series) -> pl.DataFrame:
-    counted = []
-    for is_measured, labels in ((True, view.measured_class), (False, view.predicted_class)):
-        labels = labels if view.kind.is_class else pl.repeat(None, len(view), dtype=pl.String, eager=True)
-        rows = pl.DataFrame({_STAY: stay, "label": labels, "rejected": view.is_rejected(labels)})
-        risk = (
-            pl.lit(0.0)
-            if is_measured
-            else pl.coalesce(view.table[view.columns.risk], pl.col("rejected") * 1.0)
-        )
-        counted.append(
-            rows.with_columns(measured=is_measured, predicted=not is_measured, risk=risk).drop_nulls()
-        )
-    labelled = pl.concat(counted).group_by(_STAY, "label", maintain_order=True)
-    return labelled.agg(pl.col("rejected").any(), pl.col("measured", "predicted", "risk").sum())
+def _classes(view: MeasurementView, key: pl.Series) -> pl.DataFrame:
+    def labelled(labels: pl.Series) -> pl.DataFrame:
+        if not view.kind.is_class:
+            labels = pl.repeat(None, len(view), dtype=pl.String, eager=True)
+        return pl.DataFrame({_KEY: key, "label": labels, "rejected": view.is_rejected(labels)})
+
+    risk = pl.coalesce(view.table[view.columns.risk], pl.col("rejected").cast(pl.Float64))
+    measured = labelled(view.measured_class).with_columns(measured=True, predicted=False, risk=0.0)
+    predicted = labelled(view.predicted_class).with_columns(measured=False, predicted=True, risk=risk)
+    by_label = pl.concat([measured, predicted]).drop_nulls().group_by(_KEY, "label", maintain_order=True)
+    return by_label.agg(pl.col("rejected").any(), pl.col("measured", "predicted", "risk").sum())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from hcm_monitor.reports.chart import SIZE, Chart, bulk, number_axis, svg_paths, time_axis
+from hcm_monitor.reports.chart import SIZE, Chart, bulk, number_axis, time_axis
 from hcm_monitor.reports.display import rounded
 
 
@@ -12,7 +12,7 @@ from hcm_monitor.reports.display import rounded
     [[0, 0], [14.62, 14.62], [774.98, 775.03], [-12, 12], [1e-12, 3e-12], [0, 9e37], [np.nan, np.inf], []],
 )
 def test_an_axis_covers_its_values_with_distinct_true_labels(values):
-    axis = number_axis("", values)
+    axis = number_axis(values)
     assert all(axis.low <= value <= axis.high for value in values if np.isfinite(value))
     assert 2 <= len(set(axis.labels.values())) == len(axis.labels) <= 7
     for at, label in axis.labels.items():
@@ -24,14 +24,14 @@ def test_a_time_axis_has_a_few_labels(span):
     assert 1 <= len(time_axis([1.7e9, 1.7e9 + span]).labels) <= 6
 
 
-def test_a_wild_value_is_drawn_at_the_edge_and_counted():
+def test_an_outlier_is_drawn_at_the_edge_and_counted():
     values = np.append(np.linspace(60, 80, 50), 4000)
-    axis = number_axis("", bulk(values))
+    axis = number_axis(bulk(values))
     chart = Chart("", axis, axis)
     chart.dots(values, values, "plain")
     assert axis.high < 100
     assert chart.beyond == 1
-    assert f"M{SIZE} 0h" in svg_paths(chart)[0].outline
+    assert f"M{SIZE} 0h" in chart.svg_paths()[0].outline
 
 
 @pytest.mark.parametrize(

@@ -18,9 +18,8 @@ def test_figures_need_no_display_and_no_home(past, tmp_path):
         "training": {"steps": 30},
     }
     profile["measurements"] = {"../$bow^{$": {"columns": ["bow"], "unit": "µm"}}
-    hcm_monitor.train(past[:500], profile=profile, model=tmp_path / "model")
-    hcm_monitor.calibrate(model=tmp_path / "model")
-    hcm_monitor.score(past[500:600], model=tmp_path / "model", out=tmp_path / "run", report=False)
+    hcm_monitor.train(past[:250], profile=profile, model=tmp_path / "model")
+    hcm_monitor.score(past[250:300], model=tmp_path / "model", out=tmp_path / "run", report=False)
     command = [
         sys.executable,
         "-m",

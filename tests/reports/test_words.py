@@ -24,7 +24,7 @@ from report_fixtures import (
 
 import hcm_monitor
 from hcm_monitor.model.saved import load_model
-from hcm_monitor.reports import write_card
+from hcm_monitor.reports.model_pages import write_card
 from hcm_monitor.storage.documents import read_json
 
 
@@ -124,7 +124,7 @@ def test_nothing_flagged_is_not_called_good(base, tmp_path):
         (("calibration", "measurements", "bow", "quality", "warnings"), "the model is in doubt"),
     ],
 )
-def test_a_doubt_about_a_quiet_night_is_in_the_headline(base, tmp_path, path, but):
+def test_a_warning_about_a_quiet_night_is_in_the_headline(base, tmp_path, path, but):
     def edit(found):
         _sound(found)
         found["logs"]["notes"] = ["A note on reading."]
@@ -144,7 +144,7 @@ def test_a_large_error_counts_against_the_model_even_though_measuring_it_flagged
     healthy = logs(12, 100, measured=0.3).join(table, how="semi", **names)
     run = score(
         base, healthy.with_columns(cs.starts_with("thk_") + 900)
-    )  # too wild for the tracker to follow
+    )  # too far off for the tracker to follow
     assert "thickness: 5 of 5 measured wafers (100%)" in text_of(run / "report.html")
 
 

@@ -35,7 +35,7 @@ def test_the_first_page_has_the_incident_the_escape_and_each_night(browser, site
         assert page.inner_text(".verdict p").startswith("Night of 2026-03-10: Hold")
         assert f"On tool {BAD_TOOL}, thickness is" in page.inner_text("[data-test=incident]")
         assert "L00123" in page.inner_text("[data-test=escapes]")
-        assert "1 wild reading left out" in page.inner_text("[data-test=errors]")
+        assert "1 outlier left out" in page.inner_text("[data-test=errors]")
         assert not page.is_visible("#stale")
         nights = cells(page.locator("[data-test=nights]"))
         assert [row[0] for row in nights[-2:]] == ["2026-03-07", "2026-03-06 no report"]
@@ -93,14 +93,13 @@ def noise(tmp_path_factory):
     """Fourteen measurements that no input explains, with no lots, times or specs."""
     root = tmp_path_factory.mktemp("noise")
     names = [f"result {number}" for number in range(14)]
-    table = pl.DataFrame(np.random.default_rng(0).normal(size=(340, 16)), ["a", "b", *names]).with_row_index(
+    table = pl.DataFrame(np.random.default_rng(0).normal(size=(140, 16)), ["a", "b", *names]).with_row_index(
         "id"
     )
     profile = {"columns": {"wafer": "id"}, "inputs": ["a", "b"], "training": {"steps": 20, "width": 16}}
     profile["measurements"] = {name: {"columns": [name]} for name in names}
-    hcm_monitor.train(table[:300], profile=profile, model=root / "model")
-    hcm_monitor.calibrate(model=root / "model")
-    hcm_monitor.score(table[300:], model=root / "model", history=root / "history", out=root / "run")
+    hcm_monitor.train(table[:100], profile=profile, model=root / "model")
+    hcm_monitor.score(table[100:], model=root / "model", history=root / "history", out=root / "run")
     hcm_monitor.trends(history=root / "history", out=root / "site")
     return root
 
@@ -108,7 +107,7 @@ def noise(tmp_path_factory):
 @pytest.mark.parametrize("name", ["run/report.html", "site/index.html", "site/measurement-14.html"])
 def test_a_weak_model_of_many_measurements_has_pages_that_fit_and_no_all_clear(browser, noise, name, width):
     with opened(browser, noise / name, width) as page:
-        assert len(cells(search(page, "317").locator("table"))) == 14
+        assert len(cells(search(page, "117").locator("table"))) == 14
         assert page.evaluate(OUT_OF_SIGHT) == []
         assert not page.locator(".verdict.unflagged").count()
         assert "Found with no warning" not in page.inner_text("main")  # there is no spec

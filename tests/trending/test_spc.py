@@ -44,7 +44,6 @@ def lots_with(sizes, between=0.0, within=0.1, first=0, seed=0):
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("spc") / "model"
     hcm_monitor.train(lots_with([4] * 40, between=0.1, first=-40, seed=1), profile=PROFILE, model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

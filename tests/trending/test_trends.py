@@ -113,8 +113,7 @@ def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fa
     profile = quick_profile(only=["bow"], steps=10)
     profile["measurements"]["bow"]["spec"] = {"upper": 1}
     fab.model = fab.root / "other"
-    hcm_monitor.train(past[:500], profile=profile, model=fab.model)
-    hcm_monitor.calibrate(model=fab.model)
+    hcm_monitor.train(past[:250], profile=profile, model=fab.model)
     fab.put("metrology/first", result_of(logs, 0, bow=0.0))
     fab.put("logs/first", logs[:1].clear())
     fab.score()
@@ -125,7 +124,7 @@ def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fa
     assert before["risk"].min() > 0 and not any("as measured" in risk for risk in part["risk"][1:])
 
 
-def test_a_shift_and_a_wild_reading_do_not_widen_the_control_limits(base, tmp_path):
+def test_a_shift_and_an_outlier_do_not_widen_the_control_limits(base, tmp_path):
     result = hcm_monitor.trends(history=line(base) / "history", out=tmp_path / "site")
     shifted = hcm_monitor.incidents(history=line(base) / "history")[0].lots
     results = pl.read_parquet(line(base) / "metrology/[0-3].parquet")

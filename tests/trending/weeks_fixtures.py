@@ -46,7 +46,6 @@ def line(base):
         if day == NIGHTS - 1:
             fab.model = fab.root / "model"
             hcm_monitor.train(logs(20, 20), profile=profile(), model=fab.model)
-            hcm_monitor.calibrate(model=fab.model)
             hcm_monitor.maintenance(**folders, where="tool=DSP-1", at="2026-03-09 12:00", note=MARKUP)
         fab.score(report=day > 0)
         fab.put(f"metrology/{day}", results)
