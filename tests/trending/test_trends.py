@@ -113,7 +113,7 @@ def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fa
     profile = quick_profile(only=["bow"], steps=10)
     profile["measurements"]["bow"]["spec"] = {"upper": 1}
     fab.model = fab.root / "other"
-    hcm_monitor.train(past[:250], profile=profile, model=fab.model)
+    hcm_monitor.train(past[:500], profile=profile, model=fab.model)
     fab.put("metrology/first", result_of(logs, 0, bow=0.0))
     fab.put("logs/first", logs[:1].clear())
     fab.score()
