@@ -1,11 +1,9 @@
 """The verbs that come before training: `init` and `validate`."""
 
-import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -15,27 +13,25 @@ from hcm_monitor.api.arguments import one_or_several
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
 from hcm_monitor.paths import as_utf8, expands_home
-from hcm_monitor.profile import Profile, fold
+from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
-from hcm_monitor.profile_draft.columns import name_omissions
-from hcm_monitor.profile_draft.draft import Draft
 from hcm_monitor.profile_draft.outline import outline
-from hcm_monitor.profile_draft.samples import EncodingGuess, name_of, sample_tables, sources_to_sample
 from hcm_monitor.profile_draft.screening import screen_inputs
-from hcm_monitor.profile_draft.writing import as_patterns, placeholder_note, render, suggested_zones
-from hcm_monitor.readers.names import some
+from hcm_monitor.profile_draft.writing import as_patterns, placeholder_note, render
 from hcm_monitor.readers.stray_rows import BLANK_ROW
-from hcm_monitor.stats import conformal as thresholds
+from hcm_monitor.stats import conformal
 from hcm_monitor.storage.atomic import write_text
-from hcm_monitor.wafers import NO_INPUTS, Account, Logs, Progress, Sources, Wafers, list_files, open_logs
+from hcm_monitor.wafers import NO_INPUTS, Account, Progress, Sources, list_files, open_logs
 
-SCREENED_WAFERS = 20_000  # enough to judge a column, and few enough to hold in memory
-USUAL_PERCENTILE = 95.0  # what `validate` checks the lots against if the profile names none
+DEFAULT_PERCENTILE = 95.0  # what `validate` checks the lots against if the profile names none
 
 
 @dataclass(frozen=True)
 class InitResult:
-    """`profile` is None if no column can be an input, or there is a `question`; `text` says what to do."""
+    """A drafted profile, and what was chosen in it.
+
+    `profile` is None if no column can be an input, or there is a `question`. `text` then says what to do.
+    """
 
     text: str
     path: Path | None
@@ -61,7 +57,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class ValidateResult:
-    """`wafers` and `lots` count what is usable; `problems` counts the other wafers by reason."""
+    """What the logs hold. `wafers` and `lots` count what is usable, and `problems` the others by reason."""
 
     account: Account
     wafers: int
@@ -87,81 +83,77 @@ def init(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> InitResult:
-    """Draft a profile with one measurement for each target name or pattern, and write it to `out`."""
+    """Draft a commented profile from the logs.
+
+    It goes by column names and a sample of the values, so check that each input is known before a wafer is
+    measured.
+
+    Args:
+        logs: Files, folders, patterns or polars frames.
+        target: The names or patterns of the columns to predict. Each makes one measurement.
+        out: Where to write the profile. Without it, nothing is written.
+        metrology: The measurements, if they are in tables of their own.
+        scheduler: The address of a Dask scheduler to read the logs on.
+        overwrite: Whether to replace a file at `out`.
+        progress: Called with the stage, the steps done and the steps in all.
+
+    Example:
+        >>> drafted = hcm_monitor.init("history", target=["thk_*", "bow"])
+        >>> drafted.columns
+        {'lot': 'lot_id', 'wafer': 'wafer_id', 'time': 'processed_at', 'context': ['tool', 'product']}
+        >>> drafted.commented_out
+        ['warp']
+    """
     targets = list(one_or_several(target))
     path = None if out is None else Path(out)
     if not targets:
         raise UsageError("There is no target.", "Name what to predict, as in --target 'thk_*'.")
     if path and path.exists() and not overwrite:
         raise HcmError("The profile exists already.", "Choose another --out, or pass --overwrite.", path)
-    with _without_a_profile(), connect(scheduler) as runner:
-        draft = _outline(logs, metrology, targets)
-        first_guess = load_profile(draft.as_data())
-        with open_logs(
-            logs,
-            first_guess,
-            metrology=metrology,
-            scoring=True,  # lets a column be absent or unreadable, which the screening then shows
-            runner=runner,
-            progress=progress,
-        ) as read:
-            screen_inputs(draft, _wafers_to_screen(read), read.profile)
-    name_omissions(draft, read.account, read.profile)
-    if read.is_mostly_rework:
-        draft.notes.append(
-            f"{read.describe_rework()} `train` refuses so many. "
-            "If they are repeats, export only the last or the mean of each wafer's rows."
-        )
-    text = render(draft, _profile_name(logs, path), suggested_zones(read.profile))
-    profile = parse_profile(text) if draft.inputs and not draft.question else None
-    if path:
-        _write(path, text)
-    return _init_result(draft, read, text=text, path=path, profile=profile)
-
-
-@contextmanager
-def _without_a_profile() -> Iterator[None]:
-    """The reader's remedy for some files is a key of the profile, which does not exist yet."""
     try:
-        yield
-    except SettingError as error:
+        with connect(scheduler) as runner:
+            draft = outline(logs, metrology, targets)
+            first_guess = load_profile(draft.for_screening())
+            # Reading as for scoring lets a column be absent or unreadable, which the screening then shows.
+            with open_logs(
+                logs, first_guess, metrology=metrology, scoring=True, runner=runner, progress=progress
+            ) as read:
+                screen_inputs(draft, read)
+    except SettingError as error:  # its remedy is a key of the profile, which does not exist yet
         remedy = (
             "Save the table alone as a UTF-8 CSV, with the other files' columns, decimal points and times "
             "like 2026-03-14 08:30; or run init without this file."
         )
         raise HcmError(error.cause, remedy, error.where) from None
+    if read.is_mostly_rework:
+        advice = "If they are repeats, export only the last or the mean of each wafer's rows."
+        draft.notes.append(f"{read.describe_rework()} `train` refuses so many. {advice}")
 
+    text = render(draft, _profile_name(logs, path), read.profile)
+    profile = parse_profile(text) if draft.inputs and not draft.ids.question else None
+    if path:
+        _write(path, text)
 
-def _outline(logs: Sources, metrology: Sources | None, targets: Sequence[str]) -> Draft:
-    encoding = EncodingGuess(targets)
-    metrology_samples = sample_tables(sources_to_sample(metrology), encoding)  # first, as it has the targets
-    sources = sources_to_sample(logs, skip=metrology)
-    samples = sample_tables(sources, encoding)
-    if not samples:
-        where = some([name_of(source) for source in sources], most=3) or None
-        raise NoWafersError("The logs have no rows.", "Check the paths.", where)
-    draft = outline(samples, metrology_samples, targets, sources)
-    if encoding.chosen and not encoding.is_confirmed:
-        draft.notes.append(
-            f"The text is not UTF-8, and reads best as {encoding.chosen}. "
-            "If names look wrong, save the files as UTF-8 and run init again."
-        )
-    return draft
-
-
-def _wafers_to_screen(read: Logs) -> Wafers:
-    """Evenly spaced wafers from every part."""
-    if not read.parts:
-        raise NoWafersError("The logs have no wafers.", " ".join(read.account.notes))
-    per_part = max(1, SCREENED_WAFERS // len(read.parts))
-    ids = []
-    values = []
-    for part in read.parts:
-        wafers = part.load()
-        stride = math.ceil(len(wafers) / per_part)
-        ids.append(wafers.ids.gather_every(stride))
-        values.append(wafers.values.gather_every(stride))
-    return Wafers(pl.concat(ids), pl.concat(values))
+    account = read.account
+    notes = [*draft.notes, placeholder_note(draft)] if draft.placeholders else draft.notes
+    if draft.inputs or NO_INPUTS not in account.set_aside:  # or else `text` says why no row was used
+        notes = notes + account.notes
+    dropped = {*draft.left_out, *draft.commented_out}
+    return InitResult(
+        text=text,
+        path=path,
+        profile=profile,
+        layouts=draft.layouts,
+        rows=account.rows_read - account.set_aside.get(BLANK_ROW, 0),
+        wafers=account.wafers,
+        columns=draft.columns_section(),
+        inputs=[name for name in read.profile.inputs if name not in dropped] if draft.inputs else [],
+        targets={name: list(read.profile.targets(name)) for name in read.profile.measurements},
+        commented_out=as_patterns(draft.commented_out, draft.all_columns),
+        left_out=draft.left_out,
+        notes=notes,
+        question=draft.ids.question,
+    )
 
 
 def _profile_name(logs: Sources, path: Path | None) -> str:
@@ -185,31 +177,6 @@ def _write(path: Path, text: str) -> None:
         raise HcmError(cause, "Choose another --out.", path) from None
 
 
-def _init_result(
-    draft: Draft, read: Logs, *, text: str, path: Path | None, profile: Profile | None
-) -> InitResult:
-    account = read.account
-    dropped = {*draft.left_out, *draft.commented_out}
-    # With no inputs every row is set aside, and `text` explains that better than the account does.
-    explained_in_text = not draft.inputs and NO_INPUTS in account.set_aside
-    notes = [*draft.notes, placeholder_note(draft)] if draft.placeholders else draft.notes
-    return InitResult(
-        text=text,
-        path=path,
-        profile=profile,
-        layouts=draft.layouts,
-        rows=account.rows_read - account.set_aside.get(BLANK_ROW, 0),
-        wafers=account.wafers,
-        columns=draft.columns_section(),
-        inputs=[name for name in read.profile.inputs if name not in dropped] if draft.inputs else [],
-        targets={name: list(read.profile.targets(name)) for name in read.profile.measurements},
-        commented_out=as_patterns(draft.commented_out, draft.all_columns),
-        left_out=draft.left_out,
-        notes=notes if explained_in_text else notes + account.notes,
-        question=draft.question,
-    )
-
-
 @explains_system_errors
 def validate(
     logs: Sources,
@@ -219,8 +186,27 @@ def validate(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> ValidateResult:
-    """Read the logs as `train` would, and say what is in them."""
+    """Read the logs as `train` would, and say what is in them and whether that is enough to calibrate.
+
+    Args:
+        logs: Files, folders, patterns or polars frames.
+        profile: A YAML file, a dict of the same keys, or a `Profile`.
+        metrology: The measurements, if they are in tables of their own.
+        scheduler: The address of a Dask scheduler to read the logs on.
+        progress: Called with the stage, the steps done and the steps in all.
+
+    Example:
+        >>> found = hcm_monitor.validate("history", "profile.yaml")
+        >>> found.wafers, found.lots, found.enough_lots
+        (6000, 240, True)
+    """
     stated = load_profile(profile)
+    wafers = 0
+    lots = 0
+    measured_wafers: Counter[str] = Counter()
+    measured_lots: Counter[str] = Counter()
+    problems: Counter[str] = Counter()
+    times: list[datetime] = []
     with (
         connect(scheduler) as runner,
         open_logs(logs, stated, metrology=metrology, runner=runner, progress=progress) as read,
@@ -228,62 +214,36 @@ def validate(
         if not read.parts:
             cause = " ".join(["The logs have no wafers.", *read.account.notes])
             raise NoWafersError(cause, "Check the paths.")
-        census = _Census()
-        for part in read.parts:
-            census.add(part.load(), read.profile)
+        targets = {name: read.profile.targets(name) for name in read.profile.measurements}
+        for part in read.parts:  # parts share no lots, so their counts add up
+            loaded = part.load()
+            problems.update(loaded.ids["problem"].drop_nulls())
+            usable = loaded.where(pl.col("problem").is_null())
+            wafers += len(usable)
+            lots += usable.ids["lot"].n_unique()
+            for name, sites in targets.items():
+                lot_of_each = usable.ids["lot"].filter(usable.has_any(sites))
+                measured_wafers[name] += len(lot_of_each)
+                measured_lots[name] += lot_of_each.n_unique()
+            in_order = usable.ids["time"].drop_nulls().sort()
+            times += [*in_order.head(1), *in_order.tail(1)]
 
     measured = {}
-    for name in read.profile.measurements:
-        measured[name] = Measured(
-            sites=len(read.profile.targets(name)),
-            wafers=census.measured_wafers[fold(name)],
-            lots=census.measured_lots[fold(name)],
-        )
-    percentile = stated.calibration.percentile or USUAL_PERCENTILE
-    needed = max(1, thresholds.needed(percentile / 100))
+    for name, sites in targets.items():
+        measured[name] = Measured(sites=len(sites), wafers=measured_wafers[name], lots=measured_lots[name])
+    percentile = stated.calibration.percentile or DEFAULT_PERCENTILE
+    needed = max(1, conformal.needed(percentile / 100))
     per_lot = stated.calibration.per == "lot"
-    available = census.lots if per_lot else census.wafers
+    available = lots if per_lot else wafers
     return ValidateResult(
         account=read.account,
-        wafers=census.wafers,
-        lots=census.lots,
-        period=(min(census.times), max(census.times)) if census.times else None,
+        wafers=wafers,
+        lots=lots,
+        period=(min(times), max(times)) if times else None,
         inputs=list(read.profile.inputs),
         measured=measured,
-        problems=dict(census.problems),
+        problems=dict(problems),
         percentile=percentile,
         lots_needed=needed if per_lot else 1,
         enough_lots=available >= needed,
     )
-
-
-@dataclass
-class _Census:
-    """Counts of the usable wafers. Parts share no lots, so their counts add up."""
-
-    wafers: int = 0
-    lots: int = 0
-    measured_wafers: Counter[str] = field(default_factory=Counter)  # by the measurement's folded name
-    measured_lots: Counter[str] = field(default_factory=Counter)
-    times: list[datetime] = field(default_factory=list)  # each part's first and last
-    problems: Counter[str] = field(default_factory=Counter)  # the other wafers, by reason
-
-    def add(self, part: Wafers, profile: Profile) -> None:
-        self.problems.update(part.ids["problem"].drop_nulls())
-        usable = part.take(part.ids["problem"].is_null().to_numpy())
-        self.wafers += len(usable)
-        self.lots += usable.ids["lot"].n_unique()
-        targets = {fold(name): profile.targets(name) for name in profile.measurements}
-        for name, columns in targets.items():
-            lots = _measured_lots(usable, columns)
-            self.measured_wafers[name] += len(lots)
-            self.measured_lots[name] += lots.n_unique()
-        times = usable.ids["time"].drop_nulls().sort()
-        self.times += [*times.head(1), *times.tail(1)]
-
-
-def _measured_lots(wafers: Wafers, targets: Sequence[str]) -> pl.Series:
-    """The lot of each wafer that has a value at one site or more."""
-    has_value = [pl.lit(wafers.column(target).is_not_null()) for target in targets]
-    is_measured = pl.select(pl.any_horizontal(has_value)).to_series()
-    return wafers.ids["lot"].filter(is_measured)

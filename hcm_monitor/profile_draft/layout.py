@@ -1,6 +1,8 @@
-"""Whether a sampled table is wide, long or a trace."""
+"""Whether a sampled table has a row for each wafer (wide), each site or parameter (long) or each moment."""
 
-from dataclasses import astuple, dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 
 import polars as pl
 
@@ -20,13 +22,12 @@ VARIES_IN_ONE_OF = 20  # wafers; a column that changes within fewer counts as on
 
 @dataclass(frozen=True)
 class Ids:
+    """The columns that identify a lot and a wafer."""
+
     lot: str | None
     wafer: tuple[str, ...]
-
-    def columns_in(self, sample: Sample) -> list[str]:
-        """The id columns that the sample has, as it spells them."""
-        ids = {fold(name) for name in (self.lot, *self.wafer) if name}
-        return [name for name in sample.cells if fold(name) in ids]
+    note: str | None = None  # why the columns' names did not settle it
+    question: str | None = None  # for the user, if these ids merge wafers and there are no better ones
 
 
 @dataclass(frozen=True)
@@ -47,45 +48,53 @@ class LayoutColumns:
 
 @dataclass(frozen=True)
 class Table:
+    """A sample and its layout."""
+
     sample: Sample
-    kind: LayoutKind
+    id_columns: list[str]  # as this sample spells them
+    kind: LayoutKind = "wide"
     layout: LayoutColumns = LayoutColumns()
     varying: tuple[str, ...] = ()  # the columns that differ within a wafer
-    repeated: bool = False  # most sites are read several times
 
     def describe(self) -> str:
         layout = self.layout
         if self.kind == "trace":
             return f"sensor traces by {layout.step}" if layout.step else "sensor traces"
-        row_is = []
+        has_sites = layout.site or layout.x
         if layout.parameter:
-            row_is.append("parameter")
-        if layout.site or layout.x:
-            row_is.append("site")
-        return f"one row per {' and '.join(row_is) or 'wafer'}"
+            return "one row per parameter and site" if has_sites else "one row per parameter"
+        return "one row per site" if has_sites else "one row per wafer"
 
+    @cached_property
     def readings(self) -> dict[str, pl.Series]:
+        """The numbers other than ids."""
+        return {name: column for name, column in self.numbers.items() if name not in self.id_columns}
+
+    @cached_property
+    def numbers(self) -> dict[str, pl.Series]:
         """The numbers by column, or by parameter if the table has a row for each."""
         sample = self.sample
         if not (self.layout.parameter and self.layout.value):
             taken = self.layout.names()
             return {name: column for name, column in sample.numbers.items() if name not in taken}
-        parameters = sample.labels(self.layout.parameter)
-        values = sample.cells[self.layout.value]
         reader = NumberReader(sample.settings.get("decimal", "."), text_file=sample.text_file)
         readings = {}
-        for name in parameters.drop_nulls().unique(maintain_order=True):
-            parsed = reader.read_one(values.filter(parameters == name), name)
+        for name in self.parameters():
+            cells = sample.cells[self.layout.value].filter(sample.labels(self.layout.parameter) == name)
+            parsed = reader.read_one(cells, name)
             if parsed.values.count() >= len(parsed.unreadable):
                 readings[name] = without_sentinels(parsed.values)
         return readings
 
-    def text_parameters(self) -> list[str]:
+    def parameters(self) -> list[str]:
         if not self.layout.parameter:
             return []
-        readings = self.readings()
-        parameters = self.sample.labels(self.layout.parameter).drop_nulls().unique(maintain_order=True)
-        return [name for name in parameters if name not in readings]
+        return self.sample.labels(self.layout.parameter).drop_nulls().unique(maintain_order=True).to_list()
+
+    def has_repeats(self) -> bool:
+        """Tell whether most sites or parameters of a long table are read several times."""
+        places = [name for name in self.layout.names() if name != self.layout.value]
+        return len(self.sample) > MANY_ROWS * self.sample.count_distinct(*self.id_columns, *places)
 
     def is_signal(self, name: str) -> bool:
         return self.kind == "trace" and name in self.varying
@@ -98,27 +107,24 @@ class Table:
         return site is not None and self.sample.labels(site).filter(rows).count() > 0
 
     def name_in_profile(self, name: str) -> str:
-        """How the profile would refer to a reading as a target."""
+        """Spell a reading as the profile would for a target."""
         if self.is_signal(name):
             return f"{name}_mean"
         return f"{name}_*" if self.is_per_site(name) else name
 
 
 def find_table(sample: Sample, ids: Ids) -> Table:
-    wide = Table(sample, "wide")
+    """Work out a sample's layout from how many rows a wafer has, and from the columns' names."""
+    id_names = {fold(name) for name in (ids.lot, *ids.wafer) if name}
+    wide = Table(sample, id_columns=[name for name in sample.cells if fold(name) in id_names])
     if ROW_NUMBER in ids.wafer:
         return wide
-    id_columns = ids.columns_in(sample)
-    wafers = sample.count_distinct(*id_columns)
+    wafers = sample.count_distinct(*wide.id_columns)
     if len(sample) < MANY_ROWS * wafers:
         return wide
-    varying = _varying_columns(sample, id_columns)
-
+    varying = _varying_columns(sample, wide.id_columns)
     if long := find_long_columns(sample):
-        labels = [name for name in (long.x, long.y, long.site, long.parameter) if name]
-        readings = sample.count_distinct(*id_columns, *labels)
-        repeated = len(sample) > MANY_ROWS * readings
-        return Table(sample, "long", layout=long, varying=varying, repeated=repeated)
+        return replace(wide, kind="long", layout=long, varying=varying)
 
     varying_time = next((name for name in sample.times if name in varying), None)
     clock = varying_time or vocabulary.CLOCK.best_in(varying)
@@ -126,11 +132,11 @@ def find_table(sample: Sample, ids: Ids) -> Table:
         return wide
     steps = (name for name in vocabulary.STEP.all_in(varying) if sample.count_distinct(name) <= MAX_STEPS)
     layout = LayoutColumns(clock=clock, step=next(steps, None))
-    return Table(sample, "trace", layout=layout, varying=varying)
+    return replace(wide, kind="trace", layout=layout, varying=varying)
 
 
 def find_long_columns(sample: Sample) -> LayoutColumns | None:
-    """None if no column is named like a site, a coordinate or a parameter."""
+    """Find the columns that are named like a site, a coordinate or a parameter, if there are any."""
     x = vocabulary.X.best_in(list(sample.numbers))
     y = vocabulary.Y.best_in(list(sample.numbers))
     if not (x and y):
@@ -150,8 +156,19 @@ def find_long_columns(sample: Sample) -> LayoutColumns | None:
 def _varying_columns(sample: Sample, id_columns: list[str]) -> tuple[str, ...]:
     # Columns go by position here, since polars reads a name like ^P$ as a pattern.
     names = [name for name in sample.names() if name not in id_columns]
-    ids = {f"id{position}": sample.labels(name) for position, name in enumerate(id_columns)}
     others = {str(position): sample.cells[name] for position, name in enumerate(names)}
-    changes = pl.DataFrame(ids | others).group_by(list(ids)).agg(pl.all().drop_nulls().n_unique() > 1)
+    rows = pl.DataFrame(others | {"wafer": row_keys(sample, id_columns)})
+    changes = rows.group_by("wafer").agg(pl.all().drop_nulls().n_unique() > 1)
     least = changes.height / VARIES_IN_ONE_OF
     return tuple(name for position, name in enumerate(names) if changes[str(position)].sum() > least)
+
+
+def row_keys(sample: Sample, names: Sequence[str]) -> pl.Series:
+    """Give each row a number that stands for its values in these columns."""
+    labels = {str(position): sample.labels(name) for position, name in enumerate(names)}
+    return pl.DataFrame(labels).hash_rows() if labels else pl.zeros(len(sample), pl.UInt64, eager=True)
+
+
+def whole_number_columns(sample: Sample) -> list[str]:
+    """List the columns that may be numbered categories, such as chambers 1, 2 and 3."""
+    return [name for name, column in sample.numbers.items() if (column % 1 == 0).all()]

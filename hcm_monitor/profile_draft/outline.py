@@ -1,297 +1,369 @@
-"""A first draft from the samples alone, before any wafer is read."""
+"""A first draft from the samples alone, before any wafer is read: a role for each column."""
 
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
-import polars as pl
-
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import HcmError, NoWafersError, SettingError
 from hcm_monitor.profile import fold
 from hcm_monitor.profile_draft import vocabulary
-from hcm_monitor.profile_draft.column_types import Sample, find_placeholders, find_sentinels
-from hcm_monitor.profile_draft.columns import add_gauge_columns, add_measurements, unreadable_notes
-from hcm_monitor.profile_draft.draft import POSITION_INPUT, Draft, SitesSection
-from hcm_monitor.profile_draft.ids import MAX_CONTEXT, check_ids, find_ids, is_numbered_like_slots
-from hcm_monitor.profile_draft.layout import Ids, Table, find_table
-from hcm_monitor.profile_draft.samples import Source
-from hcm_monitor.profile_draft.screening import why_useless
-from hcm_monitor.profile_draft.steps import Steps, find_steps
-from hcm_monitor.readers.names import Selection
+from hcm_monitor.profile_draft.column_types import LONE_CLOCK, Sample, find_placeholders, find_sentinels
+from hcm_monitor.profile_draft.ids import MAX_CONTEXT, find_ids, is_numbered_like_slots
+from hcm_monitor.profile_draft.layout import Ids, Table, find_table, whole_number_columns
+from hcm_monitor.profile_draft.samples import (
+    EncodingGuess,
+    name_of,
+    possible_clocks,
+    sample_tables,
+    sources_to_sample,
+)
+from hcm_monitor.profile_draft.screening import useless_columns
+from hcm_monitor.profile_draft.steps import Steps, add_steps
+from hcm_monitor.profile_draft.writing import POSITION_INPUT, Draft, Section
+from hcm_monitor.readers.names import Selection, matches, natural_order, some, suggest
+from hcm_monitor.wafers import Sources
 from hcm_monitor.wafers.rows import FILE_NAME, ROW_NUMBER
 
 MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
-_LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
+LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
 
 
-def outline(
-    logs: Sequence[Sample], metrology: Sequence[Sample], targets: Sequence[str], sources: Sequence[Source]
-) -> Draft:
-    """`sources` are those of the logs, in which some wafers are looked up if there are several steps."""
-    samples = [*logs, *metrology]
-    checked = check_ids(find_ids(samples, Selection(targets)), samples, Selection(targets))
-    ids = checked.ids
-    if metrology and ids.wafer == (ROW_NUMBER,):
+def outline(log_sources: Sources, metrology_sources: Sources | None, targets: Sequence[str]) -> Draft:
+    """Sample the logs and the metrology, and draft a profile in which every possible input is one."""
+    encoding = EncodingGuess(targets)
+    metrology = sample_tables(sources_to_sample(metrology_sources), encoding)  # first, as it has the targets
+    sources = sources_to_sample(log_sources, skip=metrology_sources)
+    logs = sample_tables(sources, encoding)
+    if not logs:
+        where = some(map(name_of, sources), most=3) or None
+        raise NoWafersError("The logs have no rows.", "Check the paths.", where)
+
+    draft = Draft(find_ids([*logs, *metrology], Selection(targets)))
+    if metrology and draft.ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
         raise HcmError(cause, "Give it the same name in both, such as wafer_id.", metrology[0].file_of())
-    steps = find_steps(logs, metrology, ids, targets, sources)
-    ids = steps.ids
-    log_tables = [find_table(sample, ids) for sample in logs]
-    metrology_tables = [find_table(sample, ids) for sample in metrology]
-    tables = log_tables + metrology_tables
+    steps = add_steps(draft, logs, metrology, Selection(targets), sources)
+    log_tables = [find_table(sample, draft.ids) for sample in logs]
+    metrology_tables = [find_table(sample, draft.ids) for sample in metrology]
 
-    draft = Draft(ids, question=checked.question)
-    add_measurements(draft, tables, targets)
-    _add_steps(draft, steps)
+    for target in dict.fromkeys(targets):
+        _add_measurement(draft, target, log_tables + metrology_tables)
     for table in sorted(log_tables, key=lambda table: table.sample is not steps.last):  # the last step first
-        _add_table(draft, table, steps, metrology=False)
+        _add_log_table(draft, table, steps)
     for table in metrology_tables:
-        _add_table(draft, table, steps, metrology=True)
-    add_gauge_columns(draft, logs, metrology)
-    if fold(ids.wafer[0]) not in steps.shared_readings:  # its copy would be an input of every step
-        _add_position(draft, logs[0])
-    draft.missing = find_sentinels(_all_readings(tables, ids))
-    draft.placeholders = find_placeholders(_worth_a_suggestion(draft, tables), draft.missing)
+        _add_metrology_table(draft, table)
+    _add_gauge_columns(draft, logs, metrology)
+    _add_position(draft, logs[0], steps)
+    _add_missing_values(draft, log_tables + metrology_tables)
     draft.inputs = list({fold(name): name for name in draft.inputs}.values())
-    draft.notes += _id_notes(ids, checked.note)
+
+    draft.notes += _id_notes(draft.ids)
+    if encoding.chosen and not encoding.is_confirmed:
+        draft.notes.append(
+            f"The text is not UTF-8, and reads best as {encoding.chosen}. "
+            "If names look wrong, save the files as UTF-8 and run init again."
+        )
     return draft
 
 
-def _worth_a_suggestion(draft: Draft, tables: Sequence[Table]) -> dict[str, pl.Series]:
-    """The targets, then incoming geometry. A sensor that rests at 0 is mostly just switched off."""
-    targets = draft.targets()
-    of_targets = {}
-    of_inputs = {}
+def _add_measurement(draft: Draft, target: str, tables: Sequence[Table]) -> None:
+    """Make a measurement of the columns that a name or pattern of --target stands for."""
+    table_of: dict[str, Table] = {}
     for table in tables:
-        for name, column in table.readings().items():
-            is_geometry = vocabulary.UPSTREAM.fits(name) or vocabulary.FINISHED.fits(name)
-            if table.name_in_profile(name) in targets:
-                of_targets[name] = column
-            elif is_geometry and table.name_in_profile(name) in draft.inputs:
-                of_inputs[name] = column
-    return of_targets | of_inputs
+        taken = [*table.id_columns, *table.layout.names()]
+        table_of |= {name: table for name in (*table.readings, *table.sample.text) if name not in taken}
+
+    # `thk_*` may also mean the column `thk` of a table with one row per site.
+    exact = [name for name in table_of if fold(name) == fold(target)]
+    stems = [name for name in table_of if fold(f"{name}_*") == fold(target)]
+    per_site = [name for name in stems if table_of[name].is_per_site(name)]
+    found = exact or per_site or [name for name in table_of if matches(target, name)]
+    if not found:
+        raise _no_such_target(target, tables)
+
+    without_unit = re.sub(r"[(\[].*?[)\]]", "", found[0] if len(found) == 1 else target)
+    name = re.sub(r"[\W_]+", "_", without_unit).strip("_") or "measurement"
+    while name in draft.measurements:
+        name += "_2"
+    draft.measurements[name] = _measurement(draft, target, {column: table_of[column] for column in found})
 
 
-def _all_readings(tables: Sequence[Table], ids: Ids) -> dict[str, pl.Series]:
-    readings: dict[str, pl.Series] = {}
+def _no_such_target(target: str, tables: Sequence[Table]) -> HcmError:
     for table in tables:
-        readings |= table.readings()
-    return {name: column for name, column in readings.items() if name not in (ids.lot, *ids.wafer)}
+        for name, reason in table.sample.unusable.items():
+            if matches(target, name):
+                error = table.sample.errors.get(name)
+                cause = error.cause if error else f"Column {name!r} cannot be a target: {reason}."
+                remedy = "Export it as plain numbers under a name of its own, or choose another --target."
+                return HcmError(cause, remedy, table.sample.file_of())
+    names = [name for table in tables for name in table.sample.names()]
+    cause = f"No column matches the target {target!r}; the logs hold {tables[0].describe()}."
+    remedy = "Correct --target, or pass the table of measurements with --metrology."
+    if not target.isascii():
+        remedy += " If the names look wrong, save the files as UTF-8."
+    return HcmError(f"{cause} {suggest(target, names)}", remedy, tables[0].sample.file_of())
 
 
-def _id_notes(ids: Ids, why_chosen_again: str | None) -> list[str]:
-    notes = []
-    if why_chosen_again:
-        notes.append(why_chosen_again)
-    elif ids.wafer == (FILE_NAME,):
-        notes.append("No column looks like a wafer id, so each file is one wafer.")
-    elif ids.wafer == (ROW_NUMBER,):
-        notes.append("No column looks like a wafer id, so each row is one wafer.")
-    if ids.lot is None:
-        notes.append("No column looks like a lot, so each wafer is its own. Set columns.lot if there is one.")
-    elif not vocabulary.LOT.fits(ids.lot):
-        stand_in = "each file" if ids.lot == FILE_NAME else ids.lot
-        notes.append(f"No column is called a lot; {stand_in} stands in for one.")
-    return notes
+def _measurement(draft: Draft, target: str, found: Mapping[str, Table]) -> Section:
+    """Describe the measurement. `found` has each of its columns, with the table that it is in."""
+    numeric = {name: table for name, table in found.items() if name not in table.sample.text}
+    if not numeric:
+        return {"columns": [next(iter(found))], "kind": "class"}
+    first, first_table = next(iter(numeric.items()))
+    values = first_table.readings[first].drop_nulls()
+
+    sites = {}
+    if first_table.is_signal(first):
+        advice = "Measurements of wafers go in --metrology."
+        draft.notes.append(f"{first} varies in time, so its mean is the target. {advice}")
+        columns = [f"{name}_mean" for name in numeric]
+    elif len(found) == 1 and values.n_unique() == 2 and values.is_in([-1.0, 0.0, 1.0]).all():  # pass or fail
+        return {"columns": [first], "kind": "class"}
+    elif any(table.is_per_site(name) for name, table in numeric.items()):
+        columns = [f"{name}_*" if table.is_per_site(name) else name for name, table in numeric.items()]
+    else:
+        pattern_is_exact = len(found) > 1 and len(numeric) == len(found)
+        columns = [target] if pattern_is_exact else list(numeric)
+        sites = {name: vocabulary.coordinates_in(name) for name in sorted(numeric, key=natural_order)}
+
+    measurement: Section = {"columns": columns}
+    if unit := vocabulary.unit_in(first):
+        measurement["unit"] = unit
+    if len(sites) > 1 and all(sites.values()):
+        measurement["sites"] = sites
+    return measurement
 
 
-def _add_steps(draft: Draft, steps: Steps) -> None:
-    draft.time = steps.time
-    if steps.time_is_shared:
-        draft.comments["time"] = "several steps have it; the last step's counts"
-    elif steps.earlier:
-        draft.comments["time"] = "of the last step, which has the latest times"
-    if steps.why_join_on_wafer:
-        draft.join = "wafer"
-        draft.comments["join"] = f"wafer ids are unique in the fab, and {steps.why_join_on_wafer}"
-
-
-def _add_table(draft: Draft, table: Table, steps: Steps, *, metrology: bool) -> None:
+def _add_metrology_table(draft: Draft, table: Table) -> None:
     sample = table.sample
-    draft.layouts.append(f"metrology with {table.describe()}" if metrology else table.describe())
-    draft.files |= sample.settings
-    draft.all_columns += [*sample.cells, *sample.time_of_day.values()]
-    draft.time_of_day = sample.time_of_day | draft.time_of_day
+    draft.layouts.append(f"metrology with {table.describe()}")
+    in_use = {FILE_NAME, *_target_readings(draft, table), *table.layout.names()}
+    text_parameters = [name for name in table.parameters() if name not in table.numbers]
+    columns = (*sample.cells, *sample.time_of_day.values(), *table.readings, *text_parameters)
+    draft.spare_metrology += [name for name in columns if name not in in_use]
+    _add_layout(draft, table, inputs=[])
 
+
+def _add_log_table(draft: Draft, table: Table, steps: Steps) -> None:
+    sample = table.sample
     targets = draft.targets()
-    id_columns = draft.ids.columns_in(sample)
-    readings = {name: column for name, column in table.readings().items() if name not in id_columns}
-    measured = [name for name in readings if table.name_in_profile(name) in targets]
+    draft.layouts.append(table.describe())
+    draft.left_out |= sample.unusable
+    draft.notes += _unreadable_notes(sample)
+    for name in table.parameters():
+        if name not in table.numbers and name not in targets:
+            draft.left_out[name] = "a parameter with text; it can go under columns.context"
 
-    candidates: list[str] = []
-    if metrology:
-        columns = (*sample.cells, *sample.time_of_day.values(), *readings, *table.text_parameters())
-        in_use = {FILE_NAME, *measured, *table.layout.names()}
-        draft.spare_metrology += [name for name in columns if name not in in_use]
-    else:
-        draft.left_out |= sample.unusable
-        draft.notes += unreadable_notes(sample)
-        text_parameters = [name for name in table.text_parameters() if name not in targets]
-        draft.left_out |= dict.fromkeys(
-            text_parameters, "a parameter with text; it can go under columns.context"
-        )
-        _add_time(draft, sample)
-        _add_context(draft, table, targets, steps)
-        candidates = [name for name in readings if name not in measured]
-        if sample in steps.earlier:
-            draft.upstream += candidates
-        if steps.last:
-            _leave_out_of_step(draft, candidates, steps)
-        if table.kind != "wide":  # a wide table's columns are screened later, on all of its wafers
-            for name in candidates:
-                if reason := why_useless(name, readings[name]):
-                    draft.left_out[name] = reason
-        context = {fold(name) for name in draft.context}
-        candidates = [name for name in candidates if fold(name) not in context and name not in draft.left_out]
+    draft.time = draft.time or vocabulary.PROCESS_TIME.best_in(list(sample.times))
+    other_times = [name for name in sample.times if fold(name) != fold(draft.time or "")]
+    their_clocks = [sample.time_of_day[name] for name in other_times if name in sample.time_of_day]
+    draft.left_out |= dict.fromkeys([*other_times, *their_clocks], "another time")
+    _add_context(draft, table, steps.last)
 
-    if table.kind == "trace":
-        _add_trace(draft, table, candidates, measured)
-    elif table.kind == "long":
-        _add_long(draft, table, candidates, measured)
-    else:
-        draft.inputs += candidates
-
-
-def _leave_out_of_step(draft: Draft, candidates: list[str], steps: Steps) -> None:
-    context = {fold(name) for name in draft.context}
+    candidates = [name for name in table.readings if table.name_in_profile(name) not in targets]
+    if sample in steps.earlier:
+        draft.upstream += candidates
+    context = set(map(fold, draft.context))
     for name in candidates:
-        if fold(name) in context or name in draft.left_out:
+        if not steps.last or fold(name) in context or name in draft.left_out:
             continue
         if vocabulary.LOT.fits(name):
             draft.left_out[name] = "another lot id"
         elif fold(name) in steps.shared_readings:
             draft.left_out[name] = "in several steps' tables; to use it, give it a name of its own in each"
+    if table.kind != "wide":  # a wide table's columns are screened later, on all of its wafers
+        draft.left_out |= useless_columns({name: table.readings[name] for name in candidates})
+    inputs = [name for name in candidates if fold(name) not in context and name not in draft.left_out]
+    _add_layout(draft, table, inputs)
 
 
-def _add_time(draft: Draft, sample: Sample) -> None:
-    draft.time = draft.time or vocabulary.PROCESS_TIME.best_in(list(sample.times))
-    others = [name for name in sample.times if fold(name) != fold(draft.time or "")]
-    their_clocks = [sample.time_of_day[name] for name in others if name in sample.time_of_day]
-    draft.left_out |= dict.fromkeys([*others, *their_clocks], "another time")
+def _unreadable_notes(sample: Sample) -> Iterator[str]:
+    """Say how to make each unreadable column usable, in one note for the columns that share a remedy."""
+    by_remedy = defaultdict(list)
+    for name, error in sample.errors.items():
+        by_remedy[error.remedy].append(name)
+    for remedy, (name, *others) in by_remedy.items():
+        error = sample.errors[name]
+        likewise = f" Likewise {some(others, most=3)}." if others else ""
+        note = f"{sample.file_of()}: {error.cause}{likewise} {remedy}"
+        if not isinstance(error, SettingError):
+            yield note
+        elif "date_order" in remedy or "time_format" in remedy:
+            clocks = [
+                each for each in possible_clocks(sample, name) if sample.unusable.get(each) == LONE_CLOCK
+            ]
+            time = f"[{name}, {clocks[0]}]" if clocks else name
+            yield f"{note} Then add `time: {time}` under columns."
+        else:
+            yield f"{note} Then add it to inputs."
 
 
-def _add_context(draft: Draft, table: Table, targets: Selection, steps: Steps) -> None:
+def _add_context(draft: Draft, table: Table, last_step: Sample | None) -> None:
+    """Take the table's text columns and numbered tools for context, or say why not."""
     sample = table.sample
     ids = draft.ids
-    wafers = len(sample) if table.kind == "wide" else sample.count_distinct(*ids.columns_in(sample))
     taken = {fold(name) for name in (ids.lot or "", ids.wafer[0], *table.layout.names(), *draft.context)}
-    numbered = [
-        name for name, column in sample.numbers.items() if _is_tool(name, steps) and _is_whole(column)
-    ]
-    if steps.last and steps.last is not sample:
-        taken |= {fold(name) for name in steps.last.names()}  # the reader takes these from that table
+    if last_step and last_step is not sample:
+        taken.update(map(fold, last_step.names()))  # the reader takes these from that table
         if any(fold(name) in map(fold, draft.context) for name in sample.names()):
             draft.comments["context"] = "one that several steps have is the last step's"
-    for name in (*sample.text, *numbered):
+
+    targets = draft.targets()
+    tool = vocabulary.CONTEXT + vocabulary.TOOL_OF_STEP if last_step else vocabulary.CONTEXT
+    wafers = len(sample) if table.kind == "wide" else sample.count_distinct(*table.id_columns)
+    for name in (*sample.text, *filter(tool.fits, whole_number_columns(sample))):
         if fold(name) in taken or name in targets:
             continue
-        if reason := _why_not_context(name, table, ids, wafers):
-            draft.left_out[name] = reason
+        values = sample.count_distinct(name)
+        hardly_repeats = values > 2 and values > wafers / 2
+        if values <= 1:
+            draft.left_out[name] = "constant" if values else "empty"
+        elif vocabulary.LOT.fits(name):
+            draft.left_out[name] = "a lot id that some table lacks" if ids.lot is None else "another lot id"
+        elif name in table.varying:
+            draft.left_out[name] = "a category that changes within a wafer"
+        elif values > MAX_CONTEXT or hardly_repeats:
+            draft.left_out[name] = "an id or free text"
+        elif vocabulary.VERDICT.fits(name):
+            draft.left_out[name] = "a verdict on the finished wafer"
         else:
             draft.context.append(name)
 
 
-def _is_tool(name: str, steps: Steps) -> bool:
-    """Or another category that may be numbered, such as chambers 1, 2 and 3."""
-    return vocabulary.CONTEXT.fits(name) or (steps.last is not None and vocabulary.TOOL_OF_STEP.fits(name))
+def _target_readings(draft: Draft, table: Table) -> list[str]:
+    targets = draft.targets()
+    return [name for name in table.readings if table.name_in_profile(name) in targets]
 
 
-def _is_whole(column: pl.Series) -> bool:
-    return (column % 1 == 0).all()
+def _add_layout(draft: Draft, table: Table, inputs: list[str]) -> None:
+    """Add a table's inputs, and the keys that the reader needs for its files and its layout."""
+    sample = table.sample
+    draft.files |= sample.settings
+    draft.all_columns += [*sample.cells, *sample.time_of_day.values()]
+    draft.time_of_day = sample.time_of_day | draft.time_of_day
+    if table.kind == "trace":
+        _add_trace(draft, table, inputs)
+    elif table.kind == "long":
+        _add_long(draft, table, inputs)
+    else:
+        draft.inputs += inputs
 
 
-def _why_not_context(name: str, table: Table, ids: Ids, wafers: int) -> str | None:
-    values = table.sample.count_distinct(name)
-    if values == 0:
-        return "empty"
-    if values == 1:
-        return "constant"
-    if vocabulary.LOT.fits(name):
-        return "a lot id that some table lacks" if ids.lot is None else "another lot id"
-    if name in table.varying:
-        return "a category that changes within a wafer"
-    hardly_repeats = values > 2 and values > wafers / 2
-    if values > MAX_CONTEXT or hardly_repeats:
-        return "an id or free text"
-    if vocabulary.VERDICT.fits(name):
-        return "a verdict on the finished wafer"
-    return None
-
-
-def _add_trace(draft: Draft, table: Table, candidates: list[str], measured: list[str]) -> None:
+def _add_trace(draft: Draft, table: Table, inputs: list[str]) -> None:
     clock = table.layout.clock
     step = table.layout.step
-    if step:
-        set_points = _constant_within_steps(table.sample, step, candidates)
+    if step and (step_count := table.sample.count_distinct(step)) > 1:
+        set_points = [name for name in inputs if table.sample.count_distinct(step, name) == step_count]
         draft.left_out |= dict.fromkeys(set_points, f"constant within each {step}")
-        candidates = [name for name in candidates if name not in set_points]
+        inputs = [name for name in inputs if name not in set_points]
 
     if clock and clock != draft.time:
         draft.traces["clock"] = clock
     if step and step != draft.time:
         draft.traces["step"] = step
     signals = draft.traces.setdefault("signals", [])
-    signals += [name for name in (*candidates, *measured) if table.is_signal(name)]
+    signals += filter(table.is_signal, [*inputs, *_target_readings(draft, table)])
     if not signals:
         cause = "The logs have many rows per wafer, but no number changes within one."
         raise HcmError(cause, "Check their ids.")
-    draft.inputs += [f"{name}_*" if table.is_signal(name) else name for name in candidates]
+    draft.inputs += [f"{name}_*" if table.is_signal(name) else name for name in inputs]
     draft.inputs.append("duration*")
 
 
-def _constant_within_steps(sample: Sample, step: str, names: list[str]) -> list[str]:
-    steps = sample.count_distinct(step)
-    if steps <= 1:
-        return []
-    return [name for name in names if sample.count_distinct(step, name) == steps]
-
-
-def _add_long(draft: Draft, table: Table, candidates: list[str], measured: list[str]) -> None:
+def _add_long(draft: Draft, table: Table, inputs: list[str]) -> None:
     layout = table.layout
-    per_site = [name for name in candidates if table.is_per_site(name)]
-    if any(table.is_per_site(name) for name in measured):  # the others are the same gauge's results
+    measured = _target_readings(draft, table)
+    per_site = list(filter(table.is_per_site, inputs))
+    if any(map(table.is_per_site, measured)):  # the others are the same gauge's results
         draft.commented_out += [f"{name}_*" for name in per_site if not vocabulary.UPSTREAM.fits(name)]
+    draft.inputs += [name for name in map(table.name_in_profile, inputs) if name not in draft.commented_out]
 
-    if layout.parameter and layout.value:
+    if layout.parameter:
         _add_sites(draft, table, values=[])
         draft.long["parameters"] = {"name": layout.parameter, "value": layout.value}
     elif values := [name for name in (*measured, *per_site) if name in table.varying]:
         _add_sites(draft, table, values)
-    if table.repeated:
+    if table.has_repeats():
         draft.long["repeats"] = "mean"
-
-    inputs = [table.name_in_profile(name) for name in candidates]
-    draft.inputs += [name for name in inputs if name not in draft.commented_out]
 
 
 def _add_sites(draft: Draft, table: Table, values: list[str]) -> None:
-    """Replaces the draft's `long.sites` if the table has sites, but keeps the values listed there."""
+    """Replace the draft's `long.sites` if the table has sites, but keep the values listed there."""
     layout = table.layout
-    sites: SitesSection = {}
-    if layout.site:
-        sites["name"] = layout.site
-    if layout.x and layout.y:
-        sites["x"] = layout.x
-        sites["y"] = layout.y
-        sites["unit"] = _coordinate_unit(layout.x, table.sample.numbers[layout.x])
-    if not sites:
-        return
-    earlier_values = draft.long.get("sites", {}).get("values", [])
-    if earlier_values or values:
-        sites["values"] = earlier_values + values
-    draft.long["sites"] = sites
+    sites: Section = {"name": layout.site} if layout.site else {}
+    if layout.x:
+        unit = vocabulary.unit_in(layout.x).lower()
+        if unit not in LENGTH_UNITS:
+            unit = "µm" if (table.sample.numbers[layout.x].abs() > MAX_MILLIMETRES).any() else "mm"
+        sites |= {"x": layout.x, "y": layout.y, "unit": unit}
+    if sites:
+        values = draft.long.get("sites", {}).get("values", []) + values
+        draft.long["sites"] = sites | {"values": values} if values else sites
 
 
-def _coordinate_unit(name: str, coordinates: pl.Series) -> str:
-    farthest = coordinates.abs().fill_null(0).to_numpy().max()
-    stated = vocabulary.unit_in(name).lower()
-    if stated in _LENGTH_UNITS:
-        return stated
-    return "µm" if farthest > MAX_MILLIMETRES else "mm"
+def _add_gauge_columns(draft: Draft, logs: Sequence[Sample], metrology: Sequence[Sample]) -> None:
+    """Find the metrology's own time and instrument.
+
+    A column that the logs have too may be a copy of theirs, so only its name can make it the gauge's time.
+    """
+    in_logs = {fold(name) for sample in logs for name in sample.cells}
+    times = [name for sample in metrology for name in sample.times if fold(name) != fold(draft.time or "")]
+    own_times = [name for name in times if fold(name) not in in_logs and "process" not in fold(name)]
+    own_times = [name for name in own_times if not vocabulary.EXPORT_TIME.fits(name)]
+    draft.measured_at = vocabulary.MEASURED_AT.best_in(times) or next(iter(own_times), None)
+    draft.comments["measured_at"] = "when the metrology was taken"
+
+    targets = draft.targets()
+    categories = []
+    for sample in metrology:
+        for name in (*sample.text, *whole_number_columns(sample)):
+            is_free = name not in targets and fold(name) not in in_logs
+            if is_free and 0 < sample.count_distinct(name) <= MAX_CONTEXT:
+                categories.append(name)
+    draft.gauge = vocabulary.GAUGE.best_in(categories)
+    draft.comments["gauge"] = "which instrument measured"
 
 
-def _add_position(draft: Draft, sample: Sample) -> None:
-    """A wafer's place in its lot often matters, but an id cannot be an input."""
+def _add_position(draft: Draft, sample: Sample, steps: Steps) -> None:
+    """Make an input of a copy of the slot. A wafer's place in its lot often matters."""
     name = draft.ids.wafer[0]
+    if fold(name) in steps.shared_readings:  # its copy would be an input of every step
+        return
     named_like_slots = vocabulary.SLOT.fits(name) and not vocabulary.WAFER_ID.fits(name)
-    if draft.ids.lot and draft.inputs and is_numbered_like_slots(sample, name) and named_like_slots:
+    if draft.ids.lot and draft.inputs and named_like_slots and is_numbered_like_slots(sample, name):
         draft.derived[POSITION_INPUT] = {"column": name}
         draft.inputs.append(POSITION_INPUT)
+
+
+def _add_missing_values(draft: Draft, tables: Sequence[Table]) -> None:
+    """Find values that mean "no reading".
+
+    Unusual ones are suggested only in targets and incoming geometry, since a sensor at 0 is mostly just off.
+    """
+    targets = draft.targets()
+    geometry = vocabulary.UPSTREAM + vocabulary.FINISHED
+    readings = {name: column for table in tables for name, column in table.readings.items()}
+    of_targets = {}
+    of_inputs = {}
+    for table in tables:
+        for name, column in table.readings.items():
+            if table.name_in_profile(name) in targets:
+                of_targets[name] = column
+            elif geometry.fits(name) and table.name_in_profile(name) in draft.inputs:
+                of_inputs[name] = column
+    draft.missing = find_sentinels(readings)
+    draft.placeholders = find_placeholders(of_targets | of_inputs, draft.missing)
+
+
+def _id_notes(ids: Ids) -> Iterator[str]:
+    if ids.note:
+        yield ids.note
+    elif ids.wafer == (FILE_NAME,):
+        yield "No column looks like a wafer id, so each file is one wafer."
+    elif ids.wafer == (ROW_NUMBER,):
+        yield "No column looks like a wafer id, so each row is one wafer."
+    if ids.lot is None:
+        yield "No column looks like a lot, so each wafer is its own. Set columns.lot if there is one."
+    elif not vocabulary.LOT.fits(ids.lot):
+        stand_in = "each file" if ids.lot == FILE_NAME else ids.lot
+        yield f"No column is called a lot; {stand_in} stands in for one."

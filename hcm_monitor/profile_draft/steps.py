@@ -1,163 +1,244 @@
-"""For logs with a table for each step: which step is the last, and how the tables are joined."""
+"""For logs with a table for each process step: which step is the last, and how the tables are joined."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import combinations
+from pathlib import Path
 
 import polars as pl
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.profile import fold
+from hcm_monitor.profile import FileSettings, fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import Sample
-from hcm_monitor.profile_draft.ids import (
-    UNIQUE_ENOUGH,
-    Sightings,
-    follow_wafers,
-    is_numbered_like_slots,
-    step_time,
-)
-from hcm_monitor.profile_draft.layout import Ids, find_table
-from hcm_monitor.profile_draft.samples import Source
+from hcm_monitor.profile_draft.ids import UNIQUE_ENOUGH, is_numbered_like_slots, step_time
+from hcm_monitor.profile_draft.layout import Ids, Table, find_table
+from hcm_monitor.profile_draft.samples import EncodingGuess, Source, header_of, open_source, path_cells
+from hcm_monitor.profile_draft.writing import Draft
+from hcm_monitor.readers.cells import to_labels
+from hcm_monitor.readers.formats import naming_file_in_errors
 from hcm_monitor.readers.names import Selection
+from hcm_monitor.readers.times import TimeReader, join_date_and_clock
 from hcm_monitor.wafers.rows import ROW_NUMBER
 
 MIN_LOTS_TO_TELL = 3  # ids that so many lots do not repeat are taken to be unique in the fab
+FOLLOWED_WAFERS = 300  # from each table; plenty for a majority, and nothing to hold in memory
+MIN_SHARE_IN_COMMON = 0.2  # of the smaller table's wafers; fewer may be rework across a change of columns
 
 
 @dataclass(frozen=True)
 class Steps:
-    """What the tables of several steps show together. Logs of one table have only `ids`."""
+    """What the tables of several steps show together. Empty for logs of one step."""
 
-    ids: Ids
     last: Sample | None = None
     earlier: list[Sample] = field(default_factory=list)  # those whose times show them to come before it
-    time: str | None = None
-    time_is_shared: bool = False  # another step's table has a column of that name
-    why_join_on_wafer: str | None = None
-    shared_readings: frozenset[str] = frozenset()  # folded names that two steps' tables both have
+    shared_readings: set[str] = field(default_factory=set)  # folded names that two steps' tables both have
 
 
-def find_steps(
+class _Step:
+    """A table, and when some of its wafers first appear there."""
+
+    def __init__(self, table: Table, rows: Sequence[pl.DataFrame]) -> None:
+        nothing = pl.DataFrame(schema={"key": pl.String, "time": pl.Datetime("us")})
+        stacked = pl.concat([nothing, *rows]).drop_nulls("key")
+        self.table = table
+        self.wafers = stacked.group_by("key", maintain_order=True).agg(pl.col("time").min())
+
+    def meets(self, other: "_Step") -> bool:
+        """Tell whether the tables describe the same wafers, and so are not two periods of one table."""
+        in_common = self.wafers.join(other.wafers, on="key").height
+        return in_common > MIN_SHARE_IN_COMMON * min(self.wafers.height, other.wafers.height)
+
+    def precedes(self, other: "_Step") -> bool:
+        """Tell whether most of the wafers that both tables have came here first."""
+        both = self.wafers.join(other.wafers, on="key", suffix="_there")
+        came_first = both["time"] < both["time_there"]
+        return came_first.sum() > came_first.count() / 2
+
+
+def add_steps(
+    draft: Draft,
     logs: Sequence[Sample],
     metrology: Sequence[Sample],
-    ids: Ids,
-    targets: Sequence[str],
+    targets: Selection,
     sources: Sequence[Source],
 ) -> Steps:
+    """Put the steps in order, and draft the time and the join. `sources` are the files of the logs."""
+    ids = draft.ids
     if len(logs) + len(metrology) == 1 or ROW_NUMBER in ids.wafer:
-        return Steps(ids)
+        return Steps()
     unique = all(_ids_are_unique(sample, ids) for sample in (*logs, *metrology))
     if len(logs) == 1:
-        return _one_step(logs[0], metrology, ids) if unique else Steps(ids)
-    if not unique and ids.lot is None:
-        raise _ambiguous_ids_error(ids)
-    key = ids.wafer if unique or ids.lot is None else (ids.lot, *ids.wafer)
-    tables = follow_wafers(logs, key, sources)
-    pairs = [(one, other) for one, other in combinations(tables, 2) if one.meets(other)]
+        if unique:  # a lot may still split on its way to the gauge
+            _add_join(draft, _lot_of(logs[0], ids), logs, metrology)
+        return Steps()
+    if unique:
+        key = ids.wafer
+    elif ids.lot:
+        key = (ids.lot, *ids.wafer)
+    else:
+        raise HcmError(
+            f"The ids in {ids.wafer[0]!r} repeat from lot to lot, "
+            "and the tables have no lot column in common.",
+            "Export every table with the lot, under one name, or with a wafer id that is unique in the fab.",
+        )
+
+    steps = _follow_wafers([find_table(sample, ids) for sample in logs], key, sources)
+    pairs = [(one.table, other.table) for one, other in combinations(steps, 2) if one.meets(other)]
     if not pairs:
-        return Steps(ids)
+        return Steps()
+    last = _last_step(steps, targets)
+    earlier = [step.table.sample for step in steps if step.precedes(last)]
+    if unique:
+        _add_join(draft, _lot_of(last.table.sample, ids), logs, metrology)
 
-    last = _last_step(tables, ids, Selection(targets))
-    time = step_time(last.sample)
-    other_times = {fold(name) for table in tables if table is not last for name in table.sample.times}
-    lot = _lot_of(last.sample, ids)
-    why_join = _why_join_on_wafer(logs, metrology, ids, lot) if unique and lot else None
-    return Steps(
-        ids=Ids(lot, ids.wafer) if why_join else ids,
-        last=last.sample,
-        earlier=[table.sample for table in tables if table.precedes(last)],
-        time=time,
-        time_is_shared=fold(time or "") in other_times,
-        why_join_on_wafer=why_join,
-        shared_readings=frozenset(
-            name for one, other in pairs for name in _shared_readings(one.sample, other.sample, ids)
-        ),
-    )
+    draft.time = step_time(last.table.sample)
+    other_times = {fold(name) for step in steps if step is not last for name in step.table.sample.times}
+    if fold(draft.time or "") in other_times:
+        draft.comments["time"] = "several steps have it; the last step's counts"
+    elif earlier:
+        draft.comments["time"] = "of the last step, which has the latest times"
 
-
-def _one_step(log: Sample, metrology: Sequence[Sample], ids: Ids) -> Steps:
-    """A lot may still split on its way to the gauge."""
-    lot = _lot_of(log, ids)
-    why_join = _why_join_on_wafer([log], metrology, ids, lot) if lot else None
-    return Steps(Ids(lot, ids.wafer), why_join_on_wafer=why_join) if why_join else Steps(ids)
+    shared_readings = set()
+    for one, other in pairs:
+        if one.kind == other.kind:  # the reader takes such tables for one if they share an input
+            shared_readings |= set(map(fold, one.numbers)) & set(map(fold, other.numbers))
+    return Steps(last.table.sample, earlier, shared_readings)
 
 
-def _last_step(tables: Sequence[Sightings], ids: Ids, targets: Selection) -> Sightings:
-    """The table that comes before no other. Of several such, the one that comes after the most."""
-    steps = [table for table in tables if not _holds_only_results(table.sample, ids, targets)] or tables
-    timed = [table for table in steps if table.sample.times] or steps
+def _last_step(steps: Sequence[_Step], targets: Selection) -> _Step:
+    """Find the table that comes before no other. Of several such, the one that comes after the most."""
+    steps = [step for step in steps if not _holds_only_results(step.table, targets)] or steps
+    timed = [step for step in steps if step.table.sample.times] or steps
 
-    def earliness(table: Sightings) -> tuple[int, int]:
-        before = sum(table.precedes(other) for other in timed)
-        after = sum(other.precedes(table) for other in timed)
+    def earliness(step: _Step) -> tuple[int, int]:
+        before = sum(step.precedes(other) for other in timed)
+        after = sum(other.precedes(step) for other in timed)
         return before, -after
 
     return min(timed, key=earliness)
 
 
-def _holds_only_results(sample: Sample, ids: Ids, targets: Selection) -> bool:
-    """A gauge's table that was passed with the logs has the latest times, but is no step."""
-    table = find_table(sample, ids)
-    readings = [name for name in table.readings() if name not in ids.columns_in(sample)]
-    others = [name for name in readings if name not in targets and table.name_in_profile(name) not in targets]
-    return len(others) < len(readings) and all(vocabulary.FINISHED.fits(name) for name in others)
-
-
-def _shared_readings(one: Sample, other: Sample, ids: Ids) -> set[str]:
-    """The reader takes tables of one layout for one table if they share an input."""
-    first = find_table(one, ids)
-    second = find_table(other, ids)
-    if first.kind != second.kind:
-        return set()
-    return {fold(name) for name in first.readings()} & {fold(name) for name in second.readings()}
+def _holds_only_results(table: Table, targets: Selection) -> bool:
+    """Recognise a gauge's table that was passed with the logs. It has the latest times, but is no step."""
+    others = [name for name in table.readings if name not in targets]
+    others = [name for name in others if table.name_in_profile(name) not in targets]
+    return len(others) < len(table.readings) and all(map(vocabulary.FINISHED.fits, others))
 
 
 def _lot_of(sample: Sample, ids: Ids) -> str | None:
-    """A table's own lot column, which the others need not have."""
+    """Find a table's own lot column, which the others need not have."""
     if ids.lot and vocabulary.LOT.fits(ids.lot):
         return ids.lot
     return vocabulary.LOT.best_in(sample.names()) or ids.lot
 
 
 def _ids_are_unique(sample: Sample, ids: Ids) -> bool:
-    """Whether a wafer id keeps to one lot. A few may not, as when a wafer is reworked after a split."""
+    """Tell whether a wafer id keeps to one lot. A few may not, as when a wafer is reworked after a split."""
     lot = _lot_of(sample, ids)
     if lot is None:
         return True
     wafer = [sample.spelled(name) for name in ids.wafer]
     if is_numbered_like_slots(sample, wafer[0]):
         return False
-    in_lots = sample.count_distinct(sample.spelled(lot), *wafer)
-    return sample.count_distinct(*wafer) >= UNIQUE_ENOUGH * in_lots
+    return sample.count_distinct(*wafer) >= UNIQUE_ENOUGH * sample.count_distinct(sample.spelled(lot), *wafer)
 
 
-def _why_join_on_wafer(logs: Sequence[Sample], metrology: Sequence[Sample], ids: Ids, lot: str) -> str | None:
-    """Given that no table repeats its wafer ids from lot to lot."""
-    if any(not _has(sample, lot) for sample in metrology):
-        return "the metrology has no lot"
-    if any(not _has(sample, lot) for sample in logs):
-        return "not every table has the lot"
-    lots = pl.concat(_lots_of_wafers(sample, lot, ids) for sample in (*logs, *metrology)).unique()
-    if lots.drop("lot").is_duplicated().any():
-        return "some wafers change lots"
-    if lots["lot"].n_unique() >= MIN_LOTS_TO_TELL:
-        return "lots may split or be renamed"
-    return None
-
-
-def _has(sample: Sample, name: str) -> bool:
-    return fold(name) in map(fold, sample.names())
+def _add_join(draft: Draft, lot: str | None, logs: Sequence[Sample], metrology: Sequence[Sample]) -> None:
+    """Join on the wafer id alone if there is a reason to. No table may repeat its ids from lot to lot."""
+    if lot is None:
+        return
+    if not all(fold(lot) in map(fold, sample.names()) for sample in metrology):
+        reason = "the metrology has no lot"
+    elif not all(fold(lot) in map(fold, sample.names()) for sample in logs):
+        reason = "not every table has the lot"
+    else:
+        wafers = pl.concat(_lots_of_wafers(sample, lot, draft.ids) for sample in (*logs, *metrology)).unique()
+        if wafers["key"].is_duplicated().any():
+            reason = "some wafers change lots"
+        elif wafers["lot"].n_unique() >= MIN_LOTS_TO_TELL:
+            reason = "lots may split or be renamed"
+        else:
+            return
+    draft.ids = replace(draft.ids, lot=lot)
+    draft.join = "wafer"
+    draft.comments["join"] = f"wafer ids are unique in the fab, and {reason}"
 
 
 def _lots_of_wafers(sample: Sample, lot: str, ids: Ids) -> pl.DataFrame:
-    lot_column, *wafer = map(sample.spelled, [lot, *ids.wafer])
-    columns = {str(position): sample.labels(name) for position, name in enumerate(wafer)}
-    return pl.DataFrame(columns | {"lot": sample.labels(lot_column)}).drop_nulls()
+    lots = sample.labels(sample.spelled(lot))
+    return pl.DataFrame({"key": _keys(sample.cells, ids.wafer), "lot": lots}).drop_nulls()
 
 
-def _ambiguous_ids_error(ids: Ids) -> HcmError:
-    return HcmError(
-        f"The ids in {ids.wafer[0]!r} repeat from lot to lot, and the tables have no lot column in common.",
-        "Export every table with the lot, under one name, or with a wafer id that is unique in the fab.",
-    )
+def _follow_wafers(tables: Sequence[Table], key: Sequence[str], sources: Sequence[Source]) -> list[_Step]:
+    """Find when the same wafers were in each table.
+
+    The samples of long logs seldom have wafers in common. Some are then looked up in all the files.
+    """
+    samples = [table.sample for table in tables]
+    steps = []
+    for table, sample in zip(tables, samples, strict=True):
+        times = sample.times.get(step_time(sample) or "")
+        steps.append(_Step(table, [_timed(_keys(sample.cells, key), times)]))
+    if all(one.meets(other) for one, other in combinations(steps, 2)):
+        return steps
+
+    followed: set[str] = set()
+    for step in steps:
+        stride = max(1, math.ceil(step.wafers.height / FOLLOWED_WAFERS))
+        followed.update(step.wafers["key"].gather_every(stride))
+    found: dict[Sample, list[pl.DataFrame]] = {sample: [] for sample in samples}
+    for source in sources:
+        with naming_file_in_errors(source if isinstance(source, Path) else "frame"):
+            sample, rows = _look_up(source, samples, key, followed)
+        found[sample] += rows
+    return [_Step(table, found[table.sample]) for table in tables]
+
+
+def _look_up(
+    source: Source, samples: Sequence[Sample], key: Sequence[str], followed: set[str]
+) -> tuple[Sample, list[pl.DataFrame]]:
+    """Find the sample that a file is most like, and read the ids and times of the followed wafers."""
+    encodings = (sample.settings["encoding"] for sample in samples if "encoding" in sample.settings)
+    table, _ = open_source(source, EncodingGuess(chosen=next(encodings, None)))
+    header = {fold(name): position for position, name in enumerate(header_of(table))}
+    sample = max(samples, key=lambda sample: _share_in_common(set(header), set(map(fold, sample.cells))))
+    time_name = step_time(sample) or ""
+    time = fold(time_name)
+    clock = fold(sample.time_of_day.get(time_name, ""))
+    wanted = {name: header[name] for name in (*map(fold, key), time, clock) if name in header}
+    if not wanted:
+        return sample, []
+
+    settings = FileSettings.model_validate(sample.settings)
+    rows = []
+    for batch in table.batches(sorted(wanted.values())):
+        cells = {fold(name): column for name, column in path_cells(source, batch.height).items()}
+        cells |= {name: batch.get_column(str(position)) for name, position in wanted.items()}
+        if any(fold(name) not in cells for name in key):
+            break
+        keys = _keys(cells, key)
+        is_followed = keys.is_in(followed)
+        times = None
+        if time in cells:
+            if clock in cells:
+                cells[time] = join_date_and_clock(cells[time], cells[clock], clock)
+            times = TimeReader(settings).read(cells[time].filter(is_followed), time).values
+        rows.append(_timed(keys.filter(is_followed), times))
+    return sample, rows
+
+
+def _share_in_common(names: set[str], others: set[str]) -> float:
+    return len(names & others) / len(names | others)
+
+
+def _keys(cells: Mapping[str, pl.Series], key: Sequence[str]) -> pl.Series:
+    """Join each row's ids into one string, which is null if one of them is."""
+    folded = {fold(name): column for name, column in cells.items()}
+    labels = {str(position): to_labels(folded[fold(name)], name) for position, name in enumerate(key)}
+    return pl.DataFrame(labels).select(key=pl.concat_str(pl.all(), separator="\n")).to_series()
+
+
+def _timed(keys: pl.Series, times: pl.Series | None) -> pl.DataFrame:
+    return keys.to_frame().with_columns(time=pl.lit(times).cast(pl.Datetime("us")))

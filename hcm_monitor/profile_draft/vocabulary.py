@@ -1,4 +1,4 @@
-"""What fabs call things."""
+"""The names that fabs give to their columns."""
 
 import re
 from collections.abc import Sequence
@@ -10,19 +10,21 @@ class Term:
     def __init__(self, *patterns: str) -> None:
         self.patterns = patterns
 
+    def __add__(self, other: "Term") -> "Term":
+        return Term(*self.patterns, *other.patterns)
+
     def fits(self, name: str) -> bool:
         return any(re.fullmatch(pattern, _words(name)) for pattern in self.patterns)
 
     def all_in(self, names: Sequence[str]) -> list[str]:
-        """The names that fit, best first."""
+        """List the names that fit, best first."""
         found = []
         for pattern in self.patterns:
             found += [name for name in names if re.fullmatch(pattern, _words(name))]
         return list(dict.fromkeys(found))
 
     def best_in(self, names: Sequence[str]) -> str | None:
-        found = self.all_in(names)
-        return found[0] if found else None
+        return next(iter(self.all_in(names)), None)
 
 
 _ID = r"( ?(id|no|nr|num|number|name|code|key|번호|番号|编号|編號|号|號))?"
@@ -90,28 +92,28 @@ FINISHED = Term(rf".*\b({_GEOMETRY}|post(?!ion)[a-z]*|final|after|outgoing)\b.*"
 
 
 def _words(name: str) -> str:
-    """`WaferID`, `wafer_id` and `Wafer ID ` all give `wafer id`."""
+    """Split a name into words: `WaferID`, `wafer_id` and `Wafer ID ` all give `wafer id`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=\d)", " ", name)
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
 def event_in(name: str) -> str:
-    """`StartDate` and `start_time` give `start`."""
+    """Find what a time is the time of: `StartDate` and `start_time` give `start`."""
     return " ".join(re.sub(rf"\b(date|day|datum|{_TIME_WORDS})\b", "", _words(name)).split())
 
 
 def without_statistic(name: str) -> str:
-    """`Width Max` and `avg_width` give `width`."""
+    """Find what a statistic is of: `Width Max` and `avg_width` give `width`."""
     return " ".join(re.sub(_STATISTIC, "", _words(name)).split())
 
 
 def unit_in(name: str) -> str:
-    """The unit in `Thickness (nm)`, `bow [µm]` or `ttv_um`."""
+    """Find the unit in `Thickness (nm)`, `bow [µm]` or `ttv_um`."""
     found = re.search(r"[(\[]([^\d()\[\]][^()\[\]]{0,9})[)\]]|_(nm|um|µm|mm|cm)$", name)
     return (found[1] or found[2]) if found else ""
 
 
 def coordinates_in(name: str) -> list[float] | None:
-    """The x and y in `thk_x-19_y38`."""
+    """Find the x and y in `thk_x-19_y38`."""
     found = re.search(r"(?<![a-z])x[=_]?(-?\d+(?:\.\d+)?)[_ ,]*y[=_]?(-?\d+(?:\.\d+)?)", name.lower())
     return [float(found[1]), float(found[2])] if found else None

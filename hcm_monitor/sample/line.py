@@ -2,8 +2,6 @@
 
 The coefficients in the formulas are invented, and chosen to give plausible geometry. A seed's wafers depend
 on the order of the random draws.
-
-Things that go wrong on a simulated line for a while, and what each does to the truth and to the logs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,60 +13,6 @@ from typing import Literal
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
-
-Happening = Literal[
-    "wafers move",  # and no input shows it
-    "gauge misreads",
-    "sensor misreads",
-    "setting moves",  # the simulator must pass that on to the wafers
-    "sensor goes blank",
-]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Event:
-    what: Happening
-    columns: tuple[str, ...]  # sites or sensors
-    size: float = 0  # in their unit
-    where: tuple[str, str] | None = None  # a column and its value; None for the whole line
-    since: datetime
-    until: datetime = datetime.max
-    grows_for: timedelta = timedelta(0)
-
-    @property
-    def touches(self) -> pl.Expr:
-        is_in_time = pl.col("processed_at").is_between(self.since, self.until, closed="left")
-        return is_in_time & (pl.col(self.where[0]) == self.where[1]) if self.where else is_in_time
-
-    @property
-    def shift(self) -> pl.Expr:
-        grown = (pl.col("processed_at") - self.since) / self.grows_for if self.grows_for else pl.lit(1.0)
-        return self.size * grown.clip(0, 1) * self.touches
-
-
-def in_truth(truth: pl.DataFrame, events: Sequence[Event]) -> pl.DataFrame:
-    return _shifted(truth, [event for event in events if event.what == "wafers move"])
-
-
-def in_logs(logs: pl.DataFrame, events: Sequence[Event]) -> pl.DataFrame:
-    """Of a table with sensors, results or both."""
-    shown = [event for event in events if event.what in ("wafers move", "gauge misreads", "sensor misreads")]
-    logs = _shifted(logs, shown)
-    for event in events:
-        if event.what == "sensor goes blank":
-            logs = logs.with_columns(pl.when(~event.touches).then(name) for name in _among(event, logs))
-    return logs
-
-
-def _shifted(table: pl.DataFrame, events: Sequence[Event]) -> pl.DataFrame:
-    for event in events:
-        table = table.with_columns(pl.col(name) + event.shift for name in _among(event, table))
-    return table
-
-
-def _among(event: Event, table: pl.DataFrame) -> list[str]:
-    return [name for name in event.columns if name in table.columns]
-
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
@@ -137,19 +81,10 @@ _GAUGE_GAP_SHARE = 0.004
 # The faults that can be planted in a lot, by the sensor that shows them.
 EXCURSIONS = ("dsp_coolant_setpoint", "dsp_motor_current", "dsp_slurry_flow", "dsp_slurry_temp")
 
-# What goes wrong in the sample's night, where no sensor shows it.
-_THIN_EDGE = Event(
-    what="wafers move",
-    columns=tuple(SITE_NAMES[5:]),
-    size=-0.55,
-    where=("tool", "DSP-1"),
-    since=datetime(2026, 3, 14, 4),
-)
-
 
 @dataclass(frozen=True)
 class Line:
-    """`logs` is what a fab would see.
+    """Simulated wafers. `logs` is what a fab would see.
 
     `truth` has the same rows: every wafer's geometry, the best possible prediction `best_C` of each
     column, the true standard deviation `noise_M` of each measurement, and the planted `excursion`.
@@ -169,6 +104,23 @@ class Schedule:
     tool: Ints
     product: Ints
     excursion: NDArray[np.str_]  # empty for none
+
+
+def write_sample(folder: Path) -> None:
+    """Write the sample: twelve days of history, the night after, and the profile."""
+    history_lots = 12 * LOTS_PER_DAY
+    faulty_lots = (5, 14, 23, 31)
+    faults = dict(zip(faulty_lots, EXCURSIONS, strict=True))
+    night = simulate(40, first_lot=history_lots, measured=0.2, excursions=faults).logs
+
+    # One tool starts to polish the edge too thin, and no sensor shows it.
+    is_thin = (pl.col("tool") == "DSP-1") & (pl.col("processed_at") >= datetime(2026, 3, 14, 4))
+    night = night.with_columns(pl.col(SITE_NAMES[5:]) - pl.when(is_thin).then(0.55).otherwise(0))
+
+    for name, logs in {"history": simulate(history_lots).logs, "night": night}.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        logs.write_parquet(folder / name / "simulated.parquet")
+    (folder / "profile.yaml").write_bytes(PROFILE.read_bytes())
 
 
 def simulate(
@@ -221,14 +173,14 @@ def _schedule(rng: np.random.Generator, lots: int, first_lot: int, excursions: M
 
 
 def normal_by_lot(rng: np.random.Generator, lot: Ints, lot_share: float) -> Floats:
-    """Standard normal values, with `lot_share` of their variance common to a lot."""
+    """Draw standard normal values, with `lot_share` of their variance common to a lot."""
     common = rng.normal(size=lot.max() + 1)[lot]
     own = rng.normal(size=len(lot))
     return np.asarray(np.sqrt(lot_share) * common + np.sqrt(1 - lot_share) * own)
 
 
 def z_scores(sensors: Sensors) -> Sensors:
-    """How many standard deviations each sensor is from its set point, by its name without `dsp_`."""
+    """Give each sensor in standard deviations from its set point, by its name without `dsp_`."""
     return {
         name.removeprefix("dsp_"): (sensors[name] - set_point.value) / set_point.deviation
         for name, set_point in SET_POINTS.items()
@@ -236,7 +188,7 @@ def z_scores(sensors: Sensors) -> Sensors:
 
 
 def pad_wear(sensors: Sensors) -> Floats:
-    """From 0 for a new pad to 1 at the end of its life."""
+    """Give the wear, from 0 for a new pad to 1 at the end of its life."""
     return sensors["dsp_pad_hours"] / (_PAD_LIFE_LOTS * _PAD_HOURS_PER_LOT)
 
 
@@ -268,7 +220,7 @@ def draw_sensors(rng: np.random.Generator, schedule: Schedule, settings: Sensors
 
 
 def expected_thickness(schedule: Schedule, z: Sensors, wear: Floats) -> Floats:
-    """(wafers, sites), in µm: a level, a dish towards the edge, and a wedge along x."""
+    """Compute (wafers, sites), in µm: a level, a dish towards the edge, and a wedge along x."""
     level_of_tool = np.array([0, 0.15, -0.1, 0.05])[schedule.tool]
     wedge_of_tool = np.array([0.05, -0.08, 0, 0.1])[schedule.tool]
     rate = 0.3 * z["pressure"] + 0.15 * z["lower_speed"] + 0.2 * np.tanh(z["slurry_flow"])
@@ -284,7 +236,7 @@ def expected_thickness(schedule: Schedule, z: Sensors, wear: Floats) -> Floats:
 
 
 def draw_thickness(rng: np.random.Generator, schedule: Schedule, sensors: Sensors) -> Sensors:
-    """The truth about the sites and their range."""
+    """Draw the truth about the sites and their range."""
     z = z_scores(sensors)
     wear = pad_wear(sensors)
     best = expected_thickness(schedule, z, wear)  # (wafers, sites)
@@ -343,14 +295,58 @@ def _as_logged(rng: np.random.Generator, sensors: Sensors, truth: Sensors, measu
     return logged
 
 
-def write_sample(folder: Path) -> None:
-    """Write the sample: twelve days of history, the night after, and the profile."""
-    history_lots = 12 * LOTS_PER_DAY
-    faulty_lots = (5, 14, 23, 31)
-    faults = dict(zip(faulty_lots, EXCURSIONS, strict=True))
-    night = simulate(40, first_lot=history_lots, measured=0.2, excursions=faults).logs
-    parts = {"history": simulate(history_lots).logs, "night": in_logs(night, [_THIN_EDGE])}
-    for name, logs in parts.items():
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        logs.write_parquet(folder / name / "simulated.parquet")
-    (folder / "profile.yaml").write_bytes(PROFILE.read_bytes())
+Happening = Literal[
+    "wafers move",  # and no input shows it
+    "gauge misreads",
+    "sensor misreads",
+    "setting moves",  # the simulator must pass that on to the wafers
+    "sensor goes blank",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that goes wrong on the line for a while."""
+
+    what: Happening
+    columns: tuple[str, ...]  # sites or sensors
+    size: float = 0  # in their unit
+    where: tuple[str, str] | None = None  # a column and its value; None for the whole line
+    since: datetime
+    until: datetime = datetime.max
+    grows_for: timedelta = timedelta(0)
+
+    @property
+    def touches(self) -> pl.Expr:
+        is_in_time = pl.col("processed_at").is_between(self.since, self.until, closed="left")
+        return is_in_time & (pl.col(self.where[0]) == self.where[1]) if self.where else is_in_time
+
+    @property
+    def shift(self) -> pl.Expr:
+        grown = (pl.col("processed_at") - self.since) / self.grows_for if self.grows_for else pl.lit(1.0)
+        return self.size * grown.clip(0, 1) * self.touches
+
+
+def in_truth(truth: pl.DataFrame, events: Sequence[Event]) -> pl.DataFrame:
+    """Apply the events that change the wafers themselves."""
+    return _shifted(truth, [event for event in events if event.what == "wafers move"])
+
+
+def in_logs(logs: pl.DataFrame, events: Sequence[Event]) -> pl.DataFrame:
+    """Apply the events to a table with sensors, results or both."""
+    shown = [event for event in events if event.what in ("wafers move", "gauge misreads", "sensor misreads")]
+    logs = _shifted(logs, shown)
+    for event in events:
+        if event.what == "sensor goes blank":
+            logs = logs.with_columns(pl.when(~event.touches).then(name) for name in _among(event, logs))
+    return logs
+
+
+def _shifted(table: pl.DataFrame, events: Sequence[Event]) -> pl.DataFrame:
+    for event in events:
+        table = table.with_columns(pl.col(name) + event.shift for name in _among(event, table))
+    return table
+
+
+def _among(event: Event, table: pl.DataFrame) -> list[str]:
+    return [name for name in event.columns if name in table.columns]
