@@ -1,4 +1,4 @@
-"""One entry under `measurements`: its columns or formula, its zones, and its limits."""
+"""One entry under `measurements`: its columns or formula, its zones, and its limits, also in words."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,5 +1,3 @@
-"""Specs and tolerances as people read them."""
-
 from hcm_monitor.profile.forms import ByContext, Limits
 from hcm_monitor.profile.measurement import Measurement, SpecLimits
 from hcm_monitor.wording import listed

@@ -1,5 +1,3 @@
-"""Frames that wait between two steps: in memory, or in a scratch file that every worker can see."""
-
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress

@@ -1,4 +1,7 @@
-"""Our own Parquet and CSV files, written and read a little at a time however large they are."""
+"""Tables on disk, written and read a little at a time however large they are.
+
+These are our own Parquet and CSV files, and the scratch files in which frames wait between two steps.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""What was read, what was used, and why the rest was not."""
+"""What the two passes have found, and the account of it: what was read, what was used, and why not all."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -103,11 +103,9 @@ def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
     labels = {per_wafer_name(name) for name in profile.labels()}
 
     def readings(schema: RowSchema) -> set[tuple[bool, str, str]]:
-        names = (
-            per_wafer_columns(schema.columns) if schema.kind == "wide" else varying_columns(schema.columns)
-        )
-        # Files with no readings at all continue each other.
-        return {(schema.metrology, schema.kind, name) for name in set(names) - labels or {""}}
+        find = per_wafer_columns if schema.kind == "wide" else varying_columns
+        names = set(find(schema.columns)) - labels
+        return {(schema.metrology, schema.kind, name) for name in names or [""]}  # files with none are alike
 
     groups: list[list[RowSchema]] = []
     for schema in sorted(schemas):

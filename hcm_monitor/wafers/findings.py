@@ -1,5 +1,3 @@
-"""What the two passes have found, gathered from batches, files and workers."""
-
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -31,7 +29,7 @@ class UnreadColumns:
 
 @dataclass
 class Findings:
-    """What the first pass saw in the files."""
+    """What the first pass saw, gathered from batches, files and workers."""
 
     rows_read: int = 0
     set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason

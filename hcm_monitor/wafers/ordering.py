@@ -41,9 +41,8 @@ def ordering_warnings(table: Table, rows: pl.DataFrame) -> list[pl.DataFrame]:
     newest_stored = time.filter(~pl.col("fresh")).max().over("index")
     if table.schema.metrology:
         reading = ["index", "label"] if "label" in rows.columns else ["index"]
-        unordered = rows.filter(
-            "fresh", time.is_null().any().over(reading), time.is_not_null().any().over(reading)
-        )
+        is_partly_timed = (time.is_null().any() & time.is_not_null().any()).over(reading)
+        unordered = rows.filter("fresh", is_partly_timed)
         hidden = rows.filter("fresh", time < newest_stored, newest_stored > pl.col("arrived") + CLOCK_LAG)
         return [warn(unordered, OrderingWarning.UNORDERED), warn(hidden, OrderingWarning.HIDDEN)]
     if not table.is_last_step or table.schema.kind == "long":

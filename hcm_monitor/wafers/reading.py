@@ -136,9 +136,7 @@ def open_logs(
         listing = log_listing.together_with(metrology_listing)
         names = [file.name for file in files if file.path]
         account = build_account(profile, names, listing, findings, counts)
-        logs = Logs(
-            profile, parts, account, listing=listing, findings=findings, counts=counts, facts=new_rows
-        )
+        logs = Logs(profile, parts, account, listing, findings=findings, counts=counts, facts=new_rows)
         if logs.is_mostly_rework and not scoring:
             remedy = "Complete columns.lot and columns.wafer, or describe the table under traces or long."
             raise HcmError(logs.describe_rework(), remedy)

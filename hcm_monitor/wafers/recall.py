@@ -99,9 +99,8 @@ class Recaller:
         recalled = {}
         for table in tables:
             found = [rows for schema, rows in by_schema.items() if schema in table.members]
-            stored = pl.concat([_STORED.to_frame(), *found], how="diagonal").join(
-                ids, self.identity, how="semi"
-            )
+            stored = pl.concat([_STORED.to_frame(), *found], how="diagonal")
+            stored = stored.join(ids, self.identity, how="semi")
             if table in tonight or stored.height:
                 recalled[table] = self._merge(tonight.get(table, _NO_ROWS), stored, table.schema)
         return recalled
@@ -164,9 +163,8 @@ class Recaller:
 
     def _changed(self, rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
         """Keep tonight's rows, unless their file says of the wafer just what it said last time."""
-        reading = (
-            self.identity if schema.kind == "trace" else ["source", *self.identity]
-        )  # a trace spans files
+        spans_files = schema.kind == "trace"
+        reading = self.identity if spans_files else ["source", *self.identity]
         by_run = rows.sort("run", "position").group_by(*reading, "run", maintain_order=True).agg("content")
         is_as_before = pl.col("content") == pl.col("content").shift().over(reading)
         return rows.filter("tonight").join(

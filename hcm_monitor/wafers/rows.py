@@ -3,7 +3,7 @@
 row                 the position in the input
 rank                the same, had the files been given in order of name
 lot, wafer, time    where wafers are joined by their own id, the lot may be null
-fold                only if some time is in the hour that comes twice: see `CellReader.folds`
+fold                only if some time is in the hour that comes twice: see `CellReader.fold_column`
 apart               only if a gap ends the table: true for the rows below it
 measured_at         only in a log that has results of its own, and their time
 problem             why the row cannot be used; null if it can
@@ -149,14 +149,12 @@ class RowReader:
         """Drop units, totals and notes. If a gap ends the table, mark the rows below it as `apart`."""
         layout = self._layout
         cells = self._stored_cells(batch)
+        ids = layout.stored(layout.lot, *layout.wafer)
+        numbers = layout.stored(*layout.numbers, *layout.varying, layout.value)
         keep, set_aside = find_data_rows(
             cells,
-            ids=[name for name in layout.stored(layout.lot, *layout.wafer) if name in cells],
-            numbers=[
-                name
-                for name in layout.stored(*layout.numbers, *layout.varying, layout.value)
-                if name in cells
-            ],
+            ids=[name for name in ids if name in cells],
+            numbers=[name for name in numbers if name in cells],
             may_start_with_units=at_top,
             watch=self._watch,
         )
@@ -189,9 +187,8 @@ class RowReader:
     def _typed_rows(self, batch: pl.DataFrame, cells: Cells) -> pl.DataFrame:
         layout = self._layout
         read = self._read
-        numbers = read.numbers_together(
-            {name: cells[name] for name in (*layout.numbers, *layout.varying, *layout.xy)}
-        )
+        numeric = (*layout.numbers, *layout.varying, *layout.xy)
+        numbers = read.numbers_together({name: cells[name] for name in numeric})
         if len(self._pieces) > 1:
             self._count_digits_in_times(cells)
         columns = self._id_columns(batch, cells)
@@ -211,9 +208,8 @@ class RowReader:
     def _count_digits_in_times(self, cells: Cells) -> None:
         """Note the lengths of times that are numbers. Each file's own must decide what they count."""
         for name in (*self._layout.time, *self._layout.measured_at):
-            digits = (
-                cells[name].drop_nulls().cast(pl.String, strict=False).str.extract(r"^\s*(\d+)([.,]\d*)?\s*$")
-            )
+            written = cells[name].drop_nulls().cast(pl.String, strict=False)
+            digits = written.str.extract(r"^\s*(\d+)([.,]\d*)?\s*$")
             self._digits_in_times[name].update(digits.str.len_chars().unique())
 
     def _id_columns(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
@@ -253,11 +249,8 @@ class RowReader:
             written = _written_times(cells, layout.time)
             times = self._read.times(written, layout.time[0])
             columns["time"] = at_end_of_day(times, written) if self._roles.metrology else times
-            folds = (
-                None if layout.kind == "trace" else self._read.folds(written, layout.time[0], columns["time"])
-            )
-            if folds is not None:
-                columns["fold"] = folds
+            if layout.kind != "trace":
+                columns |= self._read.fold_column(written, layout.time[0], columns["time"])
         if layout.measured_at:
             written = _written_times(cells, layout.measured_at)
             columns["measured_at"] = at_end_of_day(self._read.times(written, layout.measured_at[0]), written)

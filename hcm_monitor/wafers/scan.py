@@ -137,9 +137,10 @@ class FileScanner:
         findings = Findings()
         sorter = BucketSorter(self.bucket_count, self.profile.columns.identity[0], self.folder)
         for each in self._into_stacks(pieces):
-            batches = (
-                self._read(each, findings) if isinstance(each, Piece) else self._read_stack(each, findings)
-            )
+            if isinstance(each, Piece):
+                batches = self._read(each, findings)
+            else:
+                batches = self._read_stack(each, findings)
             for schema, rows in batches:
                 sorter.add(schema, rows)
         return findings, sorter.flush()
@@ -217,26 +218,28 @@ class FileScanner:
         if len(stack) == 1:
             yield from self._read(pieces[0], findings)
             return
-        *starts, height = accumulate((file.height for file in files), initial=0)
         found = Findings()
-        is_accepted = False
-        roles = self._roles(pieces[0])
-        with (
-            suppress(HcmError, OSError, pa.ArrowException),
-            stacked(files, self.profile.files, roles) as table,
-        ):
-            reader = self._reader(table, dict(zip(starts, pieces, strict=True)), found)
-            batches = list(reader.batches())
-            is_accepted = (
-                found.rows_read == height and not reader.has_inferred and _is_uneventful(found, batches)
-            )
-        if is_accepted:
+        if batches := self._read_as_one(pieces, files, found):
             findings.merge(found)
             yield from batches
             return
         size = math.ceil(len(stack) / _SPLIT_WAYS)
         for start in range(0, len(stack), size):
             yield from self._read_stack(stack[start : start + size], findings)
+
+    def _read_as_one(
+        self, pieces: Sequence[Piece], files: Sequence[SmallFile], found: Findings
+    ) -> list[Batch]:
+        """Read stacked files. Gives nothing if that may differ from reading each alone."""
+        *starts, height = accumulate((file.height for file in files), initial=0)
+        try:
+            with stacked(files, self.profile.files, self._roles(pieces[0])) as table:
+                reader = self._reader(table, dict(zip(starts, pieces, strict=True)), found)
+                batches = list(reader.batches())
+        except (HcmError, OSError, pa.ArrowException):
+            return []
+        is_as_alone = found.rows_read == height and not reader.has_inferred and _is_uneventful(found, batches)
+        return batches if is_as_alone else []
 
 
 def _is_uneventful(findings: Findings, batches: Sequence[Batch]) -> bool:

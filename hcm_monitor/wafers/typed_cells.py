@@ -97,22 +97,22 @@ class CellReader:
         """Read times, of which those with a zone go to UTC."""
         return self._counted(self._parse_in_utc(cells, name), name)
 
-    def folds(self, cells: pl.Series, name: str, times: pl.Series) -> pl.Series | None:
+    def fold_column(self, cells: pl.Series, name: str, times: pl.Series) -> dict[str, pl.Series]:
         """Tell the two runs of the hour that comes twice when the clocks go back, as Python's `fold` does.
 
-        True is the second, false the first, and null where the file does not say. None if no time needs it.
+        True is the second, false the first, and null where the file does not say. Few files need the column.
         """
         zone = self._settings.time_zone
         if not (zone and self._time_reader.saw_zone):
-            return None
+            return {}
         first = to_utc(times, zone, "earliest")
         second = to_utc(times, zone, "latest")
         if not (first != second).any():
-            return None
+            return {}
         written = self._parse_in_utc(cells, name).values
         is_first = written == first
         is_second = written == second
-        return is_second.set(is_first == is_second, None)
+        return {"fold": is_second.set(is_first == is_second, None)}
 
     def _parse_in_utc(self, cells: pl.Series, name: str) -> Parsed:
         reader = TimeReader(self._settings.model_copy(update={"time_zone": None}))

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.profile import Profile, Section
+from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import load_profile, parse_profile
 
 ROOT = Path(__file__).parents[2]
@@ -79,9 +79,12 @@ def test_the_shipped_profiles_load_and_survive_json(path):
 
 
 def test_every_key_is_documented():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "profile.md").read_text(encoding="utf-8")))
-    sections = [section for section in Section.__subclasses__() if section.__module__ == Profile.__module__]
-    assert {key for section in sections for key in section.model_fields} <= words
+    page = (ROOT / "docs" / "profile.md").read_text(encoding="utf-8")
+    as_code = " ".join(re.findall(r"```.*?```|`[^`]+`", page, flags=re.DOTALL))
+    schema = Profile.model_json_schema()
+    keys = {key for section in (schema, *schema["$defs"].values()) for key in section.get("properties", ())}
+    assert {"inputs", "flatness_of", "radius", "reject", "by"} <= keys
+    assert keys <= set(re.findall(r"\w+", as_code))
 
 
 @pytest.mark.parametrize(

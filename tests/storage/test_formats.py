@@ -31,7 +31,7 @@ def test_a_stored_model_scores_as_it_did_and_can_be_calibrated_again(frozen):
     # Each example's run had a new history, which in format 1 changed no number.
     is_format_1 = json.loads((frozen / "model/model.json").read_bytes())["format_version"] == 1
     folders = {"model": frozen / "model", "history": None if is_format_1 else frozen / "new history"}
-    result = hcm_monitor.score(frozen / "night.parquet", out=frozen / "again", **folders)
+    result = hcm_monitor.score(frozen / "night.parquet", out=frozen / "again", report=False, **folders)
     expected = pl.read_parquet(frozen / "run/wafers.parquet")
     assert_frame_equal(result.wafers().select(expected.columns), expected, rel_tol=1e-3, abs_tol=1e-4)
     assert hcm_monitor.calibrate(model=frozen / "model").calibration.lots == 6
@@ -55,17 +55,24 @@ def test_only_the_verdicts_of_format_2_that_its_evidence_bears_out_are_repeated(
 def test_a_stored_history_knows_its_wafers_and_takes_a_late_measurement(frozen):
     late = pl.DataFrame({"lot_id": ["L00007"], "wafer_id": ["02"], "bow": [99.0]})
     folders = {name: frozen / name for name in ("model", "history")}
-    result = hcm_monitor.score(frozen / "night.parquet", metrology=late, out=frozen / "again", **folders)
+    night = frozen / "night.parquet"
+    result = hcm_monitor.score(night, metrology=late, out=frozen / "again", report=False, **folders)
     assert result.wafers().select("wafer", "updated", "measured_bow").rows() == [("02", True, 99)]
 
 
 def test_a_stored_history_takes_a_result_for_a_wafer_whose_log_is_gone(frozen):
     folders = {name: frozen / name for name in ("model", "history")}
     before = pl.read_parquet(frozen / "run/wafers.parquet").row(1, named=True)
-    for run, (column, value) in enumerate({"bow": 99.0, "thk_01": 700.0}.items()):
-        late = pl.DataFrame({"lot_id": ["L00007"], "wafer_id": ["02"], column: [value]})
-        result = hcm_monitor.score([], metrology=late, out=frozen / f"run {run}", **folders)
-        assert result.record.blind_spots == [] or column == "thk_01"  # its other site is not there
+
+    def score(**value):
+        late = pl.DataFrame({"lot_id": "L00007", "wafer_id": "02", **value})
+        return hcm_monitor.score([], metrology=late, out=frozen / "".join(value), report=False, **folders)
+
+    assert score(bow=99.0).record.blind_spots == []
+    result = score(thk_01=700.0)
+    (spot,) = result.record.blind_spots
+    assert spot.kind == "absent_measurement"
+    assert "its other sites are in the files, but not thk_02" in spot.text
     wafer = result.wafers().row(0, named=True)
     assert (wafer["measured_bow"], wafer["measured_thk_01"]) == (99, 700)
     assert (wafer["measured_warp"], wafer["pred_bow"]) == (
@@ -106,7 +113,7 @@ def test_a_damaged_folder_can_be_overwritten(frozen):
     summary = frozen / "run/summary.json"
     summary.write_text(json.dumps(json.loads(summary.read_bytes()) | {"counts": None}))
     result = hcm_monitor.score(
-        frozen / "night.parquet", model=frozen / "model", out=frozen / "run", overwrite=True
+        frozen / "night.parquet", model=frozen / "model", out=frozen / "run", overwrite=True, report=False
     )
     assert result.record.counts.wafers == 6
 

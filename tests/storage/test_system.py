@@ -14,8 +14,7 @@ from logs_fixtures import line, profile, read
 
 import hcm_monitor
 from hcm_monitor.storage import atomic
-from hcm_monitor.storage import atomic as switching
-from hcm_monitor.storage import documents as folders
+from hcm_monitor.storage.documents import drafting
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs bytes as names, and POSIX modes")
 
@@ -46,7 +45,7 @@ def test_a_file_name_need_not_be_utf8(model, night, tmp_path):
         night.head(10).write_parquet(file)
     (logs / os.fsdecode(b"\xb5m.csv")).write_text(night.slice(10, 15).write_csv())
     (logs / os.fsdecode(b"\xb5m.doc")).touch()
-    scoring = ["score", logs, "--model", model, "--history", tmp_path / "history", "--out"]
+    scoring = ["score", logs, "--no-report", "--model", model, "--history", tmp_path / "history", "--out"]
     assert r"\xb5m.doc" in run(*scoring, tmp_path / "first").stdout
     assert hcm_monitor.init(logs, target="bow").wafers == 25
     assert "No new wafers" in run(*scoring, tmp_path / "second").stdout
@@ -123,10 +122,10 @@ def test_a_file_that_is_open_on_nfs_stops_no_run(model, night, tmp_path, monkeyp
 @on_linux
 def test_a_file_that_is_open_on_nfs_stops_no_switch_of_models(tmp_path, open_on_nfs):
     for content in ("first", "second", "third"):
-        with folders.drafting(tmp_path / ".draft") as draft:
+        with drafting(tmp_path / ".draft") as draft:
             (draft / "model.json").write_text(content)
             (draft / "read.bin").touch()
             open_on_nfs.add((draft / "read.bin").stat().st_ino)
-            atomic.publish(draft, tmp_path / switching.INCOMING)
-        switching.finish_switch(tmp_path, ["model.json"])
+            atomic.publish(draft, tmp_path / atomic.INCOMING)
+        atomic.finish_switch(tmp_path, ["model.json"])
         assert (tmp_path / "model.json").read_text() == content

@@ -16,8 +16,7 @@ import hcm_monitor
 from hcm_monitor import cluster
 from hcm_monitor.errors import HcmError
 from hcm_monitor.readers import raw
-from hcm_monitor.wafers import buckets, open_logs, reduce
-from hcm_monitor.wafers import scan as pieces
+from hcm_monitor.wafers import buckets, open_logs, reduce, scan
 
 
 def messy(rows, rng, column):
@@ -65,8 +64,8 @@ def saved_case(layout, seed, folder, shuffle=0):
 
 
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(pieces, "BUCKET_CELLS", 900)
-    monkeypatch.setattr(pieces, "TASK_CELLS", 500)
+    monkeypatch.setattr(scan, "BUCKET_CELLS", 900)
+    monkeypatch.setattr(scan, "TASK_CELLS", 500)
     monkeypatch.setattr(buckets, "BUFFER_BYTES", 2000)
     monkeypatch.setattr(raw, "BATCH_CELLS", 1)
     monkeypatch.setattr(reduce, "PART_WAFERS", 8)

@@ -45,7 +45,6 @@ def as_parameters(rows):
 
 def trained(folder, metrology, profile=PROFILE):
     hcm_monitor.train(wafers(40), metrology=metrology, profile=profile, model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

@@ -42,7 +42,14 @@ def gauged_model(tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("gauged") / "model"
     hcm_monitor.train(past, profile=PROFILE, model=folder)
-    hcm_monitor.calibrate(model=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model_without_700(gauged_model, tmp_path_factory):
+    """The same, with a setting that has every file read again."""
+    folder = shutil.copytree(gauged_model, tmp_path_factory.mktemp("reread") / "model")
+    hcm_monitor.calibrate(model=folder, profile=PROFILE | {"missing": {"thk_a": [700]}})
     return folder
 
 
@@ -152,15 +159,13 @@ def test_empty_lines_all_through_a_table_do_not_end_it(line):
 
 @pytest.mark.parametrize("time", ["2026-10-24 18:00", "2026-10-24 10:00", ""])
 def test_an_overwritten_file_withdraws_no_result_by_a_blank_even_when_it_is_read_again(
-    line, gauged_model, tmp_path, time
+    line, model_without_700, time
 ):
     header = "lot,wafer,read_at,warp,thk_a,thk_b\n"
     line({"today.csv": f"{header}N1,W1,{time and '2026-10-24 18:00'},45,,"})
     wafer, _ = line({"today.csv": f"{header}N1,W1,{time},,700,700"})
     assert (wafer["measured_warp"], wafer["measured_thk_a"]) == (45, 700)
-    model = shutil.copytree(gauged_model, tmp_path / "model")
-    hcm_monitor.calibrate(model=model, profile=PROFILE | {"missing": {"thk_a": [700]}})
-    wafer, _ = line({}, model=model)
+    wafer, _ = line({}, model=model_without_700)
     assert (wafer["measured_warp"], wafer["measured_thk_a"]) == (45, None)
 
 
