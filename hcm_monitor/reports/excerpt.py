@@ -68,8 +68,9 @@ class Excerpt:
             names += [columns.u, columns.threshold, columns.error, *columns.pred, *columns.measured]
         first_row = 0
         for batch in read_batches(folder.wafers, [*names, OUT_AS_MEASURED]):
-            self._keep_listed(batch.with_row_index("row", first_row))
-            new = batch.with_row_index("row", first_row).filter(~batch["updated"])
+            batch = batch.with_row_index("row", first_row)
+            new = batch.filter(~batch["updated"])
+            self._keep_listed(batch)
             self._sample_timeline(new)
             self._add_to_totals(new)
             self._sample_measured(new)

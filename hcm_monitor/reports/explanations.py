@@ -1,13 +1,16 @@
-"""Why a lot was flagged: a few sentences for each reason, with one wafer as the example."""
+"""Why a lot was flagged, in words: each reason with one wafer as its example, and hints at inputs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.calibration.risk import site_surprise
+from hcm_monitor.profile import Profile
+from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.reports.display import rounded, spec_between
 from hcm_monitor.stats import Floats
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
@@ -17,6 +20,8 @@ from hcm_monitor.table.reasons import Reason, measurement_of, reason_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount, chance, listed
 
+IN_RANGE = "in range, but at odds with other inputs"
+_MOST_HINTS = 3
 _WIDENED = 1.25  # from here on, the tracker is a cause worth naming
 
 
@@ -198,3 +203,51 @@ class _Example:
 
     def _interval(self, site: int) -> str:
         return f"{rounded(self.view.lower[0, site], self.noise)} to {self._value(self.view.upper, site)}"
+
+
+class Reading(TypedDict):
+    """An entry of a wafer's `unusual_inputs` or `raises_u`, as polars gives it."""
+
+    input: str
+    value: float | None
+    low: float | None
+    high: float | None
+    sigmas: NotRequired[float | None]  # in `unusual_inputs`
+    measurement: NotRequired[str]  # these two in `raises_u`
+    factor: NotRequired[float]
+
+
+class Hint:
+    """An input that some wafers of a lot name, in words, with its value on the median one of them."""
+
+    def __init__(self, readings: list[Reading], unit: str) -> None:
+        by_size = sorted(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
+        median = by_size[len(by_size) // 2]
+        value, low, high = median["value"], median["low"], median["high"]
+        noise = 0 if low is None or high is None else (high - low) / 5  # the range is about five sigmas
+        self.input = median["input"]
+        self.wafers = len(readings)
+        self.value = "no reading" if value is None else rounded(value, noise, unit)
+        self.usual = rounded(high, noise, "" if low is None else unit)
+        if rounded(low, noise) != rounded(high, noise):
+            self.usual = f"{rounded(low, noise)} to {self.usual}"
+        if "factor" in median:
+            self.remark = f"u(x) of {median['measurement']} × {median['factor']:.1f}"
+        elif value is None or low is None or high is None or median["sigmas"] is None:
+            self.remark = "never changed in training"
+        elif value > high or value < low:
+            self.remark = f"{'above' if value > high else 'below'} its usual range"
+        else:
+            self.remark = IN_RANGE
+
+
+def commonest_hints(by_wafer: pl.Series, profile: Profile) -> list[Hint]:
+    """Find the inputs that a lot's wafers name most often and earliest."""
+    readings = defaultdict(list)
+    votes = defaultdict[str, float](float)
+    for named in by_wafer.to_list():
+        for place, reading in enumerate(named or [], start=1):
+            readings[reading["input"]].append(reading)
+            votes[reading["input"]] += 1 / place
+    commonest = sorted(votes, key=lambda name: -votes[name])
+    return [Hint(readings[name], unit_of_input(profile, name)) for name in commonest[:_MOST_HINTS]]

@@ -108,4 +108,4 @@ def _draw(axes: "Axes", chart: Chart, mark: Mark) -> "Artist":
             return axes.plot(x, y, color=colour, linestyle="--", linewidth=1)[0]
         case "upright":
             return axes.axvline(x[0], color=colour, linestyle="-.", linewidth=1)
-    raise NotImplementedError(f"No chart that is written to a file has had {mark.shape}.")
+    raise NotImplementedError(f"A figure file cannot show {mark.shape}, which no chart of a whole run has.")

@@ -1,25 +1,27 @@
-"""The report's list of flagged lots: what to do with each, and which inputs to look at."""
+"""The report's flagged lots: what to do with each, and for the worst of them, the evidence."""
 
-from collections import defaultdict
-from functools import cached_property
-from typing import Any, NotRequired, TypedDict
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import polars as pl
 
-from hcm_monitor.profile import Profile
-from hcm_monitor.readers.names import unit_of_input
-from hcm_monitor.reports.display import rounded
+from hcm_monitor.reports.chart import Chart, number_axis, slot_axis
 from hcm_monitor.reports.excerpt import Excerpt
-from hcm_monitor.reports.lot_detail import LotDetail
+from hcm_monitor.reports.explanations import IN_RANGE, commonest_hints, explain, worst_wafer
+from hcm_monitor.reports.wafer_map import WaferMap, wafer_maps
 from hcm_monitor.scoring.sampling import HOLD_RISK, is_open, is_surely_out
+from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement
-from hcm_monitor.table.reasons import Reason, has_reason
+from hcm_monitor.table.limits import sites_by_zone
+from hcm_monitor.table.reasons import Reason, has_label, has_reason, in_words, measurement_of, worst_first
+from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import listed
 
 _MOST_SUGGESTED = 3  # wafers of a lot
 _MOST_PICKS = 6  # of those that are on the list to measure
-_MOST_HINTS = 3
-_IN_RANGE = "in range, but at odds with other inputs"
+_MOST_CHARTS = 6
+_MOST_EXPLAINED = 8
 
 
 def flagged_lots(run: Excerpt) -> list["FlaggedLot"]:
@@ -36,12 +38,11 @@ def flagged_lots(run: Excerpt) -> list["FlaggedLot"]:
         is_shifted=has_reason(Reason.SHIFTED),
         is_open=is_open(run.profile),  # whether a measurement could still settle one of its flags
     )
-    return [
-        FlaggedLot(
-            run, line, slots.filter(slots["lot"].eq_missing(line["lot"])), is_detailed=place < most_detailed
-        )
-        for place, line in enumerate(run.flagged_lots.iter_rows(named=True))
-    ]
+    lots = []
+    for place, line in enumerate(run.flagged_lots.iter_rows(named=True)):
+        own = slots.filter(slots["lot"].eq_missing(line["lot"]))
+        lots.append(FlaggedLot(run, line, own, is_detailed=place < most_detailed))
+    return lots
 
 
 class FlaggedLot:
@@ -55,20 +56,14 @@ class FlaggedLot:
         self.wafers_in_run = run.wafers_in_run[line["lot"]]
         lacks_flags = self.flagged.height < line["flagged_wafers"] + line["unscored_wafers"]
         self.is_flagged_earlier = lacks_flags and line["wafers"] > self.wafers_in_run
-        self.unusual = _commonest_hints(self.flagged["unusual_inputs"], run.profile)
+        self.unusual = commonest_hints(self.flagged["unusual_inputs"], run.profile)
         self.chosen = [] if run.chosen is None else run.chosen.filter(lot=line["lot"])["wafer"].to_list()
         self.detail: LotDetail | None = None
         if is_detailed and slots.height:
-            self.detail = LotDetail(
-                run.wafers.filter(run.wafers["lot"] == line["lot"]),
-                run.calibration,
-                reasons=line["reasons"],
-                out_as_measured=line[OUT_AS_MEASURED],
-                preferred=self._first_in_advice(),
-            )
+            self.detail = LotDetail(self, preferred=self._first_in_advice())
+        self.advice = self._advice()
 
-    @cached_property
-    def advice(self) -> str:
+    def _advice(self) -> str:
         action = self.line["action"]
         steps = []
         if action == "hold":
@@ -89,10 +84,6 @@ class FlaggedLot:
             steps.append("Check its logs.")
         return " ".join(steps)
 
-    @cached_property
-    def raising_u(self) -> list["Hint"]:
-        return _commonest_hints(self.flagged["raises_u"], self.run.profile)
-
     @property
     def hint(self) -> str:
         """The one hint that fits on the lot's line."""
@@ -102,7 +93,7 @@ class FlaggedLot:
         first = self.unusual[0]
         if note and not note.startswith(first.input):  # the note is about something else, and comes first
             return note
-        if first.remark == _IN_RANGE:
+        if first.remark == IN_RANGE:
             return f"{listed([hint.input for hint in self.unusual])}: at odds with other inputs"
         return f"{first.input} at {first.value}, usually {first.usual}"
 
@@ -122,8 +113,8 @@ class FlaggedLot:
     def _wafers(self, condition: str) -> list[str]:
         """Name the flagged wafers for which a column is true: the lead wafer, and then the worst."""
         wafers = self.flagged["wafer", "severity"].filter(self.flagged[condition])
-        worst_first = wafers.sort("severity", descending=True, maintain_order=True)
-        return self._lead_first(worst_first["wafer"].to_list())
+        by_severity = wafers.sort("severity", descending=True, maintain_order=True)
+        return self._lead_first(by_severity["wafer"].to_list())
 
     def _lead_first(self, wafers: list[str]) -> list[str]:
         lead = self.detail.lead if self.detail else None
@@ -134,49 +125,126 @@ def _named(wafers: list[str], most: int = _MOST_SUGGESTED) -> str:
     return f"{'wafers' if len(wafers) > 1 else 'wafer'} {listed(wafers, most)}"
 
 
-class Reading(TypedDict):
-    """An entry of a wafer's `unusual_inputs` or `raises_u`, as polars gives it."""
-
-    input: str
-    value: float | None
-    low: float | None
-    high: float | None
-    sigmas: NotRequired[float | None]  # in `unusual_inputs`
-    measurement: NotRequired[str]  # these two in `raises_u`
-    factor: NotRequired[float]
+@dataclass(frozen=True)
+class Explanation:
+    title: str
+    wafers: int = 0  # of those shown
+    text: str = ""
 
 
-class Hint:
-    """An input that some wafers of a lot name, in words, with its value on the median one of them."""
+class LotDetail:
+    """The text, the maps and the advice all begin with one `lead` wafer: if possible, one of `preferred`."""
 
-    def __init__(self, readings: list[Reading], unit: str) -> None:
-        by_size = sorted(readings, key=lambda reading: reading.get("factor") or reading.get("sigmas") or 0)
-        median = by_size[len(by_size) // 2]
-        value, low, high = median["value"], median["low"], median["high"]
-        noise = 0 if low is None or high is None else (high - low) / 5  # the range is about five sigmas
-        self.input = median["input"]
-        self.wafers = len(readings)
-        self.value = "no reading" if value is None else rounded(value, noise, unit)
-        self.usual = rounded(high, noise, "" if low is None else unit)
-        if rounded(low, noise) != rounded(high, noise):
-            self.usual = f"{rounded(low, noise)} to {self.usual}"
-        if "factor" in median:
-            self.remark = f"u(x) of {median['measurement']} × {median['factor']:.1f}"
-        elif value is None or low is None or high is None or median["sigmas"] is None:
-            self.remark = "never changed in training"
-        elif value > high or value < low:
-            self.remark = f"{'above' if value > high else 'below'} its usual range"
-        else:
-            self.remark = _IN_RANGE
+    def __init__(self, lot: FlaggedLot, preferred: list[str]) -> None:
+        self.wafers = lot.run.wafers.filter(lot.run.wafers["lot"] == lot.line["lot"])
+        self.calibration = lot.run.calibration
+        profile = lot.run.profile
+        out_as_measured = lot.line[OUT_AS_MEASURED]
+        reasons = worst_first(lot.line["reasons"], out_as_measured)
+        self.raising_u = commonest_hints(lot.flagged["raises_u"], profile)
+        self.lead = self._lead_wafer(reasons, preferred)
+        self.explanations: list[Explanation] = []
+        for label in reasons[:_MOST_EXPLAINED]:
+            self.explanations += self._explained(label) or [Explanation(in_words(label, out_as_measured))]
+        self.more_reasons = [in_words(label, out_as_measured) for label in reasons[_MOST_EXPLAINED:]]
+
+        flagged_first = dict.fromkeys([*map(measurement_of, reasons), *profile.measurements])
+        names = [name for name in flagged_first if name in profile.measurements]
+        charts = []
+        for name in names[:_MOST_CHARTS]:
+            is_uncertain = Reason.UNCERTAIN.label(name) in reasons
+            charts += _slot_charts(MeasurementView(self.wafers, profile, name), is_uncertain)
+        self.charts = charts[:_MOST_CHARTS]
+        self.has_more_charts = max(len(charts), len(names)) > _MOST_CHARTS
+        self.mapped, self.maps = self._maps(names)
+
+    def _lead_wafer(self, reasons: list[str], preferred: list[str]) -> str:
+        """Find the worst wafer of the worst reason."""
+        for candidates in (self.wafers.filter(pl.col("wafer").is_in(preferred)), self.wafers):
+            for label in reasons:
+                for wafers in _by_title(candidates, label).values():
+                    return str(wafers["wafer"][worst_wafer(label, wafers, self.calibration)])
+        return str(self.wafers["wafer"][0])
+
+    def _explained(self, label: str) -> list[Explanation]:
+        found = []
+        for title, wafers in _by_title(self.wafers, label).items():
+            example = wafers["wafer"].index_of(self.lead)
+            if example is None:
+                example = worst_wafer(label, wafers, self.calibration)
+            example_first = wafers.sort(pl.int_range(pl.len()) != example, maintain_order=True)
+            found.append(Explanation(title, wafers.height, explain(label, example_first, self.calibration)))
+        return found
+
+    def _maps(self, names: list[str]) -> tuple[str, list[WaferMap]]:
+        """Map the lead wafer in the first measurement that has coordinates. Give that one's title too."""
+        wafer = self.wafers.filter(pl.col("wafer") == self.lead).head(1)
+        for name in names if wafer.height else []:
+            view = MeasurementView(wafer, self.calibration.profile, name)
+            if maps := wafer_maps(view, self.calibration.measurements[name].quality.error):
+                return f"{name} ({view.settings.unit})" if view.settings.unit else name, maps
+        return "", []
 
 
-def _commonest_hints(by_wafer: pl.Series, profile: Profile) -> list[Hint]:
-    """Find the inputs that a lot's wafers name most often and earliest."""
-    readings = defaultdict(list)
-    votes = defaultdict[str, float](float)
-    for named in by_wafer.to_list():
-        for place, reading in enumerate(named or [], start=1):
-            readings[reading["input"]].append(reading)
-            votes[reading["input"]] += 1 / place
-    commonest = sorted(votes, key=lambda name: -votes[name])
-    return [Hint(readings[name], unit_of_input(profile, name)) for name in commonest[:_MOST_HINTS]]
+def _by_title(wafers: pl.DataFrame, label: str) -> dict[str, pl.DataFrame]:
+    """Find the wafers with a reason. Those measured out of spec come first, apart from those predicted so."""
+    wafers = wafers.filter(has_label(label))
+    titles = pl.Series([in_words(label, out) for out in wafers[OUT_AS_MEASURED].to_list()], dtype=pl.String)
+    return {title: wafers.filter(titles == title) for title in titles.unique().sort()}
+
+
+def _slot_charts(view: MeasurementView, is_uncertain: bool) -> list[Chart]:
+    """Chart the values against the spec; and u, if that raised a flag or is all that there is to draw."""
+    has_values = not np.isnan(view.best_known).all()
+    has_u = not np.isnan(view.u).all()
+    charts = []
+    if has_values:
+        charts += [_against_spec(view, zone, sites) for zone, sites in sites_by_zone(view.settings).items()]
+    if is_uncertain or (has_u and not has_values):
+        charts.append(_against_threshold(view))
+    return charts
+
+
+def _against_spec(view: MeasurementView, zone: str, sites: Bools) -> Chart:
+    def lowest(by_site: Floats) -> Floats:
+        return np.asarray(np.fmin.reduce(by_site[:, sites], axis=1))
+
+    def highest(by_site: Floats) -> Floats:
+        return np.asarray(np.fmax.reduce(by_site[:, sites], axis=1))
+
+    title = f"{view.name} ({zone})" if zone else view.name
+    if sites.sum() > 1:
+        title += ", lowest to highest site"
+    lower_spec, upper_spec = (ends[:, sites.argmax()] for ends in view.spec_at_every_site)
+    shown = [values[:, sites] for values in (view.lower, view.upper, view.measured)]
+    y = number_axis(*shown, lower_spec, upper_spec, unit=view.settings.unit)
+    chart = Chart(title, slot_axis(view.table["wafer"].to_list()), y)
+    slots = np.arange(len(view), dtype=float)
+    interval = f"{view.profile.calibration.coverage:.0%} interval"
+    chart.spans(slots, lowest(view.lower), highest(view.upper), "interval", interval)
+    chart.spans(slots, lowest(view.predicted), highest(view.predicted), "predicted", "predicted")
+    measured_ends = np.concatenate([lowest(view.measured), highest(view.measured)])
+    chart.dots(np.tile(slots, 2), measured_ends, "measured", "measured")
+    _draw_limit(chart, lower_spec, "lower spec", ".10g", "spec")
+    _draw_limit(chart, upper_spec, "upper spec", ".10g", "spec")
+    return chart
+
+
+def _against_threshold(view: MeasurementView) -> Chart:
+    y = number_axis(0, view.u, view.threshold, unit=view.settings.unit)
+    chart = Chart(f"u(x) of {view.name}", slot_axis(view.table["wafer"].to_list()), y)
+    slots = np.arange(len(view), dtype=float)
+    is_over = view.u > view.threshold
+    chart.dots(slots[~is_over], view.u[~is_over], "plain large", "within the threshold")
+    chart.dots(slots[is_over], view.u[is_over], "flagged", "uncertain")
+    _draw_limit(chart, view.threshold, "threshold", ".3g", "rule")
+    return chart
+
+
+def _draw_limit(chart: Chart, limits: Floats, label: str, number_format: str, style: str) -> None:
+    """Draw one line across the lot, or a dash for each wafer where the limit differs."""
+    if np.isfinite(limits).all() and np.ptp(limits) == 0:
+        chart.level(limits[0], f"{label} {limits[0]:{number_format}}", style)
+    else:
+        limits = np.where(np.isfinite(limits), limits, np.nan)
+        chart.spans(np.arange(len(limits)), limits, limits, "limit", label)

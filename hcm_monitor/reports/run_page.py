@@ -176,9 +176,9 @@ def _of_other_lots(summary: RunSummary) -> str:
 
 def _model_age(summary: RunSummary) -> str:
     def days_between(earlier: str | None, later: str | None) -> int:
-        return (
-            (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).days if earlier and later else 0
-        )
+        if not earlier or not later:
+            return 0
+        return (datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).days
 
     age = days_between(summary.model.trained_at, summary.created_at)
     text = f"Trained {counted(age, 'day')} before this run" if age > 0 else "Trained within a day of this run"
@@ -210,9 +210,8 @@ def _over_tolerance(summary: RunSummary, name: str) -> str:
         text = f"{name}: no wafer that the model trusted was measured."
         then = f"At calibration, {percent(usual)} had an error over the tolerance."
     else:
-        wafers = (
-            f"{found.over_tolerance:,} of {counted(found.trusted, 'measured wafer')} ({percent(found.share)})"
-        )
+        trusted = counted(found.trusted, "measured wafer")
+        wafers = f"{found.over_tolerance:,} of {trusted} ({percent(found.share)})"
         text = f"{name}: {wafers} that the model trusted had an error over the tolerance."
         then = f"At calibration: {percent(usual)}."
     return text if usual is None else f"{text} {then}"
@@ -233,9 +232,8 @@ def _most_flagged_first(totals: pl.DataFrame) -> pl.DataFrame:
     scored = pl.col("wafers") - pl.col("unscored")
     share = (pl.col("flagged") + pl.col("unscored")) / pl.col("wafers")
     mean_u = pl.when(scored > 0).then(pl.col("relative_u") / scored)
-    return totals.with_columns(share=share, relative_u=mean_u).sort(
-        "share", "value", descending=[True, False]
-    )
+    values = totals.with_columns(share=share, relative_u=mean_u)
+    return values.sort("share", "value", descending=[True, False])
 
 
 def _accuracy(run: Excerpt, name: str) -> Accuracy:
@@ -255,17 +253,15 @@ def _timelines(run: Excerpt) -> list[Chart]:
     else:
         x_axis = time_axis(x)
     flagged = table["flagged"].to_numpy()
-    layers = [
-        (~flagged, "plain small", "unflagged wafer"),
-        (flagged, "flagged small", "flagged, for any reason"),
-    ]
+    flagged_names = table["name"].filter(flagged).to_list()
+    other_names = table["name"].filter(~flagged).to_list()
 
     def timeline(title: str, column: str, limit: float, label: str, is_share: bool = False) -> Chart:
         y = table[column].to_numpy()
         y_axis = number_axis(0, limit, np.minimum(y, _HIGHEST_SHOWN * limit), is_share=is_share)
         chart = Chart(title, x_axis, y_axis)
-        for rows, style, kind in layers:
-            chart.dots(x[rows], y[rows], style, kind, table["name"].filter(rows).to_list())
+        chart.dots(x[~flagged], y[~flagged], "plain small", "unflagged wafer", other_names)
+        chart.dots(x[flagged], y[flagged], "flagged small", "flagged, for any reason", flagged_names)
         chart.level(limit, label)
         return chart
 

@@ -25,6 +25,7 @@ from hcm_monitor.wafers import KEY
 from hcm_monitor.wording import counted, listed, risk_in_words
 
 _MOST_BYTES = 450_000  # of a report, which must stay under 1.5 MB
+_OTHER_NIGHTS = "For other nights, see the open lots below, or search the pages of the line over weeks."
 
 Json = dict[str, object]
 
@@ -168,9 +169,6 @@ class RunSearch:
                 f"This run is too large for one page: the search has the {urgent} "
                 f"of {counts.lots:,}, with {counted(wafers.height, 'wafer')}. Every wafer is in wafers.csv."
             )
-        other_nights = (
-            "For other nights, see the open lots below, or search the pages of the line over weeks."
-        )
-        elsewhere = self.limit or (other_nights if run.summary.history_run else "")
+        elsewhere = self.limit or (_OTHER_NIGHTS if run.summary.history_run else "")
         self.catalogue = packed_catalogue(entries, run.profile, elsewhere)
         self.part = packed_part(wafers, KnownLine.of(run.calibration), "lot", remarks)

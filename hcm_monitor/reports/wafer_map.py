@@ -47,15 +47,16 @@ def wafer_maps(wafer: MeasurementView, noise: float) -> list["WaferMap"]:
         return []
     layout = Layout(wafer.settings, noise)
     both = np.array([predicted, measured])
-    maps = [WaferMap(layout, "predicted", predicted, both, out=wafer.outside_spec(wafer.predicted)[0, sites])]
-    if np.isnan(measured).all():
-        return maps
-    maps.append(
-        WaferMap(layout, "measured", measured, both, out=wafer.outside_spec(wafer.measured)[0, sites])
-    )
-    residual = measured - predicted
-    reach = max(np.nanmax(np.abs(residual)), 3 * noise)  # an ordinary error stays pale
-    return [*maps, WaferMap(layout, "measured − predicted", residual, np.array([-reach, reach]), _SIGNED)]
+    maps = []
+    for title, values in (("predicted", wafer.predicted), ("measured", wafer.measured)):
+        if not np.isnan(values[0, sites]).all():
+            is_out = wafer.outside_spec(values)[0, sites]
+            maps.append(WaferMap(layout, title, values[0, sites], both, out=is_out))
+    if not np.isnan(measured).all():
+        residual = measured - predicted
+        reach = max(np.nanmax(np.abs(residual)), 3 * noise)  # an ordinary error stays pale
+        maps.append(WaferMap(layout, "measured − predicted", residual, np.array([-reach, reach]), _SIGNED))
+    return maps
 
 
 def mapped_sites(measurement: Measurement) -> list[int]:

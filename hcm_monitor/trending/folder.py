@@ -63,9 +63,8 @@ class SiteFolder:
         self.sums_folder = path / ".digest"
         profile = line.profile.model_dump(mode="json", include={"columns", "route", "measurements"})
         decimals = [decimals_for(noise) for noise in line.noise.values()]
-        self.settings = hashlib.sha256(
-            json.dumps([__version__, LAYOUT, profile, decimals]).encode()
-        ).hexdigest()
+        settings = json.dumps([__version__, LAYOUT, profile, decimals])
+        self.settings = hashlib.sha256(settings.encode()).hexdigest()
 
     def resume(self) -> tuple[list[NightRecord], LotSums | None]:
         """Read the nights and sums of the last refresh, if they still hold. If not, clear them away."""
@@ -150,10 +149,9 @@ class SiteFolder:
         """Give the profile of that run if it has today's columns, or else today's."""
         now = self.line.profile
         then = line_on(self.history, run).profile
-        has_same_columns = (
-            then.all_targets() == now.all_targets() and then.columns.context == now.columns.context
-        )
-        return then if has_same_columns and then.measurements.keys() == now.measurements.keys() else now
+        if then.all_targets() != now.all_targets() or then.columns.context != now.columns.context:
+            return now
+        return then if then.measurements.keys() == now.measurements.keys() else now
 
     def _changed_specs(self, run: int) -> str:
         """Warn of the specs that were different on that run, if any."""
@@ -185,9 +183,8 @@ class SiteFolder:
             is_newer = _written_at(RunFolder(Path(folder)).report) > _written_at(copy)
             if is_newer and (report := report_of(self.history, run)):
                 copy.parent.mkdir(exist_ok=True)
-                write_text(
-                    copy, _LINK.sub(link_to_copy, report.read_text(encoding="utf-8", errors="replace"))
-                )
+                page = report.read_text(encoding="utf-8", errors="replace")
+                write_text(copy, _LINK.sub(link_to_copy, page))
 
 
 def _written_at(path: Path) -> float:

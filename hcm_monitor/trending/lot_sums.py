@@ -91,9 +91,7 @@ def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) 
 
     results = [site for columns in each_measurement(profile) for site in columns.measured]
     last_predictions = predictions.unique(WAFER_NUMBER, keep="last")
-    reported = wafers.select(WAFER_NUMBER, *results).join(
-        last_predictions, WAFER_NUMBER, maintain_order="left"
-    )
+    reported = wafers[[WAFER_NUMBER, *results]].join(last_predictions, WAFER_NUMBER, maintain_order="left")
     errors, zones, classes = [], [], []
     for name in profile.measurements:
         as_read = MeasurementView(wafers, profile, name)
@@ -172,9 +170,8 @@ def _measured_level(view: MeasurementView, sites: Bools) -> tuple[Floats, Floats
     count = np.isfinite(measured).sum(axis=1, keepdims=True)
     lacks_sites = (count > 0) & (count < sites.sum())
     shape = np.where(lacks_sites, predicted - _mean_over_sites(predicted), 0)
-    variance = np.where(
-        lacks_sites, view.sigma[:, None] ** 2 * (1 / np.maximum(count, 1) - 1 / sites.sum()), 0
-    )
+    added_share = np.where(lacks_sites, 1 / np.maximum(count, 1) - 1 / sites.sum(), 0)
+    variance = added_share * view.sigma[:, None] ** 2
     return _mean_over_sites(measured - np.nan_to_num(shape)), np.nan_to_num(variance)
 
 

@@ -110,9 +110,8 @@ class MeasurementPage:
         for values, rows in parts.items():
             own = dict(zip(columns, values, strict=True))
             zones = [] if self.is_class else rows.partition_by("zone")
-            tracks = [
-                Track(zone, _in_words(place | own), self.shifted, self.window.profile) for zone in zones
-            ]
+            where = _in_words(place | own)
+            tracks = [Track(zone, where, self.shifted, self.window.profile) for zone in zones]
             selections.append(Selection(place | own, _in_words(own), rows, tracks))
         return sorted(selections, key=lambda selection: -selection.rows.height)
 
@@ -157,9 +156,8 @@ class MeasurementPage:
             window.mark_events(charts[-1], self.name, lots.place, set(track.dots["lot"]))
         for label in self._charted_classes() if self.is_class else []:
             subject = "rejected" if label is None else f"of “{label}”"
-            charts.append(
-                class_chart(f"{prefix}share {subject}, by {window.period}", lots.rows, label, window)
-            )
+            title = f"{prefix}share {subject}, by {window.period}"
+            charts.append(class_chart(title, lots.rows, label, window))
             window.mark_events(charts[-1], self.name, lots.place, set(lots.rows["lot"]))
         return charts
 

@@ -148,9 +148,8 @@ class Site:
         }
         path = self.folder.path
         for page in self.pages:
-            write_page(
-                path / page.file, "measurement.html", Headline("unflagged", page.name), page=page, **shared
-            )
+            title = Headline("unflagged", page.name)
+            write_page(path / page.file, "measurement.html", title, page=page, **shared)
         title = Headline("unflagged", "Log of the line")
         write_page(path / "log.html", "log.html", title, entries=self.log[-_MOST_LOGGED:], **shared)
         ongoing = [incident for incident in reversed(self.window.incidents) if incident.state != "ended"]
@@ -185,9 +184,8 @@ class Site:
         elif night.outcome == "unflagged":
             headline = Headline("doubtful" if ongoing or night.is_in_doubt else "unflagged", title, text)
         else:
-            headline = Headline(
-                "empty", title, f"That is not an all clear. {text if ongoing else ''}".strip()
-            )
+            warning = "That is not an all clear."
+            headline = Headline("empty", title, f"{warning} {text}" if ongoing else warning)
 
         still_open = by_action(self.open_lots)
         if total := total_in_words(still_open):

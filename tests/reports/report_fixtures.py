@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import polars as pl
+from chromium import OUT_OF_SIGHT, WIDTHS
 from lines import lenient_profile
 
 import hcm_monitor
@@ -77,6 +78,16 @@ def quiet(base):
     while "flagged" in (wafers := pl.read_parquet(run / "wafers.parquet"))["status"]:
         run = score(base, _faulty().join(wafers.filter(status="unflagged"), how="semi", **names))
     return run
+
+
+def out_of_sight(page):
+    """What a page in the browser hides at any width. Resizing costs far less than loading it again."""
+    hidden = []
+    for width in WIDTHS.values():
+        page.set_viewport_size({"width": width, "height": 800})
+        hidden += page.evaluate(OUT_OF_SIGHT)
+        assert page.locator("h1").bounding_box()["y"] + page.evaluate("scrollY") < 200
+    return hidden
 
 
 def text_of(page: Path):

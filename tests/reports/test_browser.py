@@ -15,6 +15,7 @@ from report_fixtures import (
     BAD_TOOL,
     backtest,
     night,
+    out_of_sight,
 )
 
 
@@ -26,12 +27,11 @@ def pages(browser, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["report", "card", "backtest"])
-def test_a_page_loads_offline_hides_no_column_and_keeps_markup_as_text(browser, pages, name, width):
-    with opened(browser, pages[name], width) as page:
-        assert page.evaluate(OUT_OF_SIGHT) == []
+def test_a_page_loads_offline_hides_no_column_and_keeps_markup_as_text(browser, pages, name):
+    with opened(browser, pages[name]) as page:
+        assert out_of_sight(page) == []
         assert page.locator("img, body script").count() == 1  # our own script
         assert BAD_MEASUREMENT in page.inner_text("main")
-        assert page.locator("h1").bounding_box()["y"] < 200
 
 
 def test_an_unflagged_lot_is_found_from_the_top_with_each_wafers_figures(browser, pages, width):

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from chromium import OUT_OF_SIGHT, cells, opened, search
-from report_fixtures import BAD_CONTEXT, BAD_LOT, BAD_TOOL, MARKUP
+from report_fixtures import BAD_CONTEXT, BAD_LOT, BAD_TOOL, MARKUP, out_of_sight
 from weeks_fixtures import copy_of
 
 import hcm_monitor
@@ -17,12 +17,12 @@ def site(browser, tmp_path_factory):
     return copy_of(tmp_path_factory.getbasetemp(), tmp_path_factory.mktemp("drive #1 é"), "site")[0]
 
 
-def test_every_page_loads_offline_hides_no_column_and_keeps_markup_as_text(browser, site, width):
+def test_every_page_loads_offline_hides_no_column_and_keeps_markup_as_text(browser, site):
     pages = sorted(site.glob("*.html"))
     assert len(pages) == 6
     for path in pages:
-        with opened(browser, path, width) as page:
-            assert page.evaluate(OUT_OF_SIGHT) == []
+        with opened(browser, path) as page:
+            assert out_of_sight(page) == []
             assert page.locator("img, body script").count() == 1
             assert BAD_TOOL in page.inner_text("main")
             links = page.eval_on_selector_all("a", "all => all.map(each => each.getAttribute('href'))")
@@ -105,9 +105,9 @@ def noise(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["run/report.html", "site/index.html", "site/measurement-14.html"])
-def test_a_weak_model_of_many_measurements_has_pages_that_fit_and_no_all_clear(browser, noise, name, width):
-    with opened(browser, noise / name, width) as page:
+def test_a_weak_model_of_many_measurements_has_pages_that_fit_and_no_all_clear(browser, noise, name):
+    with opened(browser, noise / name) as page:
         assert len(cells(search(page, "117").locator("table"))) == 14
-        assert page.evaluate(OUT_OF_SIGHT) == []
+        assert out_of_sight(page) == []
         assert not page.locator(".verdict.unflagged").count()
         assert "Found with no warning" not in page.inner_text("main")  # there is no spec

@@ -81,9 +81,11 @@ def test_two_lots_with_one_id_are_two_dots(fab):
 def test_under_one_percent_of_healthy_lots_cross_the_limits_and_a_shifted_one_does(fab, choices):
     sizes = np.tile(choices, 600)
     last = len(sizes) - 1
-    logs = lots_with(sizes, between=0.02)
+    # Limits rest on results alone. With no input there is nothing to predict, which is most of the work.
+    logs = lots_with(sizes, between=0.02).with_columns(pl.col("force") * None)
     rows = whole_line(fab, logs.with_columns(pl.col(SITES) + 0.4 * (pl.col("lot") == str(last))))
     for row in rows.values():
+        assert row.measured.lots == len(sizes)
         for size in choices:
             assert share_beyond(row, np.flatnonzero(sizes[:last] == size)) < 0.01
     assert str(last) in rows["thickness"].limits.beyond

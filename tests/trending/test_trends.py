@@ -125,7 +125,8 @@ def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fa
 
 
 def test_a_shift_and_an_outlier_do_not_widen_the_control_limits(base, tmp_path):
-    result = hcm_monitor.trends(history=line(base) / "history", out=tmp_path / "site")
+    (site,) = copy_of(base, tmp_path, "site")
+    result = hcm_monitor.trends(history=line(base) / "history", out=site)
     shifted = hcm_monitor.incidents(history=line(base) / "history")[0].lots
     results = pl.read_parquet(line(base) / "metrology/[0-3].parquet")
     tools = pl.read_parquet(line(base) / "logs").select("lot_id", "tool").unique()
