@@ -24,12 +24,12 @@ PROFILES = Path(__file__).parents[1] / "profiles"
 SEEDS = range(3)
 
 
-def fit_and_score(train, test, profile, seed=0, metrology=None, known=None):
+def fit_and_score(train, test, profile, seed=0, metrology=None):
+    """Return the scored test wafers, and the result of training."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")
         trained = hcm_monitor.train(train, profile=profile, model=model, seed=seed, metrology=metrology)
-        hcm_monitor.calibrate(model=model)
-        result = hcm_monitor.score(test, model=model, out=Path(folder, "run"), metrology=known, report=False)
+        result = hcm_monitor.score(test, model=model, out=Path(folder, "run"), report=False)
         return result.wafers(), trained
 
 
@@ -44,12 +44,9 @@ def bosch(data, profile="bosch_etch.yaml"):
         with tempfile.TemporaryDirectory() as folder:
             model = Path(folder, "model")
             hcm_monitor.train(table.filter(pl.col("lot_number") != lot), profile=settings, model=model)
-            hcm_monitor.calibrate(model=model)
-            blind, seen = (
-                hcm_monitor.score(logs, model=model, out=Path(folder, name), report=False).wafers()
-                for name, logs in {"blind": held.drop(sites), "seen": held}.items()
-            )
-        scored.append(blind.with_columns(seen.select("^measured_.*$")))
+            blind = hcm_monitor.score(held.drop(sites), model=model, out=Path(folder, "blind"), report=False)
+            seen = hcm_monitor.score(held, model=model, out=Path(folder, "seen"), report=False)
+            scored.append(blind.wafers().with_columns(seen.wafers().select("^measured_.*$")))
     wafers = pl.concat(scored)
     found = {}
     for name in settings.measurements:
@@ -77,7 +74,7 @@ def _cmp_mse(wafers, folder):
 
 
 def cmp_table(data):
-    """Official split, wild labels included. The tracker has the training labels, and no test label."""
+    """Official split, outlying labels included. The tracker has the training labels, and no test label."""
     folder = data / "phm2016_cmp"
     test = pl.read_parquet(folder / "wafers_test.parquet").drop("AVG_REMOVAL_RATE")
     files = folder / "wafers_train.parquet", test
@@ -103,7 +100,9 @@ def lam(data):
         "measurements": {"order": {"columns": ["run_order"]}},
         "training": {"steps": 50},
     }
-    healthy, faults, found = table.filter(is_fault=False), table.filter(is_fault=True), []
+    healthy = table.filter(is_fault=False)
+    faults = table.filter(is_fault=True)
+    found = []
     for seed in SEEDS:
         fold = np.random.default_rng(seed).permutation(healthy.height) % 5
         for k in range(5):
@@ -116,7 +115,9 @@ def lam(data):
 def steel(data):
     """A random fifth held out, three times."""
     table = pl.read_parquet(data / "tables/steel_plates.parquet")
-    inputs, table, rows = table.columns[:-1], table.with_row_index("row"), []
+    inputs = table.columns[:-1]
+    table = table.with_row_index("row")
+    rows = []
     profile = {
         "columns": {"wafer": "row"},
         "inputs": inputs,
@@ -126,13 +127,10 @@ def steel(data):
         held = np.random.default_rng(seed).permutation(table.height) < table.height // 5
         train, test = table.filter(~held), table.filter(held)
         wafers = fit_and_score(train, test, profile, seed)[0]
-        forest = ExtraTreesClassifier(300, random_state=seed).fit(
-            train.select(inputs).to_numpy(), train["fault"]
-        )
-        votes, wrong = (
-            forest.predict_proba(test.select(inputs).to_numpy()),
-            wafers["error_fault"].to_numpy() > 0,
-        )
+        wrong = wafers["error_fault"].to_numpy() > 0
+        forest = ExtraTreesClassifier(300, random_state=seed)
+        forest.fit(train.select(inputs).to_numpy(), train["fault"])
+        votes = forest.predict_proba(test.select(inputs).to_numpy())
         missed = forest.classes_[votes.argmax(1)] != test["fault"].to_numpy()
         rows.append(
             {
@@ -147,11 +145,8 @@ def steel(data):
 
 def secom(data):
     """Forward in time, with each day as a lot."""
-    table = (
-        pl.read_parquet(data / "tables/secom.parquet")
-        .sort("time")
-        .with_columns(day=pl.col("time").dt.date().cast(pl.String))
-    )
+    table = pl.read_parquet(data / "tables/secom.parquet").sort("time")
+    table = table.with_columns(day=pl.col("time").dt.date().cast(pl.String))
     profile = {
         "columns": {"lot": "day", "wafer": "row", "time": "time"},
         "inputs": ["V*"],
@@ -160,13 +155,14 @@ def secom(data):
     early = table["day"] <= table["day"][int(0.6 * table.height)]
     wafers, trained = fit_and_score(table.filter(early), table.filter(~early), profile)
     wafers = wafers.drop_nulls("u_label")
-    failed, wrong = (wafers["measured_label"] == "1").to_numpy(), wafers["error_label"].to_numpy() > 0
-    found = {
+    failed = (wafers["measured_label"] == "1").to_numpy()
+    wrong = wafers["error_label"].to_numpy() > 0
+    return {
         "mistakes": wrong.mean(),
         "always pass": failed.mean(),
         "AUROC": roc_auc_score(wrong, wafers["u_label"].to_numpy()),
+        "warnings": trained.quality["label"].warnings,
     }
-    return found | {"warnings": trained.quality["label"].warnings}
 
 
 def wrapped(data):
@@ -179,15 +175,13 @@ def wrapped(data):
             own = sets.Split(train, test, split.lot, split.inputs, [site], split.context)
             x, y, lot, x_test = sets.matrices(own)
             booster = peers.stopped_booster(x, y[:, 0], lot, seed)
-            unseen, guess = (
-                cross_val_predict(booster, x, y[:, 0], cv=peers.folds(lot, seed)),
-                booster.fit(x, y[:, 0]).predict(x_test),
-            )
-            theirs = peers.lightgbm_error_model(x, np.abs(unseen - y[:, 0]), lot, seed).predict(x_test)
+            held_out = cross_val_predict(booster, x, y[:, 0], cv=peers.folds(lot, seed))
+            guess = booster.fit(x, y[:, 0]).predict(x_test)
+            theirs = peers.lightgbm_error_model(x, np.abs(held_out - y[:, 0]), lot, seed).predict(x_test)
             profile = own.profile(origin={"column": "legacy"})
-            wafers = fit_and_score(
-                train.with_columns(legacy=unseen), test.with_columns(legacy=guess), profile, seed
-            )[0]
+            train = train.with_columns(legacy=held_out)
+            test = test.with_columns(legacy=guess)
+            wafers = fit_and_score(train, test, profile, seed)[0]
             u, error = wafers["u_y"].to_numpy(), wafers["error_y"].to_numpy()
             rows.append({"Spearman of u": spearman(u, error), "of LightGBM": spearman(theirs, error)})
     return pl.DataFrame(rows).mean().row(0, named=True)
@@ -203,9 +197,8 @@ def main():
     args = parser.parse_args()
     for name in args.checks or CHECKS:
         for figure, value in CHECKS[name](args.data).items():
-            print(
-                f"| {name} | {figure} | {f'{value:.4g}' if isinstance(value, float) else value} |", flush=True
-            )
+            shown = f"{value:.4g}" if isinstance(value, float) else value
+            print(f"| {name} | {figure} | {shown} |", flush=True)
 
 
 if __name__ == "__main__":

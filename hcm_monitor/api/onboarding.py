@@ -92,10 +92,10 @@ def init(
         logs: Files, folders, patterns or polars frames.
         target: The names or patterns of the columns to predict. Each makes one measurement.
         out: Where to write the profile. Without it, nothing is written.
-        metrology: The measurements, if they are in tables of their own.
-        scheduler: The address of a Dask scheduler to read the logs on.
-        overwrite: Whether to replace a file at `out`.
-        progress: Called with the stage, the steps done and the steps in all.
+        metrology: Measurements that are kept in tables of their own.
+        scheduler: The address of a Dask cluster to work on.
+        overwrite: Replace a file that is already at `out`.
+        progress: Called with a stage's name, the steps done and their total.
 
     Example:
         >>> drafted = hcm_monitor.init("history", target=["thk_*", "bow"])
@@ -190,15 +190,17 @@ def validate(
 
     Args:
         logs: Files, folders, patterns or polars frames.
-        profile: A YAML file, a dict of the same keys, or a `Profile`.
-        metrology: The measurements, if they are in tables of their own.
-        scheduler: The address of a Dask scheduler to read the logs on.
-        progress: Called with the stage, the steps done and the steps in all.
+        profile: The profile, as a YAML file or a dict.
+        metrology: Measurements that are kept in tables of their own.
+        scheduler: The address of a Dask cluster to work on.
+        progress: Called with a stage's name, the steps done and their total.
 
     Example:
         >>> found = hcm_monitor.validate("history", "profile.yaml")
-        >>> found.wafers, found.lots, found.enough_lots
-        (6000, 240, True)
+        >>> found.measured["thickness"].sites
+        13
+        >>> found.enough_lots
+        True
     """
     stated = load_profile(profile)
     wafers = 0

@@ -189,9 +189,8 @@ def _unreadable_notes(sample: Sample) -> Iterator[str]:
         if not isinstance(error, SettingError):
             yield note
         elif "date_order" in remedy or "time_format" in remedy:
-            clocks = [
-                each for each in possible_clocks(sample, name) if sample.unusable.get(each) == LONE_CLOCK
-            ]
+            clocks = possible_clocks(sample, name)
+            clocks = [clock for clock in clocks if sample.unusable.get(clock) == LONE_CLOCK]
             time = f"[{name}, {clocks[0]}]" if clocks else name
             yield f"{note} Then add `time: {time}` under columns."
         else:

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from lines import run
 
-from hcm_monitor.api.onboarding import init, validate
+from hcm_monitor import init, validate
 from hcm_monitor.profile_draft import samples as sampling
 
 WAFERS = 50

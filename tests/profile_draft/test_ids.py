@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from lines import run
 
-from hcm_monitor.api.onboarding import init, validate
+from hcm_monitor import init, validate
 
 ROW = pl.int_range(pl.len())
 START = datetime(2026, 4, 2)

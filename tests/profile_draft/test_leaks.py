@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hcm_monitor.api.onboarding import init
+from hcm_monitor import init
 
 WAFERS = 80
 RNG = np.random.default_rng(0)
@@ -40,6 +40,8 @@ def draft(result, columns, decimals=2, **labels):
         pytest.param(GAUGE["g_d"], {"result_um_max": HIGHEST}, id="by name"),
         pytest.param(np.hypot(ACROSS, ALONG), {"across": ACROSS, "along": ALONG}, id="length"),
         pytest.param(np.maximum(ACROSS, ALONG), {"across": ACROSS, "along": ALONG}, id="the worse of two"),
+        pytest.param(abs(ACROSS) + abs(ALONG), {"across": ACROSS, "along": ALONG}, id="sum of two sizes"),
+        pytest.param(abs(SITES[:, 0] - SITES[:, 1]), {"g_a": SITES[:, 0], "g_b": SITES[:, 1]}, id="taper"),
         pytest.param(np.abs(ACROSS), {"signed": ACROSS}, id="size of a column"),
         pytest.param(ACROSS, {"unsigned": np.abs(ACROSS)}, id="its own size"),
     ],

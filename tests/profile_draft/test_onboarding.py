@@ -2,13 +2,18 @@
 
 import polars as pl
 import pytest
-from logs_fixtures import line, profile, traces
+import yaml
+from lines import run
+from logs_fixtures import BASE, line, profile, traces
 
-from hcm_monitor.api.onboarding import init, validate
-from hcm_monitor.cli.model_output import show_init, show_validate
+from hcm_monitor import init, validate
 from hcm_monitor.errors import HcmError
 
 NUMBER = pl.int_range(pl.len())
+
+
+def printed(*words):
+    return " ".join(run(*words).output.split())
 
 
 def test_a_wide_table_gets_a_profile_that_needs_no_edit(tmp_path):
@@ -32,7 +37,7 @@ def test_a_wide_table_gets_a_profile_that_needs_no_edit(tmp_path):
     assert "mean of thk's sites" in result.left_out["average"] and "# - bow" in result.text
     assert (result.profile.missing, result.profile.files.date_order) == ({"*": (-999,)}, "day_first")
     assert validate(tmp_path, result.path).inputs == result.inputs
-    assert list(show_init(result))[-1].startswith("Next:")
+    assert "Next:" in printed("init", tmp_path, "--target", "thk_*", "--out", tmp_path / "again.yaml")
     with pytest.raises(HcmError, match="exists"):
         init(tmp_path, "thk_*", out=result.path)
 
@@ -72,10 +77,12 @@ def test_a_recording_with_titles_and_no_id_is_one_wafer(tmp_path):
     assert (result.rows, result.wafers, result.columns["wafer"]) == (30, 1, "(file)")
 
 
-def test_measurements_alone_get_the_options_explained():
-    result = init(traces()[1].with_columns(fit=pl.col("thk").sin()), "thk")
+def test_measurements_alone_get_the_options_explained(tmp_path):
+    traces()[1].with_columns(fit=pl.col("thk").sin()).write_parquet(tmp_path / "gauge.parquet")
+    result = init(tmp_path, "thk")
     assert result.profile is None and result.commented_out == ["fit_*"]
-    assert "--metrology" in result.text and "--metrology" in "".join(show_init(result))
+    assert "--metrology" in result.text
+    assert "with --metrology" in printed("init", tmp_path, "--target", "thk", "--out", tmp_path / "p.yaml")
 
 
 def test_awkward_names_survive_the_draft():
@@ -91,12 +98,14 @@ def test_a_mistyped_target_gets_a_suggestion():
 
 
 @pytest.mark.parametrize(("lots", "enough"), [(18, False), (19, True)])
-def test_validate_counts_wafers_and_lots(lots, enough):
+def test_validate_counts_wafers_and_lots(lots, enough, tmp_path):
     rows = line(lots).with_columns(
         s_1=pl.when(NUMBER > 2).then("s_1"), wafer=pl.when(NUMBER > 0).then("wafer")
     )
     result = validate([rows, rows.tail(1)], profile())
     assert (result.wafers, result.lots, result.enough_lots) == (4 * lots - 1, lots, enough)
     assert (result.period, result.problems) == ((rows["at"][1], rows["at"][-1]), {"no wafer id": 1})
-    shown = "\n".join(show_validate(result))
+    pl.concat([rows, rows.tail(1)]).write_parquet(tmp_path / "log.parquet")
+    (tmp_path / "p.yaml").write_text(yaml.safe_dump(BASE))
+    shown = printed("validate", tmp_path, "--profile", tmp_path / "p.yaml")
     assert "s_1 (2 wafers)" in shown and "exact duplicate (1)" in shown

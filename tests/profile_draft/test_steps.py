@@ -10,8 +10,7 @@ from lines import run
 from logs_fixtures import line
 from simulated_fab.fab import simulate_fab
 
-from hcm_monitor import train
-from hcm_monitor.api.onboarding import init, validate
+from hcm_monitor import init, train, validate
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile_draft import samples as sampling
 
@@ -66,7 +65,7 @@ def with_slots(tables):
 
 
 def train_quickly(logs, metrology, path):
-    profile = yaml.safe_load(path.read_text(encoding="utf-8")) | {"training": {"steps": 100}}
+    profile = yaml.safe_load(path.read_text(encoding="utf-8")) | {"training": {"steps": 10, "width": 8}}
     train(logs, profile=profile, metrology=metrology, model=path.parent / "model")
     assert (path.parent / "model/model.json").exists()
 
