@@ -1,7 +1,4 @@
-"""A sample of a table, and whether each of its columns holds numbers, times or text.
-
-Which values in the samples seem to mean "no reading".
-"""
+"""Tell whether a sample's columns hold numbers, times or text, and which numbers mean "no reading"."""
 
 import re
 from collections.abc import Mapping
@@ -25,6 +22,18 @@ _DATE = r"\d{1,4}[-/. 年년]+\w+[-/. ,月월]+\d{1,4}|\w{3}[- ]\d+[-, ]+\d{4}|^
 LONE_CLOCK = "a duration, or a time of day that goes with no date"
 UNREADABLE = "unreadable as it stands"
 _EPOCH_FROM = 1e9  # seconds since 1970 reached this in 2001; no duration does
+
+_NEGATIVE = (-999999, -99999, -32768, -9999, -999.99, -999.9, -999, -99)
+_POSITIVE = (999, 999.9, 9999, 32767, 65535, 99999, 999999)
+CUSTOMARY = _NEGATIVE + _POSITIVE
+SAME_VALUE = 1e-3  # allows for a column stored as float32
+FAR_SPREADS = 3  # a sentinel is more than this many interquartile ranges from every reading
+SHARED_BELOW = -99  # the other sentinels could well be readings in some column
+
+# Any other value is only suggested, if it recurs exactly and far from readings that vary.
+MIN_RECURRENCES = 3
+MIN_RECURRING_SHARE = 0.01
+MIN_DISTINCT_READINGS = 4
 
 
 @dataclass(eq=False)
@@ -61,7 +70,7 @@ class Sample:
         self.text = [other for other in self.text if other != name]
 
     def spelled(self, name: str) -> str:
-        """A column's name as this table has it, since tables may differ in case."""
+        """Give a column's name as this table has it, since tables may differ in case."""
         return next(own for own in self.cells if fold(own) == fold(name))
 
     def labels(self, name: str) -> pl.Series:
@@ -70,12 +79,12 @@ class Sample:
         return self._labels[name]
 
     def count_distinct(self, *names: str) -> int:
-        """How many different combinations the columns take, blanks apart."""
+        """Count the different combinations that the columns take, blanks apart."""
         frame = pl.DataFrame({str(position): self.labels(name) for position, name in enumerate(names)})
         return frame.drop_nulls().n_unique()
 
     def count_changes(self, name: str) -> int:
-        """How many stretches of equal values the column has."""
+        """Count the runs of equal values in a column."""
         return self.labels(name).rle_id().n_unique()
 
 
@@ -84,6 +93,7 @@ def is_unnamed(name: str) -> bool:
 
 
 def classify_columns(sample: Sample) -> None:
+    """Put each column under the sample's numbers, times, text or unusable columns."""
     reader = NumberReader(None, text_file=sample.text_file)
     failed = [name for name in sample.names() if _classify(sample, name, reader)]
     for name in failed:  # again, because a later column's decimal mark may have settled this one's
@@ -91,95 +101,78 @@ def classify_columns(sample: Sample) -> None:
             sample.unusable[name] = reason
     if set(reader.marks.values()) == {","}:
         sample.settings["decimal"] = ","
-    _find_epoch_times(sample)
+
+    for name, numbers in list(sample.numbers.items()):
+        may_be_time = vocabulary.EPOCH_TIME.fits(name) or is_unnamed(
+            name
+        )  # as `saw_time` may count from 1970
+        with suppress(HcmError):
+            if (
+                may_be_time
+                and numbers.count()
+                and (numbers >= _EPOCH_FROM).all()
+                and _take_times(sample, name)
+            ):
+                del sample.numbers[name]
     for name in list(filter(is_unnamed, sample.numbers)):
         del sample.numbers[name]
         sample.unusable[name] = "numbers with no name, which an input needs"
 
 
-def _find_epoch_times(sample: Sample) -> None:
-    """File under times a column such as `saw_time` that counts from 1970."""
-    for name, numbers in list(sample.numbers.items()):
-        may_be_time = vocabulary.EPOCH_TIME.fits(name) or is_unnamed(name)
-        if may_be_time and numbers.count() and (numbers >= _EPOCH_FROM).all():
-            with suppress(HcmError):
-                _file_as_times(sample, name)
-            if name in sample.times:
-                del sample.numbers[name]
-
-
 def _classify(sample: Sample, name: str, reader: NumberReader) -> str | None:
-    """File the column under numbers, times or text; or else say why not."""
+    """Put the column under numbers, times or text; or else say why not."""
     cells = sample.cells[name]
     sample.errors.pop(name, None)
     if cells.dtype == pl.Time:
         return LONE_CLOCK
     try:
         if cells.dtype in (pl.Datetime, pl.Date):
-            _file_as_times(sample, name)
-            return None if name in sample.times else "no plausible times"
+            return None if _take_times(sample, name) else "no plausible times"
         parsed = reader.read_one(cells, name)
-        if len(parsed.unreadable) <= parsed.values.count():
-            _file_mostly_numbers(sample, name, parsed.values)
-        else:
-            _file_mostly_text(sample, name, parsed.unreadable)
+        if len(parsed.unreadable) > parsed.values.count():
+            may_be_dates = int(parsed.unreadable.str.contains(_DATE).sum()) >= len(parsed.unreadable) / 2
+            if not (may_be_dates and _take_times(sample, name)):
+                sample.text.append(name)
+        elif not (vocabulary.TIME_AS_NUMBER.fits(name) and _take_counted_times(sample, name, parsed.values)):
+            sample.numbers[name] = without_sentinels(parsed.values)
     except HcmError as error:
         sample.errors[name] = error
         return UNREADABLE
     return None
 
 
-def _file_mostly_numbers(sample: Sample, name: str, numbers: pl.Series) -> None:
-    if vocabulary.TIME_AS_NUMBER.fits(name):
-        try:
-            _file_as_times(sample, name)
-        except HcmError:
-            if (numbers >= _EPOCH_FROM).all():  # or else seconds since the start, which are plain numbers
-                raise
-    if name not in sample.times:
-        sample.numbers[name] = without_sentinels(numbers)
+def _take_counted_times(sample: Sample, name: str, numbers: pl.Series) -> bool:
+    try:
+        return _take_times(sample, name)
+    except HcmError:
+        if (numbers >= _EPOCH_FROM).all():
+            raise
+        return False  # seconds since the start, which are plain numbers
 
 
-def _file_mostly_text(sample: Sample, name: str, text: pl.Series) -> None:
-    dates = int(text.str.contains(_DATE).sum())
-    if dates >= len(text) / 2:
-        _file_as_times(sample, name)
-    if name not in sample.times:
-        sample.text.append(name)
-
-
-def _file_as_times(sample: Sample, name: str) -> None:
-    """Does nothing unless most cells are times."""
+def _take_times(sample: Sample, name: str) -> bool:
+    """Put the column under times if most of its cells are, and say whether it did."""
     reader = TimeReader(FileSettings())
     parsed = only_plausible(reader.read(sample.cells[name], name), sample.cells[name])
-    if parsed.values.count() > len(parsed.unreadable):
-        sample.times[name] = parsed.values
-        if reader.date_order:  # tomorrow's file alone may not show it
-            sample.settings["date_order"] = reader.date_order
-
-
-_NEGATIVE = (-999999, -99999, -32768, -9999, -999.99, -999.9, -999, -99)
-_POSITIVE = (999, 999.9, 9999, 32767, 65535, 99999, 999999)
-CUSTOMARY = _NEGATIVE + _POSITIVE
-SAME_VALUE = 1e-3  # allows for a column stored as float32
-FAR_SPREADS = 3  # a sentinel is more than this many interquartile ranges from every reading
-SHARED_BELOW = -99  # the other sentinels could well be readings in some column
-
-# Any other value is only suggested, if it recurs exactly and far from readings that vary.
-MIN_RECURRENCES = 3
-MIN_RECURRING_SHARE = 0.01
-MIN_DISTINCT_READINGS = 4
+    if parsed.values.count() <= len(parsed.unreadable):
+        return False
+    sample.times[name] = parsed.values
+    if reader.date_order:  # tomorrow's file alone may not show it
+        sample.settings["date_order"] = reader.date_order
+    return True
 
 
 @dataclass(frozen=True)
 class Placeholder:
+    """Values that recur far from a column's readings, and so may mean that there is none."""
+
     values: list[float]
     share: float  # of the column's cells that are filled
     usual: float  # the median of the others
 
 
 def find_sentinels(numbers: Mapping[str, pl.Series]) -> dict[str, list[float]]:
-    """The profile's `missing`. A sentinel goes under "*" if no column could have it as a reading."""
+    """Draft the profile's `missing`. A sentinel goes under "*" if no column could have it as a reading."""
     by_column = {}
     plausible_somewhere: set[float] = set()
     for name, column in numbers.items():
@@ -198,7 +191,7 @@ def find_sentinels(numbers: Mapping[str, pl.Series]) -> dict[str, list[float]]:
 def find_placeholders(
     numbers: Mapping[str, pl.Series], missing: Mapping[str, list[float]]
 ) -> dict[str, Placeholder]:
-    """By column, apart from what is in `missing` already."""
+    """Find each column's placeholders, apart from what is in `missing` already."""
     found = {}
     for name, column in numbers.items():
         filled = column.drop_nulls().to_numpy()
@@ -229,10 +222,9 @@ def _recurring_far_values(values: NDArray[np.float64]) -> list[float]:
 
 
 def _judge_column(values: NDArray[np.float64]) -> tuple[list[float], list[float]]:
-    """The customary values that occur far from the column's readings, and those that could be readings."""
-    if not len(values):
-        return [], []
-    in_range = [value for value in CUSTOMARY if values.min() - 1 < value < values.max() + 1]
+    """Find the customary values that occur far from the readings, and those that could be readings."""
+    lowest, highest = values.min(initial=np.inf), values.max(initial=-np.inf)
+    in_range = [value for value in CUSTOMARY if lowest - 1 < value < highest + 1]
     if not in_range:
         return [], []
     occurs = {value: np.abs(values - value) < SAME_VALUE for value in in_range}

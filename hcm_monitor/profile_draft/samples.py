@@ -1,14 +1,10 @@
-"""A first look at files that have no profile yet: some rows of each table.
-
-Which encoding to draft for text files whose bytes fit several.
-
-A column of dates and a column of times of day that make one time.
-"""
+"""Take a first look at files that have no profile yet: some rows of each table."""
 
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import polars as pl
@@ -19,12 +15,36 @@ from hcm_monitor.profile import FileSettings, fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import LONE_CLOCK, Sample, classify_columns, is_unnamed
 from hcm_monitor.readers.formats import naming_file_in_errors, open_table
-from hcm_monitor.readers.listing import Sources, file_stem, list_sources, partition_values, without_files
-from hcm_monitor.readers.names import matches, name_by_position
+from hcm_monitor.readers.listing import Sources, file_stem, make_listing, partition_values, without_files
+from hcm_monitor.readers.names import Selection, name_by_position
 from hcm_monitor.readers.raw import RawTable, frame_table
 from hcm_monitor.readers.stray_rows import find_data_rows
 from hcm_monitor.readers.times import TimeReader, join_date_and_clock
 from hcm_monitor.wafers.rows import FILE_NAME
+
+Source = Path | pl.DataFrame
+
+# These keep `init` quick however large the logs are.
+MAX_FILES = 60
+MAX_CELLS = 6_000_000  # of all files together
+MAX_ROWS = 100_000  # of each file
+MIN_ROWS = 200  # of each file, however wide
+MAX_OVERLOOKED_SERIES = 10
+FILES_PER_OVERLOOKED_SERIES = 10
+
+SAME_TABLE_SHARE = 0.7  # files with more of their columns in common are one table
+_NO_READINGS = (
+    vocabulary.LOT,
+    vocabulary.SLOT,
+    vocabulary.ID_OR_COUNTER,
+    vocabulary.TIME_AS_NUMBER,
+    vocabulary.CONTEXT,
+)
+_NUMBER = r"^\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*$"
+
+MIN_READABLE_SHARE = 0.98  # minutes of polishing do not all read as HHMM
+MIN_HOURS = 3  # different ones, in a column of numbers
+_CLOCK = r"^\D{0,4}\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\D{0,6}$"  # with a word for the afternoon, perhaps
 
 SAMPLE_ROWS = 50  # looked at only if the header is plain ASCII
 
@@ -42,26 +62,26 @@ _WESTERN_WORD = (
 _NOT_ASCII = r"[^\x00-\x7f]"
 
 
+@dataclass
 class EncodingGuess:
-    """A profile has one encoding, so the first choice holds for every later file that it fits."""
+    """The encoding to draft. A profile has one, so the first choice holds for every file that it fits."""
 
-    def __init__(self, targets: Sequence[str] = (), chosen: str | None = None) -> None:
-        self.targets = targets
-        self.chosen = chosen
-        self.is_confirmed = False
+    targets: Sequence[str] = ()
+    chosen: str | None = None
+    is_confirmed: bool = False  # a target's name reads right in that encoding alone
 
-    def choose(self, readings: Mapping[str, RawTable]) -> str:
-        """`readings` has the file as each encoding reads it, the commonest encoding first."""
-        with_target = {encoding: table for encoding, table in readings.items() if self._has_target(table)}
-        if len(with_target) == 1:
-            self.is_confirmed = True
-        possible = with_target or readings
+    def choose(self, tables: Mapping[str, RawTable]) -> str:
+        """Choose among a file's possible encodings."""
+        targets = Selection(self.targets)
+        with_target = [
+            each for each, table in tables.items() if any(name in targets for name in table.header)
+        ]
+        self.is_confirmed |= len(with_target) == 1
+        possible = with_target or list(tables)
         if self.chosen is None or self.chosen not in possible:
-            self.chosen = max(possible, key=lambda encoding: _everyday_share(possible[encoding], encoding))
+            commonest_first = sorted(possible, key=["cp1252", *_EVERYDAY].index)
+            self.chosen = max(commonest_first, key=lambda each: _everyday_share(tables[each], each))
         return self.chosen
-
-    def _has_target(self, table: RawTable) -> bool:
-        return any(matches(target, name) for target in self.targets for name in table.header)
 
 
 def _everyday_share(table: RawTable, encoding: str) -> float:
@@ -85,105 +105,30 @@ def _is_everyday(character: str, encoding: str) -> bool:
     return character in _UNIT_SIGNS or (len(code) == len(first) and first <= code <= last)
 
 
-MIN_READABLE_SHARE = 0.98  # minutes of polishing do not all read as HHMM
-MIN_HOURS = 3  # different ones, in a column of numbers
-_CLOCK = r"^\D{0,4}\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\D{0,6}$"  # with a word for the afternoon, perhaps
-
-
-def pair_dates_and_clocks(sample: Sample) -> None:
-    """The date's column then holds the whole time, and the other is in `time_of_day` only."""
-    for date, days in list(sample.times.items()):
-        if not (days == days.dt.truncate("1d")).all():
-            continue
-        for clock in possible_clocks(sample, date):
-            if _join(sample, date, clock):
-                break
-
-    for name in list(sample.text):
-        if sample.labels(name).str.contains(_CLOCK).sum() > sample.labels(name).count() / 2:
-            sample.text.remove(name)
-            sample.unusable[name] = LONE_CLOCK
-
-
-def possible_clocks(sample: Sample, date: str) -> list[str]:
-    """Those of the same event first. A column beside the date may be named in any language."""
-    columns = list(sample.cells)
-    position = columns.index(date)
-    others = [name for name in columns if name != date and name not in sample.times]
-    named = [name for name in others if vocabulary.TIME_OF_DAY.fits(name)]
-    same_event = [name for name in named if vocabulary.event_in(name) == vocabulary.event_in(date)]
-    of_process = vocabulary.PROCESS_TIME.all_in([name for name in named if vocabulary.BARE_TIME.fits(name)])
-    neighbours = [*columns[position + 1 : position + 2], columns[position - 1]]
-    beside = [name for name in neighbours if name in others and name != FILE_NAME]
-    unnamed = [name for name in beside if name not in sample.numbers and not vocabulary.DURATION.fits(name)]
-    return [*same_event, *of_process, *unnamed]
-
-
-def _goes_round(times: pl.Series, numbers: pl.Series) -> bool:
-    """As HHMM does, and as seconds of polishing do not. Whole hours cannot be told from a duration."""
-    return times.dt.hour().n_unique() >= MIN_HOURS and not numbers.is_between(1, 99).all()
-
-
-def _join(sample: Sample, date: str, clock: str) -> bool:
-    """Does nothing unless nearly every row gives a time."""
-    try:
-        written = join_date_and_clock(sample.cells[date], sample.cells[clock], clock)
-        times = TimeReader(FileSettings.model_validate(sample.settings)).read(written, date).values
-    except (HcmError, pl.exceptions.PolarsError):
-        return False
-    is_readable = times.count() >= MIN_READABLE_SHARE * sample.times[date].count()
-    if not (is_readable and (times.dt.hour() > 0).any()):  # or else it is a length of time
-        return False
-    if clock in sample.numbers and not _goes_round(times, sample.numbers[clock]):
-        return False
-    sample.cells[date] = written
-    sample.times[date] = times
-    sample.time_of_day[date] = clock
-    sample.forget(clock)
-    return True
-
-
-Source = Path | pl.DataFrame
-
-# These keep `init` quick however large the logs are.
-MAX_FILES = 60
-MAX_CELLS = 6_000_000  # of all files together
-MAX_ROWS = 100_000  # of each file
-MIN_ROWS = 200  # of each file, however wide
-MAX_OVERLOOKED_SERIES = 10
-FILES_PER_OVERLOOKED_SERIES = 10
-
-SAME_TABLE_SHARE = 0.7  # files with more of their columns in common are one table
-_NO_READINGS = (
-    vocabulary.LOT,
-    vocabulary.SLOT,
-    vocabulary.ID_OR_COUNTER,
-    vocabulary.TIME_AS_NUMBER,
-    vocabulary.CONTEXT,
-)
-_NUMBER = r"^\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*$"
-
-
 def sources_to_sample(sources: Sources | None, skip: Sources | None = None) -> list[Source]:
-    return list(without_files(list_sources(sources), list_sources(skip)))
+    return without_files(make_listing(sources).found, make_listing(skip).found)
 
 
 def sample_tables(sources: Sequence[Source], encoding: EncodingGuess) -> list[Sample]:
-    """One sample per kind of table, the one with the most cells first."""
+    """Sample each kind of table, the one with the most cells first."""
     chosen = _evenly_spaced(sources, MAX_FILES)
     max_cells = MAX_CELLS // max(1, len(chosen))
-    tables: list[list[Sample]] = []
-    _add_files(tables, chosen, max_cells, encoding)
-
     # Even spacing can miss a whole table: one with few files, or every third file in folders by day.
-    with_overlooked = [list(table) for table in tables]
-    _add_files(with_overlooked, _overlooked(sources, chosen), max_cells, encoding)
-    tables += with_overlooked[len(tables) :]
+    overlooked = _overlooked(sources, chosen)
+    tables: list[list[Sample]] = []
+    for files in (chosen, overlooked):
+        known = len(tables)
+        for sample in filter(None, (_sample_file(source, max_cells, encoding) for source in files)):
+            position = next((at for at, table in enumerate(tables) if _same_table(sample, table[0])), None)
+            if position is None:
+                tables.append([sample])
+            elif position >= known:  # overlooked files only add tables
+                tables[position].append(sample)
 
     samples = [_stacked(table) for table in tables]
     for sample in samples:
         classify_columns(sample)
-        pair_dates_and_clocks(sample)
+        _pair_dates_and_clocks(sample)
     return sorted(samples, key=lambda sample: -len(sample) * len(sample.cells))
 
 
@@ -195,7 +140,7 @@ def _evenly_spaced(sources: Sequence[Source], most: int) -> list[Source]:
 
 
 def _overlooked(sources: Sequence[Source], chosen: Sequence[Source]) -> list[Source]:
-    """Some files of each series that none was chosen from. A series' paths differ only in their digits."""
+    """Pick files of each series that none was chosen from. A series' paths differ only in their digits."""
     series = defaultdict(list)
     for source in sources:
         series[_series_name(source)].append(source)
@@ -209,29 +154,15 @@ def _series_name(source: Source) -> str:
     return re.sub(r"\d+", "0", str(source)) if isinstance(source, Path) else str(source.columns)
 
 
-def _add_files(
-    tables: list[list[Sample]], sources: Sequence[Source], max_cells: int, encoding: EncodingGuess
-) -> None:
-    for source in sources:
-        sample = _sample_file(source, max_cells, encoding)
-        if sample is None:
-            continue
-        table = next((table for table in tables if _same_table(sample, table[0])), None)
-        if table is None:
-            tables.append([sample])
-        else:
-            table.append(sample)
-
-
 def _same_table(sample: Sample, other: Sample) -> bool:
     names = {fold(name) for name in sample.cells}
     other_names = {fold(name) for name in other.cells}
-    if len(names & other_names) <= SAME_TABLE_SHARE * max(len(names), len(other_names)):
+    shared = names & other_names
+    if len(shared) <= SAME_TABLE_SHARE * max(len(names), len(other_names)):
         return False
     if names == other_names:
         return True
     # The narrow tables of two steps have most columns in common too: the ids, the time and the tool.
-    shared = names & other_names
     columns = [*sample.cells.items(), *other.cells.items()]
     return any(_looks_like_readings(name, cells) for name, cells in columns if fold(name) in shared)
 
@@ -245,24 +176,16 @@ def _looks_like_readings(name: str, cells: pl.Series) -> bool:
 
 
 def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sample | None:
-    """None if the file has no data."""
+    """Read a file's first rows. None if it has no data."""
     with naming_file_in_errors(source if isinstance(source, Path) else "frame"):
         table, settings = open_source(source, encoding)
         header = header_of(table)
         uses = Counter(fold(name) for name in header)
-        positions = [position for position, name in enumerate(header) if uses[fold(name)] == 1]
-        if not positions:
-            return None
-        rows = _first_rows(table, positions, max_cells)
-        if rows.is_empty():
-            return None
-        cells = {header[position]: rows.get_column(str(position)) for position in positions}
-        cells = {name: column for name, column in cells.items() if not _is_margin(name, column)}
-        if not cells:
-            return None
-        if table.may_have_clutter:
+        positions = {name: position for position, name in enumerate(header) if uses[fold(name)] == 1}
+        cells = _first_cells(table, positions, max_cells)
+        if cells and table.may_have_clutter:
             cells = _without_clutter(cells)
-    height = len(next(iter(cells.values())))
+    height = max(map(len, cells.values()), default=0)
     if not height:
         return None
     repeated = [name for name in header if uses[fold(name)] > 1]
@@ -283,35 +206,36 @@ def header_of(table: RawTable) -> list[str]:
     return [name.strip() or name_by_position(position) for position, name in enumerate(table.header)]
 
 
-def _is_margin(name: str, cells: pl.Series) -> bool:
-    """As a delimiter at the end of each line leaves."""
-    return is_unnamed(name) and (cells.cast(pl.String).str.strip_chars() == "").all()
-
-
 def open_source(source: Source, guess: EncodingGuess) -> tuple[RawTable, dict[str, str]]:
-    """The table, and what the profile must state under `files` to read it the same way."""
+    """Open a table, and say what the profile must state under `files` to read it the same way."""
     if isinstance(source, pl.DataFrame):
         return frame_table(source), {}
     table = open_table(source, FileSettings())
     if len(table.encodings) > 1:
-        readings = {
-            encoding: open_table(source, FileSettings(encoding=encoding)) for encoding in table.encodings
-        }
-        encoding = guess.choose(readings)
-        return readings[encoding], {"encoding": encoding}
-    if table.sheet:
-        return table, {"sheet": table.sheet}
-    return table, {}
+        tables = {each: open_table(source, FileSettings(encoding=each)) for each in table.encodings}
+        encoding = guess.choose(tables)
+        return tables[encoding], {"encoding": encoding}
+    return table, {"sheet": table.sheet} if table.sheet else {}
 
 
-def _first_rows(table: RawTable, positions: Sequence[int], max_cells: int) -> pl.DataFrame:
+def _first_cells(table: RawTable, positions: Mapping[str, int], max_cells: int) -> dict[str, pl.Series]:
+    if not positions:
+        return {}
     most = min(MAX_ROWS, max(MIN_ROWS, max_cells // len(positions)))
     rows = pl.DataFrame()
-    for batch in table.batches(positions):
+    for batch in table.batches(list(positions.values())):
         rows = pl.concat([rows, batch], how="diagonal").head(most)
         if rows.height == most:
             break
-    return rows
+    if rows.is_empty():
+        return {}
+    cells = {name: rows.get_column(str(position)) for name, position in positions.items()}
+    for name in list(filter(is_unnamed, cells)):
+        if (
+            cells[name].cast(pl.String).str.strip_chars() == ""
+        ).all():  # left by a delimiter at each line's end
+            del cells[name]
+    return cells
 
 
 def _without_clutter(cells: dict[str, pl.Series]) -> dict[str, pl.Series]:
@@ -325,7 +249,7 @@ def _without_clutter(cells: dict[str, pl.Series]) -> dict[str, pl.Series]:
 
 
 def path_cells(source: Source, height: int) -> dict[str, pl.Series]:
-    """The columns that `key=value` folders and the file's name stand for."""
+    """Make the columns that `key=value` folders and the file's name stand for."""
     values: dict[str, str | None] = {FILE_NAME: None}
     if isinstance(source, Path):
         values = partition_values(source) | {FILE_NAME: file_stem(source)}
@@ -333,7 +257,7 @@ def path_cells(source: Source, height: int) -> dict[str, pl.Series]:
 
 
 def _stacked(samples: list[Sample]) -> Sample:
-    """The files of one table as one sample, with each column spelled as in the first file that has it."""
+    """Join the files of one table, with each column spelled as in the first file that has it."""
     if len(samples) == 1:
         return samples[0]
     spelling = {fold(name): name for sample in reversed(samples) for name in sample.cells}
@@ -362,3 +286,55 @@ def _concatenated(parts: list[pl.Series]) -> pl.Series:
     else:
         common = pl.String()
     return pl.concat([part.cast(common, strict=False) for part in parts])
+
+
+def _pair_dates_and_clocks(sample: Sample) -> None:
+    """Join each column of dates with its times of day, which are then in `time_of_day` only."""
+    for date, days in list(sample.times.items()):
+        if not (days == days.dt.truncate("1d")).all():
+            continue
+        for clock in possible_clocks(sample, date):
+            if _join(sample, date, clock):
+                break
+
+    for name in list(sample.text):
+        if sample.labels(name).str.contains(_CLOCK).sum() > sample.labels(name).count() / 2:
+            sample.text.remove(name)
+            sample.unusable[name] = LONE_CLOCK
+
+
+def possible_clocks(sample: Sample, date: str) -> list[str]:
+    """List the columns that may hold a date's time of day, those of the same event first."""
+    columns = list(sample.cells)
+    position = columns.index(date)
+    others = [name for name in columns if name != date and name not in sample.times]
+    named = [name for name in others if vocabulary.TIME_OF_DAY.fits(name)]
+    same_event = [name for name in named if vocabulary.event_in(name) == vocabulary.event_in(date)]
+    of_process = vocabulary.PROCESS_TIME.all_in([name for name in named if vocabulary.BARE_TIME.fits(name)])
+    # A column beside the date may be named in any language.
+    neighbours = [*columns[position + 1 : position + 2], columns[position - 1]]
+    beside = [name for name in neighbours if name in others and name != FILE_NAME]
+    unnamed = [name for name in beside if name not in sample.numbers and not vocabulary.DURATION.fits(name)]
+    return [*same_event, *of_process, *unnamed]
+
+
+def _join(sample: Sample, date: str, clock: str) -> bool:
+    """Join the two if nearly every row then gives a time, and say whether it did."""
+    try:
+        written = join_date_and_clock(sample.cells[date], sample.cells[clock], clock)
+        times = TimeReader(FileSettings.model_validate(sample.settings)).read(written, date).values
+    except (HcmError, pl.exceptions.PolarsError):
+        return False
+    is_readable = times.count() >= MIN_READABLE_SHARE * sample.times[date].count()
+    if not (is_readable and (times.dt.hour() > 0).any()):  # or else it is a length of time
+        return False
+    if clock in sample.numbers:
+        # HHMM goes round the clock, unlike seconds of polishing. Whole hours look like a duration.
+        may_be_duration = sample.numbers[clock].is_between(1, 99).all()
+        if may_be_duration or times.dt.hour().n_unique() < MIN_HOURS:
+            return False
+    sample.cells[date] = written
+    sample.times[date] = times
+    sample.time_of_day[date] = clock
+    sample.forget(clock)
+    return True

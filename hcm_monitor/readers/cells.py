@@ -1,17 +1,9 @@
-"""What comes of reading a column's cells as numbers or as times.
-
-Cells to text: ids, context values, steps and classes.
-
-Lengths of time in text, to seconds.
-
-Cells to numbers. The decimal mark is decided for a column, never for a cell.
-"""
+"""Read a column's cells as labels (ids, context values, steps and classes) or as numbers."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -21,12 +13,14 @@ from hcm_monitor.profile import Derived, Limits, fold
 from hcm_monitor.profile.forms import plainly_spaced
 from hcm_monitor.readers.frames import distinct
 
+Spellings = Mapping[str, Sequence[str]]  # the known values of each context column
+
 # Such as #DIV/0!, #SPILL! or #WERT!, in any language; and ####, from a column that was too narrow.
-SPREADSHEET_ERROR = r"#[^\s#]+[!?]|#(n/?[adv]|getting_data)|##+|err:\d{3}"
+_SPREADSHEET_ERROR = r"#[^\s#]+[!?]|#(n/?[adv]|getting_data)|##+|err:\d{3}"
 # How tools, spreadsheets and people write that there is no reading. Such a cell is missing, not unreadable.
 NO_READING = (
     r"(?i)^(|n\.?/?a\.?|<na>|-?nan|nat|null|none|nil|missing|no data|\\n|[-–—?.]+|[+-]?inf(inity)?"
-    rf"|{SPREADSHEET_ERROR}|-?1\.#(inf|ind|qnan)0*)$"
+    rf"|{_SPREADSHEET_ERROR}|-?1\.#(inf|ind|qnan)0*)$"
 )
 # What a historian or an OPC server writes in place of a reading. Such a cell is missing too, but is counted.
 STATUS = (
@@ -35,25 +29,41 @@ STATUS = (
     r"|no (good )?(data|sample|result)|time ?out|(comm|calc|i/o|sensor) (fail|err|fault)"
     r"|(over|under|out of) ?(range|serv)|not connect"
 )
+_EXCEL_QUOTED = r'^="(.*)"$'  # how an export keeps Excel from dropping leading zeros
+_PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
+
+_NO_LABEL = ["", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
+_BOOLEANS = {"TRUE": "true", "True": "true", "FALSE": "false", "False": "false"}
+_PLAIN_WORDS = re.compile(r"[\w./+-]+(?: [\w./+-]+)*(?<!\.0)", re.ASCII)
+
+OVERLOAD = 1e30  # instruments report "out of range" as 9.9e37
+MICROS_PER_SECOND = 1e6
+_EXPONENT = r"([eE][+-]?\d+)?"
+# A number with each decimal mark, and perhaps the other mark between its thousands.
+_NUMBER_WITH = {
+    ".": rf"^[+-]?((\d+|[1-9]\d{{0,2}}(,\d{{2,3}})*,\d{{3}})(\.\d*)?|\.\d+){_EXPONENT}$",
+    ",": rf"^[+-]?((\d+|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d*)?|,\d+){_EXPONENT}$",
+}
+_AMBIGUOUS = rf"^[+-]?[1-9]\d{{0,2}}[.,]\d{{3}}{_EXPONENT}$"  # 1,234 or 1.234
+_SPACED_THOUSANDS = r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$"  # 1 234,5 or 1'234.5
+_ACCOUNTANTS_MINUS = r"^([\d.,]+)-$|^\(([\d.,]+)\)$"  # 12- or (12)
+
+WITH_DAYS = r"^\d+ days?,? "  # 1 days 01:30:00, as pandas writes them and as a workbook's are given
+EXCEL_DAY_ZERO = r"^1899-12-3[01] "  # a workbook's h:mm:ss comes with this date
+_DURATION = r"^(?:(?<days>\d+) days?,? )?(?<hours>\d+):(?<minutes>[0-5]\d):(?<seconds>[0-5]\d(?:[.,]\d+)?)$"
+_SECONDS_PER = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 @dataclass(frozen=True)
 class Parsed:
+    """A column read as numbers or times, and the text of the cells that hold something else."""
+
     values: pl.Series  # one per cell; null where it is empty or unreadable
-    unreadable: pl.Series  # only the cells that hold something else, as text
-
-
-Spellings = Mapping[str, Sequence[str]]  # the known values of each context column
-
-EXCEL_QUOTED = r'^="(.*)"$'  # how an export keeps Excel from dropping leading zeros
-_NO_LABEL = ["", "N/A", "n/a", "NaN", "nan", "NULL", "null", "<NA>", "\\N"]
-_PADDING = " \0\t\r\n\u00a0\u202f\u3000\u200b\ufeff"
-_RESPELT = frozenset([*_NO_LABEL, "TRUE", "True", "FALSE", "False"])
-_PLAIN_WORDS = re.compile(r"[\w./+-]+(?: [\w./+-]+)*(?<!\.0)", re.ASCII)
+    unreadable: pl.Series = field(default_factory=lambda: pl.Series(dtype=pl.String))
 
 
 def as_text(cells: pl.Series, name: str) -> pl.Series:
-    """Stripped text, with null for an empty cell."""
+    """Give stripped text, with null for an empty cell."""
     if cells.dtype.is_nested() or cells.dtype == pl.Object:
         cause = f"Column {name!r} holds lists or objects."
         raise HcmError(cause, "Export one value per cell, or leave it out.")
@@ -65,16 +75,13 @@ def as_text(cells: pl.Series, name: str) -> pl.Series:
 
 
 def to_labels(cells: pl.Series, name: str) -> pl.Series:
-    """Text in which 7, 7.0 and "7" agree, while 007 and 12345.10 stay as they are."""
-    if cells.dtype.is_integer():
+    """Give text in which 7, 7.0 and "7" agree, while 007 and 12345.10 stay as they are."""
+    if cells.dtype.is_integer() or (cells.dtype == pl.String and _are_standard(cells)):
         return cells.cast(pl.String)
     if cells.dtype.is_float():
         whole = cells.cast(pl.Int64, strict=False)
         is_whole = (whole == cells).fill_null(False)
-        with_fraction = cells.fill_nan(None).cast(pl.String)
-        return whole.cast(pl.String).zip_with(is_whole, with_fraction)
-    if cells.dtype == pl.String and _are_standard(cells):
-        return cells
+        return whole.cast(pl.String).zip_with(is_whole, cells.fill_nan(None).cast(pl.String))
     text = as_text(cells, name)
     if cells.dtype == pl.Decimal:
         return text.str.replace(r"\.0+$", "")
@@ -86,23 +93,21 @@ def to_labels(cells: pl.Series, name: str) -> pl.Series:
 def _are_standard(text: pl.Series) -> bool:
     """Most labels are, and each pattern that polars is spared costs more than a lot's labels do here."""
     labels = {label for label in distinct(text) if label is not None}
-    return labels.isdisjoint(_RESPELT) and all(map(_PLAIN_WORDS.fullmatch, labels))
+    return labels.isdisjoint([*_NO_LABEL, *_BOOLEANS]) and all(map(_PLAIN_WORDS.fullmatch, labels))
 
 
 def _standard_spelling(text: pl.Series) -> pl.Series:
     text = text.str.normalize("NFC")
-    text = text.str.replace(EXCEL_QUOTED, "$1")
-    text = text.str.replace(r"^(-?\d+)\.0$", "$1")
-    text = text.str.replace(r"^(TRUE|True)$", "true")
-    text = text.str.replace(r"^(FALSE|False)$", "false")
+    text = text.str.replace(_EXCEL_QUOTED, "$1")
+    text = text.str.replace(r"^(-?\d+)\.0$", "$1").replace(_BOOLEANS)
     is_empty = text.is_in(_NO_LABEL)
     if text.str.contains("[#:]").any():  # far cheaper than the pattern, which few ids need
-        is_empty |= text.str.contains(f"(?i)^({SPREADSHEET_ERROR})$")
+        is_empty |= text.str.contains(f"(?i)^({_SPREADSHEET_ERROR})$")
     return text.set(is_empty, None)
 
 
 def by_plain_spelling(labels: Sequence[str]) -> dict[str, str]:
-    """The first of each group of labels that differ only in their spaces."""
+    """Find the first of each group of labels that differ only in their spaces."""
     return {plainly_spaced(label): label for label in reversed(labels)}
 
 
@@ -115,14 +120,13 @@ def spelt_as(labels: pl.Series, known: Sequence[str]) -> pl.Series:
 
 
 def fold_labels(labels: pl.Series) -> pl.Series:
-    """Labels that become part of a column's name are compared as names are."""
-    distinct = labels.drop_nulls().unique()
-    folded = pl.Series([fold(label) for label in distinct], dtype=pl.String)
-    return labels.replace(distinct, folded)
+    """Fold labels as column names are folded, since they become part of one."""
+    spellings = labels.drop_nulls().unique()
+    return labels.replace(spellings, pl.Series([fold(label) for label in spellings], dtype=pl.String))
 
 
 def group_names(rule: Derived, labels: pl.Series, numbers: pl.Series | None) -> pl.Series:
-    """The first group that fits each cell. With lists only, a value in no group stays as it is."""
+    """Name the first group that fits each cell. With lists only, a value in no group stays as it is."""
     choices = []
     for name, group in rule.groups.items():
         if isinstance(group, Limits):
@@ -137,90 +141,38 @@ def group_names(rule: Derived, labels: pl.Series, numbers: pl.Series | None) -> 
     return pl.select(pl.coalesce(*choices, ungrouped)).to_series()
 
 
-WITH_DAYS = r"^\d+ days?,? "  # 1 days 01:30:00, as pandas writes them and as a workbook's are given
-EXCEL_DAY_ZERO = r"^1899-12-3[01] "  # a workbook's h:mm:ss comes with this date
-_DURATION = r"^(?:(?<days>\d+) days?,? )?(?<hours>\d+):(?<minutes>[0-5]\d):(?<seconds>[0-5]\d(?:[.,]\d+)?)$"
-_SECONDS_PER = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
-
-
-def duration_seconds(text: pl.Series, *, needs_days: bool) -> pl.Series:
-    """Null for other text. 08:30:00 may be a time of day, which `needs_days` rules out."""
-    parts = text.str.replace(EXCEL_DAY_ZERO, "").str.extract_groups(_DURATION).struct.unnest()
-    numbers = parts.select(pl.all().str.replace(",", ".").cast(pl.Float64, strict=False))
-    seconds = pl.sum_horizontal(pl.col(part) * size for part, size in _SECONDS_PER.items())
-    is_duration = pl.col("days" if needs_days else "hours").is_not_null()
-    return numbers.select(pl.when(is_duration).then(seconds)).to_series()
-
-
-def as_duration_text(durations: pl.Series) -> pl.Series:
-    clock = durations.dt.total_milliseconds().cast(pl.Datetime("ms")).dt.to_string("%H:%M:%S%.f")
-    return durations.dt.total_days().cast(pl.String) + " days " + clock
-
-
-OVERLOAD = 1e30  # instruments report "out of range" as 9.9e37
-MICROS_PER_SECOND = 1e6
-_EXPONENT = r"([eE][+-]?\d+)?"
-# A number with each decimal mark, and perhaps the other mark between its thousands.
-_NUMBER_WITH = {
-    ".": rf"^[+-]?((\d+|[1-9]\d{{0,2}}(,\d{{2,3}})*,\d{{3}})(\.\d*)?|\.\d+){_EXPONENT}$",
-    ",": rf"^[+-]?((\d+|[1-9]\d{{0,2}}(\.\d{{3}})+)(,\d*)?|,\d+){_EXPONENT}$",
-}
-_AMBIGUOUS = rf"^[+-]?[1-9]\d{{0,2}}[.,]\d{{3}}{_EXPONENT}$"  # 1,234 or 1.234
-_SPACED_THOUSANDS = r"^[+-]?\d{1,3}([ '’]\d{3})+([.,]\d*)?$"  # 1 234,5 or 1'234.5
-_ACCOUNTANTS_MINUS = r"^([\d.,]+)-$|^\(([\d.,]+)\)$"  # 12- or (12)
-
-
 class NumberReader:
-    """Reads the batches of one file, and remembers the decimal marks that it has seen."""
+    """Reads the batches of one file. The decimal mark is decided for a column, never for a cell."""
 
-    def __init__(
-        self, stated_mark: str | None, *, text_file: bool, known_to_be_numbers: bool = False
-    ) -> None:
-        """Only where columns are `known_to_be_numbers` is 08:30:00 a duration, and no time of day."""
-        self.known_to_be_numbers = known_to_be_numbers
+    def __init__(self, stated_mark: str | None, *, text_file: bool, known_to_be_numbers: bool = False):
         self.stated_mark = stated_mark
         self.text_file = text_file
-        self.marks: dict[str, str] = {}  # by column
+        self.known_to_be_numbers = known_to_be_numbers  # only then is 08:30:00 a duration, and no time of day
+        self.marks: dict[str, str] = {}  # those seen so far, by column
 
     def read(self, columns: Mapping[str, pl.Series]) -> dict[str, Parsed]:
-        """Columns are read together, since one's decimal mark can decide another's."""
+        """Read columns together, since one's decimal mark can decide another's."""
         text = {name: as_text(cells, name) for name, cells in columns.items() if not _is_numeric(cells, name)}
-        cast = {name: cells.cast(pl.Float64, strict=False) for name, cells in text.items()}
-        cast_failed = [name for name in text if cast[name].null_count() > text[name].null_count()]
+        numbers = {name: _as_float(text.get(name, cells)) for name, cells in columns.items()}
+        cast_failed = [name for name in text if numbers[name].count() < text[name].count()]
         to_parse = {name: _tidy(text[name]) for name in cast_failed}
-        if self._has_commas(to_parse.values()):
-            to_parse = text | to_parse  # 1.234 casts well, but may now mean 1234
+        if "," in (self.stated_mark, *self.marks.values()) or any(map(_has_comma, to_parse.values())):
+            to_parse = text | to_parse  # 1.234 casts well, but may mean 1234
             for name, cells in to_parse.items():
                 self._learn_mark(name, cells)
-
-        none_unreadable = pl.Series(dtype=pl.String)
-        parsed = {}
-        for name, cells in columns.items():
-            if name in to_parse:
-                mark = self._choose_mark(name, to_parse[name])
-                parsed[name] = _parse(to_parse[name], mark, self.known_to_be_numbers)
-            elif name in cast:
-                parsed[name] = Parsed(cast[name], none_unreadable)
-            else:
-                parsed[name] = Parsed(_as_float(cells), none_unreadable)
-        return parsed
+        return {
+            name: self._parse(name, to_parse[name]) if name in to_parse else Parsed(numbers[name])
+            for name in columns
+        }
 
     def read_one(self, cells: pl.Series, name: str) -> Parsed:
         return self.read({name: cells})[name]
-
-    def _has_commas(self, columns: Iterable[pl.Series]) -> bool:
-        if self.stated_mark == "," or "," in self.marks.values():
-            return True
-        return any(_has_comma(cells) for cells in columns)
 
     def _learn_mark(self, name: str, cells: pl.Series) -> None:
         """A cell that is a number with only one of the marks proves that mark."""
         fits_point = cells.str.contains(_NUMBER_WITH["."])
         fits_comma = cells.str.contains(_NUMBER_WITH[","])
-        proofs = {
-            ".": cells.filter(fits_point & ~fits_comma),
-            ",": cells.filter(fits_comma & ~fits_point),
-        }
+        proofs = {".": cells.filter(fits_point & ~fits_comma), ",": cells.filter(fits_comma & ~fits_point)}
         proven = [mark for mark, proof in proofs.items() if len(proof) or self.marks.get(name) == mark]
         if len(proven) > 1:
             examples = " and ".join(repr(proof[0]) for proof in proofs.values() if len(proof))
@@ -235,51 +187,26 @@ class NumberReader:
         if known := self.marks.get(name, self.stated_mark):
             return known
         ambiguous = cells.filter(cells.str.contains(_AMBIGUOUS))
-        if ambiguous.is_empty():
-            return "."
         marks_elsewhere = set(self.marks.values())
         with_comma = ambiguous.str.contains(",")
+        if ambiguous.is_empty() or (not with_comma.any() and "," not in marks_elsewhere):
+            return "."
         if with_comma.all() and len(marks_elsewhere) == 1:
             return marks_elsewhere.pop()
-        if not with_comma.any() and "," not in marks_elsewhere:
-            return "."
         example = ambiguous[0]
         raise SettingError(
             f"Column {name!r} has numbers like {example!r}, whose mark may be for decimals or thousands.",
             'State it in the profile: `files: {decimal: ","}` or `files: {decimal: "."}`.',
         )
 
-
-def without_sentinels(numbers: pl.Series, sentinels: Sequence[float] = ()) -> pl.Series:
-    """Null for NaN, infinities, overloads and the values that mean "no reading"."""
-    if _are_all_readings(numbers, sentinels):
-        return numbers
-    values = numbers.to_numpy()
-    absent = ~(np.abs(values) < OVERLOAD)  # true for NaN too
-    for sentinel in sentinels:
-        absent |= values == sentinel
-        absent |= values == _as_stored_in_float32(sentinel)
-    if np.count_nonzero(absent) == numbers.null_count():
-        return numbers
-    return pl.Series(numbers.name, np.where(absent, np.nan, values), nan_to_null=True)
-
-
-def _are_all_readings(numbers: pl.Series, sentinels: Sequence[float]) -> bool:
-    """Going by their range alone, which copies nothing."""
-    lowest = numbers.min()
-    highest = numbers.max()
-    if not isinstance(lowest, float) or not isinstance(highest, float):
-        return True  # every cell is empty
-    for sentinel in sentinels:
-        if lowest <= sentinel <= highest or lowest <= _as_stored_in_float32(sentinel) <= highest:
-            return False
-    return lowest > -OVERLOAD and highest < OVERLOAD and not math.isnan(numbers.sum())  # min skips NaN
-
-
-@lru_cache
-def _as_stored_in_float32(number: float) -> float:
-    within_range = min(max(number, -OVERLOAD), OVERLOAD)
-    return float(np.float32(within_range))
+    def _parse(self, name: str, text: pl.Series) -> Parsed:
+        decimal_mark = self._choose_mark(name, text)
+        thousands_mark = "." if decimal_mark == "," else ","
+        digits = text.str.replace_all(thousands_mark, "", literal=True).str.replace(",", ".")
+        numbers = _as_float(digits).set(~text.str.contains(_NUMBER_WITH[decimal_mark]), None)
+        if text.str.contains(":", literal=True).any():
+            numbers = numbers.fill_null(_duration_seconds(text, needs_days=not self.known_to_be_numbers))
+        return Parsed(numbers, text.filter(numbers.is_null() & ~text.str.contains(NO_READING)))
 
 
 def _is_numeric(cells: pl.Series, name: str) -> bool:
@@ -290,11 +217,9 @@ def _is_numeric(cells: pl.Series, name: str) -> bool:
 
 
 def _as_float(cells: pl.Series) -> pl.Series:
-    if cells.dtype == pl.Float64:
-        return cells
     if cells.dtype == pl.Duration:
         return cells.dt.total_microseconds() / MICROS_PER_SECOND
-    return cells.cast(pl.Float64)
+    return cells.cast(pl.Float64, strict=False)
 
 
 def _has_comma(text: pl.Series) -> bool:
@@ -304,7 +229,7 @@ def _has_comma(text: pl.Series) -> bool:
 def _tidy(text: pl.Series) -> pl.Series:
     """Undo what spreadsheets and typists do to a number without changing its meaning."""
     text = text.str.normalize("NFKC")
-    text = text.str.replace(EXCEL_QUOTED, "$1")
+    text = text.str.replace(_EXCEL_QUOTED, "$1")
     text = text.str.replace(r"^'", "")
     text = text.str.replace_all("[−–]", "-")
     text = text.str.replace(_ACCOUNTANTS_MINUS, "-$1$2")
@@ -314,12 +239,22 @@ def _tidy(text: pl.Series) -> pl.Series:
     return text.str.replace(r"(?i)^false$", "0")
 
 
-def _parse(text: pl.Series, decimal_mark: str, known_to_be_numbers: bool) -> Parsed:
-    thousands_mark = "." if decimal_mark == "," else ","
-    digits = text.str.replace_all(thousands_mark, "", literal=True).str.replace(",", ".")
-    well_formed = text.str.contains(_NUMBER_WITH[decimal_mark])
-    numbers = digits.cast(pl.Float64, strict=False).set(~well_formed, None)
-    if text.str.contains(":", literal=True).any():
-        numbers = numbers.fill_null(duration_seconds(text, needs_days=not known_to_be_numbers))
-    unreadable = text.filter(numbers.is_null() & ~text.str.contains(NO_READING))
-    return Parsed(numbers, unreadable)
+def _duration_seconds(text: pl.Series, *, needs_days: bool) -> pl.Series:
+    """Null for other text. 08:30:00 may be a time of day, which `needs_days` rules out."""
+    parts = text.str.replace(EXCEL_DAY_ZERO, "").str.extract_groups(_DURATION).struct.unnest()
+    numbers = parts.select(pl.all().str.replace(",", ".").cast(pl.Float64, strict=False))
+    seconds = pl.sum_horizontal(pl.col(part) * size for part, size in _SECONDS_PER.items())
+    is_duration = pl.col("days" if needs_days else "hours").is_not_null()
+    return numbers.select(pl.when(is_duration).then(seconds)).to_series()
+
+
+def without_sentinels(numbers: pl.Series, sentinels: Sequence[float] = ()) -> pl.Series:
+    """Put null for NaN, infinities, overloads and the values that mean "no reading"."""
+    values = numbers.to_numpy()
+    absent = ~(np.abs(values) < OVERLOAD)  # true for NaN too
+    for sentinel in sentinels:
+        if abs(sentinel) < OVERLOAD:
+            absent |= (values == sentinel) | (values == np.float32(sentinel))  # as a file may have stored it
+    if np.count_nonzero(absent) == numbers.null_count():
+        return numbers
+    return pl.Series(numbers.name, np.where(absent, np.nan, values), nan_to_null=True)

@@ -1,151 +1,38 @@
-"""One spelling of a day to a date, and which of its fields comes first in a column.
-
-Times in free text, taken apart into the day's spelling, the time since midnight and the zone.
-"""
+"""Times in free text: take them apart, read the days, and tell which field of the dates comes first."""
 
 import re
 from collections.abc import Mapping, Sequence
-from datetime import date
+from datetime import date, datetime
+from functools import lru_cache
 from typing import Literal
 
 import polars as pl
 
 from hcm_monitor.errors import SettingError
-from hcm_monitor.readers.cells import MICROS_PER_SECOND
 
 DateOrder = Literal["day_first", "month_first", "year_first"]
 Days = Mapping[str, date | None]  # by spelling; None if it is no date
 
-# How each month starts in English, German, French, Spanish, Italian, Portuguese and Dutch.
-_MONTHS = (
-    "jan|jän|ene|gen",
-    "feb|fév|fev",
-    "mar(?!r)|mär|mrz|maa|mrt",
-    "apr|avr|abr",
-    "may|mai|mag|mei",
-    "jun|juin|giu",
-    "jul|juil|lug",
-    "aug|aoû|ago",
-    "sep|set",
-    "oct|okt|ott|out",
-    "nov",
-    "dec|dez|déc|dic",
-)
-_DECORATION = (
+# For polars. Two-digit years go first, since %Y would take them too.
+_FORMATS: dict[DateOrder, list[str]] = {
+    "day_first": ["%d-%m-%y", "%d-%B-%y", "%d-%m-%Y"],
+    "month_first": ["%m-%d-%y", "%d-%B-%y", "%m-%d-%Y"],
+    "year_first": ["%y-%m-%d", "%y-%B-%d"],
+}
+_IN_ANY_ORDER = ["%B-%d-%y", "%B-%d-%Y", "%Y-%m-%d", "%Y-%B-%d", "%d-%B-%Y"]
+_LANGUAGES = ["en", "de", "fr", "es", "it", "pt", "nl"]  # of month names, for dateparser
+_FIRST_RECENT_YEAR = 2020  # fixed, so that a file reads alike on any day
+
+# What neither library reads in a day.
+_WEEKDAYS_AND_FILLERS = (
     r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b| de | г\.?$"
-    r"|\(\D+\)|(星期|[周週]) ?\S|\S ?(曜日?|요일)| [月火水木金土日월화수목금토일]$"  # weekdays
+    r"|\(\D+\)|(星期|[周週]) ?\S|\S ?(曜日?|요일)| [月火水木金土日월화수목금토일]$"
 )
 _FIELD_MARKS = "[年月日号號년월일]"
-_STARTS_WITH_YEAR = r"\d{3,4}\b|\d+ ?[年년]"
-_FIRST_SHORT_YEAR = 70  # 70 is 1970, and 69 is 2069
-_FIRST_RECENT_YEAR = 2020  # fixed, so that a file reads alike on any day
-_TAIWAN_YEARS = range(100, 150)  # its calendar starts in 1912
 _YEAR_BEFORE_ERA = {"民國": 1911, "民国": 1911, "平成": 1988, "令和": 2018}
+_TAIWAN_YEAR = r"\b1[0-4]\d\b"  # often written without its era
 
-
-def parse_days(spellings: Sequence[str], order: DateOrder | None) -> Days:
-    return {text: _parse_day(text, order or "day_first") for text in spellings}
-
-
-def infer_date_order(spellings: Sequence[str], name: str) -> DateOrder | None:
-    """None if day and month may be swapped without a difference."""
-    day_first = parse_days(spellings, "day_first")
-    month_first = parse_days(spellings, "month_first")
-    year_first = parse_days(spellings, "year_first")
-    if not any([*day_first.values(), *month_first.values()]):
-        return "year_first" if any(year_first.values()) else None
-    rules_out_year = any(
-        (day_first[text] or month_first[text]) and not year_first[text] for text in spellings
-    )
-    if not rules_out_year and _may_start_with_year(day_first, year_first):
-        example = next(text for text in spellings if year_first[text] not in (day_first[text], None))
-        raise SettingError(
-            f"Column {name!r} has dates like {example!r}: is the year, the day or the month first?",
-            "State it in the profile: `files: {date_order: year_first}`, `day_first` or `month_first`.",
-        )
-    return _day_or_month_first(day_first, month_first, name)
-
-
-def _may_start_with_year(day_first: Days, year_first: Days) -> bool:
-    """Nearly every dd/mm/yy is a valid yy/mm/dd too, but the wrong order scatters days over years."""
-    as_day = [day for day in day_first.values() if day]
-    as_year = [day for text, day in year_first.items() if day and day_first[text]]
-    if as_day == as_year:
-        return False
-    day_span = max(as_day) - min(as_day)
-    year_span = max(as_year) - min(as_year)
-    if day_span != year_span:
-        return year_span < day_span
-    if any(re.search(r"\d-[a-z]{3}-\d", text) for text in day_first):  # 14-Mar-26, as Oracle and Excel write
-        return False
-    return max(as_day).year < _FIRST_RECENT_YEAR
-
-
-def _day_or_month_first(day_first: Days, month_first: Days, name: str) -> DateOrder | None:
-    differing = [text for text in day_first if day_first[text] != month_first[text]]
-    if not differing:
-        return None
-    day_first_fits = all(day_first[text] for text in differing)
-    month_first_fits = all(month_first[text] for text in differing)
-    if day_first_fits and not month_first_fits:
-        return "day_first"
-    if month_first_fits and not day_first_fits:
-        return "month_first"
-    if day_first_fits and all(re.match(r"\d+\. ?\d+\.", text) for text in differing):
-        return "day_first"  # no country writes month.day.year
-    raise SettingError(
-        f"Column {name!r} has dates like {differing[0]!r}: is the day or the month first?",
-        "State it in the profile: `files: {date_order: day_first}` or `month_first`.",
-    )
-
-
-def _parse_day(text: str, order: DateOrder) -> date | None:
-    """Any word that is not known makes it no date, since it may be an era or the half of the day."""
-    text = re.sub(_DECORATION, " ", text).strip(" ,")
-    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
-    if era := re.match(rf"({'|'.join(_YEAR_BEFORE_ERA)}) ?(\d{{1,3}})", text):
-        text = f"{_YEAR_BEFORE_ERA[era[1]] + int(era[2])}{text[era.end() :]}"
-    parts = re.findall(r"\d+|[^\W\d_]+", re.sub(_FIELD_MARKS, " ", text))
-    if len(parts) == 4 and parts[0].isalpha() and 4 in (len(parts[1]), len(parts[3])):
-        parts = parts[1:]  # a weekday in another language
-    if len(parts) != 3:
-        return None
-    if parts[0].isalpha():
-        month, day, year = parts
-    elif (
-        re.match(_STARTS_WITH_YEAR, text)
-        or len(parts[0]) == 4
-        or (order == "year_first" and len(parts[2]) <= 2)
-    ):
-        year, month, day = parts
-    elif parts[1].isalpha() or order == "day_first":
-        day, month, year = parts
-    elif order == "month_first":
-        month, day, year = parts
-    else:
-        return None
-    try:
-        return date(_full_year(year), _month_number(month), int(day))
-    except (ValueError, OverflowError):
-        return None
-
-
-def _month_number(text: str) -> int:
-    if text.isdigit():
-        return int(text)
-    return next((number for number, start in enumerate(_MONTHS, 1) if re.match(start, text)), 0)
-
-
-def _full_year(digits: str) -> int:
-    year = int(digits)
-    if year in _TAIWAN_YEARS:
-        return _YEAR_BEFORE_ERA["民國"] + year
-    if len(digits) > 2:
-        return year
-    return 1900 + year if year >= _FIRST_SHORT_YEAR else 2000 + year
-
-
-# Without dots and spaces. A time with any other word beside its clock is unreadable, never a morning.
+# Words beside a clock, without dots and spaces. With any other, a time is unreadable, never a morning.
 _MORNING = "a am 上午 早上 清晨 凌晨 午前 오전 sa pg vorm dop fm de ap πμ дп öö ص قظ पूर्वाह्न ก่อนเที่ยง"
 _AFTERNOON = "p pm 下午 中午 傍晚 晚上 午後 오후 ch ptg nachm odp em du ip μμ пп ös م بظ अपराह्न หลังเที่ยง"
 _IS_AFTERNOON = dict.fromkeys(_MORNING.split(), False) | dict.fromkeys(_AFTERNOON.split(), True)
@@ -172,26 +59,28 @@ _CLOCK_BEFORE_DATE = (  # 08:30 14/03/2026, or Sat Mar 14 08:30:00 2026
     r"(\d{4}|\d+\D+\d.*|[a-z]{3,}\.? \d.*)$"
 )
 _WITH_UNITS = r"(\d{1,2}) ?[時时点點시] ?(\d{1,2}) ?[分분](?: ?(\d{1,2}) ?[秒초])?"  # 8時30分
-_MICROS_PER_MINUTE = 60_000_000
 
 
 def take_apart(text: pl.Series) -> pl.DataFrame:
-    """`day` is text; `since_midnight` is null if it cannot be read, and `offset` if there is no zone."""
+    """Split times into `day` (text), `since_midnight` (null if unreadable) and `offset` (null if no zone)."""
     parts = _standard_form(text).str.extract_groups(_PARTS).struct.unnest()
     written = parts["day"].drop_nulls().unique()
-    split = [_without_half(day) for day in written]
+    split = [_without_half_of_day(day) for day in written]
     days = pl.Series([day for day, _ in split], dtype=pl.String)
     words_before = pl.Series([word for _, word in split], dtype=pl.String)
 
-    before = pl.col("day").replace(written, words_before)
-    word = before + pl.col("word").fill_null("").str.replace_all("[. ]", "")
-    return parts.with_columns(word=word).select(
-        day=pl.col("day").replace(written, days), since_midnight=_since_midnight(), offset=_utc_offset()
+    word_before = pl.col("day").replace(written, words_before)
+    parts = parts.with_columns(
+        pl.col("hour", "minute", "zone_hours", "zone_minutes").cast(pl.Int64, strict=False),
+        pl.col("second").str.replace(",", ".").cast(pl.Float64, strict=False),
+        word=word_before + pl.col("word").fill_null("").str.replace_all("[. ]", ""),
     )
+    day = pl.col("day").replace(written, days)
+    return parts.select(day=day, since_midnight=_since_midnight(), offset=_utc_offset())
 
 
 def _standard_form(text: pl.Series) -> pl.Series:
-    """In lower case, with the date first and a space before a clock that has colons."""
+    """Rewrite in lower case, with the date first and a space before a clock that has colons."""
     text = text.str.normalize("NFKC").str.to_lowercase()
     if text.str.contains(r"[^\x00-\x7f]").any():
         text = text.str.replace_all(r"\p{Cf}", "")  # Windows puts marks of direction around each field
@@ -208,8 +97,8 @@ def _standard_form(text: pl.Series) -> pl.Series:
     return text.str.replace(_WITHOUT_COLONS, "$1 $2:$3:$4")
 
 
-def _without_half(day: str) -> tuple[str, str]:
-    """The day, and the word for the half of it that many languages put before the clock."""
+def _without_half_of_day(day: str) -> tuple[str, str]:
+    """Split off the word for AM or PM, which many languages put before the clock."""
     if found := re.search(r"[^\d\s日일)]+$", day):
         word = found[0].replace(".", "")
         if word in _IS_AFTERNOON and word != "sa":  # there, it is a Saturday
@@ -217,31 +106,116 @@ def _without_half(day: str) -> tuple[str, str]:
     return day, ""
 
 
-def _whole_number(part: str) -> pl.Expr:
-    return pl.col(part).cast(pl.Int64, strict=False)
-
-
 def _since_midnight() -> pl.Expr:
-    hour = _whole_number("hour").fill_null(0)
-    minute = _whole_number("minute").fill_null(0)
-    second = pl.col("second").str.replace(",", ".").cast(pl.Float64, strict=False).fill_null(0)
-
-    afternoon = pl.col("word").replace_strict(_IS_AFTERNOON, default=None, return_dtype=pl.Boolean)
-    is_understood = pl.col("word").is_in(_NEUTRAL) | afternoon.is_not_null()
-    is_understood &= (pl.col("word") != _EVENING) | (hour != 12)
-    is_understood &= _whole_number("zone_hours").fill_null(0) <= _MOST_ZONE_HOURS
-    is_just_before_noon = (pl.col("word") == _AROUND_NOON) & (hour == 11)
+    hour, minute, second = (pl.col(part).fill_null(0) for part in ("hour", "minute", "second"))
+    word = pl.col("word")
+    afternoon = word.replace_strict(_IS_AFTERNOON, default=None, return_dtype=pl.Boolean)
+    is_understood = word.is_in(_NEUTRAL) | afternoon.is_not_null()
+    is_understood &= (word != _EVENING) | (hour != 12)
+    is_understood &= pl.col("zone_hours").fill_null(0) <= _MOST_ZONE_HOURS
+    is_just_before_noon = (word == _AROUND_NOON) & (hour == 11)
     on_24_hour_clock = afternoon.is_null() | (hour > 12) | is_just_before_noon
     hour = pl.when(on_24_hour_clock).then(hour).otherwise(hour % 12 + 12 * afternoon)
 
-    minutes = hour * 60 + minute
-    micros = minutes * _MICROS_PER_MINUTE + (second * MICROS_PER_SECOND).round().cast(pl.Int64)
     valid = (hour <= 24) & (minute < 60) & (second < 61)  # 24:00 and leap seconds occur
-    return pl.when(valid & is_understood).then(micros).cast(pl.Duration("us"))
+    duration = pl.duration(hours=hour, minutes=minute, microseconds=(second * 1e6).round().cast(pl.Int64))
+    return pl.when(valid & is_understood).then(duration)
 
 
 def _utc_offset() -> pl.Expr:
-    minutes = _whole_number("zone_hours") * 60 + _whole_number("zone_minutes").fill_null(0)
+    minutes = pl.col("zone_hours") * 60 + pl.col("zone_minutes").fill_null(0)
     signed = pl.when(pl.col("sign") == "-").then(-minutes).otherwise(minutes)
     zero_if_utc = pl.when(pl.col("utc").is_not_null()).then(0)
-    return (pl.coalesce(signed, zero_if_utc) * _MICROS_PER_MINUTE).cast(pl.Duration("us"))
+    return pl.duration(minutes=pl.coalesce(signed, zero_if_utc))
+
+
+def read_days(spellings: Sequence[str]) -> dict[DateOrder, Days]:
+    """Read each spelling of a day in each order of fields."""
+    fields = [_three_fields(text) for text in spellings]
+    days = _by_formats(fields)
+    unread = days.select(pl.all_horizontal(pl.all().is_null())).to_series().arg_true()
+    for at in unread:
+        fields[at] = re.sub(r"[^\W\d]{3,}", lambda word: _english_month(word[0]), fields[at])
+    if len(unread):
+        days = _by_formats(fields)
+    return {order: dict(zip(spellings, days[order], strict=True)) for order in _FORMATS}
+
+
+def _three_fields(text: str) -> str:
+    """Rewrite a day as in 14-mar-26. With a word that may be an era or the half of the day, it is empty."""
+    text = re.sub(_WEEKDAYS_AND_FILLERS, " ", text).strip(" ,")
+    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
+    if era := re.match(rf"({'|'.join(_YEAR_BEFORE_ERA)}) ?(\d{{1,3}})", text):
+        text = f"{_YEAR_BEFORE_ERA[era[1]] + int(era[2])}{text[era.end() :]}"
+    elif short_year := re.match(r"[0-9]{2}(?= ?[年년])", text):
+        text = f"{datetime.strptime(short_year[0], '%y').year}{text[short_year.end() :]}"
+    fields = re.findall(r"\d+|[^\W\d_]+", re.sub(_FIELD_MARKS, " ", text))
+    if len(fields) == 4 and fields[0].isalpha() and 4 in (len(fields[1]), len(fields[3])):
+        del fields[0]  # a weekday in another language
+    if len(fields) != 3:
+        return ""
+    return re.sub(_TAIWAN_YEAR, lambda year: str(_YEAR_BEFORE_ERA["民國"] + int(year[0])), "-".join(fields))
+
+
+def _by_formats(fields: list[str]) -> pl.DataFrame:
+    days = {}
+    for order, formats in _FORMATS.items():
+        day = pl.coalesce(pl.first().str.to_date(each, strict=False) for each in formats + _IN_ANY_ORDER)
+        days[str(order)] = pl.when(day.dt.year().is_between(1000, 9999)).then(day)
+    return pl.Series(fields, dtype=pl.String).to_frame().select(**days)
+
+
+@lru_cache(maxsize=4096)
+def _english_month(word: str) -> str:
+    """Give `mar` for `märz`. dateparser gets the word alone, since it would guess an unclear order."""
+    import dateparser  # takes a second, so only for what polars cannot read
+
+    found = dateparser.parse(
+        f"15 {word} 2000",
+        languages=_LANGUAGES,
+        settings={"STRICT_PARSING": True, "PARSERS": ["absolute-time"]},
+    )
+    return str(pl.Series([found]).dt.to_string("%b").item()) if found else word
+
+
+def infer_date_order(days: Mapping[DateOrder, Days], name: str) -> DateOrder | None:
+    """Tell the order from a column's days, or ask for it. None if day and month may be swapped."""
+    day_first, month_first, year_first = days["day_first"], days["month_first"], days["year_first"]
+    year_last = [text for text in day_first if day_first[text] or month_first[text]]
+    if not year_last:
+        return "year_first" if any(year_first.values()) else None
+    if all(year_first[text] for text in year_last) and _may_start_with_year(day_first, year_first):
+        example = next(text for text in day_first if year_first[text] not in (day_first[text], None))
+        raise SettingError(
+            f"Column {name!r} has dates like {example!r}: is the year, the day or the month first?",
+            "State it in the profile: `files: {date_order: year_first}`, `day_first` or `month_first`.",
+        )
+
+    differing = [text for text in day_first if day_first[text] != month_first[text]]
+    if not differing:
+        return None
+    day_first_fits = all(day_first[text] for text in differing)
+    month_first_fits = all(month_first[text] for text in differing)
+    if day_first_fits != month_first_fits:
+        return "day_first" if day_first_fits else "month_first"
+    if day_first_fits and all(re.match(r"\d+\. ?\d+\.", text) for text in differing):
+        return "day_first"  # no country writes month.day.year
+    raise SettingError(
+        f"Column {name!r} has dates like {differing[0]!r}: is the day or the month first?",
+        "State it in the profile: `files: {date_order: day_first}` or `month_first`.",
+    )
+
+
+def _may_start_with_year(day_first: Days, year_first: Days) -> bool:
+    """Nearly every dd/mm/yy is a valid yy/mm/dd too, but the wrong order scatters days over years."""
+    as_day = [day for day in day_first.values() if day]
+    as_year = [day for text, day in year_first.items() if day and day_first[text]]
+    if as_day == as_year:
+        return False
+    day_span = max(as_day) - min(as_day)
+    year_span = max(as_year) - min(as_year)
+    if day_span != year_span:
+        return year_span < day_span
+    if any(re.search(r"\d-[a-z]{3}-\d", text) for text in day_first):  # 14-Mar-26, as Oracle and Excel write
+        return False
+    return max(as_day).year < _FIRST_RECENT_YEAR

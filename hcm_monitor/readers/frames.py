@@ -11,6 +11,7 @@ _FEW_ROWS = 2_000  # Python is through these sooner than the engine
 
 
 def repeated(value: object, dtype: pl.DataType, height: int, name: str = "") -> pl.Series:
+    """Make a column of one value."""
     return _one_cell(value, dtype, name).new_from_index(0, height)
 
 
@@ -27,7 +28,7 @@ def side_by_side(columns: Mapping[str, pl.Series]) -> pl.DataFrame:
 
 
 def without(frame: pl.DataFrame, *names: str) -> pl.DataFrame:
-    """A name that the frame lacks is no error."""
+    """Drop columns. A name that the frame lacks is no error."""
     rest = frame.clone()
     for name in set(names).intersection(frame.columns):
         rest.drop_in_place(name)
@@ -35,7 +36,7 @@ def without(frame: pl.DataFrame, *names: str) -> pl.DataFrame:
 
 
 def with_series(frame: pl.DataFrame, columns: Iterable[pl.Series]) -> pl.DataFrame:
-    """As `with_columns`."""
+    """Add or replace columns, as `with_columns` does."""
     present = set(frame.columns)
     result = frame.clone()
     added = []
@@ -48,7 +49,7 @@ def with_series(frame: pl.DataFrame, columns: Iterable[pl.Series]) -> pl.DataFra
 
 
 def as_numbers(frame: pl.DataFrame, names: Sequence[str]) -> NDArray[np.float64]:
-    """(rows, names), with NaN for null."""
+    """Stack columns into an array of (rows, names), with NaN for null."""
     numbers = np.empty((len(names), frame.height))
     for place, name in enumerate(names if numbers.size else ()):
         column = frame.get_column(name)
@@ -61,7 +62,7 @@ def distinct(labels: pl.Series) -> set[str | None]:
 
 
 def first_rows(ids: pl.DataFrame) -> pl.Series:
-    """For each row, the place of the first one that equals it."""
+    """Find, for each row, the position of the first one that equals it."""
     if ids.height > _FEW_ROWS:
         numbered = ids.with_row_index("(place)")
         return numbered.select(pl.first().min().over(ids.columns).cast(pl.Int64)).to_series()
@@ -70,7 +71,7 @@ def first_rows(ids: pl.DataFrame) -> pl.Series:
 
 
 def places_in(labels: pl.Series, known: Sequence[str]) -> NDArray[np.intp]:
-    """Of each label among the known ones, or `len(known)` for a new one. Null counts as ""."""
+    """Find each label's position among the known ones, or `len(known)` for a new one. Null counts as ""."""
     if len(labels) > _FEW_ROWS:
         codes = labels.cast(pl.String).fill_null("").cast(pl.Enum(known), strict=False).to_physical()
         return codes.cast(pl.Int64).fill_null(len(known)).to_numpy()

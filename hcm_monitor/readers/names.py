@@ -1,13 +1,7 @@
-"""Column names: patterns, an order that does not depend on the files, and the reader's own spelling.
-
-Sites that are named by their coordinates, as in `thk_x-19_y38`, and which points count as one site.
-
-A gauge's stage never stops twice at the very same spot, and two recipes may round one grid differently.
-
-The role that a profile gives to a column, going by its name.
-"""
+"""Column names: patterns, sites named by their coordinates, and the roles that a profile gives them."""
 
 import difflib
+import fnmatch
 import math
 import re
 from collections import defaultdict
@@ -19,6 +13,7 @@ from statistics import median
 import polars as pl
 
 from hcm_monitor.profile import ColumnOrigin, Profile, fold
+from hcm_monitor.wording import listed
 
 MAX_COLUMNS = 20_000  # a wider table probably has its wafers in columns
 MAX_QUOTED = 60  # characters of a name or a cell that a message shows
@@ -35,17 +30,11 @@ def is_pattern(name: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _compile(pattern: str) -> re.Pattern[str]:
-    parts = [re.escape(part).replace(r"\?", ".") for part in fold(pattern).split("*")]
-    if len(parts) == 1:
-        return re.compile(parts[0])
-    first, *middle, last = parts
-    # Atomic groups keep a pattern with many stars from backtracking.
-    groups = "".join(f"(?>.*?{part})" for part in middle)
-    return re.compile(f"{first}{groups}.*{last}")
+    return re.compile(fnmatch.translate(fold(pattern).replace("[", "[[]")))  # brackets stand for themselves
 
 
 def matches(pattern: str, name: str) -> bool:
-    return pattern == "*" or _compile(pattern).fullmatch(fold(name)) is not None
+    return pattern == "*" or _compile(pattern).match(fold(name)) is not None
 
 
 class Selection:
@@ -56,31 +45,29 @@ class Selection:
         self.patterns = [name for name in self.exact if is_pattern(name)]
 
     def __contains__(self, name: str) -> bool:
-        if fold(name) in self.exact:
-            return True
-        return bool(self.patterns) and any(matches(pattern, name) for pattern in self.patterns)
+        return fold(name) in self.exact or any(matches(pattern, name) for pattern in self.patterns)
 
 
 def natural_order(name: str) -> tuple[list[str], str]:
-    """A sort key that puts site_2 before site_10."""
+    """Make a sort key that puts site_2 before site_10."""
     parts = re.split(r"(\d+)", fold(name))
     padded = [part.zfill(_NUMBER_WIDTH) if part.isdigit() else part for part in parts]
     return padded, name
 
 
 def name_by_position(position: int) -> str:
-    """What a profile calls a column with an empty header."""
+    """Name a column that has an empty header, as a profile does."""
     return f"(column {position + 1})"
 
 
 @lru_cache(maxsize=MAX_COLUMNS)
 def per_wafer_name(name: str) -> str:
-    """The reader's name for a user's column that has one value per wafer."""
+    """Give the reader's name for a user's column that has one value per wafer."""
     return _PER_WAFER + fold(name)
 
 
 def varying_name(name: str) -> str:
-    """The reader's name for a user's column that has many values per wafer."""
+    """Give the reader's name for a user's column that has many values per wafer."""
     return varying_prefix(fold(name))
 
 
@@ -97,21 +84,17 @@ def varying_columns(columns: Iterable[str]) -> list[str]:
 
 
 def without_prefix(column: str) -> str:
-    """The user's name, folded, behind one of the reader's."""
+    """Give the user's name, folded, behind one of the reader's."""
     return column[1:]
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, for a message."""
-    every = [str(name)[:MAX_QUOTED] for name in names]
-    shown = ", ".join(every[:most])
-    if len(every) > most:
-        return f"{shown} and {len(every) - most:,} more"
-    return shown
+    """List the first few names, for a message."""
+    return listed([str(name)[:MAX_QUOTED] for name in names], most)
 
 
 def suggest(name: str, among: Sequence[str]) -> str:
-    """A sentence that helps to mend a name that was not found."""
+    """Write a sentence that helps to mend a name that was not found."""
     if not among:
         return "No column fits the profile."
     spelled = {fold(other): other for other in among}
@@ -121,18 +104,21 @@ def suggest(name: str, among: Sequence[str]) -> str:
     return f"The columns are: {some(among, most=8)}."
 
 
+# Sites that are named by their coordinates, as in `thk_x-19_y38`. A gauge's stage never stops twice at the
+# very same spot, and two recipes may round one grid differently, so points close together are one site.
+
 Point = tuple[float, float]  # mm from the centre
 
 DECIMALS = 1  # of a coordinate in a name
 USUAL_MAX_OFFSET = 0.75  # mm; enough for coordinates that were rounded to whole ones
 _SHARE_OF_SPACING = 1 / 3  # so that a point midway between two sites is neither
 _STRAY_SHARE = 0.1  # of the readings of a site
-_STRAY_REACH = 3  # times the largest offset
+_STRAY_RADIUS = 3  # times the largest offset
 _PLACED = re.compile(r"(|.*_)x(-?\d+(?:\.\d)?)_y(-?\d+(?:\.\d)?)")
 
 
 def split_name(name: str) -> tuple[str, Point] | None:
-    """`thk_x-19_y38` as `thk_` and (-19, 38). None for a name with no coordinates."""
+    """Split `thk_x-19_y38` into `thk_` and (-19, 38). None for a name with no coordinates."""
     found = _PLACED.fullmatch(name)
     return (found[1], (float(found[2]), float(found[3]))) if found else None
 
@@ -143,31 +129,30 @@ def name_at(prefix: str, point: Point) -> str:
 
 
 class _Neighbours:
-    """Points in square cells, so that finding the nearest costs the same however many there are."""
+    """Points in a square grid, so that finding the nearest costs the same however many there are."""
 
-    def __init__(self, reach: float) -> None:
-        self._reach = reach
-        self._cells: dict[tuple[int, ...], list[Point]] = defaultdict(list)
+    def __init__(self, radius: float, points: Iterable[Point] = ()) -> None:
+        self._radius = radius
+        self._squares: dict[tuple[int, ...], list[Point]] = defaultdict(list)
+        for point in points:
+            self.add(point)
 
     def add(self, point: Point) -> None:
-        self._cells[self._cell(point)].append(point)
+        self._squares[self._square(point)].append(point)
 
     def around(self, point: Point) -> list[Point]:
-        """Those within reach, the nearest first."""
-        column, row = self._cell(point)
-        cells = product(range(column - 1, column + 2), range(row - 1, row + 2))
-        near = [(math.dist(point, other), other) for cell in cells for other in self._cells.get(cell, ())]
-        return [other for distance, other in sorted(near) if round(distance, 6) <= self._reach]
+        """List those within the radius, the nearest first."""
+        column, row = self._square(point)
+        squares = product(range(column - 1, column + 2), range(row - 1, row + 2))
+        near = [(math.dist(point, other), other) for each in squares for other in self._squares.get(each, ())]
+        return [other for distance, other in sorted(near) if round(distance, 6) <= self._radius]
 
-    def nearest(self, point: Point) -> Point | None:
-        return next(iter(self.around(point)), None)
-
-    def _cell(self, point: Point) -> tuple[int, ...]:
-        return tuple(math.floor(axis / max(self._reach, 1)) for axis in point)
+    def _square(self, point: Point) -> tuple[int, ...]:
+        return tuple(math.floor(axis / max(self._radius, 1)) for axis in point)
 
 
 def nearest_sites(names: Iterable[str], known: Collection[str], max_offset: float) -> dict[str, str]:
-    """For each name that is not known, the known one of the same reading that lies within `max_offset`."""
+    """Find, for each name that is not known, the known one of the same reading within `max_offset`."""
     unknown = {name: parts for name in names if name not in known and (parts := split_name(name))}
     if not unknown:
         return {}
@@ -176,25 +161,25 @@ def nearest_sites(names: Iterable[str], known: Collection[str], max_offset: floa
     for prefix, point in spelling:
         sites[prefix].add(point)
     return {
-        name: spelling[prefix, site]
+        name: spelling[prefix, near[0]]
         for name, (prefix, point) in unknown.items()
-        if (site := sites[prefix].nearest(point))
+        if (near := sites[prefix].around(point))
     }
 
 
 def max_offset_for(wafers: Iterable[Collection[Point]]) -> float:
-    """How far a point may lie from its site, going by how close together the usual wafer's points are."""
-    reach = USUAL_MAX_OFFSET / _SHARE_OF_SPACING
+    """Choose how far a point may lie from its site, by how close together the usual wafer's points are."""
+    radius = USUAL_MAX_OFFSET / _SHARE_OF_SPACING
     spacings = []
     for points in wafers:
-        earlier = _Neighbours(reach)
-        spacing = reach
+        earlier = _Neighbours(radius)
+        spacing = radius
         for point in points:
-            if other := earlier.nearest(point):
-                spacing = min(spacing, math.dist(point, other))
+            if near := earlier.around(point):
+                spacing = min(spacing, math.dist(point, near[0]))
             earlier.add(point)
         spacings.append(spacing)
-    return round(median(spacings or [reach]) * _SHARE_OF_SPACING, 2)
+    return round(median(spacings or [radius]) * _SHARE_OF_SPACING, 2)
 
 
 def site_centres(readings: Mapping[Point, int], max_offset: float) -> list[Point]:
@@ -202,10 +187,8 @@ def site_centres(readings: Mapping[Point, int], max_offset: float) -> list[Point
 
     A few stray readings beside a site make no site of their own, which nearly every wafer would lack.
     """
-    points = _Neighbours(max_offset)
-    for point in readings:
-        points.add(point)
-    sites = _Neighbours(_STRAY_REACH * max_offset)
+    points = _Neighbours(max_offset, readings)
+    sites = _Neighbours(_STRAY_RADIUS * max_offset)
     totals: dict[Point, int] = {}
     left = set(readings)
     for seed in sorted(readings, key=lambda point: (-readings[point], point)):
@@ -225,16 +208,16 @@ def site_centres(readings: Mapping[Point, int], max_offset: float) -> list[Point
 
 
 class ColumnRoles:
-    """The roles in the logs, or in the metrology table, which gives measurements only."""
+    """The role that a profile gives to each column of the logs, or of the metrology: measurements only."""
 
     def __init__(self, profile: Profile, *, metrology: bool) -> None:
         self.profile = profile
         self.metrology = metrology
 
-        numbers = _columns_of_kind(profile, "number")
-        text = _columns_of_kind(profile, "class")
-        if profile.columns.gauge:
-            text.append(profile.columns.gauge)
+        numbers: list[str] = []
+        text = [profile.columns.gauge] if profile.columns.gauge else []
+        for measurement in profile.measurements.values():
+            (text if measurement.kind == "class" else numbers).extend(measurement.columns)
         if not metrology:
             numbers += [*profile.inputs, *origin_columns(profile)]
             text += profile.columns.context
@@ -244,16 +227,18 @@ class ColumnRoles:
         self.results = Selection(_at_any_point(measurement_columns(profile), profile))
         self.labels = {fold(name) for name in profile.labels()}
         self._derived = {fold(name) for name in derived_measurements(profile)}
-        self._wafer_ids = _stored_wafer_ids(profile)
+        # A derived id is in the file under the name of the column that it is made from.
+        made_from = {fold(name): rule.column for name, rule in profile.derived.items()}
+        self._wafer_ids = {fold(made_from.get(fold(name), name)) for name in profile.columns.wafer}
         self._raw_readings = Selection(_raw_readings(profile, metrology))
         self._own_names = {fold(other): name for name, others in profile.aliases.items() for other in others}
 
     def own_name(self, name: str) -> str:
-        """The profile's name for a column that may go by an alias."""
+        """Give the profile's name for a column that may go by an alias."""
         return self._own_names.get(fold(name), name) if self._own_names else name
 
     def is_gauge_table(self, header: Sequence[str]) -> bool:
-        """Whether a file among the logs has `columns.measured_at`, and nothing of the process."""
+        """Say whether a file among the logs has `columns.measured_at`, and nothing of the process."""
         profile = self.profile
         measured_at = profile.columns.measured_at_columns
         if not measured_at or fold(measured_at[0]) not in map(fold, header):
@@ -277,24 +262,22 @@ class ColumnRoles:
         return any(self.is_number(name) or name in self._raw_readings for name in map(self.own_name, header))
 
     def count_known(self, header: Sequence[str]) -> int:
-        """How many of the names have a role."""
-        return sum(self._has_role(self.own_name(name)) for name in header if name.strip())
+        """Count the names that have a role."""
+        roles = (self.numbers, self.text, self._raw_readings)
+        names = [self.own_name(name) for name in header if name.strip()]
+        return sum(fold(name) in self.labels or any(name in role for role in roles) for name in names)
 
     def sentinels(self, *names: str) -> list[float]:
-        """The values that mean "no reading" under any of these names."""
+        """List the values that mean "no reading" under any of these names."""
         sentinels: list[float] = []
         for pattern, values in self.profile.missing.items():
             if any(matches(pattern, name) for name in names):
                 sentinels += values
         return sentinels
 
-    def _has_role(self, name: str) -> bool:
-        selections = (self.numbers, self.text, self._raw_readings)
-        return fold(name) in self.labels or any(name in selection for selection in selections)
-
 
 def value_types(profile: Profile) -> dict[str, pl.DataType]:
-    """The columns of `Wafers.values`, in order."""
+    """Give the types of the columns of `Wafers.values`, in order."""
     types: dict[str, pl.DataType] = dict.fromkeys(profile.columns.context, pl.String())
     types |= dict.fromkeys([*profile.inputs, *origin_columns(profile)], pl.Float64())
     for name, measurement in profile.measurements.items():
@@ -304,7 +287,7 @@ def value_types(profile: Profile) -> dict[str, pl.DataType]:
 
 
 def reader_types(profile: Profile) -> dict[str, pl.DataType]:
-    """Of every column with one value per wafer that the reader keeps, by the reader's name."""
+    """Give the type of every column with one value per wafer that the reader keeps, by the reader's name."""
     types = value_types(profile)
     if profile.columns.gauge:
         types[profile.columns.gauge] = pl.String()
@@ -312,7 +295,7 @@ def reader_types(profile: Profile) -> dict[str, pl.DataType]:
 
 
 def gauge_columns(profile: Profile) -> dict[str, str]:
-    """For each measurement that a gauge gives, the column of `Wafers.values` that names the gauge."""
+    """Name, for each measurement that a gauge gives, the column of `Wafers.values` that has the gauge."""
     if not profile.columns.gauge:
         return {}
     gauged = [name for name, measurement in profile.measurements.items() if measurement.columns]
@@ -320,15 +303,12 @@ def gauge_columns(profile: Profile) -> dict[str, str]:
 
 
 def origin_columns(profile: Profile) -> list[str]:
-    columns: list[str] = []
-    for measurement in profile.measurements.values():
-        if isinstance(measurement.origin, ColumnOrigin):
-            columns += measurement.origin.column
-    return columns
+    origins = [measurement.origin for measurement in profile.measurements.values()]
+    return [name for origin in origins if isinstance(origin, ColumnOrigin) for name in origin.column]
 
 
 def derived_measurements(profile: Profile) -> list[str]:
-    """These are computed from another measurement's sites, and never read from a column."""
+    """List the measurements that are computed from another's sites, and never read from a column."""
     return [name for name, measurement in profile.measurements.items() if measurement.derivation]
 
 
@@ -344,20 +324,8 @@ def _at_any_point(names: list[str], profile: Profile) -> list[str]:
     return [*names, *(f"{prefix}x*_y*" for prefix in prefixes)]
 
 
-def _columns_of_kind(profile: Profile, kind: str) -> list[str]:
-    measurements = [measurement for measurement in profile.measurements.values() if measurement.kind == kind]
-    return [name for measurement in measurements for name in measurement.columns]
-
-
-def _stored_wafer_ids(profile: Profile) -> set[str]:
-    """A derived id is in the file under the name of the column that it is made from."""
-    made_from = {fold(name): rule.column for name, rule in profile.derived.items()}
-    stored = [made_from.get(fold(name), name) for name in profile.columns.wafer]
-    return {fold(name) for name in stored}
-
-
 def _raw_readings(profile: Profile, metrology: bool) -> list[str]:
-    """The columns with many values per wafer, from which inputs and measurements are made."""
+    """List the columns with many values per wafer, from which inputs and measurements are made."""
     columns: list[str] = []
     if profile.long.sites:
         columns += profile.long.sites.values

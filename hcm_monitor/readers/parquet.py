@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,17 +28,8 @@ class RowGroups:
     first_row: int
 
 
-@dataclass(frozen=True)
-class _RangeIndex:
-    """pandas keeps an evenly spaced index, such as wafers 1, 2, 3, in its metadata only."""
-
-    name: str
-    start: int
-    step: int
-
-
 def parquet_size(path: Path) -> tuple[list[int], int]:
-    """The rows in each group, and the number of columns."""
+    """Count the rows in each group, and the columns."""
     with _open(path) as file:
         metadata = file.metadata
         rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
@@ -46,46 +37,40 @@ def parquet_size(path: Path) -> tuple[list[int], int]:
 
 
 def parquet_table(path: Path, row_groups: RowGroups | None = None) -> RawTable:
+    """Open a file, or some of its row groups, to be read in batches."""
     with _open(path) as file:
-        schema = file.schema_arrow
-        instants = _int96_instants(file)
-    stored = _stored_names(schema)
-    indexes = _range_indexes(schema)
-    groups = row_groups.numbers if row_groups else None
+        stored = _stored_names(file.schema_arrow)
+        in_utc = _int96_in_utc(file)
+        indexes = _range_indexes(file)
 
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
         renamed = {stored[position]: str(position) for position in positions if position < len(stored)}
         to_read = list(renamed) or stored[:1]  # it takes a column to count the rows
         first_row = row_groups.first_row if row_groups else 0
-        for batch in _read(path, groups, to_read):
-            arrays = [_for_polars(batch.column(name), name in instants) for name in renamed]
-            chosen = pa.RecordBatch.from_arrays(arrays, list(renamed.values()))
-            columns = pl.DataFrame(chosen).get_columns()
-            for position, index in enumerate(indexes, len(stored)):
-                rows = pl.int_range(first_row, first_row + batch.num_rows, eager=True)
-                columns.append((rows * index.step + index.start).alias(str(position)))
+        for batch in _read(path, row_groups.numbers if row_groups else None, to_read):
+            arrays = [_for_polars(batch.column(name), name in in_utc) for name in renamed]
+            columns = pl.DataFrame(pa.table(arrays, list(renamed.values()))).get_columns()
+            for position, index in enumerate(indexes.values(), len(stored)):
+                columns.append(pl.Series(str(position), index[first_row : first_row + batch.num_rows]))
             first_row += batch.num_rows
             yield pl.DataFrame(columns)
 
-    header = stored + [index.name for index in indexes]
-    return RawTable(header, batches, format="parquet")
+    return RawTable([*stored, *indexes], batches, format="parquet")
 
 
 def whole_parquet(path: Path) -> pa.Table | None:
-    """None unless the table alone says all that the file does."""
-    with _open(path) as file:
-        try:
-            table = file.read(use_threads=False)
-        except (pa.ArrowException, OSError):
-            return None
-        has_micros = pa.timestamp("us") in table.schema.types  # as INT96 is read
-        is_plain = not _range_indexes(table.schema) and not (has_micros and _int96_instants(file))
-    has_own_names = len(set(table.schema.names)) == table.num_columns
-    return table if is_plain and has_own_names else None
+    """Read a small file at once. None if the table alone does not say all that the file does."""
+    with _open(path) as file, suppress(pa.ArrowException, OSError):
+        table = file.read(use_threads=False)
+        may_have_int96 = pa.timestamp("us") in table.schema.types
+        needs_metadata = _range_indexes(file) or (may_have_int96 and _int96_in_utc(file))
+        if not needs_metadata and len(set(table.schema.names)) == table.num_columns:
+            return table
+    return None
 
 
 def arrow_table(table: pa.Table) -> RawTable:
-    """Of what `whole_parquet` gave."""
+    """Open what `whole_parquet` gave, for one file or several end to end."""
     stored = _stored_names(table.schema)
 
     def batches(positions: Sequence[int]) -> Iterator[pl.DataFrame]:
@@ -98,12 +83,8 @@ def arrow_table(table: pa.Table) -> RawTable:
 def _in_one_piece(column: pa.ChunkedArray) -> pa.Array:
     """Each file has a dictionary of its own, and together they may outgrow its index."""
     if pa.types.is_dictionary(column.type):
-        return pa.concat_arrays([chunk.dictionary_decode() for chunk in column.chunks])
+        column = column.cast(column.type.value_type)
     return column.combine_chunks()
-
-
-def _stored_names(schema: pa.Schema) -> list[str]:
-    return [name for name in schema.names if not name.startswith("__index_level_")]
 
 
 @contextmanager
@@ -123,12 +104,26 @@ def _open(path: Path) -> Iterator[pq.ParquetFile]:
         yield file
 
 
+def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[pa.RecordBatch]:
+    with _open(path) as file:
+        try:
+            yield from file.iter_batches(batch_rows(len(names)), groups, names, use_threads=False)
+        except (pa.ArrowException, OSError) as error:
+            _refuse_encrypted(error)
+            raise HcmError(f"The Parquet data is damaged ({error}).", "Export the file again.") from None
+    pa.default_memory_pool().release_unused()  # polars has an allocator of its own, and cannot reuse this
+
+
 def _refuse_encrypted(error: Exception) -> None:
     if "crypt" in str(error).lower():
         raise HcmError("This is an encrypted Parquet file.", "Export it without encryption.") from None
 
 
-def _int96_instants(file: pq.ParquetFile) -> set[str]:
+def _stored_names(schema: pa.Schema) -> list[str]:
+    return [name for name in schema.names if not name.startswith("__index_level_")]
+
+
+def _int96_in_utc(file: pq.ParquetFile) -> set[str]:
     """INT96 names no zone. Spark and Hive mean UTC, and Arrow says in its own schema what it meant."""
     names = {column.path for column in file.schema if column.physical_type == "INT96"}
     stored = (file.metadata.metadata or {}).get(b"ARROW:schema") if names else None
@@ -138,14 +133,15 @@ def _int96_instants(file: pq.ParquetFile) -> set[str]:
     return names & {field.name for field in meant if getattr(field.type, "tz", None)}
 
 
-def _read(path: Path, groups: range | None, names: list[str]) -> Iterator[pa.RecordBatch]:
-    with _open(path) as file:
-        try:
-            yield from file.iter_batches(batch_rows(len(names)), groups, names, use_threads=False)
-        except (pa.ArrowException, OSError) as error:
-            _refuse_encrypted(error)
-            raise HcmError(f"The Parquet data is damaged ({error}).", "Export the file again.") from None
-    pa.default_memory_pool().release_unused()  # polars has an allocator of its own, and cannot reuse this
+def _range_indexes(file: pq.ParquetFile) -> dict[str, range]:
+    """pandas keeps an evenly spaced index, such as wafers 1, 2, 3, in its metadata only."""
+    indexes = {}
+    with suppress(TypeError, KeyError, ValueError):  # not written by pandas
+        for index in json.loads(file.metadata.metadata[b"pandas"])["index_columns"]:
+            if isinstance(index, dict) and index["name"] not in (None, *file.schema_arrow.names):
+                stop = index["start"] + index["step"] * file.metadata.num_rows
+                indexes[str(index["name"])] = range(index["start"], stop, index["step"])
+    return indexes
 
 
 def _for_polars(array: pa.Array, is_utc: bool = False) -> pa.Array:
@@ -167,15 +163,3 @@ def _for_polars(array: pa.Array, is_utc: bool = False) -> pa.Array:
     if pa.types.is_nested(dtype):
         return pa.nulls(len(array), pa.list_(pa.int8()))  # refused by its type, whatever it holds
     return array
-
-
-def _range_indexes(schema: pa.Schema) -> list[_RangeIndex]:
-    indexes = []
-    try:
-        for index in json.loads(schema.metadata[b"pandas"])["index_columns"]:
-            is_named_range = isinstance(index, dict) and index["name"] is not None
-            if is_named_range and index["name"] not in schema.names:
-                indexes.append(_RangeIndex(str(index["name"]), int(index["start"]), int(index["step"])))
-    except (TypeError, KeyError, ValueError):  # not written by pandas
-        return []
-    return indexes

@@ -1,9 +1,4 @@
-"""A table as a file holds it, before the profile gives its columns a meaning.
-
-Which of a sheet's first rows is the header.
-
-Columns that a file has under another name.
-"""
+"""A table as a file holds it, before the profile gives its columns a meaning; and where its header is."""
 
 import re
 import time
@@ -22,6 +17,8 @@ from hcm_monitor.readers.cells import as_text
 from hcm_monitor.readers.names import MAX_COLUMNS, ColumnRoles, name_by_position
 
 Format = Literal["parquet", "workbook", "text"]  # a frame in memory counts as Parquet
+Row = Sequence[str]
+
 BATCH_CELLS = 1_000_000  # 8 MB of numbers
 MIN_BATCH_ROWS = 100  # fewer would spend their time on the work that each batch needs
 MIN_BATCH_WIDTH = 8  # a narrower table still gains columns for its ids
@@ -29,6 +26,11 @@ _FRESH_SECONDS = 5
 OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cells than the header
 AFTER_GAP = "after gap"  # likewise: true where empty lines, which give no row, come before it
 MOST_GAPS = 2  # in a batch; more are the layout of one table, and do not end it
+
+SAMPLE_ROWS = 300  # the header is looked for among these
+MIN_HEADER_SHARE = 0.8  # of a data row's cells; a title is shorter, and a header may leave a few unnamed
+MIN_REPEATED_LABELS = 3  # fewer can recur by chance
+_NUMBER_OR_TIME = re.compile(r"\s*[-+]?[\d.,]*\d[\d.,:/\- T]*([eE][-+]?\d+)?\s*")
 
 
 class IncompleteFileError(HcmError):
@@ -66,13 +68,12 @@ def check_width(columns: int) -> None:
 
 
 def is_fresh(path: Path) -> bool:
-    """Whether it changed so lately that it may still be growing."""
+    """Say whether a file changed so lately that it may still be growing."""
     return abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS
 
 
 def batch_rows(columns: int) -> int:
-    rows = BATCH_CELLS // max(columns, MIN_BATCH_WIDTH)
-    return max(rows, MIN_BATCH_ROWS)
+    return max(BATCH_CELLS // max(columns, MIN_BATCH_WIDTH), MIN_BATCH_ROWS)
 
 
 def frame_table(frame: pl.DataFrame) -> RawTable:
@@ -85,14 +86,6 @@ def frame_table(frame: pl.DataFrame) -> RawTable:
     return RawTable(frame.columns, batches, format="parquet")
 
 
-Row = Sequence[str]
-
-SAMPLE_ROWS = 300  # the header is looked for among these
-MIN_HEADER_SHARE = 0.8  # of a data row's cells; a title is shorter, and a header may leave a few unnamed
-MIN_REPEATED_LABELS = 3  # fewer can recur by chance
-_NUMBER_OR_TIME = re.compile(r"\s*[-+]?[\d.,]*\d[\d.,:/\- T]*([eE][-+]?\d+)?\s*")
-
-
 @dataclass(frozen=True)
 class HeaderRow:
     position: int
@@ -100,15 +93,13 @@ class HeaderRow:
 
 
 def find_header(rows: Sequence[Row], roles: ColumnRoles | None) -> HeaderRow:
-    if roles is not None:
-        with_id = [
-            HeaderRow(position, score=1 + roles.count_known(row))
-            for position, row in enumerate(rows)
-            if roles.has_wafer_id(row)
-        ]
-        if with_id:
-            return max(with_id, key=lambda header: header.score)
-    return HeaderRow(_above_the_data(rows), score=0)
+    """Find the row with the wafer id and the most of the profile's names, or else the one above the data."""
+    with_id = [
+        HeaderRow(position, score=1 + roles.count_known(row))
+        for position, row in enumerate(rows)
+        if roles and roles.has_wafer_id(row)
+    ]
+    return max(with_id, key=lambda header: header.score) if with_id else HeaderRow(_above_the_data(rows), 0)
 
 
 def _above_the_data(rows: Sequence[Row]) -> int:
@@ -135,15 +126,6 @@ def _above_the_data(rows: Sequence[Row]) -> int:
         return len(set(filled[position])), blank_rows_above
 
     return max(word_rows, key=likelihood, default=0)
-
-
-def without_long_titles(rows: Sequence[Row]) -> list[Row]:
-    """Split at its spaces, a title may have more words than the header below it."""
-    width = max(map(len, rows[len(rows) // 2 :]))
-    fitting = [at for at, row in enumerate(rows) if len(row) == width]
-    if has_number(rows[fitting[0]]):
-        return list(rows)
-    return [[] if at < fitting[0] and len(row) > width else row for at, row in enumerate(rows)]
 
 
 def has_number(row: Row) -> bool:
@@ -177,7 +159,10 @@ def header_names(row: Row) -> list[str]:
 
 
 def with_own_names(table: RawTable, roles: ColumnRoles) -> RawTable:
-    """A file with both names, as an export across a rename has, gives each row's first value."""
+    """Rename the columns that go by an alias.
+
+    A file with both names, as an export across a rename has, gives each row's first value.
+    """
     header = [roles.own_name(name) for name in table.header]
     for position, name in enumerate(header):
         if not name.strip() and name_by_position(position) in roles.labels:

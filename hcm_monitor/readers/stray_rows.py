@@ -1,19 +1,13 @@
-"""Rows of a text file or sheet that are not data: blanks, units, totals, notes, headers and other tables.
-
-Rows of words inside a table, and the rows of another table that such a row may be the header of.
-
-Rows that sum up wafers or give their limits: known by their label, or by what they leave empty.
-
-What a file's wafers look like, so that a doubtful row can be held against them.
-"""
+"""Find the rows of a text file or sheet that are not data: blanks, units, totals, notes and other tables."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
-import numpy.typing as npt
 import polars as pl
+from numpy.typing import NDArray
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import fold
@@ -21,182 +15,24 @@ from hcm_monitor.readers.cells import NO_READING, STATUS, as_text
 from hcm_monitor.readers.names import some
 
 Cells = Mapping[str, pl.Series]  # by column name
+Mask = NDArray[np.bool_]  # one for each row
 
-NUMBER = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
-_MOST_ROWS = 100
-
-
-class UsualRows:
-    """Keeps a file's first rows that have all their ids, since a later batch may hold only a footer."""
-
-    def __init__(self) -> None:
-        self._cells: dict[str, pl.Series] = {}
-
-    def learn(self, cells: Cells, has_ids: pl.Series) -> None:
-        if self._cells or not has_ids.any():
-            return
-        if not has_ids.all():
-            cells = {name: column.filter(has_ids) for name, column in cells.items()}
-        self._cells = {name: column.head(_MOST_ROWS) for name, column in cells.items()}
-
-    def mostly(self, name: str, pattern: str) -> bool:
-        if not self._cells:
-            return False
-        fits = as_text(self._cells[name], name).str.contains(pattern)
-        return fits.sum() > len(fits) / 2
-
-    def details(self, ids: Sequence[str]) -> list[str]:
-        """Columns such as the time and the tool, which wafers fill with something other than a number."""
-        others = [name for name in self._cells if name not in ids]
-        return [name for name in others if not self.mostly(name, NUMBER) and self.mostly(name, r"\w")]
-
-
-Mask = npt.NDArray[np.bool_]
-
-_STARTS_WITH_NUMBER = r"^[-+<>]?[.,]?\d"
+BLANK_ROW = "blank row"
+REPEATED_HEADER = "repeated header"
+_USUAL_ROWS = 100  # a doubtful row is compared with this many
 _FEWEST_NAMES = 2  # of a header; one word is a title
+_LABEL_AND_VALUE = 2  # cells
 
+_PLAIN_ID = r"^([0-9A-Za-z][0-9A-Za-z_./-]*)?[0-9]([_./-]?[A-Za-z])?$"  # 7, L0490.1 or W12-A
+_NUMBER = r"^[-+]?[\d.,]+([eE][-+]?\d+)?$"
+_NUMBER_OR_BOUND = r"^[-+<>]?[\d.,]+([eE][-+]?\d+)?$"
+_STARTS_WITH_NUMBER = r"^[-+<>]?[.,]?\d"
+_RULED_LINE = r"^([-=_:+.* ]{3,}|…|```\w*)$"
+_END_MARK = r"(?i)^\W*(end|eof|eod)\W*$"
+_COMMENT_MARK = r"^(#|//)"
+_COMMENTED_OUT = r"^(# |//|#[-\d.,:/ T]{3,}$)"  # unlike #N/A, or a tool called #2
 
-@dataclass(frozen=True)
-class StrayRows:
-    own_header: pl.Series
-    words: pl.Series  # units, descriptions, or another table's header
-    other_table: pl.Series
-
-
-@dataclass(frozen=True)
-class _OtherHeader:
-    names: list[str]
-    columns: Mask  # those that it fills
-
-
-@dataclass(frozen=True)
-class _Batch:
-    first_ids: pl.Series
-    filled: Mask  # (rows, columns)
-    is_data: Mask
-    has_reading: Mask
-
-
-class TableWatch:
-    """Follows one file from batch to batch."""
-
-    def __init__(self, own_name: Callable[[str], str] = str) -> None:
-        self.usual = UsualRows()
-        self.has_looked_closer = False  # some batch was not plainly of wafers alone
-        self._own_name = own_name  # of a column that may go by an alias
-        self._id_shapes: set[str] = set()  # of the table's own rows
-        self._has_rows = False  # since its own header was last seen
-        self._other: _OtherHeader | None = None  # while that table's rows go on
-
-    @property
-    def is_in_other_table(self) -> bool:
-        return self._other is not None
-
-    def find(
-        self,
-        cells: Cells,
-        ids: Cells,
-        numbers: Sequence[str],
-        may_be_header: pl.Series,
-        may_be_data: pl.Series,
-    ) -> StrayRows:
-        """`ids` are text. The masks leave out clutter of the plainer kinds."""
-        id_table = _side_by_side(ids)
-        first_ids = id_table.to_series(0)
-        is_numbered = _has_cell(id_table, r"\d")
-        says_id = id_table.to_series(-1).str.to_lowercase() == [*ids][-1].strip().lower()
-        suspects = may_be_header & (~is_numbered | says_id.fill_null(False))
-        if self._other is None and not suspects.any():
-            self.add_own_rows(first_ids.filter(may_be_data))
-            return StrayRows(own_header=suspects, words=suspects, other_table=suspects)
-
-        text = _side_by_side({name: as_text(column, name) for name, column in cells.items()})
-        own_header = suspects & self._is_own_header(text, list(cells), suspects)
-        wafers_are_numbered = is_numbered.any() or any("0" in shape for shape in self._id_shapes)
-        words = suspects & _has_only_words(text) & (says_id.fill_null(False) | wafers_are_numbered)
-        readings = text.select(str(at) for at, name in enumerate(cells) if name in numbers or not numbers)
-        words &= ~_has_only_gaps(readings)
-        batch = _Batch(
-            first_ids=first_ids,
-            filled=text.select(pl.all().is_not_null()).to_numpy(),
-            is_data=(may_be_data & ~own_header & ~words).to_numpy(),
-            has_reading=_has_cell(readings, _STARTS_WITH_NUMBER).to_numpy(),
-        )
-        is_other = np.zeros(text.height, bool)
-        start = 0
-        for header in (own_header | words).arg_true():
-            is_other[self._other_rows(batch, start, header)] = True
-            if own_header[header]:
-                self._has_rows = False
-                self._other = None
-            elif self._has_rows and first_ids[header] is not None:
-                self._other = _OtherHeader(list(filter(None, text.row(header))), batch.filled[header])
-            start = header + 1
-        is_other[self._other_rows(batch, start, text.height)] = True
-        return StrayRows(own_header=own_header, words=words, other_table=pl.Series(is_other))
-
-    def _is_own_header(self, text: pl.DataFrame, names: Sequence[str], suspects: pl.Series) -> pl.Series:
-        fits = suspects
-        for column, name in zip(text, names, strict=True):
-            if name.strip() and fits.any():
-                spellings = column.filter(fits).drop_nulls().unique()
-                same = [
-                    each
-                    for each in spellings
-                    if fold(self._own_name(each.lstrip("# "))) == fold(name.lstrip("#"))
-                ]
-                fits = fits & column.fill_null("").is_in([*same, name.strip()])
-        return fits
-
-    def _other_rows(self, batch: _Batch, start: int, end: int) -> npt.NDArray[np.intp]:
-        """Of the rows between two headers. A row that is wider than the other table is a wafer again."""
-        rows = start + np.flatnonzero(batch.is_data[start:end])
-        count = 0
-        if other := self._other:
-            is_wider = batch.filled[rows][:, ~other.columns].any(axis=1)
-            count = int(is_wider.argmax()) if is_wider.any() else len(rows)
-            with_readings = rows[:count][batch.has_reading[rows[:count]]]
-            if _shapes(batch.first_ids.gather(with_readings)) & self._id_shapes:
-                raise HcmError(
-                    f"Another header ({some(other.names)}) comes below the first, "
-                    "and the rows under it may be wafers whose columns mean something else.",
-                    "Put each table in a file of its own; or, if that row is a note, delete it.",
-                )
-        if count < len(rows):
-            self._other = None
-            self.add_own_rows(batch.first_ids.gather(rows[count:]))
-        return rows[:count]
-
-    def add_own_rows(self, first_ids: pl.Series) -> None:
-        self._has_rows |= len(first_ids) > 0
-        self._id_shapes |= _shapes(first_ids)
-
-
-def _shapes(ids: pl.Series) -> set[str]:
-    """L0 for L17 and L204."""
-    return set(ids.unique().drop_nulls().str.replace_all(r"\d+", "0").unique())
-
-
-def _side_by_side(cells: Cells) -> pl.DataFrame:
-    return pl.DataFrame([column.alias(str(at)) for at, column in enumerate(cells.values())])
-
-
-def _has_cell(text: pl.DataFrame, pattern: str) -> pl.Series:
-    return text.select(pl.any_horizontal(pl.all().str.contains(pattern)).fill_null(False)).to_series()
-
-
-def _has_only_gaps(readings: pl.DataFrame) -> pl.Series:
-    """A dummy wafer has a status or N/A where a header has names."""
-    is_gap = (pl.all().str.contains(NO_READING) | pl.all().str.contains(STATUS)).fill_null(True)
-    return readings.select(pl.all_horizontal(is_gap)).to_series() & _has_cell(readings, r"\w")
-
-
-def _has_only_words(text: pl.DataFrame) -> pl.Series:
-    words = text.select(pl.sum_horizontal(~pl.all().str.contains(NO_READING))).to_series()
-    return (words >= _FEWEST_NAMES) & ~_has_cell(text, _STARTS_WITH_NUMBER)
-
-
+# The labels of rows that sum up wafers, or give their limits.
 _STATISTIC = (
     r"((grand|sub)[ -]?)?totals?|sum|mean|average|av[eg]\.?|median|variance|stdev"
     r"|st(d\.?|andard) ?dev(iation)?|summe|gesamt|mittelwert|moyenne|promedio|итого|среднее"
@@ -217,82 +53,38 @@ _IS_LABEL = rf"{_IS_STATISTIC}|^(lot )?({_MAY_BE_A_NAME}):?$"
 _MENTIONS_STATISTIC = rf"(?i)(^|\s)({_STATISTIC})(\s|$)"
 
 
-def find_totals(cells: Cells, ids: Cells, lacks_id: pl.Series, usual: UsualRows) -> pl.Series:
-    """`ids` are text, with the wafer's last."""
-    is_total = pl.repeat(False, len(lacks_id), eager=True)
-    if lacks_id.any():
-        first = next(iter(cells))
-        is_total = lacks_id & _has(as_text(cells[first], first), _IS_LABEL)
-    for name in ids:
-        is_total |= _has_label_as_id(name, ids, lacks_id, usual)
-    return is_total | _lacks_what_wafers_have(cells, ids, lacks_id, usual)
+@dataclass(frozen=True)
+class _OtherHeader:
+    names: list[str]
+    columns: NDArray[np.bool_]  # those that it fills
 
 
-def _has_label_as_id(name: str, ids: Cells, lacks_id: pl.Series, usual: UsualRows) -> pl.Series:
-    column = ids[name]
-    is_label = _has(column, _IS_LABEL)
-    if not is_label.any():
-        return is_label
-    if name != [*ids][-1]:  # a lot may be called MAX, but then has several rows
-        is_odd_one_out = usual.mostly(name, r"\d") and not usual.details(list(ids))
-        is_sure = _has(column, _IS_STATISTIC) | is_odd_one_out
-        return is_label & (lacks_id | (is_sure & differs_from_neighbours(column)))
-    if usual.mostly(name, r"\d"):
-        return is_label
-    return is_label & (lacks_id | column.is_unique() | _has(column, _IS_STATISTIC))
+class TableWatch:
+    """What a file's batches have shown so far, since a later one may hold only a footer."""
 
+    def __init__(self, own_name: Callable[[str], str] = str) -> None:
+        self.own_name = own_name  # of a column that may go by an alias
+        self.has_looked_closer = False  # some batch was not plainly of wafers alone
+        self.usual: Cells = {}  # the first rows that have all their ids
+        self.id_shapes: set[str] = set()  # of the table's own rows
+        self.has_rows = False  # since its own header was last seen
+        self.other_header: _OtherHeader | None = None  # while that table's rows go on
 
-def _lacks_what_wafers_have(cells: Cells, ids: Cells, lacks_id: pl.Series, usual: UsualRows) -> pl.Series:
-    """A label in any language, where an id should be, on a row that has no time or tool either."""
-    *others, wafer = ids
-    has_label = _reads_as_label(ids[wafer], wafer, usual)
-    for name in others:
-        has_label |= _reads_as_label(ids[name], name, usual) & (lacks_id | differs_from_neighbours(ids[name]))
-    if not (has_label | lacks_id).any():
-        return has_label
+    def learn_usual_rows(self, cells: Cells, has_ids: Mask) -> None:
+        if not self.usual and has_ids.any():
+            rows = np.flatnonzero(has_ids)[:_USUAL_ROWS]
+            whole = has_ids.all()  # a slice costs far less, which counts in a wide table
+            self.usual = {name: cell[: len(rows)] if whole else cell[rows] for name, cell in cells.items()}
 
-    details = usual.details(list(ids))
-    if not details:  # so only its name can tell
-        return has_label & (lacks_id | _has(ids[wafer], _IS_LIMIT))
-    has_no_id = _all_null(list(ids.values()))
-    detail_text = [as_text(cells[name], name) for name in details]
-    for column in detail_text:
-        has_label |= has_no_id & _has(column, _IS_STATISTIC)
-    if has_no_id.sum() == 1:  # several may be sites whose ids are written only once
-        has_label |= has_no_id
-    without_labels = [column.set(_has(column, _IS_STATISTIC), None) for column in detail_text]
-    return has_label & _all_null(without_labels)
+    def usually(self, name: str, pattern: str) -> bool:
+        """Say whether most of the usual rows have the pattern in this column."""
+        if not self.usual:
+            return False
+        return bool(_matches(as_text(self.usual[name], name), pattern).mean() > 0.5)
 
-
-def _reads_as_label(column: pl.Series, name: str, usual: UsualRows) -> pl.Series:
-    is_word = _has(column, r"^\D+$")
-    mentions_statistic = _has(column, _MENTIONS_STATISTIC)
-    if is_word.any() and usual.mostly(name, r"\d"):
-        return is_word | mentions_statistic
-    return mentions_statistic
-
-
-def _all_null(columns: Sequence[pl.Series]) -> pl.Series:
-    return pl.select(pl.all_horizontal(column.is_null() for column in columns)).to_series()
-
-
-def _has(column: pl.Series, pattern: str) -> pl.Series:
-    return column.str.contains(pattern).fill_null(False)
-
-
-def differs_from_neighbours(column: pl.Series) -> pl.Series:
-    return column.ne_missing(column.shift(1)) & column.ne_missing(column.shift(-1))
-
-
-BLANK_ROW = "blank row"
-REPEATED_HEADER = "repeated header"
-_RULED_LINE = r"^([-=_:+.* ]{3,}|…|```\w*)$"
-_END_MARK = r"(?i)^\W*(end|eof|eod)\W*$"
-_PLAIN_ID = r"^([0-9A-Za-z][0-9A-Za-z_./-]*)?[0-9]([_./-]?[A-Za-z])?$"  # 7, L0490.1 or W12-A
-_LABEL_AND_VALUE = 2  # cells
-_COMMENT_MARK = r"^(#|//)"
-_COMMENTED_OUT = r"^(# |//|#[-\d.,:/ T]{3,}$)"  # unlike #N/A, or a tool called #2
-_NUMBER_OR_BOUND = r"^[-+<>]?[\d.,]+([eE][-+]?\d+)?$"
+    def add_own_rows(self, first_ids: pl.Series) -> None:
+        self.has_rows |= len(first_ids) > 0
+        self.id_shapes |= _shapes(first_ids)
 
 
 def find_data_rows(
@@ -303,141 +95,260 @@ def find_data_rows(
     may_start_with_units: bool,
     watch: TableWatch | None = None,
 ) -> tuple[pl.Series, Counter[str]]:
-    """Which rows to keep, and how many go for each reason. `cells` starts with the file's first column.
+    """Say which rows to keep, and how many go for each reason.
 
-    The batches of one file share a `watch`.
+    `cells` starts with the file's first column, and `ids` ends with the wafer's. The batches of one file
+    share a `watch`.
     """
     watch = watch or TableWatch()
     first = next(iter(cells))
     ids = ids or [first]
-    if not watch.is_in_other_table and _are_plainly_wafers(cells, ids):
-        every_row = pl.repeat(True, len(cells[first]), eager=True)
-        watch.usual.learn(cells, every_row)
+    keep = np.ones(len(cells[first]), bool)
+    set_aside = Counter[str]()
+    if watch.other_header is None and _are_plainly_wafers(cells, ids):
+        watch.learn_usual_rows(cells, keep)
         watch.add_own_rows(cells[ids[0]])
-        return every_row, Counter()
+        return pl.Series(keep), set_aside
 
     watch.has_looked_closer = True
-    text = {name: as_text(cells[name], name) for name in {first, *ids}}
-    id_text = {name: text[name] for name in ids}
-    first_cell = text[first]
-    height = len(first_cell)
+    batch = _Batch(cells, ids, numbers, watch)
+    watch.learn_usual_rows(cells, ~batch.lacks_id)
+    is_blank = batch.rest_is_empty & batch.is_empty(first)
+    is_total = _find_totals(batch)
+    is_note, is_label = _find_notes(batch)
+    is_units = np.zeros_like(keep)
+    is_units[:1] = may_start_with_units and _starts_with_units(batch)
+    own_header, words = _find_headers(batch, among=~is_blank & ~is_note)
+    may_be_data = ~(is_blank | is_note | is_label | is_total | own_header | words)
 
-    lacks_id = pl.repeat(False, height, eager=True)
-    for name in ids:
-        lacks_id |= text[name].is_null()
-    watch.usual.learn(cells, ~lacks_id)
-    rest_is_empty = _empty_after_first_cell(cells, ids, height)
-    is_total = find_totals(cells, id_text, lacks_id, watch.usual)
-
-    lacks_data = lacks_id & ~_has_number(cells, numbers, lacks_id)
-    is_sentence = first_cell.str.contains(r"\s") & (rest_is_empty | lacks_data)
-    is_comment = first_cell.str.contains(_COMMENT_MARK)
-    if is_comment.any() and not watch.usual.mostly(first, r"^[^#/]"):  # lots may be called #1, #2
-        is_comment &= rest_is_empty | lacks_id
-    is_title = rest_is_empty & lacks_id & ~first_cell.str.contains(r"\d")
-    is_end_mark = rest_is_empty & first_cell.str.contains(_END_MARK)
-    is_ruled_line = first_cell.str.contains(_RULED_LINE)
-
-    is_units = pl.repeat(False, height, eager=True)
-    if may_start_with_units and _starts_with_units(cells, ids, numbers):
-        is_units = pl.int_range(height, eager=True) == 0
-
-    is_blank = rest_is_empty & first_cell.is_null()
-    is_note = is_sentence | is_ruled_line | is_comment | is_title | is_end_mark
-    is_label = _is_label_and_value(cells, first_cell, watch.usual)
-    is_wafer = _is_wafer_anyway(cells, id_text, numbers, in_doubt=(is_note | is_label) & ~lacks_id)
-    is_note &= ~is_wafer
-    is_label &= ~is_wafer
-    may_be_header = ~(is_blank | is_note).fill_null(False)
-    may_be_data = may_be_header & ~(is_total | is_label).fill_null(False)
-    stray = watch.find(cells, id_text, numbers, may_be_header, may_be_data)
-
-    clutter = {  # a row counts under the first reason that fits
+    reasons = {  # a row counts under the first that fits
         BLANK_ROW: is_blank,
-        REPEATED_HEADER: stray.own_header,
+        REPEATED_HEADER: own_header,
         "comment or footer": is_note | is_label,
         "units row": is_units,
-        "row of words": stray.words,
+        "row of words": words,
         "totals row": is_total,
-        "row of another table": stray.other_table,
+        "row of another table": _find_other_tables(batch, own_header, words, may_be_data),
     }
-    keep = pl.repeat(True, height, eager=True)
-    set_aside = Counter[str]()
-    for reason, fits in clutter.items():
-        dropped = keep & fits.fill_null(False)
-        if dropped.any():
-            set_aside[reason] = int(dropped.sum())
-            keep &= ~dropped
-    return keep, set_aside
-
-
-def _is_wafer_anyway(cells: Cells, ids: Cells, numbers: Sequence[str], in_doubt: pl.Series) -> pl.Series:
-    """It has its ids and a reading, whatever its first cell holds, unless it is commented out."""
-    first = next(iter(cells))
-    first_cell = as_text(cells[first], first)
-    is_commented_out = first_cell.str.contains(_COMMENT_MARK if first in ids else _COMMENTED_OUT)
-    is_commented_out &= ~first_cell.str.contains(NO_READING)
-    is_numbered = [*ids.values()][-1].str.contains(r"\d")
-    in_doubt = (in_doubt & is_numbered & ~is_commented_out).fill_null(False)
-    return in_doubt & _has_number(cells, numbers, in_doubt)
+    for reason, fits in reasons.items():
+        if count := int((keep & fits).sum()):
+            set_aside[reason] = count
+        keep &= ~fits
+    return pl.Series(keep), set_aside
 
 
 def _are_plainly_wafers(cells: Cells, ids: Sequence[str]) -> bool:
     """Most batches are, and are spared the closer look."""
-    first = next(iter(cells))
-    if first not in ids and not _all_match(cells[first], r"^[0-9A-Za-z].*\d|^\d"):
-        return False
     if any(character.isdigit() for character in ids[-1]):  # its header would pass for an id
         return False
-    return all(_all_match(cells[name], _PLAIN_ID) for name in ids)
+    patterns = {next(iter(cells)): r"^[0-9A-Za-z].*\d|^\d"} | dict.fromkeys(ids, _PLAIN_ID)
+    return all(
+        cells[name].dtype == pl.String and cells[name].str.contains(pattern).all(ignore_nulls=False)
+        for name, pattern in patterns.items()
+    )
 
 
-def _all_match(column: pl.Series, pattern: str) -> bool:
-    return bool(column.dtype == pl.String and column.str.contains(pattern).all(ignore_nulls=False))
+class _Batch:
+    """A batch's cells as text. A column is converted when it is first asked for."""
+
+    def __init__(self, cells: Cells, ids: Sequence[str], numbers: Sequence[str], watch: TableWatch) -> None:
+        self.text = cache(lambda name: as_text(cells[name], name))
+        self.names = list(cells)
+        self.first = self.names[0]
+        self.ids = ids
+        self.wafer = ids[-1]
+        self.numbers = numbers
+        self.watch = watch
+        self.lacks_id: Mask = np.logical_or.reduce([self.is_empty(name) for name in ids])
+        self.rest_is_empty = np.ones_like(self.lacks_id)
+        # The ids go first: they are nearly always filled, which spares a look at the other columns.
+        for name in sorted(self.names[1:], key=lambda name: name not in ids):
+            if self.rest_is_empty.any():
+                self.rest_is_empty &= self.is_empty(name)
+
+    def is_empty(self, name: str) -> Mask:
+        return self.text(name).is_null().to_numpy()
+
+    def has(self, name: str, pattern: str) -> Mask:
+        return _matches(self.text(name), pattern)
+
+    def any_has(self, names: Sequence[str], pattern: str, among: Mask) -> Mask:
+        """Find those `among` the rows that have the pattern in some column."""
+        found = np.zeros_like(among)
+        for name in names if among.any() else ():
+            found |= self.has(name, pattern)
+        return among & found
+
+    def filled(self) -> NDArray[np.bool_]:
+        """Say which cells hold something: (rows, columns)."""
+        return ~np.column_stack([self.is_empty(name) for name in self.names])
+
+    def differs_from_neighbours(self, name: str) -> Mask:
+        column = self.text(name)
+        return (column.ne_missing(column.shift(1)) & column.ne_missing(column.shift(-1))).to_numpy()
+
+    def detail_columns(self) -> list[str]:
+        """List the columns, such as the time and the tool, that wafers fill, but not with numbers."""
+        others = [name for name in self.watch.usual if name not in self.ids]
+        not_numbers = [name for name in others if not self.watch.usually(name, _NUMBER)]
+        return [name for name in not_numbers if self.watch.usually(name, r"\w")]
 
 
-def _is_label_and_value(cells: Cells, first_cell: pl.Series, usual: UsualRows) -> pl.Series:
-    """Such as `Exported, 2026-03-14` or `Checked by:`, in a table whose first cells have a digit."""
-    is_word = ~first_cell.str.contains(r"\d").fill_null(True)
-    if not is_word.any() or not usual.mostly(next(iter(cells)), r"\d"):
-        return pl.repeat(False, len(is_word), eager=True)
-    is_label = first_cell.str.ends_with(":")
-    if len(cells) > _LABEL_AND_VALUE + 1:
-        filled = sum(as_text(column, name).is_not_null().cast(pl.Int32) for name, column in cells.items())
-        is_label |= (filled <= _LABEL_AND_VALUE) & differs_from_neighbours(first_cell)
-    return is_word & is_label
+def _matches(text: pl.Series, pattern: str) -> Mask:
+    return text.str.contains(pattern).fill_null(False).to_numpy()
 
 
-def _empty_after_first_cell(cells: Cells, ids: Sequence[str], height: int) -> pl.Series:
-    """The ids go first: they are nearly always filled, which spares a look at the other columns."""
-    _, *rest = cells
-    empty = pl.repeat(True, height, eager=True)
-    for name in sorted(rest, key=lambda name: name not in ids):
-        if not empty.any():
-            break
-        empty &= as_text(cells[name], name).is_null()
-    return empty
+def _find_notes(batch: _Batch) -> tuple[Mask, Mask]:
+    """Find titles, comments and footers; and labels with a value, such as `Exported, 2026-03-14`."""
+    first = batch.first
+    lacks_data = batch.lacks_id & ~batch.any_has(batch.numbers, _NUMBER, among=batch.lacks_id)
+    is_sentence = batch.has(first, r"\s") & (batch.rest_is_empty | lacks_data)
+    is_comment = batch.has(first, _COMMENT_MARK)
+    if is_comment.any() and not batch.watch.usually(first, r"^[^#/]"):  # lots may be called #1, #2
+        is_comment = is_comment & (batch.rest_is_empty | batch.lacks_id)
+    is_word = batch.has(first, r"^\D+$")
+    is_title = is_word & batch.rest_is_empty & batch.lacks_id
+    is_end_mark = batch.rest_is_empty & batch.has(first, _END_MARK)
+    is_note = is_sentence | is_comment | is_title | is_end_mark | batch.has(first, _RULED_LINE)
+
+    is_label = np.zeros_like(is_note)
+    if is_word.any() and batch.watch.usually(first, r"\d"):
+        is_label = is_word & batch.has(first, ":$")
+        if len(batch.names) > _LABEL_AND_VALUE + 1:
+            is_short = batch.filled().sum(axis=1) <= _LABEL_AND_VALUE
+            is_label |= is_word & is_short & batch.differs_from_neighbours(first)
+
+    # A row with its ids and a reading is a wafer whatever its first cell holds, unless it is commented out.
+    comment = _COMMENT_MARK if first in batch.ids else _COMMENTED_OUT
+    is_commented_out = batch.has(first, comment) & ~batch.has(first, NO_READING)
+    has_ids = ~batch.lacks_id & batch.has(batch.wafer, r"\d")
+    is_wafer = batch.any_has(batch.numbers, _NUMBER, among=(is_note | is_label) & has_ids & ~is_commented_out)
+    return is_note & ~is_wafer, is_label & ~is_wafer
 
 
-def _has_number(cells: Cells, numbers: Sequence[str], in_doubt: pl.Series) -> pl.Series:
-    """Whether each row has a number; not worked out if no row is in doubt."""
-    found = pl.repeat(False, len(in_doubt), eager=True)
-    if in_doubt.any():
-        for name in numbers:
-            found |= cells[name].cast(pl.String).str.contains(NUMBER).fill_null(False)
-    return found
-
-
-def _starts_with_units(cells: Cells, ids: Sequence[str], numbers: Sequence[str]) -> bool:
-    """Words but no number under the numeric headers, and nothing like an id."""
-    units = pl.Series([_top_cell(cells[name]).strip() for name in numbers], dtype=pl.String)
-    id_text = "".join(_top_cell(cells[name]) for name in ids).strip(" -")
-    if units.str.contains(_NUMBER_OR_BOUND).any() or any(character.isdigit() for character in id_text):
+def _starts_with_units(batch: _Batch) -> bool:
+    """Say whether the first row has words but no number under the numeric headers, and nothing like an id."""
+    id_text = "".join(batch.text(name)[0] or "" for name in batch.ids).strip(" -")
+    if any(character.isdigit() for character in id_text):
         return False
-    if id_text:
-        return not units.str.contains(NO_READING).all()
-    return (units != "").any()
+    units = pl.Series([batch.text(name)[0] or "" for name in batch.numbers], dtype=pl.String)
+    if units.str.contains(_NUMBER_OR_BOUND).any():
+        return False
+    return not units.str.contains(NO_READING).all() if id_text else (units != "").any()
 
 
-def _top_cell(column: pl.Series) -> str:
-    return str(column[0] or "")
+def _find_totals(batch: _Batch) -> Mask:
+    """Find the rows that sum up wafers or give their limits, by a known label or by what they leave empty."""
+    is_total = batch.any_has([batch.first], _IS_LABEL, among=batch.lacks_id)
+    for name in batch.ids:
+        is_label = batch.has(name, _IS_LABEL)
+        if not is_label.any():
+            continue
+        is_numbered = batch.watch.usually(name, r"\d")
+        is_statistic = batch.has(name, _IS_STATISTIC)
+        if name == batch.wafer:
+            is_sure = is_numbered | is_statistic | batch.text(name).is_unique().to_numpy()
+        else:  # a lot may be called MAX, but then has several rows
+            is_odd_one_out = is_numbered and not batch.detail_columns()
+            is_sure = (is_statistic | is_odd_one_out) & batch.differs_from_neighbours(name)
+        is_total |= is_label & (batch.lacks_id | is_sure)
+    return is_total | _lacks_what_wafers_have(batch)
+
+
+def _lacks_what_wafers_have(batch: _Batch) -> Mask:
+    """Find a label in any language, where an id should be, on a row that has no time or tool either."""
+    has_label = np.zeros_like(batch.lacks_id)
+    for name in batch.ids:
+        is_label = batch.has(name, _MENTIONS_STATISTIC)
+        if batch.watch.usually(name, r"\d"):
+            is_label = is_label | batch.has(name, r"^\D+$")
+        if name != batch.wafer:
+            is_label = is_label & (batch.lacks_id | batch.differs_from_neighbours(name))
+        has_label |= is_label
+    if not (has_label | batch.lacks_id).any():
+        return has_label
+
+    details = batch.detail_columns()
+    if not details:  # so only its name can tell
+        return has_label & (batch.lacks_id | batch.has(batch.wafer, _IS_LIMIT))
+    has_no_id = np.logical_and.reduce([batch.is_empty(name) for name in batch.ids])
+    if has_no_id.sum() == 1:  # several may be sites whose ids are written only once
+        has_label |= has_no_id
+    has_label |= batch.any_has(details, _IS_STATISTIC, among=has_no_id)
+    for name in details:
+        has_label &= batch.is_empty(name) | batch.has(name, _IS_STATISTIC)
+    return has_label
+
+
+def _find_headers(batch: _Batch, among: Mask) -> tuple[Mask, Mask]:
+    """Find repeats of the table's own header; and rows of words, such as units or another table's header."""
+    is_numbered = np.logical_or.reduce([batch.has(name, r"\d") for name in batch.ids])
+    wafer_ids = batch.text(batch.wafer).str.to_lowercase()
+    names_the_id = wafer_ids.eq_missing(batch.wafer.strip().lower()).to_numpy()
+    suspects = among & (~is_numbered | names_the_id)
+    if not suspects.any():
+        return suspects, suspects
+
+    own_header = suspects
+    for name in batch.names:
+        if name.strip() and own_header.any():
+            cells = batch.text(name).filter(own_header).drop_nulls().unique()
+            own = fold(name.lstrip("#"))
+            same = [cell for cell in cells if fold(batch.watch.own_name(cell.lstrip("# "))) == own]
+            own_header = own_header & batch.text(name).fill_null("").is_in([*same, name.strip()]).to_numpy()
+
+    wafers_are_numbered = is_numbered.any() or any("0" in shape for shape in batch.watch.id_shapes)
+    words = suspects & (names_the_id | wafers_are_numbered)
+    words &= ~batch.any_has(batch.names, _STARTS_WITH_NUMBER, among=words)
+    if not words.any():
+        return own_header, words
+    is_name = {name: ~batch.is_empty(name) & ~batch.has(name, NO_READING) for name in batch.names}
+    words &= np.sum(list(is_name.values()), axis=0) >= _FEWEST_NAMES
+    # A dummy wafer has a status or N/A where a header has names.
+    readings = batch.numbers or batch.names
+    is_dummy = batch.any_has(readings, r"\w", among=words)
+    for name in readings:
+        is_dummy &= ~is_name[name] | batch.has(name, STATUS)
+    return own_header, words & ~is_dummy
+
+
+def _find_other_tables(batch: _Batch, own_header: Mask, words: Mask, may_be_data: Mask) -> Mask:
+    """Find the rows under another table's header. A row that is wider than that table is a wafer again."""
+    watch = batch.watch
+    first_ids = batch.text(batch.ids[0])
+    is_other = np.zeros_like(words)
+    headers = np.flatnonzero(own_header | words).tolist()
+    filled = cache(batch.filled)
+    has_reading = cache(lambda: batch.any_has(batch.numbers or batch.names, _STARTS_WITH_NUMBER, may_be_data))
+    start = 0
+    for end in [*headers, len(words)]:
+        rows = start + np.flatnonzero(may_be_data[start:end])
+        if other := watch.other_header:
+            is_wider = filled()[rows][:, ~other.columns].any(axis=1)
+            is_other[rows] = ~np.logical_or.accumulate(is_wider)
+            with_readings = rows[is_other[rows] & has_reading()[rows]]
+            if _shapes(first_ids.gather(with_readings)) & watch.id_shapes:
+                raise HcmError(
+                    f"Another header ({some(other.names)}) comes below the first, "
+                    "and the rows under it may be wafers whose columns mean something else.",
+                    "Put each table in a file of its own; or, if that row is a note, delete it.",
+                )
+        own_rows = rows[~is_other[rows]]
+        if len(own_rows):
+            watch.other_header = None
+            watch.add_own_rows(first_ids.gather(own_rows))
+        if end == len(words):
+            break
+        if own_header[end]:
+            watch.has_rows = False
+            watch.other_header = None
+        elif watch.has_rows and first_ids[end] is not None:
+            cells = [batch.text(name)[end] for name in batch.names]
+            watch.other_header = _OtherHeader([cell for cell in cells if cell], filled()[end])
+        start = end + 1
+    return is_other
+
+
+def _shapes(ids: pl.Series) -> set[str]:
+    """Give L0 for L17 and L204."""
+    return set(ids.unique().drop_nulls().str.replace_all(r"\d+", "0").unique())

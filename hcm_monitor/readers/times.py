@@ -1,139 +1,29 @@
-"""Cells to times. A time with a zone is moved to the profile's zone; one without stays as written.
+"""Read cells as times, and keep the line's own clock.
 
-A column of dates and one of times of day to one column of text, which reads like any other time.
-
-Times that are written as a count of some unit since some day.
+A time with a zone is moved to the profile's zone; one without stays as written.
 """
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import MAXYEAR, MINYEAR, UTC, datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import MAXYEAR, MINYEAR, datetime, timedelta
+from typing import Self
 
 import polars as pl
 
 from hcm_monitor.errors import SettingError
 from hcm_monitor.profile import FileSettings
 from hcm_monitor.readers.cells import MICROS_PER_SECOND, NO_READING, WITH_DAYS, Parsed, as_text
-from hcm_monitor.readers.clock import EARLIEST_LIKELY, LATEST_LIKELY
-from hcm_monitor.readers.dates import DateOrder, infer_date_order, parse_days, take_apart
-
-_MICROS_PER = {
-    "days": 86400e6,
-    "seconds": 1e6,
-    "milliseconds": 1e3,
-    "microseconds": 1.0,
-    "ticks": 0.1,
-    "nanoseconds": 1e-3,
-}
-_UNIX_START = datetime(1970, 1, 1)
-_SINCE_1970 = ("seconds", "milliseconds", "microseconds", "nanoseconds")
-_SHORT_FOR = {unit: f"{unit} since 1970-01-01 UTC" for unit in _SINCE_1970}
-_SHORT_FOR["excel"] = "days since 1899-12-30"
-_OTHER_EPOCHS = {  # to suggest, never to assume
-    "LabVIEW": "seconds since 1904-01-01 UTC",
-    "NTP": "seconds since 1900-01-01 UTC",
-    "SAS": "seconds since 1960-01-01",
-    "SPSS": "seconds since 1582-10-14",
-    ".NET": "ticks since 0001-01-01",
-    "Windows": "ticks since 1601-01-01 UTC",
-    "a modified Julian date": "days since 1858-11-17 UTC",
-}
-_DATES_IN_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H")
-_EARLIEST_GUESS = datetime(1973, 1, 1)  # from here on, each unit has a range of its own
-
-
-@dataclass(frozen=True)
-class Epoch:
-    unit: str
-    start: datetime
-    is_utc: bool  # or else it counts the line's own time
-
-    def times(self, numbers: pl.Series) -> pl.Series:
-        micros_per_unit = _MICROS_PER[self.unit]
-        start = (self.start - _UNIX_START) / timedelta(microseconds=1)
-        micros = (numbers + start / micros_per_unit) * micros_per_unit
-        if self.unit in ("days", "ticks"):  # as floats, they are good to a millisecond
-            micros = (micros / 1000).round() * 1000
-        zone = "UTC" if self.is_utc else None
-        return micros.round().cast(pl.Int64, strict=False).cast(pl.Datetime("us", zone))
-
-    def time(self, number: float) -> datetime:
-        try:
-            return self.start + timedelta(microseconds=number * _MICROS_PER[self.unit])
-        except OverflowError:
-            return datetime.max
-
-
-def stated_epoch(time_format: str) -> Epoch | None:
-    """Of `seconds`, `excel` or `seconds since 1904-01-01 UTC`. None for a pattern such as %d/%m/%Y."""
-    if " since " not in time_format and time_format not in _SHORT_FOR:
-        return None
-    return _epoch(time_format)
-
-
-def _epoch(time_format: str) -> Epoch:
-    found = re.fullmatch(r"(\w+) since (\d{4}-\d\d-\d\d)( UTC)?", _SHORT_FOR.get(time_format, time_format))
-    if found and found[1] in _MICROS_PER:
-        with suppress(ValueError):
-            return Epoch(found[1], datetime.fromisoformat(found[2]), is_utc=bool(found[3]))
-    raise SettingError(
-        f"files.time_format {time_format!r} is not a unit and a day.",
-        f"Write it as in `seconds since 1904-01-01`, with one of {', '.join(_MICROS_PER)}.",
-    )
-
-
-def guess_epoch(typical: float, name: str) -> Epoch:
-    """Excel's or 1970, whichever makes a typical number a likely time. Other epochs land decades later."""
-    for pattern, time in _as_digits(typical).items():
-        if EARLIEST_LIKELY < time < LATEST_LIKELY:
-            raise SettingError(
-                f"Column {name!r} has numbers like {typical:.0f}, "
-                f"which may be the digits of {time:%Y-%m-%d %H:%M}.",
-                f"If so, put `files: {{time_format: '{pattern}'}}` in the profile; or else their unit.",
-            )
-    for time_format in _SHORT_FOR:
-        epoch = _epoch(time_format)
-        may_be_other = epoch.unit in ("milliseconds", "nanoseconds")  # twelve digits of a date, or ticks
-        earliest = EARLIEST_LIKELY if may_be_other else _EARLIEST_GUESS
-        if earliest < epoch.time(typical) < LATEST_LIKELY:
-            return epoch
-
-    cause = f"Column {name!r} has numbers like {typical:.0f}, which are no plausible times since 1970."
-    times = {source: _epoch(time_format).time(typical) for source, time_format in _OTHER_EPOCHS.items()}
-    likely = [source for source, time in times.items() if EARLIEST_LIKELY < time < LATEST_LIKELY]
-    if not likely:
-        remedy = "Put their unit and start in the profile: `files: {time_format: seconds since 2000-01-01}`."
-        raise SettingError(cause, remedy)
-    source = max(likely, key=lambda source: times[source])
-    raise SettingError(
-        f"{cause} From {source}, that would be {times[source]:%Y-%m-%d}.",
-        f"If so, put `files: {{time_format: {_OTHER_EPOCHS[source]}}}` in the profile.",
-    )
-
-
-def _as_digits(number: float) -> dict[str, datetime]:
-    """By the patterns that fit."""
-    digits = f"{number:.0f}"
-    times = {}
-    for pattern in _DATES_IN_DIGITS:
-        with suppress(ValueError):
-            time = datetime.strptime(digits, pattern)
-            if time.strftime(pattern) == digits:
-                times[pattern] = time
-    return times
-
+from hcm_monitor.readers.dates import DateOrder, infer_date_order, read_days, take_apart
 
 TIME = pl.Datetime("us")
+TO_END_OF_DAY = timedelta(days=1, microseconds=-1)
 # Outside these years a time is a placeholder, a time of day alone, or of another calendar.
 FIRST_YEAR = 1970
 LAST_YEAR = 2099
-TO_END_OF_DAY = timedelta(days=1, microseconds=-1)
-_FIRST_MICRO = int(datetime(FIRST_YEAR, 1, 1, tzinfo=UTC).timestamp() * MICROS_PER_SECOND)
-_END_MICRO = int(datetime(LAST_YEAR + 1, 1, 1, tzinfo=UTC).timestamp() * MICROS_PER_SECOND)
 _ISO = "%Y-%m-%d %H:%M:%S%.f"
 _PLAIN_ISO = r"^\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:[0-5]\d(\.\d{1,6})?$"
-_WITH_HUNDREDTHS = r"20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}\d\d"
 
 
 class TimeReader:
@@ -146,41 +36,41 @@ class TimeReader:
         self.saw_no_zone = False
 
     def read(self, cells: pl.Series, name: str) -> Parsed:
-        none_unreadable = pl.Series(dtype=pl.String)
+        """Read a column of times, numbers or text."""
+        stated = self.settings.time_format or ""  # a pattern such as %d/%m/%Y, or an epoch
         if cells.dtype in (pl.Datetime, pl.Date):
-            return Parsed(self._from_datetimes(cells), none_unreadable)
-        if cells.dtype.is_numeric() and not self._stated_pattern():
-            return Parsed(self._from_numbers(cells.cast(pl.Float64), name), none_unreadable)
+            return Parsed(self._from_datetimes(cells))
+        if cells.dtype.is_numeric() and "%" not in stated:
+            return Parsed(self._from_numbers(cells.cast(pl.Float64), name))
         text = as_text(cells, name)
         text = text.set(text.str.contains(NO_READING), None)
-        times = self._from_text(text, name)
+        times = self._from_text(text, name, stated)
         return Parsed(times, text.filter(times.is_null()).drop_nulls())
-
-    def _stated_pattern(self) -> str | None:
-        """files.time_format is either a pattern such as %d/%m/%Y, or an epoch."""
-        stated = self.settings.time_format
-        return stated if stated and "%" in stated else None
 
     def _from_datetimes(self, times: pl.Series) -> pl.Series:
         if getattr(times.dtype, "time_zone", None) is None:
             self.saw_no_zone = True
         else:
             self.saw_zone = True
-            times = _on_the_clock_in(times, self.settings.time_zone or "UTC")
+            zone = self.settings.time_zone or "UTC"
+            try:
+                times = times.dt.convert_time_zone(zone).dt.replace_time_zone(None)
+            except pl.exceptions.PolarsError:
+                cause = f"Times cannot be converted to files.time_zone {zone!r}."
+                raise SettingError(
+                    cause, "Name the line's own zone in the profile, as in Asia/Seoul."
+                ) from None
         times = times.cast(TIME, strict=False)
-        if _are_plausible(times):
-            return times
-        return times.set(~times.dt.year().is_between(MINYEAR, MAXYEAR), None)
+        is_outside = _is_outside(times, MINYEAR, MAXYEAR)  # polars holds more times than Python can
+        return times.set(is_outside, None) if is_outside.any() else times
 
-    def _from_text(self, text: pl.Series, name: str) -> pl.Series:
-        if pattern := self._stated_pattern():
-            times = _by_pattern(text, pattern)
+    def _from_text(self, text: pl.Series, name: str, stated: str) -> pl.Series:
+        if "%" in stated:
+            times = _by_pattern(text, stated)
             if times.count():  # otherwise this file is written in another way
                 return self._from_datetimes(times)
         if text.str.contains(_PLAIN_ISO).all():  # the usual case, which needs no taking apart
-            times = text.str.replace("T", " ", literal=True).str.to_datetime(
-                _ISO, time_unit="us", strict=False
-            )
+            times = text.str.replace("T", " ").str.to_datetime(_ISO, time_unit="us", strict=False)
             if times.count():
                 return self._from_datetimes(times)
         numbers = text.str.replace(",", ".").cast(pl.Float64, strict=False)
@@ -193,54 +83,74 @@ class TimeReader:
         median = numbers.quantile(0.5, "lower")
         if not isinstance(median, float):  # every cell is empty
             return numbers.cast(pl.Int64).cast(TIME)
-        epoch = stated_epoch(self.settings.time_format or "")
-        if epoch is None and _is_date_in_digits(median):
+        stated = self.settings.time_format or ""
+        if " since " in stated or stated in _SHORT_FOR:
+            return self._from_datetimes(_Epoch.parse(stated).times(numbers))
+        if _is_date_in_digits(median):
             digits = numbers.cast(pl.Int64, strict=False).cast(pl.String)
             digits = digits.str.pad_end(len("YYYYmmddHHMMSSfff"), "0")
             return self._from_datetimes(digits.str.to_datetime("%Y%m%d%H%M%S%3f", strict=False))
-        if epoch is None:
-            epoch = guess_epoch(median, name)
-            numbers = numbers.set(numbers <= 0, None)  # a time that was never set
-        return self._from_datetimes(epoch.times(numbers))
+        numbers = numbers.set(numbers <= 0, None)  # a time that was never set
+        return self._from_datetimes(_guess_epoch(median, name).times(numbers))
 
     def _from_free_text(self, text: pl.Series, name: str) -> pl.Series:
         parts = take_apart(text)
-        spellings = parts["day"].drop_nulls().unique().sort().to_list()
-        self.date_order = self.date_order or infer_date_order(spellings, name)
-        days = parse_days(spellings, self.date_order)
+        by_order = read_days(parts["day"].drop_nulls().unique().sort().to_list())
+        self.date_order = self.date_order or infer_date_order(by_order, name)
+        days = by_order[self.date_order or "day_first"]
         midnight = parts["day"].replace_strict(days, default=None, return_dtype=pl.Date).cast(TIME)
         as_written = midnight + parts["since_midnight"]
 
         has_zone = parts["offset"].is_not_null()
-        if (~has_zone & as_written.is_not_null()).any():
-            self.saw_no_zone = True
+        self.saw_no_zone |= (~has_zone & as_written.is_not_null()).any()
         if not has_zone.any():
             return as_written
         in_utc = (as_written - parts["offset"]).dt.replace_time_zone("UTC")
         return self._from_datetimes(in_utc).zip_with(has_zone, as_written)
 
 
+def _by_pattern(text: pl.Series, pattern: str) -> pl.Series:
+    spelled = pattern
+    if re.search("%[HI]", pattern) and "%M" not in pattern:  # polars takes no hour without its minute
+        spelled += " %M"
+        text += " 00"
+    if ",%f" in pattern:
+        spelled = spelled.replace(",", ".")
+        text = text.str.replace_all(",", ".", literal=True)
+    # To polars a bare %f counts nanoseconds, while people mean the fraction of a second.
+    spelled = spelled.replace(".%f", "%.f")
+    choices = dict.fromkeys(spelled.replace("%f", width) for width in ("%3f", "%6f", "%9f"))
+    try:
+        times = [text.str.to_datetime(choice, time_unit="us", strict=False) for choice in choices]
+    except pl.exceptions.PolarsError:
+        cause = f"files.time_format {pattern!r} is not a complete format."
+        raise SettingError(cause, "Write it as in %d/%m/%Y %H:%M:%S.") from None
+    return pl.select(pl.coalesce(times)).to_series()
+
+
 def only_plausible(parsed: Parsed, cells: pl.Series) -> Parsed:
-    """A time at which no wafer was made counts as unreadable."""
-    if _are_plausible(parsed.values):
+    """Count a time at which no wafer was made as unreadable."""
+    is_implausible = _is_outside(parsed.values, FIRST_YEAR, LAST_YEAR)
+    if not is_implausible.any():
         return parsed
-    is_implausible = ~parsed.values.dt.year().is_between(FIRST_YEAR, LAST_YEAR).fill_null(True)
     unreadable = pl.concat([parsed.unreadable, cells.filter(is_implausible).cast(pl.String)])
     return Parsed(parsed.values.set(is_implausible, None), unreadable)
 
 
-def _are_plausible(times: pl.Series) -> bool:
-    """Compared as numbers, since Python cannot hold every time that polars can."""
+def _is_outside(times: pl.Series, first_year: int, last_year: int) -> pl.Series:
+    """Compared as numbers, which costs far less. Null where there is no time."""
+    limits = (datetime(first_year, 1, 1), datetime(last_year, 12, 31) + TO_END_OF_DAY)
+    first, last = ((limit - _UNIX_START) // _MICROSECOND for limit in limits)
     micros = times.cast(pl.Int64)
-    return bool((micros >= _FIRST_MICRO).all() and (micros < _END_MICRO).all())
+    return (micros < first) | (micros > last)
 
 
 def at_end_of_day(times: pl.Series, cells: pl.Series) -> pl.Series:
     """Move `times` to the last instant of their day, if the cells that they came from are dates alone."""
     has_no_clock = cells.dtype == pl.String and not cells.str.contains(":", literal=True).any()
-    if not (cells.dtype == pl.Date or has_no_clock) or not (times == times.dt.truncate("1d")).all():
-        return times
-    return times + TO_END_OF_DAY
+    if (cells.dtype == pl.Date or has_no_clock) and (times == times.dt.truncate("1d")).all():
+        return times + TO_END_OF_DAY
+    return times
 
 
 def looks_like_times(cells: pl.Series) -> bool:
@@ -254,31 +164,71 @@ def to_seconds(times: pl.Series) -> pl.Series:
     return times.dt.epoch("us") / MICROS_PER_SECOND
 
 
-def _on_the_clock_in(times: pl.Series, zone: str) -> pl.Series:
-    try:
-        return times.dt.convert_time_zone(zone).dt.replace_time_zone(None)
-    except pl.exceptions.PolarsError:
-        cause = f"Times cannot be converted to files.time_zone {zone!r}."
-        raise SettingError(cause, "Name the line's own zone in the profile, as in Asia/Seoul.") from None
+# Times that are written as a count of some unit since some day
+
+# A count that lands outside these may start elsewhere. Fixed, so that a file always reads alike.
+EARLIEST_LIKELY = datetime(2000, 1, 1)
+LATEST_LIKELY = datetime(2045, 1, 1)
+_EARLIEST_GUESS = datetime(1973, 1, 1)  # from here on, each unit has a range of its own
+_UNIX_START = datetime(1970, 1, 1)
+_MICROSECOND = timedelta(microseconds=1)
+_MICROS_PER = {
+    "days": 86400e6,
+    "seconds": 1e6,
+    "milliseconds": 1e3,
+    "microseconds": 1.0,
+    "ticks": 0.1,
+    "nanoseconds": 1e-3,
+}
+_SHORT_FOR = {unit: f"{unit} since 1970-01-01 UTC" for unit in _MICROS_PER if unit.endswith("seconds")}
+_SHORT_FOR["excel"] = "days since 1899-12-30"
+_OTHER_EPOCHS = {  # to suggest, never to assume
+    "LabVIEW": "seconds since 1904-01-01 UTC",
+    "NTP": "seconds since 1900-01-01 UTC",
+    "SAS": "seconds since 1960-01-01",
+    "SPSS": "seconds since 1582-10-14",
+    ".NET": "ticks since 0001-01-01",
+    "Windows": "ticks since 1601-01-01 UTC",
+    "a modified Julian date": "days since 1858-11-17 UTC",
+}
+_UNCLEAR_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H")  # as long as a count of seconds or milliseconds
+_WITH_HUNDREDTHS = r"20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}\d\d"
 
 
-def _by_pattern(text: pl.Series, pattern: str) -> pl.Series:
-    """To polars a bare %f counts nanoseconds, while people mean the fraction of a second."""
-    spelled = pattern
-    if re.search("%[HI]", pattern) and "%M" not in pattern:  # polars takes no hour without its minute
-        spelled += " %M"
-        text += " 00"
-    if ",%f" in pattern:
-        spelled = spelled.replace(",", ".")
-        text = text.str.replace_all(",", ".", literal=True)
-    spelled = spelled.replace(".%f", "%.f")
-    choices = dict.fromkeys(spelled.replace("%f", width) for width in ("%3f", "%6f", "%9f"))
-    try:
-        times = [text.str.to_datetime(choice, time_unit="us", strict=False) for choice in choices]
-    except pl.exceptions.PolarsError:
-        cause = f"files.time_format {pattern!r} is not a complete format."
-        raise SettingError(cause, "Write it as in %d/%m/%Y %H:%M:%S.") from None
-    return pl.select(pl.coalesce(times)).to_series()
+@dataclass(frozen=True)
+class _Epoch:
+    unit: str
+    start: datetime
+    is_utc: bool  # or else it counts the line's own time
+
+    @classmethod
+    def parse(cls, time_format: str) -> Self:
+        """Read `seconds`, `excel` or `seconds since 1904-01-01 UTC`."""
+        found = re.fullmatch(
+            r"(\w+) since (\d{4}-\d\d-\d\d)( UTC)?", _SHORT_FOR.get(time_format, time_format)
+        )
+        if found and found[1] in _MICROS_PER:
+            with suppress(ValueError):
+                return cls(found[1], datetime.fromisoformat(found[2]), is_utc=bool(found[3]))
+        raise SettingError(
+            f"files.time_format {time_format!r} is not a unit and a day.",
+            f"Write it as in `seconds since 1904-01-01`, with one of {', '.join(_MICROS_PER)}.",
+        )
+
+    def times(self, numbers: pl.Series) -> pl.Series:
+        micros_per_unit = _MICROS_PER[self.unit]
+        start = (self.start - _UNIX_START) / _MICROSECOND
+        micros = (numbers + start / micros_per_unit) * micros_per_unit
+        if self.unit in ("days", "ticks"):  # as floats, they are good to a millisecond
+            micros = (micros / 1000).round() * 1000
+        zone = "UTC" if self.is_utc else None
+        return micros.round().cast(pl.Int64, strict=False).cast(pl.Datetime("us", zone))
+
+    def time(self, number: float) -> datetime:
+        try:
+            return self.start + timedelta(microseconds=number * _MICROS_PER[self.unit])
+        except OverflowError:
+            return datetime.max
 
 
 def _is_date_in_digits(number: float) -> bool:
@@ -288,21 +238,60 @@ def _is_date_in_digits(number: float) -> bool:
     return re.fullmatch(_WITH_HUNDREDTHS, f"{number:.0f}") is not None
 
 
-# Spreadsheets and databases fill in the half that a cell lacks.
+def _guess_epoch(typical: float, name: str) -> _Epoch:
+    """Choose Excel's or 1970, whichever makes a typical number a likely time. Others land decades later."""
+    digits = f"{typical:.0f}"
+    column = f"Column {name!r} has numbers like {digits}"
+    for pattern in _UNCLEAR_DIGITS:
+        with suppress(ValueError):
+            time = datetime.strptime(digits, pattern)
+            if time.strftime(pattern) == digits and EARLIEST_LIKELY < time < LATEST_LIKELY:
+                raise SettingError(
+                    f"{column}, which may be the digits of {time:%Y-%m-%d %H:%M}.",
+                    f"If so, put `files: {{time_format: '{pattern}'}}` in the profile; or else their unit.",
+                )
+    for epoch in map(_Epoch.parse, _SHORT_FOR):
+        may_be_other = epoch.unit in ("milliseconds", "nanoseconds")  # twelve digits of a date, or ticks
+        earliest = EARLIEST_LIKELY if may_be_other else _EARLIEST_GUESS
+        if earliest < epoch.time(typical) < LATEST_LIKELY:
+            return epoch
+
+    cause = f"{column}, which are no plausible times since 1970."
+    times = {source: _Epoch.parse(time_format).time(typical) for source, time_format in _OTHER_EPOCHS.items()}
+    likely = [source for source, time in times.items() if EARLIEST_LIKELY < time < LATEST_LIKELY]
+    if not likely:
+        remedy = "Put their unit and start in the profile: `files: {time_format: seconds since 2000-01-01}`."
+        raise SettingError(cause, remedy)
+    source = max(likely, key=lambda source: times[source])
+    raise SettingError(
+        f"{cause} From {source}, that would be {times[source]:%Y-%m-%d}.",
+        f"If so, put `files: {{time_format: {_OTHER_EPOCHS[source]}}}` in the profile.",
+    )
+
+
+# A date and a time of day in two columns. Spreadsheets and databases fill in the half that a cell lacks.
+
 _MIDNIGHT = r"(?i)[ t](0?0:00(:00(\.0+)?)?|12:00(:00)? ?am)(z|\+00:00)?$"
 _DAY_ZERO = r"^(1899-12-3[01]|1900-01-01|1904-01-01|1970-01-01)[ T]|^0 days "
-_EXCEL_DAY = r"^\d{5}$"
 _EXCEL_EPOCH = 25569  # days from Excel's day zero to 1970
 _WHOLE_HOUR = r"^([01]?\d|2[0-4])$"
-_HOUR = re.compile(r"(?i)(^|[\W_])(hours?|hrs?|hh?|stunde|std|[時时시])$")
+_NAMES_AN_HOUR = re.compile(r"(?i)(^|[\W_])(hours?|hrs?|hh?|stunde|std|[時时시])$")
 _MILLIS_PER_DAY = 86_400_000
 _NANOS_PER_MILLI = 1_000_000
 
 
 def join_date_and_clock(dates: pl.Series, clocks: pl.Series, name: str) -> pl.Series:
-    """A row with no time of day keeps its date, and one with no date has no time. `name` is the clock's."""
-    date = _date_text(dates, name)
-    clock = _clock_text(clocks, name, may_be_hours=bool(_HOUR.search(name)) or date.n_unique() > 2)
+    """Join the columns into text that reads like any other time. `name` is the clock's.
+
+    A row with no time of day keeps its date, and one with no date has no time.
+    """
+    date = _filled_text(dates.dt.date() if dates.dtype == pl.Datetime else dates, name)
+    date = date.str.replace(_MIDNIGHT, "")
+    excel_days = date.str.extract(r"^\d{5}$", 0).cast(pl.Int32, strict=False)
+    date = (excel_days - _EXCEL_EPOCH).cast(pl.Date).cast(pl.String).fill_null(date)
+    # In one lot's rows, 5 may as well be HHMM for five past midnight.
+    may_be_hours = bool(_NAMES_AN_HOUR.search(name)) or date.n_unique() > 2
+    clock = _clock_text(clocks, name, may_be_hours)
     return (date + " " + clock).zip_with(clock.is_not_null(), date)
 
 
@@ -311,17 +300,7 @@ def _filled_text(cells: pl.Series, name: str) -> pl.Series:
     return text.set(text.str.contains(NO_READING), None)
 
 
-def _date_text(cells: pl.Series, name: str) -> pl.Series:
-    if cells.dtype == pl.Datetime:
-        cells = cells.dt.date()
-    text = _filled_text(cells, name).str.replace(_MIDNIGHT, "")
-    excel_days = text.str.extract(_EXCEL_DAY, 0).cast(pl.Int32, strict=False)
-    from_excel = (excel_days - _EXCEL_EPOCH).cast(pl.Date).cast(pl.String)
-    return from_excel.fill_null(text)
-
-
 def _clock_text(cells: pl.Series, name: str, may_be_hours: bool = False) -> pl.Series:
-    """In one lot's rows, 5 may as well be HHMM for five past midnight."""
     if cells.dtype == pl.Duration:
         cells = cells.dt.total_nanoseconds().cast(pl.Time, strict=False)
     if cells.dtype == pl.Time:
@@ -339,3 +318,40 @@ def _clock_text(cells: pl.Series, name: str, may_be_hours: bool = False) -> pl.S
     has_seconds = (digits.str.len_chars() > len("HHMM")).any()
     padded = digits.str.zfill(6) if has_seconds else digits.str.zfill(4) + "00"
     return padded.str.replace(r"(..)(..)(..)", "$1:$2:$3").fill_null(text)
+
+
+# The line's clock
+
+NEWEST_ROWS = 200  # the clock is their median, so that one lot with a wrong date cannot move it
+PLAUSIBLE = timedelta(days=730)  # a time further from the newest known is taken for a mistake
+CLOCK_LAG = timedelta(days=3)  # the line's clock stands still over a weekend
+JUMP = timedelta(days=7)  # a longer step may be a stoppage, or a tool's clock that is wrong
+
+
+@dataclass(frozen=True)
+class LineClock:
+    """The line's own time, by which ages are judged. The computer's would make every replay look stale."""
+
+    now: datetime | None  # None until some logs have had a time
+    trained_until: datetime | None
+    last_jump: timedelta | None = None
+
+    @property
+    def newest_known(self) -> datetime | None:
+        return max(filter(None, (self.now, self.trained_until)), default=None)
+
+    def after(self, newest_times: Sequence[datetime]) -> Self:
+        """Move on by the latest times in tonight's logs, in order. It runs backwards only to undo a jump."""
+        known = self.newest_known
+        times = [time for time in newest_times if known is None or abs(time - known) <= PLAUSIBLE]
+        if not times:
+            return self
+        middle = times[len(times) // 2]
+        if self.now is None:
+            return replace(self, now=middle)
+        step = middle - self.now
+        if step > JUMP:
+            return replace(self, now=middle, last_jump=step)
+        if self.last_jump and step < -JUMP and abs(step + self.last_jump) <= JUMP:
+            return replace(self, now=middle, last_jump=None)
+        return replace(self, now=max(middle, self.now))

@@ -23,7 +23,7 @@ from logs_fixtures import BASE, assert_reads_as, line, profile, read
 
 import hcm_monitor
 from hcm_monitor.errors import HcmError
-from hcm_monitor.readers import formats as compressed
+from hcm_monitor.readers import formats
 
 CSV = line().write_csv().encode()
 
@@ -59,11 +59,16 @@ def test_a_compressed_file_is_read_whole_or_not_at_all(tmp_path, monkeypatch, su
     path.write_bytes(PACKERS[suffix](CSV))
     assert_reads_as(tmp_path, line())
     with monkeypatch.context() as lowered, pytest.raises(HcmError, match="unpacks to more than 100 bytes"):
-        lowered.setattr(compressed, "MAX_UNPACKED", 100)
+        lowered.setattr(formats, "MAX_UNPACKED", 100)
         read(path)
     path.write_bytes(path.read_bytes()[:-30])
     assert read([path, line()], skip_incomplete=True)[1].incomplete == [str(path)]
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_compressed_file_is_known_by_its_bytes(tmp_path):
+    (tmp_path / "day.csv.gz").write_bytes(bz2.compress(CSV))
+    assert_reads_as(tmp_path, line())
 
 
 @pytest.mark.parametrize(

@@ -155,11 +155,11 @@ def test_too_many_columns_or_categories_are_refused():
 
 def test_reading_imports_no_heavy_library(tmp_path):
     write(tmp_path / "a.parquet", line().with_columns(pl.col("at").dt.replace_time_zone("UTC")))
-    line().write_csv(tmp_path / "b.csv")
+    line().write_csv(tmp_path / "b.csv", datetime_format="%d-%b-%Y %H:%M")
     line().write_excel(tmp_path / "c.xlsx")
     code = (
-        "import sys; from hcm_monitor.logs import read_logs; from hcm_monitor.profile import Profile;"
+        "import sys; from hcm_monitor.wafers import read_logs; from hcm_monitor.profile import Profile;"
         f"read_logs({str(tmp_path)!r}, Profile(**{BASE!r}));"
-        "assert not {'torch', 'pandas', 'sklearn', 'matplotlib', 'dask'} & set(sys.modules)"
+        "assert not {'torch', 'pandas', 'sklearn', 'matplotlib', 'dask', 'dateparser'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

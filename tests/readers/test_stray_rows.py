@@ -7,7 +7,7 @@ from logs_fixtures import assert_reads_as, line, profile, read
 
 import hcm_monitor
 from hcm_monitor.errors import HcmError
-from hcm_monitor.readers import text as delimited
+from hcm_monitor.readers import text as text_reader
 
 HEADER, *ROWS = line().write_csv().splitlines()
 PARTICLES = ["", "Particles", "box,slot,when,by,small,large", *(f"B7,{n},1,Kim,{n},3" for n in range(1, 9))]
@@ -50,7 +50,7 @@ def saved(tmp_path, lines):
 @pytest.mark.parametrize("lines", FILES.values(), ids=FILES)
 def test_rows_that_are_not_wafers_are_never_wafers(tmp_path, monkeypatch, lines):
     assert_reads_as(saved(tmp_path, lines), line())
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 100)
+    monkeypatch.setattr(text_reader, "CHUNK_CHARACTERS", 100)
     assert_reads_as(tmp_path, line())
 
 

@@ -13,7 +13,7 @@ from logs_fixtures import BASE, assert_reads_as, line, profile, read
 import hcm_monitor
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import FileSettings
-from hcm_monitor.readers import text as delimited
+from hcm_monitor.readers import text as text_reader
 from hcm_monitor.readers import workbook
 from hcm_monitor.readers.cells import NumberReader
 from hcm_monitor.readers.times import TimeReader
@@ -40,6 +40,8 @@ ORDINARY = {
     "utf-8 mark": csv().encode("utf-8-sig"),
     "utf-16 tabs": csv(separator="\t").encode("utf-16"),
     "utf-16 unmarked": csv().encode("utf-16-le"),
+    "utf-16 unmarked, big end first": csv().encode("utf-16-be"),
+    "utf-32": csv().encode("utf-32"),
     "cr": csv(line_terminator="\r"),
     "crlf, none at the end": csv(line_terminator="\r\n").strip(),
     "german": "sep=;\n" + csv(separator=";", decimal_comma=True, datetime_format="%d.%m.%Y %H:%M"),
@@ -66,7 +68,7 @@ def test_an_ordinary_file_reads_as_a_clean_one(tmp_path, content):
 
 
 def test_chunks_do_not_cut_a_quoted_cell(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "CHUNK_CHARACTERS", 150)
+    monkeypatch.setattr(text_reader, "CHUNK_CHARACTERS", 150)
     assert_reads_as(saved(tmp_path, csv(line().with_columns(note=pl.lit('two\nlines, "quoted"')))), line())
 
 
@@ -101,17 +103,27 @@ def test_an_ambiguous_column_asks_for_its_format(tmp_path, changes, message, rem
     assert read(path, profile(files=remedy))[0][column][0] == value
 
 
-@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "Temp °C"), ("cp949", "온도")])
-def test_the_profile_confirms_an_encoding(tmp_path, encoding, name):
-    path = saved(tmp_path, csv(line().rename({"s_1": name})).encode(encoding))
+LEGACY = {"cp1252": "Dicke µm", "cp949": "온도", "cp932": "膜厚", "gbk": "厚度", "cp950": "壓力"}
+
+
+@pytest.mark.parametrize(("encoding", "name"), [*LEGACY.items(), ("cp1252", "Temp °C")])
+@pytest.mark.parametrize("notes", [0, 20], ids=["few such letters", "many"])
+def test_the_profile_confirms_an_encoding(tmp_path, encoding, name, notes):
+    rows = line().rename({"s_1": name}).with_columns(note=pl.lit(name * notes))
+    path = saved(tmp_path, csv(rows).encode(encoding))
     assert read(path, profile(inputs=[name]))[0][name].equals(line()["s_1"])
 
 
-def test_an_encoding_that_nothing_confirms_is_asked_for(tmp_path):
-    path = saved(tmp_path, csv(line().with_columns(tool=pl.lit("연마기"))).encode("cp949"))
+@pytest.mark.parametrize(("encoding", "tool"), LEGACY.items())
+@pytest.mark.parametrize("first_row", [0, 399], ids=["in every row", "in the last row"])
+def test_an_encoding_that_nothing_confirms_is_asked_for(tmp_path, encoding, tool, first_row):
+    tools = pl.when(pl.int_range(pl.len()) >= first_row).then(pl.lit(tool)).otherwise("tool")
+    text = csv(line(100).with_columns(tool=tools))
     with pytest.raises(HcmError, match="encoding"):
-        read(path)
-    assert read(path, profile(files={"encoding": "cp949"}))[0]["tool"][0] == "연마기"
+        read(saved(tmp_path, text.encode(encoding)))
+    for saved_as in (encoding, "utf-8", "utf-16"):  # Unicode goes before what is stated
+        path = saved(tmp_path, text.encode(saved_as))
+        assert read(path, profile(files={"encoding": encoding}))[0]["tool"][-1] == tool
 
 
 @pytest.mark.parametrize(
@@ -124,8 +136,10 @@ def test_an_encoding_that_nothing_confirms_is_asked_for(tmp_path):
         (csv(line(1, 2).with_columns(s_1=pl.Series(["1,5", "2.5"]))), "mixes decimal"),
         (("Recipe,A\nSlot,1\nMean,5\n" + csv()) * 2, "not a table"),
         (bytes(range(256)) * 40, "not a Parquet, xlsx or text"),
+        (bytes(5000), "not a Parquet, xlsx or text"),
+        (csv(line().with_columns(note=pl.lit("ö"))).encode()[:-2], "not valid utf-8"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_faulty_file_is_refused_with_its_cause(tmp_path, content, message):
     with pytest.raises(HcmError, match=rf"night\.csv: .*{message}"):
@@ -233,14 +247,21 @@ def test_a_pasted_space_makes_no_other_tool(space):
     assert_reads_as(clean.with_columns(pasted.otherwise("tool")), clean)
 
 
+@pytest.fixture(scope="module")
+def model_with_spaced_tools(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spaced") / "model"
+    rows = line(8).with_columns(pl.col("tool").replace({"T0": "Line 1", "T1": "Line\u30002"}))
+    hcm_monitor.train(rows, profile=BASE | {"training": {"steps": 10, "width": 8}}, model=folder)
+    return folder
+
+
 @pytest.mark.parametrize("history", [None, "history"])
-@pytest.mark.parametrize(("trained", "pasted"), [("Line 1", "Line\u00a0 1"), ("Line\u30001", "Line 1")])
-def test_a_tool_keeps_the_spelling_that_it_was_trained_on(tmp_path, trained, pasted, history):
-    stated = BASE | {"training": {"steps": 10, "width": 8}}
-    hcm_monitor.train(line(8).with_columns(tool=pl.lit(trained)), profile=stated, model=tmp_path / "model")
-    hcm_monitor.calibrate(model=tmp_path / "model")
+@pytest.mark.parametrize(("trained", "pasted"), [("Line 1", "Line\u00a0 1"), ("Line\u30002", "Line 2")])
+def test_a_tool_keeps_the_spelling_that_it_was_trained_on(
+    model_with_spaced_tools, tmp_path, trained, pasted, history
+):
     night = line(1).with_columns(lot=pl.lit("N"), tool=pl.lit(pasted))
-    folders = {"model": tmp_path / "model", "history": history and tmp_path / history}
+    folders = {"model": model_with_spaced_tools, "history": history and tmp_path / history}
     result = hcm_monitor.score(night, out=tmp_path / "run", report=False, **folders)
     assert (set(result.wafers()["tool"]), result.record.incidents) == ({trained}, [])
-    assert set(hcm_monitor.load(tmp_path / "model").predict(night)["tool"]) == {trained}
+    assert set(hcm_monitor.load(model_with_spaced_tools).predict(night)["tool"]) == {trained}

@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 import polars as pl
 import pytest
 import yaml
-from lines import quick_profile, run
+from lines import run
 from logs_fixtures import BASE, TRACED, line, profile, read, traces
 
+import hcm_monitor
 from hcm_monitor.errors import HcmError
 
 AT = pl.col("at")
@@ -80,6 +81,8 @@ def times_of(cells, **files):
         "13.03.2026 14:30 Uhr",
         "١٣/٠٣/٢٠٢٦ ٠٢:٣٠ م",
         "2026031314300000",
+        "13 mrt 2026 14:30",
+        "ven. 13 mars 2026 14:30",
         "13 de marzo de 2026 14:30",
     ],
 )
@@ -100,6 +103,8 @@ def test_the_first_hour_of_each_half_of_the_day():
         "13/03/2569 14:30",
         "2026/3/13 晚上 12:30",
         "2026-03-13 14:30+99:00",
+        "13 marraskuuta 2026 14:30",
+        "13 März 14:30",
         "昭和8年3月13日",
         "1899-12-31 14:30:00",
     ],
@@ -176,13 +181,15 @@ def test_the_computers_own_zone_must_be_named():
         times_of(["2026-03-13T14:30:00Z"], time_zone="localtime")
 
 
-def test_the_remedy_for_an_unclear_date_order_needs_no_training(own_model, night, tmp_path):
-    night.head(3).with_columns(processed_at=pl.lit("03/04/2026 08:00")).write_csv(tmp_path / "night.csv")
-    scoring = ["score", tmp_path / "night.csv", "--model", own_model, "--out", tmp_path / "run"]
+def test_the_remedy_for_an_unclear_date_order_needs_no_training(tmp_path):
+    model = tmp_path / "model"
+    stated = BASE | {"training": {"steps": 10, "width": 8}}
+    hcm_monitor.train(line(8), profile=stated, model=model)
+    line(1).with_columns(lot=pl.lit("N"), at=pl.lit("03/04/2026 08:00")).write_csv(tmp_path / "night.csv")
+    scoring = ["score", tmp_path / "night.csv", "--model", model, "--out", tmp_path / "run"]
     assert re.search("date_order: day_first.*calibrate --model DIR --profile FILE", run(*scoring).stderr)
-    stated = quick_profile(steps=400) | {"files": {"date_order": "day_first"}}
-    (tmp_path / "profile.yaml").write_text(yaml.safe_dump(stated, sort_keys=False))
-    assert run("calibrate", "--model", own_model, "--profile", tmp_path / "profile.yaml").exit_code == 0
+    (tmp_path / "profile.yaml").write_text(yaml.safe_dump(stated | {"files": {"date_order": "day_first"}}))
+    assert run("calibrate", "--model", model, "--profile", tmp_path / "profile.yaml").exit_code == 0
     assert run(*scoring).exit_code == 0
     assert pl.read_parquet(tmp_path / "run/wafers.parquet")["time"][0] == datetime(2026, 4, 3, 8)
 
