@@ -46,21 +46,6 @@ MIN_READABLE_SHARE = 0.98  # minutes of polishing do not all read as HHMM
 MIN_HOURS = 3  # different ones, in a column of numbers
 _CLOCK = r"^\D{0,4}\d{1,2}:\d\d(:\d\d([.,]\d+)?)?\D{0,6}$"  # with a word for the afternoon, perhaps
 
-SAMPLE_ROWS = 50  # looked at only if the header is plain ASCII
-
-# Each standard puts its everyday characters first, and text in the wrong encoding strays outside them.
-_EVERYDAY = {
-    "cp949": ("euc_kr", b"\xb0\xa1", b"\xc8\xfe"),  # the Hangul of KS X 1001
-    "cp932": ("cp932", b"\x81\x40", b"\x98\x72"),  # kana, and the kanji of level 1
-    "gbk": ("gb2312", b"\xb0\xa1", b"\xd7\xf9"),  # the hanzi of level 1
-    "cp950": ("big5", b"\xa4\x40", b"\xc6\x7e"),  # the frequently used hanzi
-}
-_UNIT_SIGNS = "℃°μ±Å㎛㎜（）"  # everyday too, wherever a standard has them
-_WESTERN_WORD = (
-    r"(?<![^\x00-\x7f])[À-ÿµ°±²³·–€]{1,2}(?![^\x00-\x7f])"  # no language has three accents in a row
-)
-_NOT_ASCII = r"[^\x00-\x7f]"
-
 
 @dataclass
 class EncodingGuess:
@@ -71,7 +56,7 @@ class EncodingGuess:
     is_confirmed: bool = False  # a target's name reads right in that encoding alone
 
     def choose(self, tables: Mapping[str, RawTable]) -> str:
-        """Choose among a file's possible encodings."""
+        """Choose among a file's possible encodings, of which the likeliest comes first."""
         targets = Selection(self.targets)
         with_target = [
             each for each, table in tables.items() if any(name in targets for name in table.header)
@@ -79,30 +64,8 @@ class EncodingGuess:
         self.is_confirmed |= len(with_target) == 1
         possible = with_target or list(tables)
         if self.chosen is None or self.chosen not in possible:
-            commonest_first = sorted(possible, key=["cp1252", *_EVERYDAY].index)
-            self.chosen = max(commonest_first, key=lambda each: _everyday_share(tables[each], each))
+            self.chosen = possible[0]
         return self.chosen
-
-
-def _everyday_share(table: RawTable, encoding: str) -> float:
-    """Of the characters beyond ASCII."""
-    text = " ".join(table.header)
-    if text.isascii():
-        for batch in table.batches(range(len(table.header))):
-            text = " ".join(str(cell) for row in batch.head(SAMPLE_ROWS).rows() for cell in row)
-            break
-    foreign = re.findall(_NOT_ASCII, text)
-    if encoding in _EVERYDAY:
-        everyday = sum(_is_everyday(character, encoding) for character in foreign)
-    else:
-        everyday = len("".join(re.findall(_WESTERN_WORD, text)))
-    return everyday / max(1, len(foreign))
-
-
-def _is_everyday(character: str, encoding: str) -> bool:
-    standard, first, last = _EVERYDAY[encoding]
-    code = character.encode(standard, errors="ignore")
-    return character in _UNIT_SIGNS or (len(code) == len(first) and first <= code <= last)
 
 
 def sources_to_sample(sources: Sources | None, skip: Sources | None = None) -> list[Source]:
