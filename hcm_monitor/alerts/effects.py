@@ -1,6 +1,6 @@
 """What alerts, and people's answers to them, mean for wafers.
 
-Adding a shift to the sites of a wafer table, with the derived figures moved along.
+`AffectedWafers` selects the wafers of one alert, and `AlertEffects` applies all alerts to a table of wafers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +28,11 @@ from hcm_monitor.table.columns import (
 from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.geometry import figure_of
 
+_OF_INPUTS = ("input_shift", "new_context")
+_OF_WAFERS = ("process_shift", *_OF_INPUTS)
+_OF_MISSING_INPUTS = ("blank_sensor", "frozen_sensor", "absent_column")
+_OF_GAUGES = ("gauge_shift", "stuck_gauge")
+
 
 def shifted_measurements(segments: list[Segment], profile: Profile) -> list[str]:
     sites = {site for segment in segments for site in segment.sizes}
@@ -35,21 +40,23 @@ def shifted_measurements(segments: list[Segment], profile: Profile) -> list[str]
 
 
 def with_figures(name: str, profile: Profile) -> list[str]:
-    """A measurement, and those that are derived from it."""
+    """List a measurement, and those that are derived from it."""
     return [other for other in profile.measurements if name in (other, *profile.sources(other))]
 
 
 def sizes_at(table: pl.DataFrame, segments: list[Segment], names: Sequence[str]) -> Floats:
-    """(wafers, names): of the segment that each wafer's time lies in, or else of the last."""
+    """Give (wafers, names): the sizes of the segment that each wafer's time lies in, or else of the last."""
     sizes = np.array([[segment.sizes.get(name, 0.0) for name in names] for segment in segments])
-    place = np.zeros(table.height, dtype=np.intp)
+    number = np.zeros(table.height, dtype=np.intp)
     for segment in segments[1:]:
-        place += (table["time"] >= segment.since).fill_null(True).to_numpy()
-    return np.asarray(sizes[place])
+        number += (table["time"] >= segment.since).fill_null(True).to_numpy()
+    return np.asarray(sizes[number])
 
 
 @dataclass
 class Offsets:
+    """Collects shifts, and adds them to the sites of a wafer table. The derived figures move along."""
+
     table: pl.DataFrame
     profile: Profile
     by_name: dict[str, Floats] = field(default_factory=dict)  # (wafers, sites)
@@ -63,15 +70,13 @@ class Offsets:
         self.by_name[name] = sizes + self.by_name.get(name, 0)
 
     def on_predictions(self) -> pl.DataFrame:
-        """The network's own."""
         return self._on(lambda columns: columns.raw_pred)
 
     def on_readings(self) -> pl.DataFrame:
         return self._on(lambda columns: columns.measured)
 
     def _on(self, which: Callable[[MeasurementColumns], list[str]]) -> pl.DataFrame:
-        table = self.table
-        profile = self.profile
+        table, profile = self.table, self.profile
         if not self.by_name:
             return table
         columns = {name: which(columns_of(profile, name)) for name in profile.measurements}
@@ -86,11 +91,6 @@ class Offsets:
         return table.with_columns(each for name in moved for each in site_series(columns[name], moved[name]))
 
 
-_OF_INPUTS = ("input_shift", "new_context")
-_OF_WAFERS = ("process_shift", *_OF_INPUTS)
-_OF_MISSING_INPUTS = ("blank_sensor", "frozen_sensor", "absent_column")
-
-
 @dataclass(frozen=True)
 class AffectedWafers:
     """The wafers of a table that an alert is about. The table has `lot`, `time` and the context."""
@@ -101,7 +101,7 @@ class AffectedWafers:
 
     @property
     def during(self) -> Bools:
-        """At its place, from its first evidence to its end."""
+        """Those at its place, from its first evidence to its end."""
         is_in_time = pl.col("time") >= _time(self.alert.since or datetime.min)
         is_in_time &= pl.col("time") < _time(self.alert.until or datetime.max)
         if self.alert.shown_as == "data_gap":
@@ -110,7 +110,7 @@ class AffectedWafers:
 
     @property
     def in_doubt(self) -> Bools:
-        """Of its lots, back to the last good one, and not covered by an answer."""
+        """Those of its lots, back to the last good one, that no answer covers."""
         before = _time(self.alert.last_good) - pl.col("time")
         after = pl.col("time") - _time(self.alert.last_wafer)
         is_other_pass = before.is_between(timedelta(0), WRONG_DATE).fill_null(False)
@@ -119,7 +119,7 @@ class AffectedWafers:
 
     @property
     def at_place(self) -> Bools:
-        """At any time."""
+        """Those at its place, at any time."""
         return self._rows(self._is_at_place)
 
     @property
@@ -128,7 +128,7 @@ class AffectedWafers:
         return self.during & self._rows(self._is_answered_fine)
 
     def read(self, name: str) -> Bools:
-        """In a measurement, by the gauge that has shifted. A result that comes after the end is sound."""
+        """Select those that the shifted gauge read. A result that comes after the alert's end is sound."""
         gauge = gauge_column(self.profile, name)
         was_read = pl.col(gauge).eq_missing(self.alert.place.value) if gauge else self._is_in_lots
         if self.alert.is_over and RESULT_RUN in self.table.columns:
@@ -136,26 +136,24 @@ class AffectedWafers:
         return self._rows(was_read) & self.during
 
     def stuck(self, name: str) -> Bools:
-        """Those whose result, at the sites that it has, is the reading which a gauge repeats."""
+        """Select those whose result, at the sites that it has, is the reading which a gauge repeats."""
         columns = measured_columns(self.profile)
         reading = self.alert.reading
-        is_same = [
-            pl.col(columns[site]) == reading[site] for site in self.profile.targets(name) if site in reading
-        ]
+        sites = self.profile.targets(name)
+        is_same = [pl.col(columns[site]) == reading[site] for site in sites if site in reading]
         if not is_same:
             return self._rows(pl.lit(False))
         is_stuck = pl.any_horizontal(is_same) & pl.all_horizontal(each.fill_null(True) for each in is_same)
         gauge = gauge_column(self.profile, name)
         if gauge and self.alert.values:
             is_stuck &= pl.col(gauge).is_in(self.alert.values)
-        is_during = pl.col("time").is_between(
-            _time(self.alert.since), _time(self.alert.until or datetime.max)
-        )
+        until = self.alert.until or datetime.max
+        is_during = pl.col("time").is_between(_time(self.alert.since), _time(until))
         is_stuck &= self._is_in_lots | is_during.fill_null(not self.alert.is_over)
         return self._rows(is_stuck.fill_null(False) & ~self._is_answered_fine)
 
     def lack_result(self, name: str) -> Bools:
-        """Those that are not measured at most of the sites which showed the alert."""
+        """Select those that are not measured at most of the sites which showed the alert."""
         columns = measured_columns(self.profile)
         sites = [columns[site] for site in self.profile.targets(name) if site in self.alert.sites]
         if not sites:
@@ -168,7 +166,7 @@ class AffectedWafers:
 
     @property
     def _is_at_place(self) -> pl.Expr:
-        column = "" if self.alert.kind in ("gauge_shift", "stuck_gauge") else self.alert.column
+        column = "" if self.alert.kind in _OF_GAUGES else self.alert.column
         return is_at(column, self.alert.values, self.profile)
 
     @property
@@ -196,6 +194,8 @@ class Waiver:
 
 @dataclass(frozen=True)
 class AlertEffects:
+    """Applies the alerts in force to wafers: corrects inputs, predictions and readings, and finds holds."""
+
     profile: Profile
     alerts: list[Alert] = field(default_factory=list)
     maintenance: list[Maintenance] = field(default_factory=list)
@@ -211,7 +211,7 @@ class AlertEffects:
     # Inputs that people have accepted.
 
     def with_usual_inputs(self, wafers: Wafers) -> Wafers:
-        """Accepted shifts are taken out, and a sensor that is known to be frozen is not read."""
+        """Take accepted shifts out of the inputs, and blank a sensor that is known to be frozen."""
         if not any(alert.was_accepted for alert in self.alerts):
             return wafers
         values = wafers.values.to_dict()
@@ -225,10 +225,10 @@ class AlertEffects:
         return Wafers(wafers.ids, pl.DataFrame(values))
 
     def with_effect_of_inputs(self, table: pl.DataFrame) -> pl.DataFrame:
-        """Gives the network's predictions back what `with_usual_inputs` took from them."""
+        """Give the network's predictions back what `with_usual_inputs` took from them."""
         offsets = Offsets(table, self.profile)
         for alert, rows in self._accepted(table, *_OF_INPUTS):
-            offsets.add([Segment(datetime.min, alert.in_predictions)], rows)
+            offsets.add(alert.predicted_segments, rows)
         return offsets.on_predictions()
 
     def waivers(self, wafers: Wafers) -> Iterator[Waiver]:
@@ -239,14 +239,14 @@ class AlertEffects:
     # Shifts in the wafers themselves.
 
     def with_accepted_shifts(self, table: pl.DataFrame) -> pl.DataFrame:
-        """The network's predictions, moved by the shifts that people have accepted."""
+        """Move the network's predictions by the shifts that people have accepted."""
         offsets = Offsets(table, self.profile)
         for alert, rows in self._accepted(table, *_OF_WAFERS):
             offsets.add(alert.in_results, rows)
         return offsets.on_predictions()
 
     def unexplained_errors(self, table: pl.DataFrame) -> pl.DataFrame:
-        """The wafers that can speak of the model, with its predictions moved by every shift."""
+        """Drop the wafers whose inputs have an open incident, and move the predictions by every shift."""
         if unfamiliar := [wafers.during & ~wafers.accepted for _, wafers in self._each(table, *_OF_INPUTS)]:
             table = table.filter(~np.any(unfamiliar, axis=0))
         offsets = Offsets(table, self.profile)
@@ -255,14 +255,14 @@ class AlertEffects:
         return offsets.on_predictions()
 
     def held(self, table: pl.DataFrame) -> dict[str, Bools]:
-        """By measurement, the wafers that may have a shift, and lack the result that would tell."""
+        """Select by measurement the wafers that may have a shift, and lack the result that would tell."""
         holding = [(alert, name) for alert in self.alerts if alert.holds for name in alert.holds_for]
         return self._lacking_results(table, holding)
 
     def after_bad_lots(self, table: pl.DataFrame) -> dict[str, Bools]:
-        """Likewise, those that followed a bad lot."""
-        doubts = [alert for alert in self.alerts if alert.kind == "bad_lot" and not alert.is_over]
-        return self._lacking_results(table, [(alert, alert.subjects[0]) for alert in doubts])
+        """Likewise select those that followed a bad lot."""
+        ongoing = [alert for alert in self.alerts if alert.kind == "bad_lot" and not alert.is_over]
+        return self._lacking_results(table, [(alert, alert.subjects[0]) for alert in ongoing])
 
     def _lacking_results(self, table: pl.DataFrame, wanted: list[tuple[Alert, str]]) -> dict[str, Bools]:
         found: dict[str, Bools] = {}
@@ -273,7 +273,7 @@ class AlertEffects:
         return found
 
     def last_maintenance(self, table: pl.DataFrame) -> dict[str, pl.Series]:
-        """By context column, when each wafer's value of it was last serviced before the wafer came."""
+        """Give by context column the time at which each wafer's tool was last serviced before it."""
         last: dict[str, pl.Series] = {}
         for name, column in context_columns(self.profile).items():
             times = [
@@ -288,7 +288,7 @@ class AlertEffects:
     # Gauges that are stuck or have shifted.
 
     def stuck(self, table: pl.DataFrame) -> dict[str, Bools]:
-        """By measurement, derived ones too: the wafers that a stuck gauge read."""
+        """Select by measurement, derived ones too, the wafers that a stuck gauge read."""
         return self._with_figures(
             (name, wafers.stuck(name))
             for alert, wafers in self._each(table, "stuck_gauge")
@@ -297,7 +297,7 @@ class AlertEffects:
         )
 
     def misread(self, table: pl.DataFrame, *, accepted_too: bool = False) -> dict[str, Bools]:
-        """Likewise, those that a shifted gauge read."""
+        """Likewise select those that a shifted gauge read."""
         return self._with_figures(
             (name, wafers.read(name) & (accepted_too | ~wafers.accepted))
             for alert, wafers in self._each(table, "gauge_shift")
@@ -315,7 +315,7 @@ class AlertEffects:
         return self._blanked(table, self.stuck(table))
 
     def corrected(self, table: pl.DataFrame, times: float = 1) -> pl.DataFrame:
-        """Without stuck readings, and with so many times a gauge's shift taken from its readings."""
+        """Blank stuck readings, and take so many times a gauge's shift from its readings."""
         table = self.without_stuck_readings(table)
         offsets = Offsets(table, self.profile)
         for alert, wafers in self._each(table, "gauge_shift"):
@@ -324,11 +324,11 @@ class AlertEffects:
         return offsets.on_readings()
 
     def trusted(self, table: pl.DataFrame, but_for: Bools | None = None) -> pl.DataFrame:
-        """As if a faulty gauge had read nothing, unless that is accepted."""
+        """Blank the readings of a faulty gauge, unless that is accepted."""
         for faulty in (self.stuck(table), self.misread(table)):
-            table = self._blanked(
-                table, {name: rows if but_for is None else rows & ~but_for for name, rows in faulty.items()}
-            )
+            if but_for is not None:
+                faulty = {name: rows & ~but_for for name, rows in faulty.items()}
+            table = self._blanked(table, faulty)
         return table
 
     def _blanked(self, table: pl.DataFrame, rows_by_name: dict[str, Bools]) -> pl.DataFrame:
@@ -345,17 +345,17 @@ def moved_inputs(alert: Alert) -> set[str]:
 
 
 def lots_affected_differently(before: list[Alert], after: list[Alert]) -> set[str]:
-    """Those that an alert has taken hold of or let go, or whose readings it now doubts or trusts."""
+    """Find the lots that an alert has begun or ceased to hold, to flag, or to distrust the readings of."""
     known = {alert.id: alert for alert in before}
     changed = (alert for alert in after if alert != known.get(alert.id))
     return {lot for alert in changed for lot, _ in _effects(alert) ^ _effects(known.get(alert.id))}
 
 
 def _effects(alert: Alert | None) -> set[tuple[str, str]]:
-    """Its lots, each with what the alert does to it."""
+    """Give its lots, each with what the alert does to it."""
     if alert is None:
         return set()
-    if alert.kind in ("gauge_shift", "stuck_gauge"):
+    if alert.kind in _OF_GAUGES:
         return {(lot, f"{alert.values} {alert.was_accepted}") for lot in alert.lots}
     if alert.kind.endswith("_sensor") or (alert.kind == "bad_lot" and not alert.is_over):
         return {(lot, alert.kind) for lot in alert.lots}

@@ -47,7 +47,7 @@ class EscapeCounts:
         return self.let_go_risk + self.unseen_risk + self.over_limit_risk
 
     def estimated(self, quantile: float | None = None) -> float:
-        """The escapes among the wafers let go, by the regular sample; or that Poisson limit on them."""
+        """Estimate the escapes among the wafers let go by the regular sample, or a Poisson limit on them."""
         if not self.sampled:
             return self.let_go if quantile and quantile > 0.5 else 0
         found = self.sampled_out if quantile is None else _poisson_limit(self.sampled_out, quantile)
@@ -58,18 +58,18 @@ class EscapeCounts:
         return escapes
 
     def contradicts(self, target: float) -> bool:
-        """Whether results show, beyond chance, that more escape than promised."""
+        """Tell whether results show, beyond chance, that more escape than promised."""
         return self.unseen_rate(target) > 0 or self.estimated(1 - _SURE) > target * self.wafers
 
     def unseen_rate(self, target: float) -> float:
-        """The risk to add to every wafer's. It is 0 unless those with a very low risk fail far too often."""
+        """Give the risk to add to every wafer's: 0, unless those with a very low risk fail far too often."""
         if _poisson_limit(self.cleared_out, 1 - _SURE) <= max(self.cleared_risk, target * self.cleared):
             return 0
         return (self.cleared_out - self.cleared_risk) / self.cleared
 
 
 def _poisson_limit(found: float, quantile: float) -> float:
-    """Garwood's limit on the mean of a count, by the approximation of Wilson and Hilferty."""
+    """Give Garwood's limit on the mean of a count, by Wilson and Hilferty's formula: `score` has no scipy."""
     shape = found + 1 if quantile > 0.5 else found
     if not shape:
         return 0

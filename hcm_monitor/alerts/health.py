@@ -1,4 +1,4 @@
-"""The model's health: the figures that its checks go by, and the summary's record of them."""
+"""The model's health as summary.json gives it, and the residuals from which its figures and checks start."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
+from hcm_monitor.alerts.lot_means import is_known_context
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.profile import Profile
@@ -17,8 +18,7 @@ from hcm_monitor.wording import counted, expected
 
 HealthVerdict = Literal["healthy", "recalibrate", "retrain", "too few measurements"]
 
-SURE = 4.6  # standard errors. Every run tests each measurement again, so one test must be very strict.
-FEWEST_WAFERS = 30
+_FEWEST_WAFERS = 30
 _FEWEST_LOTS = 5
 _SURELY_MORE = 3  # wafers
 _MOST_DAYS = 60
@@ -49,7 +49,7 @@ class MeasurementHealth:
     overall: Figures
     by_day: list[DayFigures]
     by_context: dict[str, list[ContextFigures]]
-    wild: int = 0  # wafers that the figures leave out
+    wild: int = 0  # outliers: wafers that the figures leave out
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class RiskCheck:
 
     @property
     def is_alarming(self) -> bool:
-        """Far more were found than chance explains, even though bad wafers come in clumps."""
+        """Whether far more were found than chance explains, even though bad wafers come in clusters."""
         return self.found > _SURELY_MORE + 2 * self.expected + 3 * math.sqrt(self.expected)
 
     @property
@@ -106,16 +106,16 @@ def verdict_of(findings: list[Alert], unchecked: list[str]) -> HealthVerdict:
 
 
 def are_enough(residuals: pl.DataFrame) -> bool:
-    return residuals.height >= FEWEST_WAFERS and residuals["lot"].n_unique() >= _FEWEST_LOTS
+    return residuals.height >= _FEWEST_WAFERS and residuals["lot"].n_unique() >= _FEWEST_LOTS
 
 
 def _grouping_columns(profile: Profile) -> dict[str, str]:
-    """Each context column's name in the table of residuals, where no name of a user's can be in the way."""
+    """Name the context columns in the table of residuals, so that no user's name can clash with ours."""
     return {name: f"by_{place}" for place, name in enumerate(profile.columns.context)}
 
 
 def residuals_of(view: MeasurementView, model: CalibratedModel) -> pl.DataFrame:
-    """A row for each wafer with a sound result, oldest first. A class has only `error` and `error_over_u`.
+    """Make a row for each wafer with a sound result, oldest first. A class has only the two errors.
 
     The checks go by today's calibration, and by the network's own predictions, since tracking hides a drift.
     """
@@ -143,17 +143,10 @@ def residuals_of(view: MeasurementView, model: CalibratedModel) -> pl.DataFrame:
     return table.with_columns(pl.Series(name, values, nan_to_null=True) for name, values in figures.items())
 
 
-def is_known_context(model: CalibratedModel) -> pl.Expr:
-    """Of any table with the context: whether training had each of a row's values."""
-    known = model.saved.model.encoder.context
-    columns = context_columns(model.profile).items()
-    is_known = (pl.col(ours).fill_null("").is_in(known[name]) for name, ours in columns)
-    return pl.all_horizontal(pl.repeat(True, pl.len()), *is_known)
-
-
-def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, wild: int) -> MeasurementHealth:
+def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, outliers: int) -> MeasurementHealth:
+    """Work out one measurement's bias, error and coverage: overall, by day and by context."""
     drawn_at_random = int((residuals["chance"] < 1).sum())
-    weighted = drawn_at_random >= FEWEST_WAFERS
+    weighted = drawn_at_random >= _FEWEST_WAFERS
     residuals = residuals.drop_nulls("chance") if weighted else residuals.with_columns(chance=1.0)
     figures = [
         pl.len().alias("wafers"),
@@ -172,7 +165,7 @@ def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, wild: int) 
         overall=Figures(**residuals.select(figures).row(0, named=True)),
         by_day=[DayFigures(**row) for row in days.iter_rows(named=True)],
         by_context=by_context,
-        wild=wild,
+        wild=outliers,
     )
 
 

@@ -1,7 +1,4 @@
-"""The life of every alert: opened, continued, answered and ended. Silence never ends one.
-
-What faults are looked for in.
-"""
+"""How alerts are opened, continued, answered and ended. It takes evidence or a person to end one."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +7,7 @@ from datetime import datetime, timedelta
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
+from hcm_monitor.alerts.lot_means import lots_of
 from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses, State
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.profile import Profile
@@ -29,7 +27,7 @@ class AlertLog:
 
     @classmethod
     def of(cls, alerts: list[Alert], responses: Responses, run: int, now: datetime) -> "AlertLog":
-        """With the answers that were given since."""
+        """Start a run's log, with the answers that were given since the last."""
         return cls({alert.id: answered(alert, responses, now) for alert in alerts}, responses, run, now)
 
     @property
@@ -40,7 +38,7 @@ class AlertLog:
         return [alert for alert in self.by_id.values() if alert.kind in kinds]
 
     def effects(self, profile: Profile, lot_means: pl.DataFrame, lots: Collection[str] = ()) -> AlertEffects:
-        """Of the alerts that go on, reach into the time of these lot means, or have one of these lots."""
+        """Gather the alerts that go on, reach into the time of these lot means, or have one of these lots."""
         start = lot_means["time"][0] if lot_means.height else datetime.max
         alerts = [
             alert
@@ -68,7 +66,7 @@ class AlertLog:
     def follow(
         self, kinds: Collection[str], found: Iterable[Alert], is_over: Callable[[Alert], bool]
     ) -> None:
-        """Each finding of a check continues an alert or opens one. Of the rest, end those that are over.
+        """Let each finding continue an alert or open one. Of the other alerts, end those that are over.
 
         A finding with an `until` is of something that is over already.
         """
@@ -121,19 +119,18 @@ def just_after(time: datetime) -> datetime:
 
 
 def agree(one: Alert, other: Alert) -> bool:
-    """Whether they are not about two different readings at a site."""
+    """Tell whether they are not about two different readings at a site."""
     return all(one.reading[site] == other.reading[site] for site in one.reading.keys() & other.reading.keys())
 
 
 def _covers(alert: Alert, finding: Alert) -> bool:
-    """Whether a finding continues an alert. An answer covers no more than what it was given on."""
+    """Tell whether a finding continues an alert. An answer covers no more than what it was given on."""
     if alert.kind != finding.kind or not agree(alert, finding):
         return False
     if alert.answer is None:
         is_elsewhere = alert.column == finding.column != "" and set(alert.values).isdisjoint(finding.values)
-        return not is_elsewhere and (
-            not alert.subjects or not set(alert.subjects).isdisjoint(finding.subjects)
-        )
+        shares_subject = not alert.subjects or not set(alert.subjects).isdisjoint(finding.subjects)
+        return shares_subject and not is_elsewhere
     if not alert.subjects and not alert.values:
         return alert.text == finding.text
     is_there = finding.column == alert.column and set(finding.values) <= set(alert.values)
@@ -145,8 +142,14 @@ def _likeness(alert: Alert, finding: Alert) -> tuple[bool, ...]:
 
 
 def answered(alert: Alert, responses: Responses, now: datetime | None) -> Alert:
-    """With its last answer and its state. Unanswered, a shift that began at a maintenance is accepted."""
-    expected = [_as_answer(each, alert) for each in responses.maintenance if _began_at(alert, each)]
+    """Give an alert its last answer and its state. Unanswered, a shift at a maintenance is accepted."""
+    expected = [
+        Answer(
+            incident=alert.id, judgement="fine", by=each.by, at=each.at, note=each.note, is_maintenance=True
+        )
+        for each in responses.maintenance
+        if _began_at(alert, each)
+    ]
     given = [answer for answer in responses.answers if answer.incident == alert.id]
     answer = next(reversed([*expected, *given]), None)
     state: State = "open"
@@ -167,27 +170,9 @@ def _began_at(alert: Alert, maintenance: Maintenance) -> bool:
     return is_there and earliest <= maintenance.time <= alert.since
 
 
-def _as_answer(maintenance: Maintenance, alert: Alert) -> Answer:
-    return Answer(
-        incident=alert.id,
-        judgement="fine",
-        by=maintenance.by,
-        at=maintenance.at,
-        note=maintenance.note,
-        is_maintenance=True,
-    )
-
-
-GAUGE = "(gauge)"
-
-
-def gauge_of(column: str | None) -> pl.Expr:
-    return (pl.col(column) if column else pl.lit(None, pl.String)).alias(GAUGE)
-
-
 @dataclass(frozen=True, kw_only=True)
 class LineEvidence:
-    """The window and one run, before that run's wafers are scored."""
+    """What faults are looked for in: the window and one run, before that run's wafers are scored."""
 
     model: CalibratedModel
     run: int
@@ -198,5 +183,14 @@ class LineEvidence:
     # read, RESULT_RUN, and LOT_TIME, in whose order they are.
     results: pl.DataFrame
 
+    @property
+    def profile(self) -> Profile:
+        return self.model.profile
+
     def effects(self, log: AlertLog) -> AlertEffects:
-        return log.effects(self.model.profile, self.lot_means)
+        return log.effects(self.profile, self.lot_means)
+
+    def lots_for(self, alert: Alert, rows: pl.DataFrame) -> list[str]:
+        """List an alert's lots that have left the window, and then those of these lot means."""
+        in_window = set(self.lot_means["lot"])
+        return [*(lot for lot in alert.lots if lot not in in_window), *lots_of(rows)]

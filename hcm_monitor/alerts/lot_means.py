@@ -1,4 +1,4 @@
-"""A table with a row for each lot and context, in the order of time, in which alerts find their lots.
+"""The lot means: a table with a row for each lot and context, in the order of time.
 
 Besides `lot` and the context it has the `time` of the first wafer, the `run` that last added to the row, the
 number of `wafers`, and the columns below. Only the latest rows have the arrays, which are by input.
@@ -12,10 +12,11 @@ from typing import Self
 import numpy as np
 import polars as pl
 
+from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import first_rows, repeated
-from hcm_monitor.stats import Bools, Floats, Ints
+from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.table.columns import context_columns, identity
 from hcm_monitor.wafers import Wafers
 
@@ -26,10 +27,11 @@ FAULTS = "(faults)"  # of its sensors
 DOUBTED = "(doubted)"  # some wafer was uncertain or unfamiliar
 SCORED_BY = "(scored by)"  # the model and calibration that said so
 LOT_TIME = "(lot time)"  # in a table of wafers: the `time` of each one's row here
+GAUGE = "(gauge)"  # in a table of one measurement's results
 
 WINDOW = timedelta(days=30)  # of the line's time, that checks and drift correction look back on
-FEWEST_LOTS = 300  # rows that the window keeps however old they are, for a slow or stopped line
-MOST_SEARCHED = 2000  # the latest rows, that have their means. Also the window of logs without times
+_FEWEST_LOTS = 300  # rows that the window keeps however old they are, for a slow or stopped line
+_MOST_SEARCHED = 2000  # the latest rows, that have their means. Also the window of logs without times
 MOST_LOTS = 20_000
 WRONG_DATE = timedelta(days=300)  # from where it should be
 _MOST_WITH_RANGES = 600
@@ -71,19 +73,19 @@ def array_series(name: str, values: Floats) -> pl.Series:
 
 
 def lot_means_in(wafers: Wafers, model: Model) -> pl.DataFrame:
-    """The rows of the wafers whose inputs are new, in their order, up to the arrays."""
+    """Sum up the wafers whose inputs are new, in their order. The columns after the arrays come later."""
     is_new = (wafers.ids["revised"] & wafers.ids["problem"].is_null()).to_numpy()
     wafers = wafers if is_new.all() else wafers.take(is_new)
     if not len(wafers):
         return lot_means_schema(model).to_frame().drop(FAULTS, "run", DOUBTED, SCORED_BY)
     ids = identity(wafers, model.profile)
-    contexts = list(context_columns(model.profile).values())
-    group = first_rows(ids[:, ["lot", *contexts]]).to_numpy()
+    lot, *contexts = key_of(model.profile)
+    group = first_rows(ids[:, [lot, *contexts]]).to_numpy()
     order = group.argsort(kind="stable")
     firsts, starts, counts = np.unique(group[order], return_index=True, return_counts=True)
 
     def reduced(function: np.ufunc, values: Floats | Bools) -> Floats:
-        """Along the transposed table, since that is how its cells lie in memory."""
+        """Reduce each group along the transposed table, since that is how it lies in memory."""
         return np.asarray(function.reduceat(values.T.take(order, axis=1), starts, axis=1, dtype=float).T)
 
     x = wafers.numbers(model.encoder.inputs)
@@ -106,9 +108,9 @@ def lot_means_in(wafers: Wafers, model: Model) -> pl.DataFrame:
     )
 
 
-def with_arrays_of_latest(rows: pl.DataFrame, most_ranges: int = MOST_SEARCHED) -> pl.DataFrame:
-    """The older rows lose their arrays, so that memory stays bounded."""
-    for names, most in (([MEANS], MOST_SEARCHED), (RANGES, most_ranges)):
+def with_arrays_of_latest(rows: pl.DataFrame, most_ranges: int = _MOST_SEARCHED) -> pl.DataFrame:
+    """Drop the arrays of the older rows, so that memory stays bounded."""
+    for names, most in (([MEANS], _MOST_SEARCHED), (RANGES, most_ranges)):
         if rows.height > most:
             kept = rows.tail(most).select(pl.col(names).gather(pl.int_range(pl.len())))
             rows = rows.with_columns(pl.concat([kept.clear(rows.height - most), kept]))
@@ -116,7 +118,7 @@ def with_arrays_of_latest(rows: pl.DataFrame, most_ranges: int = MOST_SEARCHED) 
 
 
 def on_clock(rows: pl.DataFrame, before: datetime | None, now: datetime, has_times: bool) -> pl.DataFrame:
-    """A run's rows, of which one with no time or a wrong one takes the line's clock.
+    """Give the line's clock to those of a run's rows that have no time or a wrong one.
 
     `before` is that clock before the run. Where logs have no times, a tick for each row keeps them in order.
     """
@@ -132,8 +134,8 @@ def on_clock(rows: pl.DataFrame, before: datetime | None, now: datetime, has_tim
 
 
 def merged(earlier: pl.DataFrame, new: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """A lot that comes in several runs has the row that one run would give it."""
-    key = ["lot", *context_columns(profile).values()]
+    """Add a run's rows. A lot that comes in several runs gets the row that one run would give it."""
+    key = key_of(profile)
     spans = [each.select(*key, "time", LAST, "wafers").with_row_index("(row)") for each in (new, earlier)]
     pairs = spans[0].join(spans[1], key, nulls_equal=True, suffix=" old")
     gap = pl.max_horizontal(pl.col("time") - pl.col(f"{LAST} old"), pl.col("time old") - pl.col(LAST))
@@ -143,18 +145,15 @@ def merged(earlier: pl.DataFrame, new: pl.DataFrame, profile: Profile) -> pl.Dat
         is_more = gap > timedelta(0)
         corrects_few = ~is_more & (2 * pl.col("wafers") < pl.col("wafers old")).fill_null(False)
         pairs = pairs.filter(~corrects_few)
-        both = _together(
-            earlier[pairs["(row) old"], :],
-            new[pairs["(row)"], :],
-            pairs.select(is_more).to_series().to_numpy(),
-        )
+        adds_wafers = pairs.select(is_more).to_series().to_numpy()
+        both = _together(earlier[pairs["(row) old"], :], new[pairs["(row)"], :], adds_wafers)
         earlier = earlier.filter(~pl.int_range(pl.len()).is_in(pairs["(row) old"].implode()))
         new = pl.concat([new.filter(~is_paired), both])
     return pl.concat([earlier, new]).sort("time", *key)
 
 
 def _together(old: pl.DataFrame, new: pl.DataFrame, is_more: Bools) -> pl.DataFrame:
-    """Row for row. `new` has more wafers of the lot, or else corrects the same ones."""
+    """Join them row for row. `new` has more wafers of the lot, or else corrects the same ones."""
     kept = np.where(is_more, 1, np.nan)[:, None]
     before, after = Ranges.of(old), Ranges.of(new)
     ranges = Ranges(
@@ -177,14 +176,14 @@ def _together(old: pl.DataFrame, new: pl.DataFrame, is_more: Bools) -> pl.DataFr
 
 
 def in_window(rows: pl.DataFrame, now: datetime | None) -> pl.DataFrame:
-    """The rows that are handed on to the next run. `now` is None for logs without times."""
-    count = max((rows["time"] >= now - WINDOW).sum(), FEWEST_LOTS) if now else MOST_SEARCHED
+    """Keep the rows that are handed on to the next run. `now` is None for logs without times."""
+    count = max((rows["time"] >= now - WINDOW).sum(), _FEWEST_LOTS) if now else _MOST_SEARCHED
     return with_arrays_of_latest(rows.tail(int(min(count, MOST_LOTS))), _MOST_WITH_RANGES)
 
 
 def with_lot_times(wafers: pl.DataFrame, rows: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """Wafers with LOT_TIME, and in its order. A lot that has no row begins with its first wafer."""
-    key = ["lot", *context_columns(profile).values()]
+    """Add LOT_TIME to wafers, and sort them by it. A lot that has no row begins with its first wafer."""
+    key = key_of(profile)
     numbered = wafers.select(*key, "time").with_row_index("(row)")
     pairs = numbered.join(rows.select(*key, pl.col("time").alias(LOT_TIME)), key, nulls_equal=True)
     began = pl.col(LOT_TIME)
@@ -196,32 +195,48 @@ def with_lot_times(wafers: pl.DataFrame, rows: pl.DataFrame, profile: Profile) -
 
 
 def as_wafers(rows: pl.DataFrame, model: Model) -> Wafers:
-    """One for each row, with its context and its mean inputs."""
+    """Make a wafer of each row, with its context and its mean inputs."""
     means = pl.DataFrame(rows[MEANS].to_numpy(), model.encoder.inputs, orient="row", nan_to_null=True)
     context = [rows[ours].alias(name) for name, ours in context_columns(model.profile).items()]
     ids = rows[:, ["lot", "time"]].hstack([repeated("", pl.String(), rows.height, "wafer")])
     return Wafers(ids, means.hstack(context))
 
 
+# The rest works on any table that has the lot and the context.
+
+
+def key_of(profile: Profile) -> list[str]:
+    return ["lot", *context_columns(profile).values()]
+
+
+def gauge_of(column: str | None) -> pl.Expr:
+    return (pl.col(column) if column else pl.lit(None, pl.String)).alias(GAUGE)
+
+
 def is_at(column: str, values: list[str], profile: Profile) -> pl.Expr:
-    """Of any table with the context: the rows that have one of a column's values, or all if it is empty."""
+    """Select the rows that have one of a context column's values, or all rows if `column` is empty."""
     if not column:
         return pl.repeat(True, pl.len())
     ours = context_columns(profile).get(column)
     return pl.col(ours).is_in(values).fill_null(False) if ours else pl.repeat(False, pl.len())
 
 
-def tool_columns(profile: Profile) -> list[str]:
-    """The context but for what describes the product, as a name or a spec shows. [""] is the whole line."""
+def is_known_context(model: CalibratedModel) -> pl.Expr:
+    """Select the rows of which training had every context value."""
+    known = model.saved.model.encoder.context
+    columns = context_columns(model.profile).items()
+    is_known = (pl.col(ours).fill_null("").is_in(known[name]) for name, ours in columns)
+    return pl.all_horizontal(pl.repeat(True, pl.len()), *is_known)
+
+
+def tool_columns(profile: Profile) -> dict[str, str]:
+    """Give `context_columns` without those that describe the product, as a name or a spec shows."""
     of_specs = {each.by for spec in profile.measurements.values() for each in spec.by_context.values()}
-    context = list(profile.columns.context)
-    tools = [name for name in context if not _OF_THE_PRODUCT.search(name)]
-    return [name for name in tools if name not in of_specs] or tools or [""]
+    tools = {
+        name: ours for name, ours in context_columns(profile).items() if not _OF_THE_PRODUCT.search(name)
+    }
+    return {name: ours for name, ours in tools.items() if name not in of_specs} or tools
 
 
 def lots_of(rows: pl.DataFrame) -> list[str]:
     return rows["lot"].unique(maintain_order=True).to_list()
-
-
-def row_numbers(rows: pl.DataFrame, condition: pl.Expr) -> Ints:
-    return np.flatnonzero(rows.select(condition).to_series().to_numpy())

@@ -1,9 +1,4 @@
-"""All that the checks may look at.
-
-The likely new name of a column that has gone.
-
-How long a silence is out of the ordinary, and when each tool and measurement was last heard of.
-"""
+"""What the checks look at: one run's `Observations`, and what a line remembers to notice a silence."""
 
 import difflib
 from collections.abc import Collection, Sequence
@@ -16,9 +11,15 @@ import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.escape_rate import SamplingSummary
-from hcm_monitor.alerts.health import DriftedInput, FlagRate, RiskCheck, is_known_context, residuals_of
-from hcm_monitor.alerts.lot_means import DOUBTED, MEANS, SCORED_BY, as_wafers, with_lot_times
-from hcm_monitor.alerts.records import Alert
+from hcm_monitor.alerts.health import DriftedInput, FlagRate, RiskCheck, residuals_of
+from hcm_monitor.alerts.lot_means import (
+    DOUBTED,
+    MEANS,
+    SCORED_BY,
+    as_wafers,
+    is_known_context,
+    with_lot_times,
+)
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile, fold
@@ -26,19 +27,26 @@ from hcm_monitor.readers.clock import JUMP, LineClock
 from hcm_monitor.table.columns import columns_of, context_columns, each_measurement
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import KEY, Logs
-from hcm_monitor.wording import counted
 
-LONGER = 3  # times the longest pause in training
+_LONGER = 3  # times the longest pause in training
 QUIET_METROLOGY = timedelta(days=4)  # at least: a gauge may rest for a long weekend
 REGULAR_LOTS = 10  # from which a tool or a gauge is expected to go on
 SLOW_GAUGE = timedelta(days=7)  # how long after a wafer's pass its result may still be on its way
-GIVEN_UP_AFTER = timedelta(days=30)  # of being overdue: the wafer was scrapped
+_GIVEN_UP_AFTER = timedelta(days=30)  # of being overdue: the wafer was scrapped
 _QUIET_CONTEXT = timedelta(days=2)  # at least
 _QUIET_LOTS = 50  # at least, where the logs have no times
+ALIKE = (
+    0.75  # difflib's ratio, from which one name is taken for another's spelling: P-1 for P1, not P9 for P2
+)
+MOST_RENAMES = 3
+_FLAG_RATE_LOTS = 100  # unless one run has more
+_DRIFT_LOTS = 20  # likewise
+_MOST_DRIFT = 4  # standard deviations that one lot counts for
+_MOST_DRIFTED = 10  # inputs
 
 
 def training_wafers(saved: SavedModel, profile: Profile) -> pl.DataFrame:
-    """Their ids, time and context, and for each measurement a baseline where there was a result."""
+    """Give their ids, time and context, and for each measurement a baseline where there was a result."""
     baselines = [columns.baseline for columns in each_measurement(profile)]
     return saved.unseen([*KEY, "time", *context_columns(profile).values(), *baselines])
 
@@ -74,16 +82,16 @@ class UsualPauses:
 
 
 def pause_limit(timed: pl.DataFrame) -> pl.Expr:
-    """Over some rows of a table that is sorted by time. The pauses at the table's ends count too."""
+    """Give the longest ordinary pause in some rows of a table that is sorted by time. Its ends count too."""
     time = pl.col("time")
     at_the_ends = pl.max_horizontal(time.first() - timed["time"][0], timed["time"][-1] - time.last())
-    return LONGER * pl.max_horizontal(time.diff().max(), at_the_ends)
+    return _LONGER * pl.max_horizontal(time.diff().max(), at_the_ends)
 
 
 def _lots_between_results(trained_on: pl.DataFrame, profile: Profile, name: str) -> int:
     lots = trained_on.group_by("lot", maintain_order=True).agg(columns_of(profile, name).has_baseline.any())
     longest = lots.to_series(1).arg_true().diff().max()
-    return max(LONGER * longest, _QUIET_LOTS) if isinstance(longest, int) else _QUIET_LOTS
+    return max(_LONGER * longest, _QUIET_LOTS) if isinstance(longest, int) else _QUIET_LOTS
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,8 @@ class LastResult:
 
 @dataclass(frozen=True)
 class LastHeard:
+    """When each tool, product and measurement was last heard of."""
+
     lots: int = 0  # that the line has run, which stand in for time where the logs have none
     context: dict[str, dict[str, datetime]] = field(default_factory=dict)  # by column and value
     results: dict[str, LastResult] = field(default_factory=dict)  # by measurement
@@ -111,7 +121,7 @@ class LastHeard:
         pauses: UsualPauses,
         profile: Profile,
     ) -> "LastHeard":
-        """`lot_times` has the time and context of a run's lots.
+        """Add a run, whose lots have their time and context in `lot_times`.
 
         No time is kept that is past the clock, or one wrong date would hide a silence until then.
         """
@@ -143,7 +153,7 @@ def still_waiting(
     clock: tuple[datetime | None, datetime | None],
     profile: Profile,
 ) -> pl.DataFrame:
-    """The wafers that have not reached their last step. `found` are those that a run's files show waiting.
+    """Give the wafers that have not reached their last step. `found` are those that a run's files show.
 
     `clock` is the line's before and after the run. None is given up before a run has seen it overdue.
     """
@@ -153,7 +163,7 @@ def still_waiting(
     earlier, now = clock
     kept = before.join(scored, identity, how="anti")
     if earlier:
-        longest = profile.route.overdue_after + GIVEN_UP_AFTER
+        longest = profile.route.overdue_after + _GIVEN_UP_AFTER
         kept = kept.filter((earlier - pl.col("since") <= longest).fill_null(True))
     wafers = pl.concat([kept, found]).group_by(identity, maintain_order=True)
     waiting = wafers.agg(pl.exclude("since").drop_nulls().last(), pl.col("since").max())
@@ -162,16 +172,10 @@ def still_waiting(
     return waiting.select(before.columns)
 
 
-def in_days(span: timedelta) -> str:
-    return counted(span.days, "day") if span.days else counted(span.seconds // 3600, "hour")
-
-
-_ALIKE = 0.75  # difflib's ratio, from which one name is taken for another's new spelling
-MOST_RENAMES = 3
-
-
 @dataclass(frozen=True)
 class NewColumns:
+    """Tells which unread columns are new, and which of them is the new name of one that has gone."""
+
     unread_in_training: Collection[str] | None  # None for a model that did not record them
 
     @cached_property
@@ -185,32 +189,23 @@ class NewColumns:
         spelled = {fold(other): other for other in self.among(unread)}
         longer = [other for other in spelled if fold(name) in other]
         close = difflib.get_close_matches(fold(name), longer, n=1, cutoff=0)
-        close = close or difflib.get_close_matches(fold(name), spelled, n=1, cutoff=_ALIKE)
+        close = close or difflib.get_close_matches(fold(name), spelled, n=1, cutoff=ALIKE)
         return spelled[close[0]] if close else None
 
     def advice(self, gone: Sequence[str], unread: Sequence[str]) -> str:
-        """A sentence with a space before it, or nothing."""
+        """Suggest aliases, in a sentence with a space before it; or give nothing."""
         renames = {name: self.likeliest(name, unread) for name in gone[:MOST_RENAMES]}
         new = self.among(unread)
         if len(gone) == len(new) == 1 and self.unread_in_training is not None:
             renames = {gone[0]: new[0]}
         aliases = ", ".join(f"{name}: [{other}]" for name, other in renames.items() if other)
-        if not aliases:
-            return ""
-        return (
-            f" If it was renamed, add `aliases: {{{aliases}}}` to the profile, and run `calibrate --profile`."
-        )
-
-
-_FLAG_RATE_LOTS = 100  # unless one run has more
-_DRIFT_LOTS = 20  # likewise
-_MOST_DRIFT = 4  # standard deviations that one lot counts for
-_MOST_DRIFTED = 10  # inputs
+        remedy = f"add `aliases: {{{aliases}}}` to the profile, and run `calibrate --profile`"
+        return f" If it was renamed, {remedy}." if aliases else ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Observations:
-    """Of one run, once its wafers are scored."""
+    """All that the checks may look at, once a run's wafers are scored."""
 
     model: CalibratedModel
     run: int
@@ -218,7 +213,7 @@ class Observations:
     scored: pl.DataFrame  # the ids, time, context and `is_new` of the wafers that this run scored
     unmatched: pl.DataFrame  # the measured wafers that neither the logs nor the history have
     lot_means: pl.DataFrame  # of the window and this run
-    as_read: pl.DataFrame  # its measured wafers: predictions as issued, with their results
+    as_read: pl.DataFrame  # its measured wafers: predictions as reported, with their results
     measured: pl.DataFrame  # the same, with a faulty gauge's results corrected
     risk_check: RiskCheck  # of those that no incident explains; None without a spec or a history
     sampling: SamplingSummary | None  # None without an escape target
@@ -239,9 +234,6 @@ class Observations:
     def has_new_wafers(self) -> bool:
         return self.scored.height > 0
 
-    def open_alerts(self, kind: str) -> list[Alert]:
-        return [alert for alert in self.effects.alerts if alert.kind == kind and not alert.is_over]
-
     @cached_property
     def new_columns(self) -> NewColumns:
         return NewColumns(self.model.saved.training.logs.unread_columns)
@@ -258,7 +250,7 @@ class Observations:
 
     @cached_property
     def residuals(self) -> dict[str, pl.DataFrame]:
-        """Of those, by measurement."""
+        """The residuals of `unexplained`, by measurement."""
         return {
             name: residuals_of(MeasurementView(self.unexplained, self.profile, name), self.model)
             for name in self.profile.measurements
@@ -266,29 +258,27 @@ class Observations:
 
     @cached_property
     def flag_rate(self) -> FlagRate:
-        """Of the lots that no incident has, and that this calibration judged: a new one starts afresh."""
+        """The rate in the lots that no incident has, and that this very calibration judged."""
         explained = [lot for alert in self.effects.alerts if alert.state != "fine" for lot in alert.lots]
         is_own = (pl.col(SCORED_BY) == self.model.stamp) & is_known_context(self.model)
         rows = self.lot_means.lazy().filter(is_own, ~pl.col("lot").is_in(explained))
         lots = rows.group_by("lot", maintain_order=True).agg(pl.col(DOUBTED).any()).collect()
-        doubted = lots[DOUBTED].tail(max(self.scored["lot"].n_unique(), _FLAG_RATE_LOTS))
+        flagged = lots[DOUBTED].tail(max(self.scored["lot"].n_unique(), _FLAG_RATE_LOTS))
         calibration = self.model.calibration
         expected = max(calibration.chance_rate, calibration.flagged_lots / calibration.lots)
-        return FlagRate(len(doubted), float(doubted.sum()) / max(len(doubted), 1), min(expected, 0.99))
+        return FlagRate(len(flagged), float(flagged.sum()) / max(len(flagged), 1), min(expected, 0.99))
 
     @cached_property
     def drifted_inputs(self) -> list[DriftedInput]:
-        """Those whose mean over the latest lots is more than a standard deviation out, and beyond chance."""
-        model = self.model.saved.model
+        """The inputs whose mean over the latest lots is significantly over a standard deviation out."""
+        encoder = self.model.saved.model.encoder
         count = max(self.scored["lot"].n_unique(), _DRIFT_LOTS)
         latest = self.lot_means.tail(count).drop_nulls(MEANS)
         if latest.is_empty():
             return []
-        lots = self.effects.with_usual_inputs(as_wafers(latest, model))
-        z = model.encoder.novelty.standardise(lots.numbers(model.encoder.inputs), model.encoder.levels(lots))
+        lots = self.effects.with_usual_inputs(as_wafers(latest, self.model.saved.model))
+        z = encoder.novelty.standardise(lots.numbers(encoder.inputs), encoder.levels(lots))
         mean = z.clip(-_MOST_DRIFT, _MOST_DRIFT).mean(0)
         limit = 1 + 3 / np.sqrt(latest["lot"].n_unique())
         furthest = np.argsort(-np.abs(mean))[:_MOST_DRIFTED]
-        return [
-            DriftedInput(model.encoder.inputs[i], float(mean[i])) for i in furthest if abs(mean[i]) > limit
-        ]
+        return [DriftedInput(encoder.inputs[i], float(mean[i])) for i in furthest if abs(mean[i]) > limit]

@@ -1,13 +1,10 @@
-"""An alert, people's responses to one, and the forms in which users see it.
-
-Alerts as people get them: as incidents and blind spots, in tables, and in a line of text.
-"""
+"""An alert, people's responses to one, and the forms in which users get it: incidents and blind spots."""
 
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 import polars as pl
 
@@ -16,12 +13,28 @@ from hcm_monitor.wording import counted
 IncidentKind = Literal["process_shift", "gauge_shift", "input_shift", "new_context", "data_gap"]
 State = Literal["open", "fine", "real", "ended"]
 Judgement = Literal["fine", "real"]
+Change = Literal["new", "continuing", "ended"]
 
 # Where an alert is shown. A data gap is both an incident and a blind spot. `retrain` and `recalibrate` are
 # findings of the model's health. `flag` shows only in the reasons of its wafers.
 ShownAs = Literal["incident", "data_gap", "blind_spot", "retrain", "recalibrate", "flag"]
 
-_FEWEST_LOTS = 3
+_FEWEST_LOTS = 3  # measured, to say what an input shift does to the wafers
+# By kind, for an incident that goes on, is not accepted, and holds no lot.
+_ACTIONS = {
+    "gauge_shift": "Check the gauge. Use another to measure the wafers that are flagged for its reading.",
+    "process_shift": "Check {place}. The shift is too small to hold lots for.",
+    "input_shift": "Check the sensor and its setting. If the change is meant, answer that it is fine.",
+    "frozen_sensor": "Check the sensor. If it is no longer in use, answer that it is fine.",
+    "new_context": "Measure these lots, and retrain once you have some ten of them.",
+}
+_MEND_GAP = "Find out why these data are missing. If that is meant, answer that it is fine."
+_CSV_COLUMNS = pl.Schema(
+    dict.fromkeys(["id", "kind", "column", "value", "subject"], str)
+    | {"since": datetime, "size": float, "state": str, "lots": list[str], "action": str, "unit": str}
+    | {"until": datetime, "change": str, "holds": bool, "text": str, "rivals": list[str]}
+    | {"answered_by": str, "answered_at": pl.Datetime("us", "UTC"), "note": str}
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +76,11 @@ class Place:
     def __str__(self) -> str:
         return f"{self.column} {self.value}" if self.column else "the whole line"
 
+    @property
+    def values(self) -> list[str]:
+        """The value, as an alert has it."""
+        return [self.value] if self.column else []
+
 
 @dataclass(frozen=True)
 class Segment:
@@ -75,7 +93,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Alert:
-    """One thing that is wrong. A check says what and where, and `life` fills in the rest."""
+    """One thing that is wrong. A check says what and where, and `AlertLog` fills in the rest."""
 
     kind: str  # users' scripts hold it, so it never changes
     text: str = ""  # what is wrong, and for a blind spot what to do
@@ -128,7 +146,7 @@ class Alert:
 
     @property
     def is_accepted_throughout(self) -> bool:
-        """It was answered as fine, and that has not lapsed while it lasted."""
+        """Whether it was answered as fine, and that has not lapsed while it lasted."""
         if self.answer is None or not self.was_accepted or self.state == "open":
             return False
         return not (self.answer.until and self.until and self.answer.until < self.until)
@@ -139,13 +157,18 @@ class Alert:
 
     @property
     def lacks_results(self) -> bool:
-        """Of an input shift: too few of its lots are measured to say what it does to the wafers."""
+        """Whether too few lots of an input shift are measured to say what it does to the wafers."""
         return all(last.lots < _FEWEST_LOTS and not last.sizes for last in self.in_results[-1:])
 
     @property
     def place(self) -> Place:
-        """Of a shift, which has one value at most."""
+        """Where it is. The value is empty if it has several, which a shift never has."""
         return Place(self.column, self.values[0] if len(self.values) == 1 else "")
+
+    @property
+    def predicted_segments(self) -> list[Segment]:
+        """`in_predictions`, as one segment for all time."""
+        return [Segment(datetime.min, self.in_predictions)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +185,7 @@ class Incident:
     size: float | None = None
     unit: str = ""
     state: State = "open"
-    change: Literal["new", "continuing", "ended"] = "new"  # in the run that gives it
+    change: Change = "new"  # in the run that gives it
     lots: list[str] = field(default_factory=list)
     holds: bool = False  # its lots
     text: str = ""
@@ -172,7 +195,7 @@ class Incident:
 
     @property
     def is_unaccepted(self) -> bool:
-        """It goes on, and nobody has said that it is fine."""
+        """Whether it goes on, and nobody has said that it is fine."""
         return self.state in ("open", "real")
 
 
@@ -189,35 +212,10 @@ class BlindSpot:
     incident: str | None = None  # the id under which a history follows it
 
 
-_CHANGES = ("new", "continuing", "ended")
-# By kind, for an incident that goes on, is not accepted, and holds no lot.
-_ACTIONS = {
-    "gauge_shift": "Check the gauge. Use another to measure the wafers that are flagged for its reading.",
-    "process_shift": "Check {place}. The shift is too small to hold lots for.",
-    "input_shift": "Check the sensor and its setting. If the change is meant, answer that it is fine.",
-    "frozen_sensor": "Check the sensor. If it is no longer in use, answer that it is fine.",
-    "new_context": "Measure these lots, and retrain once you have some ten of them.",
-}
-_MEND_GAP = "Find out why these data are missing. If that is meant, answer that it is fine."
-_TEXT = pl.String()
-_TIME = pl.Datetime("us")
-_OWN: dict[str, pl.DataType] = {
-    "id": _TEXT,
-    "kind": _TEXT,
-    "column": _TEXT,
-    "value": _TEXT,
-    "subject": _TEXT,
-    "since": _TIME,
-}
-_OWN |= {"size": pl.Float64(), "state": _TEXT, "lots": pl.List(_TEXT), "action": _TEXT, "unit": _TEXT}
-_OWN |= {"until": _TIME, "change": _TEXT, "holds": pl.Boolean(), "text": _TEXT, "rivals": pl.List(_TEXT)}
-_OF_ANSWER = {"answered_by": _TEXT, "answered_at": pl.Datetime("us", "UTC"), "note": _TEXT}
-
-
 def as_incident(alert: Alert, shown_run: int) -> Incident:
-    """Its `change` is since `shown_run`."""
+    """Describe an alert as an incident, whose `change` is since `shown_run`."""
     is_gap = alert.shown_as == "data_gap"
-    change: Literal["new", "continuing", "ended"] = "new" if alert.opened_run > shown_run else "continuing"
+    change: Change = "new" if alert.opened_run > shown_run else "continuing"
     return Incident(
         id=alert.id,
         kind="data_gap" if is_gap else cast(IncidentKind, alert.kind),
@@ -247,13 +245,11 @@ def _action(alert: Alert) -> str:
         return "None: it is accepted. Specs still apply."
     if alert.holds and alert.is_over:
         return f"Keep its {lots} on hold until they are measured in full, or answer that it was fine."
+    if alert.holds and alert.kind == "process_shift":
+        which = "run since its last good measurement" if alert.last_good else "as none is known to be good"
+        return f"Check {alert.place}, and hold its {lots}, {which}."
     if alert.holds:
-        since = "run since then"
-        if alert.kind == "process_shift":
-            since = (
-                "run since its last good measurement" if alert.last_good else "as none is known to be good"
-            )
-        return f"Check {alert.place}, and hold its {lots}, {since}."
+        return f"Check {alert.place}, and hold its {lots}, run since then."
     if alert.is_over:
         has_misread = alert.kind in ("gauge_shift", "stuck_gauge") and alert.lots
         return "Measure again any wafer that is flagged for its reading." if has_misread else "None."
@@ -267,19 +263,20 @@ def _action(alert: Alert) -> str:
 
 
 def incidents_since(alerts: Iterable[Alert], shown_run: int) -> list[Incident]:
-    """Those that go on or have ended since that run, the most pressing first."""
+    """List the incidents that go on or have ended since that run, the most pressing first."""
     incidents = [
         as_incident(alert, shown_run)
         for alert in alerts
         if alert.is_incident and (alert.ended_run is None or alert.ended_run > shown_run)
     ]
+    changes = get_args(Change)
     return sorted(
-        incidents, key=lambda each: (_CHANGES.index(each.change), each.state == "fine", not each.holds)
+        incidents, key=lambda each: (changes.index(each.change), each.state == "fine", not each.holds)
     )
 
 
 def blind_spots_since(alerts: Iterable[Alert], shown_run: int, run: int) -> list[BlindSpot]:
-    """Those that last or that `run` found, and the events since `shown_run`."""
+    """List the blind spots that last or that `run` found, and the events since `shown_run`."""
 
     def is_current(alert: Alert) -> bool:
         if alert.is_event:
@@ -302,46 +299,43 @@ def blind_spots_since(alerts: Iterable[Alert], shown_run: int, run: int) -> list
 
 
 def incident_table(incidents: Sequence[Incident]) -> pl.DataFrame:
-    """As incidents.csv has it."""
-    rows = []
-    for incident in incidents:
-        answer = incident.answer
-        answered = (answer.by, answer.at, answer.note) if answer else (None, None, None)
-        rows.append((*(getattr(incident, name) for name in _OWN), *answered))
-    table = pl.DataFrame(rows, schema=pl.Schema(_OWN | _OF_ANSWER), orient="row")
-    table = table.with_columns(pl.col("lots", "rivals").list.join("; "))
+    """Make the table of incidents.csv."""
+    rows = [dict(vars(incident)) for incident in incidents]
+    for row in rows:
+        if answer := row.pop("answer"):
+            row.update(answered_by=answer.by, answered_at=answer.at, note=answer.note)
+    table = pl.DataFrame(rows, schema=_CSV_COLUMNS).with_columns(pl.col("lots", "rivals").list.join("; "))
     return table.with_columns(pl.col(pl.String).replace("", None))
 
 
 def with_incidents(lots: pl.DataFrame, alerts: Sequence[Alert]) -> pl.DataFrame:
-    """A table of lots, with the ids of each one's incidents."""
+    """Add the ids of each lot's incidents to a table of lots."""
     pairs = [(lot, alert.id) for alert in alerts if alert.is_incident for lot in alert.lots]
-    ids = pl.DataFrame(pairs, schema={"lot": _TEXT, "incidents": _TEXT}, orient="row")
+    ids = pl.DataFrame(pairs, schema={"lot": pl.String, "incidents": pl.String}, orient="row")
     lots = lots.join(ids.group_by("lot").agg("incidents"), "lot", how="left", maintain_order="left")
     return lots.with_columns(pl.col("incidents").fill_null([]))
 
 
 def in_one_line(incident: Incident) -> str:
-    standing = (
-        incident.change if incident.state in ("open", "ended") else f"{incident.change}, {incident.state}"
-    )
-    return f"{incident.id} ({standing}): {incident.text} Action: {incident.action}"
+    answered = "" if incident.state in ("open", "ended") else f", {incident.state}"
+    return f"{incident.id} ({incident.change}{answered}): {incident.text} Action: {incident.action}"
 
 
 def answer_in_words(answer: Answer) -> str:
-    what = (
-        "Expected after the maintenance recorded"
-        if answer.is_maintenance
-        else f"Answered as {answer.judgement}"
-    )
+    what = f"Answered as {answer.judgement}"
+    if answer.is_maintenance:
+        what = "Expected after the maintenance recorded"
     lapse = f", until {answer.until:%Y-%m-%d %H:%M}" if answer.until else ""
     why = f": {answer.note}" if answer.note else "."
     return f"{what} by {answer.by} on {answer.at:%Y-%m-%d %H:%M} UTC{lapse}{why}"
 
 
 def lines_to_copy(incident: Incident, history: str) -> dict[str, str]:
-    """The commands that would change its state, each under what it says."""
+    """Give the commands that would change an incident's state, each under what it says."""
     given = incident.answer.judgement if incident.answer and incident.state != "open" else None
     start = ["hcm-monitor", "ack", incident.id, "--history", history, "--as"]
-    says = {"real": "It is real", "fine": "It is fine"}
-    return {says[each]: shlex.join([*start, each, "--note", ""]) for each in says if each != given}
+    return {
+        f"It is {each}": shlex.join([*start, each, "--note", ""])
+        for each in ("real", "fine")
+        if each != given
+    }

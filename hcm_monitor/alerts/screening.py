@@ -1,13 +1,13 @@
 """The one rule for what `train`, `calibrate` and `retrain` may learn from, given a line's alerts."""
 
 from dataclasses import dataclass
-from datetime import datetime
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AffectedWafers, AlertEffects, Offsets, moved_inputs, sizes_at
-from hcm_monitor.alerts.records import Alert, Segment
+from hcm_monitor.alerts.lot_means import lots_of
+from hcm_monitor.alerts.records import Alert
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
 from hcm_monitor.stats import Bools
@@ -49,6 +49,8 @@ def _why_unfit(alert: Alert) -> str | None:
 
 @dataclass(frozen=True)
 class Screen:
+    """Leaves out and corrects wafers before they are learned from."""
+
     model_id: str  # against whose predictions the accepted shifts stand
     profile: Profile
     alerts: list[Alert]
@@ -65,20 +67,17 @@ class Screen:
 
     @property
     def unanswered_on_line(self) -> list[Alert]:
-        return [
-            each
-            for each in self.alerts
-            if _is_unanswered_shift(each) and not each.is_over and not each.column
-        ]
+        unanswered = filter(_is_unanswered_shift, self.alerts)
+        return [alert for alert in unanswered if not alert.is_over and not alert.column]
 
     def sound(self, wafers: Wafers) -> tuple[Wafers, list[LeftOut]]:
-        """Without the wafers that incidents have spoilt, and without a faulty gauge's readings."""
+        """Leave out the wafers that incidents have spoilt, and a faulty gauge's readings."""
         is_unfit, unfit = self.unfit(identity(wafers, self.profile))
         wafers, misread = self.without_misreadings(wafers.take(~is_unfit))
         return wafers, [*unfit, *misread]
 
     def unfit(self, table: pl.DataFrame) -> tuple[Bools, list[LeftOut]]:
-        """Of any table with the ids, time and context."""
+        """Find the spoilt wafers in any table with the ids, time and context."""
         is_unfit = np.zeros(table.height, dtype=bool)
         left_out = []
         for alert in self.alerts:
@@ -86,11 +85,11 @@ class Screen:
                 wafers = AffectedWafers(alert, table, self.profile)
                 rows = wafers.in_doubt if alert.shown_as == "data_gap" else wafers.in_doubt | wafers.during
                 is_unfit |= rows
-                left_out.append(LeftOut(alert.id, why, _lots(table, rows)))
+                left_out.append(LeftOut(alert.id, why, lots_of(table.filter(rows))))
         return is_unfit, [each for each in left_out if each.lots]
 
     def misread(self, table: pl.DataFrame) -> tuple[pl.DataFrame, list[LeftOut]]:
-        """A table with results too, without those of a faulty gauge."""
+        """Blank a faulty gauge's readings in such a table that has results too."""
         left_out = []
         for alert in self.alerts:
             effects = AlertEffects(self.profile, [alert])
@@ -98,12 +97,13 @@ class Screen:
                 why = f"only the readings of {alert.place}, which has shifted"
                 if alert.kind == "stuck_gauge":
                     why = f"only the readings of {some(alert.subjects)} that a stuck gauge repeats"
-                left_out.append(LeftOut(alert.id, why, _lots(table, np.any([*misread.values()], axis=0))))
+                rows = np.any([*misread.values()], axis=0)
+                left_out.append(LeftOut(alert.id, why, lots_of(table.filter(rows))))
                 table = effects.trusted(table)
         return table, left_out
 
     def without_misreadings(self, wafers: Wafers) -> tuple[Wafers, list[LeftOut]]:
-        """Their wafers stay."""
+        """Blank a faulty gauge's readings. Their wafers stay."""
         table, left_out = self.misread(self._table(wafers))
         return self._with_results(wafers, table), left_out
 
@@ -112,17 +112,18 @@ class Screen:
         return self._with_results(wafers, shifted.corrected(self._table(wafers)))
 
     def to_learn_from(self, wafers: Wafers) -> Wafers:
-        """The whole rule, for wafers as they were read."""
+        """Apply the whole rule to wafers as they were read."""
         return self.as_today(self.sound(self.with_gauges_corrected(wafers))[0])
 
     def as_today(self, wafers: Wafers) -> Wafers:
-        """Accepted shifts are taken out, and one that lasts is then given to every wafer of its place.
+        """Take accepted shifts out, and then give one that lasts to every wafer of its place.
 
         So all of them teach the state that the line is in now, and not a mixture of states.
         """
         return self._shifted(wafers, self.lasting_shifts)
 
     def as_in_training(self, wafers: Wafers) -> Wafers:
+        """Take accepted shifts out."""
         return self._shifted(wafers, [])
 
     def _shifted(self, wafers: Wafers, lasting: list[Alert]) -> Wafers:
@@ -131,13 +132,14 @@ class Screen:
         values = wafers.values.to_dict()
         for alert in (alert for alert in self.accepted if alert.kind in _SHIFTS):
             affected = AffectedWafers(alert, table, self.profile)
-            now = affected.at_place * (alert in lasting)
-            for segments in (alert.in_results, [Segment(datetime.min, alert.in_predictions)]):
+            is_shifted_now = affected.at_place & (alert in lasting)
+            for segments in (alert.in_results, alert.predicted_segments):
                 offsets.add(segments, -1.0 * affected.accepted)
-                offsets.add(segments[-1:], now)
+                offsets.add(segments[-1:], is_shifted_now)
             for name in moved_inputs(alert) & set(self.profile.inputs):
                 then = sizes_at(table, alert.in_inputs, [name])[:, 0] * affected.accepted
-                values[name] = values[name] + pl.Series(alert.in_inputs[-1].sizes.get(name, 0) * now - then)
+                now = alert.in_inputs[-1].sizes.get(name, 0) * is_shifted_now
+                values[name] = values[name] + pl.Series(now - then)
         return self._with_results(Wafers(wafers.ids, pl.DataFrame(values)), offsets.on_readings())
 
     def _table(self, wafers: Wafers) -> pl.DataFrame:
@@ -146,7 +148,3 @@ class Screen:
     def _with_results(self, wafers: Wafers, table: pl.DataFrame) -> Wafers:
         results = {name: table[column] for name, column in measured_columns(self.profile).items()}
         return Wafers(wafers.ids, pl.DataFrame(wafers.values.to_dict() | results))
-
-
-def _lots(table: pl.DataFrame, rows: Bools) -> list[str]:
-    return table["lot"].filter(rows).unique(maintain_order=True).to_list()

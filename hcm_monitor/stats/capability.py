@@ -1,9 +1,4 @@
-"""Components of variance and capability indices, from the sums of each lot in the order of time.
-
-The limits of a chart of lots' means, and of a p chart.
-
-How far a figure of some lots could be from that of all lots to come.
-"""
+"""Capability indices and control limits, from the sums of each lot in the order of time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,27 +9,16 @@ import numpy as np
 
 from hcm_monitor.stats import Bools, Floats, Ints
 
-_FEWEST_JACKKNIFE_LOTS = 5
-_MOST_BLOCKS = 12  # so that lots which follow each other, and go together, are left out together
-# Student's t at 95%, by degrees of freedom.
-_T = {4: 2.132, 5: 2.015, 6: 1.943, 7: 1.895, 8: 1.860, 9: 1.833, 10: 1.812, 11: 1.796}
-
-
-def margin_of(figure: Callable[[Bools], float], lot: Ints) -> float:
-    """Half the width of its 90% range; NaN with too few lots. `lot` rises with time."""
-    names, place = np.unique(lot, return_inverse=True)
-    if len(names) < _FEWEST_JACKKNIFE_LOTS:
-        return float("nan")
-    blocks = min(len(names), _MOST_BLOCKS)
-    block = place * blocks // len(names)
-    without = np.array([figure(block != each) for each in range(blocks)])
-    return float(_T[blocks - 1] * np.sqrt((blocks - 1) * without.var()))
-
-
 FEWEST_LOTS = 8  # for control limits, and for an index
 CAPABLE = 1.33  # the index that is usually asked for
 _D2 = 1.128  # the mean range of two standard normal values
 _BEYOND_RANGE = 0.05  # on each side of a 90% range
+_FEWEST_JACKKNIFE_LOTS = 5
+_MOST_BLOCKS = 12  # so that lots which follow each other, and are correlated, are left out together
+_MEDIAN_RANGE = 0.954  # of two standard normal values
+_STEP_FREEDOM = 0.62  # the degrees of freedom that one moving range adds
+_TAIL = 0.00135  # of a normal distribution, beyond three sigma on one side
+_FEWEST_PERIODS = 5  # up to which one period has half of the moving ranges
 _TINY = 1e-30
 
 Term = Literal["short_term", "overall"]
@@ -57,7 +41,7 @@ class Subgroups:
 
     @property
     def lots(self) -> Ints:
-        """(sites,): how many have a value."""
+        """The number that have a value at each site."""
         return np.asarray(np.count_nonzero(self.count, axis=0))
 
     def __getitem__(self, key: _Key) -> Self:
@@ -78,13 +62,13 @@ def sum_by(rows: Floats, group: Ints) -> Floats:
     return np.asarray(np.add.reduceat(rows[order], starts))
 
 
-def rounding(mean: Floats) -> Floats:
+def _rounding(mean: Floats) -> Floats:
     """Give the standard deviation under which values count as all the same."""
     return np.asarray(1e-12 * np.abs(mean) + _TINY)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread:
+class _Spread:
     """Each field is (sites,). All but `mean` and `step_share` are variances."""
 
     mean: Floats
@@ -99,7 +83,7 @@ class Spread:
         return self.of_steps + (1 - self.step_share) * self.within
 
 
-def spread_of(lots: Subgroups) -> Spread:
+def _spread_of(lots: Subgroups) -> _Spread:
     """Split each site's variance into components. A drift or a shift hardly changes the moving ranges."""
     has_value = lots.count > 0
     count = lots.count.sum(axis=0)
@@ -114,7 +98,7 @@ def spread_of(lots: Subgroups) -> Spread:
     ranges = np.abs(lots.mean[1:] - np.take_along_axis(lots.mean, before, axis=0))
     share = 1 / np.maximum(lots.count, 1)
     pair_share = (share[1:] + np.take_along_axis(share, before, axis=0)) / 2
-    return Spread(
+    return _Spread(
         mean=mean,
         overall=(within_squares + between_squares) / np.maximum(count - 1, 1),
         within=within_squares / np.maximum(count - lots.lots, 1),
@@ -166,19 +150,19 @@ class Values:
 
     def mean_and_sd(self, term: Term) -> tuple[Floats, Floats]:
         """Give both for each site. Predictions vary less than wafers, so their errors' variance is added."""
-        spread = spread_of(self.sums)
+        spread = _spread_of(self.sums)
         variance = getattr(spread, term)
         if self.unseen.any():
             expected = self.unseen.sum(axis=0) / np.maximum(self.sums.count.sum(axis=0), 1)
             variance = variance + self._found_over_expected(term) * expected
-        return spread.mean, np.maximum(np.sqrt(variance), rounding(spread.mean))
+        return spread.mean, np.maximum(np.sqrt(variance), _rounding(spread.mean))
 
     def _found_over_expected(self, term: Term) -> Floats:
         """Give the factor by which results correct the expected error variance at each site.
 
         They tell how much of it is short-term, and they can raise it. Luck in a few cannot lower it.
         """
-        errors = spread_of(self.errors)
+        errors = _spread_of(self.errors)
         found = getattr(errors, term) + errors.mean**2
         overall = errors.overall + errors.mean**2
         return np.where(overall > 0, found / overall.clip(_TINY, 1), 1)
@@ -214,7 +198,7 @@ def capability(values: Values, spec: Spec, term: Term) -> Index | None:
     index = Index(
         site=int(sites[worst]), sites=int(is_compared.sum()), mean=float(mean[worst]), sd=float(sd[worst])
     )
-    if not has_spec or values.sums.lots[worst] < FEWEST_LOTS or (sd <= rounding(mean)).all():
+    if not has_spec or values.sums.lots[worst] < FEWEST_LOTS or (sd <= _rounding(mean)).all():
         return index
 
     value = float(indices[worst])
@@ -244,10 +228,20 @@ def _margin(site: Values, spec: Spec, term: Term) -> float | None:
     return margin_of(index_of, np.arange(len(site.unseen)))
 
 
-_MEDIAN_RANGE = 0.954  # of two standard normal values
-_STEP_FREEDOM = 0.62  # the degrees of freedom that one moving range adds
-_TAIL = 0.00135  # of a normal distribution, beyond three sigma on one side
-_FEWEST_PERIODS = 5  # up to which one period has half of the moving ranges
+def margin_of(figure: Callable[[Bools], float], lot: Ints) -> float:
+    """Give half the width of a figure's 90% confidence range, by a block jackknife; NaN with too few lots.
+
+    `figure` takes the rows to keep, and `lot` rises with time.
+    """
+    from scipy.special import stdtrit  # slow to import, and `score` does not need it
+
+    names, number = np.unique(lot, return_inverse=True)
+    if len(names) < _FEWEST_JACKKNIFE_LOTS:
+        return float("nan")
+    blocks = min(len(names), _MOST_BLOCKS)
+    block = number * blocks // len(names)
+    without = np.array([figure(block != each) for each in range(blocks)])
+    return float(stdtrit(blocks - 1, 1 - _BEYOND_RANGE) * np.sqrt((blocks - 1) * without.var()))
 
 
 def control_limits(
@@ -259,7 +253,7 @@ def control_limits(
     variance that a lot's mean has from sites that were not measured.
     """
     steady = lots[is_steady]
-    spread = spread_of(steady)
+    spread = _spread_of(steady)
     excess_share = 1 / lots.count[:, 0] - spread.step_share
 
     # A large lot's variance is a difference of two estimates, which chance can bring near zero. So only
@@ -271,7 +265,7 @@ def control_limits(
     variance = spread.of_steps + excess_share * np.where(excess_share > 0, spread.within, sure_within)
 
     variance += np.maximum(unseen - np.median(unseen[is_steady]), 0)  # the usual part is in the steps
-    variance += rounding(spread.mean) ** 2
+    variance += _rounding(spread.mean) ** 2
     centre = np.full(len(variance), np.average(steady.mean[:, 0], weights=1 / variance[is_steady]))
     sd = np.sqrt(variance)
     lower = centre - 3 * sd

@@ -1,7 +1,4 @@
-"""Thresholds that keep a promise about lots.
-
-Conformal intervals per site, scaled by the network's noise estimate.
-"""
+"""Conformal thresholds for whole lots, and conformal intervals for each site, scaled by the network's σ̂."""
 
 import math
 from dataclasses import dataclass
@@ -29,9 +26,13 @@ _MARGIN_UNITS = 0.5
 _MARGIN_TAILS = 2
 _TAIL_LOTS = 3  # the highest, whose mean excess over the next is the length of a score's tail
 
+_FLOOR_SHARE = 0.25  # of the median σ̂
+_PRIOR_WAFERS = 5  # of average error; they steady the scale of a site that was seldom measured
+_SMALLEST_SIGMA = 1e-12  # keeps a divisor above zero
+
 
 def needed(level: float) -> int:
-    """The fewest calibration values that support a promise at `level`: 19 for 0.95."""
+    """Give the fewest calibration values that support a promise at `level`: 19 for 0.95."""
     return math.ceil(level / (1 - level) - _CEILING_SLACK)
 
 
@@ -42,13 +43,13 @@ def _rank(count: int, level: float) -> int:
 
 
 def conformal_quantile(values: Floats, level: float) -> float:
-    """A new value stays at or below this with probability `level`; the largest if there are too few."""
+    """Give the value that a new one stays at or below with probability `level`; with too few, the largest."""
     rank = _rank(len(values), level)
     return float(np.partition(values, rank - 1)[rank - 1])
 
 
 def lot_maxima(values: Floats, lot: Ints) -> Floats:
-    """The worst value of each lot, for lots numbered from 0. NaN is passed over."""
+    """Take the worst value of each lot, for lots numbered from 0. NaN is passed over."""
     worst = np.full((lot.max() + 1, *values.shape[1:]), np.nan)
     np.fmax.at(worst, lot, values)
     return worst
@@ -62,7 +63,7 @@ def _common_scale(logs: Floats) -> tuple[Floats, Floats]:
 
 
 def _scaled_as_if_new(logs: Floats) -> Floats:
-    """Each lot's scores on the scale of all the others."""
+    """Put each lot's scores on the scale of all the others."""
     scaled = np.empty_like(logs)
     for lot, own in enumerate(logs):
         middle, spread = _common_scale(np.delete(logs, lot, axis=0))
@@ -71,7 +72,7 @@ def _scaled_as_if_new(logs: Floats) -> Floats:
 
 
 def outliers(worst: Floats) -> Bools:
-    """Which values of `worst` (lots, scores) stand apart from the other lots' in the same score."""
+    """Tell which values of `worst` (lots, scores) stand apart from the other lots' in the same score."""
     logs = np.log(worst.clip(_TINY))
     is_outlier = np.zeros(logs.shape, dtype=bool)
     if len(logs) >= _FEWEST_FOR_OUTLIERS:
@@ -106,7 +107,7 @@ def _ceilings(scaled: Floats, as_new: Floats, is_outlier: Bools, level: float) -
 
 
 def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
-    """One limit per column of `worst` (lots, scores), so that `level` of new lots pass them all.
+    """Set one limit per column of `worst` (lots, scores), so that `level` of new lots pass them all.
 
     The scores are first put on one scale, so that no one of them uses up the whole allowance.
     Also returns each lot's joint score, whose highest values set the limits.
@@ -128,11 +129,6 @@ def joint_limits(worst: Floats, level: float) -> tuple[Floats, Floats]:
     return limits * (1 + _LIMIT_SLACK), joint
 
 
-_FLOOR_SHARE = 0.25  # of the median σ̂
-_IMAGINED_WAFERS = 5  # of average error; they steady the scale of a site that was seldom measured
-_SMALLEST_SIGMA = 1e-12  # keeps a divisor above zero
-
-
 @dataclass(frozen=True)
 class Intervals:
     floor: float  # under σ̂, which is zero wherever d̂ happens to reach the unit sphere
@@ -141,7 +137,7 @@ class Intervals:
 
     @property
     def typical_sigma(self) -> float:
-        """That of the median calibration wafer."""
+        """The sigma of the median calibration wafer."""
         return self.temperature * self.floor / _FLOOR_SHARE
 
     def sigma(self, raw: Floats) -> Floats:
@@ -149,7 +145,7 @@ class Intervals:
 
 
 def fit_intervals(residual: Floats, raw_sigma: Floats, coverage: float) -> Intervals:
-    """`residual` is (wafers, sites) and out of sample, with NaN for a missing site."""
+    """Fit intervals to held-out residuals, which are (wafers, sites) with NaN for a missing site."""
     floor = max(_FLOOR_SHARE * float(np.median(raw_sigma)), _SMALLEST_SIGMA)
     ratio = np.abs(residual) / np.maximum(raw_sigma, floor)[:, None]  # (wafers, sites)
     rms_ratio = float(np.sqrt(np.nanmean(ratio**2)))
@@ -164,6 +160,6 @@ def fit_intervals(residual: Floats, raw_sigma: Floats, coverage: float) -> Inter
 def _site_scale(ratio: Floats) -> Floats:
     """(wafers, sites) to (sites,): each site's mean, drawn towards the mean of all sites."""
     overall = max(float(np.nanmean(ratio)), _SMALLEST_SIGMA)
-    total = np.nansum(ratio, axis=0) + _IMAGINED_WAFERS * overall
-    wafers = (~np.isnan(ratio)).sum(0) + _IMAGINED_WAFERS
+    total = np.nansum(ratio, axis=0) + _PRIOR_WAFERS * overall
+    wafers = (~np.isnan(ratio)).sum(0) + _PRIOR_WAFERS
     return np.asarray(total / wafers)

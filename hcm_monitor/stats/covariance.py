@@ -1,10 +1,7 @@
-"""How the errors of two wafers go together: a sum of ties between them, each fading at several paces.
+"""The kernel of the drift tracker's Gaussian process, and the patterns over the sites that it is applied to.
 
-Places come in groups, (groups, wafers), and every result is for each pair within a group.
-
-Where wafers stand on the line, which decides how much their errors have in common.
-
-The patterns over a wafer's sites in which errors are followed, in bands that share their sizes.
+The covariance of two wafers' errors is a sum of terms. Each is a kernel on where the wafers are on the line,
+times a mix of Matérn kernels in time. Wafers come as (groups, wafers), and pairs are within a group.
 """
 
 from dataclasses import dataclass, fields
@@ -15,10 +12,19 @@ import numpy as np
 
 from hcm_monitor.stats import Bools, Floats, Ints
 
+LINE, LOT, REGION, LEVEL, GAUGE, CONTEXTS = range(6)  # the kernel terms; each context column has one
+
+_LEADING_SHAPES = 3  # which get a kernel of their own
+_MOST_SHAPES = 16
+_MOST_WAFERS = 2000  # enough to find the leading shapes
+_WINSORISE_AT = 5  # typical sigmas
+_LEAST_SIZE = 0.02  # of the errors' RMS: a pattern that training never showed may still appear
+_INDEPENDENT = 1e-6
+
 
 @dataclass(frozen=True, kw_only=True)
 class Places:
-    """The first axes are those of the wafers. A code stands for a name, and means nothing else."""
+    """The kernel's inputs. The first axes are those of the wafers. A code only stands for a name."""
 
     time: Floats  # in days
     lot: Ints
@@ -27,102 +33,51 @@ class Places:
     just_serviced: Bools  # (..., context columns)
     gauge: Ints  # 0 if it is not known
     region: Floats  # (..., directions) in the inputs, where two wafers are about 1 apart
-    level: Floats  # the network's prediction less the usual value, in typical sigmas
+    level: Floats  # the network's prediction less the baseline, in typical sigmas
     noise: Floats  # the network's sigma, over a typical wafer's
 
     def __len__(self) -> int:
         return len(self.time)
 
     def take(self, rows: Ints) -> Self:
-        """`rows` may have any shape."""
+        """Select some wafers. `rows` may have any shape."""
         return type(self)(**{field.name: getattr(self, field.name)[rows] for field in fields(self)})
 
 
-LINE, LOT, REGION, LEVEL, GAUGE, CONTEXTS = range(6)  # the ties; each context column has one
-
-
-@dataclass(frozen=True)
-class Covariance:
-    """Variances, of errors that are scaled to about 1."""
-
-    time_scales: Floats  # (paces,) in days
-    sizes: Floats  # (ties, paces)
-    noise: Floats  # (2,) a wafer's own part: the same for all, and times its squared `noise`
-
-    @property
-    def lasting_share(self) -> float:
-        """Of a typical wafer's variance, the part that other lots can tell of."""
-        sizes = self.sizes.sum(1)
-        lasting = sizes[LINE] + sizes[REGION] + sizes[CONTEXTS:].sum()
-        return float(lasting / (lasting + sizes[LOT] + self.noise.sum()))
-
-    def between(self, pairs: "Pairs") -> Floats:
-        """Without the wafers' own parts."""
-        ties = np.flatnonzero(self.sizes.any(1))
-        fades = pairs.fades(self.time_scales)
-        curves = np.tensordot(self.sizes[ties].astype(np.float32), fades, 1)
-        total = np.zeros(fades.shape[1:], dtype=np.float32)
-        for tie, curve in zip(ties.tolist(), curves, strict=True):
-            curve *= pairs.closeness(tie)
-            total += curve
-        return total.astype(np.float64)
-
-    def own(self, wafers: Places) -> Floats:
-        return np.asarray(self.noise[0] + self.noise[1] * wafers.noise**2)
-
-    def shared(self, wafers: Places) -> Floats:
-        """What `between` gives for a wafer and itself, before any gauge has read it."""
-        sizes = self.sizes.sum(1)
-        return np.asarray(
-            sizes[LINE]
-            + sizes[CONTEXTS:].sum()
-            + (sizes[LOT] + sizes[REGION]) * wafers.noise**2
-            + sizes[LEVEL] * wafers.level**2
-        )
-
-
-def usual_covariance(contexts: int) -> Covariance:
-    """Of a line with some luck in each lot and a little drift, for want of one that was fitted."""
-    sizes = np.zeros((CONTEXTS + contexts, 2))
-    sizes[LOT] = [0, 0.25]
-    sizes[LINE] = [0.03, 0.03]
-    sizes[CONTEXTS:] = 0.03 / max(contexts, 1)
-    return Covariance(time_scales=np.array([1.0, 10.0]), sizes=sizes, noise=np.array([0.03, 0.6]))
-
-
 class Pairs:
-    """Of two sets of places. What is worked out for one band is kept for the next."""
+    """The kernels between two sets of places. They are cached, since every group of patterns needs them."""
 
     def __init__(self, a: Places, b: Places) -> None:
-        self.closeness = cache(partial(_closeness, a, b))
-        self._fades = cache(partial(_fading, a, b))
+        self.closeness = cache(partial(_term_kernel, a, b))  # from a term to (groups, a, b)
+        self._matern = cache(partial(_matern, a, b))
 
     def fades(self, time_scales: Floats) -> Floats:
-        return self._fades(tuple(time_scales))
+        """Give the kernels in time, as (time scales, groups, a, b)."""
+        return self._matern(tuple(time_scales))
 
 
-def _fading(a: Places, b: Places, time_scales: tuple[float, ...]) -> Floats:
-    """(paces, groups, a, b): Matérn's 3/2, which is smooth. Several paces together can be rough."""
+def _matern(a: Places, b: Places, time_scales: tuple[float, ...]) -> Floats:
+    """Matérn 3/2, which is smooth. A mix of time scales can be rough."""
     apart = np.abs(a.time[:, :, None] - b.time[:, None, :]).astype(np.float32)
     scaled = np.multiply.outer(-1 / np.array(time_scales, dtype=np.float32), apart)
-    np.maximum(scaled, -40, out=scaled)  # smaller numbers are slow to work with
-    fades = np.exp(scaled)
-    fades *= np.subtract(1, scaled, out=scaled)
-    return np.asarray(fades)
+    np.maximum(scaled, -40, out=scaled)  # subnormal numbers are slow
+    kernel = np.exp(scaled)
+    kernel *= np.subtract(1, scaled, out=scaled)
+    return np.asarray(kernel)
 
 
-def _closeness(a: Places, b: Places, tie: int) -> Floats:
-    if tie == LINE:
+def _term_kernel(a: Places, b: Places, term: int) -> Floats:
+    if term == LINE:
         return np.ones((1, 1, 1), dtype=np.float32)
-    if tie == LOT:
+    if term == LOT:
         return _same(a.lot, b.lot) * _product(a.noise, b.noise)
-    if tie == REGION:
+    if term == REGION:
         return np.exp(-_distance(a.region, b.region)) * _product(a.noise, b.noise)
-    if tie == LEVEL:
+    if term == LEVEL:
         return _product(a.level, b.level)
-    if tie == GAUGE:
+    if term == GAUGE:
         return np.asarray(_same(a.gauge, b.gauge) * (a.gauge != 0)[:, :, None])
-    return _same(a.contexts[..., tie - CONTEXTS], b.contexts[..., tie - CONTEXTS])
+    return _same(a.contexts[..., term - CONTEXTS], b.contexts[..., term - CONTEXTS])
 
 
 def _same(a: Ints, b: Ints) -> Floats:
@@ -142,40 +97,81 @@ def _distance(a: Floats, b: Floats) -> Floats:
     return np.asarray(np.sqrt(np.abs(squared, dtype=np.float32)))
 
 
-_LEADING = 3  # shapes, which get a band of their own
-_MOST_SHAPES = 16
-_MOST_WAFERS = 2000  # enough to find the leading shapes
-_WILDEST = 5  # typical sigmas
-_LEAST_SIZE = 0.02  # of the errors' RMS: a pattern that training never showed may still appear
-_INDEPENDENT = 1e-6
+@dataclass(frozen=True)
+class Covariance:
+    """The kernel's parameters, for errors that are scaled to about 1."""
+
+    time_scales: Floats  # (time scales,) in days
+    sizes: Floats  # (terms, time scales) variances
+    noise: Floats  # (2,) variances of white noise: the same for all wafers, and times their squared `noise`
+
+    @property
+    def lasting_share(self) -> float:
+        """The share of a typical wafer's variance that other lots can predict."""
+        sizes = self.sizes.sum(1)
+        lasting = sizes[LINE] + sizes[REGION] + sizes[CONTEXTS:].sum()
+        return float(lasting / (lasting + sizes[LOT] + self.noise.sum()))
+
+    def between(self, pairs: Pairs) -> Floats:
+        """Give the covariance of each pair without the white noise, as (groups, a, b)."""
+        terms = np.flatnonzero(self.sizes.any(1))
+        fades = pairs.fades(self.time_scales)
+        by_term = np.tensordot(self.sizes[terms].astype(np.float32), fades, 1)  # (terms, groups, a, b)
+        total = np.zeros(fades.shape[1:], dtype=np.float32)
+        for term, kernel in zip(terms.tolist(), by_term, strict=True):
+            kernel *= pairs.closeness(term)
+            total += kernel
+        return total.astype(np.float64)
+
+    def own(self, wafers: Places) -> Floats:
+        """Give each wafer's variance from white noise."""
+        return np.asarray(self.noise[0] + self.noise[1] * wafers.noise**2)
+
+    def shared(self, wafers: Places) -> Floats:
+        """Give the rest of its prior variance: that of `between` with itself, before a gauge has read it."""
+        sizes = self.sizes.sum(1)
+        return np.asarray(
+            sizes[LINE]
+            + sizes[CONTEXTS:].sum()
+            + (sizes[LOT] + sizes[REGION]) * wafers.noise**2
+            + sizes[LEVEL] * wafers.level**2
+        )
+
+
+def usual_covariance(contexts: int) -> Covariance:
+    """Make the default for a model that fitted none: some variation between lots, and a little drift."""
+    sizes = np.zeros((CONTEXTS + contexts, 2))
+    sizes[LOT] = [0, 0.25]
+    sizes[LINE] = [0.03, 0.03]
+    sizes[CONTEXTS:] = 0.03 / max(contexts, 1)
+    return Covariance(time_scales=np.array([1.0, 10.0]), sizes=sizes, noise=np.array([0.03, 0.6]))
 
 
 def band_patterns(errors: Floats, positions: Floats | None) -> list[Floats]:
-    """Each is (modes, sites): the wafer's level, the leading shapes of the errors, then other shapes.
+    """Find orthogonal patterns in groups of (modes, sites): the level, the leading shapes, and other shapes.
 
     `errors` is (wafers, sites) with no gaps, and `positions` is (sites, 2) if they are known.
     """
     sites = errors.shape[1]
-    errors = errors[:: 1 + len(errors) // _MOST_WAFERS].clip(-_WILDEST, _WILDEST)
+    errors = errors[:: 1 + len(errors) // _MOST_WAFERS].clip(-_WINSORISE_AT, _WINSORISE_AT)
     shapes = np.linalg.svd(errors - errors.mean(1, keepdims=True), full_matrices=False)[2][:_MOST_SHAPES]
     # Among many sites, the errors of a healthy line need not span the shape of a fault.
-    is_crowded = sites > _MOST_SHAPES + 1
-    faults = _usual_faults(positions) if is_crowded and positions is not None else []
-    basis = _orthonormal([np.ones(sites), *shapes[:_LEADING], *faults, *shapes[_LEADING:]])
+    faults = _common_faults(positions) if sites > _MOST_SHAPES + 1 and positions is not None else []
+    basis = _gram_schmidt([np.ones(sites), *shapes[:_LEADING_SHAPES], *faults, *shapes[_LEADING_SHAPES:]])
     basis = basis[: 1 + _MOST_SHAPES]
 
     sizes = np.sqrt(np.square(errors @ basis.T).mean(0))
     least = _LEAST_SIZE * max(float(np.sqrt(np.square(errors).mean())), _LEAST_SIZE)
-    bands = np.split(basis * sizes.clip(least)[:, None], [1, 1 + _LEADING])
-    return [band for band in bands if len(band)]
+    groups = np.split(basis * sizes.clip(least)[:, None], [1, 1 + _LEADING_SHAPES])
+    return [group for group in groups if len(group)]
 
 
 def modes_of(patterns: Floats, errors: Floats) -> Floats:
-    """(wafers, modes): how much of each pattern the errors have."""
+    """Project errors on orthogonal patterns: (wafers, sites) to (wafers, modes)."""
     return np.asarray(errors @ patterns.T / np.square(patterns).sum(1))
 
 
-def _usual_faults(positions: Floats) -> list[Floats]:
+def _common_faults(positions: Floats) -> list[Floats]:
     """A bowl, an edge, a centre, two tilts and two saddles."""
     radius = np.linalg.norm(positions, axis=1)
     x, y = positions.T / max(radius.max(), _INDEPENDENT)
@@ -183,8 +179,8 @@ def _usual_faults(positions: Floats) -> list[Floats]:
     return [squared, squared**8, np.exp(-8 * squared), x, y, x * y, x**2 - y**2]
 
 
-def _orthonormal(patterns: list[Floats]) -> Floats:
-    """In order, passing over each that the earlier ones span."""
+def _gram_schmidt(patterns: list[Floats]) -> Floats:
+    """Unlike QR, this passes over a pattern that the earlier ones span."""
     basis: Floats = np.empty((0, len(patterns[0])))
     for pattern in patterns:
         new = pattern - basis.T @ (basis @ pattern)

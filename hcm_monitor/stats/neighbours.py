@@ -1,4 +1,7 @@
-"""For each lot, the few measured wafers that say most about it."""
+"""Choosing the few measured wafers on which each lot's Gaussian process is conditioned.
+
+That keeps the cost linear in the number of lots.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,17 +11,17 @@ import numpy as np
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.covariance import Places
 
+LOTS_AHEAD = 2  # measured ones, on the line or in a context, that a wafer may see
+MOST_DAYS = 90  # between a wafer and its evidence
 _MOST_IN_GROUP = 32  # wafers that share a neighbourhood
 _MOST_OF_OWN_LOT = 32
 _MOST_OF_OTHER_LOTS = 32
 _MOST_OF_EACH_OTHER = 8  # or one fully measured lot would crowd out the rest
 _REACH = 400  # measured wafers, along the line or in one context
 _NEARLY_ALL = 0.9
-_MOST_DAYS = 90  # apart
 _DAYS_AHEAD = 1
-LOTS_AHEAD = 2  # measured ones, on the line or in a context
 _GROUPS_AT_ONCE = 40  # their matrices fit in a processor's cache
-# Places in a queue by distance in time: all of the nearest, and then ever fewer.
+# Ranks in a queue by distance in time: all of the nearest, and then ever fewer.
 _STEPS = np.arange(_MOST_OF_OTHER_LOTS)
 _THINNED = (_STEPS + (_REACH - _MOST_OF_OTHER_LOTS) * (_STEPS / _MOST_OF_OTHER_LOTS) ** 4).astype(np.intp)
 
@@ -35,15 +38,17 @@ class Neighbourhoods:
         return self.neighbours >= 0
 
     def only(self, is_kept: Bools) -> "Neighbourhoods":
-        """Among those of the measured wafers that are kept."""
+        """Drop the measured wafers that are not kept, and number the rest anew."""
         stays = self.is_neighbour & is_kept[self.neighbours]
         rows = np.where(stays, is_kept.cumsum()[self.neighbours] - 1, -1)
         return Neighbourhoods(self.wafers, np.take_along_axis(rows, (~stays).argsort(1, kind="stable"), 1))
 
 
 class Finder:
-    """Of some wafers' neighbourhoods. A measurement that was taken on nearly all the wafers of an earlier
-    one, and on no others, makes do with what was found for that."""
+    """Finds some wafers' neighbours, for one measurement after another.
+
+    One that was taken on nearly all the wafers of an earlier one, and on no others, reuses its neighbours.
+    """
 
     def __init__(self, wafers: Places, until: Floats | None = None) -> None:
         """A wafer sees no measured wafer that is later than its `until`."""
@@ -52,7 +57,7 @@ class Finder:
         self._earlier: list[tuple[Ints, list[Neighbourhoods]]] = []
 
     def among(self, measured: Places) -> list[Neighbourhoods]:
-        """`measured` is oldest first, with no wafer twice in a lot."""
+        """Find them among `measured`, which is oldest first, with no wafer twice in a lot."""
         if not len(measured):
             return []
         codes = measured.wafer ^ measured.lot
@@ -66,7 +71,7 @@ class Finder:
 
 
 def horizon(wafers: Places, measured: Places) -> Floats:
-    """For each wafer, the time of the last result that it may see: a day on, or a few measured lots on.
+    """Give each wafer the time of the last result that it may see: a day on, or a few measured lots on.
 
     A late result brings back the lots as far before it, so a wafer ends up with the same evidence whether
     it is scored at once or weeks later.
@@ -117,7 +122,7 @@ def _rows_by_value(codes: Ints, rows: Ints) -> dict[int, Ints]:
 
 
 def _spread_over_lots(lots: Ints) -> Ints:
-    """The rows that other lots may see, in order: a few of each lot, from its first to its last."""
+    """Choose the rows that other lots may see: a few of each lot, from its first to its last."""
     order = lots.argsort(kind="stable")
     _, starts, counts = np.unique(lots[order], return_index=True, return_counts=True)
     places = np.linspace(0, counts - 1, _MOST_OF_EACH_OTHER, dtype=int)  # all of a small lot, some twice
@@ -125,7 +130,7 @@ def _spread_over_lots(lots: Ints) -> Ints:
 
 
 def _groups(wafers: Places) -> Iterator[Ints]:
-    """The wafers of one lot and context, in time order, and a long lot in pieces."""
+    """Yield the wafers of each lot and context in time order, and a long lot in pieces."""
     order = np.lexsort((wafers.wafer, wafers.time, *wafers.contexts.T, wafers.lot))
     keys = np.column_stack([wafers.lot, wafers.contexts])[order]
     starts = np.flatnonzero((keys[1:] != keys[:-1]).any(1)) + 1
@@ -135,7 +140,7 @@ def _groups(wafers: Places) -> Iterator[Ints]:
 
 
 def _neighbours(group: Ints, wafers: Places, measured: Places, own: Ints, queues: list[Ints]) -> Ints:
-    """The lot's own measured wafers; then, by turns, the nearest in each queue and in the inputs."""
+    """Take the lot's own measured wafers; then, by turns, the nearest in each queue and in the inputs."""
     middle = (wafers.time[group[0]] + wafers.time[group[-1]]) / 2
     split = measured.time.searchsorted(middle, "right")
 
@@ -144,7 +149,7 @@ def _neighbours(group: Ints, wafers: Places, measured: Places, own: Ints, queues
         latest_first = rows[max(at - most, 0) : at + most][::-1]
         apart = np.abs(measured.time[latest_first] - middle)
         order = apart.argsort(kind="stable")[:most]
-        return np.asarray(latest_first[order[apart[order] <= _MOST_DAYS]])
+        return np.asarray(latest_first[order[apart[order] <= MOST_DAYS]])
 
     queues = [nearest(rows, _REACH + _MOST_OF_EACH_OTHER) for rows in queues]
     queues = [rows[measured.lot[rows] != wafers.lot[group[0]]][:_REACH] for rows in queues]

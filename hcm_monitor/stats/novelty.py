@@ -8,11 +8,11 @@ from numpy.typing import DTypeLike
 
 from hcm_monitor.stats import Floats
 
-_FAR = 1e6  # standard deviations; keeps a wild reading finite in every product below
-_BATCH_CELLS = 2**22  # bounds the memory for the matrices that fill gaps
+_FAR = 1e6  # standard deviations; keeps an outlier finite in every product below
+_BATCH_VALUES = 2**22  # bounds the memory for the matrices that fill gaps
 _RIDGE = 1e-3  # the levels of two contexts are collinear, so least squares alone has no single answer
-_TAIL = 0.001  # left out of an input's range at each end, so that one wild reading cannot set the scale
-_OFFSET_ROUNDS = 4  # gaps pull the first estimate of the offsets towards zero
+_TAIL = 0.001  # left out of an input's range at each end, so that one outlier cannot set the scale
+_OFFSET_ROUNDS = 4  # gaps product the first estimate of the offsets towards zero
 _REFILL_ROUNDS = 2  # the filled gaps and the precision each depend on the other
 _LEAST_SPREAD = 0.01  # of an input's spread before centring, for one that its context fully explains
 _CONSTANT = 1e-9  # an input whose spread is at most this share of its median never varied
@@ -22,7 +22,7 @@ _LEAST_SHRINKAGE = 1e-3  # keeps the covariance invertible
 
 @dataclass(frozen=True)
 class Strangeness:
-    index: Floats  # (wafers,)
+    index: Floats  # (wafers,) see `Novelty.index`
     furthest: Floats  # standard deviations: of any input from usual, or from what the others imply
 
 
@@ -36,12 +36,12 @@ class Novelty:
     precision: Floats  # (inputs, inputs)
 
     def centre(self, levels: Floats) -> Floats:
-        """By columns in memory, as the inputs are."""
+        """Give (wafers, inputs): the mean in each wafer's context, by columns in memory as the inputs are."""
         with_ones = np.vstack([levels.T, np.ones(len(levels))])
         return np.asarray(np.column_stack([self.offsets.T, self.overall]) @ with_ones).T
 
     def standardise(self, x: Floats, levels: Floats, dtype: DTypeLike = float) -> Floats:
-        """Distances from the centre. A gap takes the value that the other inputs imply."""
+        """Give z-scores within each wafer's context. A gap takes the value that the other inputs imply."""
         apart = self.centre(levels)
         np.subtract(x, apart, out=apart)
         with np.errstate(over="ignore"):
@@ -49,15 +49,15 @@ class Novelty:
         return _fill_gaps(z.clip(-_FAR, _FAR, out=z), self.precision)
 
     def strangeness(self, x: Floats, levels: Floats) -> Strangeness:
-        """Of few enough wafers for a processor's cache."""
+        """Score raw inputs in single precision. Give it few enough wafers for a processor's cache."""
         z = self.standardise(x, levels, np.float32)
-        root, to_surprise = self._factors
-        surprise = (to_surprise.T @ z.T).T
-        mahalanobis = (surprise * z) @ root
-        worst = np.abs(surprise, out=surprise).max(1)
+        root, to_residuals = self._factors
+        residuals = (to_residuals.T @ z.T).T
+        mahalanobis = (residuals * z) @ root
+        worst = np.abs(residuals, out=residuals).max(1)
         return Strangeness(
             index=_index_of(mahalanobis.astype(float), np.square(worst, dtype=float), z.shape[1]),
-            furthest=np.maximum(worst, np.abs(z, out=surprise).max(1)),
+            furthest=np.maximum(worst, np.abs(z, out=residuals).max(1)),
         )
 
     @cached_property
@@ -66,24 +66,26 @@ class Novelty:
         return root.astype(np.float32), (self.precision / root).astype(np.float32)
 
     def surprise(self, z: Floats) -> Floats:
-        """Per input: standard deviations from what all the other inputs imply."""
+        """Give each input's standardised residual, given all the other inputs."""
         return np.asarray(z @ self.precision / np.sqrt(np.diag(self.precision)))
 
     def index(self, z: Floats) -> Floats:
-        """About 1 for an ordinary wafer. The Mahalanobis term sees many small departures, and the
-        second term one large departure that a hundred quiet inputs would otherwise dilute."""
+        """Give each wafer's novelty, which is about 1 for an ordinary one.
+
+        A Mahalanobis term sees many small departures, and the largest residual one that it would dilute.
+        """
         return self._index(z, z @ self.precision)
 
     def between(self, z: Floats, others: Floats) -> Floats:
-        """(wafers, others): the index of their difference, which is about 1 for two ordinary wafers."""
-        pull = z @ self.precision
+        """Give (wafers, others): the index of their difference, which is about 1 for two ordinary wafers."""
+        product = z @ self.precision
         pairs = zip(others, others @ self.precision, strict=True)
-        columns = [self._index(z - other, pull - other_pull) for other, other_pull in pairs]
+        columns = [self._index(z - other, product - other_product) for other, other_product in pairs]
         return np.asarray(np.column_stack(columns) / np.sqrt(2))
 
-    def _index(self, z: Floats, pull: Floats) -> Floats:
-        squared_surprise = pull**2 / np.diag(self.precision)
-        return _index_of(np.einsum("ij,ij->i", pull, z), squared_surprise.max(1), z.shape[1])
+    def _index(self, z: Floats, product: Floats) -> Floats:
+        squared_residuals = product**2 / np.diag(self.precision)
+        return _index_of(np.einsum("ij,ij->i", product, z), squared_residuals.max(1), z.shape[1])
 
 
 def _index_of(mahalanobis: Floats, worst: Floats, inputs: int) -> Floats:
@@ -94,7 +96,7 @@ def _index_of(mahalanobis: Floats, worst: Floats, inputs: int) -> Floats:
 
 
 def _fill_gaps(z: Floats, precision: Floats) -> Floats:
-    """Replaces each NaN, in place, by its mean given the wafer's other inputs."""
+    """Replace each NaN, in place, by its mean given the wafer's other inputs."""
     gaps = np.isnan(z)
     if not gaps.any():
         return z
@@ -102,24 +104,24 @@ def _fill_gaps(z: Floats, precision: Floats) -> Floats:
     z[gaps] = 0
     for count in np.unique(counts[counts > 0]):
         alike = np.flatnonzero(counts == count)  # wafers with equally many gaps are solved together
-        batches = 1 + len(alike) * count**2 // _BATCH_CELLS
+        batches = 1 + len(alike) * count**2 // _BATCH_VALUES
         for rows in np.array_split(alike, min(len(alike), batches)):
             where = np.nonzero(gaps[rows])[1].reshape(len(rows), count)
-            pull = np.take_along_axis(z[rows] @ precision, where, 1)  # (rows, count)
+            product = np.take_along_axis(z[rows] @ precision, where, 1)  # (rows, count)
             block = precision[where[:, :, None], where[:, None, :]]  # (rows, count, count)
-            z[rows[:, None], where] = -np.linalg.solve(block, pull[..., None])[..., 0]
+            z[rows[:, None], where] = -np.linalg.solve(block, product[..., None])[..., 0]
     return z
 
 
 def _context_offsets(deviation: Floats, levels: Floats) -> Floats:
-    """The additive effect of each context level on each column; gaps count as no deviation."""
+    """Fit the additive effect of each context level on each column; gaps count as no deviation."""
     gram = levels.T.astype(np.float64) @ levels
     ridge = _RIDGE * np.eye(levels.shape[1])
     return np.linalg.solve(gram + ridge, levels.T @ np.nan_to_num(deviation))
 
 
 def fit_novelty(x: Floats, levels: Floats) -> Novelty:
-    """`x` is (wafers, inputs) with NaN for a gap, and `levels` is (wafers, context levels)."""
+    """Fit the Gaussian to (wafers, inputs) with NaN for a gap. `levels` is (wafers, context levels)."""
     present = ~np.isnan(x)
     has_gaps = not present.all()
     x = np.where(present.any(0), x, 0)  # an input without any reading becomes a constant

@@ -1,9 +1,10 @@
-"""What the neighbours' errors say of a wafer's: the smooth part first, then one jump at a time.
+"""The posterior of wafers' errors given their neighbours': a Gaussian process, plus rare step changes.
 
-Arrays go by groups, and then by cases. Case 0 has all of a group's neighbours. A wafer that is itself one of
-them gets a case of its own, in which its reading is erased.
+A step change is a bad reading, a bad lot, or a step from some lot on in the line, a context value or a gauge.
+The likeliest are added one at a time, each by an update of rank one.
 
-The rare, large things that can happen to some neighbours, and to the wafers beside them.
+Arrays go by groups of wafers that share their neighbours, and then by cases. Case 0 has all the neighbours.
+A wafer that is itself one of them gets a leave-one-out case of its own.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.covariance import Covariance, Pairs, Places
 
-# The chance of each: for a reading, or else for a lot.
+# The prior chance of each step change: for a reading, or else for a lot.
 _BAD_READING = 1e-2
 _BAD_LOT = 1e-2
 _CONTEXT_STEP = 5e-4
@@ -23,251 +24,234 @@ _GAUGE_STEP = 5e-4  # no likelier, so that a tool with a gauge of its own gets t
 _LINE_STEP = 1e-4
 _EXPECTED_STEP = 0.3  # at the first measured lot after a maintenance
 
-_USUAL_VARIANCE = 16  # of a jump, summed over a band's modes
-_READING_TAIL = 1  # a jump beyond that is less likely by this power of its size,
+_USUAL_VARIANCE = 16  # of its size, summed over the modes
+_READING_TAIL = 1  # a larger one is less likely by this power of its size,
 _PROCESS_TAIL = 3  # so that one wafer alone with a huge error is taken for a bad reading
-
-
-@dataclass(frozen=True)
-class Jumps:
-    """The candidates of several neighbourhoods. The first are a bad reading of each neighbour."""
-
-    of_neighbours: Floats  # (groups, neighbours, jumps): 1 where the jump shows
-    of_wafers: Floats  # (groups, wafers, jumps): the chance that it has reached the wafer
-    log_prior: Floats  # (groups, jumps)
-    sightings: Floats  # (groups, jumps) in how many neighbours it shows
-    begins_here: Bools  # (groups, jumps) in the wafers' own lot
-
-    def log_odds(self, pull: Floats, precision: Floats, modes: int) -> tuple[Floats, Floats]:
-        """Of each jump against none, and its variance. Both are (groups, cases, jumps), as the inputs are.
-
-        `pull` is the log likelihood's squared gradient in the jump's size, and `precision` its curvature.
-        """
-        usual = _USUAL_VARIANCE / modes
-        variance = np.maximum(pull / (modes * precision**2), usual)
-        is_reading = np.arange(pull.shape[-1]) < self.of_neighbours.shape[1]
-        tail = np.where(is_reading, _READING_TAIL, _PROCESS_TAIL)
-        fit = pull / (precision + 1 / variance)
-        cost = modes * np.log1p(variance * precision) + tail * np.log(variance / usual)
-        return self.log_prior[:, None] + (fit - cost) / 2, variance
-
-
-def possible_jumps(wafers: Places, neighbours: Places, is_neighbour: Bools) -> Jumps:
-    """A bad reading; a bad lot; or, from some lot on, a step in the line, a context value or a gauge."""
-    groups, count = is_neighbour.shape
-    firsts, is_start = _first_of_each_lot(neighbours, is_neighbour)
-
-    def at_start(codes: Ints) -> Ints:
-        return np.take_along_axis(codes, firsts, 1)[:, None, :]
-
-    start = np.take_along_axis(neighbours.time, firsts, 1)[:, None, :]
-    is_later = neighbours.time[:, :, None] >= start
-
-    def step(of_neighbours: Ints, of_wafers: Ints) -> tuple[Bools, Floats]:
-        value = at_start(of_neighbours)
-        is_member = (of_neighbours[:, :, None] == value) & is_neighbour[:, :, None]
-        before = np.where(is_member & ~is_later, neighbours.time[:, :, None], -np.inf).max(1, keepdims=True)
-        reached = 1 - (start - wafers.time[:, :, None]) / (start - before)
-        return is_member & is_later, reached.clip(0, 1) * (of_wafers[:, :, None] == value)
-
-    lot = at_start(neighbours.lot)
-    in_lot = (neighbours.lot[:, :, None] == lot) & is_neighbour[:, :, None]
-    kinds: list[tuple[float | Floats, Bools, Floats]] = [
-        (_BAD_LOT, in_lot, (wafers.lot[:, :, None] == lot).astype(float)),
-        (_LINE_STEP, *step(0 * neighbours.lot, 0 * wafers.lot)),
-    ]
-    for column in range(wafers.contexts.shape[-1]):
-        values = neighbours.contexts[..., column]
-        shows, reached = step(values, wafers.contexts[..., column])
-        is_first = shows.sum(1) == ((values[:, :, None] == at_start(values)) & is_neighbour[:, :, None]).sum(
-            1
-        )
-        is_expected = is_first & np.take_along_axis(neighbours.just_serviced[..., column], firsts, 1)
-        kinds.append((np.where(is_expected, _EXPECTED_STEP, _CONTEXT_STEP), shows, reached))
-    if neighbours.gauge.any():
-        shows, reached = step(neighbours.gauge, wafers.gauge)
-        # A gauge can only be blamed if another one has been read since, and so can disagree.
-        is_named = (neighbours.gauge != 0) & is_neighbour
-        is_other = neighbours.gauge[:, :, None] != at_start(neighbours.gauge)
-        has_rival = (is_named[:, :, None] & is_other & is_later).any(1)
-        can_be_blamed = has_rival[:, None] & (at_start(neighbours.gauge) != 0)
-        kinds.append((_GAUGE_STEP, shows & can_be_blamed, 0 * reached))
-
-    readings = np.broadcast_to(np.eye(count), (groups, count, count))
-    shown: Floats = np.concatenate([readings, *(shows for _, shows, _ in kinds)], axis=2)
-    reached = np.concatenate([np.zeros((*wafers.time.shape, count)), *(each for _, _, each in kinds)], axis=2)
-    chances = np.hstack([_BAD_READING * is_neighbour, *(chance * is_start for chance, _, _ in kinds)])
-    is_own_lot = lot[:, 0] == wafers.lot[:, :1]
-    begins_here = np.hstack([np.zeros((groups, count), dtype=bool), *[is_own_lot] * len(kinds)])
-    return Jumps(shown, reached, np.log(chances.clip(1e-300)), shown.sum(1).clip(1), begins_here)
-
-
-def _first_of_each_lot(neighbours: Places, is_neighbour: Bools) -> tuple[Ints, Bools]:
-    """(groups, lots): a place among the neighbours, and whether it is more than padding."""
-    first_of_own = (neighbours.lot[:, :, None] == neighbours.lot[:, None, :]).argmax(2)
-    is_first = (first_of_own == np.arange(is_neighbour.shape[1])) & is_neighbour
-    firsts = np.argsort(~is_first, axis=1, kind="stable")[:, : is_first.sum(1).max()]
-    return firsts, np.take_along_axis(is_first, firsts, 1)
-
-
-_MOST_JUMPS = 12
-_UNEVEN = 0.3  # of a jump: how unlike it a wafer's share may be, while a single wafer has shown it
+_UNEVEN = 0.3  # of its size: how much another wafer's may differ, while a single wafer has shown it
+_MOST_STEPS = 12
 _TINY = 1e-9
 
 Value = TypeVar("Value", bound=np.generic)
 
 
 @dataclass(frozen=True)
-class Cases:
-    of_wafers: Ints  # (groups, wafers)
-    erased: Ints  # (groups, cases): a place among the neighbours, or -1
-    is_read: Bools  # (groups, cases, neighbours)
+class _Steps:
+    """Candidates for a step change."""
+
+    prior: Floats | float  # (groups, steps)
+    in_neighbours: Bools | Floats  # (groups, neighbours, steps) where it shows
+    in_wafers: Bools | Floats  # (groups, wafers, steps) the chance that it has reached the wafer
 
 
-def _cases_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> Cases:
-    is_own = (wafers.wafer[:, :, None] == neighbours.wafer[:, None, :]) & is_neighbour[:, None, :]
-    has_own = is_own.any(2) & is_wafer
-    of_wafers = np.cumsum(has_own, axis=1) * has_own
-    erased = np.full((len(of_wafers), of_wafers.max() + 1), -1)
-    erased[np.nonzero(has_own)[0], of_wafers[has_own]] = is_own.argmax(2)[has_own]
-    is_read = is_neighbour[:, None, :] & (erased[:, :, None] != np.arange(is_neighbour.shape[1]))
-    return Cases(of_wafers, erased, is_read)
+class Batch:
+    """Some groups of wafers with their neighbours: all that is the same for every group of patterns."""
+
+    def __init__(self, wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> None:
+        """The masks are False for padding."""
+        groups, count = is_neighbour.shape
+        self.wafers = wafers
+        self.neighbours = neighbours
+        self.among_neighbours = Pairs(neighbours, neighbours)
+        self.to_neighbours = Pairs(wafers, neighbours)
+
+        is_same = (wafers.wafer[:, :, None] == neighbours.wafer[:, None, :]) & is_neighbour[:, None, :]
+        is_measured = is_same.any(2) & is_wafer
+        self.case = np.cumsum(is_measured, axis=1) * is_measured  # (groups, wafers)
+        self.left_out = np.full((groups, self.case.max() + 1), -1)  # (groups, cases) a neighbour, or -1
+        self.left_out[np.nonzero(is_measured)[0], self.case[is_measured]] = is_same.argmax(2)[is_measured]
+        # (groups, cases, neighbours)
+        self.is_used = is_neighbour[:, None, :] & (self.left_out[:, :, None] != np.arange(count))
+
+        # The first steps are a bad reading of each neighbour. Then each kind has one step for each lot.
+        firsts, is_lot = _first_of_each_lot(neighbours, is_neighbour)
+        kinds = _steps_at_lots(wafers, neighbours, is_neighbour, firsts)
+        each_alone = np.broadcast_to(np.eye(count), (groups, count, count))
+        no_wafer = np.zeros((*wafers.time.shape, count))
+        priors = np.hstack([_BAD_READING * is_neighbour, *(kind.prior * is_lot for kind in kinds)])
+        is_own_lot = np.take_along_axis(neighbours.lot, firsts, 1) == wafers.lot[:, :1]
+        self.in_neighbours: Floats = np.concatenate(
+            [each_alone, *(kind.in_neighbours for kind in kinds)], axis=2
+        )
+        self.in_wafers: Floats = np.concatenate([no_wafer, *(kind.in_wafers for kind in kinds)], axis=2)
+        self.log_prior = np.log(priors.clip(1e-300))
+        self.sightings = self.in_neighbours.sum(1).clip(1)  # (groups, steps)
+        self.begins_here = np.hstack([np.zeros_like(is_neighbour), np.tile(is_own_lot, len(kinds))])
+
+    def by_wafer(self, by_case: NDArray[Value]) -> NDArray[Value]:
+        """Turn (groups, cases, ...) into (groups, wafers, ...)."""
+        return np.asarray(by_case[np.arange(len(by_case))[:, None], self.case])
 
 
-@dataclass(frozen=True)
-class Scene:
-    """Several groups of wafers with their neighbours: all that is the same for every band."""
-
-    wafers: Places
-    neighbours: Places
-    among_neighbours: Pairs
-    towards_neighbours: Pairs
-    cases: Cases
-    jumps: Jumps
+def _first_of_each_lot(neighbours: Places, is_neighbour: Bools) -> tuple[Ints, Bools]:
+    """(groups, lots): an index into the neighbours, and whether it is more than padding."""
+    first_of_own = (neighbours.lot[:, :, None] == neighbours.lot[:, None, :]).argmax(2)
+    is_first = (first_of_own == np.arange(is_neighbour.shape[1])) & is_neighbour
+    firsts = np.argsort(~is_first, axis=1, kind="stable")[:, : is_first.sum(1).max()]
+    return firsts, np.take_along_axis(is_first, firsts, 1)
 
 
-def scene_of(wafers: Places, neighbours: Places, is_wafer: Bools, is_neighbour: Bools) -> Scene:
-    return Scene(
-        wafers=wafers,
-        neighbours=neighbours,
-        among_neighbours=Pairs(neighbours, neighbours),
-        towards_neighbours=Pairs(wafers, neighbours),
-        cases=_cases_of(wafers, neighbours, is_wafer, is_neighbour),
-        jumps=possible_jumps(wafers, neighbours, is_neighbour),
-    )
+def _steps_at_lots(wafers: Places, neighbours: Places, is_neighbour: Bools, firsts: Ints) -> list[_Steps]:
+    def of_lot(values: NDArray[Value]) -> NDArray[Value]:  # (groups, neighbours) to (groups, 1, lots)
+        return np.take_along_axis(values, firsts, 1)[:, None, :]
+
+    def like_lot(codes: Ints) -> Bools:  # (groups, neighbours, lots)
+        return np.asarray((codes[:, :, None] == of_lot(codes)) & is_neighbour[:, :, None])
+
+    start = of_lot(neighbours.time)
+    is_later = neighbours.time[:, :, None] >= start
+
+    def reached(is_member: Bools) -> Floats:  # the step lies anywhere between this lot and the last before it
+        before = np.where(is_member & ~is_later, neighbours.time[:, :, None], -np.inf).max(1, keepdims=True)
+        return np.asarray(1 - (start - wafers.time[:, :, None]) / (start - before)).clip(0, 1)
+
+    on_line = is_neighbour[:, :, None]
+    kinds = [
+        _Steps(_BAD_LOT, like_lot(neighbours.lot), wafers.lot[:, :, None] == of_lot(neighbours.lot)),
+        _Steps(_LINE_STEP, on_line & is_later, reached(on_line)),
+    ]
+    for column in range(wafers.contexts.shape[-1]):
+        values = neighbours.contexts[..., column]
+        is_member = like_lot(values)
+        is_first = ~(is_member & ~is_later).any(1)
+        is_expected = is_first & of_lot(neighbours.just_serviced[..., column])[:, 0]
+        has_value = wafers.contexts[..., column, None] == of_lot(values)
+        prior = np.where(is_expected, _EXPECTED_STEP, _CONTEXT_STEP)
+        kinds.append(_Steps(prior, is_member & is_later, reached(is_member) * has_value))
+    if neighbours.gauge.any():
+        # A gauge can only be blamed if another one has been read since, and so can disagree.
+        is_member = like_lot(neighbours.gauge)
+        is_named = (neighbours.gauge != 0) & is_neighbour
+        has_rival = (is_named[:, :, None] & ~is_member & is_later).any(1, keepdims=True)
+        can_be_blamed = has_rival & (of_lot(neighbours.gauge) != 0)
+        kinds.append(
+            _Steps(_GAUGE_STEP, is_member & is_later & can_be_blamed, np.zeros_like(kinds[0].in_wafers))
+        )
+    return kinds
 
 
 @dataclass(frozen=True)
 class Posterior:
     mean: Floats  # (groups, wafers, modes)
-    variance: Floats  # (groups, wafers) of each mode, without the wafer's own part
-    doubt: Floats  # (groups, wafers) more of it, from jumps that may be other than they seem
-    jump: Floats  # (groups, wafers) the square of those that begin in the wafer's own lot
-    misses: Floats  # (groups, cases, neighbours) how far each is from what the rest say, in its own sigmas
+    variance: Floats  # (groups, wafers) of each mode, without white noise
+    step_variance: Floats  # (groups, wafers) more of it, since the step changes may be other than they seem
+    own_step: Floats  # (groups, wafers) the squared size of those that begin in the wafer's own lot
+    residuals: Floats  # (groups, cases, neighbours) leave-one-out, absolute and standardised
 
 
-def posterior(covariance: Covariance, scene: Scene, errors: Floats) -> Posterior:
-    """`errors` is (groups, neighbours, modes)."""
-    cases = scene.cases
-    jumps = scene.jumps
-    belief = _Belief(covariance, scene, errors)
-    is_erasing = cases.erased >= 0
-    if is_erasing.any():  # a bad reading of unbounded size leaves nothing of the wafer's own
-        belief.allow(cases.erased.clip(0), np.where(is_erasing, np.inf, 0))
+def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior:
+    """Condition on the neighbours' errors, which are (groups, neighbours, modes)."""
+    _, count, modes = errors.shape
+    process = _Process(covariance, batch, errors)
+    has_left_out = batch.left_out >= 0
+    if has_left_out.any():  # a bad reading of unbounded size leaves nothing of the wafer's own
+        process.add_step(batch.left_out.clip(0), np.where(has_left_out, np.inf, 0))
 
-    modes = errors.shape[-1]
-    count = errors.shape[1]
-    bad_readings = np.zeros(cases.is_read.shape)
-    doubt, jump = np.zeros((2, *scene.wafers.time.shape))
-    odds, variance = jumps.log_odds(belief.squared_pull(), belief.precision, modes)
-    for _ in range(_MOST_JUMPS):
-        best = odds.argmax(2)
-        is_found = _at(odds, best) > 0
+    bad_readings = np.zeros(batch.is_used.shape)
+    step_variance, own_step = np.zeros((2, *batch.wafers.time.shape))
+    log_odds, variance = process.log_odds()  # (groups, cases, steps)
+    for _ in range(_MOST_STEPS):
+        best = log_odds.argmax(2)  # (groups, cases)
+        best_log_odds = _at(log_odds, best)[:, :, None]
+        is_found = best_log_odds[:, :, 0] > 0
         if not is_found.any():
             break
-        size = np.sqrt(belief.squared_pull() / modes) / (belief.precision + 1 / variance)
-        effect = belief.of_wafers(size) * belief.reach  # (groups, wafers, jumps)
-        is_bad = is_found[:, :, None] & (best[:, :, None] == np.arange(count))
-        bad_readings += is_bad * belief.misses()
+        size = np.sqrt(process.squared_score() / modes) / (process.information + 1 / variance)
+        effect = np.abs(batch.by_wafer(size) * process.loading)  # (groups, wafers, steps)
+        is_bad_reading = is_found[:, :, None] & (best[:, :, None] == np.arange(count))
+        bad_readings += is_bad_reading * process.residuals()
 
-        belief.allow(best, is_found * _at(variance, best))
-        odds_before = odds
-        odds, variance = jumps.log_odds(belief.squared_pull(), belief.precision, modes)
+        process.add_step(best, is_found * _at(variance, best))
+        log_odds_before = log_odds
+        log_odds, variance = process.log_odds()
 
-        # A rival is a jump that the chosen one has made needless.
-        rivals = np.exp(odds_before - np.logaddexp(0, odds) - _at(odds_before, best)[:, :, None])
-        rivals /= rivals.sum(2, keepdims=True) + np.exp(-_at(odds_before, best).clip(0))[:, :, None] + _TINY
-        chosen = belief.of_wafers(best)
-        disagreement = np.abs(np.abs(effect) - np.abs(_at(effect, chosen))[:, :, None])
-        reached = _at(jumps.of_wafers, chosen)
-        seen = np.take_along_axis(jumps.sightings, chosen, 1)
-        unevenness = reached * (1 - reached) + reached * (_UNEVEN / seen) ** 2
-        more = np.square((belief.of_wafers(rivals) * disagreement).sum(2))
-        squared = belief.of_wafers(is_found * _at(size, best)) ** 2
-        doubt += belief.of_wafers(is_found) * more + unevenness * squared
-        jump += np.take_along_axis(jumps.begins_here, chosen, 1) * squared
-    misses = np.maximum(belief.misses(), bad_readings)
-    return Posterior(belief.mean, belief.variance.clip(0), doubt, jump, misses)
+        # A rival is a step that the chosen one has made needless. It might have moved the wafer otherwise.
+        rivals = np.exp(log_odds_before - np.logaddexp(0, log_odds) - best_log_odds)
+        rivals /= rivals.sum(2, keepdims=True) + np.exp(-best_log_odds.clip(0)) + _TINY
+        chosen = batch.by_wafer(best)
+        disagreement = np.abs(effect - _at(effect, chosen)[:, :, None])
+        from_rivals = batch.by_wafer(is_found) * np.square((batch.by_wafer(rivals) * disagreement).sum(2))
+
+        # The chosen one may not have reached the wafer, or not at the same size.
+        reached = _at(batch.in_wafers, chosen)
+        sightings = np.take_along_axis(batch.sightings, chosen, 1)
+        unevenness = reached * (1 - reached) + reached * (_UNEVEN / sightings) ** 2
+        squared_size = batch.by_wafer(is_found * _at(size, best)) ** 2
+        step_variance += from_rivals + unevenness * squared_size
+        own_step += np.take_along_axis(batch.begins_here, chosen, 1) * squared_size
+    residuals = np.maximum(process.residuals(), bad_readings)
+    return Posterior(process.mean, process.variance.clip(0), step_variance, own_step, residuals)
 
 
 def _at(values: Floats, last: Ints) -> Floats:
-    """One value along the third axis for each place on the first two."""
+    """Take one value along the third axis for each index on the first two."""
     return values[np.arange(len(last))[:, None], np.arange(last.shape[1]), last]
 
 
-class _Belief:
-    """A Gaussian process's posterior, to which jumps are added by updates of rank one."""
+class _Process:
+    """A Gaussian process's posterior, with the score and the information for the size of every step."""
 
-    def __init__(self, covariance: Covariance, scene: Scene, errors: Floats) -> None:
-        cases = scene.cases
-        jumps = scene.jumps
-        self._cases = cases
-        self._shown = jumps.of_neighbours
-        is_neighbour = cases.is_read[:, 0]
+    def __init__(self, covariance: Covariance, batch: Batch, errors: Floats) -> None:
         groups, count, _ = errors.shape
-        among = covariance.between(scene.among_neighbours)
-        among *= is_neighbour[:, :, None] & is_neighbour[:, None, :]
-        among[:, np.arange(count), np.arange(count)] += covariance.own(scene.neighbours)
-        inverse = np.linalg.inv(among)
-        towards = covariance.between(scene.towards_neighbours) * is_neighbour[:, None, :]
-        self._weighted = np.concatenate([inverse, inverse @ self._shown[:, :, count:]], axis=2)
-        weights = towards @ self._weighted  # (groups, wafers, jumps)
-
-        read = errors.mT[:, None] * cases.is_read[:, :, None, :]  # (groups, cases, modes, neighbours)
-        self._pull = (read.reshape(groups, -1, count) @ self._weighted).reshape(*read.shape[:3], -1)
+        self._batch = batch
+        self._count = count
         self._updates: list[Floats] = []
-        precision = np.einsum("gnj,gnj->gj", self._shown, self._weighted)
-        self.precision = np.repeat(precision[:, None], read.shape[1], axis=1).clip(_TINY)
-        self.mean = (weights[:, :, :count] * self.of_wafers(cases.is_read)) @ errors
-        self.variance = covariance.shared(scene.wafers) - np.einsum(
-            "gwn,gwn->gw", weights[:, :, :count], towards
+        is_neighbour = batch.is_used[:, 0]
+        kernel = covariance.between(batch.among_neighbours)  # (groups, neighbours, neighbours)
+        kernel *= is_neighbour[:, :, None] & is_neighbour[:, None, :]
+        kernel[:, np.arange(count), np.arange(count)] += covariance.own(batch.neighbours)
+        inverse = np.linalg.inv(kernel)
+        # K⁻¹ times each step, as (groups, neighbours, steps). The bad readings are the identity.
+        self._solved = np.concatenate([inverse, inverse @ batch.in_neighbours[:, :, count:]], axis=2)
+        cross = covariance.between(batch.to_neighbours) * is_neighbour[:, None, :]
+        weights = cross @ self._solved  # (groups, wafers, steps)
+
+        used = errors.mT[:, None] * batch.is_used[:, :, None, :]  # (groups, cases, modes, neighbours)
+        self._score = (used.reshape(groups, -1, count) @ self._solved).reshape(*used.shape[:3], -1)
+        information = np.einsum("gns,gns->gs", batch.in_neighbours, self._solved)
+        self.information = np.repeat(information[:, None], used.shape[1], axis=1).clip(_TINY)
+        self.mean = (weights[:, :, :count] * batch.by_wafer(batch.is_used)) @ errors
+        self.variance = covariance.shared(batch.wafers) - np.einsum(
+            "gwn,gwn->gw", weights[:, :, :count], cross
         )
-        self.reach = jumps.of_wafers - weights  # of a jump, what the smooth part has not passed on already
+        self.loading = batch.in_wafers - weights  # the share of each step that `mean` does not have yet
 
-    def of_wafers(self, by_case: NDArray[Value]) -> NDArray[Value]:
-        return by_case[np.arange(len(by_case))[:, None], self._cases.of_wafers]
+    def squared_score(self) -> Floats:
+        return np.asarray(np.einsum("gcms,gcms->gcs", self._score, self._score))
 
-    def squared_pull(self) -> Floats:
-        return np.asarray(np.einsum("gcmj,gcmj->gcj", self._pull, self._pull))
+    def residuals(self) -> Floats:
+        readings = slice(self._count)
+        return np.asarray(
+            np.abs(self._score[..., readings]).mean(2) / np.sqrt(self.information[..., readings])
+        )
 
-    def misses(self) -> Floats:
-        count = self._shown.shape[1]
-        return np.asarray(np.abs(self._pull[..., :count]).mean(2) / np.sqrt(self.precision[..., :count]))
+    def log_odds(self) -> tuple[Floats, Floats]:
+        """Give each step's log posterior odds, and the variance of its size at which they are taken."""
+        _, _, modes, steps = self._score.shape
+        squared_score = self.squared_score()
+        usual = _USUAL_VARIANCE / modes
+        variance = np.maximum(squared_score / (modes * self.information**2), usual)
+        tail = np.where(np.arange(steps) < self._count, _READING_TAIL, _PROCESS_TAIL)
+        fit = squared_score / (self.information + 1 / variance)
+        cost = modes * np.log1p(variance * self.information) + tail * np.log(variance / usual)
+        return self._batch.log_prior[:, None] + (fit - cost) / 2, variance
 
-    def allow(self, jump: Ints, variance: Floats) -> None:
-        """Let one jump for each case take any size within `variance`; 0 changes nothing."""
-        shown = self._shown.mT[np.arange(len(jump))[:, None], jump]  # (groups, cases, neighbours)
-        overlap = shown @ self._weighted
+    def add_step(self, step: Ints, variance: Floats) -> None:
+        """Add one step to the kernel of each (group, case). A variance of 0 changes nothing."""
+        by_wafer = self._batch.by_wafer
+        shown = self._batch.in_neighbours.mT[
+            np.arange(len(step))[:, None], step
+        ]  # (groups, cases, neighbours)
+        overlap = shown @ self._solved  # (groups, cases, steps)
         for update in self._updates:
-            overlap -= _at(update, jump)[:, :, None] * update
-        spread = (_at(self.precision, jump) + 1 / variance.clip(1e-300)) ** -0.5
-        update = overlap * spread[:, :, None]
-        evidence = _at(self._pull.mT, jump) * spread[:, :, None]  # (groups, cases, modes)
-        reach = _at(self.reach, self.of_wafers(jump)) * self.of_wafers(spread)
+            overlap -= _at(update, step)[:, :, None] * update
+        sd = (_at(self.information, step) + 1 / variance.clip(1e-300)) ** -0.5  # of its size, a posteriori
+        update = overlap * sd[:, :, None]
+        z = _at(self._score.mT, step) * sd[:, :, None]  # (groups, cases, modes)
+        gain = _at(self.loading, by_wafer(step)) * by_wafer(sd)  # (groups, wafers)
 
         self._updates.append(update)
-        self._pull -= evidence[..., None] * update[:, :, None, :]
-        self.precision = (self.precision - update**2).clip(_TINY)
-        self.mean += reach[:, :, None] * self.of_wafers(evidence)
-        self.variance += reach**2
-        self.reach -= reach[:, :, None] * self.of_wafers(update)
+        self._score -= z[..., None] * update[:, :, None, :]
+        self.information = (self.information - update**2).clip(_TINY)
+        self.mean += gain[:, :, None] * by_wafer(z)
+        self.variance += gain**2
+        self.loading -= gain[:, :, None] * by_wafer(update)

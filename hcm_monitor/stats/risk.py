@@ -1,6 +1,6 @@
-"""The chance of crossing a limit, by trying past wafers' errors on each new one.
+"""The chance of crossing a limit, by a smoothed bootstrap of past wafers' errors.
 
-A scenario is one past wafer's errors at all its sites, so it has their ties, their skew and their tails.
+A resample is one past wafer's errors at all its sites, so it has their correlations, skew and tails.
 """
 
 from dataclasses import dataclass
@@ -11,31 +11,31 @@ from numpy.typing import NDArray
 
 from hcm_monitor.stats import Bools, Floats, Ints
 
-_MOST_SCENARIOS = 4096
-_FEWEST_SCENARIOS = 512
-_MOST_CELLS = 400_000  # scenarios times sites
-_SMOOTHING = 0.6  # over the cube root of the wafers: the spread of the log of a scenario's size
-_TAIL_POWER = 4  # by which the chance falls beyond the worst scenario, as under Student's t
+_MOST_RESAMPLES = 4096
+_FEWEST_RESAMPLES = 512
+_MOST_VALUES = 400_000  # resamples times sites
+_SMOOTHING = 0.6  # over the cube root of the wafers: the spread of the log of a resample's size
+_TAIL_POWER = 4  # by which the chance falls beyond the worst resample, as under Student's t
 _BITS = 64
 _SLACKS = np.linspace(-1, 1.5, 51)  # sigmas
 _USUAL_SLACK = 0.3  # the spread of its prior
 
 
 def scenarios_from(errors: Floats) -> Floats:
-    """(scenarios, sites) from (wafers, sites). Few wafers are each used at several sizes."""
+    """Draw (resamples, sites) from (wafers, sites). Few wafers are each used at several sizes."""
     wafers, sites = errors.shape
-    count = int(np.clip(_MOST_CELLS // max(sites, 1), _FEWEST_SCENARIOS, _MOST_SCENARIOS)) // _BITS * _BITS
+    count = int(np.clip(_MOST_VALUES // max(sites, 1), _FEWEST_RESAMPLES, _MOST_RESAMPLES)) // _BITS * _BITS
     sizes = np.random.default_rng(0).lognormal(sigma=_SMOOTHING / np.cbrt(wafers), size=(count, 1))
     return np.asarray(errors[np.arange(count) % wafers] * sizes)
 
 
 @dataclass(frozen=True)
 class Crossings:
-    """In which scenarios each wafer is out of spec."""
+    """In which resamples each wafer is out of spec."""
 
     rows: Ints  # rising: the wafers that are out in any, which are usually few
-    bits: NDArray[np.uint64]  # (rows, scenarios / 64)
-    beyond: Floats  # (wafers,) the chance from errors larger than any scenario's
+    bits: NDArray[np.uint64]  # (rows, resamples / 64)
+    beyond: Floats  # (wafers,) the chance from errors larger than any resample's
 
     def __or__(self, other: "Crossings") -> "Crossings":
         rows = np.union1d(self.rows, other.rows)
@@ -46,20 +46,22 @@ class Crossings:
 
     @cached_property
     def chance(self) -> Floats:
-        """Never quite 1, which only a measurement can show."""
-        scenarios = _BITS * self.bits.shape[1]
+        """The chance of being out of spec. It is never quite 1, which only a measurement can show."""
+        resamples = _BITS * self.bits.shape[1]
         share = np.zeros(len(self.beyond))
-        share[self.rows] = np.bitwise_count(self.bits).sum(1, dtype=np.uint16) / (scenarios + 1)
+        share[self.rows] = np.bitwise_count(self.bits).sum(1, dtype=np.uint16) / (resamples + 1)
         return np.asarray(np.maximum(share, self.beyond))
 
 
 @dataclass(frozen=True)
 class Scenarios:
-    errors: Floats  # (scenarios, sites) in sigmas
+    """Past errors, to be tried on new wafers."""
+
+    errors: Floats  # (resamples, sites) in sigmas
 
     @cached_property
     def mirrored(self) -> "Scenarios":
-        """For a lower limit."""
+        """The same with the other sign, for a lower limit."""
         return Scenarios(-self.errors)
 
     @cached_property
@@ -71,7 +73,7 @@ class Scenarios:
         return np.sort(self._by_site)
 
     def crossings(self, room: Floats, past_wafers: int) -> Crossings:
-        """Where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
+        """Find where an error exceeds the room to an upper limit. `room` is (wafers, sites), in sigmas."""
         count = len(self.errors)
         worst = self._rising[:, -1]
         can_cross = room < worst
@@ -86,7 +88,7 @@ class Scenarios:
         return Crossings(at_risk, bits, beyond=nearness**_TAIL_POWER / (2 * min(past_wafers, count) + 2))
 
     def _crossed(self, site: int, room: Floats) -> NDArray[np.uint64]:
-        """(wafers, scenarios / 64). Those whose limit lies between the same two scenarios cross alike."""
+        """(wafers, resamples / 64). Those whose limit lies between the same two resamples cross alike."""
         rising = self._rising[site]
         places = rising.searchsorted(room, "right")
         distinct = np.bincount(places).nonzero()[0]
@@ -95,7 +97,7 @@ class Scenarios:
 
 
 def fit_slack(errors: Floats, room: Floats, is_out: Bools, lot: Ints) -> float:
-    """How much further an upper limit acts than it is, by how often past wafers did cross it.
+    """Estimate how much further an upper limit acts than it is, by how often past wafers did cross it.
 
     Errors near a limit can differ from the rest, as above a floor that the process cannot go below.
     The tables are (wafers, sites). Errors and room are in sigmas, with NaN for no error or no limit.
@@ -114,11 +116,11 @@ def fit_slack(errors: Floats, room: Floats, is_out: Bools, lot: Ints) -> float:
         larger = len(rising) - rising.searchsorted(room + slack, "right")
         return np.asarray((larger + 0.3) / (len(rising) + 0.6))
 
-    surprise = crossed - chance(0)
-    clumping = max(1.0, np.sum(np.bincount(lot[rows], surprise) ** 2) / np.sum(surprise**2))
+    residual = crossed - chance(0)
+    overdispersion = max(1.0, np.sum(np.bincount(lot[rows], residual) ** 2) / np.sum(residual**2))
 
     def log_posterior(slack: float) -> float:
         likelihood = np.where(crossed, chance(slack), 1 - chance(slack))
-        return float(np.log(likelihood).sum() / clumping - (slack / _USUAL_SLACK) ** 2 / 2)
+        return float(np.log(likelihood).sum() / overdispersion - (slack / _USUAL_SLACK) ** 2 / 2)
 
     return round(float(max(_SLACKS, key=log_posterior)), 2)

@@ -8,10 +8,9 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements
-from hcm_monitor.alerts.life import GAUGE, AlertLog, LineEvidence, agree, gauge_of
-from hcm_monitor.alerts.lot_means import LOT_TIME, lots_of
+from hcm_monitor.alerts.life import AlertLog, LineEvidence, agree
+from hcm_monitor.alerts.lot_means import GAUGE, LOT_TIME, gauge_of, lots_of
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.readers.names import some
 from hcm_monitor.stats import Ints
 from hcm_monitor.table.columns import RESULT_RUN, columns_of, gauge_column, gauged_numbers
@@ -28,11 +27,12 @@ _AROUND = 30  # results, that show whether the gauge has begun to round
 
 
 def follow(log: AlertLog, line: LineEvidence) -> None:
-    def is_over(alert: Alert) -> bool:
-        """For one that is no longer found, as when the model has learned its reading."""
-        for name in set(alert.subjects) & set(line.model.profile.measurements):
-            is_stuck = AffectedWafers(alert, line.results, line.model.profile).stuck(name)
-            results = _results(line.results.with_columns(pl.Series(_READING, is_stuck)), name, line.model)
+    """Keep one alert for all the measurements and sites at which a gauge is stuck."""
+
+    def is_over(alert: Alert) -> bool:  # of one that is not found again, as when the model has learned it
+        for name in set(alert.subjects) & set(line.profile.measurements):
+            is_stuck = AffectedWafers(alert, line.results, line.profile).stuck(name)
+            results = _results(name, pl.Series(is_stuck), line)
             results = results.filter(pl.col(LOT_TIME) >= alert.since)
             results = results.filter(pl.col(GAUGE).is_in(alert.values)) if alert.values else results
             if _later(results, np.flatnonzero(results[_READING])).is_empty():
@@ -46,30 +46,29 @@ def follow(log: AlertLog, line: LineEvidence) -> None:
 
 
 def _reconsider_shifts(log: AlertLog, line: LineEvidence, stuck: Alert) -> None:
-    """Before they could be told from real ones, its readings may have ended a shift, or opened one."""
-    profile = line.model.profile
+    """Undo the end or the start of a shift that its readings caused before they were known to be stuck."""
+    profile = line.profile
     sound = line.effects(log).without_stuck_readings(line.results)
     for shift in log.of_kind("process_shift", "gauge_shift"):
         names = set(shifted_measurements(shift.in_results, profile)) & set(stuck.subjects)
         if not names or not shift.since or not stuck.since or shift.since == shift.until:
             continue
         wafers = AffectedWafers(shift, sound, profile)
-        shown = [
-            (wafers.read(name) if shift.kind == "gauge_shift" else wafers.during) & ~wafers.lack_result(name)
-            for name in names
-        ]
-        if shift.since >= stuck.since and shift.answer is None and not np.any(shown):
+        has_evidence = False
+        for name in names:
+            is_affected = wafers.read(name) if shift.kind == "gauge_shift" else wafers.during
+            has_evidence |= bool((is_affected & ~wafers.lack_result(name)).any())
+        if shift.since >= stuck.since and shift.answer is None and not has_evidence:
             log.put(replace(shift, until=shift.since))
         elif shift.until and shift.until >= stuck.since:
             log.put(replace(shift, until=None, ended_run=None))
 
 
 def _alerts(line: LineEvidence) -> Iterator[Alert]:
-    """Those that go on or came in this run, with one for all the measurements and sites of a gauge."""
     alerts: list[Alert] = []
-    for name in gauged_numbers(line.model.profile):
-        hashes = line.results[:, columns_of(line.model.profile, name).measured].hash_rows()
-        results = _results(line.results.with_columns(hashes.alias(_READING)), name, line.model)
+    for name in gauged_numbers(line.profile):
+        hashes = line.results[:, columns_of(line.profile, name).measured].hash_rows()
+        results = _results(name, hashes, line)
         if results[_READING].unique_counts().to_numpy().max(initial=0) < _FEWEST_WAFERS:
             continue
         for of_gauge in results.partition_by(GAUGE):
@@ -81,17 +80,18 @@ def _alerts(line: LineEvidence) -> Iterator[Alert]:
     return map(_described, alerts)
 
 
-def _results(table: pl.DataFrame, name: str, model: CalibratedModel) -> pl.DataFrame:
-    columns = columns_of(model.profile, name)
-    gauge = gauge_of(gauge_column(model.profile, name))
-    return table.select("lot", LOT_TIME, RESULT_RUN, _READING, gauge, *columns.measured).filter(
-        columns.is_measured
+def _results(name: str, readings: pl.Series, line: LineEvidence) -> pl.DataFrame:
+    columns = columns_of(line.profile, name)
+    gauge = gauge_of(gauge_column(line.profile, name))
+    results = line.results.select(
+        "lot", LOT_TIME, RESULT_RUN, readings.alias(_READING), gauge, *columns.measured
     )
+    return results.filter(columns.is_measured)
 
 
 def _repeats(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterator[Alert]:
-    """Of one gauge and one measurement."""
-    profile = line.model.profile
+    """Yield the stuck readings of one gauge and one measurement that go on, or came in this run."""
+    profile = line.profile
     columns = columns_of(profile, name)
     past = line.model.saved.unseen(["time", *columns.measured]).filter(columns.is_measured)
     in_training = past.sort("time", maintain_order=True)[:, columns.measured].hash_rows()
@@ -99,12 +99,11 @@ def _repeats(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterator[A
     values, counts = np.unique(readings.to_numpy(), return_counts=True)
     for value in values[counts >= _FEWEST_WAFERS]:
         row = results.filter(readings == value)[:, columns.measured].row(0, named=True)
-        is_same = pl.all_horizontal(
-            pl.col(site).is_null() | pl.col(site).eq_missing(row[site]) for site in row
-        )
-        places = _too_often(readings, np.flatnonzero(results.select(is_same).to_series()), in_training)
-        stuck = results[places, :]
-        later = _later(results, places)
+        by_site = (pl.col(site).is_null() | pl.col(site).eq_missing(row[site]) for site in row)
+        is_same = results.select(pl.all_horizontal(by_site)).to_series()
+        rows = _too_often(readings, np.flatnonzero(is_same), in_training)
+        stuck = results[rows, :]
+        later = _later(results, rows)
         if stuck["lot"].n_unique() < _FEWEST_LOTS or (later.height and line.run not in stuck[RESULT_RUN]):
             continue
         gauge = stuck[GAUGE][0]
@@ -122,13 +121,13 @@ def _repeats(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterator[A
         )
 
 
-def _too_often(readings: pl.Series, places: Ints, in_training: pl.Series) -> Ints:
-    """Of the places of one value, those at which it repeats beyond chance.
+def _too_often(readings: pl.Series, rows: Ints, in_training: pl.Series) -> Ints:
+    """Of the rows that have one reading, keep those at which it repeats beyond chance.
 
     A gauge that rounds repeats itself too, as training shows or else the other readings around these.
     """
-    around = np.arange(max(places[0] - _AROUND, 0), min(places[-1] + _AROUND, len(readings)))
-    chance = max(_chance_of_repeat(in_training), _chance_of_repeat(readings[np.setdiff1d(around, places)]))
+    around = np.arange(max(rows[0] - _AROUND, 0), min(rows[-1] + _AROUND, len(readings)))
+    chance = max(_chance_of_repeat(in_training), _chance_of_repeat(readings[np.setdiff1d(around, rows)]))
     longest = int(in_training.rle().struct["len"].to_numpy().max(initial=1))
     fewest = max(_FEWEST_WAFERS, _LONGER * longest, 1 + math.ceil(math.log(_BY_CHANCE, chance)))
     for repeats in (2 * fewest, fewest):  # more of them may lie further apart
@@ -137,20 +136,20 @@ def _too_often(readings: pl.Series, places: Ints, in_training: pl.Series) -> Int
         among = repeats
         while among < most and math.log(math.comb(among, repeats - 1)) <= most_ways:
             among += 1
-        starts = np.flatnonzero(places[repeats - 1 :] - places[: 1 - repeats] < among)
+        starts = np.flatnonzero(rows[repeats - 1 :] - rows[: 1 - repeats] < among)
         if starts.size:
-            return places[starts[0] : starts[-1] + repeats]
-    return places[:0]
+            return rows[starts[0] : starts[-1] + repeats]
+    return rows[:0]
 
 
 def _chance_of_repeat(readings: pl.Series) -> float:
-    """That a reading is the commonest one; next to none if no two are alike."""
+    """Give the chance that a reading is the commonest one; next to none if no two are alike."""
     again = int(readings.unique_counts().to_numpy().max(initial=1)) - 1
     return max(again / (len(readings) + 1), _BY_CHANCE**0.5)
 
 
 def _later(results: pl.DataFrame, stuck: Ints) -> pl.DataFrame:
-    """The results after the last stuck one, if their lots are too many for it to come again in its turn."""
+    """Give the results after the last stuck one, if they are of too many lots for it to be just not due."""
     lot = results["lot"].rle_id().to_numpy().astype(np.intp)
     later = results.slice(stuck[-1] + 1) if stuck.size else results
     longest_turn = np.diff(lot[stuck]).max(initial=1)
@@ -171,9 +170,10 @@ def _together(one: Alert, other: Alert) -> Alert:
 
 def _described(alert: Alert) -> Alert:
     site, value = next(iter(alert.reading.items()))
+    start = f"On {alert.place}, the" if alert.column else "The"
     text = (
-        f"{f'On {alert.place}, the' if alert.column else 'The'} very same {some(alert.subjects)} was read "
-        f"again and again, such as {value:g} for {site}, in {counted(len(alert.lots), 'lot')} from "
-        f"{alert.lots[0]} on. The gauge seems to be stuck, so those readings clear no wafer."
+        f"{start} very same {some(alert.subjects)} was read again and again, such as {value:g} for {site}, "
+        f"in {counted(len(alert.lots), 'lot')} from {alert.lots[0]} on. "
+        "The gauge seems to be stuck, so those readings clear no wafer."
     )
     return replace(alert, text=text)
