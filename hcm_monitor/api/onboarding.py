@@ -13,7 +13,7 @@ from hcm_monitor.api.arguments import one_or_several
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
 from hcm_monitor.paths import as_utf8, expands_home
-from hcm_monitor.profile import Profile
+from hcm_monitor.profile import FileSettings, Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
 from hcm_monitor.profile_draft.outline import outline
 from hcm_monitor.profile_draft.screening import screen_inputs
@@ -79,6 +79,7 @@ def init(
     *,
     out: str | os.PathLike[str] | None = None,
     metrology: Sources | None = None,
+    encoding: str | None = None,
     scheduler: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -93,6 +94,7 @@ def init(
         target: The names or patterns of the columns to predict. Each makes one measurement.
         out: Where to write the profile. Without it, nothing is written.
         metrology: Measurements that are kept in tables of their own.
+        encoding: That of text files which are not Unicode, such as `cp949`.
         scheduler: The address of a Dask cluster to work on.
         overwrite: Replace a file that is already at `out`.
         progress: Called with a stage's name, the steps done and their total.
@@ -111,8 +113,12 @@ def init(
     if path and path.exists() and not overwrite:
         raise HcmError("The profile exists already.", "Choose another --out, or pass --overwrite.", path)
     try:
+        FileSettings(encoding=encoding)
+    except ValueError:
+        raise UsageError(f"There is no encoding {encoding!r}.", "Name one such as cp1252 or cp949.") from None
+    try:
         with connect(scheduler) as runner:
-            draft = outline(logs, metrology, targets)
+            draft = outline(logs, metrology, targets, encoding)
             first_guess = load_profile(draft.for_screening())
             # Reading as for scoring lets a column be absent or unreadable, which the screening then shows.
             with open_logs(

@@ -60,6 +60,9 @@ def init(
     ],
     out: Annotated[Path, Option(metavar="FILE", help="Where the profile goes.")] = Path("profile.yaml"),
     metrology: Metrology = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of text that is not Unicode, as in cp949.")
+    ] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     as_json: Json = False,
@@ -77,6 +80,7 @@ def init(
             out=out,
             overwrite=overwrite,
             metrology=metrology,
+            encoding=encoding,
             scheduler=scheduler,
             progress=progress,
         )

@@ -28,9 +28,14 @@ MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
 LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
 
 
-def outline(log_sources: Sources, metrology_sources: Sources | None, targets: Sequence[str]) -> Draft:
+def outline(
+    log_sources: Sources,
+    metrology_sources: Sources | None,
+    targets: Sequence[str],
+    stated_encoding: str | None,
+) -> Draft:
     """Sample the logs and the metrology, and draft a profile in which every possible input is one."""
-    encoding = EncodingGuess(targets)
+    encoding = EncodingGuess(targets, stated_encoding)
     metrology = sample_tables(sources_to_sample(metrology_sources), encoding)  # first, as it has the targets
     sources = sources_to_sample(log_sources, skip=metrology_sources)
     logs = sample_tables(sources, encoding)
@@ -60,8 +65,9 @@ def outline(log_sources: Sources, metrology_sources: Sources | None, targets: Se
     draft.notes += _id_notes(draft.ids)
     if encoding.chosen and not encoding.is_confirmed:
         draft.notes.append(
-            f"The text is not UTF-8, and reads best as {encoding.chosen}. "
-            "If names look wrong, save the files as UTF-8 and run init again."
+            f"The text is not UTF-8, and {encoding.chosen} is only a guess. If any name or label looks wrong, "
+            "run init again with --encoding: cp1252 (Western), cp932 (Japanese), cp949 (Korean), "
+            "gbk or cp950 (Chinese)."
         )
     return draft
 

@@ -52,6 +52,7 @@ class EncodingGuess:
     """The encoding to draft. A profile has one, so the first choice holds for every file that it fits."""
 
     targets: Sequence[str] = ()
+    stated: str | None = None  # by --encoding, which leaves nothing to guess
     chosen: str | None = None
     is_confirmed: bool = False  # a target's name reads right in that encoding alone
 
@@ -173,7 +174,9 @@ def open_source(source: Source, guess: EncodingGuess) -> tuple[RawTable, dict[st
     """Open a table, and say what the profile must state under `files` to read it the same way."""
     if isinstance(source, pl.DataFrame):
         return frame_table(source), {}
-    table = open_table(source, FileSettings())
+    table = open_table(source, FileSettings(encoding=guess.stated))
+    if guess.stated and table.format == "text":
+        return table, {"encoding": guess.stated}
     if len(table.encodings) > 1:
         tables = {each: open_table(source, FileSettings(encoding=each)) for each in table.encodings}
         encoding = guess.choose(tables)

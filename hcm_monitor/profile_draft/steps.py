@@ -201,7 +201,7 @@ def _look_up(
 ) -> tuple[Sample, list[pl.DataFrame]]:
     """Find the sample that a file is most like, and read the ids and times of the followed wafers."""
     encodings = (sample.settings["encoding"] for sample in samples if "encoding" in sample.settings)
-    table, _ = open_source(source, EncodingGuess(chosen=next(encodings, None)))
+    table, _ = open_source(source, EncodingGuess(stated=next(encodings, None)))
     header = {fold(name): position for position, name in enumerate(header_of(table))}
     sample = max(samples, key=lambda sample: _share_in_common(set(header), set(map(fold, sample.cells))))
     time_name = step_time(sample) or ""

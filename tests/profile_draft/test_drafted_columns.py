@@ -125,7 +125,11 @@ def test_the_target_confirms_the_encoding_and_a_guess_is_said(encoding, force, d
     assert (confirmed.inputs, confirmed.notes) == ([force], [])
     logs.write_bytes(wafers().rename({"force": force}).write_csv().encode(encoding))
     guessed = init(logs, "depth")
-    assert guessed.inputs == [force] and f"reads best as {encoding}" in guessed.notes[0]
+    assert (
+        "--encoding" in guessed.notes[0] and f"{guessed.profile.files.encoding} is only" in guessed.notes[0]
+    )
+    stated = init(logs, "depth", encoding=encoding)
+    assert (stated.inputs, stated.notes, stated.profile.files.encoding) == ([force], [], encoding)
 
 
 def test_every_column_without_a_role_is_named(tmp_path, monkeypatch):
