@@ -1,1 +1,1 @@
-"""The standing decision on each lot: what keeps it, and what ends it. Plain records, with no tables."""
+"""Each lot's standing action, and what ends it. Start at `book.py`. No polars, so `lots` starts fast."""

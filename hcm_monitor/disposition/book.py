@@ -1,26 +1,18 @@
 """The life of a lot's action: opened by a verdict, and ended by a result, a person or a lapse."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from hcm_monitor.disposition.changes import (
-    LineEvidence,
-    MarkedWafers,
-    WaferVerdict,
-    decided,
-    entry_of,
-    flag_after,
-    has_passed,
-)
+from hcm_monitor.disposition import changes
+from hcm_monitor.disposition.changes import MovedWafers, WaferVerdict
 from hcm_monitor.disposition.records import (
     Action,
     Decision,
     Flag,
     LogEntry,
     LotRecord,
-    ManualHold,
     Standing,
     Target,
     Verb,
@@ -44,20 +36,12 @@ class RunFacts:
     now: datetime  # on the line's clock
     model: str  # its id
     measured_lots: list[str] = field(default_factory=list)  # that got a result
-    accepted: Mapping[str, tuple[str, str]] = field(
-        default_factory=dict
-    )  # by lot: who took its shift, and how
+    # By lot: who accepted the shift that held it, and how.
+    accepted: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
-
-@dataclass(frozen=True, kw_only=True)
-class NeededWafer:
-    """A wafer whose lot is to wait, for the sake of the escape target."""
-
-    lot: str
-    wafer: str
-    time: datetime | None
-    reason: str  # its label on the list to measure
-    why: str
+    @property
+    def by_model(self) -> str:
+        return f"model {self.model}"
 
 
 @dataclass
@@ -71,7 +55,7 @@ class LotBook:
 
     @classmethod
     def of(cls, standing: Standing, stored: Iterable[LotRecord] = ()) -> "LotBook":
-        """`stored` has the last records of any lots. Those that are open count as `standing` has them."""
+        """Open a book on `standing`, and `recall` the records in `stored`."""
         book = cls(standing, {})
         for record in standing.records:
             book.by_lot.setdefault(record.lot, []).append(record)
@@ -79,6 +63,7 @@ class LotBook:
         return book
 
     def recall(self, stored: Iterable[LotRecord]) -> None:
+        """Add the last records of closed lots. Open lots count as `standing` has them."""
         for record in stored:
             own = self.by_lot.setdefault(record.lot, [])
             if record.action == "none" and all(other.time != record.time for other in own):
@@ -94,23 +79,20 @@ class LotBook:
         return replace(self.standing, records=kept)
 
     def _may_come_back(self, record: LotRecord) -> bool:
-        """Whether it has a scrapped wafer that would be known again in another lot."""
-        standing = self.standing
-        return (
-            standing.wafers_change_lots
-            and bool(record.scrapped)
-            and record.is_near(standing.now, standing.ids_reused_after)
-        )
+        """Say whether it has a scrapped wafer that would be known again in another lot."""
+        if not (self.standing.wafers_change_lots and record.scrapped):
+            return False
+        return record.is_near(self.standing.now, self.standing.ids_reused_after)
 
     def record_of(self, lot: str, time: datetime | None) -> LotRecord:
-        """An empty one, if nothing was ever said of that lot."""
-        near = (
-            each for each in self.by_lot.get(lot, ()) if each.is_near(time, self.standing.ids_reused_after)
-        )
-        return next(near, LotRecord(lot=lot, time=time))
+        """Find the record of the lot that had this id at this time, or make an empty one."""
+        for record in self.by_lot.get(lot, ()):
+            if record.is_near(time, self.standing.ids_reused_after):
+                return record
+        return LotRecord(lot=lot, time=time)
 
     def _put(self, old: LotRecord, new: LotRecord, now: datetime, has_news: bool = False) -> None:
-        """A request has its whole time to lapse from its start, and again from any news."""
+        """Replace a record. A request has its whole time to lapse from its start, and from any news."""
         if new.action != old.action:
             new = replace(new, since=now)
         if new.action != old.action or has_news:
@@ -120,17 +102,19 @@ class LotBook:
         self.by_lot[old.lot] = [*others, new]
         self.changed.add(old.lot)
 
+    def _log(self, old: LotRecord, new: Action, wafers: Iterable[str], by: str, note: str) -> None:
+        entry = LogEntry(kind="verdict", subject=old.lot, wafers=sorted(wafers), old=old.action, new=new)
+        self.entries.append(replace(entry, by=by, note=note))
+
     # People.
 
     def records_meant(self, verb: Verb, target: Target) -> list[LotRecord]:
-        """Where an id came round again, the old lot may still be open."""
+        """Find the records that a decision is about. If an id came round again, the old lot may be open."""
         own = self.by_lot.get(target.lot, [])
         if verb == "release":
             return list(own)
         latest = self.record_of(target.lot, target.time)
-        has_flag = [
-            each for each in own if any(set(flag.wafers) & set(target.wafers) for flag in each.open_flags)
-        ]
+        has_flag = [each for each in own if by_wafer(each.open_flags).keys() & target.wafers]
         return has_flag if verb == "scrap" and has_flag and latest not in has_flag else [latest]
 
     def decide(self, decision: Decision) -> None:
@@ -138,105 +122,92 @@ class LotBook:
             before = self.action_of(target.lot)
             records = self.records_meant(decision.verb, target)
             for record in records:
-                self._put(record, decided(record, decision, target), decision.line_time)
-            entry = entry_of(decision, replace(target, old=before, new=self.action_of(target.lot)))
+                self._put(record, changes.decided(record, decision, target), decision.line_time)
+            entry = changes.entry_of(decision, replace(target, old=before, new=self.action_of(target.lot)))
             self.entries.append(entry)
             if any(record.run > decision.run for record in records):  # neither entry knows of the other
-                note = (
-                    f"A run judged the lot while {decision.by} decided on it. This action follows from both."
-                )
+                note = f"A run judged the lot while {decision.by} decided on it."
+                note += " This action follows from both."
                 self.entries.append(replace(entry, time=None, kind="verdict", wafers=[], note=note))
         self.standing = replace(self.standing, decisions=decision.number)
 
     # Runs.
 
     def judge(self, verdicts: Sequence[WaferVerdict], facts: RunFacts) -> None:
-        marked = MarkedWafers.of(self.now_standing.records if self.standing.wafers_change_lots else [])
+        """Apply a run's verdicts on wafers to their lots, and to any lots that those wafers have left."""
+        moved = MovedWafers(self.now_standing.records if self.standing.wafers_change_lots else [])
+        gap = self.standing.ids_reused_after
         by_lot = defaultdict(list)
         for verdict in verdicts:
             by_lot[verdict.lot].append(verdict)
-        for lot, own in by_lot.items():
-            line = LineEvidence(
-                has_results=bool(facts.measured_lots), is_shift_accepted=lot in facts.accepted
-            )
-            for record, of_record in self._by_record(lot, own):
-                if holds := [hold for each in of_record for hold in marked.manual_holds(each, record)]:
-                    record = self._with_holds(record, holds, facts)
-                flags = record.by_wafer
-                for verdict in of_record:
-                    before = marked.flag_on_arrival(verdict, flags.get(verdict.wafer), facts.run)
-                    flags[verdict.wafer] = flag_after(before, verdict, line)
-                self._put_flags(record, flags, of_record, facts)
+        for lot, rest in by_lot.items():
+            while rest:  # one run may bring two lots that had the same id
+                record = self.record_of(lot, rest[0].time)
+                own = [each for each in rest if record.is_near(each.time, gap)]
+                rest = [each for each in rest if not record.is_near(each.time, gap)]
+                self._judge_lot(record, own, moved, facts)
         for verdict in verdicts:
-            for other in marked.other_lots(verdict) if verdict.results else ():
+            for other in moved.other_lots(verdict) if verdict.results else ():
                 self._settle_left_behind(self.record_of(other.lot, other.time), verdict, facts)
 
-    def _by_record(
-        self, lot: str, verdicts: list[WaferVerdict]
-    ) -> Iterator[tuple[LotRecord, list[WaferVerdict]]]:
-        """One run may bring two lots that had the same id."""
-        gap = self.standing.ids_reused_after
-        while verdicts:
-            record = self.record_of(lot, verdicts[0].time)
-            yield record, [each for each in verdicts if record.is_near(each.time, gap)]
-            verdicts = [each for each in verdicts if not record.is_near(each.time, gap)]
-
-    def _with_holds(self, old: LotRecord, holds: list[ManualHold], facts: RunFacts) -> LotRecord:
-        new = replace(old, holds=[*old.holds, *holds], brought=[*old.brought, *holds], run=facts.run)
-        self._put(old, new, facts.now)
-        wafers = sorted({wafer for hold in holds for wafer in hold.wafers})
-        entry = LogEntry(kind="verdict", subject=old.lot, wafers=wafers, old=old.action, new="hold")
-        self.entries.append(
-            replace(entry, by=holds[0].by, note=why_open(LotRecord(lot=old.lot, holds=holds)))
-        )
-        return self.record_of(old.lot, old.time)
+    def _judge_lot(
+        self, record: LotRecord, verdicts: list[WaferVerdict], moved: MovedWafers, facts: RunFacts
+    ) -> None:
+        if holds := [hold for each in verdicts for hold in moved.manual_holds(each, record)]:
+            held = replace(record, holds=record.holds + holds, brought=record.brought + holds, run=facts.run)
+            self._put(record, held, facts.now)
+            wafers = {wafer for hold in holds for wafer in hold.wafers}
+            note = why_open(LotRecord(lot=record.lot, holds=holds))
+            self._log(record, "hold", wafers, by=holds[0].by, note=note)
+            record = self.record_of(record.lot, record.time)
+        flags = record.by_wafer
+        has_results = bool(facts.measured_lots)
+        is_accepted = record.lot in facts.accepted
+        for verdict in verdicts:
+            before = moved.flag_on_arrival(verdict, flags.get(verdict.wafer), facts.run)
+            after = changes.flag_after(before, verdict, has_results=has_results, is_accepted=is_accepted)
+            flags[verdict.wafer] = after
+        self._put_flags(record, flags, verdicts, facts)
 
     def _settle_left_behind(self, record: LotRecord, verdict: WaferVerdict, facts: RunFacts) -> None:
-        """A wafer that has changed lots keeps its old one open too, until it passes in the new one."""
+        """Waive a wafer's flag in a lot that it has left, once it passes in its new one."""
         flags = record.by_wafer
         flag = flags.get(verdict.wafer)
-        now = self.record_of(verdict.lot, verdict.time).by_wafer.get(verdict.wafer)
-        if flag and not flag.is_waived and has_passed(verdict, flag, now):
+        present = self.record_of(verdict.lot, verdict.time).by_wafer.get(verdict.wafer)
+        if flag and not flag.is_waived and changes.has_passed(verdict, flag, present):
             self._put_flags(record, flags | {verdict.wafer: replace(flag, is_waived=True)}, [verdict], facts)
 
     def _put_flags(
         self, old: LotRecord, flags: dict[str, Flag], verdicts: list[WaferVerdict], facts: RunFacts
     ) -> None:
-        """With an entry in the log if the lot's action changes, or there is news of a lot on hold."""
+        """Store a lot's flags, and log any change of its action, or news of a lot on hold."""
         flags = {wafer: flag for wafer, flag in flags.items() if flag.action != "none" or flag.passed}
         if flags == old.by_wafer:
             return
-        new = replace(old.with_flags(flags), time=old.time or verdicts[0].time, run=facts.run)
-        news = replace(
-            new, flags=[flag for flag in new.action_flags if flag.run == facts.run], holds=[], needed=[]
-        )
-        self._put(old, new, facts.now, has_news=bool(news.flags))
+        new = replace(old, flags=grouped(flags), time=old.time or verdicts[0].time, run=facts.run)
+        raised = [flag for flag in new.action_flags if flag.run == facts.run]
+        self._put(old, new, facts.now, has_news=bool(raised))
 
         if is_more_urgent(old.action, new.action):
-            wafers = {wafer for flag in old.action_flags for wafer in flag.wafers}
+            wafers = by_wafer(old.action_flags)
             by, note = _what_ended(old, [each for each in verdicts if each.wafer in wafers], facts)
-        elif news.flags and (new.action != old.action or new.action == "hold"):
-            wafers = set(news.by_wafer)
-            by = _what_began(news, [each for each in verdicts if each.wafer in wafers], facts)
-            note = why_open(news)
-        else:
-            return
-        entry = LogEntry(
-            kind="verdict", subject=old.lot, wafers=sorted(wafers), old=old.action, new=new.action
-        )
-        self.entries.append(replace(entry, by=by, note=note))
+            self._log(old, new.action, wafers, by=by, note=note)
+        elif raised and (new.action != old.action or new.action == "hold"):
+            wafers = by_wafer(raised)
+            by = _what_began(raised, [each for each in verdicts if each.wafer in wafers], facts)
+            note = why_open(replace(new, flags=raised, holds=[], needed=[]))
+            self._log(old, new.action, wafers, by=by, note=note)
 
-    def wait_for(self, wafers: Iterable[NeededWafer], facts: RunFacts) -> None:
-        """Make these all the wafers that the escape target needs, in place of those that it did."""
+    def wait_for(self, needed: Iterable[WaferVerdict], facts: RunFacts) -> None:
+        """Make these all the wafers that the escape target needs measured, in place of those that it did."""
         wanted: dict[tuple[str, datetime | None], dict[str, Flag]] = {
             (record.lot, record.time): {} for record in self.now_standing.records if record.needed
         }
-        for each in wafers:
+        for each in needed:
             record = self.record_of(each.lot, each.time)
             if record not in self.by_lot.setdefault(each.lot, []):
                 self.by_lot[each.lot].append(record)
-            flag = Flag(action="measure", why=each.why, reason=each.reason, run=facts.run)
-            wanted.setdefault((each.lot, record.time), {})[each.wafer] = flag
+            wanted.setdefault((each.lot, record.time), {})[each.wafer] = each.flag
         for (lot, time), flags in wanted.items():
             self._put_needed(self.record_of(lot, time), flags, facts)
 
@@ -249,15 +220,11 @@ class LotBook:
         self._put(old, new, facts.now, has_news=new.action == "measure" and not flags.keys() <= before.keys())
         if new.action == old.action:
             return
-        entry = LogEntry(kind="verdict", subject=old.lot, old=old.action, new=new.action)
         if new.action == "measure":
-            entry = replace(entry, wafers=sorted(flags), by=f"model {facts.model}", note=why_open(new))
+            self._log(old, new.action, flags, by=facts.by_model, note=why_open(new))
         else:
-            by = MEASUREMENT if facts.measured_lots else f"model {facts.model}"
-            entry = replace(
-                entry, wafers=sorted(before), by=by, note="The escape target needs no more of its results."
-            )
-        self.entries.append(entry)
+            by = MEASUREMENT if facts.measured_lots else facts.by_model
+            self._log(old, new.action, before, by=by, note="The escape target needs no more of its results.")
 
     def is_overdue(self, record: LotRecord) -> bool:
         if isinstance(record.lapses, datetime):
@@ -269,13 +236,13 @@ class LotBook:
         for record in self.now_standing.open_records:
             if record.action == "hold" or not self.is_overdue(record):
                 continue
-            flags, needed = (
-                [replace(flag, is_waived=True) for flag in own] for own in (record.flags, record.needed)
-            )
+            flags = [replace(flag, is_waived=True) for flag in record.flags]
+            needed = [replace(flag, is_waived=True) for flag in record.needed]
             self._put(record, replace(record, flags=flags, needed=needed, run=facts.run), facts.now)
-            is_unmeasured = record.action == "measure"
-            self.standing = replace(self.standing, lapsed=self.standing.lapsed + is_unmeasured)
-            what = "Let go unmeasured: nobody followed the request" if is_unmeasured else "Nobody reviewed it"
+            what = "Nobody reviewed it"
+            if record.action == "measure":
+                what = "Let go unmeasured: nobody followed the request"
+                self.standing = replace(self.standing, lapsed=self.standing.lapsed + 1)
             entry = LogEntry(
                 kind="lapse",
                 subject=record.lot,
@@ -287,14 +254,14 @@ class LotBook:
             self.entries.append(entry)
 
 
-def _what_began(news: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts) -> str:
-    if not any(flag.has_failed for flag in news.flags):
-        return f"model {facts.model}"
+def _what_began(flags: list[Flag], verdicts: list[WaferVerdict], facts: RunFacts) -> str:
+    if not any(flag.has_failed for flag in flags):
+        return facts.by_model
     return MEASUREMENT if any(verdict.results for verdict in verdicts) else f"an earlier {MEASUREMENT}"
 
 
 def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts) -> tuple[str, str]:
-    """Who or what, and in which way. Only a request to measure or review can come to the last two."""
+    """Say who or what ended an action, and how. Only a request can come to the last two cases."""
     flags = record.by_wafer
     notes = []
     by = ""
@@ -315,4 +282,4 @@ def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts
         notes.append(f"It was judged again on the results of {listed(facts.measured_lots, 6)}.")
     elif others:
         notes.append("It was judged again by today's model and specs.")
-    return by or f"model {facts.model}", " ".join(notes)
+    return by or facts.by_model, " ".join(notes)

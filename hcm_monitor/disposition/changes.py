@@ -1,9 +1,4 @@
-"""What a wafer's new verdict does to the flag that stands against it.
-
-What a person's decision does to a lot's record.
-
-Wafers that are known by their own ids, and change lots. What stands against one goes with it.
-"""
+"""The rules by which a wafer's new verdict, or a person's decision, changes what stands against a lot."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -38,47 +33,51 @@ class WaferVerdict:
     is_new_pass: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class LineEvidence:
-    """What a run brought beside a wafer's own results."""
+def flag_after(old: Flag | None, verdict: WaferVerdict, *, has_results: bool, is_accepted: bool) -> Flag:
+    """Give a wafer's next flag. A hold keeps each cause until a result or a person ends it.
 
-    has_results: bool = False  # of any wafer
-    is_shift_accepted: bool = False  # a person has accepted an incident of this lot
-
-
-def flag_after(old: Flag | None, verdict: WaferVerdict, line: LineEvidence) -> Flag:
-    """A hold keeps each cause until a result or a person ends it. A waiver lasts until there is news."""
+    `has_results` is whether the run brought any wafer's, and `is_accepted` whether the lot's shift is.
+    """
     new = verdict.flag
     if old is None:
         return new
     is_news = _is_news(old, verdict)
-    in_doubt = [cause for cause in old.passed if cause.measurement in verdict.suspect]
-    if old.is_waived and not in_doubt:
+    passed_by_faulty_gauge = [cause for cause in old.passed if cause.measurement in verdict.suspect]
+    if old.is_waived and not passed_by_faulty_gauge:  # a waiver lasts until there is news
         return replace(new, passed=old.passed) if is_news else old
 
-    causes = {(cause.kind, cause.measurement): cause for cause in new.causes}
-    passed = [cause for cause in old.passed if cause not in in_doubt]
+    def is_refuted(cause: HoldCause) -> bool:
+        """Say whether other wafers' results or an answer end it. The new verdict may raise it again."""
+        if cause.kind == "failed":
+            return cause.measurement in verdict.suspect and not cause.is_reread
+        if old.is_kept or verdict.has_new_logs:
+            return False
+        is_same_model = old.stamp == new.stamp
+        return (has_results and is_same_model) or (cause.kind == "shifted" and is_accepted)
+
+    causes = {cause.key: cause for cause in new.causes}
+    passed = [cause for cause in old.passed if cause not in passed_by_faulty_gauge]
+    in_force = () if old.is_waived else old.causes
     is_kept = False
-    for cause in in_doubt if old.is_waived else [*old.causes, *in_doubt]:
-        key = (cause.kind, cause.measurement)
+    for cause in (*in_force, *passed_by_faulty_gauge):
         if cause.kind == "failed" and cause.measurement in verdict.reread:
             cause = replace(cause, is_reread=True)
-        left = unanswered(cause, verdict)
-        if cause.kind == "failed" and key in causes:  # each site that has failed must pass
-            sites = {*causes[key].sites, *(left.sites if left else ())}
-            causes[key] = replace(cause, sites=tuple(sorted(sites)))
+        left = _unanswered(cause, verdict)
+        if cause.kind == "failed" and cause.key in causes:  # each site that has failed must pass
+            sites = {*causes[cause.key].sites, *(left.sites if left else ())}
+            causes[cause.key] = replace(cause, sites=tuple(sorted(sites)))
         elif cause.kind == "failed" and left is None:
             passed.append(cause)
-        elif key not in causes and left and not _is_refuted(cause, old, verdict, line):
-            causes[key] = left
+        elif cause.key not in causes and left and not is_refuted(cause):
+            causes[cause.key] = left
             is_kept = True
-    flag = replace(new, causes=tuple(causes.values()), passed=tuple(dict.fromkeys(passed)))
-    flag = replace(flag, run=new.run if is_news or in_doubt else old.run)
+    run = new.run if is_news or passed_by_faulty_gauge else old.run
+    flag = replace(new, causes=tuple(causes.values()), passed=tuple(dict.fromkeys(passed)), run=run)
     return replace(flag, action="hold", why="", stamp=old.stamp, is_kept=True) if is_kept else flag
 
 
-def unanswered(cause: HoldCause, verdict: WaferVerdict) -> HoldCause | None:
-    """What new readings leave of a cause. Ending it takes each site that failed, or most that shifted."""
+def _unanswered(cause: HoldCause, verdict: WaferVerdict) -> HoldCause | None:
+    """Give what new readings leave of a cause. Ending it takes all failed sites, or most shifted ones."""
     if cause.measurement not in verdict.results:
         return cause
     unread = tuple(site for site in cause.sites if site not in verdict.results[cause.measurement])
@@ -86,31 +85,20 @@ def unanswered(cause: HoldCause, verdict: WaferVerdict) -> HoldCause | None:
     return None if is_enough else replace(cause, sites=unread)
 
 
-def _is_refuted(cause: HoldCause, flag: Flag, verdict: WaferVerdict, line: LineEvidence) -> bool:
-    """By other wafers' results, or an answer. The new verdict may still raise it again."""
-    if cause.kind == "failed":
-        return cause.measurement in verdict.suspect and not cause.is_reread
-    if flag.is_kept or verdict.has_new_logs:
-        return False
-    is_same_model = flag.stamp == verdict.flag.stamp
-    return (line.has_results and is_same_model) or (cause.kind == "shifted" and line.is_shift_accepted)
-
-
 def _is_news(old: Flag, verdict: WaferVerdict) -> bool:
-    """Whether a person who knew of the old flag has not seen this. A new pass only repeats an old failure."""
+    """Say whether a person who knew the old flag has not seen this. A new pass only repeats a failure."""
     new = verdict.flag
-    known = {(cause.kind, cause.measurement) for cause in old.causes}
+    known = {cause.key for cause in old.causes}
     for cause in new.causes:
-        if (cause.kind, cause.measurement) not in known:
-            return True
-        if unanswered(cause, verdict) != cause if cause.kind == "failed" else verdict.is_new_pass:
+        is_anew = _unanswered(cause, verdict) != cause if cause.kind == "failed" else verdict.is_new_pass
+        if is_anew or cause.key not in known:
             return True
     is_request = new.action in ("measure", "review")
     return is_more_urgent(new.action, old.action) or (is_request and verdict.is_new_pass)
 
 
 def decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
-    """A release covers only the flags whose evidence was on record when it was made."""
+    """Apply a decision. A release covers only the flags whose evidence was on record when it was made."""
     wafers = target.wafers
     is_whole = target.is_whole_lot
     if decision.verb == "hold":
@@ -119,17 +107,18 @@ def decided(record: LotRecord, decision: Decision, target: Target) -> LotRecord:
         return replace(record, holds=[*record.holds, hold], scrapped=scrapped)
 
     holds = []
-    for hold in () if is_whole else record.holds:
+    for hold in record.holds:
         others = [wafer for wafer in hold.wafers if wafer not in wafers]
-        holds += [replace(hold, wafers=others)] if others or hold.is_whole_lot else []
+        if not is_whole and (others or hold.is_whole_lot):
+            holds.append(replace(hold, wafers=others))
     if decision.verb == "scrap":
         return replace(record, holds=holds, scrapped=sorted({*record.scrapped, *wafers}))
 
     def released(flags: list[Flag]) -> list[Flag]:
         own = by_wafer(flags)
-        for wafer in own if is_whole else own.keys() & wafers:
-            if own[wafer].run <= decision.run and wafer not in record.scrapped:
-                own[wafer] = replace(own[wafer], is_waived=True)
+        for wafer, flag in own.items():
+            if (is_whole or wafer in wafers) and flag.run <= decision.run and wafer not in record.scrapped:
+                own[wafer] = replace(flag, is_waived=True)
         return grouped(own)
 
     return replace(record, flags=released(record.flags), needed=released(record.needed), holds=holds)
@@ -148,25 +137,21 @@ def entry_of(decision: Decision, target: Target) -> LogEntry:
     )
 
 
-@dataclass(frozen=True)
-class MarkedWafers:
-    """For each wafer, the lots in which it was flagged, held or scrapped before a run."""
+class MovedWafers:
+    """Wafers that are known by their own ids, and change lots. What stands against one goes with it."""
 
-    lots: dict[str, list[LotRecord]]
-
-    @classmethod
-    def of(cls, records: list[LotRecord]) -> "MarkedWafers":
-        lots = defaultdict(list)
+    def __init__(self, records: list[LotRecord]) -> None:
+        self._lots: dict[str, list[LotRecord]] = defaultdict(list)
         for record in records:
             for wafer in record.marked_wafers:
-                lots[wafer].append(record)
-        return cls(lots)
+                self._lots[wafer].append(record)
 
     def other_lots(self, verdict: WaferVerdict) -> list[LotRecord]:
-        return [record for record in self.lots.get(verdict.wafer, ()) if record.lot != verdict.lot]
+        """Find the other lots in which a wafer was flagged, held or scrapped before this run."""
+        return [record for record in self._lots.get(verdict.wafer, ()) if record.lot != verdict.lot]
 
     def manual_holds(self, verdict: WaferVerdict, record: LotRecord) -> list[ManualHold]:
-        """Those that a wafer brings into `record`, each only once. A scrapped wafer should not be there."""
+        """List the holds that a wafer brings into `record`, each once. A scrapped wafer brings one too."""
         wafer = verdict.wafer
         holds = []
         for other in self.other_lots(verdict) if verdict.has_new_logs else ():
@@ -177,7 +162,7 @@ class MarkedWafers:
         return [hold for hold in holds if hold not in record.brought]
 
     def flag_on_arrival(self, verdict: WaferVerdict, own: Flag | None, run: int) -> Flag | None:
-        """A hold from another lot, if it is later than what this lot knew of the wafer."""
+        """Give a wafer its hold from another lot, if that is later than its `own` flag in this one."""
         for other in self.other_lots(verdict) if verdict.has_new_logs else ():
             for flag in other.open_flags:
                 if flag.causes and verdict.wafer in flag.wafers and (own is None or flag.run > own.run):
@@ -185,10 +170,9 @@ class MarkedWafers:
         return own
 
 
-def has_passed(verdict: WaferVerdict, left_behind: Flag, now: Flag | None) -> bool:
-    """Whether its results end the flag in a lot that it has left. `now` is its flag where it is."""
-    if now and now.action == "hold":
+def has_passed(verdict: WaferVerdict, left_behind: Flag, present: Flag | None) -> bool:
+    """Say whether a wafer's results end its flag in a lot that it left. `present` is that where it is."""
+    if present and present.action == "hold":
         return False
-    passed = {(cause.kind, cause.measurement) for cause in now.passed} if now else set()
-    causes = (cause for cause in left_behind.causes if (cause.kind, cause.measurement) not in passed)
-    return not any(unanswered(cause, verdict) for cause in causes)
+    passed = {cause.key for cause in present.passed} if present else set()
+    return not any(_unanswered(cause, verdict) for cause in left_behind.causes if cause.key not in passed)

@@ -1,9 +1,4 @@
-"""What stands against a lot, what people have decided, and the entries of the line's log.
-
-The lots that some entries of the log have closed, as every verdict tells of them.
-
-The open lots and the log as CSV. polars would take longer to import than `lots` may.
-"""
+"""The stored records: what stands against a lot, what people have decided, and the line's log."""
 
 import csv
 import io
@@ -22,6 +17,7 @@ Action = Literal["hold", "measure", "review", "none"]
 ACTIONS: tuple[Action, ...] = get_args(Action)  # the most urgent first
 Verb = Literal["hold", "release", "scrap"]
 EntryKind = Literal["verdict", "lapse", Verb, "answer", "maintenance", "model", "calibration", "spec"]
+_MOST_NAMED = 30  # lots, in a sentence
 
 
 def most_urgent(actions: Iterable[Action]) -> Action:
@@ -39,7 +35,11 @@ class HoldCause:
     kind: Literal["failed", "predicted", "shifted"]
     measurement: str
     sites: tuple[str, ...] = ()  # that failed or shifted; none if the measurement has only one
-    is_reread: bool = False  # the reading that failed is no longer the only one
+    is_reread: bool = False  # there is another reading beside the one that failed
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.kind, self.measurement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +72,8 @@ class ManualHold:
 
 @dataclass(frozen=True, kw_only=True)
 class LotRecord:
+    """All that stands against one lot, or did."""
+
     lot: str
     time: datetime | None = None  # of one of its wafers, which tells apart two lots that had the same id
     since: datetime | None = None  # on the line's clock: when it took its action
@@ -87,17 +89,17 @@ class LotRecord:
 
     @property
     def open_flags(self) -> list[Flag]:
-        """Those that count, and then what an escape target needs of the other wafers."""
-        flags = _counting(self.flags, self.scrapped)
+        """The flags in force, and then what an escape target needs of the other wafers."""
+        flags = _in_force(self.flags, self.scrapped)
         if not self.needed:
             return flags
         asked = [wafer for flag in flags if flag.action != "review" for wafer in flag.wafers]
-        return flags + _counting(self.needed, [*self.scrapped, *asked])
+        return flags + _in_force(self.needed, [*self.scrapped, *asked])
 
     @property
     def is_flagged(self) -> bool:
         """Whether it is open for more than an escape target."""
-        return bool(self.holds or _counting(self.flags, self.scrapped))
+        return bool(self.holds or _in_force(self.flags, self.scrapped))
 
     @property
     def action(self) -> Action:
@@ -105,13 +107,13 @@ class LotRecord:
 
     @property
     def action_flags(self) -> list[Flag]:
-        """Those of the open ones that call for its action."""
+        """The open flags that call for its action."""
         action = self.action
         return [flag for flag in self.open_flags if flag.action == action]
 
     @property
     def marked_wafers(self) -> set[str]:
-        """Those with an open flag, held by a person, or scrapped."""
+        """The wafers that have an open flag, are held by a person, or are scrapped."""
         marks: list[Flag | ManualHold] = [*self.open_flags, *self.holds]
         return {wafer for mark in marks for wafer in mark.wafers} | set(self.scrapped)
 
@@ -119,11 +121,8 @@ class LotRecord:
     def by_wafer(self) -> dict[str, Flag]:
         return by_wafer(self.flags)
 
-    def with_flags(self, flags: Mapping[str, Flag]) -> "LotRecord":
-        return replace(self, flags=grouped(flags))
-
     def is_near(self, time: datetime | None, ids_reused_after: timedelta) -> bool:
-        """Whether a wafer of that time, with this lot's id, is of this lot."""
+        """Say whether a wafer of that time, with this lot's id, is of this lot."""
         return self.time is None or time is None or abs(time - self.time) <= ids_reused_after
 
 
@@ -135,21 +134,21 @@ def by_wafer(flags: Iterable[Flag]) -> dict[str, Flag]:
 
 
 def grouped(flags: Mapping[str, Flag]) -> list[Flag]:
-    """The reverse of `by_wafer`."""
+    """Undo `by_wafer`: give one flag to all the wafers that have the same."""
     alike = defaultdict(list)
     for wafer in sorted(flags):
         alike[flags[wafer]].append(wafer)
     return [replace(flag, wafers=tuple(own)) for flag, own in alike.items()]
 
 
-def _counting(flags: list[Flag], but_for: list[str]) -> list[Flag]:
-    """Those that are not waived, without some wafers."""
-    flags = [flag for flag in flags if not flag.is_waived and flag.action != "none"]
-    if but_for:
-        flags = [
-            replace(flag, wafers=tuple(each for each in flag.wafers if each not in but_for)) for flag in flags
-        ]
-    return [flag for flag in flags if flag.wafers]
+def _in_force(flags: list[Flag], but_for: list[str]) -> list[Flag]:
+    """Keep the flags that are not waived, without the wafers in `but_for`."""
+    found = []
+    for flag in flags:
+        wafers = tuple(wafer for wafer in flag.wafers if wafer not in but_for)
+        if wafers and not flag.is_waived and flag.action != "none":
+            found.append(flag if wafers == flag.wafers else replace(flag, wafers=wafers))
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +173,7 @@ class Standing:
         return [record for record in self.records if record.action != "none"]
 
     def unread_measurements(self, record: LotRecord) -> list[str]:
-        """Those that hold a lot, and that today's model no longer has."""
+        """List the measurements that hold a lot, and that the model in use lacks."""
         names = {cause.measurement for flag in record.open_flags for cause in flag.causes}
         return sorted(names.difference(self.measurements))
 
@@ -208,7 +207,7 @@ class Decision:
 
 @dataclass(frozen=True, kw_only=True)
 class LogEntry:
-    """The fields' names are public, as the columns of `log --out`."""
+    """One line of the log. The fields' names are public, as the columns of `log --out`."""
 
     time: datetime | None = None  # in UTC; None until its run is committed
     run: int | None = None  # that made it
@@ -227,7 +226,7 @@ class LogEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class OpenLot:
-    """The fields' names are public, as the columns of open_lots.csv."""
+    """A lot whose action is not `none`. The fields' names are public, as the columns of open_lots.csv."""
 
     lot: str
     action: Action
@@ -238,12 +237,9 @@ class OpenLot:
     incidents: list[str]
 
 
-_MOST_NAMED = 30
-
-
 @dataclass(frozen=True, kw_only=True)
 class ClosedLots:
-    """The fields' names are public, as keys of summary.json."""
+    """The lots that some entries of the log closed. The fields' names are keys of summary.json."""
 
     released: list[str] = field(default_factory=list)  # from a hold
     scrapped: list[str] = field(default_factory=list)  # whole
@@ -251,17 +247,13 @@ class ClosedLots:
 
     @classmethod
     def of(cls, entries: Iterable[LogEntry], held: Collection[str]) -> "ClosedLots":
-        """`held` are the lots on hold now."""
+        """Sum up the entries, but for those of the lots that are `held` at present."""
         entries = [entry for entry in entries if entry.subject not in held]
         by_people = {each.subject: each for each in entries if each.kind in get_args(Verb)}
         scrapped = [lot for lot, last in by_people.items() if last.is_whole_scrap]
-        released = dict.fromkeys(
-            each.subject for each in entries if each.old == "hold" and each.subject not in scrapped
-        )
-        lapsed = dict.fromkeys(
-            each.subject for each in entries if (each.kind, each.old) == ("lapse", "measure")
-        )
-        return cls(released=list(released), scrapped=scrapped, lapsed=list(lapsed))
+        released = [each.subject for each in entries if each.old == "hold" and each.subject not in scrapped]
+        lapsed = [each.subject for each in entries if each.kind == "lapse" and each.old == "measure"]
+        return cls(released=[*dict.fromkeys(released)], scrapped=scrapped, lapsed=[*dict.fromkeys(lapsed)])
 
     @property
     def total(self) -> str:
@@ -284,7 +276,7 @@ class ClosedLots:
 
 
 def write_sheet(path: Path, row_type: type[OpenLot | LogEntry], rows: Sequence[OpenLot | LogEntry]) -> None:
-    """In one step, so that an MES never reads half a list."""
+    """Write a CSV atomically, so that an MES never reads half a list. polars is too slow to import."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(field.name for field in fields(row_type))
@@ -295,5 +287,7 @@ def write_sheet(path: Path, row_type: type[OpenLot | LogEntry], rows: Sequence[O
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return f"{value:%Y-%m-%d %H:%M:%S}"
-    text = "; ".join(value) if isinstance(value, list) else "" if value is None else str(value)
+    if value is None:
+        return ""
+    text = "; ".join(value) if isinstance(value, list) else str(value)
     return f"'{text}" if re.match(FORMULA_START, text) else text

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from datetime import datetime
 
 from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, OpenLot, Standing
@@ -27,7 +26,7 @@ def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
 
 
-def _gravity(flag: Flag) -> list[int]:
+def _worst_first(flag: Flag) -> list[int]:
     return sorted(list(_CAUSES).index(cause.kind) for cause in flag.causes)
 
 
@@ -37,7 +36,7 @@ def why_open(record: LotRecord) -> str:
         what = "held" if hold.is_whole_lot else f"{named(hold.wafers)} held"
         texts.append(f"{what} by {hold.by}: {hold.note}" if hold.by else f"{what}: {hold.note}")
     by_why: dict[str, list[str]] = defaultdict(list)
-    for flag in sorted(record.action_flags, key=_gravity):
+    for flag in sorted(record.action_flags, key=_worst_first):
         causes = "; ".join(_CAUSES[cause.kind].format(cause.measurement) for cause in flag.causes)
         by_why[causes or flag.why] += flag.wafers
     texts += [f"{named(wafers)}: {why}" for why, wafers in by_why.items()]
@@ -47,13 +46,13 @@ def why_open(record: LotRecord) -> str:
 
 
 def wafers_to_measure(record: LotRecord) -> list[str]:
-    """All whose results are needed to end its action. No result ends a person's hold or a review."""
+    """List all whose results are needed to end a lot's action. None ends a person's hold or a review."""
     if record.holds or record.action == "review":
         return []
     return sorted(wafer for flag in record.action_flags for wafer in flag.wafers)
 
 
-def ends_when(record: LotRecord, lots_seen: int) -> str:
+def _ends_when(record: LotRecord, lots_seen: int) -> str:
     if record.holds:
         return "A person releases it. No measurement ends this hold."
     if record.action == "hold":
@@ -83,43 +82,40 @@ def _hold_ends_when(record: LotRecord) -> str:
         for cause in flag.causes:
             wafers[cause.measurement] += flag.wafers
             sites[cause.measurement].update(cause.sites)
-    results = [
-        f"{name} of {named(own)}"
-        + (f" (at {listed(sorted(sites[name]), _MOST_SITES)})" if sites[name] else "")
-        for name, own in wafers.items()
-    ]
-    ways = [
-        f"New results are in spec for {' and '.join(results)}",
-        "a person releases it, or scraps those wafers",
-    ]
+    results = []
+    for name, own in wafers.items():
+        where = f" (at {listed(sorted(sites[name]), _MOST_SITES)})" if sites[name] else ""
+        results.append(f"{name} of {named(own)}{where}")
+    ways = f"New results are in spec for {' and '.join(results)}"
+    ways += "; or a person releases it, or scraps those wafers"
     is_only_shifted = all(
         not flag.is_kept and cause.kind == "shifted" for flag in record.action_flags for cause in flag.causes
     )
     if is_only_shifted and record.holding_incidents:
-        ways.append(f"{' and '.join(record.holding_incidents)} is answered as fine")
-    return "; or ".join(ways) + "."
+        ways += f"; or {' and '.join(record.holding_incidents)} is answered as fine"
+    return f"{ways}."
 
 
 def open_lot(record: LotRecord, standing: Standing) -> OpenLot:
-    lot = OpenLot(
-        lot=record.lot,
-        action=record.action,
-        since=record.since,
-        why=why_open(record),
-        ends_when=ends_when(record, standing.lots_seen),
-        wafers_to_measure=wafers_to_measure(record),
-        incidents=record.incidents,
-    )
     if unread := standing.unread_measurements(record):
         ending = (
             f"A person releases it, or scraps those wafers. Today's model does not read {listed(unread)}."
         )
-        return replace(lot, ends_when=ending, wafers_to_measure=[])
-    return lot
+    else:
+        ending = _ends_when(record, standing.lots_seen)
+    return OpenLot(
+        lot=record.lot,
+        action=record.action,
+        since=record.since,
+        why=why_open(record),
+        ends_when=ending,
+        wafers_to_measure=[] if unread else wafers_to_measure(record),
+        incidents=record.incidents,
+    )
 
 
 def open_lots(standing: Standing) -> list[OpenLot]:
-    """The most urgent first, and of those the oldest."""
+    """List the open lots: the most urgent first, and of those the oldest."""
     lots = [open_lot(record, standing) for record in standing.open_records]
     return sorted(lots, key=lambda lot: (ACTIONS.index(lot.action), lot.since or datetime.min, lot.lot))
 
@@ -130,16 +126,17 @@ def by_action(lots: Sequence[OpenLot]) -> dict[str, int]:
 
 
 def total_in_words(counts: Mapping[str, int]) -> str:
-    """As in "18 lots on hold, 4 to measure". Empty if none is open."""
+    """Say, for example, "18 lots on hold, 4 to measure". Empty if none is open."""
     parts: list[str] = []
     for action, count in counts.items():
         if count:
-            parts.append(f"{f'{count:,}' if parts else counted(count, 'lot')} {_OPEN[action]}")
+            number = f"{count:,}" if parts else counted(count, "lot")
+            parts.append(f"{number} {_OPEN[action]}")
     return ", ".join(parts)
 
 
 def entry_in_words(entry: LogEntry) -> str:
-    """As in "Release of lot L1: hold -> none, by ana. Inspected."""
+    """Say, for example, "Release of lot L1: hold -> none, by ana. Inspected."""
     of_lot = f"lot {entry.subject}" + (f", {named(entry.wafers)}" if entry.wafers else "")
     titles = {
         "verdict": f"lot {entry.subject}",
@@ -148,10 +145,8 @@ def entry_in_words(entry: LogEntry) -> str:
         "maintenance": f"maintenance of {entry.subject}",
     }
     title = titles.get(entry.kind, f"{entry.kind} of {of_lot}")
-    change = (
-        f"still {entry.new}"
-        if entry.old == entry.new and entry.new in ACTIONS
-        else " -> ".join(dict.fromkeys(filter(None, [entry.old, entry.new])))
-    )
+    change = " -> ".join(dict.fromkeys(filter(None, [entry.old, entry.new])))
+    if entry.old == entry.new and entry.new in ACTIONS:
+        change = f"still {change}"
     by = f", by {entry.by}" if entry.by else ""
     return f"{_sentence(f'{title}: {change}{by}')} {entry.note}".rstrip()

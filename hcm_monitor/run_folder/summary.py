@@ -33,7 +33,7 @@ class Counts:
     updated: int  # earlier wafers whose verdict changed
     lots: int
     flagged_lots: int
-    doubted_lots: int
+    doubted_lots: int  # with a warning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class Metrics:
 
     wafers: int
     error: float | None
-    wild: int = 0  # of those wafers, with a reading too far from all that training saw to be believed
+    wild: int = 0  # outliers among those wafers: too far from all that training saw to be believed
     error_without_wild: float | None = None
     mean_u: float | None
     mean_error: float | None
@@ -105,7 +105,7 @@ class RunSummary:
     held_lots: list[str] = field(default_factory=list)  # all of those on hold
     held_again: list[str] = field(default_factory=list)  # by this run, just after a person released them
     closed_lots: ClosedLots = field(default_factory=ClosedLots)  # since the last run folder
-    expected_by_chance: float  # doubted lots
+    expected_by_chance: float  # lots with a warning
     period: Period
     model: ModelUsed
     history_run: int | None
@@ -128,7 +128,7 @@ class RunSummary:
 
     @property
     def standing_total(self) -> str:
-        """Empty if no lot is open, and none was just closed."""
+        """The lots that are open or were just closed, in words. Empty if there are none."""
         texts = []
         if total := total_in_words(self.open_lots or {}):
             texts.append(f"Open in all: {total}.")
@@ -138,27 +138,26 @@ class RunSummary:
 
     @property
     def nothing_flagged(self) -> str:
-        """Which must not read as all clear while a lot is open."""
+        """The words for a run with no flag, which must not read as all clear while a lot is open."""
         return "No new flag" if any((self.open_lots or {}).values()) else "Nothing flagged"
 
     @property
     def what_may_move(self) -> str:
-        """Of this run's lots, under an escape target."""
+        """How many of this run's lots may leave under an escape target, in words."""
         waiting = self.lots_by_action["measure"]
         rest = f", and {waiting:,} {'waits' if waiting == 1 else 'wait'} for results" if waiting else ""
         return f"{self.lots_by_action['none']:,} of {counted(self.counts.lots, 'lot')} may move on{rest}"
 
     @property
     def own_verdict(self) -> str:
-        """On this run's lots."""
+        """The verdict on this run's lots."""
         counts = self.counts
         match self.outcome:
             case "empty":
                 return "No new wafers: nothing was checked."
             case "failed":
-                return (
-                    could_not_score(counts.unscored, counts.wafers, self.lots_by_action.get("hold", 0)) + "."
-                )
+                held = self.lots_by_action.get("hold", 0)
+                return f"{could_not_score(counts.unscored, counts.wafers, held)}."
             case "flagged":
                 return f"{what_to_do(self.lots_by_action, counts.lots)}."
             case "unflagged" if self.blind_spots or self.ongoing_shifts:
@@ -176,7 +175,7 @@ class RunSummary:
 
     @property
     def needs_attention(self) -> bool:
-        """What `--strict` fails on."""
+        """Whether `--strict` fails."""
         accepted = {incident.id for incident in self.incidents if incident.state == "fine"}
         is_blind = any(spot.incident not in accepted for spot in self.blind_spots)
         is_unanswered = any(incident.state == "open" for incident in self.incidents)
@@ -189,7 +188,7 @@ class RunSummary:
 
     @property
     def warnings(self) -> list[str]:
-        """About the model, beside the findings of its health check."""
+        """The warnings about the model, beside the findings of its health check."""
         return self.calibration.warnings
 
     def as_json(self) -> JsonObject:
@@ -209,7 +208,7 @@ def read_summary(folder: RunFolder) -> RunSummary:
 
 
 def summary_in(folder: RunFolder) -> RunSummary | None:
-    """None if it has none that can be read."""
+    """Read a folder's summary, or give None if it has none that can be read."""
     try:
         return read_summary(folder)
     except (OSError, HcmError):

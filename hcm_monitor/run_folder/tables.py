@@ -9,65 +9,29 @@ import polars as pl
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import with_series, without
+from hcm_monitor.scoring.ledger import rows_for
 from hcm_monitor.scoring.standing import requests_in, with_standing_actions
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.scratch import ParkedFrame, fetch
 from hcm_monitor.storage.tables import read_batches, read_excel_csv, scan_parquet, write_long_csv
-from hcm_monitor.table.columns import (
-    OUT_AS_MEASURED,
-    columns_of,
-    context_columns,
-    each_measurement,
-    has_any_error,
-)
+from hcm_monitor.table import columns
+from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, has_any_error
 from hcm_monitor.wafers import KEY
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def wafers(self) -> Path:
-        return self.path / "wafers.parquet"
-
-    @property
-    def wafers_csv(self) -> Path:
-        return self.path / "wafers.csv"
-
-    @property
-    def lots(self) -> Path:
-        return self.path / "lots.parquet"
-
-    @property
-    def measured_late(self) -> Path:
-        """Exists only if it has rows."""
-        return self.path / "measured_late.parquet"
-
-    @property
-    def flagged_lots(self) -> Path:
-        return self.path / "flagged_lots.csv"
-
-    @property
-    def measure_next(self) -> Path:
-        return self.path / "measure_next.csv"
-
-    @property
-    def open_lots(self) -> Path:
-        """Exists only with a history."""
-        return self.path / "open_lots.csv"
-
-    @property
-    def incidents(self) -> Path:
-        return self.path / "incidents.csv"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.summary = path / "summary.json"
+        self.wafers = path / "wafers.parquet"
+        self.wafers_csv = path / "wafers.csv"
+        self.lots = path / "lots.parquet"
+        self.measured_late = path / "measured_late.parquet"  # exists only if it has rows
+        self.flagged_lots = path / "flagged_lots.csv"
+        self.measure_next = path / "measure_next.csv"
+        self.open_lots = path / "open_lots.csv"  # exists only with a history
+        self.incidents = path / "incidents.csv"
+        self.report = path / "report.html"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +52,7 @@ class RunTables:
         )
 
     def after(self, earlier: RunFolder, profile: Profile, book: LotBook) -> "RunTables":
-        """With the wafers of an earlier run into the same folder, and what is left of its list to measure."""
+        """Add the wafers of an earlier run into the same folder, and what is left of its list to measure."""
         wafers = _overlay(scan_parquet(earlier.wafers).collect(), pl.concat(self.wafers), KEY)
         wafers = wafers.sort("updated", maintain_order=True)
         late = pl.concat(self.measured_late)
@@ -96,50 +60,40 @@ class RunTables:
             late = pl.concat([scan_parquet(earlier.measured_late).collect(), late], how="diagonal_relaxed")
         late = _each_error_once(late[:, wafers.columns], wafers, profile)
         measured = wafers.filter(has_any_error(profile))
+        lots = _overlay(scan_parquet(earlier.lots).collect(), self.lots, ["lot"])
         chosen = self.chosen
         if earlier.measure_next.exists() and not profile.sampling.escapes:  # whose list is always whole
-            settled = requests_in(book).settled
-            chosen = _still_to_measure(earlier, chosen, pl.concat([measured, late]), settled, profile)
+            gauged = [name for name, each in profile.measurements.items() if each.columns]
+            has_all = [columns.columns_of(profile, name).is_measured for name in gauged]
+            complete = pl.concat([measured, late]).filter(has_all)
+            done = pl.concat([complete[:, KEY], requests_in(book).settled[:, KEY]])
+            chosen = _still_to_measure(earlier, chosen, done)
         return RunTables(
             wafers=[wafers],
             measured_late=[late],
-            lots=with_standing_actions(
-                _overlay(scan_parquet(earlier.lots).collect(), self.lots, ["lot"]), book
-            ),
+            lots=with_standing_actions(lots, book),
             chosen=chosen,
             measured_twice=late.join(measured.filter(~pl.col("updated")), KEY, how="semi").height,
         )
 
 
-def _still_to_measure(
-    earlier: RunFolder,
-    later: pl.DataFrame | None,
-    measured: pl.DataFrame,
-    settled: pl.DataFrame,
-    profile: Profile,
-) -> pl.DataFrame:
-    """The earlier list, less the wafers that are settled or have every result; then the later one."""
+def _still_to_measure(earlier: RunFolder, later: pl.DataFrame | None, done: pl.DataFrame) -> pl.DataFrame:
+    """Join the earlier list, less the wafers that are `done`, and the later one."""
     chance = pl.col("chance").cast(pl.Float64, strict=False)
     first = read_excel_csv(earlier.measure_next).with_columns(chance, random=pl.col("random") == "true")
-    gauged = (columns_of(profile, name) for name, each in profile.measurements.items() if each.columns)
-    first = first.join(
-        measured.filter(columns.is_measured for columns in gauged), KEY, "anti", maintain_order="left"
-    )
-    first = first.join(settled, KEY, "anti", maintain_order="left")
+    first = first.join(done, KEY, "anti", maintain_order="left")
     both = pl.concat(each.drop("rank") for each in (first, later) if each is not None)
     ranked = both.unique(KEY, keep="first", maintain_order=True).with_row_index("rank", offset=1)
     return ranked[:, first.columns]
 
 
 def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
-    """wafers.parquet without the columns that only programs need, and with each lot's action."""
-    about = [*KEY, "time", *context_columns(profile).values(), "status"]
+    """Write wafers.parquet without the columns that only programs need, and with each lot's action."""
+    about = [*KEY, "time", *columns.context_columns(profile).values(), "status"]
     verdict = ["reasons", OUT_AS_MEASURED, "risk", "updated", "note"]
     figures = []
-    for columns in each_measurement(profile):
-        figures += [columns.risk, columns.u]
-        for site in zip(columns.pred, columns.lower, columns.upper, columns.measured, strict=True):
-            figures += site
+    for each in each_measurement(profile):
+        figures += [each.risk, each.u, *each.public_by_site]
     actions = scan_parquet(folder.lots).select("lot", "action").collect()
 
     def for_people(wafers: pl.DataFrame) -> pl.DataFrame:
@@ -151,19 +105,18 @@ def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
 
 
 def _each_error_once(both: pl.DataFrame, wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """Of two runs' late results. Each error stands once: among the new wafers, or else here."""
-    errors = [columns.error for columns in each_measurement(profile)]
-    late = both.with_columns(pl.col(errors).forward_fill().over(KEY)).unique(
-        KEY, keep="last", maintain_order=True
-    )
+    """Merge two runs' late results, so that each error stands once: among the new wafers, or else here."""
+    errors = [each.error for each in each_measurement(profile)]
+    late = both.with_columns(pl.col(errors).forward_fill().over(KEY))
+    late = late.unique(KEY, keep="last", maintain_order=True)
     new = wafers.filter(~pl.col("updated")).unique(KEY, keep="last").select(*KEY, *errors)
-    counted = late.select(KEY).join(new, KEY, how="left", maintain_order="left")
+    counted = rows_for(late, new, KEY)
     late = late.with_columns(pl.when(counted[error].is_null()).then(error) for error in errors)
     return late.filter(has_any_error(profile))
 
 
 def _overlay(earlier: pl.DataFrame, later: pl.DataFrame, key: list[str]) -> pl.DataFrame:
-    """The rows of `earlier` that `later` does not replace, then `later`."""
+    """Keep the rows of `earlier` that `later` does not replace, then `later`."""
     kept = earlier.join(later, key, how="anti", maintain_order="left")
     return pl.concat([kept, later], how="diagonal_relaxed").select(later.columns)
 
@@ -186,5 +139,5 @@ def _in_input_order(parts: list[list[ParkedFrame]]) -> Iterator[pl.DataFrame]:
                 following = next(unread[i], None)
                 if following is not None:
                     loaded[i] = pl.concat([loaded[i], fetch(following)])
-        merged = pl.concat(ready, rechunk=True)  # from which rows are picked much sooner
+        merged = pl.concat(ready, rechunk=True)  # rows are picked much faster from one chunk
         yield without(merged, "row")[merged.select(pl.arg_sort_by("row", *KEY)).to_series(), :]

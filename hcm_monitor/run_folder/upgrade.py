@@ -1,4 +1,4 @@
-"""A run folder of format 1 as today's, as far as its wafers tell. It had no risks, actions or blind spots."""
+"""Upgrading a run folder of format 1, as far as its wafers tell. It had no risks, actions or blind spots."""
 
 import shutil
 from collections.abc import Iterator
@@ -10,15 +10,13 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from hcm_monitor.alerts.records import BlindSpot
-from hcm_monitor.profile import Profile
 from hcm_monitor.run_folder.summary import read_summary, write_summary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.run_folder.writing import lots_by_action
-from hcm_monitor.scoring.sampling import lot_urgency, of_specs
-from hcm_monitor.scoring.verdicts import out_as_measured
+from hcm_monitor.scoring.verdicts import lot_urgency, of_specs, out_as_measured
 from hcm_monitor.storage.documents import read_unmigrated
 from hcm_monitor.storage.tables import read_batches, scan_parquet, write_frames
-from hcm_monitor.table.columns import each_measurement
+from hcm_monitor.table.columns import risk_columns
 from hcm_monitor.table.quality import count_misses
 from hcm_monitor.table.reasons import is_doubted
 from hcm_monitor.wafers.account import Account, absent_note, some_paths
@@ -26,7 +24,7 @@ from hcm_monitor.wafers.account import Account, absent_note, some_paths
 
 @contextmanager
 def opened(folder: RunFolder) -> Iterator[RunFolder]:
-    """The folder itself, or an upgraded copy that lasts until the end of the block."""
+    """Give the folder itself, or an upgraded copy that lasts until the end of the block."""
     if read_unmigrated(folder.summary, "run")[1] > 1:
         yield folder
         return
@@ -38,7 +36,9 @@ def opened(folder: RunFolder) -> Iterator[RunFolder]:
 def _upgrade(old: RunFolder, new: RunFolder) -> None:
     summary = read_summary(old)
     profile = summary.calibration.profile
-    write_frames(new.wafers, (_with_spec_columns(batch, profile) for batch in read_batches(old.wafers)))
+    unknown = [pl.lit(None, pl.Float64).alias(name) for name in risk_columns(profile)]
+    added = (rows.with_columns(out_as_measured(rows, profile), *unknown) for rows in read_batches(old.wafers))
+    write_frames(new.wafers, added)
     wafers = scan_parquet(new.wafers)
 
     actions = wafers.group_by("lot").agg(of_specs(profile)).collect()
@@ -54,16 +54,8 @@ def _upgrade(old: RunFolder, new: RunFolder) -> None:
         name: found and replace(found, misses=count_misses(trusted, profile, name))
         for name, found in summary.metrics.items()
     }
-    spots = list(_blind_spots(summary.logs))
-    write_summary(
-        new, replace(summary, lots_by_action=lots_by_action(lots), metrics=metrics, blind_spots=spots)
-    )
-
-
-def _with_spec_columns(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    risks = ["risk", *(columns.risk for columns in each_measurement(profile))]
-    unknown = [pl.lit(None, pl.Float64).alias(name) for name in risks]
-    return wafers.with_columns(out_as_measured(wafers, profile), *unknown)
+    summary = replace(summary, metrics=metrics, blind_spots=list(_blind_spots(summary.logs)))
+    write_summary(new, replace(summary, lots_by_action=lots_by_action(lots)))
 
 
 def _blind_spots(account: Account) -> Iterator[BlindSpot]:

@@ -1,7 +1,4 @@
-"""From a step's decisions to the tables of a run folder, and their summary.
-
-The figures of a run's summary, added up while its tables are written.
-"""
+"""Writing a step's decisions as the tables of a run folder, and adding up their summary on the way."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -12,14 +9,9 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor import __version__
+from hcm_monitor.alerts import records
 from hcm_monitor.alerts.health import RiskCheck
-from hcm_monitor.alerts.records import (
-    BlindSpot,
-    blind_spots_since,
-    incident_table,
-    incidents_since,
-    with_incidents,
-)
+from hcm_monitor.alerts.records import BlindSpot
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.disposition.records import ACTIONS, ClosedLots, LogEntry, OpenLot, write_sheet
@@ -30,8 +22,8 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
 from hcm_monitor.run_folder.summary import Counts, Metrics, ModelUsed, Outcome, Outlook, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder, RunTables
-from hcm_monitor.scoring.sampling import known_risk, lot_urgency
 from hcm_monitor.scoring.step import Decisions
+from hcm_monitor.scoring.verdicts import known_risk, lot_urgency
 from hcm_monitor.stats import metrics
 from hcm_monitor.storage.tables import write_excel_csv, write_frames
 from hcm_monitor.table import limits
@@ -41,70 +33,154 @@ from hcm_monitor.table.reasons import is_doubted, reason_codes
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import KEY, Account
 
+NO_NEW_WAFERS = "no_new_wafers"
 _MOST_UNSCORED = 0.2  # of the wafers; beyond it the run has failed
 _MOST_RANKED = 100_000  # wafers, drawn at random: a rank correlation needs them in memory
 
 
-@dataclass
-class _Errors:
-    """Of one measurement, on every wafer whose result came with the run."""
+@dataclass(frozen=True, kw_only=True)
+class RunWriter:
+    model: CalibratedModel
+    started: datetime
+    history: Path | None = None
+    shown_run: int = -1  # the last whose alerts an earlier folder has
+    unshown: list[LogEntry] = field(default_factory=list)  # of the runs since
 
-    sums: Counter[str] = field(default_factory=Counter)
-    sample: pl.DataFrame = field(default_factory=pl.DataFrame)
+    def write(
+        self, folder: RunFolder, tables: RunTables, decisions: Decisions, account: Account
+    ) -> tuple[RunSummary, pl.DataFrame]:
+        """Write the tables. Give the summary, which is not written yet, and the table of lots."""
+        saved = self.model.saved
+        calibration = self.model.calibration
+        profile = self.model.profile
+        alerts = decisions.state.alerts
+        if self.history is None:  # there is nothing to follow, and a blind spot says it all
+            alerts = [
+                replace(each, shown_as="blind_spot") if each.shown_as == "data_gap" else each
+                for each in alerts
+            ]
+        incidents = records.incidents_since(alerts, self.shown_run)
 
-    def add(self, wafers: pl.DataFrame, profile: Profile, name: str, target: Target) -> None:
-        columns = columns_of(profile, name)
-        if not wafers[columns.error].count():
-            return
-        measured = wafers.lazy().filter(columns.has_error)
-        misses = count_misses(measured.filter(~is_doubted()), profile, name)
-        is_wild = target.is_wild_in(columns.measured)
-        rows = measured.select(
-            u=columns.u, error=columns.error, wild=is_wild, draw=pl.struct(KEY).hash()
-        ).collect()
-        square = pl.col("error") ** 2
-        sums = rows.select(
-            pl.col("u", "error", "wild").sum(),
-            wafers=pl.len(),
-            square=square.sum(),
-            sound_square=square.filter(~pl.col("wild")).sum(),
+        tally = Tally(profile, saved.model.targets)
+        write_frames(folder.wafers, map(tally.add, tables.wafers), compression="snappy")  # read again at once
+        write_frames(folder.measured_late, map(tally.add_late, filter(len, tables.measured_late)))
+        lots = records.with_incidents(tables.lots, alerts)
+        lots = lots.sort(lot_urgency(), "lot", descending=[True, False])
+        lots.write_parquet(folder.lots)
+        as_text = pl.col("reasons", OUT_AS_MEASURED, "incidents").list.join("; ")
+        write_excel_csv(folder.flagged_lots, lots.filter(status="flagged").with_columns(as_text))
+        write_excel_csv(folder.incidents, records.incident_table(incidents))
+        if tables.chosen is not None:
+            write_excel_csv(folder.measure_next, tables.chosen)
+
+        counts = tally.counts(lots, decisions.state.waiting.height, tables.measured_twice)
+        blind_spots = records.blind_spots_since(alerts, self.shown_run, decisions.run)
+        reasons = lots.select(code=reason_codes().list.unique()).explode("code").drop_nulls()
+        summary = RunSummary(
+            version=__version__,
+            created_at=self.started.isoformat(timespec="seconds"),
+            outcome=_outcome(counts),
+            counts=counts,
+            incidents=incidents,
+            blind_spots=blind_spots + _without_new_wafers(counts, decisions),
+            lots_by_reason=dict(reasons.group_by("code").len().sort("code").iter_rows()),
+            lots_by_action=lots_by_action(lots),
+            expected_by_chance=calibration.chance_rate * counts.lots,
+            period=tally.period,
+            model=ModelUsed(
+                id=saved.id,
+                folder=str(saved.folder),
+                trained_at=saved.training.trained_at,
+                period=saved.training.period,
+            ),
+            history_run=decisions.run if self.history else None,
+            history=str(self.history) if self.history else None,
+            first_history_run=self.shown_run + 1 if self.history else None,
+            context_columns=context_columns(profile),
+            unchecked=_without_spec(tally.contexts, calibration),
+            risk=tally.outlook(decisions.risk_check),
+            sampling=decisions.sampling,
+            metrics={name: errors.metrics() for name, errors in tally.errors.items()},
+            health=decisions.health,
+            logs=account,
+            calibration=calibration,
         )
-        self.sums.update(sums.row(0, named=True), trusted=misses.trusted, over=misses.over_tolerance)
-        self.sample = pl.concat([self.sample, rows])
-        if self.sample.height > _MOST_RANKED:
-            self.sample = self.sample.bottom_k(_MOST_RANKED, by="draw")
+        return _with_open_lots(summary, folder, decisions.book, self.unshown), lots
 
-    def metrics(self, exponent: float) -> Metrics | None:
-        sums = self.sums
-        if not sums["wafers"]:
-            return None
-        sound = sums["wafers"] - sums["wild"]
-        u, error = self.sample[:, ["u", "error"]].to_numpy().T
-        misses = Misses(sums["trusted"], sums["over"])
-        return Metrics(
-            wafers=sums["wafers"],
-            error=defined((sums["square"] / sums["wafers"]) ** exponent),
-            wild=sums["wild"],
-            error_without_wild=defined((sums["sound_square"] / sound) ** exponent) if sound else None,
-            mean_u=defined(sums["u"] / sums["wafers"]),
-            mean_error=defined(sums["error"] / sums["wafers"]),
-            spearman=defined(metrics.spearman(u, error)),
-            pearson=defined(metrics.pearson(u, error)),
-            unflagged_over_tolerance=misses.share,
-            misses=misses,
-        )
+
+def _with_open_lots(
+    summary: RunSummary, folder: RunFolder, book: LotBook | None, unshown: list[LogEntry]
+) -> RunSummary:
+    """Write open_lots.csv, and add its figures to the summary."""
+    if book is None:
+        return summary
+    lots = open_lots(book.now_standing)
+    write_sheet(folder.open_lots, OpenLot, lots)
+    held = [lot.lot for lot in lots if lot.action == "hold"]
+    closed = ClosedLots.of([*unshown, *book.entries], set(held))
+    released = {entry.subject for entry in book.entries if entry.old == "hold" != entry.new}
+    again = [lot for lot in held if lot in released]
+    return replace(summary, open_lots=by_action(lots), held_lots=held, held_again=again, closed_lots=closed)
+
+
+def _without_new_wafers(counts: Counts, decisions: Decisions) -> list[BlindSpot]:
+    """Keep a run of earlier wafers alone from reading as all clear. One with no lots is `empty`."""
+    is_a_round = decisions.sampling and counts.measured  # an escape target expects runs of results alone
+    if counts.lots and not (counts.flagged_lots or counts.wafers or decisions.scored or is_a_round):
+        text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
+        return [BlindSpot(NO_NEW_WAFERS, text)]
+    return []
+
+
+def _outcome(counts: Counts) -> Outcome:
+    if not counts.lots:
+        return "empty"
+    if counts.unscored > _MOST_UNSCORED * counts.wafers:
+        return "failed"
+    return "flagged" if counts.flagged_lots else "unflagged"
+
+
+def lots_by_action(lots: pl.DataFrame) -> dict[str, int]:
+    """Count the lots of each action, the most urgent first."""
+    return {action: int((lots["action"] == action).sum()) for action in ACTIONS}
+
+
+def _without_spec(contexts: pl.DataFrame, calibration: Calibration) -> list[str]:
+    """Name the measurements, values of a context, or sites that could have a spec and have none."""
+    profile = calibration.profile
+    unchecked = []
+    for name, measurement in profile.measurements.items():
+        if not measurement.has_spec:
+            if not kind_of(measurement).is_class:
+                unchecked.append(name)
+            continue
+        specs = [setting for key, setting in measurement.by_context.items() if key != "tolerance"]
+        by = list(dict.fromkeys(spec.by for spec in specs))
+        columns = [limits.deciding_column(context, profile) for context in by]
+        values = contexts.select(columns or ["updated"]).unique().sort(pl.all())
+        view = MeasurementView(values, profile, name)
+        for row, has_limit in zip(view.table.iter_rows(), view.has_limit, strict=True):
+            places = [f" on {context} {value or '(none)'}" for context, value in zip(by, row, strict=False)]
+            if has_limit.all():
+                continue
+            if has_limit.any():
+                places.append(f" at {some(np.array(view.sites)[~has_limit], most=3)}")
+            unchecked.append(name + "".join(places))
+    for name, by_predicted in calibration.odds.classes.items() if calibration.odds else ():
+        if not any(odds.shares for odds in by_predicted.values()):
+            unchecked.append(f"{name}, unless measured")  # calibration had none of the rejected classes
+    return list(dict.fromkeys(unchecked))
 
 
 class Tally:
-    """Its memory does not grow with the wafers that pass through it."""
+    """Adds up a run's figures. Its memory does not grow with the wafers that pass through it."""
 
     def __init__(self, profile: Profile, targets: dict[str, Target]) -> None:
         self.profile = profile
-        self.targets = targets
         self.sums = Counter[str]()
         self.times: list[datetime] = []  # the first and last of each batch's new wafers
         self.contexts = pl.DataFrame()  # each combination of values, with `updated`
-        self.errors = {name: _Errors() for name in profile.measurements}
+        self.errors = {name: _Errors(profile, name, targets[name]) for name in profile.measurements}
 
     def add(self, batch: pl.DataFrame) -> pl.DataFrame:
         """Count some rows of wafers.parquet, and pass them on."""
@@ -117,7 +193,7 @@ class Tally:
         return batch
 
     def add_late(self, batch: pl.DataFrame) -> pl.DataFrame:
-        """Likewise of measured_late.parquet."""
+        """Count some rows of measured_late.parquet, and pass them on."""
         self.sums["measured_late"] += batch.height
         self._add_errors(batch)
         return batch
@@ -140,8 +216,8 @@ class Tally:
         self._add_errors(new)
 
     def _add_errors(self, wafers: pl.DataFrame) -> None:
-        for name, errors in self.errors.items():
-            errors.add(wafers, self.profile, name, self.targets[name])
+        for errors in self.errors.values():
+            errors.add(wafers)
 
     def counts(self, lots: pl.DataFrame, waiting: int, measured_twice: int = 0) -> Counts:
         sums = self.sums
@@ -164,14 +240,6 @@ class Tally:
     def period(self) -> Period:
         return Period(str(min(self.times)), str(max(self.times))) if self.times else Period(None, None)
 
-    @property
-    def metrics(self) -> dict[str, Metrics | None]:
-        settings = self.profile.measurements
-        return {
-            name: errors.metrics(kind_of(settings[name]).error_exponent)
-            for name, errors in self.errors.items()
-        }
-
     def outlook(self, check: RiskCheck) -> Outlook | None:
         if not self.profile.has_spec:
             return None
@@ -184,144 +252,54 @@ class Tally:
         )
 
 
-def outcome_of(counts: Counts) -> Outcome:
-    if not counts.lots:
-        return "empty"
-    if counts.unscored > _MOST_UNSCORED * counts.wafers:
-        return "failed"
-    return "flagged" if counts.flagged_lots else "unflagged"
+class _Errors:
+    """Adds up the errors of one measurement, on every wafer whose result came with the run."""
 
+    def __init__(self, profile: Profile, name: str, target: Target) -> None:
+        self.profile = profile
+        self.name = name
+        self.target = target
+        self.sums = Counter[str]()
+        self.sample = pl.DataFrame()
 
-def lots_by_reason(lots: pl.DataFrame) -> dict[str, int]:
-    codes = lots.select(code=reason_codes().list.unique()).explode("code").drop_nulls()
-    return dict(codes.group_by("code").len().sort("code").iter_rows())
-
-
-def lots_by_action(lots: pl.DataFrame) -> dict[str, int]:
-    """The most urgent first."""
-    return {action: int((lots["action"] == action).sum()) for action in ACTIONS}
-
-
-def without_spec(contexts: pl.DataFrame, calibration: Calibration) -> list[str]:
-    """The measurements, their values of a context, or their sites, that could have a spec and have none."""
-    profile = calibration.profile
-    unchecked = []
-    for name, measurement in profile.measurements.items():
-        if not measurement.has_spec:
-            unchecked += [] if kind_of(measurement).is_class else [name]
-            continue
-        specs = [setting for key, setting in measurement.by_context.items() if key != "tolerance"]
-        by = list(dict.fromkeys(spec.by for spec in specs))
-        columns = [limits.deciding_column(context, profile) for context in by]
-        values = contexts.select(columns or ["updated"]).unique().sort(pl.all())
-        view = MeasurementView(values, profile, name)
-        for row, has_limit in zip(view.table.iter_rows(), view.has_limit, strict=True):
-            places = [f" on {context} {value or '(none)'}" for context, value in zip(by, row, strict=False)]
-            if has_limit.all():
-                continue
-            if has_limit.any():
-                places.append(f" at {some(np.array(view.sites)[~has_limit], most=3)}")
-            unchecked.append(name + "".join(places))
-    for name, by_predicted in calibration.odds.classes.items() if calibration.odds else ():
-        if not any(odds.shares for odds in by_predicted.values()):
-            unchecked.append(f"{name}, unless measured")  # calibration had none of the rejected classes
-    return list(dict.fromkeys(unchecked))
-
-
-NO_NEW_WAFERS = "no_new_wafers"
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunWriter:
-    model: CalibratedModel
-    started: datetime
-    history: Path | None = None
-    shown_run: int = -1  # the last whose alerts an earlier folder has
-    unshown: list[LogEntry] = field(default_factory=list)  # of the runs since
-
-    def write(
-        self, folder: RunFolder, tables: RunTables, decisions: Decisions, account: Account
-    ) -> tuple[RunSummary, pl.DataFrame]:
-        """Gives the summary, which is not written yet, and the table of lots."""
-        saved = self.model.saved
-        calibration = self.model.calibration
-        profile = self.model.profile
-        alerts = decisions.state.alerts
-        if self.history is None:  # there is nothing to follow, and a blind spot says it all
-            alerts = [
-                replace(each, shown_as="blind_spot") if each.shown_as == "data_gap" else each
-                for each in alerts
-            ]
-        incidents = incidents_since(alerts, self.shown_run)
-
-        tally = Tally(profile, saved.model.targets)
-        write_frames(
-            folder.wafers, map(tally.add, tables.wafers), compression="snappy"
-        )  # it is read again at once
-        write_frames(
-            folder.measured_late, (tally.add_late(rows) for rows in tables.measured_late if rows.height)
+    def add(self, wafers: pl.DataFrame) -> None:
+        columns = columns_of(self.profile, self.name)
+        if not wafers[columns.error].count():
+            return
+        measured = wafers.lazy().filter(columns.has_error)
+        misses = count_misses(measured.filter(~is_doubted()), self.profile, self.name)
+        is_outlier = self.target.is_wild_in(columns.measured)
+        draw = pl.struct(KEY).hash()
+        rows = measured.select(u=columns.u, error=columns.error, outlier=is_outlier, draw=draw).collect()
+        square = pl.col("error") ** 2
+        sums = rows.select(
+            pl.col("u", "error", "outlier").sum(),
+            wafers=pl.len(),
+            square=square.sum(),
+            sound_square=square.filter(~pl.col("outlier")).sum(),
         )
-        lots = with_incidents(tables.lots, alerts).sort(lot_urgency(), "lot", descending=[True, False])
-        lots.write_parquet(folder.lots)
-        lists = pl.col("reasons", OUT_AS_MEASURED, "incidents")
-        write_excel_csv(
-            folder.flagged_lots, lots.filter(status="flagged").with_columns(lists.list.join("; "))
+        self.sums.update(sums.row(0, named=True), trusted=misses.trusted, over=misses.over_tolerance)
+        self.sample = pl.concat([self.sample, rows])
+        if self.sample.height > _MOST_RANKED:
+            self.sample = self.sample.bottom_k(_MOST_RANKED, by="draw")
+
+    def metrics(self) -> Metrics | None:
+        sums = self.sums
+        if not sums["wafers"]:
+            return None
+        exponent = kind_of(self.profile.measurements[self.name]).error_exponent
+        sound = sums["wafers"] - sums["outlier"]
+        u, error = self.sample[:, ["u", "error"]].to_numpy().T
+        misses = Misses(sums["trusted"], sums["over"])
+        return Metrics(
+            wafers=sums["wafers"],
+            error=defined((sums["square"] / sums["wafers"]) ** exponent),
+            wild=sums["outlier"],
+            error_without_wild=defined((sums["sound_square"] / sound) ** exponent) if sound else None,
+            mean_u=defined(sums["u"] / sums["wafers"]),
+            mean_error=defined(sums["error"] / sums["wafers"]),
+            spearman=defined(metrics.spearman(u, error)),
+            pearson=defined(metrics.pearson(u, error)),
+            unflagged_over_tolerance=misses.share,
+            misses=misses,
         )
-        write_excel_csv(folder.incidents, incident_table(incidents))
-        if tables.chosen is not None:
-            write_excel_csv(folder.measure_next, tables.chosen)
-
-        counts = tally.counts(lots, decisions.state.waiting.height, tables.measured_twice)
-        blind_spots = blind_spots_since(alerts, self.shown_run, decisions.run)
-        summary = RunSummary(
-            version=__version__,
-            created_at=self.started.isoformat(timespec="seconds"),
-            outcome=outcome_of(counts),
-            counts=counts,
-            incidents=incidents,
-            blind_spots=blind_spots + _without_new_wafers(counts, decisions),
-            lots_by_reason=lots_by_reason(lots),
-            lots_by_action=lots_by_action(lots),
-            expected_by_chance=calibration.chance_rate * counts.lots,
-            period=tally.period,
-            model=ModelUsed(
-                id=saved.id,
-                folder=str(saved.folder),
-                trained_at=saved.training.trained_at,
-                period=saved.training.period,
-            ),
-            history_run=decisions.run if self.history else None,
-            history=str(self.history) if self.history else None,
-            first_history_run=self.shown_run + 1 if self.history else None,
-            context_columns=context_columns(profile),
-            unchecked=without_spec(tally.contexts, calibration),
-            risk=tally.outlook(decisions.risk_check),
-            sampling=decisions.sampling,
-            metrics=tally.metrics,
-            health=decisions.health,
-            logs=account,
-            calibration=calibration,
-        )
-        if decisions.book:
-            summary = self._with_open_lots(summary, folder, decisions.book)
-        return summary, lots
-
-    def _with_open_lots(self, summary: RunSummary, folder: RunFolder, book: LotBook) -> RunSummary:
-        lots = open_lots(book.now_standing)
-        write_sheet(folder.open_lots, OpenLot, lots)
-        held = [lot.lot for lot in lots if lot.action == "hold"]
-        closed = ClosedLots.of([*self.unshown, *book.entries], set(held))
-        released = {entry.subject for entry in book.entries if entry.old == "hold" != entry.new}
-        again = [lot for lot in held if lot in released]
-        return replace(
-            summary, open_lots=by_action(lots), held_lots=held, held_again=again, closed_lots=closed
-        )
-
-
-def _without_new_wafers(counts: Counts, decisions: Decisions) -> list[BlindSpot]:
-    """Such a run would read as all clear. One with no lots at all is empty, as its exit code says."""
-    is_a_round = decisions.sampling and counts.measured  # an escape target expects runs of results alone
-    if counts.lots and not (counts.flagged_lots or counts.wafers or decisions.scored or is_a_round):
-        text = "No new wafer came, and only earlier ones were judged again. Check that the logs are arriving."
-        return [BlindSpot(NO_NEW_WAFERS, text)]
-    return []

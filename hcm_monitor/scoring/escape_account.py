@@ -48,11 +48,11 @@ WAFERS = pl.Schema(
 class Rates:
     """What turns the model's risk into the chance that a wafer which is let go is out of spec."""
 
-    factor: float = 1
-    unseen: float = 0
+    factor: float
+    excess: float  # the rate of failures that results have shown beyond the risks
 
     def of(self, risk: pl.Expr) -> pl.Expr:
-        return self.factor * risk + self.unseen
+        return self.factor * risk + self.excess
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,23 +74,23 @@ class EscapeAccount:
     wafers: pl.DataFrame = field(default_factory=WAFERS.to_frame().clone)
 
     def closed(self) -> "EscapeAccount":
-        """With its sums as they stand, and no wafer to follow."""
+        """Keep the sums as they stand, and follow no wafer further."""
         return EscapeAccount(totals=replace(self.totals, closed=self.totals.months))
 
     def with_news(self, scored: pl.DataFrame, run: int, now: datetime) -> pl.DataFrame:
-        """Its wafers and this run's CANDIDATES, marked where they `got_result` or were `reworked`."""
+        """Join its wafers and this run's CANDIDATES, marked where they `got_result` or were `reworked`."""
         new = scored.filter("is_new").join(self.wafers, KEY, how="anti", maintain_order="left")
         table = pl.concat([_revised(self.wafers, scored), _as_new(new, run, now)], how="diagonal")
         table = table.select(*WAFERS, "request", "place", pl.col("got_result", "reworked").fill_null(False))
         return table.sort(pl.coalesce("time", "arrived"), *KEY)
 
     def without_ids_of(self, new: pl.DataFrame, rates: Rates) -> "EscapeAccount":
-        """An id that comes round again is of another lot."""
+        """Close the lots whose ids `new` wafers have, since an id that comes round again is of another."""
         is_reused = pl.col("lot").is_in(self.wafers.join(new, KEY, how="semi")["lot"].implode())
         return self._closing(self.wafers.select(is_reused).to_series(), rates)
 
     def after(self, wafers: pl.DataFrame, rates: Rates, now: datetime, profile: Profile) -> "EscapeAccount":
-        """With these wafers in place of its own. Old lots that wait for nothing go into the sums."""
+        """Put these wafers in place of its own. Old lots that wait for nothing go into the sums."""
         age = now - pl.col("arrived")
         is_many_back = pl.int_range(pl.len()).reverse() >= _MOST_KEPT
         is_old = age > min(_LONGEST_KEPT, profile.route.ids_reused_after)
@@ -104,18 +104,15 @@ class EscapeAccount:
         if not is_closed.any():
             return self
         closed = _added(self.totals.closed, counts_by_month(self.wafers.filter(is_closed), rates))
-        return EscapeAccount(
-            totals=replace(self.totals, closed=closed), wafers=self.wafers.filter(~is_closed)
-        )
+        totals = replace(self.totals, closed=closed)
+        return EscapeAccount(totals=totals, wafers=self.wafers.filter(~is_closed))
 
 
 def _revised(wafers: pl.DataFrame, scored: pl.DataFrame) -> pl.DataFrame:
-    """A wafer is tested when its last result comes, unless it was in doubt or had failed already."""
+    """Update known wafers. One is tested by its last result, unless it had a warning or had failed."""
     table = wafers.join(scored, KEY, how="left", suffix="_now", maintain_order="left")
-    is_completed = pl.col("lacks_result") & ~pl.col("lacks_result_now")
-    is_tested = (
-        is_completed & pl.col("tested_at").is_null() & ~pl.col("is_doubted_now") & ~pl.col("has_failed")
-    )
+    is_tested = pl.col("lacks_result") & ~pl.col("lacks_result_now") & pl.col("tested_at").is_null()
+    is_tested &= ~pl.col("is_doubted_now") & ~pl.col("has_failed")
     risk_before = pl.when(pl.col("results") == 0).then("priority_now").otherwise("risk")
     has_other_risk = pl.col("is_rescored") | (pl.col("results_now") != pl.col("results"))
     return table.with_columns(
@@ -144,23 +141,24 @@ def _as_new(scored: pl.DataFrame, run: int, now: datetime) -> pl.DataFrame:
 
 
 def is_over_limit() -> pl.Expr:
-    """A wafer in doubt is never counted as safe."""
+    """Test for an unmeasured wafer over its limit. One with a warning is never counted as safe."""
     return pl.col("lacks_result") & ((pl.col("risk") > pl.col("limit")) | pl.col("is_doubted"))
 
 
 def leaves_unmeasured() -> pl.Expr:
-    """In some measurement, as things stand."""
+    """Test for a wafer that, as things stand, leaves without some of its results."""
     return pl.col("lacks_result") & ~pl.any_horizontal("is_needed", "has_failed", "is_held", "is_scrapped")
 
 
 def counts_by_month(wafers: pl.DataFrame, rates: Rates) -> dict[str, EscapeCounts]:
-    """Of whole lots.
+    """Sum up whole lots by month.
 
     A bad wafer of the regular sample stands for the others like it that were not drawn. But it only stands
     for escapes as far as the sample could have missed its lot's bad wafers altogether. The lots of a shift
     are held whichever of them was sampled.
     """
     is_let_go = leaves_unmeasured() & ~is_over_limit()
+    leaves_over_limit = leaves_unmeasured() & is_over_limit()
     is_sampled = pl.col("chance").is_not_null() & (pl.col("tested_at") <= pl.col("limit"))
     is_cleared = pl.col("tested_at") < _UNFORESEEN
     is_checked = pl.col("tested_at") <= _LOW_RISK
@@ -175,10 +173,8 @@ def counts_by_month(wafers: pl.DataFrame, rates: Rates) -> dict[str, EscapeCount
         measured=(~pl.col("lacks_result") | pl.col("is_needed")).sum(),
         let_go=is_let_go.sum(),
         let_go_risk=rates.factor * pl.col("risk").filter(is_let_go).sum(),
-        unseen_risk=rates.unseen * is_let_go.sum().cast(pl.Float64),
-        over_limit_risk=pl.max_horizontal("risk", "limit")
-        .filter(leaves_unmeasured() & is_over_limit())
-        .sum(),
+        unseen_risk=rates.excess * is_let_go.sum().cast(pl.Float64),
+        over_limit_risk=pl.max_horizontal("risk", "limit").filter(leaves_over_limit).sum(),
         sampled=is_sampled.sum(),
         sampled_risk=rates.factor * pl.col("tested_at").filter(is_sampled).sum(),
         sampled_out=pl.col("out").filter(is_sampled).sum(),

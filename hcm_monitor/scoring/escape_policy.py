@@ -1,4 +1,4 @@
-"""Measuring as little as an escape target allows: the limit on risk, and the rounds of measurement."""
+"""Measuring as little as an escape target allows: the limit on risk, the rounds, and a trial of both."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -8,8 +8,9 @@ import polars as pl
 
 from hcm_monitor.alerts.escape_rate import EscapeCounts, EscapeFigures, SamplingSummary
 from hcm_monitor.calibration.record import Calibration, SamplingTrial, cautions
-from hcm_monitor.disposition.book import RunFacts
+from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring import sampling, standing
 from hcm_monitor.scoring.escape_account import (
     EscapeAccount,
     Rates,
@@ -17,18 +18,8 @@ from hcm_monitor.scoring.escape_account import (
     is_over_limit,
     leaves_unmeasured,
 )
-from hcm_monitor.scoring.sampling import (
-    NEXT_TO_FAILURE,
-    NO_LIST,
-    RANDOM,
-    Budget,
-    Requests,
-    choose,
-    fill_capacity,
-    in_order,
-    regular_sample,
-    with_requests,
-)
+from hcm_monitor.scoring.sampling import NEXT_TO_FAILURE, NO_LIST, RANDOM, Budget, Requests
+from hcm_monitor.scoring.state import LineState
 from hcm_monitor.scoring.trust import FEWEST_LOTS
 from hcm_monitor.scoring.verdicts import NEAR_RISK
 from hcm_monitor.table.reasons import code_of
@@ -51,39 +42,55 @@ _IS_NEW = pl.col("limit").is_null()
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What a run asks to have measured."""
+
     chosen: pl.DataFrame  # the list
     needed: pl.DataFrame  # the wafers for which lots wait, listed or not
     account: EscapeAccount  # the next
-    summary: SamplingSummary | None  # None without an escape target
+    summary: SamplingSummary | None = None  # None without an escape target
 
     def with_actions(self, lots: pl.DataFrame) -> pl.DataFrame:
-        """A table of lots, where no history keeps their actions."""
+        """Have the lots in a table wait for the wafers needed, where no history keeps their actions."""
         waits = pl.col("lot").is_in(self.needed["lot"].implode()) & (pl.col("action") != "hold")
         return lots.with_columns(action=pl.when(waits).then(pl.lit("measure")).otherwise("action"))
+
+
+def has_list(budget: Budget, profile: Profile) -> bool:
+    return bool(budget.wafers or profile.sampling.escapes)
+
+
+def lots_lost_to_account(state: LineState) -> list[str]:
+    """List the lots that wait for an escape target whose table is lost. They are sampled anew, not let go."""
+    if state.escapes.wafers.height:
+        return []
+    return [record.lot for record in state.standing.records if record.needed]
 
 
 def list_to_measure(
     calibration: Calibration,
     budget: Budget,
-    account: EscapeAccount,
+    state: LineState,
+    book: LotBook | None,
     scored: pl.DataFrame,
-    requests: Requests | None,
     lots: pl.DataFrame,
     facts: RunFacts,
 ) -> Plan:
-    """For an escape target, a capacity, or both. `requests` is None without a history."""
+    """Choose among the CANDIDATES `scored`, for an escape target, a capacity or both; and tell the book."""
     profile = calibration.profile
+    scored = scored.with_columns(pl.col("is_new") | pl.col("lot").is_in(lots_lost_to_account(state)))
+    requests = standing.requests_in(book, budget.has_repeats) if book and has_list(budget, profile) else None
     if target := profile.sampling.escapes:
+        trial = calibration.sampling
         policy = EscapePolicy(
-            profile=profile,
-            target=target,
-            trial=calibration.sampling,
-            budget=budget,
-            has_rounds=requests is not None,
+            profile=profile, target=target, trial=trial, budget=budget, has_rounds=bool(book)
         )
-        return policy.plan(account, scored, requests, lots, facts.run, facts.now)
-    chosen = fill_capacity(scored, requests, lots, budget) if budget.wafers else NO_LIST
-    return Plan(chosen=chosen, needed=scored.select(_NEEDED).clear(), account=account.closed(), summary=None)
+        plan = policy.plan(state.escapes, scored, requests, lots, facts.run, facts.now)
+    else:
+        chosen = sampling.fill_capacity(scored, requests, lots, budget) if budget.wafers else NO_LIST
+        plan = Plan(chosen=chosen, needed=scored.select(_NEEDED).clear(), account=state.escapes.closed())
+    if book and state.records:
+        standing.ask_for(plan.needed, book, state.records, facts)
+    return plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +110,7 @@ class EscapePolicy:
         run: int,
         now: datetime,
     ) -> Plan:
-        """`scored` are this run's CANDIDATES, and `lots` its table of lots."""
+        """Draw the regular sample, set the limit on risk, and list the wafers that are due in this round."""
         rates = self._rates(account.totals.recent)
         account = account.without_ids_of(scored.filter("is_new"), rates)
         wafers = account.with_news(scored, run, now)
@@ -112,14 +119,14 @@ class EscapePolicy:
         share = 1 / one_in
         if self.budget.wafers and new.height:  # half of a capacity is kept for the risks
             share = min(share, self.budget.wafers / 2 / new.height)
-        is_drawn, phases = regular_sample(new, share, account.totals.phases)
+        is_drawn, phases = sampling.regular_sample(new, share, account.totals.phases)
         drawn = new.filter(is_drawn).select(*KEY, chance=share, is_awaited=pl.col("lacks_result"))
         wafers = self._next_round(_with_standing(wafers.update(drawn, KEY), requests), now)
 
         limit = self._risk_limit(wafers, rates)
         wafers = self._with_due(wafers.with_columns(pl.col("limit").fill_null(limit)))
         possible = _listable(wafers)
-        chosen = choose(in_order(possible, lots), self.budget)
+        chosen = sampling.choose(sampling.in_order(possible, lots), self.budget)
 
         wafers = _with_list(wafers.drop_nulls("run"), chosen)
         account = replace(account, totals=replace(account.totals, phases=phases))
@@ -146,16 +153,16 @@ class EscapePolicy:
         return EscapeFigures.of(counts, self.profile.sampling.minutes_per_wafer, month)
 
     def _rates(self, recent: EscapeCounts) -> Rates:
-        """From the replay at calibration, and the line's results since. No risk is ever scaled down."""
+        """Scale risks by the replay at calibration and the line's results since; but never down."""
         found = _PRIOR_ESCAPES + recent.checked_out
         expected = _PRIOR_ESCAPES + recent.checked_risk
         if self.trial:
             found += self.trial.bad_missed
             expected += self.trial.expected_missed
-        return Rates(factor=max(found / expected, 1), unseen=recent.unseen_rate(self.target))
+        return Rates(factor=max(found / expected, 1), excess=recent.unseen_rate(self.target))
 
     def _regular_one_in(self, wafers: pl.DataFrame, recent: EscapeCounts) -> int:
-        """Once faults that no input shows have spoilt more than the target allows, every lot is sampled."""
+        """Pick the spacing. It reaches every lot once faults that no input shows exceed the target."""
         needs_much = self.trial is not None and self.trial.share_measured > _LARGE_SHARE
         if needs_much or recent.contradicts(self.target):
             return _REGULAR_ONE_IN[-1]
@@ -165,10 +172,10 @@ class EscapePolicy:
         return next((each for each in _REGULAR_ONE_IN if each <= lot_size), _REGULAR_ONE_IN[-1])
 
     def _next_round(self, wafers: pl.DataFrame, now: datetime) -> pl.DataFrame:
-        """A lot `has_turn` when it arrives, and again once its listed wafers and some others have results.
+        """Move lots on to their next round. One `has_turn` when it arrives, and each time it moves on.
 
-        Those others are of its context and came in the same run, since such wafers are listed together. So
-        that one lost result leaves no lot to lapse, a wafer that has waited long goes to the last round.
+        That takes the results of its listed wafers, and some of its context and run, which are listed
+        together. So that one lost result leaves no lot to lapse, a long wait leads to the last round.
         """
         has_news = (pl.col("got_result").any() | ~pl.col("is_awaited").any()).over("context", "run")
         goes_on = ~_IS_NEW & has_news & ~pl.col("is_awaited").any().over("lot")
@@ -178,9 +185,9 @@ class EscapePolicy:
         return wafers.with_columns(round=following.clip(0, _LAST_ROUND), has_turn=_IS_NEW | goes_on)
 
     def _risk_limit(self, wafers: pl.DataFrame, rates: Rates) -> float:
-        """The highest at which the recent wafers, and the new, would have kept to the target.
+        """Find the highest limit at which the recent wafers, and the new, would have kept to the target.
 
-        So a quiet day pays for a bad one. What earlier limits let go beyond the target is made up for.
+        So a good day makes room for a bad one. What earlier limits let go beyond the target is made up for.
         """
         wafers = wafers.drop_nulls("run")
         past = wafers.drop_nulls("limit")
@@ -199,7 +206,7 @@ class EscapePolicy:
         return min(float(np.nextafter(rising[fitting], 0)), NEAR_RISK)
 
     def _with_due(self, wafers: pl.DataFrame) -> pl.DataFrame:
-        """With `is_needed`, and `is_due` for those that are to be measured in this round."""
+        """Add `is_needed`, and `is_due` for those that are to be measured in this round."""
         # The tracker takes one wafer that is far off for a bad reading, so its neighbours must tell.
         is_surprise = pl.col("has_failed") & (pl.col("first_risk") <= pl.col("limit"))
         is_beside = (is_surprise.shift(-1) | is_surprise.shift(1)).over("context") & pl.col("lacks_result")
@@ -225,26 +232,25 @@ class EscapePolicy:
 
 
 def _with_picks(wafers: pl.DataFrame) -> pl.DataFrame:
-    """With `is_picked` for those of the wafers that `can_wait` whose results are to tell of the rest.
+    """Add `is_picked` for those of the wafers that `can_wait` whose results are to tell of the rest.
 
     They are cut into blocks along the line. A block that has no sample gives a risky wafer near its middle.
     """
     group = ["can_wait", "context", "run", "round"]
     blocks = (pl.len() / pl.col("round").replace_strict(_ONE_IN_BY_ROUND, default=1)).ceil()
     position = ((pl.int_range(pl.len()) + 0.5) * blocks / pl.len()).over(group)
-    wafers = wafers.with_columns(
-        block=position.floor(), worth=pl.col("risk") * (1 - (position % 1 - 0.5).abs())
-    )
+    centrality = 1 - (position % 1 - 0.5).abs()
+    wafers = wafers.with_columns(block=position.floor(), worth=pl.col("risk") * centrality)
     is_best = (pl.int_range(pl.len()) == pl.col("worth").arg_max()) & ~pl.col("is_awaited").any()
     is_picked = pl.col("can_wait") & pl.col("has_turn") & is_best.over(*group, "block")
     return wafers.with_columns(is_picked=is_picked.fill_null(False))
 
 
 def _with_standing(wafers: pl.DataFrame, requests: Requests | None) -> pl.DataFrame:
-    """With people's decisions, and the open lots' requests, also for wafers that the account lacks."""
+    """Add people's decisions, and the open lots' requests, also for wafers that the account lacks."""
     if requests:
         settled = requests.settled.with_columns(is_waived=True)
-        wafers = with_requests(wafers.update(settled, KEY), requests.wafers)
+        wafers = sampling.with_requests(wafers.update(settled, KEY), requests.wafers)
     is_waived = pl.col("is_scrapped") | (pl.col("is_waived") & ~pl.col("reworked"))
     return wafers.with_columns(
         is_waived=is_waived,
@@ -254,14 +260,14 @@ def _with_standing(wafers: pl.DataFrame, requests: Requests | None) -> pl.DataFr
 
 
 def _listable(wafers: pl.DataFrame) -> pl.DataFrame:
-    """Those that are due, and those of the regular sample that have no result yet, as `choose` takes them."""
+    """Pick for `choose` the wafers that are due, and those of the regular sample that lack a result."""
     is_regular = pl.col("is_awaited") & pl.col("listed_at").is_null()
     wafers = wafers.with_columns(chance=pl.when(is_regular).then("chance"), priority="risk")
     return wafers.filter(pl.col("is_due") | pl.col("chance").is_not_null())
 
 
 def _with_list(wafers: pl.DataFrame, chosen: pl.DataFrame) -> pl.DataFrame:
-    """A wafer for which the capacity has no room is let go, though a flag still keeps its lot open."""
+    """Note what was listed. A wafer with no room on the list is let go, but a flag keeps its lot open."""
     wafers = wafers.join(chosen.select(*KEY, "random"), KEY, how="left", maintain_order="left")
     is_listed = pl.col("random").is_not_null()
     has_no_room = pl.col("is_due") & ~is_listed

@@ -1,5 +1,3 @@
-"""The sampling for an escape target, replayed on the calibration wafers to see what it lets through."""
-
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -13,9 +11,10 @@ from hcm_monitor.model.saved import load_learned
 from hcm_monitor.scoring.drift import DriftCorrector, trackers_in_use
 from hcm_monitor.scoring.escape_account import EscapeAccount
 from hcm_monitor.scoring.escape_policy import EscapePolicy
-from hcm_monitor.scoring.sampling import Budget, candidates, judge_lots, priorities, wanted_results
-from hcm_monitor.scoring.verdicts import judge, out_of_spec, where_uncertain, with_issued_risks
-from hcm_monitor.scoring.window import as_unseen
+from hcm_monitor.scoring.sampling import Budget, candidates, wanted_results, with_risks_and_priorities
+from hcm_monitor.scoring.state import is_among
+from hcm_monitor.scoring.verdicts import judge, judge_lots, out_of_spec, where_uncertain
+from hcm_monitor.scoring.window import with_held_out_scores
 from hcm_monitor.table.columns import FRESH, UNPRECEDENTED, measured_columns
 from hcm_monitor.table.reasons import Reason, labels_where
 from hcm_monitor.wafers import KEY, Wafers
@@ -26,19 +25,19 @@ _ROUNDS = 4  # the last is for the neighbours of a wafer that failed in the thir
 
 
 @blas_on_one_thread()
-def with_trial(model: CalibratedModel, unseen: pl.DataFrame, wafers: Wafers | None = None) -> Calibration:
-    """The model's calibration, with a trial of its escape target if it has one.
+def with_trial(model: CalibratedModel, held_out: pl.DataFrame, wafers: Wafers | None = None) -> Calibration:
+    """Add to a model's calibration a replay of its escape target, if it has one, on the held-out wafers.
 
-    `unseen` is the table that it was made from, and `wafers` are those wafers if they are not training's.
+    `held_out` is the table that it was made from, and `wafers` are those wafers if they are not training's.
     """
     calibration = model.calibration
     profile = model.profile
     target = profile.sampling.escapes
     if target is None:
         return calibration
-    unseen = unseen.filter(~pl.col("lot").is_in(calibration.excluded_lots))
-    gauged = wanted_results(profile)
-    table = _network_scores(model, unseen.filter(gauged), wafers)
+    held_out = held_out.filter(~pl.col("lot").is_in(calibration.excluded_lots))
+    measured = held_out.filter(wanted_results(profile))
+    table = _raw_scores(model, measured, wafers)
     if table.is_empty():
         return calibration
 
@@ -59,7 +58,7 @@ def with_trial(model: CalibratedModel, unseen: pl.DataFrame, wafers: Wafers | No
     trial = SamplingTrial(
         target_ppm=1e6 * target,
         wafers=table.height,
-        share_with_results=unseen.filter(gauged).height / unseen.height,
+        share_with_results=measured.height / held_out.height,
         share_measured=outcome["random"].count() / table.height,
         bad_wafers=int(outcome["is_bad"].sum()),
         bad_missed=outcome.filter(is_missed).height,
@@ -69,35 +68,34 @@ def with_trial(model: CalibratedModel, unseen: pl.DataFrame, wafers: Wafers | No
     return replace(calibration, sampling=trial)
 
 
-def _network_scores(model: CalibratedModel, unseen: pl.DataFrame, wafers: Wafers | None) -> pl.DataFrame:
-    """A table of evidence, with the scores and the novelty that each wafer had when its lot was left out."""
+def _raw_scores(model: CalibratedModel, held_out: pl.DataFrame, wafers: Wafers | None) -> pl.DataFrame:
+    """Make a table of evidence, with the scores and novelty that each wafer had when it was held out."""
     saved = model.saved
     profile = model.profile
     most = min(_MOST_WAFERS, _MOST_CELLS // len(profile.all_targets()))
-    latest = unseen.sort("time", *KEY).unique(KEY, keep="last", maintain_order=True).tail(most)
+    latest = held_out.sort("time", *KEY).unique(KEY, keep="last", maintain_order=True).tail(most)
     known = load_learned(saved.folder, profile) if wafers is None else wafers
-    known = known.where(pl.struct(KEY).is_in(latest.select(pl.struct(KEY)).to_series().implode()))
+    known = known.where(is_among(latest))
     table = evidence_table(saved.model.knowing([saved.model.known_from(known)]), known, profile)
-    table = as_unseen(table, saved).sort("time", *KEY).unique(KEY, keep="last", maintain_order=True)
+    table = with_held_out_scores(table, saved)
+    table = table.sort("time", *KEY).unique(KEY, keep="last", maintain_order=True)
     novelty = latest.select(*KEY, "novelty", UNPRECEDENTED, pl.lit(True).alias(FRESH))
     return table.join(novelty, KEY, maintain_order="left")
 
 
 def _judged(model: CalibratedModel, table: pl.DataFrame, listed: pl.DataFrame) -> pl.DataFrame:
-    """Every wafer, as a run would have it that knew the results of those listed."""
+    """Judge every wafer as a run would that knew the results of those listed."""
     calibration = model.calibration
     profile = model.profile
-    is_listed = pl.struct(KEY).is_in(listed.select(pl.struct(KEY)).to_series().implode())
+    is_listed = is_among(listed)
     effects = AlertEffects(profile)
     trackers = trackers_in_use(model, has_history=True)
     drift = DriftCorrector(model.saved.model, calibration, trackers, table.filter(is_listed), effects)
     results = list(measured_columns(profile).values())
-    issued = drift.correct(table.drop(results))
-    is_unfamiliar = issued[UNPRECEDENTED] | (issued["novelty"] > calibration.novelty_limit)
-    doubts = where_uncertain(issued, profile) | {Reason.UNFAMILIAR.label(): is_unfamiliar.to_numpy()}
-    issued = with_issued_risks(issued.with_columns(reasons=labels_where(doubts, issued.height)), calibration)
-    issued = issued.with_columns(
-        *priorities(issued, calibration),
-        *table.select(pl.when(is_listed).then(pl.col(results))),
-    )
-    return judge(issued, calibration, model.saved.model.targets, effects)
+    predicted = drift.correct(table.drop(results))
+    is_unfamiliar = predicted[UNPRECEDENTED] | (predicted["novelty"] > calibration.novelty_limit)
+    warnings = where_uncertain(predicted, profile) | {Reason.UNFAMILIAR.label(): is_unfamiliar.to_numpy()}
+    predicted = predicted.with_columns(reasons=labels_where(warnings, predicted.height))
+    predicted = with_risks_and_priorities(predicted, calibration)
+    known = table.select(pl.when(is_listed).then(pl.col(results)))
+    return judge(predicted.with_columns(known), calibration, model.saved.model.targets, effects)

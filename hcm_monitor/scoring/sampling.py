@@ -1,7 +1,4 @@
-"""The list of wafers to measure: a regular sample, and then those that most need a result.
-
-From the verdicts on wafers to one action for each lot.
-"""
+"""The list of wafers to measure: those that most need a result, in order, and a regular sample."""
 
 import zlib
 from collections.abc import Mapping
@@ -11,113 +8,17 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.frames import with_series
+from hcm_monitor.scoring.verdicts import HOLD_RISK as HOLD_RISK
+from hcm_monitor.scoring.verdicts import as_if_unmeasured, holds_its_lot, known_risk, lot_urgency
+from hcm_monitor.scoring.verdicts import is_open as is_open
+from hcm_monitor.scoring.verdicts import is_surely_out as is_surely_out
 from hcm_monitor.stats import Floats
-from hcm_monitor.table.columns import OUT_AS_MEASURED, SHARED, columns_of, context_columns, each_measurement
-from hcm_monitor.table.reasons import Reason, code_of, has_label, has_reason, is_doubted
-from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.table.columns import OUT_AS_MEASURED, SHARED, columns_of, context_columns, risk_columns
+from hcm_monitor.table.reasons import Reason, code_of, has_label, is_doubted
+from hcm_monitor.table.views import views_of
 from hcm_monitor.wafers import KEY
-
-HOLD_RISK = 0.9
-
-# Added to the severity of a lot whose every wafer is flagged. Such a lot outranks a worse kind of flag on
-# one wafer, unless that is out of spec.
-_WHOLE_LOT = 3
-
-
-def known_risk(profile: Profile) -> pl.Expr:
-    """A wafer's risk. If that of one measurement is unknown, the others' still set a floor."""
-    return pl.max_horizontal("risk", *(columns.risk for columns in each_measurement(profile)))
-
-
-def is_surely_out(profile: Profile) -> pl.Expr:
-    return (pl.col(OUT_AS_MEASURED).list.len() > 0) | (known_risk(profile) >= HOLD_RISK).fill_null(False)
-
-
-def holds_its_lot(profile: Profile) -> pl.Expr:
-    return is_surely_out(profile) | has_reason(Reason.SHIFTED)
-
-
-def verdict(profile: Profile) -> pl.Expr:
-    """Of a wafer: all that people must be told of again if it changes."""
-    return pl.struct(
-        pl.col("reasons", OUT_AS_MEASURED).list.sort(), holds=is_surely_out(profile), is_open=is_open(profile)
-    )
-
-
-def is_open(profile: Profile) -> pl.Expr:
-    """Whether measuring a wafer could settle one of its flags. A doubt takes one site, and a spec all."""
-    gauged = {
-        name: columns_of(profile, name).is_measured
-        for name, each in profile.measurements.items()
-        if each.columns
-    }
-    questions = [(pl.col("reasons").list.len() > 0) & ~pl.any_horizontal(gauged.values())]
-    questions += map(has_reason, (Reason.SHIFTED, Reason.SUSPECT_READING, Reason.FOLLOWS_BAD_LOT))
-    for name in profile.measurements:
-        has_result = pl.all_horizontal(gauged[source] for source in profile.sources(name) or [name])
-        questions.append(has_label(Reason.UNCERTAIN.label(name)) & ~has_result)
-        may_be_out = has_label(Reason.NEAR_SPEC.label(name)) | has_label(Reason.OUT_OF_SPEC.label(name))
-        questions.append(may_be_out & ~pl.col(OUT_AS_MEASURED).list.contains(pl.lit(name)))
-    return pl.any_horizontal(questions)
-
-
-def wafer_action(profile: Profile) -> pl.Expr:
-    """What a wafer calls for today."""
-    return (
-        pl.when(holds_its_lot(profile))
-        .then(pl.lit("hold"))
-        .when(is_open(profile))
-        .then(pl.lit("measure"))
-        .when(pl.col("status") != "unflagged")
-        .then(pl.lit("review"))
-        .otherwise(pl.lit("none"))
-    ).cast(pl.Enum(ACTIONS))
-
-
-def of_specs(profile: Profile) -> list[pl.Expr]:
-    """The last columns of a table of lots, from those of its wafers."""
-    risk = known_risk(profile)
-    return [
-        wafer_action(profile).min().cast(pl.String).alias("action"),
-        pl.when(risk.count() > 0).then(risk.sum()).alias("expected_out"),
-        pl.col("risk").null_count().alias("unrated_wafers"),
-        pl.col(OUT_AS_MEASURED).explode().drop_nulls().unique().sort(),
-    ]
-
-
-def judge_lots(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """A lot is flagged if any of its wafers is flagged or unscored."""
-    status = pl.col("status")
-    needs_review = status != "unflagged"
-    measurements = each_measurement(profile)
-    is_measured = pl.any_horizontal(columns.is_measured for columns in measurements)
-    context = [pl.col(name).drop_nulls().unique().sort() for name in context_columns(profile).values()]
-    worst = [pl.col(columns.u, columns.error).max() for columns in measurements]
-    return wafers.group_by("lot").agg(
-        pl.when(needs_review.any()).then(pl.lit("flagged")).otherwise(pl.lit("unflagged")).alias("status"),
-        pl.col("reasons").explode().drop_nulls().unique().sort(),
-        pl.len().alias("wafers"),
-        (status == "flagged").sum().alias("flagged_wafers"),
-        (status == "unscored").sum().alias("unscored_wafers"),
-        is_measured.sum().alias("measured_wafers"),
-        pl.col("time").min().alias("first_time"),
-        pl.col("time").max().alias("last_time"),
-        *(values.str.join(", ") for values in context),
-        pl.col("severity").max() + _WHOLE_LOT * needs_review.mean(),
-        pl.col("novelty").max(),
-        *worst,
-        *of_specs(profile),
-    )
-
-
-def lot_urgency() -> pl.Expr:
-    """Of a table of lots: by action, and then by severity."""
-    steps = {action: step for step, action in enumerate(reversed(ACTIONS))}
-    severity = pl.col("severity")
-    return pl.col("action").replace_strict(steps, return_dtype=pl.Float64) + severity / (1 + severity)
-
 
 RANDOM = "random"
 EARLIER = "earlier_flag"  # of a lot that an earlier release flagged
@@ -128,10 +29,8 @@ _REGULAR_SHARE = 0.25  # of a capacity
 _ANY_RISK = 0.01  # that a fault may give any wafer, so that far lower risks are spread over the lots
 
 # Why a wafer is on the list, as measure_next.csv has it and in words. {} is the measurement.
-_OF_ALERTS = {
-    each.label(): each.value.words
-    for each in (Reason.SHIFTED, Reason.SUSPECT_READING, Reason.FOLLOWS_BAD_LOT)
-}
+_ALERT_REASONS = (Reason.SHIFTED, Reason.SUSPECT_READING, Reason.FOLLOWS_BAD_LOT)
+_OF_ALERTS = {reason.code: reason.words for reason in _ALERT_REASONS}
 _WHY = {
     "novelty": "unusual inputs",
     "uncertainty": "high u(x) for {}",
@@ -153,10 +52,10 @@ CANDIDATES = pl.Schema(
         "is_new": pl.Boolean(),
         "is_rescored": pl.Boolean(),  # or else its risk may be older than that which the sampling has
         "risk": pl.Float64(),  # given its own results
-        "priority": pl.Float64(),  # see `priorities`
+        "priority": pl.Float64(),  # see `with_risks_and_priorities`
         "why": pl.String(),
         "shared": pl.Float64(),  # the part of its error that other wafers' results could reveal
-        "is_doubted": pl.Boolean(),  # uncertain, unfamiliar or unscored
+        "is_doubted": pl.Boolean(),  # it has a warning, or is unscored
         "results": pl.Int32(),  # of how many measurements
         "lacks_result": pl.Boolean(),  # see `wanted_results`
         "has_failed": pl.Boolean(),
@@ -164,15 +63,8 @@ CANDIDATES = pl.Schema(
         "place": pl.UInt32(),  # of that request, among those of the open lots
     }
 )
-NO_LIST = pl.DataFrame(
-    schema={
-        **dict.fromkeys(KEY, pl.String),
-        "rank": pl.UInt32,
-        "reason": pl.String,
-        "random": pl.Boolean,
-        "chance": pl.Float64,
-    }
-)
+_LISTED = {"rank": pl.UInt32, "reason": pl.String, "random": pl.Boolean, "chance": pl.Float64}
+NO_LIST = pl.DataFrame(schema={**dict.fromkeys(KEY, pl.String), **_LISTED})
 
 
 @dataclass(frozen=True)
@@ -195,48 +87,49 @@ def why_in_words(why: str) -> str:
     return _WHY[code].format(measurement) if code in _WHY else code
 
 
-def priorities(table: pl.DataFrame, calibration: Calibration) -> list[pl.Series]:
-    """Each wafer's `priority` and `why`: its risk, or without any spec how near it is to being doubted."""
+def with_risks_and_priorities(table: pl.DataFrame, calibration: Calibration) -> pl.DataFrame:
+    """Add to predictions their risks before any measurement, their `priority` for one, and `why`.
+
+    The priority is the risk, or without any spec how near the wafer is to a warning.
+    """
     profile = calibration.profile
-    views = [MeasurementView(table, profile, name) for name in profile.measurements]
+    table = with_series(table, as_if_unmeasured(table, calibration)[:, risk_columns(profile)])
+    views = views_of(table, profile)
     # Novelty varies little among healthy wafers, so only values close to its limit count.
     novelty = (table["novelty"].to_numpy() / calibration.novelty_limit) ** 3
     is_unfamiliar = table["reasons"].list.contains(Reason.UNFAMILIAR.label()).to_numpy()
-    doubts = {
+    warnings = {
         "novelty": np.where(is_unfamiliar, 1 + novelty, novelty.clip(max=1)),
         **{f"uncertainty:{view.name}": view.u / view.threshold for view in views},
         "bad_data": table["reasons"].list.contains(Reason.BAD_DATA.label()).to_numpy().astype(float),
     }
-    doubt, why = _largest(doubts)
-    risks = {f"spec_risk:{view.name}": view.risk for view in views if view.settings.has_spec}
-    if not risks:
-        return [doubt.alias("priority"), why.alias("why")]
-    highest, why_at_risk = _largest(risks)
-    is_for_doubt = table.select(_is_doubted_or_unscored()).to_series() | (highest == 0)
-    return [
-        table["risk"].fill_null(highest).alias("priority"),
-        why.zip_with(is_for_doubt, why_at_risk).alias("why"),
-    ]
+    priority, why = _largest(warnings)
+    if risks := {f"spec_risk:{view.name}": view.risk for view in views if view.settings.has_spec}:
+        highest, why_at_risk = _largest(risks)
+        is_for_warning = table.select(_has_warning_or_no_score()).to_series() | (highest == 0)
+        priority = table["risk"].fill_null(highest)
+        why = why.zip_with(is_for_warning, why_at_risk)
+    return table.with_columns(priority=priority, why=why)
 
 
 def _largest(scores: Mapping[str, Floats]) -> tuple[pl.Series, pl.Series]:
-    """Each wafer's highest score, and the name of it."""
+    """Give each wafer's highest score, and the name of it."""
     values = np.nan_to_num(list(scores.values()))
     return pl.Series(values.max(0)), pl.Series(list(scores)).gather(values.argmax(0))
 
 
-def _is_doubted_or_unscored() -> pl.Expr:
+def _has_warning_or_no_score() -> pl.Expr:
     return is_doubted() | has_label(Reason.BAD_DATA.label())
 
 
 def why_listed() -> pl.Expr:
-    """Of a wafer: an alert that asks for it, or else its own `why`."""
+    """Name the alert that asks for a wafer, or else give its own `why`."""
     is_of_alert = code_of(pl.element()).is_in(list(_OF_ALERTS))
     return pl.coalesce(pl.col("reasons").list.filter(is_of_alert).list.first(), "why")
 
 
 def wanted_results(profile: Profile) -> list[pl.Expr]:
-    """Whether a wafer has each result that a gauge gives. An escape target needs only those with a spec."""
+    """Test for each result that a gauge gives. An escape target needs only those with a spec."""
     is_for_target = profile.sampling.escapes is not None
     names = [name for name, each in profile.measurements.items() if each.has_spec or not is_for_target]
     gauged = dict.fromkeys(source for name in names for source in profile.sources(name) or [name])
@@ -244,7 +137,7 @@ def wanted_results(profile: Profile) -> list[pl.Expr]:
 
 
 def candidates(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """A table of judged wafers as CANDIDATES. A wafer needs an id to be asked for."""
+    """Turn judged wafers into CANDIDATES. A wafer needs an id to be asked for."""
     gauged = wanted_results(profile)
     results = pl.sum_horizontal(gauged)
     contexts = [pl.col(name).fill_null("") for name in context_columns(profile).values()]
@@ -259,7 +152,7 @@ def candidates(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
         priority="priority",
         why=why_listed(),
         shared=pl.col(SHARED).fill_null(0),
-        is_doubted=_is_doubted_or_unscored(),
+        is_doubted=_has_warning_or_no_score(),
         results=results,
         lacks_result=results < len(gauged),
         has_failed=pl.col(OUT_AS_MEASURED).list.len() > 0,
@@ -270,11 +163,10 @@ def candidates(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
 
 
 def with_requests(wafers: pl.DataFrame, requested: pl.DataFrame) -> pl.DataFrame:
-    """With what the open lots ask for in place of the wafers' own requests."""
+    """Put what the open lots ask for in place of the wafers' own requests."""
     rows = requested.unique(KEY, maintain_order=True).with_row_index("place")
-    table = wafers.drop("request", "place").join(
-        rows, KEY, how="full", coalesce=True, maintain_order="left_right"
-    )
+    table = wafers.drop("request", "place")
+    table = table.join(rows, KEY, how="full", coalesce=True, maintain_order="left_right")
     is_of_alert = code_of(pl.col("reason")).is_in(list(_OF_ALERTS))
     why = pl.when((pl.col("request") == "measure") | is_of_alert).then("reason")
     ends_hold = pl.when(pl.col("request").is_not_null()).then(pl.lit(_ENDS_HOLD))
@@ -284,7 +176,7 @@ def with_requests(wafers: pl.DataFrame, requested: pl.DataFrame) -> pl.DataFrame
 def regular_sample(
     wafers: pl.DataFrame, share: float, phases: Mapping[str, float]
 ) -> tuple[pl.Series, dict[str, float]]:
-    """Whether each wafer is among the evenly spaced ones of its context, and the phases to go on from.
+    """Draw evenly spaced wafers within each context. Give which they are, and the phases to go on from.
 
     A context's phase is how far it has come towards its next sample, from 0 to 1. Those that have none yet
     start at random, one after the other, so that the sample has its share of them all.
@@ -304,7 +196,7 @@ def regular_sample(
 
 
 def in_order(wafers: pl.DataFrame, lots: pl.DataFrame) -> pl.DataFrame:
-    """The most needed first. `lots` are those of this run.
+    """Sort the most needed wafers first. `lots` are those of this run.
 
     One result often settles a request to measure, so each lot gets one before any gets two. A hold takes
     all of its wafers to end, so they go together. A failed wafer that is not reworked would most likely fail
@@ -333,8 +225,8 @@ def in_order(wafers: pl.DataFrame, lots: pl.DataFrame) -> pl.DataFrame:
     return table.sort(step, -urgency, turn, -worth, *KEY, nulls_last=True).drop("urgency")
 
 
-def within_lots(ranked: pl.DataFrame, most: int | None) -> pl.DataFrame:
-    """The wafers of the lots that come first, and of a few others at random."""
+def _within_lots(ranked: pl.DataFrame, most: int | None) -> pl.DataFrame:
+    """Keep the wafers of the lots that come first, and of a few others at random."""
     lots = ranked.select("lot").unique(maintain_order=True)
     if not most or lots.height <= most:
         return ranked
@@ -344,11 +236,11 @@ def within_lots(ranked: pl.DataFrame, most: int | None) -> pl.DataFrame:
 
 
 def choose(ranked: pl.DataFrame, budget: Budget) -> pl.DataFrame:
-    """The list: the regular sample, after as many of the wafers that are `due` as there is room for.
+    """Make the list: as many of the wafers that are `due` as there is room for, then the regular sample.
 
     A wafer of the regular sample has a `chance`. On the list, that is its chance of being there.
     """
-    possible = within_lots(ranked, budget.lots)
+    possible = _within_lots(ranked, budget.lots)
     is_regular = pl.col("chance").is_not_null()
     capacity = budget.wafers or possible.height
     room = capacity - is_regular.sum().cast(pl.Int64)
@@ -368,14 +260,14 @@ def choose(ranked: pl.DataFrame, budget: Budget) -> pl.DataFrame:
 def fill_capacity(
     wafers: pl.DataFrame, requests: Requests | None, lots: pl.DataFrame, budget: Budget
 ) -> pl.DataFrame:
-    """The list where there is no escape target: as long as the capacity allows."""
+    """Make the list where there is no escape target: as long as the capacity allows."""
     if requests:
         wafers = with_requests(wafers.join(requests.settled, KEY, how="anti"), requests.wafers)
     wafers = wafers.sort("time", *KEY)
     is_unmeasured = (pl.col("is_new") & pl.col("lacks_result")).fill_null(False)
     wafers = wafers.filter(is_unmeasured | pl.col("request").is_not_null())
     ranked = in_order(wafers, lots)
-    possible = within_lots(ranked, budget.lots)
+    possible = _within_lots(ranked, budget.lots)
     draws = round(_REGULAR_SHARE * budget.wafers)
     rest = wafers.join(possible.slice(budget.wafers - draws), KEY, how="semi", maintain_order="left")
     rest = rest.with_columns(pl.col("context").fill_null(""))

@@ -1,4 +1,4 @@
-"""What a step knows of its line, and hands on to the next."""
+"""What a step knows of its line: the state that the last one handed on, and the records of earlier lots."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -26,16 +26,16 @@ class Records(Protocol):
 
     @property
     def runs_without_inputs(self) -> frozenset[int]:
-        """Those whose wafers cannot be recalled."""
+        """The runs of format 1, whose wafers cannot be recalled."""
 
     def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-        """Oldest first, and in the columns of `schema` whatever columns each run's model had."""
+        """Read some lots' rows, oldest first, in the columns of `schema` whatever each run's model had."""
 
     def decisions(self, after: int) -> list[Decision]:
-        """Those that people have made since the one of that number."""
+        """Read the decisions that people have made since the one of that number."""
 
     def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
-        """The latest pass of those of these wafers that are on record, with their inputs and results."""
+        """Read the latest pass of those of these wafers that are on record, with inputs and results."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,11 +55,15 @@ class LineState:
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)  # for their last step
 
 
+def is_among(wafers: pl.DataFrame, key: list[str] = KEY) -> pl.Expr:
+    return pl.struct(key).is_in(wafers.select(pl.struct(key)).to_series().implode())
+
+
 def latest_inputs(
     ids: pl.DataFrame, parts: Iterable[Wafers], records: Records, profile: Profile
 ) -> list[Wafers]:
-    """These wafers from a run's own parts, which may have more columns, and the rest from the records."""
-    is_wanted = pl.col("logged") & pl.struct(KEY).is_in(ids.select(pl.struct(KEY)).to_series().implode())
+    """Take these wafers from a run's own parts, which may have more columns, or else from the records."""
+    is_wanted = pl.col("logged") & is_among(ids)
     found = [wafers.where(is_wanted) for wafers in parts]
     rest = ids[:, KEY].join(pl.concat([ids[:0, KEY], *(each.ids[:, KEY] for each in found)]), KEY, how="anti")
     return [*found, records.recall(rest, profile)] if rest.height or not found else found

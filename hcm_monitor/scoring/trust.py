@@ -1,5 +1,3 @@
-"""An unfamiliar state of the line is trusted once wafers measured in it were fine and well predicted."""
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,11 +10,12 @@ from hcm_monitor.alerts.faults.sensors import SensorFault
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.readers.frames import places_in
+from hcm_monitor.scoring.ledger import rows_for
 from hcm_monitor.scoring.state import PASS
 from hcm_monitor.scoring.verdicts import judge
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.novelty import Novelty
-from hcm_monitor.table.columns import MARKS, STATE, columns_of
+from hcm_monitor.table.columns import NEW_CONDITIONS, STATE, columns_of
 from hcm_monitor.table.reasons import Reason, reason_codes
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import Wafers
@@ -31,55 +30,63 @@ _MOST_OFF = 0.5  # by over half the limit for that: a steady bias may never cros
 _NEARLY_ALL = 0.8  # of the sites
 _LARGEST = 1e38  # that float32 holds
 _NEARER = 0.7  # of a wafer's novelty; a measured one that is odd in some other way is further off than this
-NO_MARKS = pl.Series([[]], dtype=pl.List(pl.Struct({"what": pl.String, "size": pl.Float32})))
+_Text = pl.Series | str
+_CONDITION = pl.Struct({"what": pl.String, "size": pl.Float32})
+NO_CONDITIONS = pl.Series(NEW_CONDITIONS, [[]], dtype=pl.List(_CONDITION))
 
 
-def marks_of(
+def new_conditions(
     encoder: Encoder,
     wafers: Wafers,
     x: Floats,
     faults: list[tuple[SensorFault, Bools]],
     waivers: Iterable[Waiver],
-) -> pl.Series:
-    """For each wafer, a list of the things about it that training never saw: `what`, and its `size`."""
-    marks = []
+) -> tuple[pl.Series, pl.Series]:
+    """List for each wafer the conditions that training never saw, unless people have accepted them.
 
-    def mark(
-        rows: Ints, what: pl.Series | str, size: Floats | None = None, waivable: pl.Series | str = ""
-    ) -> None:
-        """`waivable` is the column of which people can accept this."""
+    The second series has its first such condition in words, accepted or not.
+    """
+    tables = []
+
+    def add(rows: Ints, what: _Text, note: _Text, column: _Text = "", size: Floats | None = None) -> None:
+        """`column` is that for which a waiver would cover the condition."""
         sizes = np.ones(len(rows)) if size is None else size
         table = pl.DataFrame({"row": rows, "size": sizes.astype(np.float32)})
-        marks.append(table.with_columns(what=pl.lit(what), waivable=pl.lit(waivable)))
+        tables.append(table.with_columns(what=pl.lit(what), note=pl.lit(note), column=pl.lit(column)))
 
     for name, is_new in encoder.new_context(wafers).items():
-        values = wafers.column(name).filter(is_new).fill_null("")
-        mark(np.flatnonzero(is_new), f"{name} is " + values, waivable=name)
-    names = pl.Series(encoder.inputs)
+        values = wafers.column(name).filter(is_new)
+        note = f"{name} " + values.fill_null("(none)") + " is new to the model"
+        add(np.flatnonzero(is_new), f"{name} is " + values.fill_null(""), note, column=name)
     rows, inputs = np.nonzero(encoder.changed_constants(x))
+    names = pl.Series(encoder.inputs).gather(inputs)
     change = x[rows, inputs] - encoder.median[inputs]
     direction = pl.Series(np.where(change > 0, " has risen", " has fallen"), dtype=pl.String)
-    mark(rows, names.gather(inputs) + direction, np.abs(change).clip(max=_LARGEST))
+    size = np.abs(change).clip(max=_LARGEST)
+    add(rows, names + direction, names + " changed, and was constant in training", size=size)
     rows, inputs = np.nonzero(encoder.new_gaps(x))
-    mark(rows, names.gather(inputs) + " is blank", waivable=names.gather(inputs))
+    names = pl.Series(encoder.inputs).gather(inputs)
+    add(rows, names + " is blank", names + " has no reading, and always had one in training", column=names)
     for fault, applies in faults:
-        waivable = "" if fault.kind == "implausible_sensor" else fault.input
-        mark(np.flatnonzero(applies), f"{fault.input}: {fault.kind}", waivable=waivable)
+        column = "" if fault.kind == "implausible_sensor" else fault.input
+        add(np.flatnonzero(applies), f"{fault.input}: {fault.kind}", fault.note, column=column)
 
-    found = pl.concat(marks).unique()
-    for waiver in waivers:
-        is_waived = (found["waivable"] == waiver.name).to_numpy() & waiver.rows[found["row"].to_numpy()]
-        found = found.filter(~is_waived)
-    lists = found.sort("what").group_by("row").agg(mark=pl.struct("what", "size"))
+    found = pl.concat(tables)
     every_row = pl.DataFrame({"row": np.arange(len(wafers))})
-    return every_row.join(lists, "row", how="left", maintain_order="left")["mark"].fill_null([])
+    notes = rows_for(every_row, found.unique("row", keep="first"), "row")["note"]
+    found = found.drop("note").unique()
+    for waiver in waivers:
+        is_waived = (found["column"] == waiver.name).to_numpy() & waiver.rows[found["row"].to_numpy()]
+        found = found.filter(~is_waived)
+    lists = found.sort("what").group_by("row").agg(pl.struct("what", "size").alias(NEW_CONDITIONS))
+    return rows_for(every_row, lists, "row")[NEW_CONDITIONS].fill_null([]), notes
 
 
 @dataclass(frozen=True)
 class Qualification:
     """Measured wafers that were unfamiliar when they were predicted, newest first."""
 
-    marks: list[dict[str, float]]  # the size of each
+    conditions: list[dict[str, float]]  # the size of each
     states: Floats  # (measured wafers, inputs)
     time: NDArray[np.datetime64]
     lots: list[str]
@@ -90,30 +97,31 @@ class Qualification:
     is_off: Bools  # as `is_measured`
 
     def is_qualified(self, wafers: pl.DataFrame, z: Floats, novelty: Novelty, limit: float) -> Bools:
-        """Which of some unfamiliar wafers have been shown to be fine in each way in which they are so.
+        """Say which unfamiliar wafers have been shown to be fine, in each way in which they are unfamiliar.
 
-        `wafers` has their `lot`, `time` and MARKS. Only other lots that ran before a wafer speak for it,
+        `wafers` has their `lot`, `time` and NEW_CONDITIONS. Only other lots that ran before a wafer count,
         so it does not matter how many later ones are known.
         """
         is_later = self.time > wafers["time"].to_numpy()[:, None]
         is_earlier = ~is_later & (places_in(wafers["lot"], self.lots)[:, None] != self.lot)
-        marks = wafers.select(MARKS).with_row_index().explode(MARKS).drop_nulls().unnest(MARKS)
+        found = wafers.select(NEW_CONDITIONS).with_row_index().explode(NEW_CONDITIONS).drop_nulls()
         qualified = np.ones(wafers.height, dtype=bool)
-        for what, rows, sizes in marks.group_by("what").agg("index", "size").iter_rows():
-            # A constant that has moved further speaks for every value on the way there.
-            is_alike = np.array([own.get(what, 0) for own in self.marks]) >= np.array(sizes)[:, None]
+        for what, rows, sizes in (
+            found.unnest(NEW_CONDITIONS).group_by("what").agg("index", "size").iter_rows()
+        ):
+            # A constant that has moved further also qualifies every value on the way there.
+            is_alike = np.array([own.get(what, 0) for own in self.conditions]) >= np.array(sizes)[:, None]
             qualified[rows] &= self._qualifies(is_alike & is_earlier[rows])
 
         index = novelty.index(z)
         novel = qualified & (index > limit)
         reach = np.minimum(limit, _NEARER * index[novel])
-        qualified[novel] = self._qualifies(
-            (novelty.between(z[novel], self.states) <= reach[:, None]) & is_earlier[novel]
-        )
+        is_near = novelty.between(z[novel], self.states) <= reach[:, None]
+        qualified[novel] = self._qualifies(is_near & is_earlier[novel])
         return qualified
 
     def _qualifies(self, is_alike: Bools) -> Bools:
-        """`is_alike` is (states, measured wafers). Every measurement must speak for a state."""
+        """Check each state in every measurement. `is_alike` is (states, measured wafers)."""
         pairs = zip(self.is_measured, self.is_off, strict=True)
         by_measurement = [self._were_fine(is_alike & measured, is_off) for measured, is_off in pairs]
         return np.asarray(np.all(by_measurement, axis=0))
@@ -132,7 +140,7 @@ class Qualification:
 def qualification_from(
     tables: list[pl.DataFrame], model: CalibratedModel, effects: AlertEffects
 ) -> Qualification | None:
-    """The tables hold predictions as they were issued, with their results."""
+    """Gather the unfamiliar wafers in tables of reported predictions with their results."""
     unfamiliar = [table.drop_nulls(STATE) for table in tables if table[STATE].count()]
     if not unfamiliar:
         return None
@@ -146,7 +154,7 @@ def qualification_from(
     views = [MeasurementView(corrected, model.profile, name) for name in gauged]
     lots = rows["lot"].unique().sort().to_list()
     return Qualification(
-        marks=[{mark["what"]: mark["size"] for mark in each} for each in rows[MARKS].to_list()],
+        conditions=[{each["what"]: each["size"] for each in own} for own in rows[NEW_CONDITIONS].to_list()],
         states=np.array(rows[STATE].to_list()),
         time=rows["time"].to_numpy(),
         lots=lots,
@@ -159,7 +167,7 @@ def qualification_from(
 
 
 def _has_usual_sites(table: pl.DataFrame, name: str, model: CalibratedModel) -> Bools:
-    """Whether each wafer is measured at nearly as many sites as those of training were."""
+    """Say whether each wafer is measured at nearly as many sites as those of training were."""
     columns = columns_of(model.profile, name)
     sites = pl.sum_horizontal(pl.col(columns.measured).is_not_null())
     usual = model.saved.unseen(columns.measured).filter(columns.is_measured).select(sites.median()).item()

@@ -1,11 +1,8 @@
-"""From a table of judged wafers to the verdicts that the lots' standing decisions are made of."""
-
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import compress
 
-import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
@@ -14,11 +11,12 @@ from hcm_monitor.disposition.records import ACTIONS, Action, Flag, HoldCause
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile, exceeds
 from hcm_monitor.scoring.ledger import new_readings
-from hcm_monitor.scoring.sampling import EARLIER, HOLD_RISK, is_surely_out, wafer_action, why_listed
+from hcm_monitor.scoring.sampling import EARLIER, why_listed
+from hcm_monitor.scoring.verdicts import HOLD_RISK, is_surely_out, wafer_action
 from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import OUT_AS_MEASURED
 from hcm_monitor.table.reasons import Reason, measurement_of, reason_of, verdict_in_words
-from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.table.views import MeasurementView, views_of
 
 # What a run has brought of a wafer.
 HAS_NEW_LOGS = "(has new logs)"
@@ -28,9 +26,9 @@ IS_NEW_PASS = "(is new pass)"
 def sound_new_readings(
     wafers: pl.DataFrame, known: Sequence[pl.DataFrame], effects: AlertEffects, targets: Mapping[str, Target]
 ) -> dict[str, Bools]:
-    """As `new_readings`, without those that can clear nothing.
+    """Find the `new_readings` but for those that can clear nothing.
 
-    Those are of a faulty gauge; or in spec and yet wild, below the minimum, or of an unknown class.
+    Those are of a faulty gauge; or in spec and yet an outlier, below the minimum, or of an unknown class.
     """
     found = new_readings(effects.trusted(wafers), known, effects.profile)
     for name, target in targets.items():
@@ -63,6 +61,8 @@ class _Row:
 
 @dataclass(frozen=True)
 class FlagMaker:
+    """Turns a table of judged wafers into the verdicts that a `LotBook` takes."""
+
     effects: AlertEffects
     run: int
     stamp: str
@@ -74,7 +74,7 @@ class FlagMaker:
     def verdicts(
         self, wafers: pl.DataFrame, is_read: Mapping[str, Bools], is_reread: Mapping[str, Bools]
     ) -> list[WaferVerdict]:
-        """Of two rows for one pass, the more urgent counts.
+        """Give a verdict on each pass. Of two rows for one, the more urgent counts.
 
         By measurement, `is_read` has the sites with a sound new reading, and `is_reread` the wafers with any.
         """
@@ -87,10 +87,9 @@ class FlagMaker:
             is_new_pass=IS_NEW_PASS,
             is_surely_out=is_surely_out(self.profile),
         )
-        views = [MeasurementView(wafers, self.profile, name) for name in self.profile.measurements]
+        views = views_of(wafers, self.profile)
         is_out = {view.name: view.is_site_out_as_measured for view in views}
         is_sure = {view.name: view.risk >= HOLD_RISK for view in views}
-        has_result = {name: np.asarray(sites.any(1)) for name, sites in is_read.items()}
 
         verdicts = []
         for place, row in enumerate(_Row(**values) for values in rows.iter_rows(named=True)):
@@ -99,36 +98,28 @@ class FlagMaker:
                 for name in row.out_as_measured
             ]
             others = self._unmeasured_causes(row, [name for name in is_sure if is_sure[name][place]])
-            verdicts.append(
-                WaferVerdict(
-                    lot=row.lot,
-                    wafer=row.wafer,
-                    time=row.time,
-                    flag=self._flag(row, (*failures, *others)),
-                    results={
-                        name: self._sites(name, is_read[name][place])
-                        for name in is_read
-                        if has_result[name][place]
-                    },
-                    reread=[name for name in is_reread if is_reread[name][place]],
-                    suspect=_measurements(row.reasons, Reason.SUSPECT_READING),
-                    has_new_logs=row.has_new_logs,
-                    is_new_pass=row.is_new_pass,
-                )
+            causes = (*failures, *others)
+            why = "" if causes else verdict_in_words(row.status, row.reasons, [], row.note)
+            flag = Flag(action=row.action, why=why, reason=row.why_listed, causes=causes)
+            read = {name: sites[place] for name, sites in is_read.items() if sites[place].any()}
+            verdict = WaferVerdict(
+                lot=row.lot,
+                wafer=row.wafer,
+                time=row.time,
+                flag=replace(flag, run=self.run, stamp=self.stamp),
+                results={name: self._sites(name, sites) for name, sites in read.items()},
+                reread=[name for name in is_reread if is_reread[name][place]],
+                suspect=_measurements(row.reasons, Reason.SUSPECT_READING),
+                has_new_logs=row.has_new_logs,
+                is_new_pass=row.is_new_pass,
             )
+            verdicts.append(verdict)
         verdicts.sort(key=lambda each: -ACTIONS.index(each.flag.action))
         by_pass = {(each.lot, each.wafer, each.time): each for each in verdicts}
         return sorted(by_pass.values(), key=lambda each: each.lot)
 
-    def _flag(self, row: _Row, causes: tuple[HoldCause, ...]) -> Flag:
-        why = "" if causes else verdict_in_words(row.status, row.reasons, [], row.note)
-        return Flag(
-            action=row.action, why=why, reason=row.why_listed, causes=causes, run=self.run, stamp=self.stamp
-        )
-
     def _unmeasured_causes(self, row: _Row, surely_out: list[str]) -> Iterator[HoldCause]:
-        """Several risks may add up to a hold, though none reaches it alone."""
-        if row.is_surely_out and not surely_out and not row.out_as_measured:
+        if row.is_surely_out and not surely_out and not row.out_as_measured:  # several risks add up to it
             surely_out = _measurements(row.reasons, Reason.OUT_OF_SPEC, Reason.NEAR_SPEC)
         yield from (HoldCause("predicted", name) for name in surely_out if name not in row.out_as_measured)
         for name in _measurements(row.reasons, Reason.SHIFTED):
@@ -138,7 +129,7 @@ class FlagMaker:
             yield HoldCause("shifted", name, self._sites(name, has_shifted) if sites else ())
 
     def _sites(self, name: str, is_meant: Bools | list[bool]) -> tuple[str, ...]:
-        """None of a measurement that has only one."""
+        """Name the sites meant; none, for a measurement that has only one."""
         sites = self.profile.targets(name)
         return tuple(compress(sites, is_meant)) if len(sites) > 1 else ()
 

@@ -1,4 +1,4 @@
-"""Each wafer's tolerance and spec, and what lies outside them. NaN means that a wafer has no limit."""
+"""Each wafer's tolerance and spec limits. NaN means that a wafer has no limit."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 import polars as pl
 
-from hcm_monitor.profile import ByContext, Measurement, Profile, SpecLimits, exceeds, fold
+from hcm_monitor.profile import ByContext, Measurement, Profile, SpecLimits, fold
 from hcm_monitor.profile.measurement import Spec, limits_in
 from hcm_monitor.readers.frames import places_in
 from hcm_monitor.stats import Bools, Floats
@@ -18,15 +18,10 @@ _SINGLE_FIGURES = 7  # that a float32 holds
 _EXACT_FIGURES = 12  # of its sites' values, which a formula's rounding errors do not reach
 
 
-def outside(values: Floats, lower: Floats | float, upper: Floats | float) -> Bools:
-    """Whether each value lies beyond a limit. One that is on the limit does not."""
-    return exceeds(lower, values) | exceeds(values, upper)
-
-
 def as_by_hand(formula: Formula, sites: Floats) -> Floats:
-    """A figure of (wafers, sites) readings, as their decimals give it: 775.6 less 774.4 is exactly 1.2.
+    """Apply a formula to (wafers, sites) readings as to their decimals: 775.6 less 774.4 is exactly 1.2.
 
-    A figure can be far smaller than its sites, and so than what their rounding does to it.
+    A figure can be far smaller than its sites, so that their binary rounding could take it over a limit.
     """
     size = np.fmax.reduce(np.abs(sites), axis=1)
     with np.errstate(over="ignore"):
@@ -36,7 +31,7 @@ def as_by_hand(formula: Formula, sites: Floats) -> Floats:
 
 
 def _rounded(values: Floats, size: Floats, figures: int) -> Floats:
-    """Rounds to the decimal place at which a number of this size has so many figures."""
+    """Round to the decimal place at which a number of this size has so many figures."""
     whole_digits = np.floor(np.log10(np.fmax(size, 1e-30))) + 1
     scale = 10.0 ** (figures - whole_digits)
     return np.asarray(np.round(values * scale) / scale)
@@ -47,7 +42,7 @@ def tolerance(table: pl.DataFrame, profile: Profile, name: str) -> Floats:
 
 
 def spec_by_site(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floats, Floats]:
-    """The lower and upper limits, NaN for none: (wafers, sites), or (wafers, 1) if no zone has a spec.
+    """Give the lower and upper limits, NaN for none: (wafers, sites), or (wafers, 1) if no zone has a spec.
 
     A zone's spec replaces the measurement's for the wafers that it covers. Where zones overlap, all hold.
     """
@@ -67,7 +62,7 @@ def spec_by_site(table: pl.DataFrame, profile: Profile, name: str) -> tuple[Floa
 
 
 def sites_by_zone(measurement: Measurement) -> dict[str, Bools]:
-    """The sites that share their limits, under their zones' names. "" has them all, if no zone has a spec."""
+    """Group the sites that share their limits, by their zones' names; or all as "" if none has a spec."""
     zones = {name: set(zone.sites) for name, zone in measurement.zones.items() if zone.spec}
     names = [" and ".join(name for name in zones if site in zones[name]) for site in measurement.columns]
     rest = {site for site, name in zip(measurement.columns, names, strict=True) if not name}
@@ -80,7 +75,7 @@ def sites_by_zone(measurement: Measurement) -> dict[str, Bools]:
 
 
 def wafers_by_spec(table: pl.DataFrame, profile: Profile, name: str) -> dict[str, Bools]:
-    """The wafers that share a spec, under words such as "product P1". "" has all, for a plain spec."""
+    """Group the wafers that share a spec, under words such as "product P1"; or "" for a plain spec."""
     groups = {}
     for spec, _ in _specs_with_sites(profile, name):
         if isinstance(spec, ByContext):
@@ -97,7 +92,7 @@ def wafers_by_spec(table: pl.DataFrame, profile: Profile, name: str) -> dict[str
 
 
 def left_without_spec(table: pl.DataFrame, profile: Profile, name: str) -> dict[str, Bools]:
-    """By context column, the wafers that a spec leaves out at a site for which no other spec has them.
+    """Find, by context column, the wafers that a spec leaves out at a site where no other covers them.
 
     An empty spec does not leave a wafer out: it says that the wafer has no limits.
     """
@@ -113,7 +108,6 @@ def left_without_spec(table: pl.DataFrame, profile: Profile, name: str) -> dict[
 
 
 def _specs_with_sites(profile: Profile, name: str) -> list[tuple[Spec | None, Bools]]:
-    """The measurement's own and each zone's."""
     measurement = profile.measurements[name]
     sites = profile.targets(name)
     of_zones = [(zone.spec, np.isin(sites, zone.sites)) for zone in measurement.zones.values()]
@@ -127,7 +121,7 @@ def _ends(table: pl.DataFrame, spec: Spec | None, profile: Profile) -> tuple[Flo
 
 
 def rejects(table: pl.DataFrame, profile: Profile, name: str, label: str | None = None) -> Bools:
-    """Whether a wafer's spec rejects this class, whatever its case; or without one, any class."""
+    """Say whether each wafer's spec rejects this class, whatever its case; or without one, any class."""
 
     def count(limits: SpecLimits) -> float:
         return sum(label is None or fold(label) == fold(each) for each in limits.reject)
@@ -136,7 +130,7 @@ def rejects(table: pl.DataFrame, profile: Profile, name: str, label: str | None 
 
 
 def deciding_column(by: str, profile: Profile) -> str:
-    """The column of the wafer table for the context that a setting goes `by`."""
+    """Give the column of the wafer table for the context that a setting goes `by`."""
     return next(ours for name, ours in context_columns(profile).items() if fold(name) == fold(by))
 
 

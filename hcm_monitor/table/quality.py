@@ -1,7 +1,4 @@
-"""How good the predictions and u are on measured wafers.
-
-What a model is good for, in one measurement. The terminal, the card and the report give this verdict.
-"""
+"""How good a measurement's predictions and u are on held-out wafers, and so what the model is good for."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -25,6 +22,16 @@ USES: dict[Use, str] = {
     "estimates": "good for estimates only",
     "none": "not useful",
 }
+
+# To beat the baseline, and to rank errors.
+_BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
+_SURE = 1.3  # standard errors, over lots
+_PERIODS = 5
+_FEWEST_FOR_PERIODS = 20  # lots
+_SURE_OVER_PERIODS = 2.1  # standard errors: Student's t at 95%, for five periods
+_WEAKEST_RANKING = 0.1  # Spearman
+
+# To skip measurements.
 _SHARE_OF_WIDTH = 0.1  # the rule of ten, as for a gauge
 _MOST_MISTAKES = 0.05
 _MOST_PASSED = 0.1  # of the wafers in a rejected class
@@ -44,146 +51,14 @@ class Usefulness:
         return USES[self.use]
 
 
-def usefulness_of(view: MeasurementView, beats_baseline: bool, u_ranks_errors: bool) -> Usefulness:
-    """Gives the verdict, from wafers that were scored out of sample."""
-    if beats_baseline:
-        objection = next(_objections(view), None)
-    else:
-        objection = f"It predicts no better than {view.kind.baseline}"
-    if objection is None:
-        error = _error_in_words(view.with_sound_labels())
-        return Usefulness("skip", f"Its error, {error}, is small enough, and the process is capable.")
-    if u_ranks_errors:
-        return Usefulness("ranking", f"{objection}. u tells which predictions err most.")
-    use: Use = "estimates" if beats_baseline else "none"
-    return Usefulness(use, f"{objection}. u does not tell which predictions err most.")
-
-
-def _objections(view: MeasurementView) -> Iterator[str]:
-    """Yields the reasons not to skip measurements, the gravest first. Each spec must pass on its own."""
-    if not view.settings.has_spec:
-        yield "It has no spec, so nothing shows that the process is capable"
-    by_spec = limits.wafers_by_spec(view.table, view.profile, view.name)
-    every = {name: view.filter(rows) for name, rows in by_spec.items()}
-    sound = {name: group.with_sound_labels() for name, group in every.items()}
-    # A wild value may be a faulty record, but it may also be a bad wafer.
-    for check, groups in (
-        (_too_many_out, every),
-        (_too_inaccurate, sound),
-        (_too_few, sound),
-        (_low_ppk, sound),
-        (_low_ppk, _by_context(view.with_sound_labels())),
-    ):
-        for name, group in groups.items():
-            if objection := check(group):
-                yield f"On {name}, {objection}" if name else objection[0].upper() + objection[1:]
-    for by, rows in limits.left_without_spec(view.table, view.profile, view.name).items():
-        if rows.any():
-            yield f"Its spec does not cover every {by}"
-
-
-def _by_context(view: MeasurementView) -> dict[str, MeasurementView]:
-    """The wafers of each tool, product or other value that has enough of them for a Ppk."""
-    groups = {}
-    for name, column in context_columns(view.profile).items():
-        for (value,), wafers in view.table.drop_nulls(column).group_by(column, maintain_order=True):
-            if wafers.height >= _FEWEST_FOR_PPK:
-                groups[f"{name} {value}"] = replace(view, table=wafers)
-    return groups
-
-
-def _too_many_out(view: MeasurementView) -> str | None:
-    measured = int(np.sum(~np.isnan(view.error)))
-    out = int(view.is_out_as_measured.sum())
-    if not measured or out <= _MOST_OUT * measured:
-        return None
-    found = f"{out:,} of {counted(measured, 'measured wafer')} ({percent(out / measured)})"
-    return f"the process is not capable, with {found} out of spec"
-
-
-def _too_few(view: MeasurementView) -> str | None:
-    """Counts the wafers at the site that was measured least, of those that have a limit."""
-    lots = view.table["lot"]
-    if not view.kind.is_class:
-        is_lacking = np.isnan(view.measured) & view.has_limit
-        lots = lots.filter(~is_lacking[:, is_lacking.sum(0).argmax()])
-    if len(lots) >= _FEWEST_WAFERS and lots.n_unique() >= _FEWEST_LOTS:
-        return None
-    found = f"{counted(len(lots), 'measured wafer')} in {counted(lots.n_unique(), 'lot')}"
-    needed = f"{_FEWEST_WAFERS} in {_FEWEST_LOTS} lots"
-    return f"{found} cannot show that the process is capable, which takes {needed}"
-
-
-def _low_ppk(view: MeasurementView) -> str | None:
-    """Checks the worst side of the worst site, as the pages of the line work Ppk out."""
-    if view.kind.is_class:
-        return None
-    measured = np.ma.masked_invalid(view.measured)
-    room_below = np.ma.masked_invalid(measured - view.reachable_lower_spec)
-    room_above = np.ma.masked_invalid(view.upper_spec - measured)
-    sd = room_above.std(axis=0, ddof=1).filled(0)
-    reach = reach_above(measured.mean(axis=0).filled(0), sd, view.profile.minimum(view.name))
-    sides = [room_below.mean(axis=0) / (3 * room_below.std(axis=0, ddof=1)), room_above.mean(axis=0) / reach]
-    ppk = min(side.filled(np.inf).min() for side in sides)  # masked where there is no limit or no spread
-    if ppk >= CAPABLE:
-        return None
-    return f"the process is not capable, with a Ppk of {ppk:.2f} where {CAPABLE} would do"
-
-
-def _too_inaccurate(view: MeasurementView) -> str | None:
-    if not len(view):
-        return None
-    error = view.kind.overall_error(view.error)
-    for most, what in _largest_errors(view):
-        if error > most:  # never if it is NaN
-            return f"its error, {_error_in_words(view)}, is over {what}"
-    if view.kind.is_class and view.is_out_as_measured.any():
-        passed = float(np.mean(~view.is_rejected(view.predicted_class)[view.is_out_as_measured]))
-        if passed > _MOST_PASSED:
-            return f"it takes {percent(passed)} of the rejects for good wafers"
-    return None
-
-
-def _largest_errors(view: MeasurementView) -> Iterator[tuple[float, str]]:
-    """Yields each bound on the error, with its words. Where limits differ, the tightest count."""
-    if view.kind.is_class:
-        yield _MOST_MISTAKES, f"the {_MOST_MISTAKES:.0%} that would do"
-        return
-    unit = view.settings.unit
-    tolerance = float(np.fmin.reduce(view.tolerance))
-    yield tolerance, f"the tolerance of {amount(tolerance, unit)}"
-    width = float(np.fmin.reduce(view.upper_spec - view.lower_spec, axis=None))
-    yield _SHARE_OF_WIDTH * width, f"{_SHARE_OF_WIDTH:.0%} of the spec's width of {amount(width, unit)}"
-
-    # With one limit, the usual wafer's distance from it stands for half a width.
-    is_one_sided = np.isnan(view.lower_spec) != np.isnan(view.upper_spec)
-    nearest = np.where(is_one_sided, -view.past_spec(view.measured), np.inf).min(1)
-    if np.isfinite(nearest).any():
-        room = float(np.median(nearest[np.isfinite(nearest)]))
-        share = 2 * _SHARE_OF_WIDTH
-        yield share * room, f"{share:.0%} of the usual {amount(room, unit)} to the spec limit"
-
-
-def _error_in_words(view: MeasurementView) -> str:
-    return view.kind.error_in_words(view.kind.overall_error(view.error), view.settings.unit)
-
-
-_BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
-_SURE = 1.3  # standard errors, over lots
-_PERIODS = 5
-_FEWEST_FOR_PERIODS = 20  # lots
-_SURE_OVER_PERIODS = 2.1  # standard errors: Student's t at 95%, for five periods
-_WEAKEST_RANKING = 0.1  # Spearman
-
-
 @dataclass(frozen=True)
 class Quality:
-    """For a class, `error` and `baseline_error` are mistake rates; otherwise they are RMSE."""
+    """Figures on held-out wafers. `error` and `baseline_error` are RMSE, or a class's mistake rate."""
 
     wafers: int
     lots: int
     error: float
-    baseline_error: float  # of always predicting the usual value for the context and settings
+    baseline_error: float  # of always predicting the baseline of the context and settings
     mean_error: float
     mean_u: float
     spearman: float | None
@@ -201,7 +76,7 @@ class Quality:
 class Misses:
     """How often a prediction that the model trusted was further out than its tolerance."""
 
-    trusted: int  # measured wafers that have a tolerance and were not doubted
+    trusted: int  # measured wafers that have a tolerance and no warning
     over_tolerance: int
 
     @property
@@ -209,10 +84,10 @@ class Misses:
         return self.over_tolerance / self.trusted if self.trusted else None
 
 
-def count_misses(undoubted: pl.LazyFrame, profile: Profile, name: str) -> Misses:
-    """`undoubted` must not go by status: measuring a large error flags its wafer, which would hide it."""
+def count_misses(trusted: pl.LazyFrame, profile: Profile, name: str) -> Misses:
+    """Count the errors over tolerance. Do not pick `trusted` by status: a large error flags its wafer."""
     error = columns_of(profile, name).error
-    measured = undoubted.select(error, *context_columns(profile).values()).drop_nulls(error)
+    measured = trusted.select(error, *context_columns(profile).values()).drop_nulls(error)
     table = measured.collect(engine="streaming")
     tolerance = limits.tolerance(table, profile, name)
     is_over = exceeds(table[error].to_numpy(), tolerance)
@@ -223,8 +98,8 @@ def defined(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def assess(unseen: MeasurementView) -> Quality:
-    view = unseen.with_sound_labels()
+def assess(held_out: MeasurementView) -> Quality:
+    view = held_out.with_sound_labels()
     lot = lot_codes(view.table)
     error = view.kind.overall_error(view.error)
     baseline_error = view.kind.overall_error(view.baseline)
@@ -260,12 +135,12 @@ def assess(unseen: MeasurementView) -> Quality:
         u_ranks_errors=u_ranks_errors,
         warnings=warnings,
         tracked_error=_tracked_error(view, error),
-        verdict=usefulness_of(unseen, beats_baseline, u_ranks_errors),
+        verdict=_usefulness(held_out, beats_baseline, u_ranks_errors),
     )
 
 
 def _tracked_error(view: MeasurementView, error: float) -> float | None:
-    """Only some lots were replayed, so the gain on those is carried over to `error`."""
+    """Scale `error` by the tracker's gain on the lots that were replayed."""
     column = view.columns.tracked_error
     if column not in view.table.columns or not view.table[column].count():
         return None
@@ -275,7 +150,7 @@ def _tracked_error(view: MeasurementView, error: float) -> float | None:
 
 
 def _gains_throughout(view: MeasurementView) -> bool:
-    """Lots that drift together are not independent, so the gain must also hold from period to period."""
+    """Check the gain from period to period, since lots that drift together are not independent."""
     time = view.table["time"]
     if time.count() < len(view) / 2 or view.table["lot"].n_unique() < _FEWEST_FOR_PERIODS:
         return True
@@ -283,10 +158,133 @@ def _gains_throughout(view: MeasurementView) -> bool:
     place = filled.rank("ordinal").to_numpy().astype(np.intp) - 1
     period = place * _PERIODS // len(view)
     ours = metrics.group_mean(view.error**2, period)
-    usual = metrics.group_mean(view.baseline**2, period)
-    return _surely_positive((usual - ours) / (usual + ours + 1e-300), _SURE_OVER_PERIODS)
+    baseline = metrics.group_mean(view.baseline**2, period)
+    return _surely_positive((baseline - ours) / (baseline + ours + 1e-300), _SURE_OVER_PERIODS)
 
 
 def _surely_positive(gains: Floats, standard_errors: float) -> bool:
     standard_error = gains.std() / np.sqrt(max(len(gains) - 1, 1))
     return bool(gains.mean() > standard_errors * standard_error)
+
+
+def _usefulness(view: MeasurementView, beats_baseline: bool, u_ranks_errors: bool) -> Usefulness:
+    if beats_baseline:
+        objection = next(_objections(view), None)
+    else:
+        objection = f"It predicts no better than {view.kind.baseline}"
+    if objection is None:
+        error = _error_in_words(view.with_sound_labels())
+        return Usefulness("skip", f"Its error, {error}, is small enough, and the process is capable.")
+    if u_ranks_errors:
+        return Usefulness("ranking", f"{objection}. u tells which predictions err most.")
+    use: Use = "estimates" if beats_baseline else "none"
+    return Usefulness(use, f"{objection}. u does not tell which predictions err most.")
+
+
+def _objections(view: MeasurementView) -> Iterator[str]:
+    """Yield the reasons not to skip measurements, the gravest first. Each spec must pass on its own."""
+    if not view.settings.has_spec:
+        yield "It has no spec, so nothing shows that the process is capable"
+    by_spec = limits.wafers_by_spec(view.table, view.profile, view.name)
+    every = {name: view.filter(rows) for name, rows in by_spec.items()}
+    sound = {name: group.with_sound_labels() for name, group in every.items()}
+    # An outlier may be a faulty record, but it may also be a bad wafer.
+    for check, groups in (
+        (_too_many_out, every),
+        (_too_inaccurate, sound),
+        (_too_few, sound),
+        (_low_ppk, sound),
+        (_low_ppk, _by_context(view.with_sound_labels())),
+    ):
+        for name, group in groups.items():
+            if objection := check(group):
+                yield f"On {name}, {objection}" if name else objection[0].upper() + objection[1:]
+    for by, rows in limits.left_without_spec(view.table, view.profile, view.name).items():
+        if rows.any():
+            yield f"Its spec does not cover every {by}"
+
+
+def _by_context(view: MeasurementView) -> dict[str, MeasurementView]:
+    """Group the wafers of each tool, product or other value that has enough of them for a Ppk."""
+    groups = {}
+    for name, column in context_columns(view.profile).items():
+        for (value,), wafers in view.table.drop_nulls(column).group_by(column, maintain_order=True):
+            if wafers.height >= _FEWEST_FOR_PPK:
+                groups[f"{name} {value}"] = replace(view, table=wafers)
+    return groups
+
+
+def _too_many_out(view: MeasurementView) -> str | None:
+    measured = int(np.sum(~np.isnan(view.error)))
+    out = int(view.is_out_as_measured.sum())
+    if not measured or out <= _MOST_OUT * measured:
+        return None
+    found = f"{out:,} of {counted(measured, 'measured wafer')} ({percent(out / measured)})"
+    return f"the process is not capable, with {found} out of spec"
+
+
+def _too_few(view: MeasurementView) -> str | None:
+    """Count the wafers at the site that was measured least, of those that have a limit."""
+    lots = view.table["lot"]
+    if not view.kind.is_class:
+        is_lacking = np.isnan(view.measured) & view.has_limit
+        lots = lots.filter(~is_lacking[:, is_lacking.sum(0).argmax()])
+    if len(lots) >= _FEWEST_WAFERS and lots.n_unique() >= _FEWEST_LOTS:
+        return None
+    found = f"{counted(len(lots), 'measured wafer')} in {counted(lots.n_unique(), 'lot')}"
+    needed = f"{_FEWEST_WAFERS} in {_FEWEST_LOTS} lots"
+    return f"{found} cannot show that the process is capable, which takes {needed}"
+
+
+def _low_ppk(view: MeasurementView) -> str | None:
+    """Check the worst side of the worst site, as the pages of the line work Ppk out."""
+    if view.kind.is_class:
+        return None
+    measured = np.ma.masked_invalid(view.measured)
+    room_below = np.ma.masked_invalid(measured - view.reachable_lower_spec)
+    room_above = np.ma.masked_invalid(view.upper_spec - measured)
+    sd = room_above.std(axis=0, ddof=1).filled(0)
+    reach = reach_above(measured.mean(axis=0).filled(0), sd, view.profile.minimum(view.name))
+    sides = [room_below.mean(axis=0) / (3 * room_below.std(axis=0, ddof=1)), room_above.mean(axis=0) / reach]
+    ppk = min(side.filled(np.inf).min() for side in sides)  # masked where there is no limit or no spread
+    if ppk >= CAPABLE:
+        return None
+    return f"the process is not capable, with a Ppk of {ppk:.2f} where {CAPABLE} would do"
+
+
+def _too_inaccurate(view: MeasurementView) -> str | None:
+    if not len(view):
+        return None
+    error = view.kind.overall_error(view.error)
+    for most, what in _largest_errors(view):
+        if error > most:  # never if it is NaN
+            return f"its error, {_error_in_words(view)}, is over {what}"
+    if view.kind.is_class and view.is_out_as_measured.any():
+        passed = float(np.mean(~view.is_rejected(view.predicted_class)[view.is_out_as_measured]))
+        if passed > _MOST_PASSED:
+            return f"it takes {percent(passed)} of the rejects for good wafers"
+    return None
+
+
+def _largest_errors(view: MeasurementView) -> Iterator[tuple[float, str]]:
+    """Yield each bound on the error, with its words. Where limits differ, the tightest count."""
+    if view.kind.is_class:
+        yield _MOST_MISTAKES, f"the {_MOST_MISTAKES:.0%} that would do"
+        return
+    unit = view.settings.unit
+    tolerance = float(np.fmin.reduce(view.tolerance))
+    yield tolerance, f"the tolerance of {amount(tolerance, unit)}"
+    width = float(np.fmin.reduce(view.upper_spec - view.lower_spec, axis=None))
+    yield _SHARE_OF_WIDTH * width, f"{_SHARE_OF_WIDTH:.0%} of the spec's width of {amount(width, unit)}"
+
+    # With one limit, the usual wafer's distance from it stands for half a width.
+    is_one_sided = np.isnan(view.lower_spec) != np.isnan(view.upper_spec)
+    nearest = np.where(is_one_sided, -view.past_spec(view.measured), np.inf).min(1)
+    if np.isfinite(nearest).any():
+        room = float(np.median(nearest[np.isfinite(nearest)]))
+        share = 2 * _SHARE_OF_WIDTH
+        yield share * room, f"{share:.0%} of the usual {amount(room, unit)} to the spec limit"
+
+
+def _error_in_words(view: MeasurementView) -> str:
+    return view.kind.error_in_words(view.kind.overall_error(view.error), view.settings.unit)

@@ -18,13 +18,23 @@ from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.geometry import Figure, figure_of
 
 
+class _Column:
+    """The column that `MeasurementColumns` has under the attribute's name, as a (wafers,) array."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, view: "MeasurementView", owner: type) -> Floats:
+        return view.table.get_column(getattr(view.columns, self.name)).to_numpy()
+
+
 @dataclass(frozen=True)
 class MeasurementView:
-    """NaN stands for null. A column is read when it is asked for, so the table needs only those.
+    """One measurement of a wafer table, with NaN for null. Only the columns that are asked for must exist.
 
     A class has no value at any site, so whatever is worked out from sites is NaN or false for it, and
     callers need not ask which kind they have. No prediction is below the measurement's minimum, so the
-    calibration, the tracker and health all see the errors of what is issued.
+    calibration, the tracker and health all see the errors of what is reported.
     """
 
     table: pl.DataFrame
@@ -38,7 +48,7 @@ class MeasurementView:
         return replace(self, table=self.table.filter(rows))
 
     def with_sound_labels(self) -> Self:
-        """Of out-of-sample wafers, those that were measured and are not wild. Only they have a baseline."""
+        """Keep the held-out wafers that were measured and are no outliers."""
         return self.filter(self.columns.has_baseline)
 
     @property
@@ -68,53 +78,18 @@ class MeasurementView:
 
     # (wafers,)
 
-    @property
-    def u(self) -> Floats:
-        return self.table[self.columns.u].to_numpy()
-
-    @property
-    def sigma(self) -> Floats:
-        return self.table[self.columns.sigma].to_numpy()
-
-    @property
-    def raw_u(self) -> Floats:
-        return self.table[self.columns.raw_u].to_numpy()
-
-    @property
-    def raw_sigma(self) -> Floats:
-        return self.table[self.columns.raw_sigma].to_numpy()
-
-    @property
-    def threshold(self) -> Floats:
-        return self.table[self.columns.threshold].to_numpy()
-
-    @property
-    def max_error(self) -> Floats:
-        return self.table[self.columns.max_error].to_numpy()
-
-    @property
-    def max_raw_error(self) -> Floats:
-        return self.table[self.columns.max_raw_error].to_numpy()
-
-    @property
-    def widen(self) -> Floats:
-        return self.table[self.columns.widen].to_numpy()
-
-    @property
-    def shift(self) -> Floats:
-        return self.table[self.columns.shift].to_numpy()
-
-    @property
-    def level(self) -> Floats:
-        return self.table[self.columns.level].to_numpy()
-
-    @property
-    def risk(self) -> Floats:
-        return self.table[self.columns.risk].to_numpy()
-
-    @property
-    def baseline(self) -> Floats:
-        return self.table[self.columns.baseline].to_numpy()
+    u = _Column()
+    sigma = _Column()
+    raw_u = _Column()
+    raw_sigma = _Column()
+    threshold = _Column()
+    max_error = _Column()
+    max_raw_error = _Column()
+    widen = _Column()
+    shift = _Column()
+    level = _Column()
+    risk = _Column()
+    baseline = _Column()
 
     @cached_property
     def tolerance(self) -> Floats:
@@ -167,7 +142,7 @@ class MeasurementView:
 
     @cached_property
     def best_known(self) -> Floats:
-        """The measured value, or else the predicted one. A figure draws on such of its sites as it has."""
+        """The measured value, or else the predicted one. A derived figure uses such sites as it has."""
         if self._is_unmeasured and not self.lacks_some_sites.any():
             return self.predicted
         values = np.where(np.isnan(self.measured), self.predicted, self.measured)
@@ -209,7 +184,7 @@ class MeasurementView:
 
     @cached_property
     def share_measured(self) -> Floats:
-        """(wafers,): of a derived figure's sites, and 0 for any other measurement."""
+        """(wafers,): the share of a derived figure's sites that were read; 0 for any other measurement."""
         if not self.settings.derivation or self._has_no_site_measured:
             return np.zeros(len(self))
         return np.asarray(np.mean(~np.isnan(self._measured_sites), axis=1))
@@ -220,7 +195,7 @@ class MeasurementView:
 
     @cached_property
     def as_judged(self) -> Floats:
-        """The measured values that face the spec. A range that lacks sites has that of the others."""
+        """The measured values to compare with the spec. A range that lacks sites is that of the others."""
         if not self.settings.derivation or self._has_no_site_measured:
             return self.measured
         formula = PartialRange() if self.settings.range_of else self._made_from[0].formula
@@ -280,27 +255,27 @@ class MeasurementView:
 
     @cached_property
     def is_out_as_measured(self) -> Bools:
-        """(wafers,)."""
+        """(wafers,): whether the gauge found any site out of spec."""
         if self.kind.is_class:
             return self.is_rejected(self.measured_class)
         return np.asarray(self.is_site_out_as_measured.any(1))
 
     @property
     def is_site_out_as_measured(self) -> Bools:
-        """(wafers, sites). A range that lacks sites can only prove too large."""
+        """(wafers, sites): likewise for each. A range that lacks sites can only prove too large."""
         is_low = exceeds(self.lower_spec, self.as_judged) & ~np.isnan(self.measured)
         return is_low | exceeds(self.as_judged, self.upper_spec)
 
     @property
     def is_out_as_predicted(self) -> Bools:
-        """(wafers,): in what has not been measured."""
+        """(wafers,): whether any site that was not measured is predicted out of spec."""
         if self.kind.is_class:
             is_open = self.measured_class.is_null().to_numpy()
             return np.asarray(self.is_rejected(self.predicted_class) & is_open)
         return np.asarray((self.outside_spec(self.best_known) & np.isnan(self.measured)).any(1))
 
     def is_rejected(self, labels: pl.Series) -> Bools:
-        """(wafers,), of a class."""
+        """Say for each wafer whether its spec rejects its class in `labels`."""
         is_rejected = np.zeros(len(self), dtype=bool)
         for label in labels.drop_nulls().unique():
             has_label = labels.eq_missing(label).to_numpy()
@@ -308,15 +283,15 @@ class MeasurementView:
         return is_rejected
 
     def outside_spec(self, values: Floats) -> Bools:
-        return limits.outside(values, self.lower_spec, self.upper_spec)
+        """Say whether each value lies beyond a limit. One that is on the limit does not."""
+        return exceeds(self.lower_spec, values) | exceeds(values, self.upper_spec)
 
     @property
     def interval_crosses_spec(self) -> Bools:
-        """(wafers, sites)."""
         return exceeds(self.lower_spec, self.lower) | exceeds(self.upper, self.upper_spec)
 
     def past_spec(self, values: Floats) -> Floats:
-        """How far each value lies outside the spec: negative inside it, and -inf if unknown."""
+        """Measure how far each value lies outside the spec: negative inside it, and -inf if unknown."""
         lower = np.where(values < self.minimum, self.lower_spec, self.reachable_lower_spec)
         distance = np.fmax(lower - values, values - self.upper_spec)
         distance[np.isnan(distance)] = -np.inf
@@ -328,7 +303,11 @@ class MeasurementView:
         return as_numbers(self.table, names)
 
 
+def views_of(table: pl.DataFrame, profile: Profile) -> list[MeasurementView]:
+    return [MeasurementView(table, profile, name) for name in profile.measurements]
+
+
 def is_out_as_measured(wafers: Wafers, profile: Profile, name: str) -> Bools:
-    """Which wafers a gauge found out of a measurement's spec, before any of them is scored."""
+    """Say which wafers a gauge found out of a measurement's spec, before any of them is scored."""
     table = identity(wafers, profile).hstack(measured_series(wafers, profile))
     return MeasurementView(table, profile, name).is_out_as_measured
