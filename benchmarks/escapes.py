@@ -74,7 +74,7 @@ def stream_row(name, stream, seed):
     with tempfile.TemporaryDirectory() as root:
         model = Path(root, "model")
         hcm_monitor.train(rows.filter(stream.night < 0), profile=profile, model=model, seed=seed)
-        profile = hcm_monitor.calibrate(model=model).calibration.profile
+        profile = load_calibrated(model).profile
         measured, summary = measured_in_rounds(later, Path(root))
     table = later.rename({"y": "measured_y"})
     is_bad, is_measured = out_of_spec(table, profile), is_among(table, measured)

@@ -18,7 +18,7 @@ from hcm_monitor.sample.line import SITE_NAMES, SITES, simulate
 
 TRAINING_LOTS = 200
 LATER_LOTS = 400
-BANDS = {"1%": (0.005, 0.02), "5%": (0.03, 0.08), "20%": (0.15, 0.27), "50%": (0.4, 0.6)}
+RISK_RANGES = {"1%": (0.005, 0.02), "5%": (0.03, 0.08), "20%": (0.15, 0.27), "50%": (0.4, 0.6)}
 FIGURES = {
     "mean": {"mean_of": "zoned.edge"},
     "std": {"std_of": "zoned"},
@@ -52,8 +52,8 @@ def deposition(seed):
     level = 2 * x[:, 0] + np.sin(2 * x[:, 1]) + 0.5 * (lot % 3)
     best = 300 + level[:, None] + np.outer(x[:, 2], edge) + np.outer(0.7 * x[:, 3], place.real / 140)
 
-    ties = np.exp(-np.abs(place[:, None] - place) / 90)
-    smooth = rng.normal(size=best.shape) @ np.linalg.cholesky(ties).T
+    covariance = np.exp(-np.abs(place[:, None] - place) / 90)
+    smooth = rng.normal(size=best.shape) @ np.linalg.cholesky(covariance).T
     common = 0.5 * rng.normal(size=lot.max() + 1)[lot] + 0.5 * rng.normal(size=wafers)
     size = (0.3 + 0.25 * np.abs(x[:, 4])) / np.sqrt(rng.chisquare(4, wafers) / 4)
     error = smooth + common[:, None] - np.outer(rng.exponential(size=wafers) - 1, edge)
@@ -92,15 +92,15 @@ def limits_of(values, share):
     return {"lower": float(lower), "upper": float(upper)}
 
 
-def add_specs(profile, unseen, sites):
+def add_specs(profile, held_out, sites):
     """From the training wafers, so that a few percent fail each."""
     found = profile["measurements"]
     for name in FIGURES:
-        found[name]["spec"] = limits_of(unseen[f"measured_{name}"].to_numpy(), 0.015)
-    found["plain"]["spec"] = limits_of(unseen.select("^measured_plain_.*$").to_numpy(), 0.015)
+        found[name]["spec"] = limits_of(held_out[f"measured_{name}"].to_numpy(), 0.015)
+    found["plain"]["spec"] = limits_of(held_out.select("^measured_plain_.*$").to_numpy(), 0.015)
     at_edge = [f"measured_{name}" for name, at in sites.items() if np.hypot(*at) >= 120]
-    found["zoned"]["spec"] = limits_of(unseen.select("^measured_thk_.*$").drop(at_edge).to_numpy(), 0.015)
-    found["zoned"]["zones"]["edge"]["spec"] = limits_of(unseen.select(at_edge).to_numpy(), 0.005)
+    found["zoned"]["spec"] = limits_of(held_out.select("^measured_thk_.*$").drop(at_edge).to_numpy(), 0.015)
+    found["zoned"]["zones"]["edge"]["spec"] = limits_of(held_out.select(at_edge).to_numpy(), 0.005)
 
 
 def simulated_wafers(line, seed):
@@ -141,7 +141,7 @@ def simulated(args):
     found = [simulated_wafers(line, seed) for line in (polishing, deposition) for seed in range(args.seeds)]
     risks, intervals = (pl.concat(tables) for tables in zip(*found, strict=True))
     cells = []
-    for band, ends in BANDS.items():
+    for band, ends in RISK_RANGES.items():
         by_seed = (
             risks.filter(pl.col("risk").is_between(*ends))
             .group_by("line", "of", "seed", maintain_order=True)

@@ -39,7 +39,6 @@ def train(model, seed):
     profile["measurements"]["thickness"]["spec"] = SPEC
     logs = with_gauges(simulate(TRAINING_LOTS, seed).logs)
     trained = hcm_monitor.train(logs, profile=profile, model=model, seed=seed)
-    hcm_monitor.calibrate(model=model)
     return trained.quality["thickness"].error
 
 

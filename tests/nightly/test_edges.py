@@ -56,7 +56,6 @@ def line(lots, seed):
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("edges") / "model"
     hcm_monitor.train(line(80, 0), profile=PROFILE, model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 
@@ -90,7 +89,7 @@ def test_a_value_on_its_limit_is_in_spec_and_one_digit_beyond_is_not(trained, tm
         load=0.0,
     )
     night.write_parquet(tmp_path / "night.parquet")
-    result = hcm_monitor.score(tmp_path / "night.parquet", model=trained, out=tmp_path / "run")
+    result = hcm_monitor.score(tmp_path / "night.parquet", model=trained, out=tmp_path / "run", report=False)
     wafers = result.wafers()
     assert wafers["out_as_measured"].to_list() == [row[4] for row in READINGS]
     whole = wafers.drop_nulls("measured_t_r")
@@ -123,10 +122,10 @@ def test_no_prediction_or_interval_is_below_the_minimum_and_coverage_holds(train
 def test_late_results_do_not_pull_a_revised_prediction_below_the_minimum(trained, tmp_path):
     model = shutil.copytree(trained, tmp_path / "model")
     hcm_monitor.calibrate(model=model, profile=with_warp(minimum=0, spec={"upper": 3}))
-    folders = {"model": model, "history": tmp_path / "history"}
+    folders = {"model": model, "history": tmp_path / "history", "report": False}
     # The first wafer is near its limit. The others are predicted far higher, and then read nothing.
     logs = pl.DataFrame({"lot": "N", "wafer": range(25), "product": "A", "load": [0.6] + [2.0] * 24})
-    hcm_monitor.score(logs, out=tmp_path / "first", report=False, **folders)
+    hcm_monitor.score(logs, out=tmp_path / "first", **folders)
     results = logs[1:].select("lot", "wafer", warp=0.0)
     hcm_monitor.score([], metrology=results, out=tmp_path / "second", **folders)
     (story,) = hcm_monitor.lot("N/0", history=folders["history"]).lots
@@ -206,7 +205,6 @@ def test_the_summary_counts_every_measured_wafer_of_a_large_night(tmp_path):
     profile = {"columns": {"lot": "lot", "wafer": "wafer"}, "inputs": "x", "training": {"steps": 50}}
     profile["measurements"] = {"y": {"columns": "y"}}
     hcm_monitor.train(wafers(500, 0), profile=profile, model=tmp_path / "model")
-    hcm_monitor.calibrate(model=tmp_path / "model")
     night = wafers(101_000, 500)
     night = night.with_columns(pl.col("y") + 3 * (pl.col("wafer") % 2) * (pl.col("wafer") > 100_500))
     result = hcm_monitor.score(night, model=tmp_path / "model", out=tmp_path / "run", report=False)

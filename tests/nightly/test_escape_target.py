@@ -183,6 +183,42 @@ def test_too_small_a_capacity_is_kept_to_and_says_what_rate_it_gives(trained, tm
     assert "raise --capacity" in blind_spots(result)["escapes_expected"]
 
 
+@pytest.fixture(scope="module")
+def strict_line(trained, tmp_path_factory):
+    """For tests that each give it a history of their own, or none."""
+    return Line(tmp_path_factory.mktemp("strict"), trained, escapes="100 ppm")
+
+
+def test_a_capacity_thins_the_regular_sample_to_half_of_the_list(strict_line):
+    for capacity, one_in in {None: 31, 10: 100}.items():
+        result = strict_line.score(days(4), measures=False, history=None, capacity=capacity)
+        sampling = result.record.sampling
+        assert (sampling.regular_one_in, sampling.is_thinned) == (one_in, capacity is not None)
+        chances = strict_line.listed.filter("random")["chance"]
+        assert chances.unique().to_list() == pytest.approx([1 / one_in], rel=1e-3)
+    assert strict_line.listed.height == 10
+    assert len(chances) <= 5
+
+
+def test_max_lots_limits_the_list_and_says_what_did_not_fit(strict_line):
+    whole = strict_line.score(days(4), measures=False, history=None).record.sampling
+    limited = strict_line.score(days(4), measures=False, history=None, max_lots=4).record.sampling
+    assert strict_line.listed["lot"].n_unique() == 4
+    assert strict_line.listed["chance"].null_count() == limited.listed
+    assert (whole.did_not_fit, limited.did_not_fit) == (0, whole.listed - limited.listed)
+    assert limited.expected_ppm > whole.expected_ppm
+
+
+def test_lots_whose_ids_come_round_again_are_sampled_and_counted_anew(strict_line, tmp_path):
+    logs = days(4).head(4 * SLOTS)
+    strict_line.score(logs, measures=False, history=tmp_path / "history")
+    again = logs.with_columns(pl.col("time") + timedelta(days=100), x=0.0)
+    sampling = strict_line.score(again, measures=False, history=tmp_path / "history").record.sampling
+    assert sampling.wafers == 2 * logs.height
+    assert sampling.new_wafers_ppm is not None
+    assert strict_line.listed["random"].any()
+
+
 def test_without_a_history_all_that_is_needed_is_listed_at_once(trained, tmp_path):
     line = Line(tmp_path, trained, escapes=0.002)
     logs = days(4)
@@ -238,7 +274,6 @@ def test_only_the_results_that_a_spec_needs_count(tmp_path):
     settings["measurements"]["z"] = {"columns": ["z"]}
     options = {"model": tmp_path / "model", "history": tmp_path / "history", "report": False}
     hcm_monitor.train(days(0, 2).with_columns(z=-pl.col("y")), profile=settings, model=options["model"])
-    hcm_monitor.calibrate(model=options["model"])
     logs = days(2).with_columns(z=-pl.col("y"))
     first = hcm_monitor.score(logs.drop("y", "z"), out=tmp_path / "0", **options)
     sample = logs.join(pl.read_csv(first.out / "measure_next.csv").filter("random"), IDS, how="semi")

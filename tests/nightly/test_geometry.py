@@ -64,13 +64,13 @@ def line(lots, seed):
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("geometry") / "model"
     hcm_monitor.train(line(200, 0), profile=PROFILE, model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 
 @pytest.fixture
 def score(trained, tmp_path):
-    return lambda logs: hcm_monitor.score(logs, model=trained, out=tmp_path / "run", overwrite=True)
+    options = {"model": trained, "out": tmp_path / "run", "overwrite": True}
+    return lambda logs, report=False: hcm_monitor.score(logs, report=report, **options)
 
 
 def one_wafer(*sites, product="A", grade="good", x_3=0.0):
@@ -102,7 +102,7 @@ def test_a_missing_site_leaves_only_the_figures_that_do_without_it(score):
 
 
 def test_the_sites_that_were_measured_can_prove_a_range_out_of_spec(score):
-    result = score(one_wafer(None, 107, 93, None, None))
+    result = score(one_wafer(None, 107, 93, None, None), report=True)
     assert result.wafers().select("measured_ttv", "risk_ttv", "out_as_measured").row(0) == (None, 1, ["ttv"])
     assert "measured at least 14.00 µm, 2.00 µm above the upper limit" in result.report.read_text("utf-8")
 
@@ -149,7 +149,7 @@ def test_a_zones_spec_holds_on_its_sites_and_for_its_products(score, product, ce
 
 
 def test_the_report_names_the_zone_and_the_distance(score):
-    page = score(one_wafer(104, 109, 104, 104, 104)).report.read_text("utf-8")
+    page = score(one_wafer(104, 109, 104, 104, 104), report=True).report.read_text("utf-8")
     assert "109.00 µm at t_e (edge), 1.00 µm above the upper limit. The spec is 85 to 108 µm." in page
 
 
@@ -207,14 +207,13 @@ def test_a_fault_in_the_geometry_is_named(name, settings, message):
         hcm_monitor.validate(line(3, 0), with_setting(name, **settings))
 
 
-def test_one_wild_site_among_four_hundred_is_noticed(tmp_path):
+def test_one_outlying_site_among_four_hundred_is_noticed(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=300)
     sites = x[:, None] + 0.1 * rng.normal(size=(300, 1)) + 0.1 * rng.normal(size=(300, 400))
     logs = pl.DataFrame(sites).with_columns(x=x).with_row_index("wafer")
     profile = {"columns": {"wafer": "wafer"}, "inputs": ["x"], "measurements": {"y": {"columns": "column_*"}}}
     hcm_monitor.train(logs.head(280), profile=profile | {"training": {"steps": 200}}, model=tmp_path / "m")
-    hcm_monitor.calibrate(model=tmp_path / "m")
     night = changed(logs.tail(20), 3, column_7=sites[283, 7] + 1.4)
     wafer = hcm_monitor.score(night, model=tmp_path / "m", out=tmp_path / "run").wafers().row(3, named=True)
     assert wafer["error_y"] < wafer["max_error_y"]

@@ -64,7 +64,6 @@ def risks_on(draw, spec, tmp_path):
     hcm_monitor.train(
         one_input(draw, 2500, 0), profile=profile | {"training": {"steps": 300}}, model=tmp_path / "m"
     )
-    hcm_monitor.calibrate(model=tmp_path / "m")
     later = one_input(draw, 20_000, 1)
     return score(later.drop(names), tmp_path / "m", tmp_path / "run").wafers(), later
 
@@ -79,7 +78,7 @@ def test_risks_allow_for_heavy_tails_and_for_measurements_that_fail_together(tmp
     assert wafers["risk"].sum() == pytest.approx(wafers["risk_a"].sum(), rel=0.15)
 
 
-def test_a_floor_that_the_process_cannot_pass_does_not_cry_wolf(tmp_path):
+def test_a_floor_that_the_process_cannot_pass_raises_no_false_alarm(tmp_path):
     def floored(rng, x):
         return {"y": np.maximum(0.5 + x / 2 + rng.normal(size=len(x)), 0.1 * rng.random(len(x)))}
 
@@ -204,7 +203,6 @@ def test_a_hold_outlasts_a_switch_to_a_model_with_one_more_measurement(tight, pa
     profile = quick_profile(["thickness"])
     profile["measurements"]["thickness"]["spec"] = TIGHT["thickness"]
     hcm_monitor.train(past, profile=profile, model=tmp_path / "old")
-    hcm_monitor.calibrate(model=tmp_path / "old")
     logs = simulate(12, seed=9, first_lot=300).logs.drop(TARGETS)
     wafers = score(logs, tmp_path / "old", tmp_path / "a", history=tmp_path / "history").wafers()
     lot = wafers.sort("risk")["lot"][-1]

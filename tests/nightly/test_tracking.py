@@ -15,7 +15,7 @@ from hcm_monitor.sample.line import SITE_NAMES, simulate
 SIGMA = 0.17  # µm: about the shared model's error in thickness
 SAMPLED = pl.col("wafer_id").is_in(["03", "13", "23"])
 LOT = pl.col("lot_id").rank("dense") - 1
-ISSUED = pl.col("^(pred|lower|upper|u|sigma)_.*$")
+REPORTED = pl.col("^(pred|lower|upper|u|sigma)_.*$")
 LINE = simulate(24, seed=1, first_lot=60)
 LOGS = LINE.logs.drop(TARGETS)
 
@@ -62,8 +62,8 @@ def healthy(model, tmp_path_factory):
 def test_no_prediction_depends_on_its_own_wafers_measurement(score, shift):
     in_a_step = 5 * (LOT >= 20)
     own = (LOT == 21) & (pl.col("wafer_id") == "13")
-    before = score(results(in_a_step)).wafers().select(ISSUED)
-    after = score(results(in_a_step + shift * own)).wafers().select(ISSUED)
+    before = score(results(in_a_step)).wafers().select(REPORTED)
+    after = score(results(in_a_step + shift * own)).wafers().select(REPORTED)
     rounding = 1e-6 if shift < 100 else 2e-2  # a faulty record makes room for another neighbour
     assert_frame_equal(after.filter(where(own)), before.filter(where(own)), rel_tol=rounding)
     assert not after.filter(where(~own)).equals(before.filter(where(~own)))
@@ -77,7 +77,7 @@ def test_a_reworked_wafer_does_not_see_the_measurement_of_its_first_pass(score, 
         history = tmp_path / f"history {shift}"
         score(results(shift * own), history=history)
         score(None, again, history=history)
-        predictions.append(pl.read_parquet(history / "runs/000002/predictions.parquet").select(ISSUED))
+        predictions.append(pl.read_parquet(history / "runs/000002/predictions.parquet").select(REPORTED))
     assert predictions[0].height == 1
     assert_frame_equal(*predictions, rel_tol=1e-6)
 
@@ -191,14 +191,13 @@ def test_the_order_of_rows_and_the_cut_into_parts_change_nothing(score, healthy,
     monkeypatch.setattr("hcm_monitor.wafers.scan.BUCKET_CELLS", 3000)
     shuffled = score(results().reverse(), LOGS.sample(fraction=1, shuffle=True, seed=0)).wafers()
     shuffled = shuffled.sort("lot", "wafer")
-    assert_frame_equal(shuffled.select(ISSUED), healthy.select(ISSUED), rel_tol=1e-4, abs_tol=1e-5)
+    assert_frame_equal(shuffled.select(REPORTED), healthy.select(REPORTED), rel_tol=1e-4, abs_tol=1e-5)
 
 
 def test_without_times_a_lot_still_follows_its_sample(past, score, tmp_path):
     profile = quick_profile(["bow"])
     del profile["columns"]["time"]
     hcm_monitor.train(past, profile=profile, model=tmp_path / "model")
-    hcm_monitor.calibrate(model=tmp_path / "model")
     readings = results(6 / SIGMA * (LOT == 5), ["bow"])
     shift = score(readings, model=tmp_path / "model").wafers()["shift_bow"].to_numpy()
     assert shift[where(LOT == 5)].mean() == pytest.approx(6, abs=1.5)
@@ -224,7 +223,6 @@ def drifting(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drifting") / "model"
     profile = quick_profile(["bow"], steps=300) | {"earlier_metrology": {"delay": 0, "share": 0.12}}
     quality = hcm_monitor.train(logs.head(1500), profile=profile, model=folder).quality["bow"]
-    hcm_monitor.calibrate(model=folder)
     return folder, quality, logs.tail(750)
 
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import polars as pl
 import pytest
+import yaml
 from lines import run
 
 import hcm_monitor
@@ -49,10 +50,14 @@ def model(tmp_path_factory):
     return folder
 
 
-def verdict(model, name, keys, logs=None):
+def with_keys(name, keys):
     profile = copy.deepcopy(PROFILE)
     profile["measurements"][name] |= keys
-    result = hcm_monitor.calibrate(logs, model=model, profile=profile)
+    return profile
+
+
+def verdict(model, name, keys, logs=None):
+    result = hcm_monitor.calibrate(logs, model=model, profile=with_keys(name, keys))
     return result.calibration.measurements[name].quality.verdict
 
 
@@ -102,8 +107,10 @@ def test_wafers_too_far_out_to_learn_from_still_count_as_out_of_spec(model):
 
 
 def test_ranking_is_claimed_only_where_u_ranks_errors_and_in_the_same_words_everywhere(model, tmp_path):
-    assert verdict(model, "y", {"spec": None}).use == "estimates"
-    printed = " ".join(run("calibrate", "--model", model).stdout.split())
+    assert verdict(model, "y", {}).use == "skip"
+    changed = tmp_path / "profile.yaml"  # `calibrate` prints the verdicts when a setting changes
+    changed.write_text(yaml.safe_dump(with_keys("y", {"spec": None}), sort_keys=False))
+    printed = " ".join(run("calibrate", "--model", model, "--profile", changed).stdout.split())
     card = (model / "card.html").read_text("utf-8")
     report = hcm_monitor.score(line(2, 1), model=model, out=tmp_path / "run").report.read_text("utf-8")
     assert "<h1>Good for estimates only: y" in card
