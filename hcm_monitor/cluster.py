@@ -157,9 +157,9 @@ def _release_asker() -> Callable[[], str]:
 
     def their_release() -> str:
         try:
-            from hcm_monitor import cluster
+            import hcm_monitor.cluster as theirs
 
-            return cluster.release() if hasattr(cluster, "release") else "an older one"
+            return theirs.release() if hasattr(theirs, "release") else "an older one"
         except Exception:  # a broken install can raise anything
             return "none that works"
 
