@@ -25,8 +25,9 @@ from hcm_monitor.readers.listing import Listing, Sources, make_listing
 from hcm_monitor.readers.names import some
 from hcm_monitor.storage.scratch import FrameOnDisk, ParkedFrame, discard
 from hcm_monitor.wafers.account import Account, build_account
-from hcm_monitor.wafers.buckets import Buckets, RowSchema, find_tables
+from hcm_monitor.wafers.buckets import Buckets, find_tables
 from hcm_monitor.wafers.findings import Findings, WaferCounts
+from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.ordering import SpecCheck
 from hcm_monitor.wafers.recall import Past, Recaller
 from hcm_monitor.wafers.reduce import BucketReducer
