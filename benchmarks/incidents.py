@@ -45,7 +45,6 @@ class Trained:
     def on(cls, plant, model):
         past = plant.run(plant.training_days, 1000, {})
         quality = hcm_monitor.train(past, profile=load_profile(plant.profile), model=model).quality
-        hcm_monitor.calibrate(model=model)
         sigmas = {site: quality[plant.measurement_of(site)].error for site in plant.sites}
         return cls(plant, model, sigmas | {name: past[name].std() for name in plant.sensors})
 
@@ -179,7 +178,7 @@ def accepted(trained, seed):
     wafers = [
         run.wafers().with_columns(night=day - first) for day, run, _ in trained.nights(logs, results, 22)
     ]
-    healthy = doubted_lots(wafers, tool)
+    healthy = flagged_lots(wafers, tool)
     return {
         "change": what,
         "lots": len(healthy),
@@ -208,15 +207,15 @@ def answering(trained, seed, change, fault, most_answers):
                 if (is_first or is_further) and len(answered) < most_answers:
                     hcm_monitor.ack(each.id, history=history, as_="fine")
                     answered.add(each.id)
-    flagged = doubted_lots(wafers, tool).sum()
+    flagged = flagged_lots(wafers, tool).sum()
     return {"answers": len(answered), "further": len(further), "flagged": flagged, "fault named": is_named}
 
 
-def doubted_lots(wafers, tool):
+def flagged_lots(wafers, tool):
     """For the tool's lots of nights 8 to 21: whether they came flagged, for other reasons than a spec."""
     own = pl.concat(wafers).filter(~pl.col("updated"), pl.col("night").is_between(8, 21), tool=tool[1])
-    doubts = pl.col("reasons").list.eval(~pl.element().str.contains("_spec")).list.any()
-    return own.group_by("lot").agg(doubts.any())["reasons"]
+    is_flagged = pl.col("reasons").list.eval(~pl.element().str.contains("_spec")).list.any()
+    return own.group_by("lot").agg(is_flagged.any())["reasons"]
 
 
 def stream(path):

@@ -82,7 +82,6 @@ def run_line(root, nights, seed):
     profile["training"] |= QUICK
     profile["measurements"]["thk"]["spec"] = {"lower": 773, "upper": 776.5}
     hcm_monitor.train(profile=profile, model=root / "model", **sources(root))
-    hcm_monitor.calibrate(model=root / "model")
     score(root, 0, report=False)  # the backlog, which is the training wafers and is named so
 
     results = []
@@ -154,7 +153,6 @@ def real(root, path):
     days = rows.with_columns(day=pl.col("time").min().over("lot").dt.date())
     middle = days["day"].sort()[rows.height // 2]
     hcm_monitor.train(rows.filter(days["day"] < middle), profile=profile, model=root / "model")
-    hcm_monitor.calibrate(model=root / "model")
     days = days.filter(pl.col("day") >= middle)
     measured = days.gather_every(5).select("lot", "wafer", *targets, day=pl.col("day") + timedelta(days=1))
     nights = days["day"].unique().sort()

@@ -161,7 +161,6 @@ def whole_product(root, between):
         "training": {"steps": 100},
     }
     hcm_monitor.train(logs.filter(lot < 100), profile=profile, model=root / "model")
-    hcm_monitor.calibrate(model=root / "model")
     history = root / "history"
     hcm_monitor.score(logs.filter(lot >= 100), model=root / "model", history=history, out=root / "run")
     for row in hcm_monitor.trends(history=history, out=root / "site").capability:

@@ -1,9 +1,9 @@
 """Checks that the profile still fits the files: columns and sites that are gone or renamed, and specs."""
 
-import difflib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 
 from hcm_monitor.alerts.observations import ALIKE, MOST_RENAMES, Observations
 from hcm_monitor.alerts.records import Alert
@@ -22,11 +22,11 @@ def absent_columns(seen: Observations) -> Iterator[Alert]:
     """Name the columns that the model needs, and that are in none of the files."""
     account = seen.logs.account
     if account.absent:
-        text = absent_note(account.absent) + seen.new_columns.advice(
-            account.absent, account.unread_columns or []
-        )
+        advice = seen.new_columns.advice(account.absent, account.unread_columns or [])
         lots = seen.scored["lot"].drop_nulls().unique(maintain_order=True).to_list()
-        yield Alert("absent_column", text, subjects=list(account.absent), lots=lots)
+        yield Alert(
+            "absent_column", absent_note(account.absent) + advice, subjects=list(account.absent), lots=lots
+        )
 
 
 def absent_measurements(seen: Observations) -> Iterator[Alert]:
@@ -34,9 +34,8 @@ def absent_measurements(seen: Observations) -> Iterator[Alert]:
     for name, measurement in seen.logs.profile.measurements.items():
         for sign in (_unknown_labels, _renamed_sites, _dropped_sites, _blank_sites, _unknown_sites):
             if text := sign(measurement.columns, seen):
-                yield Alert(
-                    "absent_measurement", f"Results for {name} may have been missed: {text}", subjects=[name]
-                )
+                text = f"Results for {name} may have been missed: {text}"
+                yield Alert("absent_measurement", text, subjects=[name])
                 break
 
 
@@ -166,9 +165,7 @@ def unused_specs(seen: Observations) -> Iterator[Alert]:
             without = sorted(recent - set(setting.values))
             if setting.default is not None:
                 spellings = [fold(value) for value in without]
-                unused = [
-                    each for each in unused if difflib.get_close_matches(fold(each), spellings, 1, ALIKE)
-                ]
+                unused = [each for each in unused if get_close_matches(fold(each), spellings, cutoff=ALIKE)]
             if unused and without:
                 text = (
                     f"The {key} of {name} is set for {setting.by} {some(unused)}, which no wafer has, "

@@ -45,9 +45,8 @@ def lot_means_schema(model: Model) -> pl.Schema:
     schema.update(dict.fromkeys(context_columns(model.profile).values(), pl.String()))
     schema.update(wafers=pl.Int64())
     schema.update(dict.fromkeys([MEANS, *RANGES], pl.Array(pl.Float64, len(model.encoder.inputs))))
-    schema.update(
-        {FAULTS: pl.List(pl.String), "run": pl.Int64(), DOUBTED: pl.Boolean(), SCORED_BY: pl.String()}
-    )
+    schema.update({FAULTS: pl.List(pl.String), "run": pl.Int64()})
+    schema.update({DOUBTED: pl.Boolean(), SCORED_BY: pl.String()})
     return schema
 
 
@@ -232,9 +231,8 @@ def is_known_context(model: CalibratedModel) -> pl.Expr:
 def tool_columns(profile: Profile) -> dict[str, str]:
     """Give `context_columns` without those that describe the product, as a name or a spec shows."""
     of_specs = {each.by for spec in profile.measurements.values() for each in spec.by_context.values()}
-    tools = {
-        name: ours for name, ours in context_columns(profile).items() if not _OF_THE_PRODUCT.search(name)
-    }
+    context = context_columns(profile)
+    tools = {name: context[name] for name in context if not _OF_THE_PRODUCT.search(name)}
     return {name: ours for name, ours in tools.items() if name not in of_specs} or tools
 
 

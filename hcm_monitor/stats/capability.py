@@ -142,18 +142,18 @@ class Values:
     """The wafers of some lots, of which some may be only predicted. Each array is (lots, sites)."""
 
     sums: Subgroups
-    unseen: Floats  # the sum of the predictions' expected squared errors
+    error_variance: Floats  # the sum of the predictions' expected squared errors
     errors: Subgroups  # of predictions that were then measured, in units of their expected error
 
     def __getitem__(self, key: _Key) -> Self:
-        return type(self)(self.sums[key], self.unseen[key], self.errors[key])
+        return type(self)(self.sums[key], self.error_variance[key], self.errors[key])
 
     def mean_and_sd(self, term: Term) -> tuple[Floats, Floats]:
         """Give both for each site. Predictions vary less than wafers, so their errors' variance is added."""
         spread = _spread_of(self.sums)
         variance = getattr(spread, term)
-        if self.unseen.any():
-            expected = self.unseen.sum(axis=0) / np.maximum(self.sums.count.sum(axis=0), 1)
+        if self.error_variance.any():
+            expected = self.error_variance.sum(axis=0) / np.maximum(self.sums.count.sum(axis=0), 1)
             variance = variance + self._found_over_expected(term) * expected
         return spread.mean, np.maximum(np.sqrt(variance), _rounding(spread.mean))
 
@@ -218,14 +218,14 @@ def _without_scarce_errors(values: Values) -> Values:
 
 def _margin(site: Values, spec: Spec, term: Term) -> float | None:
     """Give half the width of one site's range, by leaving out whole lots. None if no result checks u."""
-    if site.unseen.any() and not site.errors.count.any():
+    if site.error_variance.any() and not site.errors.count.any():
         return None
     site = site[site.sums.count[:, 0] > 0]
 
     def index_of(is_kept: Bools) -> float:
         return float(spec.index(*site[is_kept].mean_and_sd(term))[0])
 
-    return margin_of(index_of, np.arange(len(site.unseen)))
+    return margin_of(index_of, np.arange(len(site.error_variance)))
 
 
 def margin_of(figure: Callable[[Bools], float], lot: Ints) -> float:
@@ -245,11 +245,11 @@ def margin_of(figure: Callable[[Bools], float], lot: Ints) -> float:
 
 
 def control_limits(
-    lots: Subgroups, is_steady: Bools, unseen: Floats, floor: float | None
+    lots: Subgroups, is_steady: Bools, added: Floats, floor: float | None
 ) -> tuple[Floats, Floats, Floats]:
     """Give each lot a centre line and the limits of an individuals chart, corrected for its number of wafers.
 
-    `lots` has one column, of wafers' means. The limits come from the steady ones. `unseen` is (lots,): the
+    `lots` has one column, of wafers' means. The limits come from the steady ones. `added` is (lots,): the
     variance that a lot's mean has from sites that were not measured.
     """
     steady = lots[is_steady]
@@ -264,7 +264,7 @@ def control_limits(
     sure_within = np.minimum(spread.within, spread.of_steps / spread.step_share) * np.exp(-log_error)
     variance = spread.of_steps + excess_share * np.where(excess_share > 0, spread.within, sure_within)
 
-    variance += np.maximum(unseen - np.median(unseen[is_steady]), 0)  # the usual part is in the steps
+    variance += np.maximum(added - np.median(added[is_steady]), 0)  # the usual part is in the steps
     variance += _rounding(spread.mean) ** 2
     centre = np.full(len(variance), np.average(steady.mean[:, 0], weights=1 / variance[is_steady]))
     sd = np.sqrt(variance)
@@ -281,10 +281,9 @@ def share_limits(shares: Floats, wafers: Floats) -> tuple[float, Floats]:
     if not 0 < centre < 1:
         return centre, np.full(len(shares), centre)
     scores = (shares - centre) / np.sqrt(centre * (1 - centre) / wafers)
-    # The median, since a bad period must not widen its own limit.
-    dispersion = (
-        (np.median(np.abs(np.diff(scores))) / _MEDIAN_RANGE) ** 2 if len(scores) > _FEWEST_PERIODS else 1
-    )
+    dispersion = 1.0
+    if len(scores) > _FEWEST_PERIODS:  # by the median, since a bad period must not widen its own limit
+        dispersion = (np.median(np.abs(np.diff(scores))) / _MEDIAN_RANGE) ** 2
     independent = wafers / np.clip(dispersion, 1, wafers)  # wafers of a lot fail together
     most = np.ceil(bdtrik(1 - _TAIL, independent, centre))
     return centre, np.minimum(most / independent, 1)

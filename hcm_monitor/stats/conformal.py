@@ -64,11 +64,9 @@ def _common_scale(logs: Floats) -> tuple[Floats, Floats]:
 
 def _scaled_as_if_new(logs: Floats) -> Floats:
     """Put each lot's scores on the scale of all the others."""
-    scaled = np.empty_like(logs)
-    for lot, own in enumerate(logs):
-        middle, spread = _common_scale(np.delete(logs, lot, axis=0))
-        scaled[lot] = (own - middle) / spread
-    return scaled
+    others = [np.delete(logs, lot, axis=0) for lot in range(len(logs))]
+    middle, spread = _common_scale(np.stack(others, axis=1))  # each (lots, scores)
+    return (logs - middle) / spread
 
 
 def outliers(worst: Floats) -> Bools:

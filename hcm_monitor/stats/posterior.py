@@ -69,10 +69,8 @@ class Batch:
         no_wafer = np.zeros((*wafers.time.shape, count))
         priors = np.hstack([_BAD_READING * is_neighbour, *(kind.prior * is_lot for kind in kinds)])
         is_own_lot = np.take_along_axis(neighbours.lot, firsts, 1) == wafers.lot[:, :1]
-        self.in_neighbours: Floats = np.concatenate(
-            [each_alone, *(kind.in_neighbours for kind in kinds)], axis=2
-        )
-        self.in_wafers: Floats = np.concatenate([no_wafer, *(kind.in_wafers for kind in kinds)], axis=2)
+        self.in_neighbours: Floats = np.dstack([each_alone, *(kind.in_neighbours for kind in kinds)])
+        self.in_wafers: Floats = np.dstack([no_wafer, *(kind.in_wafers for kind in kinds)])
         self.log_prior = np.log(priors.clip(1e-300))
         self.sightings = self.in_neighbours.sum(1).clip(1)  # (groups, steps)
         self.begins_here = np.hstack([np.zeros_like(is_neighbour), np.tile(is_own_lot, len(kinds))])
@@ -123,9 +121,8 @@ def _steps_at_lots(wafers: Places, neighbours: Places, is_neighbour: Bools, firs
         is_named = (neighbours.gauge != 0) & is_neighbour
         has_rival = (is_named[:, :, None] & ~is_member & is_later).any(1, keepdims=True)
         can_be_blamed = has_rival & (of_lot(neighbours.gauge) != 0)
-        kinds.append(
-            _Steps(_GAUGE_STEP, is_member & is_later & can_be_blamed, np.zeros_like(kinds[0].in_wafers))
-        )
+        in_no_wafer = np.zeros_like(kinds[0].in_wafers)
+        kinds.append(_Steps(_GAUGE_STEP, is_member & is_later & can_be_blamed, in_no_wafer))
     return kinds
 
 
@@ -210,19 +207,16 @@ class _Process:
         information = np.einsum("gns,gns->gs", batch.in_neighbours, self._solved)
         self.information = np.repeat(information[:, None], used.shape[1], axis=1).clip(_TINY)
         self.mean = (weights[:, :, :count] * batch.by_wafer(batch.is_used)) @ errors
-        self.variance = covariance.shared(batch.wafers) - np.einsum(
-            "gwn,gwn->gw", weights[:, :, :count], cross
-        )
+        explained = np.einsum("gwn,gwn->gw", weights[:, :, :count], cross)
+        self.variance = covariance.shared(batch.wafers) - explained
         self.loading = batch.in_wafers - weights  # the share of each step that `mean` does not have yet
 
     def squared_score(self) -> Floats:
         return np.asarray(np.einsum("gcms,gcms->gcs", self._score, self._score))
 
     def residuals(self) -> Floats:
-        readings = slice(self._count)
-        return np.asarray(
-            np.abs(self._score[..., readings]).mean(2) / np.sqrt(self.information[..., readings])
-        )
+        score = np.abs(self._score[..., : self._count]).mean(2)  # of the bad readings
+        return np.asarray(score / np.sqrt(self.information[..., : self._count]))
 
     def log_odds(self) -> tuple[Floats, Floats]:
         """Give each step's log posterior odds, and the variance of its size at which they are taken."""
@@ -238,9 +232,8 @@ class _Process:
     def add_step(self, step: Ints, variance: Floats) -> None:
         """Add one step to the kernel of each (group, case). A variance of 0 changes nothing."""
         by_wafer = self._batch.by_wafer
-        shown = self._batch.in_neighbours.mT[
-            np.arange(len(step))[:, None], step
-        ]  # (groups, cases, neighbours)
+        group = np.arange(len(step))[:, None]
+        shown = self._batch.in_neighbours.mT[group, step]  # (groups, cases, neighbours)
         overlap = shown @ self._solved  # (groups, cases, steps)
         for update in self._updates:
             overlap -= _at(update, step)[:, :, None] * update

@@ -221,9 +221,8 @@ class LotMeans:
         """Screen every location and start by its z², refine the best candidates, and sort them best first."""
         candidates = set()
         for location, rows in enumerate(self.locations):
-            z_squared = self._largest_z_squared(
-                _sums_to_end(self._scores[rows]), _sums_to_end(self.weights[rows])
-            )
+            scores, weights = _sums_to_end(self._scores[rows]), _sums_to_end(self.weights[rows])
+            z_squared = self._largest_z_squared(scores, weights)
             starts = self._possible_starts(rows)
             for look_back in _LOOK_BACKS if len(rows) else ():
                 recent = starts[-look_back:] if look_back else starts

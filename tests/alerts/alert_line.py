@@ -63,7 +63,6 @@ def profile():
 def trained(root):
     folder = root / "model_of_alerts"
     hcm_monitor.train(days(range(-PAST_DAYS, 0), wafers=12), profile=profile(), model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

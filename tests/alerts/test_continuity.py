@@ -18,7 +18,6 @@ def fab(tmp_path, tmp_path_factory):
 def other_model(folder, settings):
     settings["training"]["steps"] = 100
     hcm_monitor.train(days(range(-5, 0)), profile=settings, model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

@@ -76,7 +76,6 @@ def test_a_set_point_that_holds_for_days_is_not_frozen(past, logs, tmp_path):
     recipe = (pl.col("lot_id").str.slice(1).cast(pl.Int64) // 12 % 3).cast(pl.Float64)
     profile = quick_profile(["bow"], steps=20)
     hcm_monitor.train(past.with_columns(dsp_recipe=recipe), profile=profile, model=tmp_path / "model")
-    hcm_monitor.calibrate(model=tmp_path / "model")
     night = logs.with_columns(dsp_recipe=1.0)
     assert (
         blind_spots(hcm_monitor.score(night, model=tmp_path / "model", out=tmp_path / "run", report=False))
@@ -95,9 +94,16 @@ def test_a_set_point_that_holds_for_days_is_not_frozen(past, logs, tmp_path):
     ],
 )
 def test_metrology_that_is_not_used_is_a_blind_spot(score, night, logs, breaks, kind):
-    results = night.select(*IDS, "processed_at", *TARGETS).drop_nulls("bow")
-    assert blind_spots(score(logs, metrology=results)) == {}
-    assert kind in blind_spots(score(logs, metrology=breaks(results)))
+    assert kind in blind_spots(score(logs, metrology=breaks(results_in(night))))
+
+
+def test_sound_metrology_is_no_blind_spot_in_either_layout(long_model, score, night, logs):
+    assert blind_spots(score(logs, metrology=results_in(night))) == {}
+    assert blind_spots(score(logs, metrology=site_rows(night), model=long_model)) == {}
+
+
+def results_in(logs):
+    return logs.select(*IDS, "processed_at", *TARGETS).drop_nulls("bow")
 
 
 def test_files_that_give_nothing_are_named_and_a_partition_is_read(score, logs, tmp_path):
@@ -213,7 +219,6 @@ def test_a_healthy_three_step_fab_runs_from_its_raw_tables_with_no_blind_spot(tm
     profile = hcm_monitor.init(target=["thk_*", "bow"], **sources).profile.model_dump()
     profile["training"]["steps"] = 100
     hcm_monitor.train(profile=profile, model=tmp_path / "model", **sources)
-    hcm_monitor.calibrate(model=tmp_path / "model")
     nights = []
     for day in range(8, 16):
         simulated.write_day(day, tmp_path)
@@ -280,7 +285,6 @@ def test_a_blind_spot_of_a_run_that_writes_no_folder_is_told_by_the_next(fab, lo
     ],
 )
 def test_site_rows_that_give_no_result_are_a_blind_spot(long_model, score, night, logs, breaks):
-    assert blind_spots(score(logs, metrology=site_rows(night), model=long_model)) == {}
     assert "unused_file" in blind_spots(score(logs, metrology=breaks(site_rows(night)), model=long_model))
 
 
@@ -295,5 +299,4 @@ def long_model(past, tmp_path_factory):
     profile = quick_profile(steps=20) | {"long": {"sites": {"name": "site", "values": ["thk"]}}}
     profile["measurements"] = {"thickness": {"columns": ["thk_*"]}}
     hcm_monitor.train(past.drop(TARGETS), metrology=site_rows(past), profile=profile, model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder

@@ -117,7 +117,6 @@ def test_a_shift_is_named_without_a_history_or_times(past, tmp_path):
     profile = quick_profile(only=["bow"])
     del profile["columns"]["time"]
     hcm_monitor.train(past, profile=profile, model=tmp_path / "model")
-    hcm_monitor.calibrate(model=tmp_path / "model")
     logs, results = day_of(0, replace(EDGE, columns=("bow",), size=5, since=FIRST))
     result = hcm_monitor.score(logs, metrology=results, model=tmp_path / "model", out=tmp_path / "run")
     assert (only(result).value, len(to_hold(result))) == ("DSP-1", 5)
@@ -148,7 +147,7 @@ def test_a_gauge_is_blamed_once_and_its_readings_condemn_no_wafer(fab, past):
     assert calibration["measurements"]["bow"]["quality"]["error"] < 1
 
 
-def test_a_tool_with_a_gauge_of_its_own_gets_the_blame_and_the_doubt_is_told(fab):
+def test_a_tool_with_a_gauge_of_its_own_gets_the_blame_and_the_gauge_is_named_too(fab):
     logs, results = day_of(0, EDGE)
     of_tool = logs.filter(tool="DSP-1")["lot_id"].implode()
     own = pl.when(pl.col("lot_id").is_in(of_tool)).then(pl.lit("G9")).otherwise("gauge")
@@ -370,7 +369,6 @@ def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(f
 def other(past, tmp_path_factory):
     folder = tmp_path_factory.mktemp("other") / "model"
     hcm_monitor.train(past, profile=quick_profile(only=["bow"]), model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

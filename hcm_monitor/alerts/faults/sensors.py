@@ -138,8 +138,8 @@ def _faults(rows: pl.DataFrame, model: Model, absent: Sequence[str]) -> Iterator
                 yield kind, column, grouping.by_row(is_faulty & is_candidate[starts], starts)
         for column in np.flatnonzero(is_still.any(0)).tolist():
             for fewest, limit in limits:
-                is_frozen = _frozen(ranges, is_still, column, grouping, fewest=fewest, limit=limit[column])
-                yield "frozen_sensor", column, is_frozen
+                is_faulty = _frozen(ranges, is_still, column, grouping, fewest=fewest, limit=limit[column])
+                yield "frozen_sensor", column, is_faulty
 
 
 def _frozen(
@@ -209,9 +209,8 @@ def follow(log: AlertLog, line: LineEvidence) -> None:
     marked = _marked(line.lot_means)
     inputs = defaultdict(set)
     for (kind, name), numbers in marked.items():
-        is_explained = kind == "implausible_sensor" and (
-            name in accepted or ("frozen_sensor", name) in marked
-        )
+        has_other_cause = name in accepted or ("frozen_sensor", name) in marked
+        is_explained = kind == "implausible_sensor" and has_other_cause
         if name in line.profile.inputs and name not in line.absent and not is_explained:
             for episode in _episodes(numbers, line):
                 inputs[kind, tuple(episode.tolist())].add(name)

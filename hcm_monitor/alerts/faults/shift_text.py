@@ -104,9 +104,8 @@ def _of_inputs(alert: Alert, model: CalibratedModel) -> Alert:
     holds_for = []  # where the wafers have moved far, and far from what their inputs predict
     for segment in alert.in_results:
         moved = {move.name for move in _moves(_on_wafers(alert, segment.sizes), calibration, _HOLD_FROM)}
-        holds_for += [
-            move.name for move in _moves(segment.sizes, calibration, _HOLD_FROM) if move.name in moved
-        ]
+        unforeseen = _moves(segment.sizes, calibration, _HOLD_FROM)
+        holds_for += [move.name for move in unforeseen if move.name in moved]
     holds_for = list(dict.fromkeys(holds_for))
     return replace(alert, subjects=[first], size=sizes[first], unit=unit, text=text, holds_for=holds_for)
 
@@ -181,9 +180,8 @@ def _sentence(alert: Alert, what: str, calibration: Calibration) -> str:
 
 
 def _in_words(moves: list[_Move], verb: str) -> str:
-    *first, last = (
-        f"{move.name} {verb} {_off_by(move.size, move.unit)}{move.where}" for move in moves[:_MOST_NAMED]
-    )
+    named = moves[:_MOST_NAMED]
+    *first, last = (f"{move.name} {verb} {_off_by(move.size, move.unit)}{move.where}" for move in named)
     return f"{', '.join(first)} and {last}" if first else last
 
 

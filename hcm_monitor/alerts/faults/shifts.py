@@ -62,9 +62,8 @@ def _follow_new_contexts(log: AlertLog, line: LineEvidence) -> None:
     for column, ours in context_columns(line.profile).items():
         new = rows.filter(~pl.col(ours).is_in(["", *known[column]]))
         for value, since in new.unique(ours, keep="first", maintain_order=True).select(ours, "time").rows():
-            ongoing = [
-                each for each in log.of_kind("new_context") if each.column == column and not each.is_over
-            ]
+            ongoing = [each for each in log.of_kind("new_context") if not each.is_over]
+            ongoing = [each for each in ongoing if each.column == column]
             if any(value in each.values for each in ongoing):
                 continue
             # An incident that is answered already takes no further value.

@@ -144,10 +144,9 @@ class Signal:
     def _updated(self, alert: Alert, shift: Shift, places: list[Place]) -> Alert:
         segments = []
         for level in shift.levels:
-            sizes = zip(self.names, self.to_units(level.size).tolist(), strict=True)
-            segments.append(
-                Segment(_as_time(level.since), {name: size for name, size in sizes if size}, level.lots)
-            )
+            by_name = zip(self.names, self.to_units(level.size).tolist(), strict=True)
+            sizes = {name: size for name, size in by_name if size}
+            segments.append(Segment(_as_time(level.since), sizes, level.lots))
         if self._is_of_inputs:
             alert = replace(alert, in_inputs=segments)
         else:
@@ -159,9 +158,7 @@ class Signal:
         of_results = "gauge_shift" if place.column == self.profile.columns.gauge else "process_shift"
         last_good = None if shift.last_good is None else _as_time(shift.last_good)
         if alert.is_carried_over and alert.last_good and alert.last_good < segments[0].since:
-            last_good = max(
-                alert.last_good, last_good or datetime.min
-            )  # a new model may have learned that lot
+            last_good = max(alert.last_good, last_good or datetime.min)  # a new model may have learned it
         return replace(
             alert,
             kind="input_shift" if self._is_of_inputs else of_results,
@@ -261,9 +258,8 @@ def result_signal(line: LineEvidence, results: pl.DataFrame) -> Signal | None:
         errors += [usual_error(calibration, name)] * sites.shape[1]
         level = len(in_units)
         group_starts += [level, level + 1] if len(own.patterns) > 1 else [level]
-        in_units = _block_diagonal(
-            in_units, own.patterns * calibration.measurements[name].intervals.typical_sigma
-        )
+        sigma = calibration.measurements[name].intervals.typical_sigma
+        in_units = _block_diagonal(in_units, own.patterns * sigma)
 
     wander = np.concatenate([own.wander for own in components.values()])
     return Signal(
@@ -321,10 +317,9 @@ def _components(past: MeasurementView, calibration: Calibration) -> _Components:
     lots = past.table.with_row_index("(row)").group_by(key_of(past.profile), maintain_order=True).agg("(row)")
     counts = lots["(row)"].list.len().cast(pl.Int64).to_numpy()
     sums = np.add.reduceat(modes[lots["(row)"].explode().to_numpy()], counts.cumsum() - counts)
-    pairs = counts @ (counts - 1)  # of wafers in one lot
-    shared = (
-        (np.square(sums).sum(0) - np.square(modes).sum(0)) / pairs if pairs else _DEFAULT_LOT_SHARE * total
-    )
+    shared = _DEFAULT_LOT_SHARE * total
+    if pairs := counts @ (counts - 1):  # of wafers in one lot
+        shared = (np.square(sums).sum(0) - np.square(modes).sum(0)) / pairs
     groups = [pl.lit(""), *map(pl.col, context_columns(past.profile).values())]
     wander = np.max([_autocovariance(sums / counts[:, None], lots, group) for group in groups], axis=0)
     of_lot = np.maximum(shared, wander).clip(_LEAST_LOT_SHARE * total, total)
