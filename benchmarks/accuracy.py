@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import sets
-from peers import PEERS, holdout, rms
 from tables import markdown
 from uncertainty_metrics import calibration_error
 
@@ -28,10 +27,9 @@ OURS = "hcm-monitor"
 def run_product(split, seed):
     with tempfile.TemporaryDirectory() as folder:
         model, run = Path(folder, "model"), Path(folder, "run")
-        start = time.perf_counter()
+        start = time.process_time()
         hcm_monitor.train(split.train, profile=split.profile(), model=model, seed=seed)
-        seconds = time.perf_counter() - start
-        hcm_monitor.calibrate(model=model)
+        seconds = time.process_time() - start
         hcm_monitor.score(split.test.drop(split.targets), model=model, out=run, report=False)
         wafers = pl.read_parquet(run / "wafers.parquet")
     pred, upper = (
@@ -41,13 +39,16 @@ def run_product(split, seed):
     return {"pred": pred, "u": u, "sigma": sigma, "half": upper - pred, "seconds": [seconds]}
 
 
-def run_peer(fit, split, seed):
+def run_peer(method, split, seed):
     """Predictions come from a fit on all training rows. A second fit, without a fifth of the lots,
     gives the temperature for sigma and the conformal quantile, and is not timed."""
+    from peers import PEERS, holdout  # late, so that --reuse-peers needs neither LightGBM nor CatBoost
+
+    fit = PEERS[method]
     x, y, lot, x_test = sets.matrices(split)
-    start = time.perf_counter()
+    start = time.process_time()
     predict = fit(x, y, lot, seed)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     pred, u = predict(x_test)
     inner, held = holdout(lot, seed + 100, share=0.2)
     held_pred, held_u = fit(x[inner], y[inner], lot[inner], seed)(x[held])
@@ -73,7 +74,7 @@ def _fingerprint(method):
 def results(method, name, splits, seed):
     path = HERE / ".cache" / f"{name}-{seed}-{method}-{_fingerprint(method)}.npz"
     if not path.exists():
-        runs = [run_product(s, seed) if method == OURS else run_peer(PEERS[method], s, seed) for s in splits]
+        runs = [run_product(s, seed) if method == OURS else run_peer(method, s, seed) for s in splits]
         path.parent.mkdir(exist_ok=True)
         np.savez(path, **{key: np.concatenate([run[key] for run in runs]) for key in runs[0]})
     return np.load(path)
@@ -81,7 +82,7 @@ def results(method, name, splits, seed):
 
 def figures(result, y):
     miss, u, sigma = np.abs(result["pred"] - y), result["u"], result["sigma"]
-    error = rms(miss)
+    error = metrics.site_rms(miss)
     return {
         "RMSE": np.sqrt(np.mean(miss**2)),
         "AURC": metrics.aurc(u, error),
@@ -122,12 +123,17 @@ def main():
         "--reuse-peers", action="store_true", help="take their figures from accuracy_results.md"
     )
     args = parser.parse_args()
+    methods = [OURS]
+    if not args.reuse_peers:
+        from peers import PEERS
+
+        methods += PEERS
     rows = []
     for name in args.sets:
         for seed in range(args.seeds):
             splits = sets.load(name, args.data, seed)
             y = np.concatenate([split.test.select(split.targets).to_numpy() for split in splits])
-            for method in [OURS] if args.reuse_peers else [OURS, *PEERS]:
+            for method in methods:
                 rows.append({"set": name, "method": method} | figures(results(method, name, splits, seed), y))
         if args.reuse_peers:
             rows += stored_peers(name)

@@ -40,7 +40,6 @@ def train_and_score(past, later, profile, seed, metrology=None):
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")
         quality = hcm_monitor.train(past, profile=profile, model=model, seed=seed).quality["y"]
-        hcm_monitor.calibrate(model=model)
         out = Path(folder, "run")
         run = hcm_monitor.score(later.drop(targets), metrology=metrology, model=model, out=out, report=False)
         truth = later.select(pl.col("lot", "wafer").cast(pl.String), *targets)

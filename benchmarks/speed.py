@@ -31,7 +31,6 @@ ALWAYS_WITH_MEMORY = 2500  # wafers
 
 def ours(folder, train, test):
     seconds = best_of(1, lambda: hcm_monitor.train(train, profile=PROFILE, model=folder))
-    hcm_monitor.calibrate(model=folder)
     stored = load_model(folder)
     model = stored.model
     wafers = read_logs(test, model.profile)[0]

@@ -1,13 +1,8 @@
 """Hyperspherical Confidence Mapping as torch pieces, for any backbone.
 
 A target y is a length R = ‖y‖ times a direction d = y/R. `HCMHead` predicts both without
-normalising the direction, and how far that direction falls short of the unit sphere is the doubt.
+normalising the direction, and how far that direction falls short of the unit sphere is the uncertainty.
 The last dimension is the target's; all dimensions before it are free (a batch, pixels, time).
-
-    head = HCMHead(64, 3)
-    out = head(backbone(x))
-    HCMLoss()(out, y).backward()
-    out.prediction, out.u, out.sigma, out.class_u
 """
 
 import math
@@ -23,12 +18,28 @@ Penalty = Literal["power", "huber", "smooth_l1"]
 
 
 def duplicate(y: Tensor) -> Tensor:
-    """A scalar target (...) as the vector (y, y), shape (..., 2): a direction needs two dimensions."""
+    """Turn a scalar target into the vector (y, y), since a direction needs two dimensions.
+
+    Args:
+        y: Scalars of any shape (...). The result has shape (..., 2).
+
+    Example:
+        >>> duplicate(torch.tensor([3.0]))
+        tensor([[3., 3.]])
+    """
     return torch.stack([y, y], -1)
 
 
 def decompose(y: Tensor) -> tuple[Tensor, Tensor]:
-    """(..., D) to the length (...) and the direction (..., D). A zero target has direction zero."""
+    """Split targets into their length (...) and direction (..., D). A zero target has direction zero.
+
+    Args:
+        y: Targets, shape (..., D).
+
+    Example:
+        >>> decompose(torch.tensor([3.0, 4.0]))
+        (tensor(5.), tensor([0.6000, 0.8000]))
+    """
     peak = y.abs().amax(-1, keepdim=True)
     unit = y / torch.where(peak > 0, peak, 1)  # so that the squares neither overflow nor vanish
     length = unit.norm(dim=-1, keepdim=True)
@@ -36,20 +47,34 @@ def decompose(y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _root(size: Tensor, power: float) -> Tensor:
-    """size^power for size ≥ 0 and power < 1. The slope at zero is infinite, so it is taken as zero."""
+    """Raise size ≥ 0 to a power < 1. The slope at zero is infinite, so it is taken as zero."""
     zero = size == 0
     return size.masked_fill(zero, 1).pow(power).masked_fill(zero, 0)
 
 
 class HCMOutput(NamedTuple):
-    """The predicted length R̂, shape (...), and the unnormalised direction d̂, shape (..., D)."""
+    """What an HCM head says of its targets. The prediction and its uncertainty are properties.
+
+    Args:
+        magnitude: The predicted length R̂, shape (...).
+        direction: The unnormalised direction d̂, shape (..., D).
+
+    Example:
+        >>> out = HCMOutput(torch.tensor(10.0), torch.tensor([0.3, 0.4]))
+        >>> out.prediction, out.u
+        (tensor([3., 4.]), tensor(5.))
+    """
 
     magnitude: Tensor
     direction: Tensor
 
     @classmethod
     def from_raw(cls, raw: Tensor) -> "HCMOutput":
-        """Read the (..., 1 + D) output of any last layer: log R̂, then d̂."""
+        """Read the output of any last layer.
+
+        Args:
+            raw: Shape (..., 1 + D): log R̂, which is clamped to ±30, then d̂.
+        """
         return cls(raw[..., 0].clamp(-30, 30).exp(), raw[..., 1:])
 
     @property
@@ -67,7 +92,7 @@ class HCMOutput(NamedTuple):
     def class_u(self) -> Tensor:
         """|‖ŷ‖ − 1|, for one-hot targets only: the score of the HCM authors' two-moons example.
 
-        A blend of classes is shorter than 1, so `mixup` teaches doubt to R̂, where u misses it.
+        A blend of classes is shorter than 1, so `mixup` teaches the uncertainty to R̂, where u misses it.
         """
         length: Tensor = self.prediction.norm(dim=-1)
         return (length - 1).abs()
@@ -94,8 +119,15 @@ class MemberLinear(nn.Module):
 class HCMHead(nn.Module):
     """One linear layer from features (..., in_features) to an `HCMOutput`.
 
-    `scale` is the typical length of a target, which R̂ starts at. With `members`, it is that many
-    independent heads over features (members, rows, in_features), as cross-fitting needs.
+    Args:
+        in_features: The width of the backbone's output.
+        dims: The target's dimensions D, at least 2. Pass a scalar through `duplicate`.
+        scale: The typical length of a target, at which R̂ starts.
+        members: Makes that many independent heads, over features (members, rows, in_features).
+
+    Example:
+        >>> HCMHead(64, dims=3)(torch.zeros(8, 64)).prediction.shape
+        torch.Size([8, 3])
     """
 
     def __init__(self, in_features: int, dims: int, scale: float = 1.0, members: int | None = None) -> None:
@@ -116,12 +148,22 @@ class HCMHead(nn.Module):
 
 
 class HCMLoss(nn.Module):
-    """φ(R·‖d̂ − d‖) + φ(R̂ − R) + lambda_norm·φ(‖d̂‖ − 1), by default with squares as published.
+    """The mean of φ(R·‖d̂ − d‖) + φ(R̂ − R) + lambda_norm·φ(‖d̂‖ − 1), by default with squares as published.
 
-    `penalty` picks φ: |e|^power, or Huber or smooth L1 with the bend at `delta`.
-    `weighted=False` drops R from the first term, so that a few large targets cannot steer d̂.
-    `gamma=True` fits R̂ by the gamma deviance, which targets the mean and suits heavy tails.
     NaN in a target marks a missing component; a target with none present counts for nothing.
+
+    Args:
+        penalty: Picks φ: `power` for |e|^power, `huber` or `smooth_l1`.
+        power: The exponent, above 0.
+        delta: Where `huber` and `smooth_l1` bend, above 0.
+        lambda_norm: Pulls d̂ towards the unit sphere, and so shrinks u.
+        weighted: False drops R from the first term, so that a few large targets cannot steer d̂.
+        gamma: True fits R̂ by the gamma deviance, which targets the mean and suits heavy tails.
+
+    Example:
+        >>> out = HCMOutput(torch.tensor(4.0), torch.tensor([1.0, 0.0]))
+        >>> HCMLoss()(out, torch.tensor([1.0, 0.0]))
+        tensor(9.)
     """
 
     def __init__(
@@ -141,8 +183,12 @@ class HCMLoss(nn.Module):
             raise ValueError(f"power and delta must be above 0, not {power} and {delta}")
         if not lambda_norm >= 0:
             raise ValueError(f"lambda_norm must be 0 or more, not {lambda_norm}")
-        self.penalty, self.power, self.delta = penalty, power, delta
-        self.lambda_norm, self.weighted, self.gamma = lambda_norm, weighted, gamma
+        self.penalty = penalty
+        self.power = power
+        self.delta = delta
+        self.lambda_norm = lambda_norm
+        self.weighted = weighted
+        self.gamma = gamma
 
     def _phi(self, error: Tensor) -> Tensor:
         if self.penalty == "power":
@@ -151,7 +197,12 @@ class HCMLoss(nn.Module):
         return huber if self.penalty == "huber" else huber / self.delta
 
     def each(self, out: HCMOutput, target: Tensor) -> Tensor:
-        """The loss of every target, shape (...)."""
+        """Give the loss of every target, shape (...).
+
+        Args:
+            out: The head's output.
+            target: Shape (..., D), as `out.direction`.
+        """
         if target.shape != out.direction.shape:
             raise ValueError(
                 f"the target must have shape {tuple(out.direction.shape)}: {tuple(target.shape)}"
@@ -178,11 +229,18 @@ class HCMLoss(nn.Module):
 
 
 def mixup(x: Tensor, y: Tensor, alpha: float = 1.0, dim: int = 0) -> tuple[Tensor, Tensor]:
-    """HCM mix: blend each example along `dim` with a random other, by a Beta(alpha, alpha) weight.
+    """Blend each example with a random other one (HCM mix), and return the new `x` and `y`.
 
-    Classes go in as one-hot floats. The loss decomposes the mixed label like any other target,
-    so read their doubt from `class_u`.
-    `dim` counts from the front, where `x` and `y` share their dimensions. `alpha=0` mixes nothing.
+    Args:
+        x: The inputs, as floats.
+        y: The targets. Classes go in as one-hot floats; read their uncertainty from `class_u`.
+        alpha: The weights are drawn from Beta(alpha, alpha). 0 mixes nothing.
+        dim: The examples' dimension, counted from the front, where `x` and `y` share their dimensions.
+
+    Example:
+        >>> x, y = mixup(torch.randn(3, 5), torch.eye(3))
+        >>> y.sum(-1).round()
+        tensor([1., 1., 1.])
     """
     if alpha <= 0:
         return x, y

@@ -1,5 +1,6 @@
 """The torch pieces of HCM: what the method promises, and what a user's own network relies on."""
 
+import doctest
 import math
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+import hcm_monitor.nn
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, duplicate, mixup
 from hcm_monitor.stats import hcm
 
@@ -410,6 +412,12 @@ def test_the_head_and_loss_never_read_a_value_back_from_the_device(criterion):
 def test_a_mistake_gets_a_message_with_the_rule(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_the_examples_in_the_docstrings_run():
+    results = doctest.testmod(hcm_monitor.nn)
+    assert results.attempted >= 6
+    assert not results.failed
 
 
 def test_the_examples_in_the_manual_run():

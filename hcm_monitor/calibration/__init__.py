@@ -1,1 +1,1 @@
-"""From out-of-sample predictions to thresholds and intervals, stored beside the model."""
+"""From held-out predictions to thresholds and intervals, stored beside the model."""

@@ -1,7 +1,4 @@
-"""What becomes of each key of a profile that is given to a trained model.
-
-What a calibration changes, in words, and who made it.
-"""
+"""Which keys of a profile may change after training, and the record of what each calibration changed."""
 
 import json
 from dataclasses import dataclass, replace
@@ -75,6 +72,9 @@ RULES = {
     "training.steps": Rule.NOTED,
 }
 _SPLIT_SECTIONS = ("columns", "long", "training", "earlier_metrology")  # their keys have a rule each
+_WORDED_APART = ("spec", "zones", "tolerance", "sites", "route", "calibration", "sampling")
+_SPEC = "spec of "
+_KEPT_REVISIONS = 20  # the last, and as many that changed a spec. A history copies them on its next run
 
 
 @dataclass(frozen=True)
@@ -85,44 +85,42 @@ class Setting:
 
 
 def settings_of(profile: Profile) -> dict[Key, Setting]:
-    """Every key of the profile. Raises KeyError for one that has no rule."""
-    settings: dict[Key, Setting] = {}
-    for key, value in profile:
-        if key == "measurements":
-            for name, measurement in profile.measurements.items():
-                settings |= _of_section(measurement, (key, name))
-        elif key in _SPLIT_SECTIONS:
-            settings |= _of_section(value, (key,))
-        else:
-            settings[(key,)] = Setting(RULES[key], value, is_given=key in profile.model_fields_set)
+    """List every key of the profile. Raises KeyError for one that has no rule."""
+    settings = {}
+
+    def add(section: BaseModel, place: Key) -> None:
+        for key, value in section:
+            if key == "measurements":
+                for name, measurement in value.items():
+                    add(measurement, (key, name))
+            elif not place and key in _SPLIT_SECTIONS:
+                add(value, (key,))
+            else:
+                rule = RULES[f"{place[0]}.{key}" if place else key]
+                settings[(*place, key)] = Setting(rule, value, is_given=key in section.model_fields_set)
+
+    add(profile, ())
     return settings
 
 
-def _of_section(section: BaseModel, place: Key) -> dict[Key, Setting]:
-    return {
-        (*place, key): Setting(RULES[f"{place[0]}.{key}"], value, is_given=key in section.model_fields_set)
-        for key, value in section
-    }
-
-
 def first_difference(key: Key, trained: Any, given: Any) -> Key | None:
-    """The innermost key under `key` whose meaning differs."""
-    return _first_difference(key, _meaning(key, trained), _meaning(key, given))
-
-
-def _first_difference(key: Key, trained: Any, given: Any) -> Key | None:
+    """Find the innermost key under `key` whose meaning differs."""
+    trained = _meaning(key, trained)
+    given = _meaning(key, given)
     if trained == given:
         return None
-    if not (isinstance(trained, dict) and isinstance(given, dict)):
-        return key
-    inner = next(name for name in trained | given if trained.get(name) != given.get(name))
-    return _first_difference((*key, inner), trained.get(inner), given.get(inner))
+    while isinstance(trained, dict) and isinstance(given, dict):
+        inner = next(name for name in trained | given if trained.get(name) != given.get(name))
+        key = (*key, inner)
+        trained = trained.get(inner)
+        given = given.get(inner)
+    return key
 
 
 def _meaning(key: Key, value: Any) -> Any:
-    """Plain data, without the spelling and order of column names where those do not count."""
-    is_of_cells = key[0] == "derived" and key[2:3] == ("groups",)  # these are no column names
-    spelled = str if is_of_cells else fold
+    """Reduce a value to plain data, dropping the spelling and order of names where they do not count."""
+    is_of_values = key[0] == "derived" and key[2:3] == ("groups",)  # these are no column names
+    spelled = str if is_of_values else fold
     if isinstance(value, BaseModel):
         value = dict(value)
     if isinstance(value, dict):
@@ -140,11 +138,6 @@ def _is_ordered(key: Key) -> bool:
     return key[-2:] == ("origin", "column") or key[-1] == "difference_of"
 
 
-_KEPT_REVISIONS = 20  # the last, and as many that changed a spec. A history copies them on its next run
-_SPEC = "spec of "
-_TOLD_OTHERWISE = ("spec", "zones", "tolerance", "sites", "route", "calibration", "sampling")
-
-
 @dataclass(frozen=True)
 class Change:
     setting: str
@@ -157,13 +150,12 @@ class Change:
 
 
 def settings_in(profile: Profile) -> dict[str, str]:
-    """All that `calibrate` may change without training, but for the sites' coordinates."""
+    """Describe all that `calibrate` may change without training, but for the sites' coordinates."""
     settings = {}
     for name, measurement in profile.measurements.items():
         settings[_SPEC + name] = whole_spec(measurement)
-        settings[f"tolerance of {name}"] = setting_in_words(
-            measurement.tolerance, measurement.unit, most=None
-        )
+        tolerance = setting_in_words(measurement.tolerance, measurement.unit, most=None)
+        settings[f"tolerance of {name}"] = tolerance
         for zone, area in measurement.zones.items():
             settings[f"zone {zone} of {name}"] = area.model_dump_json(exclude={"spec"}, exclude_defaults=True)
     for section in ("route", "calibration"):
@@ -171,7 +163,7 @@ def settings_in(profile: Profile) -> dict[str, str]:
     if escapes := profile.sampling.escapes:
         settings["sampling.escapes"] = ppm(1e6 * escapes)
     for key, setting in settings_of(profile).items():
-        if setting.rule is Rule.TAKEN and key[-1] not in _TOLD_OTHERWISE:
+        if setting.rule is Rule.TAKEN and key[-1] not in _WORDED_APART:
             settings[".".join(key)] = _plain(setting.value)
     return settings
 
@@ -185,36 +177,34 @@ def _plain(value: object) -> str:
 def _settings_with_limits(calibration: Calibration) -> dict[str, str]:
     settings = settings_in(calibration.profile)
     for name, limits in calibration.measurements.items():
-        settings[f"limit on u of {name}"] = amount(
-            limits.threshold, calibration.profile.measurements[name].unit
-        )
+        unit = calibration.profile.measurements[name].unit
+        settings[f"limit on u of {name}"] = amount(limits.threshold, unit)
     settings["limit on novelty"] = amount(calibration.novelty_limit)
     settings["lots left out"] = ", ".join(calibration.excluded_lots) or "none"
     return settings
 
 
 def revisions_of(calibration: Calibration) -> list[Revision]:
-    """Its forerunners and itself. An earlier release kept neither them nor an author."""
-    return calibration.revisions or [
-        Revision(at=calibration.calibrated_at, settings=_settings_with_limits(calibration))
-    ]
+    """List the earlier calibrations and then this one. One that an old release made has no such list."""
+    if calibration.revisions:
+        return calibration.revisions
+    return [Revision(at=calibration.calibrated_at, settings=_settings_with_limits(calibration))]
 
 
 def signed(calibration: Calibration, before: Calibration | None, by: str = "", note: str = "") -> Calibration:
-    own = Revision(
-        at=datetime.now(UTC).isoformat(), by=by, note=note, settings=_settings_with_limits(calibration)
-    )
-    revisions = [*(revisions_of(before) if before else []), own]
-    of_specs = [
-        new
-        for old, new in pairwise(revisions)
-        if any(each.is_spec for each in changes_between(old.settings, new.settings))
-    ]
+    """Record who made a calibration and why, after the revisions of the one `before` it."""
+    now = datetime.now(UTC).isoformat()
+    own = Revision(at=now, by=by, note=note, settings=_settings_with_limits(calibration))
+    revisions = [*revisions_of(before), own] if before else [own]
+    of_specs = []
+    for old, new in pairwise(revisions):
+        if any(change.is_spec for change in changes_between(old.settings, new.settings)):
+            of_specs.append(new)
     wanted = [revisions[0], *of_specs[-_KEPT_REVISIONS:], *revisions[-_KEPT_REVISIONS:]]
     return replace(calibration, revisions=[each for each in revisions if each in wanted])
 
 
 def changes_between(old: dict[str, str], new: dict[str, str]) -> list[Change]:
-    """The specs first."""
-    changes = [Change(name, old.get(name, ""), new.get(name, "")) for name in {**new, **old}]
+    """List the settings that differ, the specs first."""
+    changes = [Change(name, old.get(name, ""), new.get(name, "")) for name in new | old]
     return sorted((each for each in changes if each.old != each.new), key=lambda each: not each.is_spec)

@@ -1,7 +1,4 @@
-"""What `calibrate` decides, and calibration.json. The fields' names are the file's keys, and are public.
-
-What the sampling for an escape target came to, when it was tried on the calibration wafers.
-"""
+"""What `calibrate` decides, and calibration.json. The fields' names are the file's keys, and are public."""
 
 import hashlib
 import json
@@ -29,10 +26,12 @@ from hcm_monitor.wording import counted, percent, ppm
 _FEWEST_ESCAPES = 3  # that the target allows: with fewer, finding none is no proof at 95%
 _NEARLY_ALL = 0.9
 
+Source = Literal["training", "logs"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingTrial:
-    """The fields' names are public, as keys of calibration.json."""
+    """What the sampling for an escape target came to, when it was tried on the calibration wafers."""
 
     target_ppm: float
     wafers: int  # only those with results can be replayed
@@ -40,7 +39,7 @@ class SamplingTrial:
     share_measured: float
     bad_wafers: int
     bad_missed: int
-    good_held: int  # for a result, on account of their risk or a doubt
+    good_held: int  # for a result, on account of their risk or a warning
     expected_missed: float  # by the risks as the model gives them
 
     @property
@@ -60,9 +59,8 @@ class SamplingTrial:
 
     @property
     def details(self) -> list[str]:
-        texts = [
-            f"The sampling was replayed on {counted(self.wafers, 'measured wafer')}, each scored as new."
-        ]
+        wafers = counted(self.wafers, "measured wafer")
+        texts = [f"The sampling was replayed on {wafers}, each scored as new."]
         if self.bad_wafers:
             texts.append(
                 f"It missed {self.bad_missed:,} of {counted(self.bad_wafers, 'bad wafer')} "
@@ -81,7 +79,7 @@ class SamplingTrial:
 
 
 def cautions(target: float, trial: SamplingTrial | None, sampled: int = 0) -> list[str]:
-    """`sampled` are the results of the regular sample so far."""
+    """Warn of an escape target that saves little or cannot be checked. `sampled` counts later results."""
     if trial and trial.share_measured >= _NEARLY_ALL:
         return ["This target saves almost no metrology: the line runs too near its limits for it."]
     wafers = sampled + (trial.wafers if trial else 0)
@@ -92,9 +90,6 @@ def cautions(target: float, trial: SamplingTrial | None, sampled: int = 0) -> li
         f"{_FEWEST_ESCAPES / target:,.0f} measured wafers, and there are {wafers:,}. "
         "Until then the promise rests on the model's risks."
     ]
-
-
-Source = Literal["training", "logs"]
 
 
 class Points(TypedDict):
@@ -119,11 +114,13 @@ class Effect:
 
     flagged_share: float  # with this measurement's u over its threshold
     flagged_error_share: float | None  # chance would catch the flagged share
-    unflagged_over_tolerance: float | None  # of the wafers with no doubt of any kind
+    unflagged_over_tolerance: float | None  # of the wafers with no warning of any kind
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeasurementLimits:
+    """The thresholds and intervals of one measurement."""
+
     threshold: float | None  # on u, for the wafers that have no tolerance
     sigma_floor: float
     temperature: float
@@ -189,7 +186,7 @@ class Calibration:
 
 
 def thresholds(view: MeasurementView, percentile_limit: Floats | float | None) -> Floats:
-    """Each wafer's threshold on u: its tolerance, or else the percentile's limit."""
+    """Give each wafer's threshold on u: its tolerance, or else the percentile's limit."""
     limit = np.inf if percentile_limit is None else percentile_limit
     return np.where(np.isnan(view.tolerance), limit, view.tolerance)
 
@@ -203,6 +200,7 @@ def save_calibration(saved: SavedModel, calibration: Calibration) -> None:
 
 
 def load_calibration(saved: SavedModel) -> Calibration:
+    """Read a model's calibration, and check that it is that model's."""
     path = calibration_path(saved)
     command = f"hcm-monitor calibrate --model {shlex.quote(str(saved.folder))}"
     if not path.is_file():
@@ -239,12 +237,12 @@ class CalibratedModel:
 
     @cached_property
     def stamp(self) -> str:
-        """It changes with the weights and with the calibration."""
+        """A hash that changes with the weights and with the calibration."""
         return hashlib.sha256(json.dumps(to_json(self.calibration)).encode()).hexdigest()
 
 
 def load_calibrated(folder: Path) -> CalibratedModel:
-    """One whole model, even while it is being replaced."""
+    """Read one whole model with its calibration, even while it is being replaced."""
 
     def read(place: Path) -> CalibratedModel:
         saved = load_model(place)

@@ -1,7 +1,4 @@
-"""What the calibration wafers say of the chance that a prediction hides a wafer out of spec.
-
-Single sites that lie far outside their own interval, and that the RMS of many sites would hide.
-"""
+"""The tails of the calibration wafers' errors: for the risk of being out of spec, and for far sites."""
 
 import base64
 from collections.abc import Mapping
@@ -21,16 +18,23 @@ from hcm_monitor.table.views import MeasurementView
 
 _MOST_WAFERS = 4096
 _FEWEST_WAFERS = 128  # however many sites they have
-_MOST_CELLS = 200_000
+_MOST_VALUES = 200_000
 _STORED = "<f2"
 _FURTHEST = 1e4  # sigmas, which that type holds
 _WAFERS_IN_STEP = 60  # of u, for a class
 _MOST_STEPS = 8
 
+# How far out a single site must be to count, in half-widths of an interval at the usual coverage.
+ALWAYS_FAR = 8.0  # 13 standard deviations, which leaves room for heavy tails
+_NEVER_FAR = 3.6  # six, which Gaussian errors do not reach at thousands of sites
+_ORDINARY_LOTS = 0.99
+_MARGIN = 1.4  # over the worst site of those
+_USUAL_COVERAGE = 0.9
+
 
 @dataclass(frozen=True)
 class ClassOdds:
-    """Of the wafers that were predicted to be in one class."""
+    """The chance of each rejected class, among the wafers that were predicted to be in one class."""
 
     u: list[float]  # rising
     shares: dict[str, list[float]]  # at each u, those that were in each rejected class; its name is folded
@@ -46,7 +50,7 @@ class Slack:
 
 @dataclass(frozen=True)
 class Odds:
-    """Of the measurements that have a spec."""
+    """What a wafer's risk is worked out from, for the measurements that have a spec."""
 
     wafers: dict[str, int]  # how many were measured, for each number
     slack: dict[str, Slack]
@@ -54,7 +58,7 @@ class Odds:
     classes: dict[str, dict[str, ClassOdds]]  # by measurement, and by predicted class
 
     def scenarios(self, profile: Profile) -> dict[str, Scenarios]:
-        """By measurement. A row is the same wafer in each."""
+        """Unpack the errors to resample, by measurement. A row is the same wafer in each."""
         if not self.wafers:
             return {}
         sites = tuple(len(profile.targets(name)) for name in self.wafers)
@@ -68,6 +72,7 @@ def _unpacked(stored: str, sites: tuple[int, ...]) -> list[Scenarios]:
 
 
 def fit_odds(unseen: pl.DataFrame, profile: Profile, intervals: Mapping[str, Intervals]) -> Odds:
+    """Keep the errors of some held-out wafers, and fit how often they did cross each limit."""
     lot = lot_codes(unseen)
     errors = {}
     slack = {}
@@ -91,10 +96,10 @@ def fit_odds(unseen: pl.DataFrame, profile: Profile, intervals: Mapping[str, Int
 
 
 def _side_by_side(errors: list[Floats]) -> Floats:
-    """Some wafers in a random order, with no gaps: what one lacks is taken from another."""
+    """Draw some wafers in a random order, with no gaps: what one lacks is taken from another."""
     rng = np.random.default_rng(0)
     is_measured = [np.asarray(~np.isnan(own).all(1)) for own in errors]
-    most = np.clip(_MOST_CELLS // sum(own.shape[1] for own in errors), _FEWEST_WAFERS, _MOST_WAFERS)
+    most = np.clip(_MOST_VALUES // sum(own.shape[1] for own in errors), _FEWEST_WAFERS, _MOST_WAFERS)
     rows = rng.permutation(np.flatnonzero(np.any(is_measured, axis=0)))[:most]
     filled = []
     for own, measured in zip(errors, is_measured, strict=True):
@@ -126,17 +131,8 @@ def _class_odds(view: MeasurementView) -> dict[str, ClassOdds]:
     return odds
 
 
-# In half-widths of an interval at the usual coverage.
-ALWAYS_FAR = 8.0  # 13 standard deviations, which leaves room for heavy tails
-_NEVER_FAR = 3.6  # six, which Gaussian errors do not reach at thousands of sites
-_ORDINARY_LOTS = 0.99
-_MARGIN = 1.4  # over the worst site of those
-_USUAL_COVERAGE = 0.9
-_TINY = 1e-30  # keeps a divisor above zero
-
-
 def fit_far_site(view: MeasurementView, intervals: Intervals) -> float:
-    """From how far out a site is a surprise, given the tails of these unseen wafers' errors."""
+    """Find from how far out a single site is a surprise, since the RMS of many sites would hide it."""
     if len(view.sites) == 1:  # the wafer's error tells all
         return ALWAYS_FAR
     half_width = intervals.sigma(view.sigma)[:, None] * intervals.site_factors
@@ -145,17 +141,13 @@ def fit_far_site(view: MeasurementView, intervals: Intervals) -> float:
 
 
 def site_surprise(view: MeasurementView, far_site: float) -> Floats:
-    """(wafers, sites): above 1 for a site that is far out, and 0 where that is unknown."""
+    """Rate each of (wafers, sites): above 1 if it is far out, and 0 where that is unknown."""
     return _half_widths_off(view, view.half_width) / far_site
 
 
 def _half_widths_off(view: MeasurementView, half_width: Floats) -> Floats:
     # Narrow intervals that were asked for must not make ordinary sites look far out.
-    narrowing = min(1.0, _sigmas(view.profile.calibration.coverage) / _sigmas(_USUAL_COVERAGE))
-    distance: Floats = np.abs(view.residual) / np.maximum(half_width / narrowing, _TINY)
+    coverages = (view.profile.calibration.coverage, _USUAL_COVERAGE)
+    asked, usual = (NormalDist().inv_cdf((1 + coverage) / 2) for coverage in coverages)
+    distance: Floats = np.abs(view.residual) / np.maximum(half_width / min(1.0, asked / usual), 1e-30)
     return np.nan_to_num(distance)
-
-
-def _sigmas(coverage: float) -> float:
-    """The half-width of a Gaussian's interval."""
-    return NormalDist().inv_cdf((1 + coverage) / 2)

@@ -1,7 +1,7 @@
 """Earlier measurements in the same context, which some models of format 1 take as inputs.
 
 What is known of them is a table with one row per measured wafer: `key`, `time`, `group` (its context), and
-for each measurement the wafer's mean departure from usual.
+for each measurement the wafer's mean departure from the baseline.
 """
 
 import math
@@ -23,12 +23,8 @@ _SEPARATOR = "\x1f"  # no id or context value holds it
 _FURTHEST = 4  # standard deviations
 
 
-def _level_column(name: str) -> str:
-    return f"level_{name}"
-
-
 def _placed(wafers: Wafers, context: list[str]) -> pl.DataFrame:
-    """Each wafer's key, time and group."""
+    """Give each wafer's key, time and group."""
     key = pl.concat_str("lot", "wafer", separator=_SEPARATOR)
     values = [pl.lit(wafers.column(name)).fill_null("") for name in context]
     group = pl.concat_str(values, separator=_SEPARATOR) if values else pl.lit("")
@@ -43,31 +39,31 @@ class EarlierInputs:
     known: pl.DataFrame  # at first, the latest measurements of training
 
     def known_from(self, wafers: Wafers, encoder: Encoder, targets: dict[str, Target]) -> pl.DataFrame:
-        """What later wafers may know of these wafers' measurements."""
+        """Make the rows of `known` for these wafers."""
         levels = encoder.levels(wafers)
         departures = []
         for name in self.measurements:
             target = targets[name]
             scaled = target.scaled(target.without_wild(target.read(wafers)), levels)
-            departures.append(pl.Series(_level_column(name), site_mean(scaled), nan_to_null=True))
+            departures.append(pl.Series(f"level_{name}", site_mean(scaled), nan_to_null=True))
         is_measured = pl.any_horizontal(departure.is_not_null() for departure in departures)
         table = _placed(wafers, list(encoder.context)).with_columns(departures)
         return table.filter(is_measured & pl.col("time").is_not_null())
 
     def knowing(self, later: list[pl.DataFrame]) -> "EarlierInputs":
-        """A later table's row replaces an earlier one of the same wafer."""
+        """Add to `known`. A later table's row replaces an earlier one of the same wafer."""
         known = pl.concat([self.known, *later]).unique("key", keep="last")
         return replace(self, known=known.sort("time", "key"))
 
     def features(self, wafers: Wafers, context: list[str]) -> Floats:
-        """For each measurement, the recent means of the wafer's context and then of the whole line."""
+        """Give, for each measurement, the recent means of the wafer's context and then of the whole line."""
         cutoffs = self._cutoffs(wafers, context)
         rows = cutoffs["index"].to_numpy()
         groupings = [pl.col("group"), pl.lit("")] if context else [pl.col("group")]
         shape = (len(self.measurements), len(groupings), len(HALF_LIVES) + 1)
         features = np.zeros((len(wafers), *shape), dtype=np.float32)
         for i, name in enumerate(self.measurements):
-            level = pl.col(_level_column(name)).clip(-_FURTHEST, _FURTHEST)
+            level = pl.col(f"level_{name}").clip(-_FURTHEST, _FURTHEST)
             measured = self.known.select("time", "group", level=level).drop_nulls()
             for j, group in enumerate(groupings):
                 asking = cutoffs.with_columns(group=group)
@@ -75,7 +71,7 @@ class EarlierInputs:
         return features.reshape(len(wafers), math.prod(shape))
 
     def _cutoffs(self, wafers: Wafers, context: list[str]) -> pl.DataFrame:
-        """A wafer may see what is older than its time less the delay, and so never its own measurement."""
+        """Give each wafer its time less the delay. It sees only what is older, so never its own result."""
         own_times = self.known.select("key", own_time="time")
         placed = _placed(wafers, context).join(own_times, on="key", how="left", maintain_order="left")
         cutoff = pl.min_horizontal("time", "own_time") - timedelta(seconds=self.delay_seconds, microseconds=1)
@@ -83,7 +79,7 @@ class EarlierInputs:
         return timed.select("index", "group", cutoff=cutoff).sort("cutoff")
 
     def _recent_means(self, cutoffs: pl.DataFrame, measured: pl.DataFrame) -> Floats:
-        """A running mean for each half-life, faded by its age; then how fresh they are."""
+        """Give a running mean for each half-life, faded by its age; then how fresh they are."""
         means = {
             f"mean{i}": pl.col("level").ewm_mean(half_life=half_life).over("group")
             for i, half_life in enumerate(HALF_LIVES)

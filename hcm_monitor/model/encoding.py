@@ -1,8 +1,6 @@
-"""From a table of wafers to the network's inputs, and to what is unfamiliar about them.
+"""From a table of wafers to the network's inputs, and what was usual for each sensor in training.
 
 `x` is the raw inputs, (wafers, inputs), with NaN for no reading. `levels` is the context, one-hot.
-
-How still and how blank each input ever was in training, to tell a dead sensor from a quiet one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,9 +18,16 @@ _COMMON_GAP = 0.005  # the share of wafers from which the network is told that a
 _FURTHEST = 1e6  # standard deviations; its square must fit in float32
 _QUARTILE_SPAN = 1.35  # standard deviations between the quartiles of a normal
 
+WINDOWS = (5, 25, 125)  # wafers in a row. A group twice as long as a window holds a whole block of that size
+_FEWEST_BLOCKS = 4  # fewer do not show what is usual
+_STUCK_FACTOR = 10  # readings so many times closer together than training ever saw are no chance
+_RARE_GAPS = 0.02  # of the wafers
+
 
 @dataclass(frozen=True)
 class Encoder:
+    """Scales the inputs as in training, and tells what training never saw."""
+
     inputs: list[str]
     context: dict[str, list[str]]  # the values seen in training; "" stands for none
     novelty: Novelty
@@ -36,17 +41,13 @@ class Encoder:
         return one_hot(wafers, self.context)
 
     def contexts(self, wafers: Wafers) -> list[Floats]:
-        """The levels of each context column apart."""
+        """Give the levels of each context column apart."""
         return [one_hot(wafers, {name: seen}) for name, seen in self.context.items()]
 
     def features(self, x: Floats, levels: Floats) -> Floats:
-        """Scaled and softly clipped inputs, a mark for each gap, and the context."""
-        z = x - self.median
-        gaps = np.isnan(z)
-        if gaps.any():
-            rows = np.flatnonzero(gaps.any(1))
-            z[rows] = np.where(gaps[rows], self._implied(x[rows], levels[rows]) - self.median, z[rows])
-        marks = gaps[:, (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)]
+        """Give the network's inputs: scaled and softly clipped readings, marks for gaps, and the context."""
+        z = self.filled(x, levels) - self.median
+        marks = np.isnan(x[:, (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)])
         ends = np.cumsum([x.shape[1], marks.shape[1], levels.shape[1]])
         features = np.empty((len(x), ends[-1]), dtype=np.float32, order="F")
         scaled = features[:, : ends[0]]
@@ -65,18 +66,15 @@ class Encoder:
         )
 
     def filled(self, x: Floats, levels: Floats) -> Floats:
-        """`x` itself if it has no gaps."""
+        """Fill each gap with the reading that the context and the other inputs imply."""
         rows = np.flatnonzero(np.isnan(x).any(1))
         if not len(rows):
             return x
-        filled = x.copy()
-        filled[rows] = np.where(np.isnan(x[rows]), self._implied(x[rows], levels[rows]), x[rows])
-        return filled
-
-    def _implied(self, x: Floats, levels: Floats) -> Floats:
-        """In each gap, the reading that the context and the other inputs imply."""
         spread = np.where(np.isinf(self.novelty.scale), 0, self.novelty.scale)
-        return self.novelty.centre(levels) + spread * self.novelty.standardise(x, levels)
+        implied = self.novelty.centre(levels[rows]) + spread * self.novelty.standardise(x[rows], levels[rows])
+        filled = x.copy(order="K")
+        filled[rows] = np.where(np.isnan(x[rows]), implied, x[rows])
+        return filled
 
     @property
     def slack(self) -> Floats:
@@ -84,7 +82,7 @@ class Encoder:
         return 1e-6 * np.abs(self.median) + 1e-12
 
     def changed_constants(self, x: Floats) -> Bools:
-        """The network cannot have learned anything about these."""
+        """Mark the readings that differ from an input's only value in training."""
         is_constant = np.isinf(self.scale) & (self.gap_share < 1)
         constants = self.median[is_constant]
         changed = np.zeros(x.shape, dtype=bool, order="F")
@@ -92,6 +90,7 @@ class Encoder:
         return changed
 
     def new_gaps(self, x: Floats) -> Bools:
+        """Mark the gaps in inputs that always had a reading in training."""
         always_read = (self.gap_share == 0) & np.isfinite(self.scale)
         gaps = np.isnan(x)
         gaps[:, np.flatnonzero(~always_read)] = False
@@ -101,7 +100,7 @@ class Encoder:
         return {name: wafers.places(name, seen) == len(seen) for name, seen in self.context.items()}
 
     def unprecedented(self, wafers: Wafers, x: Floats) -> Bools:
-        """Unfamiliar whatever the novelty index says: training never saw the like."""
+        """Mark the wafers with anything that training never saw. They are always unfamiliar."""
         by_input = [self.changed_constants(x).any(1), self.new_gaps(x).any(1)]
         return np.asarray(np.any([*by_input, *self.new_context(wafers).values()], axis=0))
 
@@ -112,12 +111,12 @@ class Encoder:
 
 
 def lacks_half(present: Bools, usual_share: Floats) -> Bools:
-    """Which wafers lack over half of the usual readings. An input counts by the share that have it."""
+    """Mark wafers that lack over half of the usual readings. An input counts by the share that have it."""
     return np.asarray(present @ usual_share < 0.5 * usual_share @ usual_share)
 
 
 def one_hot(wafers: Wafers, context: dict[str, list[str]]) -> Floats:
-    """(wafers, levels); a value not in `context` is all zeros."""
+    """Encode the context as (wafers, levels). A value that is not in `context` is all zeros."""
     blocks = [np.arange(len(seen))[:, None] == wafers.places(name, seen) for name, seen in context.items()]
     return np.concatenate([np.empty((0, len(wafers))), *blocks], dtype=np.float32).T
 
@@ -146,33 +145,29 @@ def fit_encoder(wafers: Wafers, inputs: list[str], context: list[str]) -> Encode
     )
 
 
-# Wafers in a row. A group that is twice as long as a window holds a whole block of that size.
-WINDOWS = (5, 25, 125)
-_FEWEST_BLOCKS = 4  # fewer show no habit
-_STILLER = 10  # times narrower than training ever saw is no chance
-_RARE_GAPS = 0.02  # of the wafers
-
-
 @dataclass(frozen=True)
 class SensorBaseline:
-    """Both are (windows, inputs), over blocks of consecutive wafers of one lot, one context or the line."""
+    """How steady and how blank each input ever was in training, to tell a dead sensor from a quiet one.
+
+    Both are (windows, inputs), over blocks of consecutive wafers of one lot, one context or the line.
+    """
 
     narrowest: Floats  # the least range of a block's readings; 0 where it is not known
     most_blank: Floats  # the highest share of gaps in a block; 1 where it is not known
     set_points: tuple[Floats, ...] = ()  # each (inputs,): values at which a sensor does not count as frozen
 
     def frozen_below(self) -> Iterator[tuple[int, Floats]]:
-        """Numbers of readings, each with the (inputs,) range under which so many show a stuck sensor."""
+        """Yield counts of readings, each with the (inputs,) range under which they show a stuck sensor."""
         for window, narrowest in zip(WINDOWS, self.narrowest, strict=True):
-            yield 2 * window, narrowest / _STILLER
+            yield 2 * window, narrowest / _STUCK_FACTOR
 
     def never_blank_for(self, wafers: Ints) -> Bools:
-        """For (groups,) counts of wafers: (groups, inputs), whether training had no gap as long."""
+        """Tell, as (groups, inputs), whether training had no gap as long as each group's `wafers`."""
         is_long_enough = wafers[:, None] >= 2 * np.array(WINDOWS)
         return np.asarray(is_long_enough @ (self.most_blank < 1))
 
 
-def fit_habits(wafers: Wafers, inputs: list[str], context: Sequence[str]) -> SensorBaseline:
+def fit_sensor_baseline(wafers: Wafers, inputs: list[str], context: Sequence[str]) -> SensorBaseline:
     x = wafers.numbers(inputs)
     narrowest = np.zeros((len(WINDOWS), len(inputs)))
     most_blank = np.ones((len(WINDOWS), len(inputs)))
@@ -192,7 +187,7 @@ def fit_habits(wafers: Wafers, inputs: list[str], context: Sequence[str]) -> Sen
 
 
 def _blocks(wafers: Wafers, context: Sequence[str], window: int) -> Iterator[Ints]:
-    """For each way of grouping: (blocks, window) rows, in order of time within a group."""
+    """Yield (blocks, window) rows for each way of grouping, in order of time within a group."""
     groupings = [pl.lit(""), pl.col("lot"), *(pl.lit(wafers.column(name)) for name in context)]
     for group in groupings:
         rows = wafers.ids.select("time", "lot", "wafer", group=group).with_row_index("position")
@@ -202,8 +197,8 @@ def _blocks(wafers: Wafers, context: Sequence[str], window: int) -> Iterator[Int
         yield rows["position"].to_numpy().astype(np.intp).reshape(-1, window)
 
 
-def guess_habits(encoder: Encoder) -> SensorBaseline:
-    """For a model that recorded none. It takes fifty wafers to call a sensor stuck."""
+def guess_sensor_baseline(encoder: Encoder) -> SensorBaseline:
+    """Stand in for the baseline that format 1 lacks. It takes fifty wafers to call a sensor stuck."""
     usual_range = np.nan_to_num(encoder.high - encoder.low)
     narrowest = np.outer([0, 0.02, 0.02], usual_range)
     most_blank = np.tile(np.where(encoder.gap_share < _RARE_GAPS, 0.0, 1.0), (len(WINDOWS), 1))

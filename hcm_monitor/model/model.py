@@ -1,39 +1,31 @@
-"""A trained model: wafers in, predictions and u out.
+"""A trained model: wafers in, predictions and u out; and its trackers, which follow drift in its errors.
 
-What a model has learned of how its errors move, and the measurements that it starts from.
+The fields of `Model`, and of the records within it, are the keys of model.json.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import polars as pl
+from pydantic import ConfigDict, with_config
 
 from hcm_monitor.model.earlier import EarlierInputs
-from hcm_monitor.model.encoding import Encoder, SensorBaseline, guess_habits
-from hcm_monitor.model.network import Network, each_block
+from hcm_monitor.model.encoding import Encoder, SensorBaseline, guess_sensor_baseline
+from hcm_monitor.model.network import Network, Result, each_block
 from hcm_monitor.model.targets import Baseline, Derivation, Sites, Target
 from hcm_monitor.profile import ColumnOrigin, Profile
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.covariance import Places, band_patterns, modes_of, usual_covariance
-from hcm_monitor.stats.drift import (
-    LEAST_HEADROOM,
-    USUAL_SLOPES,
-    Band,
-    Evidence,
-    TrackedHead,
-    clues_of,
-    estimate,
-)
+from hcm_monitor.stats.drift import LEAST_HEADROOM, USUAL_SLOPES, Band, Evidence, clues_of, estimate
 from hcm_monitor.stats.hcm import Scores
 from hcm_monitor.stats.neighbours import Finder
 from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.geometry import Figure, figure_of
 
 REGION_DIRECTIONS = 16  # the same in every model, since a history stores each wafer's region
-_AFTER_MAINTENANCE = 1.5  # on u and intervals, until a result shows whether there was a step
+_AFTER_MAINTENANCE = 1.5  # on u and intervals, until a result shows whether there was a step change
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Followed:
     """What the tracker does to each wafer's scores."""
 
     shift: Floats  # (wafers, sites) in typical sigmas
-    jump: Floats  # the size of a change that first shows in its own lot, likewise
+    jump: Floats  # the size of a step change that first shows in its own lot, likewise
     u_factor: Floats
     widen: Floats  # the factor on sigma
     headroom: Floats  # the factor on a percentile's limit for u
@@ -56,48 +48,42 @@ class Followed:
 
 @dataclass(frozen=True)
 class Tracker:
-    """Of one measurement."""
+    """How the errors of one measurement move along the line, and what that does to u and to intervals."""
 
     bands: list[Band]
     rest: float  # the variance that lies in none of the bands
-    head: TrackedHead
+    u_slopes: Floats
+    width_slopes: Floats  # u is a mean error and an interval a quantile, so they may differ
+    headroom: float  # up to this factor on u, a percentile's limit rises with it: that much is usual
 
     def follow(self, wafers: Places, evidence: Evidence, finder: Finder) -> Followed:
+        """Correct the wafers' scores by the measurements in `evidence`."""
         if not len(evidence.errors) and not wafers.just_serviced.any():
-            return replace(Followed.untouched(len(wafers)), shared=self._shared_unaided(wafers))
+            shared = sum(band.variance * band.covariance.shared(wafers) for band in self.bands)
+            own = sum(band.variance * band.covariance.own(wafers) for band in self.bands)
+            total = shared + own + self.rest * wafers.noise**2
+            return replace(Followed.untouched(len(wafers)), shared=shared / total)
         found = estimate(self.bands, self.rest, wafers, evidence, finder)
-        clues = clues_of(found, wafers.noise)
+        features = clues_of(found, wafers.noise)
         unchecked = np.where(_awaits_result(wafers, evidence.places), _AFTER_MAINTENANCE, 1)
-        u_factor = clues.factor(self.head.u_slopes) * unchecked
+        u_factor = features.factor(self.u_slopes) * unchecked
         return Followed(
             shift=found.shift,
             jump=np.sqrt(found.jump),
             u_factor=u_factor,
-            widen=clues.factor(self.head.width_slopes) * unchecked,
-            headroom=u_factor.clip(1, self.head.headroom),
+            widen=features.factor(self.width_slopes) * unchecked,
+            headroom=u_factor.clip(1, self.headroom),
             shared=(found.shared.clip(0) + found.doubt) / (found.after + found.doubt),
         )
 
-    def _shared_unaided(self, wafers: Places) -> Floats:
-        shared = sum(band.variance * band.covariance.shared(wafers) for band in self.bands)
-        own = sum(band.variance * band.covariance.own(wafers) for band in self.bands)
-        return np.asarray(shared / (shared + own + self.rest * wafers.noise**2))
-
 
 def _awaits_result(wafers: Places, measured: Places) -> Bools:
-    """Whether a wafer's tool was just serviced, and no other wafer has been measured since."""
+    """Tell which wafers' tools were just serviced, with no other wafer measured since."""
     awaits = np.zeros(len(wafers), dtype=bool)
     for row, column in zip(*np.nonzero(wafers.just_serviced), strict=True):
         since = measured.wafer[measured.contexts[:, column] == wafers.contexts[row, column]]
         awaits[row] |= (since == wafers.wafer[row]).all()
     return awaits
-
-
-@dataclass(frozen=True)
-class Tracking:
-    trackers: dict[str, Tracker]  # classes have none
-    directions: Floats  # (features, REGION_DIRECTIONS), from the network's inputs to a wafer's region
-    tail: pl.DataFrame  # the latest measured wafers of training, as a table of evidence
 
 
 def variance_outside(bands: list[Band], errors: Floats) -> float:
@@ -106,13 +92,17 @@ def variance_outside(bands: list[Band], errors: Floats) -> float:
 
 
 def usual_tracker(errors: Floats, positions: Floats | None, contexts: int) -> Tracker:
-    """For a model of format 1, which learned none. `errors` are those of its training, out of sample."""
+    """Make a default tracker from the held-out errors of a model of format 1, which learned none."""
     bands = [Band(patterns, usual_covariance(contexts)) for patterns in band_patterns(errors, positions)]
-    head = TrackedHead(USUAL_SLOPES, USUAL_SLOPES, LEAST_HEADROOM)
-    return Tracker(bands, variance_outside(bands, errors), head)
+    rest = variance_outside(bands, errors)
+    return Tracker(bands, rest, u_slopes=USUAL_SLOPES, width_slopes=USUAL_SLOPES, headroom=LEAST_HEADROOM)
 
 
-Result = TypeVar("Result")
+@dataclass(frozen=True)
+class Tracking:
+    trackers: dict[str, Tracker]  # classes have none
+    directions: Floats  # (features, REGION_DIRECTIONS), from the network's inputs to a wafer's region
+    tail: pl.DataFrame  # the latest measured wafers of training, as a table of evidence
 
 
 @dataclass(frozen=True)
@@ -131,16 +121,19 @@ class Predicted:
     regions: Floats  # (wafers, REGION_DIRECTIONS)
 
 
-@dataclass(frozen=True)
+@with_config(ConfigDict(arbitrary_types_allowed=True))
+@dataclass(frozen=True, kw_only=True)
 class Model:
+    """All that is needed to predict. In the methods, `x` is the wafers' raw inputs."""
+
     profile: Profile
     encoder: Encoder
     targets: dict[str, Target]
     baselines: dict[str, Baseline]
+    tracking: Tracking | None = None  # format 1 did not learn this
+    earlier: EarlierInputs | None = None  # only format 1 has such inputs
     network: Network
     habits: SensorBaseline | None  # format 1 did not record them
-    tracking: Tracking | None = None  # nor learn this
-    earlier: EarlierInputs | None = None  # only format 1 has such inputs
     derivations: dict[str, Derivation] = field(default_factory=dict)  # of the measurements that have no head
 
     @cached_property
@@ -149,22 +142,22 @@ class Model:
 
     @cached_property
     def sensor_habits(self) -> SensorBaseline:
-        return self.habits or guess_habits(self.encoder)
+        return self.habits or guess_sensor_baseline(self.encoder)
 
     def head_behind(self, name: str) -> str:
-        """The measurement whose head gives this one its u."""
+        """Name the measurement whose head gives this one its u."""
         return self.figures[name].sources[0] if name in self.figures else name
 
     def known_from(self, wafers: Wafers) -> pl.DataFrame:
-        """These wafers' measurements, for `knowing`."""
+        """Put these wafers' measurements in the form that `knowing` takes."""
         return self.earlier.known_from(wafers, self.encoder, self.targets) if self.earlier else pl.DataFrame()
 
     def knowing(self, later: list[pl.DataFrame]) -> "Model":
-        """With more earlier metrology, if it takes any as inputs."""
+        """Add to the earlier metrology, if the model takes any as inputs."""
         return replace(self, earlier=self.earlier.knowing(later)) if self.earlier else self
 
     def refusals(self, wafers: Wafers, x: Floats) -> pl.Series:
-        """Why each wafer cannot be scored, in words; null if it can."""
+        """Say why each wafer cannot be scored; null if it can."""
         causes = {"over half of its inputs have no reading": self.encoder.too_sparse(x)}
         for name, measurement in self.profile.measurements.items():
             if isinstance(measurement.origin, ColumnOrigin):
@@ -175,8 +168,21 @@ class Model:
         words = [pl.when(pl.Series(applies)).then(pl.lit(cause)) for cause, applies in causes.items()]
         return wafers.ids.select(note=pl.coalesce("problem", *words)).to_series()
 
+    def predict(self, wafers: Wafers, x: Floats) -> Predicted:
+        """Score the wafers by the network alone, with no tracking."""
+        regions = np.zeros((len(x), REGION_DIRECTIONS), dtype=np.float32)
+
+        def predict_block(block: Block) -> dict[str, Scores]:
+            if self.tracking:
+                regions[block.rows] = block.features @ self.tracking.directions
+            return self.scores_of(block)
+
+        pieces = self.on_blocks(predict_block, wafers, x)
+        scores = {name: stack_scores([piece[name] for piece in pieces]) for name in self.targets}
+        return Predicted(scores, regions)
+
     def on_blocks(self, work: Callable[[Block], Result], wafers: Wafers, x: Floats) -> list[Result]:
-        """`x` is the wafers' raw inputs."""
+        """Encode the wafers in blocks, and do `work` on each, on several cores."""
         levels = self.encoder.levels(wafers)
         origins = given_origins(self.profile, self.targets, wafers, levels)
         earlier = self.earlier.features(wafers, list(self.encoder.context)) if self.earlier else None
@@ -189,20 +195,8 @@ class Model:
 
         return each_block(work_on, x)
 
-    def predict(self, wafers: Wafers, x: Floats) -> Predicted:
-        """The network alone, which no measurement moves."""
-        regions = np.zeros((len(x), REGION_DIRECTIONS), dtype=np.float32)
-
-        def predict_block(block: Block) -> dict[str, Scores]:
-            if self.tracking:
-                regions[block.rows] = block.features @ self.tracking.directions
-            return self.scores_of(block)
-
-        pieces = self.on_blocks(predict_block, wafers, x)
-        return Predicted({name: _joined([piece[name] for piece in pieces]) for name in self.targets}, regions)
-
     def scores_of(self, block: Block) -> dict[str, Scores]:
-        """In each measurement's unit."""
+        """Score one block, in each measurement's unit."""
         scores = {}
         for name, scaled in self.network(block.features, block.given_origins).items():
             target = self.targets[name]
@@ -215,33 +209,29 @@ class Model:
 def given_origins(
     profile: Profile, targets: dict[str, Target], wafers: Wafers, levels: Floats
 ) -> dict[str, Floats]:
-    """The origins that are not learned, on the network's scale."""
+    """Give the origins that are not learned, on the network's scale."""
     origins = {}
     for name, target in targets.items():
         origin = profile.measurements[name].origin
-        if origin == "learned":
-            continue
         values: Floats
         if isinstance(origin, ColumnOrigin):
             values = wafers.numbers(origin.column)
         elif origin == "mean":
             values = target.mean
-        else:
+        elif origin == "zero":
             values = np.zeros_like(target.mean)
+        else:
+            continue
         by_site = np.broadcast_to(values, (len(wafers), len(target.mean)))
         origins[name] = target.scaled(by_site, levels)
     return origins
 
 
 def in_units(scores: Scores, centre: Floats, scale: float) -> Scores:
-    return Scores(
-        prediction=centre + scale * scores.prediction,
-        u=scale * scores.u,
-        sigma=scale * scores.sigma,
-    )
+    return Scores(centre + scale * scores.prediction, u=scale * scores.u, sigma=scale * scores.sigma)
 
 
-def _joined(pieces: list[Scores]) -> Scores:
+def stack_scores(pieces: list[Scores]) -> Scores:
     return Scores(
         prediction=np.concatenate([piece.prediction.T for piece in pieces], axis=1).T,
         u=np.concatenate([piece.u for piece in pieces]),

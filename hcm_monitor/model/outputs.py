@@ -1,6 +1,4 @@
-"""What a model says of wafers, as columns of the wafer table.
-
-From tables of wafers to the tracker's arrays.
+"""A model's scores as columns of the wafer table, and such tables as the tracker's arrays.
 
 A table of evidence has a row for each measured pass: what `network_table` gives, its results, and FRESH.
 """
@@ -38,14 +36,10 @@ from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.repeats import wafer_numbers
 
-
-def score_series(columns: MeasurementColumns, target: Target, scores: Scores) -> list[pl.Series]:
-    """u, sigma and the prediction."""
-    return [
-        pl.Series(columns.u, scores.u, nan_to_null=True),
-        pl.Series(columns.sigma, scores.sigma, nan_to_null=True),
-        *_predicted_series(columns.pred, target, scores.prediction),
-    ]
+_DAYS_A_MICROSECOND = 1 / 86_400e6
+_SOON_AFTER = timedelta(days=7)  # a maintenance, within which a step change is expected
+_FAULTY = 300  # typical sigmas, beyond which an outlier is a faulty record however many agree
+_FURTHEST = 1e4  # typical sigmas; more would cost precision
 
 
 def _predicted_series(names: list[str], target: Target, prediction: Floats) -> list[pl.Series]:
@@ -60,7 +54,7 @@ def region_series(regions: Floats) -> pl.Series:
 
 
 def network_table(model: Model, wafers: Wafers, x: Floats) -> pl.DataFrame:
-    """All that the tracker needs to know of each wafer, tonight or later. `x` is the raw inputs."""
+    """Predict the wafers, with all that the tracker needs to know of them. `x` is the raw inputs."""
     predicted = model.predict(wafers, x)
     levels = model.encoder.levels(wafers)
     series = [region_series(predicted.regions)]
@@ -77,7 +71,7 @@ def network_table(model: Model, wafers: Wafers, x: Floats) -> pl.DataFrame:
 
 
 def evidence_table(model: Model, wafers: Wafers, profile: Profile) -> pl.DataFrame:
-    """Those of the wafers that can be scored, with the network's scores and what was measured.
+    """Make a table of evidence from those of the wafers that can be scored.
 
     `profile` is the one in force, which may name a gauge that training did not.
     """
@@ -86,16 +80,25 @@ def evidence_table(model: Model, wafers: Wafers, profile: Profile) -> pl.DataFra
     return table.with_columns(measured_series(wafers, profile))
 
 
-def baseline_series(columns: MeasurementColumns, target: Target, y: Floats, usual: Floats) -> pl.Series:
-    """The error of always predicting the usual value, or the commonest class."""
+def held_out_series(
+    columns: MeasurementColumns, target: Target, scores: Scores, y: Floats, baseline: Floats
+) -> list[pl.Series]:
+    """Give u, sigma, the prediction, and the error of predicting the baseline or the commonest class."""
     if target.classes:
-        is_commonest = y[np.arange(len(y)), usual.argmax(1)]
-        return pl.Series(columns.baseline, 1 - is_commonest, nan_to_null=True)
-    return pl.Series(columns.baseline, site_rms(y - usual), nan_to_null=True)
+        is_commonest = y[np.arange(len(y)), baseline.argmax(1)]
+        baseline_error = 1 - is_commonest
+    else:
+        baseline_error = site_rms(y - baseline)
+    return [
+        pl.Series(columns.u, scores.u, nan_to_null=True),
+        pl.Series(columns.sigma, scores.sigma, nan_to_null=True),
+        *_predicted_series(columns.pred, target, scores.prediction),
+        pl.Series(columns.baseline, baseline_error, nan_to_null=True),
+    ]
 
 
 def unseen_table(model: Model, wafers: Wafers) -> pl.DataFrame:
-    """New wafers, in the form in which a model stores its training wafers."""
+    """Score new wafers, in the form in which a model stores its held-out training wafers."""
     encoder = model.encoder
     x = wafers.numbers(encoder.inputs)
     levels = encoder.levels(wafers)
@@ -108,23 +111,17 @@ def unseen_table(model: Model, wafers: Wafers) -> pl.DataFrame:
         columns = columns_of(model.profile, name)
         target = model.targets[name]
         y = target.without_wild(target.read(wafers))
-        baseline = baseline_series(columns, target, y, model.baselines[name](x, levels))
-        table = table.with_columns(*score_series(columns, target, scores), baseline)
+        baseline = model.baselines[name](x, levels)
+        table = table.with_columns(held_out_series(columns, target, scores, y, baseline))
     return table.filter(model.refusals(wafers, x).is_null())
-
-
-_DAYS_A_MICROSECOND = 1 / 86_400e6
-_SOON_AFTER = timedelta(days=7)  # a maintenance, within which a step is expected
-_FAULTY = 300  # typical sigmas, beyond which a wild value is a faulty record however many agree
-_FURTHEST = 1e4  # likewise; more would cost precision
 
 
 def places_of(
     table: pl.DataFrame, profile: Profile, serviced: Mapping[str, pl.Series] | None = None
 ) -> Places:
-    """With what is the same for all measurements. A wafer with no time takes its lot's, or the newest.
+    """Place the wafers in time and on the line. A wafer with no time takes its lot's, or the newest.
 
-    `serviced` has the time of the last maintenance, by context column. A value is another one after it.
+    `serviced` has the time of the last maintenance, by context column. A tool counts as a new one after it.
     """
     time = _days(table)
     wafer = _codes(table, profile.columns.identity)
@@ -160,7 +157,7 @@ def _days(table: pl.DataFrame) -> Floats:
 
 
 def _lots(time: Floats, lot: pl.Series, wafer: Ints) -> Ints:
-    """Rework has not the first pass's luck, so from halfway to a wafer's second pass it is another lot."""
+    """Number the lots. Rework has errors of its own, so from halfway to a second pass it is another lot."""
     if np.diff(np.sort(wafer)).all():
         return np.asarray(2 * lot.to_numpy())
     table = pl.DataFrame({"time": time, "lot": lot, "wafer": wafer})
@@ -175,7 +172,7 @@ def _codes(table: pl.DataFrame, columns: list[str]) -> Ints:
 
 
 def with_scores(places: Places, view: MeasurementView, intervals: Intervals) -> Places:
-    """For one measurement. A wafer that could not be scored stands as a typical one."""
+    """Add one measurement's level and noise. A wafer that could not be scored stands as a typical one."""
     unit = intervals.typical_sigma
     level = (view.level / unit).clip(-_FAULTY, _FAULTY)
     level[np.isnan(level)] = 0
@@ -185,7 +182,7 @@ def with_scores(places: Places, view: MeasurementView, intervals: Intervals) -> 
 
 
 def sound_residuals(view: MeasurementView, model: Model, intervals: Intervals) -> Floats:
-    """The network's, with NaN for a faulty record. Training cannot say what is wild for a new product."""
+    """Give the network's residuals, with NaN for a faulty record. In a new context, none counts as faulty."""
     target = model.targets[view.name]
     is_faulty = (view.measured < target.low) | (view.measured > target.high)
     is_faulty &= np.abs(view.raw_residual) > _FAULTY * intervals.typical_sigma
@@ -197,7 +194,7 @@ def sound_residuals(view: MeasurementView, model: Model, intervals: Intervals) -
 
 
 def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, residual: Floats) -> Evidence:
-    """From a table of evidence: the rows that have a residual, and of a wafer the last in each lot."""
+    """Take the rows of a table of evidence that have a residual, and of a wafer the last in each lot."""
     places = with_scores(places, view, intervals)
     if gauge := gauge_column(view.profile, view.name):
         codes = _codes(view.table, [gauge])
@@ -211,7 +208,7 @@ def evidence_of(places: Places, view: MeasurementView, intervals: Intervals, res
 
 
 def scaled_errors(residual: Floats, intervals: Intervals) -> Floats:
-    """In typical sigmas. A missing site takes its wafer's mean."""
+    """Scale residuals to typical sigmas. A missing site takes its wafer's mean."""
     errors = residual / intervals.typical_sigma
     errors.clip(-_FURTHEST, _FURTHEST, out=errors)
     gaps = np.isnan(errors)
@@ -219,6 +216,6 @@ def scaled_errors(residual: Floats, intervals: Intervals) -> Floats:
 
 
 def site_positions(view: MeasurementView) -> Floats | None:
-    """(sites, 2), if the profile places every site."""
+    """Give the coordinates, (sites, 2), if the profile places every site."""
     placed = view.settings.sites
     return np.array([placed[site] for site in view.sites]) if set(view.sites) <= set(placed) else None

@@ -1,80 +1,33 @@
-"""Which lots are held out together, so that the error on them speaks of lots still to come.
+"""Cross-validation: which lots are held out together, and what a fit without each fold may learn from.
 
-What one fit may learn from: the wafers outside its fold, with inputs and sites compressed if many.
-
-Find the few inputs that tell of a quantity, in either direction, past a threshold, or in pairs.
+Whatever is fitted, down to the contexts' offsets and the compression of inputs and sites, is fitted again
+without each fold. So the error on held-out lots speaks of lots still to come.
 """
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from statistics import NormalDist
 from typing import Self
 
 import numpy as np
 import polars as pl
+import torch
 from sklearn.utils.extmath import randomized_svd
 
+from hcm_monitor.model.targets import Target
+from hcm_monitor.profile import TrainingSettings
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.metrics import pearson, site_mean
 from hcm_monitor.table.columns import lot_codes
+from hcm_monitor.training.preparation import context_means, join_levels
+from hcm_monitor.training.screening import telling_inputs
 
-_TAILS = (0.05, 0.25)  # the shares of wafers beyond the thresholds that are tried at each end
-_SHAPES = 2 + 2 * len(_TAILS)  # with the straight line and the V
-_MOST_FOR_PAIRS = 300  # inputs; the pairs of more are too many to tell from chance
-_PAIRS = 12  # the likeliest, which are tested in full
-_FINALISTS = 24  # shapes that are tested lot by lot in each round
-
-
-def chance_z(inputs: int, chance: float) -> float:
-    """The z that any shape of so many useless inputs passes with this chance."""
-    tests = _SHAPES * inputs + (inputs * (inputs - 1) // 2 if inputs <= _MOST_FOR_PAIRS else 0)
-    return NormalDist().inv_cdf(1 - chance / (2 * tests))
-
-
-def telling_inputs(x: Floats, y: Floats, least_z: float, most: int, lot: Ints | None = None) -> list[int]:
-    """Greedily, each tested on what the earlier ones leave. With `lot`, a lot's wafers count as one test."""
-    y = (y - y.mean()).astype(np.float32)
-    shapes, owners = _shapes(x, y)
-    squares = np.square(shapes)
-    chosen: list[int] = []
-    left = y
-    while len(chosen) < most:
-        z = np.abs(left @ shapes) / np.sqrt(np.square(left) @ squares + 1e-20)
-        finalists = np.argsort(-z, kind="stable")[:_FINALISTS]
-        z = z[finalists]
-        if lot is not None:
-            z = np.minimum(z, [abs(lot_z(left * shapes[:, i], lot)) for i in finalists])
-        if z.max() < least_z:
-            break
-        chosen.append(int(finalists[z.argmax()]))
-        left = y - shapes[:, chosen] @ np.linalg.lstsq(shapes[:, chosen], y)[0]
-    return list(dict.fromkeys(i for shape in chosen for i in owners[shape]))
-
-
-def lot_z(values: Floats, lot: Ints) -> float:
-    """How many standard errors the sum is above zero, where only lots are independent."""
-    sums = np.bincount(lot, values)
-    return float(sums.sum() / np.sqrt(np.square(sums).sum() + 1e-20))
-
-
-def _shapes(x: Floats, y: Floats) -> tuple[Floats, list[list[int]]]:
-    """Centred functions of one input or two, as columns, and the inputs of each."""
-    x = x - x.mean(0)
-    inputs = x.shape[1]
-    columns = [x, np.abs(x - np.median(x, axis=0))]
-    columns += [(low - x).clip(0) for low in np.quantile(x, _TAILS, axis=0)]
-    columns += [(x - high).clip(0) for high in np.quantile(x, 1 - np.array(_TAILS), axis=0)]
-    owners = [[i] for i in range(inputs)] * _SHAPES
-    if inputs <= _MOST_FOR_PAIRS:
-        weighted = x * y[:, None]
-        z = np.abs(weighted.T @ x) / np.sqrt(np.square(weighted).T @ np.square(x) + 1e-20)
-        likeliest = np.argsort(-np.triu(z, 1), axis=None, kind="stable")[:_PAIRS]
-        first, second = np.unravel_index(likeliest, z.shape)
-        columns.append(x[:, first] * x[:, second])
-        owners += np.column_stack([first, second]).tolist()
-    shapes = np.concatenate(columns, axis=1, dtype=np.float32)
-    return shapes - shapes.mean(0), owners
-
+FOLDS = 5  # each fit sees four fifths of the lots, and so errs only a little more than the final one
+FULL_STEPS = 2500  # the teachers' networks at their longest, which `training.steps` stands for
+_FEWEST_STEPS = 10
+_MOST_NEW = 0.5  # the share whose context no other fold has, past which later lots will mostly be new too
+_CROWDED = 0.5  # of a measurement's lots: a block that holds so many leaves too few to learn it from
+_ALIKE = 0.5  # a correlation between neighbours, from which a random fold is much easier than a later lot
+_SURE = 3  # standard errors of that correlation
 
 _MOST_SITES = 128  # more are replaced by their leading components, which carry what can be predicted
 _SITE_COMPONENTS = 24
@@ -82,8 +35,40 @@ _MOST_INPUTS = 300  # more are screened, unless there are wafers enough to weigh
 _WAFERS_PER_INPUT = 5
 _SCREENED_COMPONENTS = 3  # of each measurement's sites
 _SCREENED_EACH = 16  # inputs, at most, for each of those components
-_SCREENING_Z = 3.7  # lenient, since a teacher can ignore an input but cannot miss one and get it back
+_SCREENING_Z = 3.7  # lenient, since a teacher can ignore an input but cannot get a lost one back
 _VIEW_WIDTH = 64  # what the screened inputs leave of this goes to the leading components of all inputs
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The encoded wafers, with whole lots in folds."""
+
+    x: Floats  # (wafers, inputs) float32
+    lot: Ints
+    fold: Ints
+    settings: TrainingSettings
+    device: torch.device
+
+    @property
+    def folds(self) -> int:
+        return int(self.fold.max()) + 1
+
+    def outside_fold(self, rows: Bools) -> Bools:
+        """Mark, as (folds + 1, wafers), those of the rows that each fit may see. The last sees all."""
+        return np.asarray((self.fold != np.arange(self.folds + 1)[:, None]) & rows)
+
+    def in_row_order(self, by_fold: list[Floats]) -> Floats:
+        """Put each fold's rows back where they came from."""
+        return np.concatenate(by_fold)[np.argsort(np.argsort(self.fold, kind="stable"))]
+
+    def some_rows(self, rows: Bools, most: int) -> Ints:
+        chosen = np.random.default_rng(self.settings.seed).permutation(np.flatnonzero(rows))
+        return np.sort(chosen[:most])
+
+    def steps(self, usual: float) -> int:
+        """Scale a stage's usual steps by `training.steps`."""
+        chosen = self.settings.steps or FULL_STEPS
+        return max(_FEWEST_STEPS, round(usual * chosen / FULL_STEPS))
 
 
 @dataclass(frozen=True)
@@ -100,17 +85,20 @@ class Projection:
         return values if self.directions is None else values * self.unit @ self.directions.T
 
 
-@dataclass(frozen=True)
-class Lesson:
-    """One measurement without one fold. Its offsets and projections owe nothing to that fold either."""
+_UNCHANGED = Projection()
 
-    fold: int  # that is held out; past the last one for the final lesson, which has every wafer
-    is_final: bool
-    is_class: bool
+
+@dataclass(frozen=True)
+class FoldData:
+    """One measurement, as a fit without one fold sees it."""
+
+    fold: int  # that is held out; past the last one for the final fit, which sees every wafer
     rows: Ints
     y: Floats  # (rows, sites or their components), NaN for a missing site
-    sites: Projection
-    view: Projection  # of the inputs; the same for all lessons of a fold
+    is_final: bool = False
+    is_class: bool = False
+    sites: Projection = _UNCHANGED
+    view: Projection = _UNCHANGED  # of the inputs; the same for all measurements of a fold
 
     @property
     def filled(self) -> Floats:
@@ -121,53 +109,82 @@ class Lesson:
         return replace(self, rows=self.rows[chosen], y=self.y[chosen])
 
 
-def fill_sites(y: Floats) -> Floats:
-    """A missing site takes its wafer's mean departure; targets are centred, so that is a fair guess."""
-    return np.where(np.isnan(y), site_mean(y)[:, None], y)
+@dataclass(frozen=True)
+class Task:
+    """One measurement on the network's scale, with each wafer centred as a fit without its fold would."""
+
+    y: Floats  # (wafers, sites); NaN where unmeasured, or where no other fold has the wafer's context
+    centre: Floats  # in the measurement's unit
+    data: list[FoldData]  # without each fold, then with all of them
+    is_class: bool = False
+    origin: Floats | None = None  # (wafers, sites); None to learn it
+    published: bool = False  # as in the paper: the origin is a constant, so the head does all the predicting
+
+    @property
+    def measured(self) -> Bools:
+        return np.asarray(~np.isnan(self.y).all(1))
 
 
-def column_ranges(widths: list[int]) -> list[slice]:
-    """Where each measurement stands, when they are put side by side."""
-    return [slice(start, end) for start, end in pairwise([0, *accumulate(widths)])]
+def make_task(
+    problem: Problem, target: Target, values: Floats, contexts: list[Floats], origin: Floats | None
+) -> Task:
+    """Scale a measurement for each fit. `values`, and an `origin` that is not learned, are in its unit."""
+    levels = join_levels(contexts, len(values))
+    is_class = bool(target.classes)
+    is_measured = np.asarray(~np.isnan(values).all(1))
+    is_tested = is_measured.copy()
+    centre = np.zeros_like(values)
+    data = []
+    for fold, seen in enumerate(problem.outside_fold(is_measured)):
+        held = problem.fold == fold
+        mean, offsets = context_means(values[seen], [each[seen] for each in contexts], problem.lot[seen])
+        own = replace(target, mean=mean, offsets=offsets)
+        centre[held] = own.centre(levels[held])
+        # The error on a site or product that a fit never saw says nothing of the model that ships.
+        centre[np.ix_(held, np.isnan(values[seen]).all(0))] = np.nan
+        is_tested[held] &= ~levels[held][:, ~levels[seen].any(0)].any(1)
+
+        y = own.scaled(values[seen], levels[seen])
+        sites = _UNCHANGED
+        if y.shape[1] > _MOST_SITES:
+            y = fill_sites(y)
+            unit = float(np.sqrt(y.shape[1] / _SITE_COMPONENTS))
+            sites = Projection(leading_components(y, _SITE_COMPONENTS), unit)
+        y = sites(y).astype(np.float32)
+        is_final = fold == problem.folds
+        data.append(FoldData(fold, np.flatnonzero(seen), y, is_final, is_class, sites))
+    if is_tested.sum() < (1 - _MOST_NEW) * is_measured.sum():
+        is_tested = is_measured
+    if origin is not None:
+        origin = np.nan_to_num((origin - centre) / target.scale)
+    y = np.where(is_tested[:, None], (values - centre) / target.scale, np.nan)
+    return Task(y, centre, data, is_class, origin)
 
 
-def site_weights(widths: list[int]) -> Floats:
-    """Each measurement counts alike in a squared loss, however many sites it has."""
-    weights = np.repeat(np.array(widths) ** -0.5, widths)
-    return np.asarray(weights / np.sqrt(np.mean(weights**2)))
+def with_views(problem: Problem, tasks: dict[str, Task]) -> dict[str, Task]:
+    """Give each fold a narrow view of the inputs, if those are too many for the wafers."""
+    inputs = problem.x.shape[1]
+    wafers = max(len(task.data[-1].rows) for task in tasks.values())
+    if inputs <= _MOST_INPUTS or wafers >= _WAFERS_PER_INPUT * inputs:
+        return tasks
+    by_fold = zip(*(task.data for task in tasks.values()), strict=True)
+    views = [_narrow_view(problem.x, list(together)) for together in by_fold]
+    return {
+        name: replace(task, data=[replace(data, view=views[data.fold]) for data in task.data])
+        for name, task in tasks.items()
+    }
 
 
-def leading_components(values: Floats, most: int) -> Floats:
-    """(columns, components): orthonormal, then zeros if there are too few rows."""
-    found = randomized_svd(values, min(most, *values.shape), random_state=0)[2].T
-    missing = min(most, values.shape[1]) - found.shape[1]  # so that every fold has equally many
-    return np.pad(found, [(0, 0), (0, missing)]).astype(np.float32)
-
-
-def make_lesson(rows: Ints, y: Floats, *, fold: int, is_final: bool, is_class: bool) -> Lesson:
-    """`y` belongs to `rows`. The view is chosen later, for all measurements together."""
-    sites = Projection()
-    if y.shape[1] > _MOST_SITES:
-        y = fill_sites(y)
-        unit = float(np.sqrt(y.shape[1] / _SITE_COMPONENTS))
-        sites = Projection(leading_components(y, _SITE_COMPONENTS), unit)
-    return Lesson(fold, is_final, is_class, rows, sites(y).astype(np.float32), sites, Projection())
-
-
-def is_wide(inputs: int, wafers: int) -> bool:
-    return inputs > _MOST_INPUTS and wafers < _WAFERS_PER_INPUT * inputs
-
-
-def narrow_view(x: Floats, lessons: list[Lesson]) -> Projection:
-    """For the lessons of one fold: the inputs that tell of them, and the leading components of all."""
+def _narrow_view(x: Floats, together: list[FoldData]) -> Projection:
+    """Keep the inputs that tell of one fold's measurements, and the leading components of all inputs."""
     picked: list[int] = []
-    for lesson in lessons:
-        components = lesson.filled @ leading_components(lesson.filled, _SCREENED_COMPONENTS)
+    for data in together:
+        components = data.filled @ leading_components(data.filled, _SCREENED_COMPONENTS)
         for component in components.T:
-            picked += telling_inputs(x[lesson.rows], component, _SCREENING_Z, _SCREENED_EACH)
+            picked += telling_inputs(x[data.rows], component, _SCREENING_Z, _SCREENED_EACH)
     picked = list(dict.fromkeys(picked))[:_VIEW_WIDTH]
 
-    seen = x[np.unique(np.concatenate([lesson.rows for lesson in lessons]))]
+    seen = x[np.unique(np.concatenate([data.rows for data in together]))]
     seen = seen - seen.mean(0)
     shared = leading_components(seen, _VIEW_WIDTH)[:, : _VIEW_WIDTH - len(picked)]
     spreads = (seen @ shared).std(0)
@@ -177,15 +194,31 @@ def narrow_view(x: Floats, lessons: list[Lesson]) -> Projection:
     return Projection(directions)
 
 
-FOLDS = 5  # each fit sees four fifths of the lots, and so errs only a little more than the final one
-MOST_NEW = 0.5  # the share whose context no other fold has, past which later lots will mostly be new too
-_CROWDED = 0.5  # of a measurement's lots: a block that holds so many leaves too few to learn it from
-_ALIKE = 0.5  # a correlation between neighbours, from which a random fold is much easier than a later lot
-_SURE = 3  # standard errors of that correlation
+def fill_sites(y: Floats) -> Floats:
+    """Give a missing site its wafer's mean departure; targets are centred, so that is a fair guess."""
+    return np.where(np.isnan(y), site_mean(y)[:, None], y)
+
+
+def column_ranges(widths: list[int]) -> list[slice]:
+    """Say where each measurement stands, when they are put side by side."""
+    return [slice(start, end) for start, end in pairwise([0, *accumulate(widths)])]
+
+
+def site_weights(widths: list[int]) -> Floats:
+    """Weigh the sites so that each measurement counts alike in a squared loss."""
+    weights = np.repeat(np.array(widths) ** -0.5, widths)
+    return np.asarray(weights / np.sqrt(np.mean(weights**2)))
+
+
+def leading_components(values: Floats, most: int) -> Floats:
+    """Find (columns, components): orthonormal, then zeros if there are too few rows."""
+    found = randomized_svd(values, min(most, *values.shape), random_state=0)[2].T
+    missing = min(most, values.shape[1]) - found.shape[1]  # so that every fold has equally many
+    return np.pad(found, [(0, 0), (0, missing)]).astype(np.float32)
 
 
 def assign_folds(ids: pl.DataFrame, measured: Bools, levels: Floats, seed: int) -> Ints:
-    """Each wafer's fold: a block of time if lots have times, or else a random share of the lots.
+    """Give each wafer its fold: a block of time if lots have times, or else a random share of the lots.
 
     `measured` is (wafers, measurements), and `levels` is the context, one-hot.
     """
@@ -194,11 +227,13 @@ def assign_folds(ids: pl.DataFrame, measured: Bools, levels: Floats, seed: int) 
     if not has_times(ids):
         return _dealt(has_measurement, seed)[lot]
     has_level = _any_of_lot((levels > 0) & measured.any(1, keepdims=True), lot)
-    return _blocks(_lot_times(ids), has_measurement, has_level)[lot]
+    lots = ids.group_by("lot").agg(pl.col("time").dt.epoch("ms").median()).sort("lot")
+    time = lots["time"].forward_fill().backward_fill()  # a lot with none takes that of the one before by name
+    return _blocks(time.to_numpy(), has_measurement, has_level)[lot]
 
 
 def has_times(ids: pl.DataFrame) -> bool:
-    """Whether most wafers have a time, and the times tell the lots apart."""
+    """Tell whether most wafers have a time, and the times tell the lots apart."""
     is_mostly_timed = ids["time"].count() > ids.height / 2
     return is_mostly_timed and ids["time"].drop_nulls().n_unique() > 1
 
@@ -209,14 +244,8 @@ def _any_of_lot(marks: Bools, lot: Ints) -> Bools:
     return found
 
 
-def _lot_times(ids: pl.DataFrame) -> Floats:
-    """A lot without a time takes that of the lot before it by name."""
-    lots = ids.group_by("lot").agg(pl.col("time").dt.epoch("ms").median()).sort("lot")
-    return lots["time"].forward_fill().backward_fill().to_numpy()
-
-
 def _dealt(has_measurement: Bools, seed: int) -> Ints:
-    """Deal lots out like cards, those with the same measurements together so that each is spread."""
+    """Deal the lots out in turn, those with the same measurements together so that each is spread."""
     lots = len(has_measurement)
     shuffle = np.random.default_rng(seed).permutation(lots)
     order = np.lexsort((shuffle, *~has_measurement.T))
@@ -224,8 +253,11 @@ def _dealt(has_measurement: Bools, seed: int) -> Ints:
 
 
 def _blocks(time: Floats, has_measurement: Bools, has_level: Bools) -> Ints:
-    """Blocks with equally many measured lots. A product or measurement of one short period is cut into
-    blocks of its own, since later lots of it will meet a model that knows it."""
+    """Cut time into blocks with equally many measured lots.
+
+    A product or measurement of one short period gets blocks of its own, since later lots of it will meet a
+    model that knows it.
+    """
     is_measured = np.asarray(has_measurement.any(1))
     folds = min(FOLDS, int(is_measured.sum()))
     in_order = np.argsort(time, kind="stable")
@@ -240,7 +272,7 @@ def _blocks(time: Floats, has_measurement: Bools, has_level: Bools) -> Ints:
         block[lots] = (block[lots[0]] + part) % folds  # from their own block on, so that the first stay
 
     brief = [members for members in has_level.T if len(np.unique(block[members])) == 1]
-    if np.any(brief, axis=0).sum() <= MOST_NEW * is_measured.sum():
+    if np.any(brief, axis=0).sum() <= _MOST_NEW * is_measured.sum():
         for members in brief:
             cut_apart(members)
     for members in has_measurement.T:
@@ -250,7 +282,7 @@ def _blocks(time: Floats, has_measurement: Bools, has_level: Bools) -> Ints:
 
 
 def neighbours_are_alike(ids: pl.DataFrame, y: Floats) -> bool:
-    """Whether each lot's `y` is much like the next one's, in the order of their numbers."""
+    """Tell whether each lot's `y` is much like the next one's, in the order of their numbers."""
     rows = np.asarray(~np.isnan(y).all(1))
     departures = fill_sites(y[rows])
     departures -= departures.mean(0)

@@ -1,13 +1,12 @@
-"""Several networks of one shape, trained at once as batched matrix products.
+"""The torch pieces that every stage shares, and the choice of a device.
 
-The step loop that every network shares. Nothing in it reads a value back from the device.
-
-Where training runs, and what is said when it cannot.
+Several networks of one shape, the members, train at once as batched matrix products. No training step
+reads a value back from the device.
 """
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -17,7 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import huber_loss, silu
+from torch.optim.lr_scheduler import OneCycleLR
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.model.network import Mlp
@@ -28,19 +28,8 @@ from hcm_monitor.stats import Bools, Floats
 _LEAST_BATCH = 128  # a smaller one is no faster
 _BATCHES_PER_PASS = 50  # over all wafers, from which the batch grows with them
 _WARM_UP = 0.1  # of the steps
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Without TF32, whose ten bits of mantissa break a Cholesky factorisation on a GPU."""
-    matmul = torch.backends.cuda.matmul
-    switch, off = ("fp32_precision", "ieee") if hasattr(matmul, "fp32_precision") else ("allow_tf32", False)
-    before = getattr(matmul, switch)
-    setattr(matmul, switch, off)
-    try:
-        yield
-    finally:
-        setattr(matmul, switch, before)
+_OUT_OF_MEMORY = ("out of memory", "alloc_failed", "can't allocate memory", "not enough memory")
+_LONGEST_CAUSE = 160
 
 
 def to_tensor(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -49,6 +38,10 @@ def to_tensor(values: NDArray[Any], device: torch.device) -> Tensor:
 
 def to_array(values: Tensor) -> Floats:
     return values.detach().cpu().numpy()
+
+
+def huber(error: Tensor, bend: float) -> Tensor:
+    return huber_loss(error, torch.zeros_like(error), reduction="none", delta=bend)
 
 
 class Sampler:
@@ -66,24 +59,21 @@ class Sampler:
         return self.rows.gather(1, draws % self.counts)
 
 
-def optimise(
-    groups: Iterable[dict[str, Any]],
-    loss: Callable[[], Tensor],
-    steps: int,
-    rate: float,
-) -> None:
-    """AdamW over one cycle: a short warm-up, then a straight line down to zero."""
-    groups = list(groups)
-    fused = groups[0]["params"][0].device.type in ("cpu", "cuda")
-    optimiser = torch.optim.AdamW(groups, rate, betas=(0.9, 0.99), weight_decay=0.0, fused=fused)
-    for step in range(steps):
-        for group in optimiser.param_groups:
-            group["lr"] = rate * min(
-                (step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps)
-            )
+def optimise(module: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, decay: float) -> None:
+    """Run AdamW over one cycle: a short warm-up, then a straight line down to zero. Only weights decay."""
+    weights = [p for name, p in module.named_parameters() if name.endswith("weight")]
+    others = [p for name, p in module.named_parameters() if not name.endswith("weight")]
+    groups = [{"params": weights, "weight_decay": decay}, {"params": others, "weight_decay": 0}]
+    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=not others[0].is_meta)
+    warm_up = max(_WARM_UP, 2 / steps)  # a ramp needs two steps
+    schedule = OneCycleLR(
+        optimiser, rate, steps, pct_start=warm_up, anneal_strategy="linear", cycle_momentum=False
+    )
+    for _ in range(steps):
         optimiser.zero_grad()
         torch.autograd.backward(loss())
         optimiser.step()
+        schedule.step()
 
 
 class Backbone(nn.Module):
@@ -96,13 +86,13 @@ class Backbone(nn.Module):
         width: int,
         depth: int,
         waves: int = 0,
-        pitch: tuple[float, float] = (1, 1),
+        frequencies: tuple[float, float] = (1, 1),
     ) -> None:
         super().__init__()
         self.gate = nn.Parameter(torch.ones(members, 1, inputs))
-        # Each input's frequencies start spread evenly, on a log scale, over the range `pitch`.
+        slowest, fastest = frequencies  # each input's start spread evenly between these, on a log scale
         place = (torch.arange(waves)[:, None] + torch.rand(members, 1, waves, inputs)) / waves
-        self.frequency = nn.Parameter(pitch[0] * (pitch[1] / pitch[0]) ** place)
+        self.frequency = nn.Parameter(slowest * (fastest / slowest) ** place)
         self.phase = nn.Parameter(2 * math.pi * torch.rand(members, 1, waves, inputs))
         self.wave_gate = nn.Parameter(torch.full((members, 1, 1, inputs), 0.5))
         sizes = [inputs * (1 + waves), *[width] * depth]
@@ -117,12 +107,20 @@ class Backbone(nn.Module):
             h = silu(layer(h))
         return h
 
-    def gate_penalty(self) -> Tensor:
-        """L1 on each member's gates; it shuts the inputs that explain nothing."""
-        return self.gate.abs().sum((1, 2)) + self.wave_gate.abs().sum((1, 2, 3))
+    def export(self, last: nn.Module, member: int) -> Mlp:
+        """Copy one member and its `last` layer into numpy, with the gates folded into the first layer."""
+        layers = [layer for layer in (*self.layers, last) if isinstance(layer, MemberLinear)]
+        weights: list[Floats] = [to_array(layer.weight[member]) for layer in layers]
+        waves = self.frequency.shape[2]
+        gates = torch.cat([self.gate[member, 0], self.wave_gate[member, 0, 0].repeat(waves)])
+        weights[0] = to_array(gates)[:, None] * weights[0]
+        biases = [to_array(layer.bias[member, 0]) for layer in layers]
+        return Mlp(to_array(self.frequency[member, 0]), to_array(self.phase[member, 0]), weights, biases)
 
 
 class Regressor(nn.Module):
+    """A backbone and a linear layer."""
+
     def __init__(
         self,
         members: int,
@@ -130,22 +128,26 @@ class Regressor(nn.Module):
         outputs: int,
         size: TrainingSettings,
         waves: int,
-        pitch: tuple[float, float],
+        frequencies: tuple[float, float],
     ) -> None:
         super().__init__()
-        self.backbone = Backbone(members, inputs, size.width, size.depth, waves, pitch)
+        self.backbone = Backbone(members, inputs, size.width, size.depth, waves, frequencies)
         self.last = MemberLinear(members, size.width, outputs)
         self.last.weight.data.mul_(0.1)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.last.forward(self.backbone(x))
 
+    def gate_penalty(self) -> Tensor:
+        """Give the L1 norm of the gates, which as a penalty shuts the inputs that explain nothing."""
+        return self.backbone.gate.abs().sum() + self.backbone.wave_gate.abs().sum()
+
     def export(self, member: int) -> Mlp:
-        return export(self.backbone, self.last, member)
+        return self.backbone.export(self.last, member)
 
 
 def projected(mlp: Mlp, first: Floats | None = None, last: Floats | None = None) -> Mlp:
-    """With a matrix before the first layer or after the last folded into it. `first` rules out waves."""
+    """Fold in a matrix that comes before the first layer, or after the last. `first` rules out waves."""
     weights = list(mlp.weights)
     biases = list(mlp.biases)
     if first is not None:
@@ -158,28 +160,6 @@ def projected(mlp: Mlp, first: Floats | None = None, last: Floats | None = None)
     return replace(mlp, weights=weights, biases=biases)
 
 
-def parameter_groups(module: nn.Module, decay: float) -> list[dict[str, Any]]:
-    named = dict(module.named_parameters())
-    weights = [p for name, p in named.items() if name.endswith("weight")]
-    others = [p for name, p in named.items() if not name.endswith("weight")]
-    return [{"params": weights, "weight_decay": decay}, {"params": others}]
-
-
-def export(backbone: Backbone, last: nn.Module, member: int) -> Mlp:
-    """One member in numpy, with the gates folded into its first layer."""
-    layers = [layer for layer in (*backbone.layers, last) if isinstance(layer, MemberLinear)]
-    weights: list[Floats] = [to_array(layer.weight[member]) for layer in layers]
-    waves = backbone.frequency.shape[2]
-    gates = torch.cat([backbone.gate[member, 0], backbone.wave_gate[member, 0, 0].repeat(waves)])
-    weights[0] = to_array(gates)[:, None] * weights[0]
-    biases = [to_array(layer.bias[member, 0]) for layer in layers]
-    return Mlp(to_array(backbone.frequency[member, 0]), to_array(backbone.phase[member, 0]), weights, biases)
-
-
-_OUT_OF_MEMORY = ("out of memory", "alloc_failed", "can't allocate memory", "not enough memory")
-_LONGEST_CAUSE = 160
-
-
 @dataclass(frozen=True)
 class ChosenDevice:
     name: str  # cpu or cuda
@@ -187,7 +167,7 @@ class ChosenDevice:
 
 
 def choose_device(wanted: str) -> ChosenDevice:
-    """torch counts cards that its build has no code for, such as those before Turing, so one is tried."""
+    """Settle `auto`, `cpu` or `cuda`. torch counts cards that it has no code for, so the card is tried."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's own are a screenful
         has_gpu = wanted != "cpu" and torch.cuda.is_available()
@@ -199,13 +179,12 @@ def choose_device(wanted: str) -> ChosenDevice:
     if wanted == "cuda":
         remedy = "Use --device cpu; or free the card, or install a build of torch that supports it."
         raise HcmError(f"torch {torch.__version__} cannot run on this GPU ({trouble}).", remedy)
-    return ChosenDevice(
-        "cpu", [f"The GPU was not used: torch {torch.__version__} cannot run on it ({trouble})."]
-    )
+    note = f"The GPU was not used: torch {torch.__version__} cannot run on it ({trouble})."
+    return ChosenDevice("cpu", [note])
 
 
 def _trouble_with_gpu() -> str | None:
-    """These need torch's own kernels, cuBLAS and cuSOLVER, as training does."""
+    """Use torch's own kernels, cuBLAS and cuSOLVER, as training does, and say what went wrong."""
     try:
         matrix = torch.eye(4, device="cuda").tanh()
         torch.linalg.cholesky(matrix @ matrix).sum().item()
@@ -216,6 +195,7 @@ def _trouble_with_gpu() -> str | None:
 
 @contextmanager
 def explaining_lack_of_memory(device: str) -> Iterator[None]:
+    """Turn torch's errors for lack of memory into ours."""
     try:
         yield
     except RuntimeError as error:

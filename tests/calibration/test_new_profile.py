@@ -33,7 +33,7 @@ def trained_with(**keys):
 
 
 def test_every_key_of_the_schema_has_a_rule():
-    """If this fails, say in calibration/keys.py whether the new key needs training."""
+    """If this fails, say in calibration/changes.py whether the new key needs training."""
     keys = set()
     for key, field in Profile.model_fields.items():
         if key in RULES:

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import hcm_monitor
-from hcm_monitor.training import teachers as kernel
-from hcm_monitor.training.preparation import fit_usual
+from hcm_monitor.training.preparation import context_means
+from hcm_monitor.training.teachers import GaussianProcess
 
 
 def table(x, y, lot, **others):
@@ -38,7 +38,6 @@ def train(logs, folder, steps=150, **columns):
 
 def on_later(logs, folder):
     """The RMSE, and the share within the intervals."""
-    hcm_monitor.calibrate(model=folder / "model")
     run = hcm_monitor.score(
         logs.drop("^y.*$"), model=folder / "model", out=folder / "run", report=False, overwrite=True
     )
@@ -70,11 +69,11 @@ def test_twenty_recipes_of_three_lots_claim_what_they_get(tmp_path, columns):
 
 
 @pytest.mark.parametrize(("spread", "kept"), [(0, 0), (10, 1)])
-def test_offsets_shrink_by_as_much_as_the_luck_of_lots_explains(spread, kept):
+def test_offsets_shrink_by_as_much_as_the_noise_of_lots_explains(spread, kept):
     rng = np.random.default_rng(0)
     lot = np.repeat(np.arange(120), 25)
     y = spread * rng.normal(size=40)[lot % 40] + rng.normal(size=120)[lot]
-    mean, offsets = fit_usual(y[:, None], [np.eye(40)[lot % 40]], lot)
+    mean, offsets = context_means(y[:, None], [np.eye(40)[lot % 40]], lot)
     plain = np.bincount(lot % 40, y - mean) / 75
     assert offsets.std() / plain.std() == pytest.approx(kept, abs=0.3)
 
@@ -141,7 +140,6 @@ def test_a_product_that_was_never_measured_stays_unfamiliar_but_an_unmeasured_sl
     assert result.notes == [
         "No lot of product new was measured, so such wafers are left out and stay unfamiliar."
     ]
-    hcm_monitor.calibrate(model=result.model)
     wafers = hcm_monitor.score(logs.tail(20), model=result.model, out=tmp_path / "run", report=False).wafers()
     assert wafers["note"].is_not_null().to_list() == [False] * 10 + [True] * 10
 
@@ -149,7 +147,6 @@ def test_a_product_that_was_never_measured_stays_unfamiliar_but_an_unmeasured_sl
 def test_a_constant_u_flags_nothing_and_its_pages_are_drawn(tmp_path):
     logs = table(*steady(300))
     result = train(logs.head(2600), tmp_path, steps=50)
-    hcm_monitor.calibrate(model=result.model)
     run = hcm_monitor.score(logs.tail(400).drop("y0"), model=result.model, out=tmp_path / "run", capacity=5)
     assert run.wafers()["u_y"].n_unique() == 1
     assert "uncertain:y" not in run.wafers()["reasons"].explode()
@@ -161,7 +158,7 @@ def test_a_site_of_one_lot_does_not_spoil_the_figures(tmp_path):
     sites = np.column_stack([y + 100, y + 120, np.where(lot == 7, y + 160, np.nan)])
     result = train(table(x, sites, lot), tmp_path, time="time")
     assert result.quality["y"].error < 0.4
-    assert hcm_monitor.calibrate(model=result.model).calibration.measurements["y"].quality.error < 0.4
+    assert result.calibration.measurements["y"].quality.error < 0.4
 
 
 def test_the_baseline_knows_a_chamber_that_is_only_an_input(tmp_path):
@@ -202,10 +199,12 @@ def test_the_shipped_network_is_as_good_as_the_teachers_whose_error_is_quoted(tm
 
 
 def test_a_failed_last_factorisation_gives_way_to_those_of_the_folds(tmp_path, monkeypatch):
-    solve = kernel._solve
-    monkeypatch.setattr(
-        kernel, "_solve", lambda k, x, *rest: solve(k, x, *rest) * (1e6 if len(x) == 300 else 1)
-    )
+    solve = GaussianProcess._solve
+
+    def failing(process, y, lot):
+        return solve(process, y, lot) * (1e6 if len(y) == 300 else 1)
+
+    monkeypatch.setattr(GaussianProcess, "_solve", failing)
     x, y, lot = steady(60)
     logs = table(x, y + np.sin(2 * x[:, 1]), lot)
     assert "kernel" in train(logs.head(300), tmp_path, steps=500).card.read_text()

@@ -7,13 +7,8 @@ from lines import quick_profile, run
 
 import hcm_monitor
 from hcm_monitor.profile import TrainingSettings
-from hcm_monitor.training import distil, heads, job
-from hcm_monitor.training import heads as head_members
-from hcm_monitor.training import networks as backbone
-from hcm_monitor.training import teachers as kernel
-from hcm_monitor.training import teachers as neural
-from hcm_monitor.training.folds import make_lesson
-from hcm_monitor.training.problem import Problem, Task
+from hcm_monitor.training import blend, heads, job, networks, teachers
+from hcm_monitor.training.folds import FoldData, Problem, Task
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
@@ -81,18 +76,19 @@ def test_running_out_of_memory_is_a_message_and_leaves_no_model(card, monkeypatc
     assert not (tmp_path / "model").exists()
 
 
-def lessons(y):
-    return [make_lesson(np.arange(len(y)), y, fold=0, is_final=False, is_class=False)]
+def fold_data(y):
+    return [FoldData(0, np.arange(len(y)), y)]
 
 
 def head(problem, y, published):
-    return heads.fit_head(problem, Task(y, lessons(y), published=published), 0 * y, []).unseen.prediction
+    _, scores = heads.fit_head(problem, Task(y, 0 * y, fold_data(y), published=published), 0 * y)
+    return scores.prediction
 
 
 STAGES = {
-    "teachers": lambda p, y: neural.fit_networks(p, lessons(y), periodic=True)[0].predict(p.x),
-    "kernel": lambda p, y: kernel.fit_process(p, *lessons(y)).predict(p.x),
-    "trunk": lambda p, y: distil.distil(p, distil.Examples(p.x, y, 50, np.ones(2)), is_rough=True)(p.x),
+    "teachers": lambda p, y: teachers.fit_networks(p, fold_data(y), periodic=True)[0](p.x),
+    "kernel": lambda p, y: teachers.GaussianProcess(p, *fold_data(y))(p.x),
+    "trunk": lambda p, y: blend.distil(p, blend.Examples(p.x, y, 50, np.ones(2)), is_rough=True)(p.x),
     "head": lambda p, y: head(p, y, published=False),
     "published head": lambda p, y: head(p, y, published=True),
 }
@@ -117,7 +113,7 @@ def test_training_keeps_every_tensor_on_its_device_and_reads_none_back(stage, mo
         exported.append(values.device.type)
         return np.zeros(values.shape, dtype=np.float32)
 
-    for module in (backbone, kernel, head_members):
+    for module in (networks, teachers, heads):
         monkeypatch.setattr(module, "to_array", to_array)
     rng, lot = np.random.default_rng(0), np.arange(400) // 10
     problem = Problem(
@@ -142,18 +138,9 @@ def test_the_kernel_factorises_without_tf32_and_puts_the_setting_back(monkeypatc
     monkeypatch.setattr(torch.linalg, "cholesky_ex", watched)
     x = np.random.default_rng(0).random((30, 2), dtype=np.float32)
     lot = np.arange(30)
-    kernel.fit_process(Problem(x, lot, lot % 5, TrainingSettings(steps=10), torch.device("cpu")), *lessons(x))
+    problem = Problem(x, lot, lot % 5, TrainingSettings(steps=10), torch.device("cpu"))
+    teachers.GaussianProcess(problem, *fold_data(x))
     assert (in_force, matmul.fp32_precision) == ({"ieee"}, "tf32")
-
-
-@pytest.mark.parametrize("in_place_from", [0, 100])
-def test_both_factorisations_solve_and_report_a_failure(monkeypatch, in_place_from):
-    monkeypatch.setattr(kernel, "_IN_PLACE", in_place_from)
-    y = torch.tensor([[6.0], [5.0]])
-    assert kernel._cholesky_solve(torch.tensor([[4.0, 0], [2, 3]]), y).flatten().tolist() == pytest.approx(
-        [1, 1]
-    )
-    assert kernel._cholesky_solve(torch.tensor([[1.0, 0], [2, 1]]), y) is None
 
 
 @pytest.mark.gpu
@@ -166,5 +153,4 @@ def test_a_gpu_model_is_as_good_as_the_cpus_and_scores_without_a_gpu(past, night
     assert gpu.device == "cuda"
     for name, quality in cpu.quality.items():
         assert gpu.quality[name].error == pytest.approx(quality.error, rel=0.03)
-    hcm_monitor.calibrate(model=gpu.model)
     assert hcm_monitor.score(night, model=gpu.model, out=tmp_path / "run").summary["counts"]["scored"] == 200

@@ -7,9 +7,8 @@ import torch
 from hcm_monitor.model.network import soft_clip
 from hcm_monitor.profile import TrainingSettings
 from hcm_monitor.stats.metrics import spearman
-from hcm_monitor.training.folds import make_lesson
+from hcm_monitor.training.folds import FoldData, Problem, Task
 from hcm_monitor.training.heads import fit_head
-from hcm_monitor.training.problem import Problem, Task
 
 LATER = 20_000
 
@@ -27,9 +26,9 @@ def later_u(law, wafers, tails=30, lot_share=0.0):
     x = soft_clip(x).astype(np.float32)
     past = np.arange(wafers)
     problem = Problem(x[past], lot[past], lot[past] % 5, TrainingSettings(), torch.device("cpu"))
-    task = Task(y[past], [make_lesson(past, y[past], fold=5, is_final=True, is_class=False)])
+    task = Task(y[past], centre=0 * y[past], data=[FoldData(5, past, y[past], is_final=True)])
     torch.manual_seed(0)
-    head = fit_head(problem, task, 0 * y[past], []).head
+    head, _ = fit_head(problem, task, 0 * y[past])
     origin = 0 * y[wafers:]
     scores = head.finish(origin, head(head.features(x[wafers:], origin)))
     return scores.u, np.abs(y[wafers:, 0]), noise[wafers:]

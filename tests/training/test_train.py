@@ -11,9 +11,7 @@ from hcm_monitor.training import preparation
 
 
 def fit(logs, folder, profile=None, **options):
-    result = hcm_monitor.train(logs, profile=profile or quick_profile(["bow"]), model=folder, **options)
-    hcm_monitor.calibrate(model=folder, per="wafer")
-    return result
+    return hcm_monitor.train(logs, profile=profile or quick_profile(["bow"]), model=folder, **options)
 
 
 def scored(logs, folder):
@@ -33,8 +31,7 @@ def test_a_seed_repeats_exactly_whatever_the_row_order(small, tmp_path):
 
 def test_three_lots_and_sixty_wafers_are_enough(tmp_path):
     logs = simulate(3, measured=1).logs.filter(pl.col("wafer_id") <= "20")
-    hcm_monitor.train(logs, profile=quick_profile(["thickness"]) | {"calibration": {}}, model=tmp_path)
-    calibration = hcm_monitor.calibrate(model=tmp_path).calibration
+    calibration = fit(logs, tmp_path, quick_profile(["thickness"]) | {"calibration": {}}).calibration
     assert calibration.percentile == 75
     assert "95 needs 19 lots" in calibration.notes[0]
 
@@ -51,13 +48,13 @@ def test_of_too_many_wafers_the_measured_lots_are_kept(small, tmp_path, monkeypa
     assert fit(logs, tmp_path / "model").quality["bow"].lots == 5
 
 
-def test_wild_labels_are_listed_and_not_learned(small, tmp_path):
+def test_outliers_are_listed_and_not_learned(small, tmp_path):
     result = fit(changed(small, 30, bow=4000.0), tmp_path / "model")
     assert result.wild == [{"lot": "L00002", "wafer": "06", "measurement": "bow", "value": 4000.0}]
     assert result.quality["bow"].error < 1.2
 
 
-def test_a_rare_product_far_from_the_rest_is_not_wild(small, tmp_path):
+def test_a_rare_product_far_from_the_rest_is_no_outlier(small, tmp_path):
     rare = pl.col("lot_id") == "L00007"
     logs = small.with_columns(
         product=pl.when(rare).then(pl.lit("P9")).otherwise("product"), bow=pl.col("bow") + 500 * rare
