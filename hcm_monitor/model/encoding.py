@@ -3,14 +3,18 @@
 `x` is the raw inputs, (wafers, inputs), with NaN for no reading. `levels` is the context, one-hot.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.model.network import each_block, soft_clip
+from hcm_monitor.model.targets import Target
 from hcm_monitor.stats import Bools, Floats, Ints
+from hcm_monitor.stats.metrics import site_mean
 from hcm_monitor.stats.novelty import Novelty, Strangeness, fit_novelty
 from hcm_monitor.wafers import Wafers
 
@@ -22,6 +26,10 @@ WINDOWS = (5, 25, 125)  # wafers in a row. A group twice as long as a window hol
 _FEWEST_BLOCKS = 4  # fewer do not show what is usual
 _STUCK_FACTOR = 10  # readings so many times closer together than training ever saw are no chance
 _RARE_GAPS = 0.02  # of the wafers
+
+_HALF_LIVES = (0.5, 2, 6, 20)  # in measurements
+_SEPARATOR = "\x1f"  # no id or context value holds it
+_FURTHEST_LEVEL = 4  # standard deviations
 
 
 @dataclass(frozen=True)
@@ -203,3 +211,80 @@ def guess_sensor_baseline(encoder: Encoder) -> SensorBaseline:
     narrowest = np.outer([0, 0.02, 0.02], usual_range)
     most_blank = np.tile(np.where(encoder.gap_share < _RARE_GAPS, 0.0, 1.0), (len(WINDOWS), 1))
     return SensorBaseline(narrowest, most_blank, set_points=(encoder.low, encoder.median, encoder.high))
+
+
+@dataclass(frozen=True)
+class EarlierInputs:
+    """Earlier measurements in the same context, which some models of format 1 take as inputs.
+
+    `known` has a row for each measured wafer: `key`, `time`, `group` (its context), and for each measurement
+    the wafer's mean departure from the baseline.
+    """
+
+    measurements: list[str]
+    delay_seconds: float
+    fade_seconds: float  # a measurement this old counts for 1/e, so a stale one says nothing
+    known: pl.DataFrame  # at first, the latest measurements of training
+
+    def known_from(self, wafers: Wafers, encoder: Encoder, targets: dict[str, Target]) -> pl.DataFrame:
+        """Make the rows of `known` for these wafers."""
+        levels = encoder.levels(wafers)
+        departures = []
+        for name in self.measurements:
+            target = targets[name]
+            scaled = target.scaled(target.without_wild(target.read(wafers)), levels)
+            departures.append(pl.Series(f"level_{name}", site_mean(scaled), nan_to_null=True))
+        is_measured = pl.any_horizontal(departure.is_not_null() for departure in departures)
+        table = _placed(wafers, list(encoder.context)).with_columns(departures)
+        return table.filter(is_measured & pl.col("time").is_not_null())
+
+    def knowing(self, later: list[pl.DataFrame]) -> "EarlierInputs":
+        """Add to `known`. A later table's row replaces an earlier one of the same wafer."""
+        known = pl.concat([self.known, *later]).unique("key", keep="last")
+        return replace(self, known=known.sort("time", "key"))
+
+    def features(self, wafers: Wafers, context: list[str]) -> Floats:
+        """Give, for each measurement, the recent means of the wafer's context and then of the whole line."""
+        cutoffs = self._cutoffs(wafers, context)
+        rows = cutoffs["index"].to_numpy()
+        groupings = [pl.col("group"), pl.lit("")] if context else [pl.col("group")]
+        shape = (len(self.measurements), len(groupings), len(_HALF_LIVES) + 1)
+        features = np.zeros((len(wafers), *shape), dtype=np.float32)
+        for i, name in enumerate(self.measurements):
+            level = pl.col(f"level_{name}").clip(-_FURTHEST_LEVEL, _FURTHEST_LEVEL)
+            measured = self.known.select("time", "group", level=level).drop_nulls()
+            for j, group in enumerate(groupings):
+                asking = cutoffs.with_columns(group=group)
+                features[rows, i, j] = self._recent_means(asking, measured.with_columns(group=group))
+        return features.reshape(len(wafers), math.prod(shape))
+
+    def _cutoffs(self, wafers: Wafers, context: list[str]) -> pl.DataFrame:
+        """Give each wafer its time less the delay. It sees only what is older, so never its own result."""
+        own_times = self.known.select("key", own_time="time")
+        placed = _placed(wafers, context).join(own_times, on="key", how="left", maintain_order="left")
+        cutoff = pl.min_horizontal("time", "own_time") - timedelta(seconds=self.delay_seconds, microseconds=1)
+        timed = placed.with_row_index().drop_nulls("time")
+        return timed.select("index", "group", cutoff=cutoff).sort("cutoff")
+
+    def _recent_means(self, cutoffs: pl.DataFrame, measured: pl.DataFrame) -> Floats:
+        """Give a running mean for each half-life, faded by its age; then how fresh they are."""
+        means = {
+            f"mean{i}": pl.col("level").ewm_mean(half_life=half_life).over("group")
+            for i, half_life in enumerate(_HALF_LIVES)
+        }
+        running = measured.with_columns(**means)
+        latest = cutoffs.join_asof(
+            running, left_on="cutoff", right_on="time", by="group", check_sortedness=False
+        )
+        age = (latest["cutoff"] - latest["time"]).dt.total_seconds().to_numpy() / self.fade_seconds
+        faded = latest.select(list(means)).to_numpy() * np.exp(-age)[:, None]
+        freshness = np.exp(-8 * np.sqrt(age))
+        return np.nan_to_num(np.column_stack([soft_clip(faded), freshness]))
+
+
+def _placed(wafers: Wafers, context: list[str]) -> pl.DataFrame:
+    """Give each wafer's key, time and group."""
+    key = pl.concat_str("lot", "wafer", separator=_SEPARATOR)
+    values = [pl.lit(wafers.column(name)).fill_null("") for name in context]
+    group = pl.concat_str(values, separator=_SEPARATOR) if values else pl.lit("")
+    return wafers.ids.select(key=key, time="time", group=group)

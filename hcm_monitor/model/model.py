@@ -11,8 +11,7 @@ import numpy as np
 import polars as pl
 from pydantic import ConfigDict, with_config
 
-from hcm_monitor.model.earlier import EarlierInputs
-from hcm_monitor.model.encoding import Encoder, SensorBaseline, guess_sensor_baseline
+from hcm_monitor.model.encoding import EarlierInputs, Encoder, SensorBaseline, guess_sensor_baseline
 from hcm_monitor.model.network import Network, Result, each_block
 from hcm_monitor.model.targets import Baseline, Derivation, Sites, Target
 from hcm_monitor.profile import ColumnOrigin, Profile
