@@ -58,7 +58,6 @@ def main():
             for folder in nights.sources(root).values():
                 folder.mkdir(parents=True)
             hcm_monitor.train(past, profile=profile, model=root / "model")
-            hcm_monitor.calibrate(model=root / "model")
             for run in range(count - 1):
                 folders = {name: root / name for name in ("model", "history", "out")}
                 hcm_monitor.score(**deliver(root, lots, run), **folders, overwrite=True, report=False)

@@ -35,7 +35,6 @@ def train(stream, model, seed):
     hcm_monitor.train(
         stream.rows.filter(stream.night < 0), profile=profile_of(stream), model=model, seed=seed
     )
-    hcm_monitor.calibrate(model=model)
 
 
 def runs(stream, model, delay):

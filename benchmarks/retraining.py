@@ -113,7 +113,6 @@ def two_seeds(plant, root, count):
     past = plant.run(plant.training_days, 1000, {})
     for seed in range(SEEDS_TRAINED):
         hcm_monitor.train(past, profile=load_profile(plant.profile), model=root / str(seed), seed=seed)
-        hcm_monitor.calibrate(model=root / str(seed))
     pairs = itertools.cycle(itertools.combinations(range(SEEDS_TRAINED), 2))
     for seed, pair in zip(range(2 * count), pairs, strict=False):
         logs, results, _ = plant.live(plant.training_days + 7, seed, [])

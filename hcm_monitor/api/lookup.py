@@ -13,7 +13,6 @@ from hcm_monitor.api.arguments import author, now_on_line, storable, time_of
 from hcm_monitor.api.lots import export
 from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.history.folder import add_response
 from hcm_monitor.history.line_log import whole_log
 from hcm_monitor.history.line_state import (
     has_times,
@@ -25,7 +24,7 @@ from hcm_monitor.history.line_state import (
 from hcm_monitor.history.lot_lookup import stories_of
 from hcm_monitor.history.lot_record import LotStory
 from hcm_monitor.history.lot_search import find
-from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.history.runs import History, add_response, looking_at
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import some

@@ -1,7 +1,4 @@
-"""backtest.json: what a replay caught. The fields' names are its keys.
-
-A backtest's answer to "how few wafers can we measure?", alike in the terminal and on its page.
-"""
+"""The records of backtest.json, and their answer in words to "how few wafers can we measure?"."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +14,19 @@ from hcm_monitor.wording import counted, percent, ppm
 PlanName = Literal[
     "today", "target", "guard_band", "fixed_slots", "guard_band_as_safe", "fixed_slots_as_few", "capacity"
 ]
+PLANS: dict[PlanName, str] = {
+    "today": "Today: what you really measured",
+    "target": "hcm-monitor, for the target",
+    "guard_band": "Guard band, for the target",
+    "fixed_slots": "Fixed slots, for the target",
+    "guard_band_as_safe": "Guard band, with as few escapes as ours",
+    "fixed_slots_as_few": "Fixed slots, measuring as few as we do",
+    "capacity": "hcm-monitor, with a fixed capacity and no target",
+}
+_FEWEST_BAD_WAFERS = 10  # from which the ways of sampling can be compared
+_FEWEST_BAD_LOTS = 5
+_SURE = 0.95
+_NEARLY_ALL = 0.99
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,22 +133,6 @@ def save_backtest(folder: Path, backtest: Backtest) -> None:
     write_json(folder / "backtest.json", "backtest", to_json(backtest))
 
 
-_FEWEST_BAD_WAFERS = 10  # from which the ways of sampling can be compared
-_FEWEST_BAD_LOTS = 5
-_SURE = 0.95
-_NEARLY_ALL = 0.99
-
-PLANS: dict[PlanName, str] = {
-    "today": "Today: what you really measured",
-    "target": "hcm-monitor, for the target",
-    "guard_band": "Guard band, for the target",
-    "fixed_slots": "Fixed slots, for the target",
-    "guard_band_as_safe": "Guard band, with as few escapes as ours",
-    "fixed_slots_as_few": "Fixed slots, measuring as few as we do",
-    "capacity": "hcm-monitor, with a fixed capacity and no target",
-}
-
-
 @dataclass(frozen=True)
 class Answer:
     title: str
@@ -169,7 +163,7 @@ def answer_of(backtest: Backtest) -> Answer:
     ]
     has_evidence = escapes.bad_wafers >= _FEWEST_BAD_WAFERS and escapes.bad_lots >= _FEWEST_BAD_LOTS
     if has_evidence:
-        sentences.append(_comparison(escapes))
+        sentences.append(_against_guard_band(escapes))
     else:
         limits.append(
             f"It takes {_FEWEST_BAD_WAFERS} bad wafers in {_FEWEST_BAD_LOTS} lots to compare "
@@ -188,7 +182,7 @@ def _range(share: Share) -> str:
     return f"{percent(share.low)} to {percent(share.high)}"
 
 
-def _comparison(escapes: Escapes) -> str:
+def _against_guard_band(escapes: Escapes) -> str:
     if escapes.chance_of_saving >= _SURE:
         return "That is a clear saving over the guard band."
     if escapes.share.share > escapes.guard_band.share:

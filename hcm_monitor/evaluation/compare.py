@@ -1,14 +1,9 @@
-"""`compare`: the lots that both models can be judged on, and each one's replay of them.
+"""Comparing two models: the wafers on which to judge them, each one's replay of them, and the figures."""
 
-The wafers that logs and a history hold.
-
-From two models' predictions of the same wafers to a comparison.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -24,10 +19,8 @@ from hcm_monitor.evaluation.comparison import (
     MeasurementFigures,
     Paired,
     Verdict,
-    verdict_of,
 )
-from hcm_monitor.evaluation.replay import Arrival, reissue, tables_in
-from hcm_monitor.history.facts import recall_wafers
+from hcm_monitor.evaluation.replay import Arrival, replay_predictions
 from hcm_monitor.history.line_state import alerts_on_record
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import Period, SavedModel
@@ -46,220 +39,22 @@ from hcm_monitor.wafers import KEY, Wafers, empty_part
 from hcm_monitor.wafers.repeats import wafer_numbers
 from hcm_monitor.wording import counted
 
-Figure = Callable[[Ints], float]  # of some rows
+Data = TypeVar("Data")
+
+_MOST_WAFERS = 150_000  # the latest of a history: as many as training takes
 _MOST_VALUES = 12  # of one context column: the commonest
 _TINY = 1e-12  # so that two perfect models are equal
 
 
-@dataclass(frozen=True)
-class Side:
-    name: str
-    model: CalibratedModel
-    table: pl.DataFrame  # as `reissue` gives it; both sides' are row for row
-
-    def view(self, name: str) -> MeasurementView:
-        return MeasurementView(self.table, self.model.profile, name)
-
-    def without_offsets(self) -> "Side":
-        """With each site's mean error taken out of its predictions."""
-        moved = [
-            pl.col(predicted) + (pl.col(measured) - pl.col(predicted)).mean().fill_null(0)
-            for view in map(self.view, self.model.profile.measurements)
-            if not view.kind.is_class
-            for predicted, measured in zip(view.columns.pred, view.columns.measured, strict=True)
-        ]
-        return replace(self, table=self.table.with_columns(moved))
-
-
-def shared_measurements(first: CalibratedModel, second: CalibratedModel) -> list[str]:
-    ours, theirs = first.profile, second.profile
-    return [
-        name
-        for name, measurement in ours.measurements.items()
-        if name in theirs.measurements
-        and set(ours.targets(name)) == set(theirs.targets(name))
-        and measurement.kind == theirs.measurements[name].kind
-    ]
-
-
-def comparison_of(first: Side, second: Side, notes: list[str]) -> Comparison:
-    pair = _Pair(first, second)
-    overall = pair.group("", "", np.ones(first.table.height, dtype=bool))
-    verdict, sentence = _verdict(overall, first.name, second.name)
-    settings = {name: first.model.profile.measurements[name] for name in overall.measurements}
-    return Comparison(
-        verdict=verdict,
-        sentence=sentence,
-        line=first.model.profile.name,
-        first=_described(first),
-        second=_described(second),
-        period=Period.of(first.table.lazy()),
-        units={name: each.unit for name, each in settings.items()},
-        classes=[name for name, each in settings.items() if kind_of(each).is_class],
-        overall=overall,
-        by_context=pair.by_context(),
-        notes=[*notes, *_unscored_notes(first, second), *_unscored_notes(second, first)],
-    )
-
-
-def _described(side: Side) -> ComparedModel:
-    saved = side.model.saved
-    return ComparedModel(id=saved.id, name=side.name, period=saved.training.period)
-
-
-def _unscored_notes(side: Side, other: Side) -> list[str]:
-    count = (side.table["novelty"].is_null() & other.table["novelty"].is_not_null()).sum()
-    return (
-        [f"Wafers that only {other.name} could score, and that are in no error: {count:,}."] if count else []
-    )
-
-
-def _verdict(overall: GroupFigures, first: str, second: str) -> tuple[Verdict, str]:
-    """A gain in one measurement does not make up for a loss in another."""
-    better, worse = (
-        ", ".join(name for name, each in overall.measurements.items() if each.verdict == verdict)
-        for verdict in ("better", "worse")
-    )
-    if better and worse:
-        return "cannot tell", f"Against {first}, {second} errs less in {better}, but more in {worse}."
-    if worse:
-        return "worse", f"Against {first}, {second} errs more in {worse}."
-    if better:
-        return "better", f"Against {first}, {second} errs less in {better}."
-    between = f"between {first} and {second}"
-    return (
-        "cannot tell",
-        f"These lots show no clear difference in error, of {LEAST_DIFFERENCE:.0%} or more, {between}.",
-    )
-
-
-@dataclass(frozen=True)
-class _Pair:
-    first: Side
-    second: Side
-
-    @property
-    def sides(self) -> tuple[Side, Side]:
-        return self.first, self.second
-
-    @cached_property
-    def lot(self) -> Ints:
-        """Rising with time."""
-        return self.first.table.select(pl.col("row").min().over("lot")).to_series().to_numpy()
-
-    @cached_property
-    def views(self) -> dict[str, list[MeasurementView]]:
-        names = shared_measurements(self.first.model, self.second.model)
-        return {name: [side.view(name) for side in self.sides] for name in names}
-
-    def by_context(self) -> list[GroupFigures]:
-        columns = {
-            name: side.table[column].fill_null("").alias("value")
-            for side in self.sides
-            for name, column in context_columns(side.model.profile).items()
-        }
-        groups = []
-        for name, values in columns.items():
-            commonest = (
-                values.value_counts().sort("count", "value", descending=[True, False]).head(_MOST_VALUES)
-            )
-            groups += [
-                self.group(name, each, (values == each).to_numpy()) for each in commonest["value"].sort()
-            ]
-        return groups
-
-    def group(self, column: str, value: str, rows: Bools) -> GroupFigures:
-        measurements = {name: found for name in self.views if (found := self._measurement(name, rows))}
-        is_flagged = [(side.table["reasons"].list.len() > 0).to_numpy() for side in self.sides]
-        is_unfamiliar = [
-            side.table.select(has_reason(Reason.UNFAMILIAR)).to_series().to_numpy() for side in self.sides
-        ]
-        is_out = out_of_spec(self.first.table, self.first.model.profile)
-        bad = rows & (False if is_out is None else is_out)
-        return GroupFigures(
-            column=column,
-            value=value,
-            wafers=int(rows.sum()),
-            lots=len(np.unique(self.lot[rows])),
-            measurements=measurements,
-            lots_flagged=self._paired([self._share_of_lots(each) for each in is_flagged], rows),
-            lots_unfamiliar=self._paired([self._share_of_lots(each) for each in is_unfamiliar], rows),
-            out_of_spec=int(bad.sum()),
-            escapes=self._paired([_mean_of(~each) for each in is_flagged], bad) if bad.any() else None,
-        )
-
-    def _share_of_lots(self, marks: Bools) -> Figure:
-        return lambda rows: len(np.unique(self.lot[rows][marks[rows]])) / len(np.unique(self.lot[rows]))
-
-    def _measurement(self, name: str, rows: Bools) -> MeasurementFigures | None:
-        """A value is wild only if it is so to both, since one may not know its product."""
-        views = self.views[name]
-        targets = [side.model.saved.model.targets[name] for side in self.sides]
-        is_wild = np.all([target.wild(view.measured) for target, view in zip(targets, views, strict=True)], 0)
-        rows = rows & ~is_wild & ~np.isnan(views[0].error) & ~np.isnan(views[1].error)
-        if not rows.any():
-            return None
-        errors = [_error_of(view) for view in views]
-        is_class = views[0].kind.is_class
-        if is_class:
-            error = self._paired([_per_right_class(view) for view in views], rows, is_ratio=True)
-            error = replace(
-                error, first=errors[0](np.flatnonzero(rows)), second=errors[1](np.flatnonzero(rows))
-            )
-        else:
-            error = self._paired(errors, rows, is_ratio=True)
-        return MeasurementFigures(
-            wafers=int(rows.sum()),
-            lots=len(np.unique(self.lot[rows])),
-            error=error,
-            aurc=None if is_class else self._paired([_aurc_of(view) for view in views], rows, is_ratio=True),
-            coverage=None
-            if is_class
-            else self._paired([_mean_of(site_mean(view.covered)) for view in views], rows),
-            verdict=verdict_of(error),
-        )
-
-    def _paired(self, figures: list[Figure], among: Bools, is_ratio: bool = False) -> Paired:
-        rows = np.flatnonzero(among)
-
-        def gap(kept: Bools | slice) -> float:
-            first, second = (figure(rows[kept]) for figure in figures)
-            return float(np.log((second + _TINY) / (first + _TINY))) if is_ratio else second - first
-
-        ends = gap(slice(None)) + np.array([-1, 0, 1]) * margin_of(gap, self.lot[rows])
-        ends[1] = gap(slice(None))  # even with no margin
-        low, change, high = np.exp(ends) if is_ratio else ends.clip(-1, 1)
-        first, second = (figure(rows) for figure in figures)
-        return Paired(first=first, second=second, change=float(change), low=defined(low), high=defined(high))
-
-
-def _mean_of(values: Floats | Bools) -> Figure:
-    return lambda rows: float(values[rows].astype(float).mean())
-
-
-def _error_of(view: MeasurementView) -> Figure:
-    return lambda rows: view.kind.overall_error(view.error[rows])
-
-
-def _per_right_class(view: MeasurementView) -> Figure:
-    """Mistakes may be too few for their ratio to mean anything."""
-    return lambda rows: (len(rows) + 1) / (len(rows) + 1 - float(view.error[rows].sum()))
-
-
-def _aurc_of(view: MeasurementView) -> Figure:
-    u = view.u
-    return lambda rows: aurc(u[rows], view.error[rows])
-
-
-_MOST_WAFERS = 150_000  # the latest of a history: as many as training takes
+# The wafers
 
 
 def on_hand(profile: Profile, history: History | None, logged: Wafers | None) -> Wafers:
-    """The usable ones, oldest first. The logs' word stands, where they have the wafer and its results."""
+    """Gather the usable wafers of a history and of logs, oldest first."""
     wafers = empty_part(profile).load()
     if history:
         scored = history.every("predictions", PREDICTION_IDS)
-        wafers = recall_wafers(history, profile, scored.select(KEY).tail(_MOST_WAFERS).collect())
+        wafers = history.recall(scored.select(KEY).tail(_MOST_WAFERS).collect(), profile)
         runs = scored.group_by(PASS).agg(pl.col("run").min()).collect()
         runs = wafers.ids.join(runs, PASS, how="left", nulls_equal=True, maintain_order="left")
         wafers = _in_order(wafers, runs.select(pl.arg_sort_by("run", "row")).to_series())
@@ -269,7 +64,7 @@ def on_hand(profile: Profile, history: History | None, logged: Wafers | None) ->
 
 
 def merged(preferred: Wafers, others: Wafers, profile: Profile) -> Wafers:
-    """Of a wafer that both have, the preferred version, unless the other has more results."""
+    """Stack two sets. Of a wafer that is in both, the preferred one stays, unless it has fewer results."""
     both = Wafers.stacked([preferred, others])
     which = wafer_numbers(both.ids, profile.columns.identity, profile.route.ids_reused_after)
     results = sum(both.column(site).is_not_null().cast(pl.Int64) for site in profile.all_targets())
@@ -279,19 +74,18 @@ def merged(preferred: Wafers, others: Wafers, profile: Profile) -> Wafers:
 
 
 def oldest_first(wafers: Wafers) -> Wafers:
-    """Without times, they stay in their order. `row` counts them."""
-    ids = wafers.ids.with_columns(row=pl.int_range(pl.len()))
-    order = ids.select(pl.arg_sort_by("time", "row")).to_series()
-    wafers = _in_order(wafers, order)
-    return Wafers(wafers.ids.with_columns(row=pl.int_range(pl.len())), wafers.values)
+    """Sort by time. Wafers without times stay in their order."""
+    return _in_order(wafers, wafers.ids.select(pl.arg_sort_by("time", pl.int_range(pl.len()))).to_series())
 
 
 def _in_order(wafers: Wafers, order: pl.Series) -> Wafers:
-    return wafers.take(order.cast(pl.Int64).to_numpy())
+    """Take these rows, and number them anew."""
+    taken = wafers.take(order.cast(pl.Int64).to_numpy())
+    return Wafers(taken.ids.with_columns(row=pl.int_range(pl.len())), taken.values)
 
 
 def is_seen_by(saved: SavedModel, wafers: Wafers) -> pl.Series:
-    """Whether it was trained on each wafer's lot, and not on an older one that had the same id."""
+    """Mark the wafers on whose lots a model was trained. An older lot with the same id does not count."""
     trained = saved.unseen(["lot", "time"]).unique()
     both = pl.concat([trained, wafers.ids.select("lot", "time")])
     lot = wafer_numbers(both, ["lot"], saved.model.profile.route.ids_reused_after)
@@ -299,11 +93,14 @@ def is_seen_by(saved: SavedModel, wafers: Wafers) -> pl.Series:
 
 
 def ask_for_logs(history: History | None) -> HcmError | None:
-    """If the history has runs without inputs."""
+    """Return a request for the logs, if the history has runs without inputs."""
     if history is None or not history.runs_without_inputs:
         return None
     cause = "The nights of format 1 in this history hold no inputs."
     return HcmError(cause, "Name their logs too, with --metrology if the results are apart.", history.folder)
+
+
+# The replays
 
 
 @dataclass(frozen=True)
@@ -313,64 +110,63 @@ class Contestant:
     wafers: Wafers  # as its own profile reads them
 
 
+@dataclass(frozen=True)
+class Side:
+    """One model's predictions in a comparison."""
+
+    name: str
+    model: CalibratedModel
+    table: pl.DataFrame  # as `replay_predictions` gives it; both sides' are row for row
+
+    def view(self, name: str) -> MeasurementView:
+        return MeasurementView(self.table, self.model.profile, name)
+
+
 def compare_models(
-    contestants: list[Contestant], history: History | None, since: datetime | None, notes: list[str]
+    models: list[Contestant], history: History | None, since: datetime | None, notes: list[str]
 ) -> Comparison:
-    first, second = contestants
-    if not shared_measurements(first.model, second.model):
+    """Replay two models on the wafers that both can read and neither was trained on, and compare them."""
+    first, second = models
+    if not _shared_measurements(first.model.profile, second.model.profile):
         raise HcmError("These models have no measurement in common.", "Compare two models of one line.")
-    ids = _in_both(first.wafers.where(pl.col("time") >= since) if since else first.wafers, second.wafers)
-    contestants = [replace(each, wafers=_taken(each.wafers, ids)) for each in contestants]
-    is_seen = pl.select(
-        pl.any_horizontal(is_seen_by(each.model.saved, each.wafers) for each in contestants)
-    ).to_series()
-    seen = ids.filter(is_seen)
-    if seen.height and (history is None or seen.height == ids.height):
-        raise _refusal(seen, ids)
-    if seen.height:
-        notes = [
-            *notes,
-            f"Left out, since a model was trained on them: {counted(seen['lot'].n_unique(), 'lot')}.",
-        ]
+    ids = first.wafers.ids.filter(pl.col("time") >= since if since else True)[:, PASS].unique(
+        maintain_order=True
+    )
+    ids = ids.join(second.wafers.ids, PASS, how="semi", nulls_equal=True, maintain_order="left")
     if since and ids.is_empty():
         raise NoWafersError(f"There is no wafer from {since:%Y-%m-%d %H:%M} on.", "Give an earlier --since.")
     if ids.is_empty():
         raise NoWafersError("There is no wafer that both models can read.", "Check the paths.")
+    first, second = (replace(each, wafers=_with_ids(each.wafers, ids)) for each in models)
+    is_seen = is_seen_by(first.model.saved, first.wafers) | is_seen_by(second.model.saved, second.wafers)
+    if is_seen.all() or (is_seen.any() and history is None):
+        raise _refusal(ids.filter(is_seen), ids)
+    if seen_lots := ids["lot"].filter(is_seen).n_unique():
+        notes = [*notes, f"Left out, since a model was trained on them: {counted(seen_lots, 'lot')}."]
 
     alerts = alerts_on_record(history) if history else []
     sides = []
     arrival = None
-    for each in contestants:
+    for each in (first, second):
         _require_inputs(each, history)
-        profile = each.model.profile
-        screen = Screen(each.model.saved.id, profile, alerts)
+        screen = Screen(each.model.saved.id, each.model.profile, alerts)
         wafers, misread = screen.without_misreadings(
             screen.with_gauges_corrected(each.wafers.where(~is_seen))
         )
-        arrival = arrival or Arrival.of(wafers, profile, tables_in(history))
-        everything = pl.repeat(True, len(wafers), eager=True)
-        table = reissue(each.model, wafers, arrival, everything, screen.accepted)
+        arrival = arrival or Arrival.of(wafers, each.model.profile, history)
+        table = replay_predictions(each.model, wafers, arrival, np.ones(len(wafers), bool), screen.accepted)
         sides.append(Side(each.name, each.model, table))
     notes = [*notes, *(f"Left out {counted(len(each.lots), 'lot')}: {each.why}." for each in misread)]
     comparison = comparison_of(sides[0], sides[1], notes)
     if not comparison.overall.measurements:
-        raise HcmError(
-            "None of these wafers is measured.", "Add --metrology, or give lots that have results."
-        )
+        remedy = "Add --metrology, or give lots that have results."
+        raise HcmError("None of these wafers is measured.", remedy)
     return comparison
 
 
-def _in_both(first: Wafers, second: Wafers) -> pl.DataFrame:
-    ids = first.ids.select(PASS).unique(maintain_order=True)
-    return ids.join(second.ids, PASS, how="semi", nulls_equal=True, maintain_order="left")
-
-
-def _taken(wafers: Wafers, ids: pl.DataFrame) -> Wafers:
-    """In the order of `ids`, which `row` then counts."""
+def _with_ids(wafers: Wafers, ids: pl.DataFrame) -> Wafers:
     places = wafers.ids.with_row_index().unique(PASS)
-    rows = ids.join(places, PASS, nulls_equal=True, maintain_order="left")["index"]
-    taken = wafers.take(rows.cast(pl.Int64).to_numpy())
-    return Wafers(taken.ids.with_columns(row=pl.int_range(pl.len())), taken.values)
+    return _in_order(wafers, ids.join(places, PASS, nulls_equal=True, maintain_order="left")["index"])
 
 
 def _refusal(seen: pl.DataFrame, ids: pl.DataFrame) -> HcmError:
@@ -382,9 +178,183 @@ def _refusal(seen: pl.DataFrame, ids: pl.DataFrame) -> HcmError:
     return HcmError(f"A model was trained on {len(lots):,} of these lots, such as {lots[0]}.", remedy)
 
 
-def _require_inputs(contestant: Contestant, history: History | None) -> None:
-    """A history has only the columns that its own models read."""
-    for name in contestant.model.profile.inputs if history else ():
-        if history and name not in history.state.inputs and not contestant.wafers.column(name).count():
-            cause = f"The history lacks {name!r}, which {contestant.name} uses."
+def _require_inputs(compared: Contestant, history: History | None) -> None:
+    """Refuse a history that lacks an input, since it has only the columns that its own models read."""
+    for name in compared.model.profile.inputs:
+        if history and name not in history.state.inputs and not compared.wafers.column(name).count():
+            cause = f"The history lacks {name!r}, which {compared.name} uses."
             raise HcmError(cause, "Name the logs too.", history.folder)
+
+
+def _shared_measurements(ours: Profile, theirs: Profile) -> list[str]:
+    return [
+        name
+        for name, measurement in ours.measurements.items()
+        if name in theirs.measurements
+        and set(ours.targets(name)) == set(theirs.targets(name))
+        and measurement.kind == theirs.measurements[name].kind
+    ]
+
+
+# The figures
+
+
+def comparison_of(first: Side, second: Side, notes: Sequence[str] = ()) -> Comparison:
+    """Compare two models' predictions of the same wafers."""
+    figures = _Figures(first, second)
+    overall = figures.of_group("", "", np.ones(first.table.height, dtype=bool))
+    verdict, sentence = _overall_verdict(overall, first.name, second.name)
+    settings = {name: first.model.profile.measurements[name] for name in overall.measurements}
+    notes = list(notes)
+    for side, other in ((first, second), (second, first)):
+        if count := (side.table["novelty"].is_null() & other.table["novelty"].is_not_null()).sum():
+            notes.append(f"Wafers that only {other.name} could score, and that are in no error: {count:,}.")
+    return Comparison(
+        verdict=verdict,
+        sentence=sentence,
+        line=first.model.profile.name,
+        first=_described(first),
+        second=_described(second),
+        period=Period.of(first.table.lazy()),
+        units={name: each.unit for name, each in settings.items()},
+        classes=[name for name, each in settings.items() if kind_of(each).is_class],
+        overall=overall,
+        by_context=figures.by_context(),
+        notes=notes,
+    )
+
+
+def _described(side: Side) -> ComparedModel:
+    return ComparedModel(id=side.model.saved.id, name=side.name, period=side.model.saved.training.period)
+
+
+def _verdict(error: Paired) -> Verdict:
+    if error.high is not None and error.high < 1 - LEAST_DIFFERENCE:
+        return "better"
+    if error.low is not None and 1 / error.low < 1 - LEAST_DIFFERENCE:
+        return "worse"
+    return "cannot tell"
+
+
+def _overall_verdict(overall: GroupFigures, first: str, second: str) -> tuple[Verdict, str]:
+    """Judge all measurements together. A gain in one does not make up for a loss in another."""
+    better = ", ".join(name for name, each in overall.measurements.items() if each.verdict == "better")
+    worse = ", ".join(name for name, each in overall.measurements.items() if each.verdict == "worse")
+    if better and worse:
+        return "cannot tell", f"Against {first}, {second} errs less in {better}, but more in {worse}."
+    if worse:
+        return "worse", f"Against {first}, {second} errs more in {worse}."
+    if better:
+        return "better", f"Against {first}, {second} errs less in {better}."
+    difference = f"difference in error, of {LEAST_DIFFERENCE:.0%} or more"
+    return "cannot tell", f"These lots show no clear {difference}, between {first} and {second}."
+
+
+class _Figures:
+    """Works out both sides' figures on any group of their wafers. Each list has an entry for each side."""
+
+    def __init__(self, first: Side, second: Side) -> None:
+        self.sides = [first, second]
+        self.lot = (
+            first.table.select(pl.col("row").min().over("lot")).to_series().to_numpy()
+        )  # rises with time
+        names = _shared_measurements(first.model.profile, second.model.profile)
+        self.views = {name: [side.view(name) for side in self.sides] for name in names}
+        self.is_flagged = self._marks(pl.col("reasons").list.len() > 0)
+        self.is_unfamiliar = self._marks(has_reason(Reason.UNFAMILIAR))
+        self.is_out = out_of_spec(first.table, first.model.profile)
+
+    def _marks(self, condition: pl.Expr) -> list[Bools]:
+        return [side.table.select(condition).to_series().to_numpy() for side in self.sides]
+
+    def by_context(self) -> list[GroupFigures]:
+        columns = {}
+        for side in self.sides:
+            for name, column in context_columns(side.model.profile).items():
+                columns[name] = side.table[column].fill_null("").alias("value")
+        groups = []
+        for name, values in columns.items():
+            counts = values.value_counts().sort("count", "value", descending=[True, False])
+            for value in counts["value"].head(_MOST_VALUES).sort():
+                groups.append(self.of_group(name, value, (values == value).to_numpy()))
+        return groups
+
+    def of_group(self, column: str, value: str, rows: Bools) -> GroupFigures:
+        bad = rows & (False if self.is_out is None else self.is_out)
+        is_unflagged = [~each for each in self.is_flagged]
+        return GroupFigures(
+            column=column,
+            value=value,
+            wafers=int(rows.sum()),
+            lots=self._lots(rows),
+            measurements={name: found for name in self.views if (found := self._of_measurement(name, rows))},
+            lots_flagged=self._paired(self._share_of_lots, self.is_flagged, rows),
+            lots_unfamiliar=self._paired(self._share_of_lots, self.is_unfamiliar, rows),
+            out_of_spec=int(bad.sum()),
+            escapes=self._paired(_mean, is_unflagged, bad) if bad.any() else None,
+        )
+
+    def _of_measurement(self, name: str, rows: Bools) -> MeasurementFigures | None:
+        views = self.views[name]
+        targets = [side.model.saved.model.targets[name] for side in self.sides]
+        # A value is an outlier only if it is one to both models, since one may not know its product.
+        is_outlier = targets[0].wild(views[0].measured) & targets[1].wild(views[1].measured)
+        rows = rows & ~is_outlier & ~np.isnan(views[0].error) & ~np.isnan(views[1].error)
+        if not rows.any():
+            return None
+        ranking = coverage = None
+        if views[0].kind.is_class:
+            error = self._paired(_per_right_class, views, rows, is_ratio=True)
+            error = replace(error, first=_error(views[0], rows), second=_error(views[1], rows))
+        else:
+            error = self._paired(_error, views, rows, is_ratio=True)
+            ranking = self._paired(_aurc, views, rows, is_ratio=True)
+            coverage = self._paired(_mean, [site_mean(view.covered) for view in views], rows)
+        return MeasurementFigures(
+            wafers=int(rows.sum()),
+            lots=self._lots(rows),
+            error=error,
+            aurc=ranking,
+            coverage=coverage,
+            verdict=_verdict(error),
+        )
+
+    def _paired(
+        self, figure: Callable[[Data, Ints], float], data: list[Data], among: Bools, is_ratio: bool = False
+    ) -> Paired:
+        """Work out a figure of each side's data, and its change with a range from a jackknife over lots."""
+
+        def gap(rows: Ints) -> float:
+            first, second = (figure(each, rows) for each in data)
+            return float(np.log((second + _TINY) / (first + _TINY))) if is_ratio else second - first
+
+        rows = np.flatnonzero(among)
+        middle = gap(rows)
+        margin = margin_of(lambda kept: gap(rows[kept]), self.lot[rows])
+        gaps = np.array([middle - margin, middle, middle + margin])
+        low, change, high = np.exp(gaps) if is_ratio else gaps.clip(-1, 1)
+        first, second = (figure(each, rows) for each in data)
+        return Paired(first=first, second=second, change=float(change), low=defined(low), high=defined(high))
+
+    def _lots(self, rows: Bools | Ints) -> int:
+        return len(np.unique(self.lot[rows]))
+
+    def _share_of_lots(self, marks: Bools, rows: Ints) -> float:
+        return self._lots(rows[marks[rows]]) / self._lots(rows)
+
+
+def _mean(values: Floats | Bools, rows: Ints) -> float:
+    return float(values[rows].astype(float).mean())
+
+
+def _error(view: MeasurementView, rows: Bools | Ints) -> float:
+    return view.kind.overall_error(view.error[rows])
+
+
+def _per_right_class(view: MeasurementView, rows: Ints) -> float:
+    """Return 1 ÷ the share right, since mistakes may be too few for their own ratio to mean anything."""
+    return (len(rows) + 1) / (len(rows) + 1 - float(view.error[rows].sum()))
+
+
+def _aurc(view: MeasurementView, rows: Ints) -> float:
+    return aurc(view.u[rows], view.error[rows])

@@ -1,7 +1,4 @@
-"""comparison.json: a second model against a first. The fields' names are its keys.
-
-A comparison as lines of a table, alike in the terminal and on its page.
-"""
+"""A second model against a first: the records of comparison.json, and their rows in a table for people."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -73,16 +70,8 @@ class Comparison:
     notes: list[str]
 
 
-def verdict_of(error: Paired) -> Verdict:
-    if error.high is not None and error.high < 1 - LEAST_DIFFERENCE:
-        return "better"
-    if error.low is not None and 1 / error.low < 1 - LEAST_DIFFERENCE:
-        return "worse"
-    return "cannot tell"
-
-
 def as_share_right(error: Paired) -> Paired:
-    """A class's error, as people read it."""
+    """Turn a class's error into the share that is right, which is how people read it."""
     return Paired(
         first=1 - error.first,
         second=1 - error.second,
@@ -93,21 +82,19 @@ def as_share_right(error: Paired) -> Paired:
 
 
 def change_in_words(pair: Paired, *, is_ratio: bool = True) -> str:
-    """As in "-12% (-18% to -5%)", or in points for a difference of shares."""
+    """Write a change as in "-12% (-18% to -5%)", or in points for a difference of shares."""
+    no_change, unit = (1, "%") if is_ratio else (0, "")
 
     def shown(change: float) -> str:
-        points = round(100 * (change - is_ratio))
-        return (f"{points:+,}" if points else "0") + "%" * is_ratio
+        points = round(100 * (change - no_change))
+        return f"{points:+,}{unit}" if points else f"0{unit}"
 
-    spread = (
-        "too few lots"
-        if pair.low is None or pair.high is None
-        else f"{shown(pair.low)} to {shown(pair.high)}"
-    )
     change = shown(pair.change)
     if not is_ratio:
         change += " point" if change in ("+1", "-1") else " points"
-    return f"{change} ({spread})"
+    if pair.low is None or pair.high is None:
+        return f"{change} (too few lots)"
+    return f"{change} ({shown(pair.low)} to {shown(pair.high)})"
 
 
 @dataclass(frozen=True)
@@ -126,24 +113,23 @@ def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
             shares = f"{right.first:.1%}", f"{right.second:.1%}"
             yield Row(f"{name}: right", *shares, change_in_words(right), found.verdict)
         else:
-            error, unit = found.error, comparison.units[name]
-            amounts = amount(error.first, unit), amount(error.second, unit)
-            yield Row(f"{name}: error", *amounts, change_in_words(error), found.verdict)
+            yield _of_amounts(f"{name}: error", found.error, comparison.units[name], found.verdict)
 
 
 def other_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
     for name, found in group.measurements.items():
-        if aurc := found.aurc:
-            unit = comparison.units[name]
-            yield Row(
-                f"{name}: AURC", amount(aurc.first, unit), amount(aurc.second, unit), change_in_words(aurc)
-            )
+        if found.aurc:
+            yield _of_amounts(f"{name}: AURC", found.aurc, comparison.units[name])
         if found.coverage:
             yield _of_shares(f"{name}: inside the interval", found.coverage)
     yield _of_shares("lots flagged", group.lots_flagged)
     yield _of_shares("lots unfamiliar", group.lots_unfamiliar)
     if group.escapes:
         yield _of_shares(f"escapes, of {group.out_of_spec:,} out of spec", group.escapes)
+
+
+def _of_amounts(figure: str, pair: Paired, unit: str, verdict: str = "") -> Row:
+    return Row(figure, amount(pair.first, unit), amount(pair.second, unit), change_in_words(pair), verdict)
 
 
 def _of_shares(figure: str, pair: Paired) -> Row:

@@ -1,13 +1,9 @@
-"""A line in memory, that is given past wafers and their results a night at a time.
-
-What one model would have issued for some lots, night by night, with the results that were in by then.
-"""
+"""The replay under `backtest`, `compare` and `retrain`: past wafers through the step, a night at a time."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Self
 
 import numpy as np
 import polars as pl
@@ -15,31 +11,128 @@ import polars as pl
 from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.disposition.records import Decision
-from hcm_monitor.history.runs import History
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.clock import NEWEST_ROWS
 from hcm_monitor.scoring.ledger import PREDICTION_IDS
 from hcm_monitor.scoring.sampling import Budget
-from hcm_monitor.scoring.state import PASS, LineState, RecordTable
+from hcm_monitor.scoring.state import PASS, Records, RecordTable
 from hcm_monitor.scoring.step import Decisions, Step
 from hcm_monitor.scoring.verdicts import as_if_unmeasured
-from hcm_monitor.stats import Bools
+from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.table.columns import measured_columns, measured_series
 from hcm_monitor.wafers import KEY, Account, Logs, Part, Wafers
 from hcm_monitor.wafers.findings import Findings
 
+_MOST_NIGHTS = 200
+
 
 @dataclass(frozen=True)
-class RecordsInMemory:
-    """See `Records`."""
+class Arrival:
+    """The night on which each of some wafers comes, and that of its result. Nights are numbers that rise."""
 
-    wafers: Wafers
-    tables: dict[RecordTable, pl.DataFrame] = field(default_factory=dict)
+    night: Floats
+    result_night: Floats  # infinite if there is none
+
+    @classmethod
+    def of(cls, wafers: Wafers, profile: Profile, table_of: Records | None) -> "Arrival":
+        """Go by the runs on record, if they have every wafer; or else by day, with the profile's delay."""
+        records = table_of
+        is_measured = wafers.has_any(profile.all_targets()).to_numpy()
+        if records:
+            night = _first_runs(records, "predictions", wafers, PASS, since=np.zeros(len(wafers)))
+            result_night = _first_runs(records, "measurements", wafers, KEY, since=night)
+            if np.isfinite(night).all() and np.isfinite(result_night[is_measured]).all():
+                return cls(night, np.where(is_measured, result_night, np.inf))
+        day = wafers.ids["time"].dt.epoch("d").cast(pl.Float64).forward_fill().backward_fill()
+        due = day + math.ceil(profile.earlier_metrology.delay / timedelta(days=1))
+        return cls(day.fill_null(0).to_numpy(), np.where(is_measured, due.fill_null(0), np.inf))
+
+    def in_fewer_nights(self) -> "Arrival":
+        """Take very many nights several at a time. No result comes sooner than it did."""
+        nights = np.unique(self.night)
+        together = 1 + len(nights) // _MOST_NIGHTS
+        if together == 1:
+            return self
+        ends = nights[(len(nights) - 1) % together :: together]  # with the last night among them
+        night = ends.searchsorted(self.night).astype(float)
+        result_night = ends.searchsorted(self.result_night).astype(float)
+        result_night[(result_night == night) & (self.result_night > self.night)] += 1
+        return Arrival(night, np.where(np.isinf(self.result_night), np.inf, result_night))
+
+
+def tables_in(history: Records | None) -> Records | None:
+    """Delete this once nothing calls it."""
+    return history
+
+
+def _first_runs(
+    records: Records, table: RecordTable, wafers: Wafers, key: list[str], since: Floats
+) -> Floats:
+    """Find the first run from `since` on in which each wafer has a row of that table; infinite if none."""
+    rows = records.of_lots(table, wafers.ids["lot"].unique(), PREDICTION_IDS)
+    ids = wafers.ids.select(key).with_row_index().with_columns(since=since)
+    found = ids.join(rows, key, nulls_equal=True).filter(pl.col("run") >= pl.col("since"))
+    first = np.full(len(wafers), np.inf)
+    np.minimum.at(first, found["index"].to_numpy(), found["run"].to_numpy())
+    return first
+
+
+class Replay:
+    """A line in memory, which is given wafers and results as they arrive. It is its own `Records`."""
+
     runs_without_inputs: frozenset[int] = frozenset()
 
+    def __init__(
+        self, model: CalibratedModel, wafers: Wafers, arrival: Arrival, alerts: Sequence[Alert] = ()
+    ) -> None:
+        """`wafers` have their true results. The line begins with `alerts`, and their answers."""
+        self.step = Step(model=model)
+        self.wafers = wafers
+        self.arrival = arrival
+        self.has_logs = np.zeros(len(wafers), dtype=bool)
+        self.has_result = np.zeros(len(wafers), dtype=bool)
+        self.tables: dict[RecordTable, pl.DataFrame] = {}
+        self.state = replace(
+            self.step.empty_state,
+            records=self,
+            run=1 + max((alert.ended_run or alert.opened_run for alert in alerts), default=0),
+            alerts=list(alerts),
+            responses=Responses([alert.answer for alert in alerts if alert.answer]),
+        )
+
+    def run(self, night: float, budget: Budget | None = None) -> Decisions:
+        """Take one step on all that has arrived by that night, and record it."""
+        decisions = self.dry_run(night, budget)
+        self.state = decisions.state
+        self.has_logs |= self.arrival.night <= night
+        self.has_result |= self.arrival.result_night <= night
+        for name, frames in decisions.tables().items():
+            self.tables[name] = pl.concat([self.tables.get(name, pl.DataFrame()), *frames], how="diagonal")
+        return decisions
+
+    def dry_run(self, night: float, budget: Budget | None) -> Decisions:
+        is_new = (self.arrival.night <= night) & ~self.has_logs
+        is_due = self.is_due(night)
+        rows = is_new | is_due
+        wafers = self.as_seen(rows, has_result=is_due)
+        wafers = Wafers(wafers.ids.with_columns(revised=is_new[rows]), wafers.values)
+        return self.step.run(self.state, as_logs(wafers, self.step.model), budget=budget)
+
+    def is_due(self, night: float) -> Bools:
+        """Mark the wafers whose results have arrived by that night, and that the line lacks."""
+        return (self.arrival.result_night <= night) & ~self.has_result
+
+    def as_seen(self, rows: Bools, has_result: Bools) -> Wafers:
+        """Return these wafers, without the results that `has_result` does not mark."""
+        wafers = self.wafers.take(rows)
+        columns = wafers.values.to_dict()
+        for site in measured_columns(self.step.profile):
+            columns[site] = wafers.column(site).set(pl.Series(~has_result[rows]), None)
+        return Wafers(wafers.ids, pl.DataFrame(columns))
+
     def of_lots(self, name: RecordTable, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-        rows = self.tables.get(name, schema.to_frame()).filter(pl.col("lot").is_in(lots.implode()))
-        return pl.concat([schema.to_frame(), rows], how="diagonal")[:, schema.names()]
+        rows = pl.concat([schema.to_frame(), self.tables.get(name, pl.DataFrame())], how="diagonal")
+        return rows[:, schema.names()].filter(pl.col("lot").is_in(lots.implode()))
 
     def decisions(self, after: int) -> list[Decision]:
         return []
@@ -47,54 +140,25 @@ class RecordsInMemory:
     def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
         return self.wafers.take(is_among(self.wafers.ids, ids))
 
-    def after(self, decisions: Decisions) -> Self:
-        tables = dict(self.tables)
-        for name, frames in decisions.tables().items():
-            for rows in frames:
-                tables[name] = pl.concat([tables.get(name, pl.DataFrame()), rows], how="diagonal")
-        return replace(self, tables=tables)
 
+def replay_predictions(
+    model: CalibratedModel, wafers: Wafers, arrival: Arrival, is_judged: Bools, accepted: Sequence[Alert] = ()
+) -> pl.DataFrame:
+    """Return what a model would first have reported of the judged wafers, beside their later results.
 
-@dataclass(frozen=True)
-class Replay:
-    step: Step
-    state: LineState
-    records: RecordsInMemory  # whose wafers are those of all nights, with their true results
-
-    @classmethod
-    def of(cls, model: CalibratedModel, wafers: Wafers, alerts: list[Alert] | None = None) -> Self:
-        """The line begins with these alerts, and their answers."""
-        step = Step(model=model)
-        alerts = alerts or []
-        state = replace(
-            step.empty_state,
-            run=1 + max((alert.ended_run or alert.opened_run for alert in alerts), default=0),
-            alerts=alerts,
-            responses=Responses([alert.answer for alert in alerts if alert.answer]),
-        )
-        return cls(step, state, RecordsInMemory(wafers))
-
-    def night(self, is_new: Bools, is_due: Bools, budget: Budget | None = None) -> tuple[Self, Decisions]:
-        """One step on the logs that are new and the results that are due. This line stays as it is."""
-        rows = is_new | is_due
-        wafers = self.as_seen(rows, is_due)
-        logs = as_logs(
-            Wafers(wafers.ids.with_columns(revised=pl.Series(is_new[rows])), wafers.values), self.step.model
-        )
-        decisions = self.step.run(replace(self.state, records=self.records), logs, budget=budget)
-        return replace(self, state=decisions.state, records=self.records.after(decisions)), decisions
-
-    def as_seen(self, rows: Bools, has_result: Bools) -> Wafers:
-        wafers = self.records.wafers.take(rows)
-        columns = wafers.values.to_dict()
-        for site in measured_columns(self.step.profile):
-            columns[site] = wafers.column(site).set(pl.Series(~has_result[rows]), None)
-        return Wafers(wafers.ids, pl.DataFrame(columns))
-
-    @property
-    def predictions(self) -> pl.DataFrame:
-        """As they were first issued."""
-        return self.records.tables["predictions"]
+    The other wafers are only evidence. `accepted` are the incidents that the model is helped with.
+    """
+    arrival = arrival.in_fewer_nights()
+    line = Replay(model, wafers, arrival, accepted)
+    for night in np.unique(arrival.night[is_judged]):
+        line.run(night)
+    judged = wafers.take(is_judged)
+    predictions = line.tables["predictions"].unique(PASS)
+    table = judged.ids[:, [*PASS, "row"]].join(
+        predictions, PASS, "left", nulls_equal=True, maintain_order="left"
+    )
+    table = as_if_unmeasured(table, model.calibration)
+    return table.with_columns(measured_series(judged, model.profile)).sort("row")
 
 
 def is_among(wafers: pl.DataFrame, chosen: pl.DataFrame) -> Bools:
@@ -103,7 +167,7 @@ def is_among(wafers: pl.DataFrame, chosen: pl.DataFrame) -> Bools:
 
 
 def as_logs(wafers: Wafers, model: CalibratedModel) -> Logs:
-    """No file is read as such, but the columns that the line's files have are known."""
+    """Present wafers as logs that were read from no file, but have the columns of the line's files."""
     findings = Findings()
     findings.add_times(wafers.ids["time"].filter(wafers.ids["revised"]).top_k(NEWEST_ROWS))
     account = Account(
@@ -122,81 +186,3 @@ def as_logs(wafers: Wafers, model: CalibratedModel) -> Logs:
     )
     parts = [Part(wafers.ids, wafers.values)] if len(wafers) else []
     return Logs(profile=model.profile, parts=parts, account=account, findings=findings)
-
-
-TableOf = Callable[[RecordTable], pl.LazyFrame]  # the ids, time and run of every row in one of the records
-_MOST_NIGHTS = 200
-
-
-def tables_in(history: History | None) -> TableOf | None:
-    return (lambda name: history.every(name, PREDICTION_IDS)) if history else None
-
-
-@dataclass(frozen=True)
-class Arrival:
-    """Nights are numbers that rise. Both are row for row with some wafers."""
-
-    night: pl.Series
-    result_night: pl.Series  # null if there is none
-
-    @classmethod
-    def of(cls, wafers: Wafers, profile: Profile, table_of: TableOf | None) -> "Arrival":
-        """As the records have it, if they have every wafer; or else by day, with the profile's delay."""
-        is_measured = wafers.has_any(profile.all_targets())
-        if table_of:
-            night = _first_runs(table_of("predictions"), wafers, PASS)
-            result_night = _first_runs(table_of("measurements"), wafers, KEY, night)
-            if not night.has_nulls() and not result_night.filter(is_measured).has_nulls():
-                return cls(night, result_night.set(~is_measured, None))
-        day = wafers.ids["time"].dt.epoch("d").cast(pl.Int64).forward_fill().backward_fill()
-        delay = math.ceil(profile.earlier_metrology.delay / timedelta(days=1))
-        return cls(day.fill_null(0), (day + delay).fill_null(0).set(~is_measured, None))
-
-    def in_fewer_nights(self) -> "Arrival":
-        """Runs that are very many are taken several at a time. No result comes sooner than it did."""
-        nights = self.night.unique().sort()
-        ends = nights.reverse().gather_every(1 + len(nights) // _MOST_NIGHTS).reverse()
-        if len(ends) == len(nights):
-            return self
-        night, result_night = (
-            ends.search_sorted(each).cast(pl.Int64) for each in (self.night, self.result_night)
-        )
-        is_later = (result_night == night) & (self.result_night > self.night)
-        return Arrival(night, (result_night + is_later).set(self.result_night.is_null(), None))
-
-
-def _first_runs(
-    rows: pl.LazyFrame, wafers: Wafers, key: list[str], since: pl.Series | None = None
-) -> pl.Series:
-    ids = wafers.ids.select(key).with_row_index().with_columns(since=0 if since is None else since)
-    found = ids.lazy().join(rows, key, nulls_equal=True).filter(pl.col("run") >= pl.col("since"))
-    first = found.group_by("index").agg(pl.col("run").min()).collect()
-    return ids.join(first, "index", how="left", maintain_order="left")["run"]
-
-
-def reissue(
-    model: CalibratedModel, wafers: Wafers, arrival: Arrival, is_judged: pl.Series, accepted: list[Alert]
-) -> pl.DataFrame:
-    """The judged wafers, in their order, with their results but the reasons that came before those.
-
-    The other wafers are only evidence. `accepted` are the incidents that the model is helped with.
-    """
-    arrival = arrival.in_fewer_nights()
-    line = Replay.of(model, wafers, accepted)
-    done = -math.inf
-    for night in arrival.night.filter(is_judged).unique().sort():
-        is_new, is_due = (
-            ((each > done) & (each <= night)).fill_null(False).to_numpy()
-            for each in (arrival.night, arrival.result_night)
-        )
-        line, _ = line.night(is_new, is_due)
-        done = night
-    judged = wafers.where(is_judged)
-    table = judged.ids[:, [*PASS, "row"]].join(
-        line.predictions.unique(PASS), PASS, "left", nulls_equal=True, maintain_order="left"
-    )
-    return (
-        as_if_unmeasured(table, model.calibration)
-        .with_columns(measured_series(judged, model.profile))
-        .sort("row")
-    )

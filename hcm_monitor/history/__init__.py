@@ -1,1 +1,1 @@
-"""The append-only record of past nights: its one reader and writer."""
+"""The append-only record of past runs: its one reader and writer."""

@@ -10,7 +10,6 @@ finds the messages that are owed.
 
 import shutil
 import zlib
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -21,26 +20,32 @@ import polars as pl
 from hcm_monitor.alerts.lot_means import RANGES
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.facts import Arrivals, facts_path, stored_rows, stored_table
-from hcm_monitor.history.folder import CARRIED, STANDING, last_run_in, receipt_path, run_path
+from hcm_monitor.history.folder import CARRIED, STANDING, last_run_in, run_path
 from hcm_monitor.history.line_state import as_stored
-from hcm_monitor.history.runs import INDEXES, Carried, History
-from hcm_monitor.history.state_files import FactTable, RunRecord, StoredState, night_record
+from hcm_monitor.history.runs import History
+from hcm_monitor.history.state_files import (
+    CarriedAlerts,
+    NightRecord,
+    RunRecord,
+    StoredState,
+    StoredTable,
+    stored_names,
+)
 from hcm_monitor.model.saved import PROMOTIONS
-from hcm_monitor.run_folder.summary import RunSummary, history_run_of
+from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.atomic import flush_folder, link_files, publish
 from hcm_monitor.storage.documents import to_json, write_json
-from hcm_monitor.storage.scratch import ParkedFrame, fetch
+from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.storage.tables import scan_parquet, write_frames
-from hcm_monitor.wafers.buckets import RowSchema
+from hcm_monitor.wafers import Logs
 
 OWED = "owed.json"  # the messages that are still to be sent. Each run takes over those of the one before
 
 
 def pending_folder(history: History, out: Path) -> Path:
-    """The hidden name of a run folder. It is this run's own, so that no later one can be in its way."""
+    """Return the hidden name of a run folder. It is this run's own, so no later one can be in its way."""
     return out.with_name(f".pending-{zlib.crc32(bytes(history.folder)):08x}-{history.next_run:06}")
 
 
@@ -52,27 +57,21 @@ def write_run(
     draft: Path,
     history: History,
     model: CalibratedModel,
-    arrivals: Arrivals,
+    *,
+    logs: Logs,
+    files: pl.DataFrame,
     decisions: Decisions,
-    summary: RunSummary,
+    night: NightRecord,
     shown_run: int | None,
 ) -> None:
-    """Step 1, for the history."""
-    run = decisions.run
+    """Write the history's part of step 1. `files` has an entry for each file that the run met."""
     state = decisions.state
-    before = history.state
-    for record, frames in decisions.tables().items():
-        write_frames(draft / f"{record}.parquet", frames)
-    tables = _write_facts(draft, arrivals.logs.facts, before.tables)
-    lots = _index("lot", run, sorted(draft.glob("*.parquet")))
-    wafers = _index("wafer", run, sorted(draft.glob("facts_*.parquet")))
-    stays = as_stored(decisions.lot_means.drop(RANGES), model.saved.model)
-    own = {"lots": lots, "wafers": wafers, "files": arrivals.files, "stays": stays, "waiting": state.waiting}
-    for name, table in own.items():
-        write_frames(draft / f"{name}.parquet", [table])
+    tables = _write_rows(draft, logs, history.state.tables)
+    _write_tables(draft, history, model, decisions, files)
 
-    has_calibration = state.stamp == before.calibration_hash and before.calibration_run in history.runs
-    if not has_calibration:
+    calibration_run = history.state.calibration_run
+    if state.stamp != history.state.calibration_hash or calibration_run not in history.runs:
+        calibration_run = decisions.run
         write_json(draft / "calibration.json", "calibration", to_json(model.calibration))
         link_files([PROMOTIONS], model.saved.folder, draft)
     known = {alert.id: alert for alert in history.alerts}
@@ -82,7 +81,7 @@ def write_run(
         clock_jump=state.clock_jump,
         tables=tables,
         inputs=[*model.profile.inputs, *model.profile.columns.context],
-        calibration_run=before.calibration_run if has_calibration else run,
+        calibration_run=calibration_run,
         calibration_hash=state.stamp,
         model=model.saved.id,
         last_heard=state.last_heard,
@@ -92,11 +91,46 @@ def write_run(
         alerts=[alert for alert in state.alerts if not alert.is_over or alert != known.get(alert.id)],
     )
     write_json(draft / "state.json", "history state", to_json(stored))
-    write_json(draft / "night.json", "history night", to_json(night_record(run, summary, state.clock)))
+    write_json(draft / "night.json", "history night", to_json(night))
+
+
+def _write_rows(draft: Path, logs: Logs, known: list[StoredTable]) -> list[StoredTable]:
+    """Store the new rows of logs and metrology. Returns the known tables, followed by any new ones."""
+    tables = list(known)
+    for schema, buckets in logs.facts.items():
+        columns = list(stored_names(schema.columns).values())
+        table = StoredTable(
+            metrology=schema.metrology, layout=schema.kind, timed=schema.timed, columns=columns
+        )
+        if table not in tables:
+            tables.append(table)
+        number = tables.index(table)
+        # Buckets may have recalled different columns, and a file has one set of them.
+        empty = pl.concat((fetch(rows).clear() for rows in buckets), how="diagonal")
+        names = stored_names(empty.columns)
+        frames = (pl.concat([empty, fetch(rows)], how="diagonal").rename(names) for rows in buckets)
+        numbered = (rows.with_columns(table=pl.lit(number, pl.Int64)) for rows in frames)
+        write_frames(draft / f"facts_{number}.parquet", numbered)
+    return tables
+
+
+def _write_tables(
+    draft: Path, history: History, model: CalibratedModel, decisions: Decisions, files: pl.DataFrame
+) -> None:
+    """Write the run's decisions, the indexes of all that the draft then holds, and CARRIED."""
+    state = decisions.state
+    for record, frames in decisions.tables().items():
+        write_frames(draft / f"{record}.parquet", frames)
+    lots = _index("lot", decisions.run, sorted(draft.glob("*.parquet")))
+    wafers = _index("wafer", decisions.run, sorted(draft.glob("facts_*.parquet")))
+    lot_means = as_stored(decisions.lot_means.drop(RANGES), model.saved.model)
+    own = {"lots": lots, "wafers": wafers, "files": files, "stays": lot_means, "waiting": state.waiting}
+    for name, table in own.items():
+        write_frames(draft / f"{name}.parquet", [table])
 
     carried = {
         "lots": pl.concat([history.lots, lots]),
-        "files": pl.concat([history.files, arrivals.files]),
+        "files": pl.concat([history.files, files]),
         "lot_means": as_stored(state.lot_means, model.saved.model),
         "measured": state.measured,
     }
@@ -107,37 +141,19 @@ def write_run(
     (draft / CARRIED).mkdir()
     for name, table in carried.items():
         table.write_parquet(draft / CARRIED / f"{name}.parquet", compression="lz4", statistics=False)
-    write_json(
-        draft / CARRIED / "alerts.json", "history alerts", to_json(Carried(state.alerts, history.lost_runs))
-    )
+    alerts = CarriedAlerts(state.alerts, history.lost_runs)
+    write_json(draft / CARRIED / "alerts.json", "history alerts", to_json(alerts))
     write_json(draft / CARRIED / STANDING, "open lots", to_json(state.standing))
 
 
-def _write_facts(
-    draft: Path, facts: Mapping[RowSchema, Sequence[ParkedFrame]], known: list[FactTable]
-) -> list[FactTable]:
-    """Gives the known tables, and then any new ones."""
-    tables = list(known)
-    for schema, parked in facts.items():
-        table = stored_table(schema)
-        if table not in tables:
-            tables.append(table)
-        number = tables.index(table)
-        # Buckets may have recalled different columns, and a file has one set of them.
-        empty = pl.concat((fetch(rows).clear() for rows in parked), how="diagonal")
-        frames = (pl.concat([empty, fetch(rows)], how="diagonal") for rows in parked)
-        write_frames(facts_path(draft, number), (stored_rows(rows, number) for rows in frames))
-    return tables
-
-
 def _index(column: str, run: int, paths: list[Path]) -> pl.DataFrame:
-    none = INDEXES[column].to_frame().lazy().select(column)
+    none = pl.LazyFrame(schema={column: pl.String})
     values = pl.concat([none, *(scan_parquet(path).select(column) for path in paths)])
     return values.drop_nulls().unique().sort(column).with_columns(run=pl.lit(run, pl.Int64)).collect()
 
 
-def commit(draft: Path, history: History, staged: Path | None, out: Path | None) -> None:
-    """Steps 2 and 3. A run may have no folder."""
+def commit(draft: Path, history: History, staged: Path | None = None, out: Path | None = None) -> None:
+    """Take steps 2 and 3. If the run has a run folder, that is `staged` and belongs in `out`."""
     if staged:
         flush_folder(staged)
     files = [path for path in sorted(draft.iterdir()) if path.is_file() and path.name != OWED]
@@ -148,9 +164,10 @@ def commit(draft: Path, history: History, staged: Path | None, out: Path | None)
         committed_at=datetime.now(UTC).isoformat(),
     )
     write_json(draft / "run.json", "history run", to_json(record))
-    publish(draft, run_path(history.folder, history.next_run))
-    with suppress(OSError):  # the run itself is safe without it
-        receipt_path(history.folder, history.next_run).touch()
+    place = run_path(history.folder, history.next_run)
+    publish(draft, place)
+    with suppress(OSError):  # the receipt shows the loss of even the last run, which is safe without it
+        (history.folder / "receipts" / place.name).touch()
     for run in history.runs[-3:-1]:  # the last but one stays, for a reader that has just opened it
         shutil.rmtree(run_path(history.folder, run) / CARRIED, ignore_errors=True)
     if staged and out:
@@ -177,7 +194,7 @@ class Recovered:
 
 
 def recover(history: History) -> Recovered | None:
-    """Make step 3 of the last run, if it is still owed. A failure must not stop this run too."""
+    """Take step 3 of the last run, if it was cut off before that. A failure must not stop this run too."""
     last_run = history.next_run - 1
     record = history.record(last_run) if last_run in history.runs else None
     if not record or not record.staged or not record.out:
@@ -186,10 +203,8 @@ def recover(history: History) -> Recovered | None:
     out = Path(record.out)
     if not (staged / "summary.json").exists():
         return None
-    if (
-        history_run_of(RunFolder(staged)) != last_run
-    ):  # the swap was made, and this is the folder that it replaced
-        shutil.rmtree(staged, ignore_errors=True)
+    if history_run_of(RunFolder(staged)) != last_run:
+        shutil.rmtree(staged, ignore_errors=True)  # the swap was made, and this is the folder it replaced
         return None
     for place in (out, out.with_name(f"{out.name}.run{last_run}")):
         with suppress(OSError):

@@ -19,7 +19,7 @@ from hcm_monitor.storage.documents import read_json
 
 
 def whole_log(history: History) -> list[LogEntry]:
-    """Each entry has the time at which it came on record, so a new one always goes at the end."""
+    """Return every entry, by the time at which it came on record, so that a new one always goes last."""
     of_lots = _of_lots(history, history.every("decisions", ENTRIES).collect())
     return _in_order([*_of_settings(history), *of_lots, *_of_people(history), *_of_responses(history)])
 
@@ -34,13 +34,13 @@ def _in_order(entries: list[LogEntry]) -> list[LogEntry]:
 
 
 def committed_at(history: History, run: int) -> datetime | None:
-    """Earlier releases kept only the time of a run's start."""
+    """Return when a run was committed; or when it started, which is all that earlier releases kept."""
     time = history.record(run).committed_at or history.night(run).scored_at
     return datetime.fromisoformat(time) if time else None
 
 
 def _of_lots(history: History, rows: pl.DataFrame) -> Iterator[LogEntry]:
-    """A run's table repeats the decisions that it took in, which have files of their own."""
+    """Yield the runs' own entries, without people's decisions, which are read from their files."""
     for entry in entries_in(rows.filter(~pl.col("kind").is_in(get_args(Verb)))):
         yield replace(entry, time=committed_at(history, entry.run or 0))
 
@@ -76,38 +76,37 @@ def _of_responses(history: History) -> Iterator[LogEntry]:
 
 
 def _of_settings(history: History) -> Iterator[LogEntry]:
-    """A model or a calibration comes on record with the first run that uses it."""
-    model = ""
+    """Yield the changes of model and calibration, each as of the first run that used it."""
+    last_model = ""
     last = Revision(at="", settings={})
     seen: set[str] = set()
     for run in history.runs:
-        if "calibration.json" not in history.record(run).sizes or not (
-            calibration := history.calibration(run)
-        ):
+        calibration = history.calibration(run) if "calibration.json" in history.record(run).sizes else None
+        if calibration is None:
             continue
-        revisions = revisions_of(calibration)
-        unseen = [each for each in revisions[:-1] if model and each.at not in seen]
+        model = calibration.weights_hash[:12]
+        *earlier, current = revisions_of(calibration)
+        skipped = [each for each in earlier if last_model and each.at not in seen]  # that no run used
         entries = []
-        current = revisions[-1]
-        if (model_now := calibration.weights_hash[:12]) != model:
-            by, note = _promotion(history, run, model_now) or (current.by, "")
+        if model != last_model:
+            by, note = _promotion(history, run, model) or (current.by, "")
             entries.append(
-                LogEntry(kind="model", subject="model", old=model, new=model_now, by=by, note=note)
+                LogEntry(kind="model", subject="model", old=last_model, new=model, by=by, note=note)
             )
             if not current.by or current.at in seen:  # it came with that model, and nobody calibrated since
                 current = replace(current, by=by, note="")
         elif current.at in seen and current.at != last.at:
             current = replace(current, by="", note="An earlier copy of the calibration was put back.")
-        seen.update(each.at for each in revisions)
-        for revision in [*unseen, current]:
+        seen.update(each.at for each in [*earlier, current])
+        for revision in [*skipped, current]:
             entries += _of_revision(last, revision)
             last = revision
-        model = model_now
+        last_model = model
         yield from (replace(entry, time=committed_at(history, run), run=run) for entry in entries)
 
 
 def _promotion(history: History, run: int, model: str) -> tuple[str, str] | None:
-    """Who put this model in force with `retrain` or `rollback`, and why."""
+    """Return who put this model in force with `retrain` or `rollback`, and why."""
     path = history.path(run) / PROMOTIONS
     entries = read_json(path, "promotions")["entries"] if path.exists() else []
     for entry in reversed(entries):

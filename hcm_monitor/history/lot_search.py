@@ -1,7 +1,4 @@
-"""From what a person typed to the lots, and perhaps the wafer, that they mean.
-
-Where a lot has been, from the rows that the history has of it.
-"""
+"""Finding the lots or wafers that a person's text names, and the route that they took."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,14 +7,13 @@ from difflib import get_close_matches
 import polars as pl
 
 from hcm_monitor.errors import UsageError
-from hcm_monitor.history.facts import facts_path, value_column
 from hcm_monitor.history.runs import History
-from hcm_monitor.profile import Profile
+from hcm_monitor.history.state_files import VALUE
+from hcm_monitor.profile import Profile, fold
 from hcm_monitor.readers.names import some
 from hcm_monitor.scoring.ledger import PREDICTION_IDS
-from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.wafers import KEY
-from hcm_monitor.wafers.joining import IDS
+from hcm_monitor.wafers.table import IDS
 from hcm_monitor.wording import counted
 
 _HOW = "Give the id of a lot or a wafer, or LOT/WAFER."
@@ -26,26 +22,26 @@ _MOST_LOTS = 4  # in which one wafer's id may stand; with more, it is only a slo
 
 @dataclass(frozen=True)
 class Wanted:
+    """A lot, or one wafer of it."""
+
     lot: str
     wafer: str | None = None
 
 
 def find(history: History, text: str) -> list[Wanted]:
-    """A lot, else LOT/WAFER, else a wafer. The exact spelling is preferred to another case or padding."""
+    """Find the text as a lot, else as LOT/WAFER, else as a wafer. Its case and leading zeros may differ."""
     text = text.strip()
     if not text:
         raise UsageError("The id is empty.", _HOW)
     lots = history.lots["lot"].unique().sort()
     if found := _spelt(lots, text):
         return [Wanted(lot) for lot in found]
-    splits = [
-        (text[:place].strip(), text[place + 1 :].strip()) for place, sign in enumerate(text) if sign in "/ "
-    ]
-    for lot, wafer in reversed(splits):  # a lot's own id may have such a sign
-        for spelt in _spelt(lots, lot):
-            return [_wafer_in(history, spelt, wafer)]
+    separators = [place for place, sign in enumerate(text) if sign in "/ "]
+    for place in reversed(separators):  # a lot's own id may have such a sign
+        if found := _spelt(lots, text[:place].strip()):
+            return [_wafer_in(history, found[0], text[place + 1 :].strip())]
 
-    wafers = _wafers(history, list(history.runs))
+    wafers = _wafers(history, history.runs)
     owners = wafers.filter(pl.col("wafer").is_in(_spelt(wafers["wafer"].unique(), text)))
     if owners.height > _MOST_LOTS:
         cause = f"{counted(owners.height, 'lot')} have a wafer {text!r}."
@@ -56,7 +52,7 @@ def find(history: History, text: str) -> list[Wanted]:
 
 
 def find_exactly(history: History, text: str) -> Wanted:
-    """For a decision, which must not fall on a lot that was not meant."""
+    """Find the one match, for a decision, which must not fall on a lot that was not meant."""
     first, *others = find(history, text)
     if others:
         names = some("/".join(filter(None, [each.lot, each.wafer])) for each in [first, *others])
@@ -65,7 +61,7 @@ def find_exactly(history: History, text: str) -> Wanted:
 
 
 def where_they_are_now(history: History, wanted: list[Wanted]) -> list[Wanted]:
-    """The wafers that are named, each in the lot of its latest pass."""
+    """Return the wafers that are named, each in the lot of its latest pass."""
     names = pl.Series([each.wafer for each in wanted if each.wafer], dtype=pl.String)
     rows = history.of_runs("predictions", history.runs_with("wafer", names), PREDICTION_IDS)
     passes = rows.filter(pl.col("wafer").is_in(names.implode())).drop_nulls("lot").sort("time", "run")
@@ -74,13 +70,14 @@ def where_they_are_now(history: History, wanted: list[Wanted]) -> list[Wanted]:
 
 
 def wafers_of(history: History, lot: str) -> tuple[list[str], datetime | None]:
-    """Those on record under that id, and the time of the latest."""
+    """Return the wafers on record under that lot id, and the time of the latest."""
     times = history.of_lots("predictions", pl.Series([lot]), PREDICTION_IDS).select(pl.col("time").max())
     wafers = _wafers(history, history.runs_with("lot", pl.Series([lot]))).filter(lot=lot)["wafer"]
     return wafers.sort().to_list(), times.item()
 
 
 def _spelt(names: pl.Series, text: str) -> list[str]:
+    """Return the exact name if there is one, or else those that differ only in case or leading zeros."""
     if text in names:
         return [text]
     is_alike = names.str.to_lowercase().str.strip_chars_start("0") == text.lower().lstrip("0")
@@ -88,7 +85,7 @@ def _spelt(names: pl.Series, text: str) -> list[str]:
 
 
 def _wafers(history: History, runs: list[int]) -> pl.DataFrame:
-    """Those that were scored, and those that wait."""
+    """Return the wafers that these runs scored, and those that wait."""
     scored = history.of_runs("predictions", runs, IDS).collect()
     return pl.concat([scored, history.waiting().select(IDS.names())]).drop_nulls().unique(maintain_order=True)
 
@@ -102,18 +99,9 @@ def _wafer_in(history: History, lot: str, text: str) -> Wanted:
 
 
 def _nearest(lots: pl.Series, text: str) -> str:
-    holding = lots.filter(lots.str.to_lowercase().str.contains(text.lower(), literal=True)).to_list()
-    near = holding or get_close_matches(text, lots.to_list())
+    containing = lots.filter(lots.str.to_lowercase().str.contains(text.lower(), literal=True)).to_list()
+    near = containing or get_close_matches(text, lots.to_list())
     return f"Similar lots: {some(near)}." if near else _HOW
-
-
-_SCHEMA = pl.Schema(
-    {
-        **dict.fromkeys([*KEY, "source"], pl.String()),
-        **dict.fromkeys(["time", "arrived"], pl.Datetime("us")),
-        **dict.fromkeys(["run", "table"], pl.Int64()),
-    }
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,56 +120,45 @@ class Step:
 
 
 def route_of(history: History, profile: Profile, wanted: Wanted) -> list[Step]:
-    """In the order in which they were read, and then of time."""
+    """Return the steps in the order in which they were read, and then of time."""
     names = [*profile.columns.context, *filter(None, [profile.columns.gauge])]
-    context = {value_column(name): name for name in names}
-    schema = pl.Schema({**_SCHEMA, **dict.fromkeys(context, pl.String())})
-    rows = _facts(history, "lot", pl.Series([wanted.lot]), schema)
+    context = {VALUE + fold(name): name for name in names}
+    schema = pl.Schema(dict.fromkeys([*KEY, "source", *context], pl.String()))
+    schema.update(time=pl.Datetime("us"), arrived=pl.Datetime("us"), run=pl.Int64(), table=pl.Int64())
+
+    def rows_of(column: str, values: pl.Series) -> pl.DataFrame:
+        tables = history.stored_rows(column, values).values()
+        return pl.concat([schema.to_frame(), *tables], how="diagonal_relaxed")[:, schema.names()]
+
+    rows = rows_of("lot", pl.Series([wanted.lot]))
     if wanted.wafer is not None:
         rows = rows.filter(wafer=wanted.wafer)
     if profile.columns.join == "wafer":
-        rows = _facts(history, "wafer", rows["wafer"].unique(), schema)
+        rows = rows_of("wafer", rows["wafer"].unique())
 
     # A file that was read again, or has grown, repeats its rows.
-    rows = rows.sort("run").unique(["source", *KEY, "time", *context], keep="first", maintain_order=True)
+    rows = rows.sort("run", maintain_order=True)
+    rows = rows.unique(["source", *KEY, "time", *context], keep="first", maintain_order=True)
     passes = ["time"] if wanted.wafer is not None else []
-    steps = rows.group_by("run", "table", "lot", *context, *passes, maintain_order=True).agg(
-        pl.col("source").unique(maintain_order=True),
-        pl.col("wafer").n_unique(),
-        pl.col("arrived").max(),
-        first_time=pl.col("time").min(),
-        last_time=pl.col("time").max(),
-    )
-    found = [
-        Step(
-            is_metrology=history.state.tables[step["table"]].metrology,
-            files=step["source"],
-            lot=step["lot"],
-            context={name: step[column] for column, name in context.items() if step[column] is not None},
-            wafers=step["wafer"],
-            first_time=step["first_time"],
-            last_time=step["last_time"],
-            run=step["run"],
-            arrived=step["arrived"],
+    steps = []
+    for _, own in rows.group_by("run", "table", "lot", *context, *passes, maintain_order=True):
+        first = own.row(0, named=True)
+        times = own["time"].drop_nulls()
+        step = Step(
+            is_metrology=history.state.tables[first["table"]].metrology,
+            files=own["source"].unique(maintain_order=True).to_list(),
+            lot=first["lot"],
+            context={name: first[column] for column, name in context.items() if first[column] is not None},
+            wafers=own["wafer"].n_unique(),
+            first_time=min(times, default=None),
+            last_time=max(times, default=None),
+            run=first["run"],
+            arrived=max(own["arrived"].drop_nulls(), default=None),
         )
-        for step in steps.iter_rows(named=True)
-    ]
-    return sorted(found, key=_place_in_route)
+        steps.append(step)
+    return sorted(steps, key=_place_in_route)
 
 
 def _place_in_route(step: Step) -> tuple[int, datetime]:
-    """Of the process steps, only the last has its time read."""
+    """Put steps with no time first, since only the last step's time is read; and such metrology last."""
     return step.run, step.first_time or (datetime.max if step.is_metrology else datetime.min)
-
-
-def _facts(history: History, column: str, values: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-    found = [schema.to_frame()]
-    for run in history.runs_with(column, values):
-        paths = (facts_path(history.path(run), table) for table in range(len(history.state.tables)))
-        for path in filter(lambda path: path.exists(), paths):
-            rows = scan_parquet(path).filter(pl.col(column).is_in(values.implode()))
-            present = rows.collect_schema()
-            found.append(
-                rows.select(pl.col(name).cast(schema[name]) for name in schema if name in present).collect()
-            )
-    return pl.concat(found, how="diagonal")

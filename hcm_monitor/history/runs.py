@@ -1,9 +1,7 @@
-"""Reading a history. Each run is one folder under runs/, there whole or not at all.
+"""Opening and reading a history. Each run is one folder under runs/, there whole or not at all.
 
 The last run's folder also has CARRIED: the indexes, alerts and window, which sum up all runs so that
 none need be opened. Whatever is missing there is worked out from the runs again.
-
-Where the reports of a history's runs are.
 """
 
 import os
@@ -13,69 +11,68 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Literal
 
 import polars as pl
 
 from hcm_monitor.alerts.life import just_after
-from hcm_monitor.alerts.records import Alert, Responses
+from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses
 from hcm_monitor.calibration.record import Calibration
+from hcm_monitor.disposition.records import Decision
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.folder import CARRIED, check_is_history, last_run_in, read_responses, run_path
+from hcm_monitor.history.folder import (
+    CARRIED,
+    Record,
+    check_is_history,
+    last_run_in,
+    read_decisions,
+    read_or_none,
+    read_or_raise,
+    run_path,
+)
 from hcm_monitor.history.state_files import (
+    FILES,
     GIVEN_UP,
+    VALUE,
+    CarriedAlerts,
     NightRecord,
     RunRecord,
     StoredState,
+    StoredTable,
     checked_record,
     damaged,
-    find_unreadable,
+    reader_names,
 )
 from hcm_monitor.history.upgrade import upgraded_runs
 from hcm_monitor.profile import Profile
-from hcm_monitor.run_folder.summary import EarlierReport, history_run_of
+from hcm_monitor.readers.clock import LineClock
+from hcm_monitor.readers.names import reader_types
+from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
-from hcm_monitor.scoring.ledger import PREDICTION_IDS, VERDICTS
 from hcm_monitor.storage.atomic import locked
-from hcm_monitor.storage.documents import NewerFormatError, read_json, read_record, write_json
-from hcm_monitor.storage.tables import check_utf8
-from hcm_monitor.wafers import KEY
+from hcm_monitor.storage.documents import read_json, read_record, to_json, write_json
+from hcm_monitor.storage.tables import check_utf8, scan_parquet
+from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.joining import WAITING
+from hcm_monitor.wafers.layout import RowSchema
+from hcm_monitor.wafers.reduce import wafers_from_facts
 
 _CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
 _UNREADABLE = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
-
-FILES = pl.Schema(
-    {
-        "path": pl.String(),
-        "size": pl.Int64(),
-        "modified": pl.Int64(),
-        "lots": pl.List(pl.String),  # of a trace
-        "settings": pl.String(),  # a hash of what in the profile decides how a file is read
-        "lost_checksum": pl.Int64(),  # of the rows whose results could not be used
-    }
-)
-# In which runs to look for a lot or a wafer, so that the others stay closed.
-INDEXES = {column: pl.Schema({column: pl.String(), "run": pl.Int64()}) for column in KEY}
-
-
-@dataclass(frozen=True)
-class Carried:
-    """alerts.json in CARRIED."""
-
-    alerts: list[Alert]  # every incident so far, and the recent other alerts
-    lost_runs: list[int]  # that were given up by then
+_RESTORE = "Restore it from a backup."
 
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Rows come oldest first, and in the columns of `schema` whatever columns each run's model had."""
+    """An open history, which also serves a step as its `Records`.
+
+    Rows come oldest first, and in the columns of `schema` whatever columns each run's model had.
+    """
 
     folder: Path
     runs: list[int]  # without those that were given up
     lost_runs: list[int]
-    upgraded: dict[int, Path]  # where the runs of an earlier format are read from
+    upgraded: dict[int, Path]  # where the runs of format 1 are read from
     _records: dict[int, RunRecord] = field(default_factory=dict, repr=False)  # of the runs checked so far
     _calibrations: dict[int, Calibration] = field(default_factory=dict, repr=False)
 
@@ -87,15 +84,73 @@ class History:
     def runs_without_inputs(self) -> frozenset[int]:
         return frozenset(self.upgraded)
 
-    def path(self, run: int) -> Path:
-        self.record(run)
-        return self.upgraded.get(run) or run_path(self.folder, run)
+    # The files of one run
 
     def record(self, run: int) -> RunRecord:
-        """Once the run is checked to be whole."""
+        """Read its run.json, and check that the run is whole."""
         if run not in self._records:
-            self._records[run] = checked_record(self.upgraded.get(run) or run_path(self.folder, run))
+            self._records[run] = checked_record(self._unchecked_path(run))
         return self._records[run]
+
+    def path(self, run: int) -> Path:
+        self.record(run)
+        return self._unchecked_path(run)
+
+    def _unchecked_path(self, run: int) -> Path:
+        return self.upgraded.get(run) or run_path(self.folder, run)
+
+    def night(self, run: int) -> NightRecord:
+        return read_record(self.path(run) / "night.json", "history night", NightRecord, _RESTORE)
+
+    def state_of(self, run: int) -> StoredState:
+        damage = damaged(self.path(run), "state.json", "file cannot be read")
+        return read_or_raise(self.path(run) / "state.json", "history state", StoredState, damage)
+
+    def calibration(self, run: int) -> Calibration | None:
+        """Read the calibration, with its profile, that was in force on that run, if it is known."""
+        holder = self.state_of(run).calibration_run
+        if holder is None:
+            return None
+        if holder not in self._calibrations:
+            path = self._unchecked_path(holder) / "calibration.json"
+            self._calibrations[holder] = read_record(path, "calibration", Calibration, _RESTORE)
+        return self._calibrations[holder]
+
+    # Tables, across runs
+
+    def of_runs(self, name: str, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
+        file = f"{name}.parquet"
+        return _scan([self.path(run) / file for run in runs if file in self.record(run).sizes], schema)
+
+    def every(self, name: str, schema: pl.Schema) -> pl.LazyFrame:
+        return self.of_runs(name, self.runs, schema)
+
+    def of_lots(self, name: str, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
+        runs = self.runs_with("lot", lots)
+        return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
+
+    def runs_with(self, column: str, values: pl.Series) -> list[int]:
+        """Look up the runs that mention any of these lots or wafers, so that the others stay closed."""
+        index = self.lots if column == "lot" else self.wafers
+        return index["run"].filter(index[column].is_in(values.implode())).unique().sort().to_list()
+
+    def stored_rows(self, column: str, values: pl.Series) -> dict[int, pl.DataFrame]:
+        """Return the rows of logs and metrology that were read of these lots or wafers, by table."""
+        runs = [self.path(run) for run in self.runs_with(column, values)]
+        is_wanted = pl.col(column).is_in(values.implode())
+        found = {}
+        for table in range(len(self.state.tables)):
+            paths = [run / f"facts_{table}.parquet" for run in runs]
+            if scans := [scan_parquet(path).filter(is_wanted) for path in paths if path.exists()]:
+                found[table] = pl.concat(pl.collect_all(scans), how="diagonal_relaxed", rechunk=True)
+        return found
+
+    def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
+        """Make these wafers again from their stored rows, with their results."""
+        clock = LineClock(now=self.state.clock, trained_until=None)
+        return wafers_from_facts(StoredRows(self, profile, clock), profile, ids)
+
+    # The line as the last run left it
 
     @cached_property
     def state(self) -> StoredState:
@@ -103,13 +158,24 @@ class History:
 
     @cached_property
     def responses(self) -> Responses:
-        return read_responses(self.folder)
+        return Responses(self._answers("answer", Answer), self._answers("maintenance", Maintenance))
+
+    def _answers(self, kind: str, record_type: type[Record]) -> list[Record]:
+        paths = sorted((self.folder / "answers").glob(f"[!.]*-{kind}.json"))
+        remedy = "Restore it, or delete it and answer again."
+        return [read_record(path, kind, record_type, remedy) for path in paths]
+
+    def decisions(self, after: int) -> list[Decision]:
+        return read_decisions(self.folder, after)
+
+    def waiting(self) -> pl.DataFrame:
+        return self.of_runs("waiting", self.runs[-1:], WAITING).collect()
 
     @cached_property
     def alerts(self) -> list[Alert]:
-        """Each as it last stood, oldest first."""
-        if self._carried:
-            return self._carried.alerts
+        """Each alert as it last stood, oldest first."""
+        if self._carried_alerts:
+            return self._carried_alerts.alerts
         alerts: dict[str, Alert] = {}
         for run in self.runs:
             state = self.state_of(run)
@@ -122,41 +188,26 @@ class History:
 
     @cached_property
     def lots(self) -> pl.DataFrame:
-        """The index."""
-        return self.summed_up("lots", INDEXES["lot"])
+        """The index of lots to runs."""
+        return self._of_all_runs("lots", pl.Schema({"lot": pl.String(), "run": pl.Int64()}))
 
     @cached_property
     def wafers(self) -> pl.DataFrame:
-        """Likewise."""
-        return self.summed_up("wafers", INDEXES["wafer"])
+        """The index of wafers to runs."""
+        return self._of_all_runs("wafers", pl.Schema({"wafer": pl.String(), "run": pl.Int64()}))
 
     @cached_property
     def files(self) -> pl.DataFrame:
         """Every file met so far, as it was when last read."""
-        return self.summed_up("files", FILES).unique("path", keep="last", maintain_order=True)
+        return self._of_all_runs("files", FILES).unique("path", keep="last", maintain_order=True)
 
-    def waiting(self) -> pl.DataFrame:
-        return self.of_runs("waiting", self.runs[-1:], WAITING).collect()
-
-    def of_lots(self, name: str, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
-        runs = self.runs_with("lot", lots)
-        return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
-
-    def of_runs(self, name: str, runs: Iterable[int], schema: pl.Schema) -> pl.LazyFrame:
-        file = f"{name}.parquet"
-        return _scan([self.path(run) / file for run in runs if file in self.record(run).sizes], schema)
-
-    def every(self, name: str, schema: pl.Schema) -> pl.LazyFrame:
-        return self.of_runs(name, self.runs, schema)
-
-    def runs_with(self, column: str, values: pl.Series) -> list[int]:
-        """Those that mention any of these lots or wafers."""
-        index = self.lots if column == "lot" else self.wafers
-        return index["run"].filter(index[column].is_in(values.implode())).unique().sort().to_list()
+    def _of_all_runs(self, name: str, schema: pl.Schema) -> pl.DataFrame:
+        carried = self.carried(name, schema)
+        return self.every(name, schema).collect() if carried is None else carried
 
     def carried(self, name: str, schema: pl.Schema) -> pl.DataFrame | None:
-        """None if the last run did not hand that table on, or its model lacked some of these columns."""
-        if self._carried is None:
+        """Read a table of CARRIED. Returns None if it is lost, or lacks some of these columns."""
+        if self._carried_alerts is None:
             return None
         path = self.path(self.runs[-1]) / CARRIED / f"{name}.parquet"
         try:
@@ -164,42 +215,14 @@ class History:
         except _UNREADABLE:
             return None
 
-    def summed_up(self, name: str, schema: pl.Schema) -> pl.DataFrame:
-        carried = self.carried(name, schema)
-        return self.every(name, schema).collect() if carried is None else carried
-
     @cached_property
-    def _carried(self) -> Carried | None:
-        path = self.path(self.runs[-1]) / CARRIED / "alerts.json" if self.runs else None
-        try:
-            carried = read_record(path, "history alerts", Carried, "") if path else None
-        except (OSError, HcmError):
+    def _carried_alerts(self) -> CarriedAlerts | None:
+        """None too if a run has been given up since, which makes all of CARRIED stale."""
+        if not self.runs:
             return None
+        path = self.path(self.runs[-1]) / CARRIED / "alerts.json"
+        carried = read_or_none(path, "history alerts", CarriedAlerts)
         return carried if carried and carried.lost_runs == self.lost_runs else None
-
-    def calibration(self, run: int) -> Calibration | None:
-        """The one in force on that run, with its profile. None if that is not known."""
-        holder = self.state_of(run).calibration_run
-        if holder is not None and holder not in self._calibrations:
-            path = (self.upgraded.get(holder) or run_path(self.folder, holder)) / "calibration.json"
-            self._calibrations[holder] = read_record(
-                path, "calibration", Calibration, "Restore it from a backup."
-            )
-        return None if holder is None else self._calibrations[holder]
-
-    def night(self, run: int) -> NightRecord:
-        return read_record(
-            self.path(run) / "night.json", "history night", NightRecord, "Restore it from a backup."
-        )
-
-    def state_of(self, run: int) -> StoredState:
-        path = self.path(run) / "state.json"
-        try:
-            return read_record(path, "history state", StoredState, "")
-        except NewerFormatError:
-            raise
-        except HcmError:
-            raise damaged(path.parent, path.name, "file cannot be read") from None
 
 
 def _scan(
@@ -218,9 +241,66 @@ def _scan(
     )
 
 
+@dataclass(frozen=True)
+class StoredRows:
+    """A history's stored rows in the names and types of the reader of logs, which takes it as a `Past`."""
+
+    history: History
+    profile: Profile
+    clock: LineClock
+    unchanged_files: frozenset[str] = frozenset()
+
+    @property
+    def run(self) -> int:
+        return self.history.next_run
+
+    @property
+    def inputs(self) -> list[str]:
+        return self.history.state.inputs
+
+    @property
+    def schemas(self) -> list[RowSchema]:
+        return [self._schema(table) for table in self.history.state.tables]
+
+    def _schema(self, table: StoredTable) -> RowSchema:
+        columns = tuple(sorted(reader_names(table.columns, self.profile).values()))
+        return RowSchema(metrology=table.metrology, kind=table.layout, columns=columns, timed=table.timed)
+
+    def facts(self, column: str, values: pl.Series) -> dict[RowSchema, pl.DataFrame]:
+        schemas = self.schemas
+        found = defaultdict(list)  # tables that differ only in unread columns have one schema
+        for table, rows in self.history.stored_rows(column, values).items():
+            found[schemas[table]].append(self._for_reader(rows))
+        return {schema: pl.concat(frames, how="diagonal") for schema, frames in found.items()}
+
+    def _for_reader(self, stored: pl.DataFrame) -> pl.DataFrame:
+        """Rename the columns, and convert any that the profile has changed between number and class."""
+        names = reader_names(stored.columns, self.profile)
+        unread = [name for name in stored.columns if name.startswith(VALUE) and name not in names]
+        rows = stored.drop("table", *unread).rename(names)
+        present = set(rows.columns)
+        types = {name: dtype for name, dtype in reader_types(self.profile).items() if name in present}
+        return rows.cast(pl.Schema(types), strict=False)
+
+
+def add_response(history: Path, record: Answer | Maintenance) -> None:
+    """Record an answer or a maintenance in a file of its own, so that it need not wait for a run's lock."""
+    kind = "answer" if isinstance(record, Answer) else "maintenance"
+    path = history / "answers" / f"{record.at:%Y%m%dT%H%M%S%f}-{os.getpid()}-{kind}.json"
+    path.parent.mkdir(exist_ok=True)
+    write_json(path, kind, to_json(record))
+
+
+def report_of(history: History, run: int) -> Path | None:
+    """Find a run's report, unless its run folder is gone or has become another run's."""
+    out = history.record(run).out
+    folder = RunFolder(Path(out)) if out else None
+    return folder.report if folder and history_run_of(folder) == run and folder.report.is_file() else None
+
+
 @contextmanager
 def open_history(folder: Path) -> Iterator[History]:
-    """Make it if need be, lock it, and upgrade it."""
+    """Open a history to add a run: make it if need be, lock it, and upgrade it."""
     marker = folder / "history.json"
     if folder.exists() and not marker.exists() and any(folder.glob("[!.]*")):
         cause = "This exists and is not a history, or has lost its history.json."
@@ -231,75 +311,45 @@ def open_history(folder: Path) -> Iterator[History]:
         read_json(marker, "history")
         for name in ("runs", "receipts"):
             (folder / name).mkdir(exist_ok=True)
-        with _opened(folder.resolve(), is_locked=True) as history:
+        with _opened(folder.resolve(), may_write=True) as history:
             yield history
 
 
 @contextmanager
 def looking_at(folder: Path) -> Iterator[History]:
-    """It takes no lock and writes nothing there, and so never stops a run."""
+    """Open a history to read. This takes no lock and writes nothing there, and so never stops a run."""
     check_is_history(folder)
-    with _opened(folder.resolve(), is_locked=False) as history:
+    with _opened(folder.resolve(), may_write=False) as history:
         yield history
 
 
 @contextmanager
-def _opened(folder: Path, is_locked: bool) -> Iterator[History]:
-    """A table that proves unreadable in the block is named."""
+def _opened(folder: Path, may_write: bool) -> Iterator[History]:
+    """Check some of the runs, and name any table that proves unreadable within the block."""
     every_run = range(1, last_run_in(folder) + 1)
-    place = os.fspath(folder / "runs")
+    place = os.fspath(folder / "runs")  # as text, since there may be thousands of runs
     lost = [run for run in every_run if os.access(f"{place}/{run:06}/{GIVEN_UP}", os.F_OK)]
     runs = sorted(set(every_run) - set(lost))
-    with ExitStack() as stack:
+    turn = _CHECKED_RUNS * (len(runs) % (1 + len(runs) // _CHECKED_RUNS))
+    with ExitStack() as cleanup:
         try:
-            scratch = None if is_locked else lambda: Path(stack.enter_context(TemporaryDirectory()))
-            upgraded = upgraded_runs(folder, (run_path(folder, run) for run in runs), scratch)
+            upgraded = upgraded_runs(folder, runs, None if may_write else cleanup)
             history = History(folder=folder, runs=runs, lost_runs=lost, upgraded=upgraded)
-            turn = _CHECKED_RUNS * (len(runs) % (1 + len(runs) // _CHECKED_RUNS))
             for run in sorted({*runs[turn : turn + _CHECKED_RUNS], *runs[-_CHECKED_RUNS:]}):
                 history.record(run)
             yield history
         except _UNREADABLE as error:
-            if isinstance(error, OSError) and error.errno:  # the system's trouble, not a file's content
-                raise
-            raise find_unreadable(run_path(folder, run) for run in reversed(runs)) or error from None
+            is_from_system = isinstance(error, OSError) and error.errno  # and not from a file's content
+            if not is_from_system:
+                for run in reversed(runs):
+                    _check_readable(run_path(folder, run))
+            raise
 
 
-_MOST_LOTS = 300  # the most urgent: a report lists no more
-
-
-def report_of(history: History, run: int) -> Path | None:
-    """None if its run folder is gone, or is now another run's."""
-    out = history.record(run).out
-    folder = RunFolder(Path(out)) if out else None
-    return folder.report if folder and history_run_of(folder) == run and folder.report.is_file() else None
-
-
-def earlier_reports(
-    history: History, lots: pl.DataFrame, place: Path, profile: Profile
-) -> list[EarlierReport]:
-    """For those of a run's lots that earlier runs had too. `place` is where its folder will be."""
-    lots = lots[:, ["lot", "first_time"]].head(_MOST_LOTS)
-    scored = history.of_lots("predictions", lots["lot"], PREDICTION_IDS).with_columns(flagged=False)
-    verdicts = history.of_lots("verdicts", lots["lot"], VERDICTS).filter(pl.col("status") != "unflagged")
-    told = pl.concat([scored, verdicts.select(*PREDICTION_IDS, flagged=True)]).join(lots, "lot")
-    is_same_lot = pl.col("time") > pl.col("first_time") - profile.route.ids_reused_after
-    run = pl.coalesce(pl.col("run").filter("flagged").max(), pl.col("run").min())
-    runs = told.filter(is_same_lot.fill_null(True)).group_by("lot").agg(run)
-
-    lots_by_run = defaultdict(list)
-    for lot, number in runs.sort("run", "lot").iter_rows():
-        lots_by_run[number].append(lot)
-    return [
-        EarlierReport(
-            run=number, day=history.night(number).day, report=_way_to(history, number, place), lots=own
-        )
-        for number, own in lots_by_run.items()
-    ]
-
-
-def _way_to(history: History, run: int, place: Path) -> str | None:
-    report = report_of(history, run)
-    if report is None or report.parent == place or report.anchor != place.anchor:
-        return None
-    return Path(os.path.relpath(report, place)).as_posix()
+def _check_readable(run: Path) -> None:
+    """Read every table of a run, which is slow, and so is only done to explain a failure."""
+    for path in sorted(run.glob("*.parquet")):
+        try:
+            scan_parquet(path).collect()
+        except _UNREADABLE:
+            raise damaged(run, path.name, "file cannot be read") from None

@@ -1,16 +1,18 @@
-"""The runs of format 1 as today's. They kept no inputs, verdicts or state, and only the changes to results.
+"""The runs of format 1 in today's form. They kept no inputs, verdicts or state, and only changed results.
 
 Upgraded copies are published together as upgraded/, and the runs themselves stay as they are. So a kill costs
 nothing, and queries on runs/ go on working.
 """
 
-from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.history.folder import run_path
 from hcm_monitor.history.state_files import (
     NightRecord,
     RunRecord,
@@ -29,72 +31,69 @@ from hcm_monitor.storage.documents import drafting, read_unmigrated, to_json, wr
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.wafers import KEY
 
-_UPGRADED = "upgraded"
-_TABLES = ("files.parquet", "lots.parquet", "predictions.parquet")
 
+def upgraded_runs(history: Path, runs: list[int], cleanup: ExitStack | None) -> dict[int, Path]:
+    """Upgrade the runs of format 1 if need be, and return where each is to be read from.
 
-def upgraded_runs(history: Path, runs: Iterable[Path], scratch: Callable[[], Path] | None) -> dict[int, Path]:
-    """Where each run of format 1 is to be read from. A reader that may not write gives a `scratch` folder."""
-    if read_unmigrated(history / "history.json", "history")[1] > 1:
+    A reader that may not write gives `cleanup`, and gets copies that last until that is closed.
+    """
+    _, version = read_unmigrated(history / "history.json", "history")
+    if version > 1:
         return {}
-    folder = history / _UPGRADED
+    folder = history / "upgraded"
     done = {path.name for path in folder.glob("*")}
-    old = list(takewhile(lambda run: run.name in done or not checked_record(run).sizes, runs))
+    paths = (run_path(history, run) for run in runs)
+    old = list(takewhile(lambda run: run.name in done or not checked_record(run).sizes, paths))
     if any(run.name not in done for run in old):
-        folder = scratch() / _UPGRADED if scratch else folder
+        if cleanup:
+            folder = Path(cleanup.enter_context(TemporaryDirectory()), "upgraded")
         with drafting(folder.with_name(".upgrading")) as draft:
-            results = pl.DataFrame()
-            passes = pl.DataFrame()
-            for run in old:
-                results, passes = _upgrade(run, draft / run.name, results, passes)
+            _upgrade(old, draft)
             publish(draft, folder)
     return {int(run.name): folder / run.name for run in old}
 
 
-def _upgrade(
-    old: Path, new: Path, results: pl.DataFrame, passes: pl.DataFrame
-) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Takes and gives the rows of measurements so far, and the time of each wafer's last pass."""
-    for name in _TABLES:
-        if not (old / name).is_file():
-            raise damaged(old, name, "file is missing")
-    new.mkdir()
-    link_files(["files.parquet", "lots.parquet"], old, new)
-    predictions = scan_parquet(old / "predictions.parquet").collect()
-    profile = profile_from_columns(predictions.schema)
-    _with_raw_scores(predictions, profile).write_parquet(new / "predictions.parquet")
-    _lot_means(predictions).write_parquet(new / "stays.parquet")
+def _upgrade(runs: list[Path], draft: Path) -> None:
+    results = pl.DataFrame()  # the rows of measurements so far
+    passes = pl.DataFrame()  # the time of each wafer's last pass
+    for old in runs:
+        for name in ("files.parquet", "lots.parquet", "predictions.parquet"):
+            if not (old / name).is_file():
+                raise damaged(old, name, "file is missing")
+        new = draft / old.name
+        new.mkdir()
+        link_files(["files.parquet", "lots.parquet"], old, new)
+        predictions = scan_parquet(old / "predictions.parquet").collect()
+        _with_raw_scores(predictions).write_parquet(new / "predictions.parquet")
+        _lots_without_means(predictions).write_parquet(new / "stays.parquet")
 
-    passes = pl.concat([passes, predictions[:, [*KEY, "time"]]]).unique(KEY, keep="last")
-    if (old / "measurements.parquet").exists():
-        changes = scan_parquet(old / "measurements.parquet").collect()
-        results = pl.concat([results, changes], how="diagonal_relaxed")
-        whole = results.join(changes, KEY, how="semi", maintain_order="left").group_by(
-            KEY, maintain_order=True
-        )
-        rows = whole.agg(pl.all().drop_nulls().last()).join(passes, KEY, how="left", maintain_order="left")
-        rows.write_parquet(new / "measurements.parquet")
+        passes = pl.concat([passes, predictions[:, [*KEY, "time"]]]).unique(KEY, keep="last")
+        if (old / "measurements.parquet").exists():
+            changes = scan_parquet(old / "measurements.parquet").collect()
+            results = pl.concat([results, changes], how="diagonal_relaxed")
+            of_changed = results.join(changes, KEY, how="semi", maintain_order="left")
+            whole = of_changed.group_by(KEY, maintain_order=True).agg(pl.all().drop_nulls().last())
+            whole = whole.join(passes, KEY, how="left", maintain_order="left")
+            whole.write_parquet(new / "measurements.parquet")
+        _write_records(new, checked_record(old), predictions)
+        flush_folder(new)
 
-    run = int(old.name)
-    record = checked_record(old)
-    summary = _summary(record, run)
-    if summary:
+
+def _write_records(new: Path, record: RunRecord, predictions: pl.DataFrame) -> None:
+    run = int(new.name)
+    if summary := _summary(record, run):
         write_json(new / "calibration.json", "calibration", to_json(summary.calibration))
     night = night_record(run, summary, None) if summary else _night(run, predictions)
     write_json(new / "night.json", "history night", to_json(night))
-    write_json(
-        new / "state.json", "history state", to_json(StoredState(calibration_run=run if summary else None))
-    )
+    state = StoredState(calibration_run=run if summary else None)
+    write_json(new / "state.json", "history state", to_json(state))
     sizes = {path.name: path.stat().st_size for path in new.iterdir()}
-    write_json(
-        new / "run.json", "history run", to_json(RunRecord(out=record.out, staged=record.staged, sizes=sizes))
-    )
-    flush_folder(new)
-    return results, passes
+    record = RunRecord(out=record.out, staged=record.staged, sizes=sizes)
+    write_json(new / "run.json", "history run", to_json(record))
 
 
 def profile_from_columns(schema: pl.Schema) -> Profile:
-    """With no unit or spec. The context stands before `novelty`, and a measurement's sites after its u."""
+    """Infer a profile with no units or specs from predictions, where a measurement's sites follow its u."""
     sites: dict[str, list[str]] = {}
     for name in schema:
         if name.startswith("u_"):
@@ -110,29 +109,25 @@ def profile_from_columns(schema: pl.Schema) -> Profile:
 
 
 def _contexts(schema: pl.Schema) -> dict[str, str]:
-    """From each context column's name in the table to its own."""
+    """Map each context column's name in the predictions to its own."""
     names = schema.names()
-    return {
-        name: name.removeprefix("context_")
-        for name in names[names.index("time") + 1 : names.index("novelty")]
-    }
+    contexts = names[names.index("time") + 1 : names.index("novelty")]
+    return {name: name.removeprefix("context_") for name in contexts}
 
 
-def _with_raw_scores(predictions: pl.DataFrame, profile: Profile) -> pl.DataFrame:
-    """The network's own, worked back from those that were issued."""
+def _with_raw_scores(predictions: pl.DataFrame) -> pl.DataFrame:
+    """Add the network's own scores, worked back from those that were reported."""
     scores = {}
-    for name, measurement in profile.measurements.items():
+    for name, measurement in profile_from_columns(predictions.schema).measurements.items():
         scores[f"raw_u_{name}"] = pl.col(f"u_{name}")
         for site in measurement.columns:
-            issued = pl.col(f"pred_{site}")
-            scores[f"raw_pred_{site}"] = (
-                issued if measurement.kind == "class" else issued - pl.col(f"shift_{name}")
-            )
+            scores[f"raw_pred_{site}"] = pl.col(f"pred_{site}")
+            if measurement.kind != "class":
+                scores[f"raw_pred_{site}"] -= pl.col(f"shift_{name}")
     return predictions.with_columns(**scores)
 
 
-def _lot_means(predictions: pl.DataFrame) -> pl.DataFrame:
-    """Without the means."""
+def _lots_without_means(predictions: pl.DataFrame) -> pl.DataFrame:
     contexts = [pl.col(ours).alias(f"context_{name}") for ours, name in _contexts(predictions.schema).items()]
     time = pl.coalesce("time", pl.col("issued_at").dt.replace_time_zone(None))
     lots = predictions.drop_nulls("lot").group_by("lot", *contexts, maintain_order=True)
@@ -140,7 +135,7 @@ def _lot_means(predictions: pl.DataFrame) -> pl.DataFrame:
 
 
 def _summary(record: RunRecord, run: int) -> RunSummary | None:
-    """None if the run folder is gone, or is now another run's."""
+    """Read the run's summary, unless its run folder is gone or has become another run's."""
     folder = RunFolder(Path(record.out)) if record.out else None
     if folder is None or history_run_of(folder) != run:
         return None

@@ -1,8 +1,6 @@
-"""`score`: load the line's state, read what is new, take the step, and commit once.
+"""`score`: load the line's state, read what is new, take the step, and commit once."""
 
-Refusing another line's logs, whose wafers a history would take for its own.
-"""
-
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,64 +10,29 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.alerts.records import BlindSpot
-from hcm_monitor.disposition.records import LogEntry
-from hcm_monitor.errors import HcmError, UsageError
+from hcm_monitor.errors import UsageError
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
-from hcm_monitor.history.facts import Arrivals, open_arrivals
 from hcm_monitor.history.folder import run_path
 from hcm_monitor.history.line_state import load_state
-from hcm_monitor.history.runs import History, earlier_reports, open_history
-from hcm_monitor.notifying.messages import of_night, read_owed, write_owed
-from hcm_monitor.run_folder.summary import RunSummary, read_summary, summary_in, write_summary
+from hcm_monitor.history.runs import History, open_history, report_of
+from hcm_monitor.history.state_files import night_record
+from hcm_monitor.nightly.arrivals import check_same_line, open_arrivals, reader_for
+from hcm_monitor.notifying.sending import of_night, read_owed, write_owed
+from hcm_monitor.run_folder.summary import EarlierReport, RunSummary, read_summary, summary_in, write_summary
 from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
 from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.run_folder.writing import RunWriter
+from hcm_monitor.scoring.ledger import PREDICTION_IDS, VERDICTS
 from hcm_monitor.scoring.sampling import Budget
 from hcm_monitor.scoring.standing import ENTRIES, entries_in
-from hcm_monitor.scoring.step import Decisions, Step
+from hcm_monitor.scoring.step import Step
 from hcm_monitor.storage.atomic import discard, fresh_folder, write_text
 from hcm_monitor.storage.documents import check_replaceable, drafting, staged
-from hcm_monitor.table.views import is_out_as_measured
-from hcm_monitor.wafers import Sources, open_logs
-from hcm_monitor.wafers.joining import OrderingWarning
-
-_OWN_HISTORY = "Give each line a --history of its own."
-
-
-def check_same_line(history: History, arrivals: Arrivals, decisions: Decisions) -> None:
-    """A new model, a new name or a new folder is ordinary. It takes two signs to tell another line."""
-    known_as = history.state.name
-    name = arrivals.logs.profile.name
-    is_renamed = bool(known_as and name) and known_as != name
-    is_elsewhere = not arrivals.is_from_known_folder
-    if is_renamed and is_elsewhere and arrivals.logs.parts:
-        raise HcmError(
-            f"This is the history of the line {known_as!r}, and the model and logs are of {name!r}.",
-            f"{_OWN_HISTORY} If they are one line, give the model that name with `calibrate --profile`.",
-            history.folder,
-        )
-    # In files from a known folder, or in frames, another time is a sign of rework and not of another line.
-    is_in_strange_files = is_elsewhere and bool(arrivals.logs.account.files)
-    overruled = pl.concat(part.overruled for part in decisions.parts)
-    outdated = arrivals.logs.counts.with_warning(OrderingWarning.OUTDATED)
-    if is_in_strange_files:
-        clashing = pl.concat([overruled["lot"], outdated["lot"]])
-        wafers = decisions.scored + outdated.height
-    else:
-        clashing = overruled.filter(is_later_pass=False)["lot"]
-        wafers = decisions.scored
-    is_most = 2 * len(clashing) > wafers and clashing.n_unique() > 1
-    if is_most and (is_renamed or is_elsewhere):
-        raise HcmError(
-            f"{len(clashing):,} of these wafers are in the history with other inputs, from other files, "
-            "so they seem to be of another line.",
-            f"{_OWN_HISTORY} If they are corrections, put them in the folder of the first logs.",
-            history.folder,
-        )
-
+from hcm_monitor.wafers import Sources
 
 MISPLACED_RUN = "misplaced_run"
 _SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
+_MOST_LOTS = 300  # the most urgent: a report lists no more
 
 
 @dataclass(frozen=True)
@@ -132,23 +95,11 @@ class ScoreCommand:
         out = self.destination.folder
         with staged(out.path, "run", self.destination.overwrite) as draft:
             scratch = fresh_folder(draft / _SCRATCH)
-            with open_logs(
-                self.logs,
-                step.profile,
-                metrology=self.metrology,
-                scoring=True,
-                runner=step.runner,
-                scratch=scratch,
-                progress=step.progress,
-                is_out=is_out_as_measured,
-                trained_on=step.model.saved.model.encoder.context,
-            ) as logs:
-                decisions = step.run(
-                    step.empty_state, logs, budget=self.budget, scratch=scratch, started=self.started
-                )
-                tables = RunTables.of(decisions)
+            with reader_for(step, scratch)(self.logs, metrology=self.metrology) as logs:
+                state = step.empty_state
+                decisions = step.run(state, logs, budget=self.budget, scratch=scratch, started=self.started)
                 writer = RunWriter(model=step.model, started=self.started)
-                summary, _ = writer.write(RunFolder(draft), tables, decisions, logs.account)
+                summary, _ = writer.write(RunFolder(draft), RunTables.of(decisions), decisions, logs.account)
             if self._would_hide_more(summary):
                 discard(draft)  # so there is nothing to put in place
                 return Published(None, summary)
@@ -160,60 +111,56 @@ class ScoreCommand:
         out = self.destination.folder
         place = out.path.resolve()
         scratch = fresh_folder(pending.path / _SCRATCH)
-        earlier = summary_in(out) if self.destination.is_dated else None
+        earlier = summary_in(out) if self.destination.is_dated else None  # of the same night
         shown_run = _shown_run(history, earlier)
+        since_shown = history.of_runs("decisions", (run for run in history.runs if run > shown_run), ENTRIES)
+        writer = RunWriter(
+            model=step.model,
+            started=self.started,
+            history=history.folder,
+            shown_run=shown_run,
+            unshown=entries_in(since_shown.collect()),
+        )
         state = load_state(history, step)
+        clock = step.clock_of(state)
+        reading = open_arrivals(
+            history, step, sources=self.logs, metrology=self.metrology, clock=clock, scratch=scratch
+        )
         with drafting(history.folder / ".draft") as draft:
-            with open_arrivals(
-                history,
-                self.logs,
-                step.profile,
-                metrology=self.metrology,
-                trained_on=step.model.saved.model.encoder.context,
-                clock=step.clock_of(state),
-                runner=step.runner,
-                scratch=scratch,
-                progress=step.progress,
-            ) as arrivals:
-                decisions = step.run(
-                    state, arrivals.logs, budget=self.budget, scratch=scratch, started=self.started
-                )
+            with reading as arrivals:
+                logs = arrivals.logs
+                decisions = step.run(state, logs, budget=self.budget, scratch=scratch, started=self.started)
                 check_same_line(history, arrivals, decisions)
 
                 tables = RunTables.of(decisions)
                 if earlier and tables.lots.height and decisions.book:
                     with opened(out) as folder:
                         tables = tables.after(folder, step.profile, decisions.book)
-                writer = RunWriter(
-                    model=step.model,
-                    started=self.started,
-                    history=history.folder,
-                    shown_run=shown_run,
-                    unshown=_log_since(history, shown_run),
-                )
-                summary, lots = writer.write(pending, tables, decisions, arrivals.logs.account)
+                summary, lots = writer.write(pending, tables, decisions, logs.account)
                 summary = replace(
                     summary,
                     blind_spots=[*summary.blind_spots, *_misplaced(recovered)],
-                    earlier_reports=earlier_reports(history, lots, place, step.profile),
+                    earlier_reports=self._earlier_reports(history, lots, place),
                 )
+
                 has_folder = not self._would_hide_more(summary)
                 if not has_folder and earlier and earlier.history == summary.history:
-                    # The folder stays, and an MES may gate lots on it.
+                    # The earlier folder stays, and an MES may gate lots on it.
                     write_text(out.open_lots, pending.open_lots.read_text(encoding="utf-8"))
                     if decisions.sampling:
                         write_text(out.measure_next, pending.measure_next.read_text(encoding="utf-8"))
-                if not (has_folder or arrivals.logs.account.rows_read or arrivals.files.height):
-                    discard(pending.path)
+                if not (has_folder or logs.account.rows_read or arrivals.files.height):
+                    discard(pending.path)  # there is nothing to record either
                     return Published(None, summary)
                 write_run(
                     draft,
                     history,
                     step.model,
-                    arrivals,
-                    decisions,
-                    summary,
-                    None if has_folder else shown_run,
+                    logs=logs,
+                    files=arrivals.files,
+                    decisions=decisions,
+                    night=night_record(decisions.run, summary, decisions.state.clock),
+                    shown_run=None if has_folder else shown_run,
                 )
 
             report = out.report.absolute() if has_folder and self.write_report else None
@@ -221,23 +168,21 @@ class ScoreCommand:
             write_owed(draft / OWED, [*read_owed(owed_file(history.folder)), *news])
             if not has_folder:
                 discard(pending.path)
-                commit(draft, history, None, None)
+                commit(draft, history)
                 return Published(None, summary)
             self._finish(pending, summary)
             check_replaceable(place, "run", self.destination.overwrite)
-            commit(draft, history, pending.path, place)
+            commit(draft, history, staged=pending.path, out=place)
         return Published(out, summary)
 
     def _would_hide_more(self, summary: RunSummary) -> bool:
-        """A run with no wafers never replaces one that has some, or has more results."""
+        """Tell whether a run with no wafers would replace a run folder that has some, or has more results."""
         if summary.outcome != "empty" or not self.destination.folder.summary.exists():
             return False
         existing = summary_in(self.destination.folder)
-        return (
-            existing is None
-            or existing.outcome != "empty"
-            or existing.counts.measured > summary.counts.measured
-        )
+        if existing is None or existing.outcome != "empty":
+            return True
+        return existing.counts.measured > summary.counts.measured
 
     def _finish(self, draft: RunFolder, summary: RunSummary) -> None:
         shutil.rmtree(draft.path / _SCRATCH, ignore_errors=True)
@@ -246,24 +191,38 @@ class ScoreCommand:
         if self.write_report:
             self.write_report(draft.path, draft.report)
 
+    def _earlier_reports(self, history: History, lots: pl.DataFrame, place: Path) -> list[EarlierReport]:
+        """Link each lot that earlier runs had too: to the last run that flagged it, or else to its first."""
+        lots = lots[:, ["lot", "first_time"]].head(_MOST_LOTS)
+        scored = history.of_lots("predictions", lots["lot"], PREDICTION_IDS).with_columns(flagged=False)
+        flagged = history.of_lots("verdicts", lots["lot"], VERDICTS).filter(pl.col("status") != "unflagged")
+        rows = pl.concat([scored, flagged.select(*PREDICTION_IDS, flagged=True)]).join(lots, "lot")
+        is_same_lot = pl.col("time") > pl.col("first_time") - self.step.profile.route.ids_reused_after
+        linked_run = pl.coalesce(pl.col("run").filter("flagged").max(), pl.col("run").min())
+        links = rows.filter(is_same_lot.fill_null(True)).group_by("lot").agg(linked_run).sort("run", "lot")
+        return [
+            EarlierReport(run=run, day=history.night(run).day, report=_link(history, run, place), lots=own)
+            for run, own in links.group_by("run", maintain_order=True).agg("lot").iter_rows()
+        ]
+
+
+def _link(history: History, run: int, place: Path) -> str | None:
+    """Return the path from a run folder in `place` to that run's report, if there can be one."""
+    report = report_of(history, run)
+    if report is None or report.parent == place or report.anchor != place.anchor:
+        return None
+    return Path(os.path.relpath(report, place)).as_posix()
+
 
 def _shown_run(history: History, earlier: RunSummary | None) -> int:
-    """The last run whose alerts are in another folder than this run's. `earlier` is what that has so far."""
+    """Return the last run whose alerts are in another folder than this run's, which so far has `earlier`."""
     if earlier and earlier.history_run:
         return (earlier.first_history_run or earlier.history_run) - 1
     return history.next_run - 1 if history.state.shown_run is None else history.state.shown_run
 
 
-def _log_since(history: History, run: int) -> list[LogEntry]:
-    runs = (each for each in history.runs if each > run)
-    return entries_in(history.of_runs("decisions", runs, ENTRIES).collect())
-
-
 def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:
     if recovered is None or recovered.folder == recovered.meant_for:
         return []
-    text = (
-        f"The last run's folder could not be put in {recovered.meant_for}. "
-        f"Read its report in {recovered.folder}."
-    )
-    return [BlindSpot(MISPLACED_RUN, text)]
+    cause = f"The last run's folder could not be put in {recovered.meant_for}."
+    return [BlindSpot(MISPLACED_RUN, f"{cause} Read its report in {recovered.folder}.")]

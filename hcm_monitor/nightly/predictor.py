@@ -1,7 +1,7 @@
-"""A model held in memory, which predicts as a night would and writes nothing."""
+"""A model held in memory, which predicts as `score` would and writes nothing."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from os import PathLike
@@ -16,35 +16,52 @@ from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.line_state import load_state
 from hcm_monitor.history.runs import looking_at
 from hcm_monitor.model.network import blas_on_one_thread
+from hcm_monitor.nightly.arrivals import reader_for
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.step import Assessment, Step
 from hcm_monitor.storage.scratch import fetch
 from hcm_monitor.table.columns import public_columns
-from hcm_monitor.table.views import is_out_as_measured
-from hcm_monitor.wafers import NO_INPUTS, Logs, Wafers, empty_part, open_logs
+from hcm_monitor.wafers import NO_INPUTS, Logs, Wafers, empty_part
 
 Frames = pl.DataFrame | Sequence[pl.DataFrame]  # several, as for a table of each step
 _GIVE_LOGS = "Give the logs of every step; and results that have a table of their own as `metrology`."
+_GIVE_FRAMES = "Use `collect()` on a lazy one, `polars.from_pandas` on one of pandas, or `score` for files."
 
 
 class Predictor:
-    """Threads may share one. It keeps the model that it was given, whatever `retrain` does to the folder."""
+    """Predicts wafers in memory with one calibrated model. Get one from `hcm_monitor.load`.
+
+    Threads may share one. It keeps its model whatever `retrain` or `calibrate` does to the folder.
+
+    Args:
+        model: The model and its calibration, as `hcm_monitor.load` reads them.
+
+    Example:
+        >>> predictor = hcm_monitor.load("model")
+        >>> list(predictor.profile.measurements)
+        ['thickness', 'ttv', 'roll_off', 'bow', 'warp']
+        >>> predictor.model_id == hcm_monitor.load("model").model_id
+        True
+    """
 
     def __init__(self, model: CalibratedModel) -> None:
         self._step = Step(model=model)
+        self._open = reader_for(self._step)
         self._columns = public_columns(model.profile)
         self._no_wafers = empty_part(model.profile)
-        with open_logs([], model.profile, scoring=True) as nothing:
-            self._with_no_news = self._assess(nothing, None).scorer
+        with self._open([]) as nothing:
+            self._plain_scorer = self._assess(nothing, None).scorer
 
     @property
     def model_id(self) -> str:
+        """The model's id. After a promotion, a predictor that is loaded anew has another."""
         return self._step.model.saved.id
 
     @property
     def profile(self) -> Profile:
+        """The profile that the model is calibrated with: its columns, measurements and specs."""
         return self._step.profile
 
     @explains_system_errors
@@ -57,42 +74,55 @@ class Predictor:
         metrology: Frames = (),
         history: str | PathLike[str] | None = None,
     ) -> pl.DataFrame:
-        """The wafers of `frame`, in the columns of wafers.parquet.
+        """Predict and judge some wafers, each as if it were new. Nothing is recorded.
 
-        `recent` has the logs of other wafers to draw on, and `metrology` results that the logs lack.
+        Args:
+            frame: The wafers' logs: one polars frame, or a list with one for each step.
+            recent: The logs of other wafers, whose results correct the predictions for drift.
+            metrology: Results that the logs lack, of wafers in `frame` or `recent`.
+            history: A history's folder, whose recent results and incidents then count too.
+
+        Returns:
+            A row for each wafer of `frame`, in the columns of wafers.parquet.
+
+        Raises:
+            NoWafersError: No wafer in `frame` has reached its last step.
+            UsageError: A table is no polars frame, or no result is of a wafer whose logs were given.
+
+        Example:
+            >>> night = pl.read_parquet("night/*.parquet")
+            >>> lot = night.filter(lot_id="L00280")
+            >>> wafers = hcm_monitor.load("model").predict(lot, recent=night.filter(lot_id="L00276"))
+            >>> wafers.select("lot", "wafer", "status", "pred_bow", "lower_bow", "upper_bow").shape
+            (25, 6)
         """
         own, others, results = _listed(frame), _listed(recent), _listed(metrology)
         folder = None if history is None else in_home(history)
-        with self._open(own, results) as logs:
+        with self._open(own, metrology=results) as logs:
             if not logs.parts and any(each.height for each in own):
-                raise NoWafersError(
-                    " ".join(["No wafer can be scored yet.", *logs.account.notes]), _GIVE_LOGS
-                )
+                cause = " ".join(["No wafer can be scored yet.", *logs.account.notes])
+                raise NoWafersError(cause, _GIVE_LOGS)
             parts = [part.load() for part in logs.parts or [self._no_wafers]]
             if others or results:
-                scorer = self._informed_by([*own, *others], results, logs, folder)
+                scorer = self._scorer_with_results([*own, *others], results, logs, folder)
             elif folder is None and self._is_one_unmeasured_lot(parts):
-                scorer = self._with_faults_of(parts[0], logs)
+                scorer = self._scorer_with_sensor_faults(parts[0], logs)
             else:
                 scorer = self._assess(logs, folder).scorer
         tables = [scorer.judge_as_new(scorer.predict(wafers), wafers) for wafers in parts]
         table = pl.concat(tables).sort("row") if len(tables) > 1 else tables[0]
         return table[self._columns]
 
-    def _open(self, frames: list[pl.DataFrame], results: list[pl.DataFrame]) -> AbstractContextManager[Logs]:
-        return open_logs(
-            frames,
-            self.profile,
-            metrology=results,
-            scoring=True,
-            is_out=is_out_as_measured,
-            trained_on=self._step.model.saved.model.encoder.context,
-        )
+    def _assess(self, logs: Logs, folder: Path | None) -> Assessment:
+        """Take the first half of the step, which is all that a prediction depends on."""
+        with looking_at(folder) if folder else nullcontext() as history:
+            state = load_state(history, self._step) if history else self._step.empty_state
+            return self._step.assess(state, logs, None, datetime.now(UTC))
 
-    def _informed_by(
+    def _scorer_with_results(
         self, frames: list[pl.DataFrame], results: list[pl.DataFrame], own: Logs, folder: Path | None
     ) -> WaferScorer:
-        with self._open(frames, results) as logs:
+        with self._open(frames, metrology=results) as logs:
             known = self._assess(logs, folder)
         lacks_logs = logs.account.metrology_unmatched or _without_inputs(logs) > _without_inputs(own)
         if lacks_logs and not any(fetch(survey.evidence).height for survey in known.surveys):
@@ -100,31 +130,22 @@ class Predictor:
         return known.scorer
 
     def _is_one_unmeasured_lot(self, parts: list[Wafers]) -> bool:
-        """It can show no shift, and tells the tracker nothing."""
+        """Such a lot can show no shift and no drift, so the search for those is skipped, for speed."""
         wafers, *others = parts
         has_results = any(wafers.values.get_column(site).count() for site in self.profile.all_targets())
         return not others and not has_results and wafers.ids["lot"].n_unique() <= 1
 
-    def _with_faults_of(self, wafers: Wafers, logs: Logs) -> WaferScorer:
-        model = self._with_no_news.model
+    def _scorer_with_sensor_faults(self, wafers: Wafers, logs: Logs) -> WaferScorer:
+        model = self._plain_scorer.model
         rows = with_faults(lot_means_in(wafers, model), model, logs.account.absent)
-        return replace(self._with_no_news, sensor_faults=faults_in(rows, self.profile))
-
-    def _assess(self, logs: Logs, folder: Path | None) -> Assessment:
-        """The first half of the step, which is all that a prediction depends on."""
-        with looking_at(folder) if folder else nullcontext() as history:
-            state = load_state(history, self._step) if history else self._step.empty_state
-            return self._step.assess(state, logs, None, datetime.now(UTC))
+        return replace(self._plain_scorer, sensor_faults=faults_in(rows, self.profile))
 
 
 def _listed(frames: Frames | None) -> list[pl.DataFrame]:
-    listed = list(frames) if isinstance(frames, list | tuple) else [frames]
+    listed = frames if isinstance(frames, list | tuple) else [frames]
     for each in listed:
         if each is not None and not isinstance(each, pl.DataFrame):
-            remedy = (
-                "Use `collect()` on a lazy one, `polars.from_pandas` on one of pandas, or `score` for files."
-            )
-            raise UsageError(f"predict takes polars frames, not a {type(each).__name__}.", remedy)
+            raise UsageError(f"predict takes polars frames, not a {type(each).__name__}.", _GIVE_FRAMES)
     return [each for each in listed if isinstance(each, pl.DataFrame)]
 
 

@@ -1,1 +1,0 @@
-"""Telling people of a night, by mail, chat or webhook, once."""

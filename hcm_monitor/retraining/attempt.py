@@ -1,9 +1,4 @@
-"""One retraining, from the wafers on hand to a model that is ready to be promoted.
-
-Older results as they would be today, after a change in how some inputs act.
-
-Dropping them would also drop all that they teach of the inputs and sites that did not change.
-"""
+"""One retraining, from the available wafers to a model that is ready to be promoted."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,82 +17,32 @@ from hcm_monitor.calibration.record import CalibratedModel, Calibration, save_ca
 from hcm_monitor.errors import HcmError
 from hcm_monitor.evaluation.compare import Side, comparison_of, is_seen_by, merged, oldest_first
 from hcm_monitor.evaluation.comparison import Comparison
-from hcm_monitor.evaluation.replay import Arrival, as_logs, reissue
+from hcm_monitor.evaluation.replay import Arrival, as_logs, replay_predictions
 from hcm_monitor.history.line_state import alerts_on_record
 from hcm_monitor.history.runs import History
-from hcm_monitor.model.model import Model
+from hcm_monitor.model.outputs import unseen_table
 from hcm_monitor.model.saved import SavedModel, load_learned
+from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
-from hcm_monitor.retraining.decision import (
-    Decision,
-    changes_in,
-    decide,
-    held_out,
-    learns_held_shift,
-    results_gone_quiet,
-    too_few_lots,
-)
+from hcm_monitor.retraining.decision import Candidate, Decision, choose, known_only_to
 from hcm_monitor.scoring.escape_trial import with_trial
+from hcm_monitor.scoring.state import PASS
 from hcm_monitor.scoring.step import Step
-from hcm_monitor.stats import Bools, Floats, Ints
-from hcm_monitor.stats.metrics import find_terms, values_of, weights_of
-from hcm_monitor.table.columns import lot_codes
+from hcm_monitor.stats import Floats
+from hcm_monitor.table.columns import columns_of, context_columns
+from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.preparation import Selection
 from hcm_monitor.wafers import Progress, Wafers
 
-_MOST_WAFERS = 5_000  # since the change: the latest
+Times = dict[str, datetime]  # by measurement
 
-
-@dataclass(frozen=True)
-class Restated:
-    wafers: Wafers
-    before: dict[str, datetime]  # by measurement, where anything was restated
-
-
-def restate(wafers: Wafers, model: Model, changes: dict[str, datetime]) -> Restated:
-    """`wafers` are oldest first. A change of level alone is left to incidents."""
-    if not changes:
-        return Restated(wafers, {})
-    x = wafers.numbers(model.encoder.inputs)
-    features = model.encoder.features(x, model.encoder.levels(wafers))
-    scores = model.knowing([model.known_from(wafers)]).predict(wafers, x).scores
-    is_refused = model.refusals(wafers, x).is_not_null().to_numpy()
-    is_strange = np.any([is_refused, *model.encoder.new_context(wafers).values()], 0)
-    values = wafers.values.to_dict()
-    before = {}
-    for name, time in changes.items():
-        sites, target = model.profile.measurements[name].columns, model.targets[name]
-        if not sites or target.classes:
-            continue
-        errors = target.without_wild(target.read(wafers)) - scores[name].prediction
-        errors[is_strange] = np.nan
-        is_early = (wafers.ids["time"] < time).fill_null(True).to_numpy()
-        moves = _moves(features, errors, is_early, lot_codes(wafers.ids))
-        if moves is not None:
-            values |= {
-                site: values[site] + pl.Series(move * is_early)
-                for site, move in zip(sites, moves.T, strict=True)
-            }
-            before[name] = time
-    return Restated(Wafers(wafers.ids, pl.DataFrame(values)), before)
-
-
-def _moves(features: Floats, errors: Floats, is_early: Bools, lot: Ints) -> Floats | None:
-    """What the change does to each wafer and site; None if no input explains it."""
-    is_read = ~np.isnan(errors).all(1)
-    late = np.flatnonzero(is_read & ~is_early)[-_MOST_WAFERS:]
-    early = np.flatnonzero(is_read & is_early)
-    if not len(late) or not len(early):
-        return None
-    features = features.clip(features[late].min(0), features[late].max(0))  # nothing is known beyond
-    terms = find_terms(features[late], errors[late], lot[late])
-    if len(terms) == 1:
-        return None
-    values = values_of(terms, features)
-    return values @ (weights_of(values[late], errors[late]) - weights_of(values[early], errors[early]))
-
-
-_FEWER_UNFAMILIAR = 0.1  # of the lots, at the least
+_FEWEST_HELD_OUT = 8  # measured lots
+_MOST_HELD_OUT = 100
+_HELD_OUT = 0.4  # of the lots that are new, or since a step change
+_FEWEST_EACH_SIDE = 12  # measured lots, of a step change
+_SURE = 4  # standard errors, for the largest of many steps
+_LEAST_STEP = 1.15  # in error
+_TINY = 1e-12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,29 +50,8 @@ class Outcome:
     decision: Decision
     left_out: list[LeftOut] = field(default_factory=list)
     comparison: Comparison | None = None  # None if there was no candidate
-    learned_since: dict[str, datetime] = field(default_factory=dict)
-    restated_before: dict[str, datetime] = field(default_factory=dict)
+    learned_since: Times = field(default_factory=dict)
     forgotten: list[str] = field(default_factory=list)  # context values, in words
-
-
-@dataclass(frozen=True)
-class _Recipe:
-    """What a candidate does about the wafers before a change. Both are by measurement."""
-
-    since: dict[str, datetime]
-    restated_before: dict[str, datetime] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Trial:
-    candidate: Side
-    recipe: _Recipe
-    comparison: Comparison
-
-    @property
-    def error_ratio(self) -> float:
-        ratios = [each.error.change for each in self.comparison.overall.measurements.values()]
-        return float(np.prod(ratios))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,86 +65,61 @@ class Attempt:
     scratch: Path
     progress: Progress | None
 
-    def run(self, on_hand: Wafers, into: Path | None) -> Outcome:
-        """The model to promote, if there is one, is trained `into` that folder."""
+    def run(self, available: Wafers, into: Path | None) -> Outcome:
+        """Train and judge the candidates. The model to promote, if any, is trained `into` that folder."""
+        saved = self.model.saved
         profile = self.model.profile
-        screen = Screen(self.model.saved.id, profile, self.alerts)
-        as_read, left_out = self._material(on_hand, screen)
+        screen = Screen(saved.id, profile, self.alerts)
+        since = (
+            dict.fromkeys(profile.measurements, self.since) if self.since else saved.training.learned_since
+        )
+        # The gauges of the wafers that the model has kept were corrected when it learned them.
+        wafers = merged(load_learned(saved.folder, profile), screen.with_gauges_corrected(available), profile)
+        as_read, left_out = screen.sound(oldest_first(self._selection(since).of(wafers, profile)))
         wafers = screen.as_today(as_read)
-        is_new = ~is_seen_by(self.model.saved, wafers)
-        if reasons := too_few_lots(wafers, is_new, profile, self.since):
+        is_new = ~is_seen_by(saved, wafers)
+        if reasons := _too_few_lots(wafers, is_new, profile, self.since):
             return Outcome(decision=Decision(False, reasons), left_out=left_out)
 
-        changes = {} if self.since else changes_in(screen.as_in_training(as_read), self.model)
-        is_held_out = held_out(wafers, is_new, changes, profile)
+        changes = {} if self.since else _step_changes(screen.as_in_training(as_read), self.model)
+        is_held_out = _held_out(wafers, is_new, changes, profile)
         arrival = self.arrival_of(wafers.where(is_new))
-        is_judged = is_held_out.filter(is_new)
-        current = Side(
-            "the model",
-            self.model,
-            reissue(self.model, as_read.where(is_new), arrival, is_judged, screen.accepted),
-        )
-        trials: list[_Trial] = []
+        is_judged = is_held_out.filter(is_new).to_numpy()
+        table = replay_predictions(self.model, as_read.where(is_new), arrival, is_judged, screen.accepted)
+        current = Side("the model", self.model, table)
+
+        # After a step change, a second candidate learns only from the lots since then.
+        candidates: list[Candidate] = []
         troubles = []
-        for recipe in self._recipes(wafers.where(~is_held_out), changes):
+        for window in [since, since | changes] if changes else [since]:
             try:
-                candidate = self._trained(wafers.where(~is_held_out), recipe, f"Candidate {len(trials) + 1}")
+                model = self._trained(wafers.where(~is_held_out), window, f"Candidate {len(candidates) + 1}")
             except HcmError as error:
                 troubles.append(f"No candidate could be made. {error.cause}")
                 continue
-            table = reissue(candidate, wafers.where(is_new), arrival, is_judged, [])
-            side = Side("the candidate", candidate, table)
-            trials.append(_Trial(side, recipe, comparison_of(current, side, [])))
-        if not trials:
+            table = replay_predictions(model, wafers.where(is_new), arrival, is_judged)
+            side = Side("the candidate", model, table)
+            candidates.append(Candidate(side, window, comparison_of(current, side)))
+        if not candidates:
             return Outcome(decision=Decision(False, troubles[:1]), left_out=left_out)
 
-        decided = [(self._decision(current, trial, screen, wafers), trial) for trial in trials]
-        decision, best = min(decided, key=lambda each: self._rank(*each))
-        last = best.candidate.model
+        best, decision = choose(candidates, current, screen, wafers, has_since=bool(self.since))
+        final = best.side.model
         if decision.promotes and into:
-            last = self._trained(wafers, best.recipe, "With the held-out lots", into)
+            final = self._trained(wafers, best.since, "With the held-out lots", into)
         return Outcome(
             decision=decision,
             left_out=left_out,
             comparison=best.comparison,
-            learned_since=best.recipe.since,
-            restated_before=best.recipe.restated_before,
-            forgotten=_known_only_to(self.model, last),
+            learned_since=best.since,
+            forgotten=known_only_to(self.model, final),
         )
 
-    def _rank(self, decision: Decision, trial: _Trial) -> tuple[bool, bool, float]:
-        """The best is the least. One that forgets a paused tool or product is the last resort."""
-        forgets = bool(_known_only_to(self.model, trial.candidate.model))
-        return not decision.promotes, forgets, trial.error_ratio
+    def _selection(self, since: Times) -> Selection:
+        excluded = {*self.model.saved.training.excluded_lots, *self.excluded_lots}
+        return Selection(since=since, excluded_lots=sorted(excluded))
 
-    def _recipes(self, wafers: Wafers, changes: dict[str, datetime]) -> list[_Recipe]:
-        keeping = _Recipe(self._since, restate(wafers, self.model.saved.model, changes).before)
-        return [keeping, _Recipe(self._since | changes)] if changes else [keeping]
-
-    @property
-    def _since(self) -> dict[str, datetime]:
-        given = self.since
-        return (
-            dict.fromkeys(self.model.profile.measurements, given)
-            if given
-            else self.model.saved.training.learned_since
-        )
-
-    @property
-    def _excluded_lots(self) -> list[str]:
-        return sorted({*self.model.saved.training.excluded_lots, *self.excluded_lots})
-
-    def _material(self, on_hand: Wafers, screen: Screen) -> tuple[Wafers, list[LeftOut]]:
-        """With the wafers that the model has kept, whose gauges were corrected when it learned them."""
-        profile = self.model.profile
-        saved = self.model.saved
-        wafers = merged(load_learned(saved.folder, profile), screen.with_gauges_corrected(on_hand), profile)
-        wafers = Selection(since=self._since, excluded_lots=self._excluded_lots).of(wafers, profile)
-        return screen.sound(oldest_first(wafers))
-
-    def _trained(
-        self, wafers: Wafers, recipe: _Recipe, stage: str, into: Path | None = None
-    ) -> CalibratedModel:
+    def _trained(self, wafers: Wafers, since: Times, stage: str, into: Path | None = None) -> CalibratedModel:
         from hcm_monitor.training.job import train_into  # torch takes seconds to import
 
         def progress(step: str, done: int, total: int) -> None:
@@ -228,63 +127,14 @@ class Attempt:
                 self.progress(f"{stage}: {step[0].lower()}{step[1:]}", done, total)
 
         calibration = self.model.calibration
-        wafers = restate(wafers, self.model.saved.model, recipe.restated_before).wafers
         folder = into or Path(mkdtemp(dir=self.scratch))
         logs = replace(as_logs(wafers, self.model), profile=calibration.base_profile or calibration.profile)
-        saved = train_into(
-            folder,
-            logs,
-            self.device,
-            progress,
-            Selection(since=recipe.since, excluded_lots=self._excluded_lots),
-        )
+        saved = train_into(folder, logs, self.device, progress, self._selection(since))
         return calibrated_like(saved, calibration)
-
-    def _decision(self, current: Side, trial: _Trial, screen: Screen, wafers: Wafers) -> Decision:
-        """A shift of the whole line may be its only gauge's, so until it is answered it is no reason."""
-        unanswered = screen.unanswered_on_line
-        shown = trial.comparison
-        if unanswered:
-            shown = comparison_of(current.without_offsets(), trial.candidate.without_offsets(), [])
-        gains = [name for name, each in shown.overall.measurements.items() if each.verdict == "better"]
-        news = [] if unanswered else self._news(trial, screen)
-        objections = [] if self.since else list(results_gone_quiet(current, trial.comparison))
-        objections += [
-            f"The candidate takes the shift of {alert.id} for normal, which would end its hold."
-            for alert in unanswered
-            if learns_held_shift(alert, self.model, trial.candidate.model, wafers)
-        ]
-        decision = decide(trial.comparison, self.model.calibration, gains, news, objections)
-        if unanswered and not decision.promotes:
-            ids = "".join(f" ({alert.id})" for alert in unanswered if alert.id)
-            advice = f"The whole line has shifted{ids}. That counts once it is answered as fine."
-            return replace(decision, reasons=[*decision.reasons, advice])
-        return decision
-
-    def _news(self, trial: _Trial, screen: Screen) -> list[str]:
-        new = _known_only_to(trial.candidate.model, self.model)
-        news = [f"The candidate knows {values}, which the model does not." for values in new]
-        if ids := [alert.id for alert in screen.lasting_shifts]:
-            news.append(f"The candidate has learned the accepted shift of {some(ids)}.")
-        unfamiliar = trial.comparison.overall.lots_unfamiliar
-        if unfamiliar.high is not None and unfamiliar.high < -_FEWER_UNFAMILIAR:
-            shares = f"{unfamiliar.second:.0%} of the lots unfamiliar, and the model {unfamiliar.first:.0%}"
-            news.append(f"The candidate finds {shares}.")
-        return news
-
-
-def _known_only_to(one: CalibratedModel, other: CalibratedModel) -> list[str]:
-    """As in "product P2, P3", for each context column that has such values."""
-    known = other.saved.model.encoder.context
-    found = []
-    for column, values in one.saved.model.encoder.context.items():
-        if own := [value for value in values if value and value not in known[column]]:
-            found.append(f"{column} {some(own)}")
-    return found
 
 
 def calibrated_like(saved: SavedModel, like: Calibration) -> CalibratedModel:
-    """On its own unseen lots, with the specs, tolerances and settings of another calibration."""
+    """Calibrate a model on its own held-out lots, with another calibration's specs and settings."""
     table = saved.unseen()
     calibration = calibrate_table(
         table,
@@ -300,13 +150,98 @@ def calibrated_like(saved: SavedModel, like: Calibration) -> CalibratedModel:
     return CalibratedModel(saved, calibration)
 
 
-def alerts_for_learning(history: History | None, unseen: Wafers, model: CalibratedModel) -> list[Alert]:
-    """The history's. The wafers are searched for a stuck gauge, and for shifts if no history has rows."""
+def alerts_for_learning(history: History | None, new: Wafers, model: CalibratedModel) -> list[Alert]:
+    """Return the history's alerts, and those found in the wafers that are new to the model.
+
+    Those are searched for a stuck gauge; and for shifts, unless a history with rows has done that.
+    """
     known = alerts_on_record(history) if history else []
     step = Step(model=model)
-    logs = as_logs(Wafers(unseen.ids.with_columns(revised=True), unseen.values), model)
+    logs = as_logs(Wafers(new.ids.with_columns(revised=True), new.values), model)
     found = step.assess(step.empty_state, logs, None, datetime.now(UTC)).log.alerts
     if history and history.state.tables:
         readings = [alert.reading for alert in known]
         found = [alert for alert in found if alert.kind == "stuck_gauge" and alert.reading not in readings]
     return [*known, *(replace(alert, id="") for alert in found)]
+
+
+def _too_few_lots(wafers: Wafers, is_new: pl.Series, profile: Profile, since: datetime | None) -> list[str]:
+    """Say why no candidate can be tested, if none can."""
+    counts = {
+        name: wafers.ids["lot"].filter(is_new & wafers.has_any(profile.targets(name))).n_unique()
+        for name in profile.measurements
+    }
+    lacking = [f"{name} has {count}" for name, count in counts.items() if count < _FEWEST_HELD_OUT]
+    if not lacking:
+        return []
+    after = " and after --since" if since else ""
+    reasons = [f"A test needs {_FEWEST_HELD_OUT} measured lots, new to the model{after}: {some(lacking)}."]
+    if min(counts.values()) == 0 and max(counts.values()) >= _FEWEST_HELD_OUT:
+        reasons.append("If a measurement is no longer taken, train a model without it.")
+    return reasons
+
+
+def _held_out(wafers: Wafers, is_new: pl.Series, changes: Times, profile: Profile) -> pl.Series:
+    """Mark the latest new lots; and for a measurement that is seldom taken, earlier ones that have it."""
+    lots = wafers.ids.select("time", start=pl.col("row").min().over("lot"))
+    latest = []
+    for name in profile.measurements:
+        new = lots.filter(is_new & wafers.has_any(profile.targets(name))).unique("start", maintain_order=True)
+        since_change = new.filter(pl.col("time") >= max(changes.values())).height if changes else new.height
+        count = int(np.clip(_HELD_OUT * since_change, _FEWEST_HELD_OUT, _MOST_HELD_OUT))
+        latest.append(new["start"].sort().tail(count))
+    first: int = max(starts[0] for starts in latest)
+    return is_new & ((lots["start"] >= first) | lots["start"].is_in(pl.concat(latest).implode()))
+
+
+def _step_changes(wafers: Wafers, model: CalibratedModel) -> Times:
+    """Find when the model's errors in each measurement took a step, up or down, if they did.
+
+    Whatever makes older wafers unfit to learn from also changes how well they are predicted.
+    """
+    network = model.saved.model
+    profile = model.profile
+    measured = wafers.where(wafers.has_any(profile.all_targets()) & wafers.ids["time"].is_not_null())
+    table = unseen_table(network.knowing([network.known_from(measured)]), measured)
+    learned = model.saved.unseen().join(table, PASS, how="semi")
+    changes = {}
+    for name in (name for name, each in profile.measurements.items() if each.columns):
+        has_baseline = columns_of(profile, name).has_baseline
+        before = learned.filter(has_baseline)
+        later = table.filter(has_baseline).join(before, PASS, how="anti")
+        errors = pl.concat(_squared_errors(each, model, name) for each in (before, later))
+        lots = errors.group_by("lot").agg(pl.col("time").min(), pl.col("square").mean()).sort("time", "lot")
+        if (place := _step_in(lots["square"].to_numpy())) is not None:
+            changes[name] = lots["time"][place]
+    for name in profile.measurements:
+        if of_sources := [changes[source] for source in profile.sources(name) if source in changes]:
+            changes[name] = max(of_sources)
+    return changes
+
+
+def _squared_errors(table: pl.DataFrame, model: CalibratedModel, name: str) -> pl.DataFrame:
+    """Return them in units of u, so that a noisy period which the model expects is no step."""
+    columns = context_columns(model.profile)
+    for context, known in model.saved.model.encoder.context.items():
+        # A new product's errors say nothing against the older lots.
+        table = table.filter(pl.col(columns[context]).fill_null("").is_in(known))
+    view = MeasurementView(table, model.profile, name)
+    error = view.error if view.kind.is_class else view.error / view.u.clip(min=_TINY)
+    return table.select("lot", "time", square=pl.Series(error**2, dtype=pl.Float64))
+
+
+def _step_in(squares: Floats) -> int | None:
+    """Find the place from which the mean log error is another, by the largest two-sample t."""
+    count = len(squares)
+    places = np.arange(_FEWEST_EACH_SIDE, count - _FEWEST_EACH_SIDE + 1)
+    if not len(places):
+        return None
+    floor = max(float(squares.mean()), 1e-30) / 100  # so that a lot with no error has a logarithm
+    values = np.log(squares + floor) / 2
+    before = np.cumsum(values - values.mean())[places - 1]
+    weights = places * (count - places) / count
+    explained = before**2 / weights
+    best = int(explained.argmax())
+    variance = (count * values.var() - explained[best]) / (count - 2)
+    is_large = abs(before[best]) / weights[best] > np.log(_LEAST_STEP)
+    return int(places[best]) if is_large and explained[best] > _SURE**2 * variance else None

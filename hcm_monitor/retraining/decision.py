@@ -1,12 +1,7 @@
-"""Whether a candidate may replace the model, and why.
-
-Signs that a candidate which predicts well has learned a fault.
-
-How far back to learn from, and which lots to hold out.
-"""
+"""Whether a candidate may replace the model, and why. One that predicts well may have learned a fault."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import numpy as np
@@ -14,27 +9,24 @@ import polars as pl
 
 from hcm_monitor.alerts.faults.signals import usual_error
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.calibration.record import CalibratedModel, Calibration
-from hcm_monitor.evaluation.compare import Side
-from hcm_monitor.evaluation.comparison import (
-    Comparison,
-    MeasurementFigures,
-    as_share_right,
-    change_in_words,
-)
+from hcm_monitor.alerts.screening import Screen
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.evaluation.compare import Side, comparison_of
+from hcm_monitor.evaluation.comparison import Comparison, as_share_right, change_in_words
 from hcm_monitor.model.outputs import unseen_table
-from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
-from hcm_monitor.stats import Floats
-from hcm_monitor.table.columns import columns_of, context_columns
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import Wafers
 
-MOST_WORSE = 0.05
+_MOST_WORSE = 0.05
+_FEWER_UNFAMILIAR = 0.1  # of the lots, at the least
 _GROWN = 1.2  # times the error at calibration
+_SHRUNK = 2 / 3  # likewise, and times the results' spread in training
 # Results on the wrong wafers add to the squared error, and a model that learns them removes up to half of
 # that, by predicting less. One that learns a real change removes nearly all.
 _MOST_LEFT = 1 / 3
+_LEARNED_SHIFT = 1.5  # times the typical error; a shift holds lots from 2 on
+_MOST_WAFERS = 5_000  # before a shift: the latest
 
 
 @dataclass(frozen=True)
@@ -43,93 +35,159 @@ class Decision:
     reasons: list[str]
 
 
-def decide(
-    comparison: Comparison,
-    calibration: Calibration,
-    gains: list[str],
-    news: list[str],
-    known_objections: list[str],
+@dataclass(frozen=True)
+class Candidate:
+    side: Side
+    since: dict[str, datetime]  # by measurement, where it did not learn from all lots
+    comparison: Comparison  # with the model, on the held-out lots
+
+
+def choose(
+    candidates: list[Candidate], current: Side, screen: Screen, wafers: Wafers, has_since: bool
+) -> tuple[Candidate, Decision]:
+    """Pick the best candidate, and decide on it. One that forgets a paused tool or product comes last.
+
+    `wafers` are all that may be learned from. `has_since` is the user's word that the line has changed.
+    """
+    to_all = [] if has_since else list(_lost_spread(current, candidates))
+    decided = [(each, _decide(each, current, screen, wafers, to_all)) for each in candidates]
+
+    def rank(candidate: Candidate, decision: Decision) -> tuple[bool, bool, float]:
+        forgets = bool(known_only_to(current.model, candidate.side.model))
+        ratios = [each.error.change for each in candidate.comparison.overall.measurements.values()]
+        return not decision.promotes, forgets, float(np.prod(ratios))
+
+    return min(decided, key=lambda pair: rank(*pair))
+
+
+def _decide(
+    candidate: Candidate, current: Side, screen: Screen, wafers: Wafers, to_all: list[str]
 ) -> Decision:
-    """`gains` are the measurements in which it is better, and `news` is what else it knows, in words."""
-    found = comparison.overall.measurements
-    objections = list(known_objections)
-    for name, limits in calibration.measurements.items():
-        if name not in found:
-            objections.append(f"No held-out wafer has a sound result in {name}.")
-        elif objection := _objection(name, found[name], limits.quality.error, name in comparison.classes):
+    """Promote a candidate that has some merit, and meets no objection of its own nor any `to_all`."""
+    comparison = candidate.comparison
+    # A shift of the whole line may be its only gauge's, so until it is answered it is no merit.
+    unanswered = screen.unanswered_on_line
+    if unanswered:
+        merits = _gains(comparison, comparison_of(_without_bias(current), _without_bias(candidate.side)))
+    else:
+        merits = [*_gains(comparison, comparison), *_new_knowledge(candidate, current, screen)]
+
+    objections = list(to_all)
+    for alert in unanswered:
+        if _learns_held_shift(alert, current.model, candidate.side.model, wafers):
+            objections.append(
+                f"The candidate takes the shift of {alert.id} for normal, which would end its hold."
+            )
+    for name, limits in current.model.calibration.measurements.items():
+        if objection := _objection_to_error(name, comparison, limits.quality.error):
             objections.append(objection)
-    merits = [
-        f"In {name}, the candidate's {_change(found[name], name in comparison.classes)}." for name in gains
-    ]
-    merits += news
+
+    if merits and not objections:
+        bound = f"It is shown to be no more than {_MOST_WORSE:.0%} worse in any measurement."
+        return Decision(True, [*merits, bound])
+    reasons = [*objections, *merits]
     if not merits:
-        return Decision(
-            False, ["The candidate is clearly better in nothing, and knows nothing new.", *objections]
-        )
-    if objections:
-        return Decision(False, [*objections, *merits])
-    return Decision(
-        True, [*merits, f"It is shown to be no more than {MOST_WORSE:.0%} worse in any measurement."]
-    )
+        reasons.insert(0, "The candidate is clearly better in nothing, and knows nothing new.")
+    if unanswered:
+        ids = "".join(f" ({alert.id})" for alert in unanswered if alert.id)
+        reasons.append(f"The whole line has shifted{ids}. That counts once it is answered as fine.")
+    return Decision(False, reasons)
 
 
-def _objection(name: str, found: MeasurementFigures, calibrated: float, is_class: bool) -> str | None:
+def _without_bias(side: Side) -> Side:
+    """Take each site's mean error out of its predictions."""
+    moved = []
+    for view in map(side.view, side.model.profile.measurements):
+        if not view.kind.is_class:
+            for predicted, measured in zip(view.columns.pred, view.columns.measured, strict=True):
+                moved.append(pl.col(predicted) + (pl.col(measured) - pl.col(predicted)).mean().fill_null(0))
+    return replace(side, table=side.table.with_columns(moved))
+
+
+def _gains(comparison: Comparison, judged_by: Comparison) -> list[str]:
+    better = [name for name, each in judged_by.overall.measurements.items() if each.verdict == "better"]
+    return [f"In {name}, the candidate's {_change(name, comparison)}." for name in better]
+
+
+def _change(name: str, comparison: Comparison) -> str:
+    error = comparison.overall.measurements[name].error
+    if name in comparison.classes:
+        return f"share right changes by {change_in_words(as_share_right(error))}"
+    return f"error changes by {change_in_words(error)}"
+
+
+def _new_knowledge(candidate: Candidate, current: Side, screen: Screen) -> Iterator[str]:
+    for values in known_only_to(candidate.side.model, current.model):
+        yield f"The candidate knows {values}, which the model does not."
+    if ids := [alert.id for alert in screen.lasting_shifts]:
+        yield f"The candidate has learned the accepted shift of {some(ids)}."
+    unfamiliar = candidate.comparison.overall.lots_unfamiliar
+    if unfamiliar.high is not None and unfamiliar.high < -_FEWER_UNFAMILIAR:
+        shares = f"{unfamiliar.second:.0%} of the lots unfamiliar, and the model {unfamiliar.first:.0%}"
+        yield f"The candidate finds {shares}."
+
+
+def known_only_to(one: CalibratedModel, other: CalibratedModel) -> list[str]:
+    """List the context values that only one model knows, by column, as in "product P2, P3"."""
+    known = other.saved.model.encoder.context
+    found = []
+    for column, values in one.saved.model.encoder.context.items():
+        if own := [value for value in values if value and value not in known[column]]:
+            found.append(f"{column} {some(own)}")
+    return found
+
+
+def _objection_to_error(name: str, comparison: Comparison, calibrated: float) -> str | None:
+    found = comparison.overall.measurements.get(name)
+    if found is None:
+        return f"No held-out wafer has a sound result in {name}."
     error = found.error
+    is_class = name in comparison.classes
+    baseline = max(calibrated, 1 / found.wafers) if is_class else calibrated
     power = 1 if is_class else 2
-    usual = max(calibrated, 1 / found.wafers) if is_class else calibrated
-    is_mostly_left = error.second**power - usual**power > _MOST_LEFT * (error.first**power - usual**power)
-    if error.second > _GROWN * usual and is_mostly_left and not _is_chance(found, usual, is_class):
-        times = error.second / max(usual, 1e-12)
+    is_mostly_left = error.second**power - baseline**power > _MOST_LEFT * (
+        error.first**power - baseline**power
+    )
+    # A few more mistakes than expected are chance.
+    is_chance = is_class and (error.second - baseline) ** 2 < 4 * baseline / found.wafers
+    if error.second > _GROWN * baseline and is_mostly_left and not is_chance:
+        times = error.second / max(baseline, 1e-12)
         return (
             f"In {name} even the candidate errs {times:.1f} times as much as the model "
             "did at calibration. Check the gauges, and that each result is on its own wafer. "
             "If the line has changed, more lots will show it."
         )
-    if error.high is None or error.high > 1 + MOST_WORSE:
-        return (
-            f"In {name} the candidate is not shown to be within {MOST_WORSE:.0%}: "
-            f"its {_change(found, is_class)}."
-        )
+    change = _change(name, comparison)
+    if error.high is None or error.high > 1 + _MOST_WORSE:
+        return f"In {name} the candidate is not shown to be within {_MOST_WORSE:.0%}: its {change}."
     if is_class and error.low is not None and error.low > 1:  # 5% of the wafers may be all of the scrap
-        return f"In {name} the candidate makes clearly more mistakes: its {_change(found, is_class)}."
+        return f"In {name} the candidate makes clearly more mistakes: its {change}."
     return None
 
 
-def _change(found: MeasurementFigures, is_class: bool) -> str:
-    if is_class:
-        return f"share right changes by {change_in_words(as_share_right(found.error))}"
-    return f"error changes by {change_in_words(found.error)}"
+def _lost_spread(current: Side, candidates: list[Candidate]) -> Iterator[str]:
+    """Object to results that vary far less than before: a gauge that loses its gain is easy to predict.
 
-
-def _is_chance(found: MeasurementFigures, usual: float, is_class: bool) -> bool:
-    """A few more mistakes than expected are."""
-    return is_class and (found.error.second - usual) ** 2 < 4 * usual / found.wafers
-
-
-_SHRUNK = 2 / 3
-_LEARNED_SHIFT = 1.5  # times the usual error; a shift holds lots from 2 on
-_MOST_WAFERS = 5_000
-
-
-def results_gone_quiet(current: Side, comparison: Comparison) -> Iterator[str]:
-    """A gauge that loses its gain is easier to predict than the wafers ever were."""
+    If any candidate shows that, it counts against all, since each has learned some of those results.
+    """
     model = current.model
-    for name, found in comparison.overall.measurements.items():
-        if found.error.second >= _SHRUNK * model.calibration.measurements[name].quality.error:
+    for name, limits in model.calibration.measurements.items():
+        figures = (each.comparison.overall.measurements.get(name) for each in candidates)
+        if not any(found and found.error.second < _SHRUNK * limits.quality.error for found in figures):
             continue
         past = MeasurementView(model.saved.unseen(), model.profile, name)
-        usual = _mean_moving_range(past.with_sound_labels())
+        baseline = _mean_moving_range(past.with_sound_labels())
         now = _mean_moving_range(current.view(name))
-        if now < _SHRUNK * usual:
+        if now < _SHRUNK * baseline:
             yield (
-                f"The latest results in {name} vary only {now / usual:.0%} as much as in training. "
+                f"The latest results in {name} vary only {now / baseline:.0%} as much as in training. "
                 "Check the gauge. If the line has truly become steadier, "
                 "give --since with the day on which it did."
             )
 
 
 def _mean_moving_range(view: MeasurementView) -> float:
-    """How far each result is from the next, on average, which a drift does not add to."""
+    """Return how far each result is from the next, on average, which a drift does not add to."""
     view = view.filter(view.columns.is_measured)
     if view.kind.is_class:
         steps = (view.measured_class != view.measured_class.shift()).drop_nulls().to_numpy()
@@ -139,127 +197,24 @@ def _mean_moving_range(view: MeasurementView) -> float:
     return float(steps.mean()) if len(steps) else np.nan
 
 
-def learns_held_shift(
+def _learns_held_shift(
     alert: Alert, model: CalibratedModel, candidate: CalibratedModel, wafers: Wafers
 ) -> bool:
-    """Whether it would end a hold that nobody has answered, by taking the shift for normal.
+    """Tell whether the candidate would end a hold that nobody has answered, by taking the shift for normal.
 
     A shift that came only from inputs which act in a new way leaves the older wafers' level as it was.
     """
-    names = [name for name in alert.holds_for if name in model.profile.measurements]
-    is_holding = bool(alert.id and alert.holds)
-    return is_holding and any(_has_learned(name, alert, model, candidate, wafers) for name in names)
-
-
-def _has_learned(
-    name: str, alert: Alert, model: CalibratedModel, candidate: CalibratedModel, wafers: Wafers
-) -> bool:
-    is_earlier = (wafers.ids["time"] < alert.since).fill_null(False)
-    is_earlier &= wafers.has_any(model.profile.targets(name))
-    earlier = wafers.take(is_earlier.arg_true().tail(_MOST_WAFERS).cast(pl.Int64).to_numpy())
-    if not len(earlier):
-        return True
+    if not (alert.id and alert.holds):
+        return False
     network = candidate.saved.model
-    table = unseen_table(network.knowing([network.known_from(earlier)]), earlier)
-    residual = MeasurementView(table, candidate.profile, name).residual
-    level = pl.DataFrame(residual, orient="row").fill_nan(None).median().fill_null(0).to_numpy()
-    return bool(np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, name))
-
-
-_FEWEST_HELD_OUT = 8  # measured lots
-_MOST_HELD_OUT = 100
-_HELD_OUT = 0.4  # of the lots that are new, or since a change
-_FEWEST_EACH_SIDE = 12  # measured lots, of a change
-_SURE = 4  # standard errors, for the largest of many steps
-_LEAST_STEP = 1.15  # in error
-_TINY = 1e-12
-
-
-def changes_in(wafers: Wafers, model: CalibratedModel) -> dict[str, datetime]:
-    """By measurement, when the model's errors took a step, up or down, if they did.
-
-    Whatever makes older wafers unfit to learn from also changes how well they are predicted.
-    """
-    saved = model.saved
-    profile = model.profile
-    measured = wafers.where(wafers.has_any(profile.all_targets()) & wafers.ids["time"].is_not_null())
-    table = unseen_table(saved.model.knowing([saved.model.known_from(measured)]), measured)
-    key = ["lot", "wafer", "time"]
-    learned = saved.unseen().join(table, key, how="semi")
-    changes = {}
-    for name in (name for name, each in profile.measurements.items() if each.columns):
-        columns = columns_of(profile, name)
-        before = learned.filter(columns.has_baseline)
-        later = table.filter(columns.has_baseline).join(before, key, how="anti")
-        lots = pl.concat(
-            _squared_errors(MeasurementView(_of_known(each, model), profile, name))
-            for each in (before, later)
-        )
-        lots = lots.group_by("lot").agg(pl.col("time").min(), pl.col("square").mean()).sort("time", "lot")
-        squares = lots["square"].to_numpy()
-        floor = max(float(squares.mean()), 1e-30) / 100 if len(squares) else 0
-        if (place := _step_in(np.log(squares + floor) / 2)) is not None:
-            changes[name] = lots["time"][place]
-    for name in profile.measurements:
-        if of_sources := [changes[source] for source in profile.sources(name) if source in changes]:
-            changes[name] = max(of_sources)
-    return changes
-
-
-def _of_known(table: pl.DataFrame, model: CalibratedModel) -> pl.DataFrame:
-    """A new product's errors say nothing against the older lots."""
-    known = model.saved.model.encoder.context
-    names = context_columns(model.profile)
-    return table.filter(
-        True, *(pl.col(names[name]).fill_null("").is_in(values) for name, values in known.items())
-    )
-
-
-def _squared_errors(view: MeasurementView) -> pl.DataFrame:
-    """In units of u, so that a noisy segment which the model expects is no step."""
-    error = view.error if view.kind.is_class else view.error / view.u.clip(min=_TINY)
-    return view.table.select("lot", "time", square=pl.Series(error**2, dtype=pl.Float64))
-
-
-def _step_in(values: Floats) -> int | None:
-    """The place from which the mean is another, by the largest two-sample t."""
-    count = len(values)
-    places = np.arange(_FEWEST_EACH_SIDE, count - _FEWEST_EACH_SIDE + 1)
-    if not len(places) or not np.ptp(values):
-        return None
-    before = np.cumsum(values - values.mean())[places - 1]
-    weights = places * (count - places) / count
-    explained = before**2 / weights
-    best = int(explained.argmax())
-    variance = (count * values.var() - explained[best]) / (count - 2)
-    is_large = abs(before[best]) / weights[best] > np.log(_LEAST_STEP)
-    return int(places[best]) if is_large and explained[best] > _SURE**2 * variance else None
-
-
-def too_few_lots(wafers: Wafers, is_new: pl.Series, profile: Profile, since: datetime | None) -> list[str]:
-    """Why no test is possible, if it is not."""
-    counts = {
-        name: wafers.ids["lot"].filter(is_new & wafers.has_any(profile.targets(name))).n_unique()
-        for name in profile.measurements
-    }
-    lacking = [f"{name} has {count}" for name, count in counts.items() if count < _FEWEST_HELD_OUT]
-    if not lacking:
-        return []
-    after = " and after --since" if since else ""
-    reasons = [f"A test needs {_FEWEST_HELD_OUT} measured lots, new to the model{after}: {some(lacking)}."]
-    if min(counts.values()) == 0 and max(counts.values()) >= _FEWEST_HELD_OUT:
-        reasons.append("If a measurement is no longer taken, train a model without it.")
-    return reasons
-
-
-def held_out(wafers: Wafers, is_new: pl.Series, changes: dict[str, datetime], profile: Profile) -> pl.Series:
-    """The latest new lots. Of a measurement that is seldom taken, also earlier lots that have it."""
-    lots = wafers.ids.select("time", start=pl.col("row").min().over("lot"))
-    latest = []
-    for name in profile.measurements:
-        new = lots.filter(is_new & wafers.has_any(profile.targets(name))).unique("start", maintain_order=True)
-        since_change = new.filter(pl.col("time") >= max(changes.values())).height if changes else new.height
-        count = int(np.clip(_HELD_OUT * since_change, _FEWEST_HELD_OUT, _MOST_HELD_OUT))
-        latest.append(new["start"].sort().tail(count))
-    first: int = max(starts[0] for starts in latest)
-    return is_new & ((lots["start"] >= first) | lots["start"].is_in(pl.concat(latest).implode()))
+    for name in (name for name in alert.holds_for if name in model.profile.measurements):
+        is_earlier = (wafers.ids["time"] < alert.since) & wafers.has_any(model.profile.targets(name))
+        earlier = wafers.where(is_earlier).take(slice(-_MOST_WAFERS, None))
+        if not len(earlier):
+            return True
+        table = unseen_table(network.knowing([network.known_from(earlier)]), earlier)
+        residual = MeasurementView(table, candidate.profile, name).residual
+        level = pl.DataFrame(residual, orient="row").fill_nan(None).median().fill_null(0).to_numpy()
+        if np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, name):
+            return True
+    return False

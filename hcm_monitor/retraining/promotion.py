@@ -1,4 +1,4 @@
-"""promotions.json and earlier/: which model replaced which, and the ones that were replaced."""
+"""Replacing the model in a folder, with the record in promotions.json and the replaced ones in earlier/."""
 
 import shutil
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ _EARLIER = "earlier"
 
 @dataclass(frozen=True, kw_only=True)
 class Promotion:
-    """The fields' names are the file's keys."""
+    """An entry of promotions.json."""
 
     number: int  # from 1. The model that it replaced is in earlier/ under this number
     action: Literal["promotion", "rollback"]
@@ -90,7 +90,7 @@ def unchanged(folder: Path, loaded: SavedModel) -> Iterator[SavedModel]:
 
 @contextmanager
 def holding(folder: Path, loaded: CalibratedModel) -> Iterator[Promotions]:
-    """Likewise, and its calibration too."""
+    """Lock the folder, which must still have both the weights and the calibration that were `loaded`."""
     with unchanged(folder, loaded.saved) as saved:
         if to_json(load_calibration(saved)) != to_json(loaded.calibration):
             raise HcmError("The model was calibrated meanwhile.", "Run this again.", folder)
@@ -98,7 +98,7 @@ def holding(folder: Path, loaded: CalibratedModel) -> Iterator[Promotions]:
 
 
 def put_in_force(folder: Path, source: Path, record: Promotions, entry: Promotion) -> list[str]:
-    """Within `tidied`. Gives a warning if the new model is in force but the folder is not tidy."""
+    """Replace the model in a locked folder. Returns a warning if it is in force, but not yet in place."""
     kept = fresh_folder(earlier_folder(folder, entry))
     link_files(MODEL_FILES, folder, kept)
     flush_folder(kept)
@@ -120,10 +120,9 @@ def put_in_force(folder: Path, source: Path, record: Promotions, entry: Promotio
 
 
 def _prune(folder: Path, record: Promotions) -> None:
-    """Those that a rollback could reach stay, and the last one that was replaced."""
-    wanted = {
-        earlier_folder(folder, entry) for entry in [*record.standing[-KEPT_MODELS:], record.entries[-1]]
-    }
+    """Delete the earlier models, but for those that a rollback could reach and the last that was replaced."""
+    kept = [*record.standing[-KEPT_MODELS:], record.entries[-1]]
+    wanted = {earlier_folder(folder, entry) for entry in kept}
     for path in (folder / _EARLIER).iterdir():
         if path.name.isdecimal() and path not in wanted:
             shutil.rmtree(path, ignore_errors=True)

@@ -53,7 +53,6 @@ def changed_days(numbers):
 
 def trained(logs, folder, **options):
     hcm_monitor.train(logs, profile=PROFILE, model=folder, **options)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

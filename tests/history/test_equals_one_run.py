@@ -76,7 +76,6 @@ def models(tmp_path_factory):
     for name, inputs in {"first": PROFILE["inputs"], "second": ["saw_wear", *PROFILE["inputs"][1:]]}.items():
         profile = PROFILE | {"inputs": inputs}
         hcm_monitor.train(sources["logs"], metrology=sources["metrology"], profile=profile, model=root / name)
-        hcm_monitor.calibrate(model=root / name)
     return [root / "first", root / "second"]
 
 

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -136,7 +135,6 @@ def test_the_history_outlives_a_change_of_model(fab, logs, past):
     new = hcm_monitor.train(
         past, profile=quick_profile(["bow"]) | {"inputs": ["incoming_*"]}, model=fab.model
     ).model_id
-    hcm_monitor.calibrate(model=fab.model)
     fab.put("logs/a", logs)
     fab.put("metrology/a", result_of(logs, 3, bow=40.0))
     assert fab.score().summary["counts"].items() >= {"wafers": 100, "updated": 1}.items()
@@ -160,7 +158,6 @@ def test_a_trace_that_continues_in_a_later_file_is_summarised_whole(tmp_path, pa
     profile |= {"measurements": {"bow": {"columns": ["bow"]}}, "training": {"steps": 100}}
     fab = Fab(tmp_path, tmp_path / "model")
     hcm_monitor.train(trace(past), metrology=past.select(*IDS, "bow"), profile=profile, model=fab.model)
-    hcm_monitor.calibrate(model=fab.model)
     for name, half in zip("ab", trace(night).iter_slices(400), strict=True):
         fab.put(f"logs/{name}", half)
         fab.score()
@@ -208,46 +205,101 @@ WRITES = [(pl.DataFrame, "write_parquet"), (pl.DataFrame, "write_csv"), (Parquet
 WRITES += [(Path, "write_text"), (Path, "rename"), (Path, "replace"), (atomic, "_swap"), (shutil, "rmtree")]
 
 
-def interrupt(setattr, at, fault):
+def before_each_write(patch, hook):
+    """Have `hook` called with each write's number."""
     calls = itertools.count()
 
     def guarded(write):
-        return lambda *args, **kwargs: fault() if next(calls) == at else write(*args, **kwargs)
+        def call(*args, **kwargs):
+            hook(next(calls))
+            return write(*args, **kwargs)
+
+        return call
 
     for owner, name in WRITES:
-        setattr(owner, name, guarded(getattr(owner, name)))
+        patch.setattr(owner, name, guarded(getattr(owner, name)))
 
 
-@pytest.mark.parametrize("fault", ["kill", pytest.param("full disk", marks=pytest.mark.slow)])
-def test_after_a_fault_at_any_write_no_wafer_is_lost_or_doubled(model, logs, tmp_path, monkeypatch, fault):
-    """A kill is the disk as it was at that moment: what the run does afterwards is undone."""
-    fab, start, moment = Fab(tmp_path / "fab", model), tmp_path / "start", tmp_path / "moment"
+def disks_at_each_write(monkeypatch, folder, command):
+    """Copy the folder as a kill would leave it, before each write of the command."""
+    copies = []
+
+    def copy(number):
+        copies.append(shutil.copytree(folder, folder.with_name(f"killed at {number}")))
+
+    with monkeypatch.context() as patch:
+        before_each_write(patch, copy)
+        command()
+    return copies
+
+
+@pytest.fixture(scope="module")
+def small_model(past, tmp_path_factory):
+    """With one measurement and few inputs, so that a night is quick."""
+    folder = tmp_path_factory.mktemp("small") / "model"
+    hcm_monitor.train(
+        past, profile=quick_profile(["bow"], steps=20) | {"inputs": ["incoming_*"]}, model=folder
+    )
+    return folder
+
+
+@pytest.fixture
+def second_run(small_model, logs, tmp_path):
+    """A fab that is about to make its second run of one night."""
+    fab = Fab(tmp_path / "fab", small_model)
     fab.put("logs/a", logs.head(30))
     fab.score("{date}")
     fab.put("logs/b", logs[30:60])
-    shutil.copytree(fab.root, start)
+    return fab
 
-    def happen():
-        shutil.copytree(fab.root, moment)
-        raise OSError(errno.ENOSPC, "No space left on device")
+
+def put_back(fab, disk):
+    shutil.rmtree(fab.root)
+    shutil.copytree(disk, fab.root)
+
+
+def assert_that_the_next_run_makes_it_whole(fab, logs):
+    assert fab.reported().height in (30, 60)
+    fab.score("{date}", overwrite=True)
+    for table in (fab.issued(), fab.reported()):
+        assert table.select("lot", "wafer").rows() == logs.head(60).select(IDS).rows()
+
+
+def test_after_a_kill_at_any_write_no_wafer_is_lost_or_doubled(second_run, logs, monkeypatch):
+    fab = second_run
+    disks = disks_at_each_write(monkeypatch, fab.root, partial(fab.score, "{date}", overwrite=True))
+    assert len(disks) > 10
+    for disk in disks:
+        print(disk.name)
+        put_back(fab, disk)
+        assert_that_the_next_run_makes_it_whole(fab, logs)
+
+
+def test_after_a_full_disk_at_any_write_no_wafer_is_lost_or_doubled(second_run, logs, tmp_path, monkeypatch):
+    """Most such runs leave the files exactly as they found them, and the next run is then tried only once."""
+    fab = second_run
+    start = shutil.copytree(fab.root, tmp_path / "start")
+    failures = []
+    tried = []
+
+    def fill_disk(at, number):
+        if number == at:
+            failures.append(at)
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     for at in itertools.count():
+        print("full at", at)
+        put_back(fab, start)
         with monkeypatch.context() as patch:
-            interrupt(patch.setattr, at, happen)
+            before_each_write(patch, partial(fill_disk, at))
             result = run(*fab.words("{date}"), "--overwrite")
-        if not moment.exists():
+        if at not in failures:
             break
         assert (result.exit_code, "No space left" in result.stderr) == (1, True)
-        if fault == "kill":
-            shutil.rmtree(fab.root)
-            shutil.copytree(moment, fab.root)
-        assert fab.reported().height in (30, 60)
-        fab.score("{date}", overwrite=True)
-        for table in (fab.issued(), fab.reported()):
-            assert table.select("lot", "wafer").rows() == logs.head(60).select(IDS).rows(), at
-        for folder in (fab.root, moment):
-            shutil.rmtree(folder)
-        shutil.copytree(start, fab.root)
+        left = {path: path.is_file() and path.read_bytes() for path in fab.root.rglob("*")}
+        if left not in tried:
+            tried.append(left)
+            assert_that_the_next_run_makes_it_whole(fab, logs)
     assert at > 10
 
 
@@ -259,16 +311,11 @@ def test_after_a_kill_at_any_write_of_its_upgrade_a_history_of_format_1_opens_wh
 
     stored = Path(__file__).parents[1] / "formats/1/history"
     expected = tables(shutil.copytree(stored, tmp_path / "whole"))
-    for at in itertools.count():
-        folder, moment = shutil.copytree(stored, tmp_path / str(at)), tmp_path / f"killed at {at}"
-        with monkeypatch.context() as patch:
-            interrupt(patch.setattr, at, partial(shutil.copytree, folder, moment))
-            with suppress(HcmError, OSError):  # the write was left out
-                tables(folder)
-        if not moment.exists():
-            break
-        assert tables(moment) == expected, at
-    assert at > 3
+    folder = shutil.copytree(stored, tmp_path / "history")
+    disks = disks_at_each_write(monkeypatch, folder, partial(tables, folder))
+    assert len(disks) > 3
+    for disk in disks:
+        assert tables(disk) == expected, disk.name
 
 
 def test_a_process_killed_just_after_its_commit_is_finished_by_the_next(fab, logs):

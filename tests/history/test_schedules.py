@@ -1,12 +1,14 @@
 """However often `score` is run, the same wafers and results end in the same incidents and the same holds.
 
-A seed takes a minute, so one runs by default. HCM_SEEDS=10 runs the first ten.
+By default one seed runs, on the quicker schedules. HCM_SEEDS=10 runs the first ten on the full ones, which
+take a minute a seed.
 """
 
 import os
 from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -39,12 +41,19 @@ PROFILE = {
     "training": {"width": 24, "steps": 400},
 }
 # Each wafer's run, in a table that is in the order of time.
+A_DAY = pl.col("processed_at").dt.date().rle_id()
+EIGHT_WAFERS = pl.int_range(pl.len()) // 8
 SCHEDULES = {
-    "a day": pl.col("processed_at").dt.date().rle_id(),
+    "a day": A_DAY,
     "a lot": pl.col("lot_id").rle_id(),
-    "eight wafers": pl.int_range(pl.len()) // 8,
+    "eight wafers": EIGHT_WAFERS,  # which cuts lots in two
     "all at once": pl.lit(0),
+    # Eight wafers at a time for five days, in which two of the default seed's faults begin; the rest at once.
+    "often at first": pl.when(A_DAY < 5).then(EIGHT_WAFERS).otherwise(-1).rle_id(),
 }
+COMPARED = [("a day", "all at once"), ("often at first", "all at once")]
+if "HCM_SEEDS" in os.environ:
+    COMPARED = [("a day", "a lot", "eight wafers", "all at once")]
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,7 @@ class Drawn:
 @dataclass(frozen=True)
 class Ending:
     incidents: Counter  # of kind, column and value
+    ongoing: set[tuple[str, str]]  # the kind and value of those that have not ended
     actions: dict[str, str]  # by lot
 
 
@@ -103,7 +113,6 @@ def trained(root, size):
     """A model's folder, and the σ of each measurement and sensor."""
     past, model = healthy(size, size.training_lots, 10_000, -size.training_lots), root / "model"
     hcm_monitor.train(logs_of(past), metrology=results_of(past), profile=PROFILE, model=model)
-    hcm_monitor.calibrate(model=model)
     fresh = healthy(size, 40, 10_001)
     metrics = hcm_monitor.score(
         logs_of(fresh), metrology=results_of(fresh), model=model, out=root / "fresh", report=False
@@ -186,7 +195,8 @@ def ending_of(runs, model, root):
         if lots.height:
             actions |= dict(lots.select("lot", "action").rows())
     incidents = hcm_monitor.incidents(history=root / "history", all=True)
-    return Ending(Counter((each.kind, each.column, each.value) for each in incidents), actions)
+    ongoing = {(each.kind, each.value) for each in hcm_monitor.incidents(history=root / "history")}
+    return Ending(Counter((each.kind, each.column, each.value) for each in incidents), ongoing, actions)
 
 
 @dataclass(frozen=True)
@@ -197,12 +207,7 @@ class Comparison:
     escapes: list[str]  # bad lots that one schedule holds and another passes
 
 
-def compare(drawn, model, root):
-    endings = {
-        name: ending_of(deal(drawn.wafers, run_of_wafer), model, root / name)
-        for name, run_of_wafer in SCHEDULES.items()
-    }
-
+def compare(drawn, endings):
     def differing(keys, value_of):
         values = {key: {name: value_of(each, key) for name, each in endings.items()} for key in sorted(keys)}
         return {key: each for key, each in values.items() if len(set(each.values())) > 1}
@@ -223,27 +228,34 @@ def model_and_sigmas(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("schedules"), Size())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS)
-def test_how_often_a_line_is_scored_changes_neither_its_incidents_nor_its_holds(
-    model_and_sigmas, tmp_path, seed
-):
-    """One test for all three claims, as each worker of xdist would otherwise score the weeks again."""
+@pytest.fixture(scope="module")
+def scored(model_and_sigmas, tmp_path_factory):
+    """Gives a seed's line, and how it ends on a schedule. Each is scored once."""
     model, sigmas = model_and_sigmas
-    drawn = draw(seed, Size(), sigmas)
-    found = compare(drawn, model, tmp_path)
+
+    @cache
+    def line_and_ending(seed, schedule):
+        drawn = draw(seed, Size(), sigmas)
+        runs = deal(drawn.wafers, SCHEDULES[schedule])
+        return drawn, ending_of(runs, model, tmp_path_factory.mktemp("line"))
+
+    return line_and_ending
+
+
+def test_a_gauge_and_a_tool_whose_faults_offset_each_other_are_both_named(scored):
+    _, ending = scored(OFFSETTING, "a day")
+    assert ending.ongoing == {("gauge_shift", "G2"), ("process_shift", "DSP-2")}
+    assert ending.actions["L0061"] == "hold"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("schedules", COMPARED, ids=", ".join)
+def test_how_often_a_line_is_scored_changes_neither_its_incidents_nor_its_holds(scored, seed, schedules):
+    drawn, _ = scored(seed, "all at once")
+    found = compare(drawn, {schedule: scored(seed, schedule)[1] for schedule in schedules})
     print(*drawn.story, f"bad lots: {sorted(drawn.bad_lots)}", sep="\n")
     print(*(f"{key}: {each}" for key, each in (found.incidents | found.lots).items()), sep="\n")
     print(f"{found.share_alike:.0%} of lots alike; bad lots held and passed: {found.escapes}")
     assert found.incidents == {}
     assert found.share_alike >= 0.95
     assert found.escapes == []
-
-
-def test_a_gauge_and_a_tool_whose_faults_offset_each_other_are_both_named(model_and_sigmas, tmp_path):
-    model, sigmas = model_and_sigmas
-    drawn = draw(OFFSETTING, Size(), sigmas)
-    ending = ending_of(deal(drawn.wafers, SCHEDULES["a day"]), model, tmp_path)
-    ongoing = {(each.kind, each.value) for each in hcm_monitor.incidents(history=tmp_path / "history")}
-    assert ongoing == {("gauge_shift", "G2"), ("process_shift", "DSP-2")}
-    assert ending.actions["L0061"] == "hold"

@@ -20,7 +20,6 @@ from hcm_monitor.sample.line import simulate
 def other_model(past, tmp_path_factory):
     folder = tmp_path_factory.mktemp("other") / "model"
     hcm_monitor.train(past, profile=quick_profile(["warp"], steps=20, seed=1), model=folder)
-    hcm_monitor.calibrate(model=folder)
     return folder
 
 

@@ -198,7 +198,6 @@ def test_a_night_that_fails_is_told_once_through_the_environment(fab, webhook, m
 def test_a_wrong_url_or_a_missing_extra_never_loses_the_run(fab, bad_lot, monkeypatch, is_installed, remedy):
     if not is_installed:
         monkeypatch.setitem(sys.modules, "apprise", None)
-        monkeypatch.delitem(sys.modules, "hcm_monitor.notifying.recipients", raising=False)
     fab.put("logs/a", bad_lot)
     result = run(*fab.words("a"), "--json", "--notify", f"nonsense://{SECRET}")
     assert (result.exit_code, remedy in result.stderr, SECRET in result.output) == (0, True, False)
