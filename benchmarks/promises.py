@@ -18,7 +18,7 @@ from hcm_monitor.stats.metrics import site_rms, spearman
 
 SITES = {"thickness": SITE_NAMES, "ttv": ["ttv"], "bow": ["bow"], "warp": ["warp"]}
 IDS, TARGETS = ["lot_id", "wafer_id"], [*SITE_NAMES, "bow", "warp"]
-DOUBTED = pl.col("reasons").list.join(" ").str.contains("uncertain|unfamiliar")
+HAD_WARNING = pl.col("reasons").list.join(" ").str.contains("uncertain|unfamiliar")
 
 
 def score(logs, model, **options):
@@ -66,8 +66,8 @@ def unseen_lots(model, seed):
         )
         result = score(healthy.logs.drop(TARGETS), model)
         lots = {
-            "healthy lots flagged": result.lots().select(DOUBTED.mean()).item(),
-            "excursions flagged": faulty.group_by("lot").agg(DOUBTED.any())["reasons"].mean(),
+            "healthy lots flagged": result.lots().select(HAD_WARNING.mean()).item(),
+            "excursions flagged": faulty.group_by("lot").agg(HAD_WARNING.any())["reasons"].mean(),
             "cause named first": faulty.select(first_named.mean()).item(),
         }
         yield from (

@@ -21,8 +21,8 @@ import hcm_monitor
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.calibration.record import load_calibration
 from hcm_monitor.model.saved import load_model
-from hcm_monitor.scoring.drift import DriftCorrector
 from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.tracking import DriftCorrector
 from hcm_monitor.wafers import read_logs
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
@@ -43,7 +43,7 @@ def ours(folder, train, test):
     name = f"{train.height:,} wafers, {'a' if has_memory else 'no'} memory layer"
     yield f"{name}: prediction and u", seconds, np.sqrt(np.mean(error**2)), lambda: model.predict(wafers, x)
     yield f"{name}: with intervals, novelty and hints", None, None, lambda: issuer.predict(wafers)
-    yield f"{name}: with risks and priorities too", None, None, lambda: issuer.issue(wafers)
+    yield f"{name}: with risks and priorities too", None, None, lambda: issuer.predict_with_risks(wafers)
 
 
 def rivals(train, test, sites):

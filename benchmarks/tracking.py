@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from promises import DOUBTED, IDS, TARGETS, percentile_only
+from promises import HAD_WARNING, IDS, TARGETS, percentile_only
 from tables import markdown
 
 import hcm_monitor
@@ -115,7 +115,7 @@ class Trial:
         errors = [(sites(each, "pred_") - sites(self.truth))[unmeasured] for each in (self.healthy, frozen)]
         half_width = (sites(self.healthy, "upper_") - sites(self.healthy, "pred_"))[unmeasured]
         mispredicted = pl.col("reasons").list.join(" ").str.contains("mispredicted")
-        lots = self.healthy.group_by("lot").agg(doubted=DOUBTED.any(), mispredicted=mispredicted.any())
+        lots = self.healthy.group_by("lot").agg(doubted=HAD_WARNING.any(), mispredicted=mispredicted.any())
 
         on_b = pl.col("gauge") == "B"
         last_five = on_b & (LOT.filter(on_b).unique().top_k(5).min() <= LOT)

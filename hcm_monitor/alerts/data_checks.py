@@ -7,11 +7,17 @@ import polars as pl
 
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.readers.clock import PLAUSIBLE
+from hcm_monitor.readers.times import PLAUSIBLE
 from hcm_monitor.table.columns import columns_of, measured_columns
 from hcm_monitor.wafers import KEY
-from hcm_monitor.wafers.account import file_notes, some_paths, some_wafers, unmatched_note
-from hcm_monitor.wafers.joining import OrderingWarning, result_sums
+from hcm_monitor.wafers.account import (
+    OrderingWarning,
+    file_notes,
+    result_sums,
+    some_paths,
+    some_wafers,
+    unmatched_note,
+)
 from hcm_monitor.wafers.table import BEFORE_REWORK, REMEASURED
 from hcm_monitor.wording import counted
 

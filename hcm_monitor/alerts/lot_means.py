@@ -24,7 +24,7 @@ LAST = "(last)"  # the time of the last wafer
 MEANS = "(means)"  # an array, NaN for an input with no reading
 RANGES = ("(readings)", "(lowest)", "(highest)")  # arrays
 FAULTS = "(faults)"  # of its sensors
-DOUBTED = "(doubted)"  # some wafer was uncertain or unfamiliar
+HAD_WARNING = "(doubted)"  # some wafer was uncertain or unfamiliar
 SCORED_BY = "(scored by)"  # the model and calibration that said so
 LOT_TIME = "(lot time)"  # in a table of wafers: the `time` of each one's row here
 GAUGE = "(gauge)"  # in a table of one measurement's results
@@ -46,7 +46,7 @@ def lot_means_schema(model: Model) -> pl.Schema:
     schema.update(wafers=pl.Int64())
     schema.update(dict.fromkeys([MEANS, *RANGES], pl.Array(pl.Float64, len(model.encoder.inputs))))
     schema.update({FAULTS: pl.List(pl.String), "run": pl.Int64()})
-    schema.update({DOUBTED: pl.Boolean(), SCORED_BY: pl.String()})
+    schema.update({HAD_WARNING: pl.Boolean(), SCORED_BY: pl.String()})
     return schema
 
 
@@ -76,7 +76,7 @@ def lot_means_in(wafers: Wafers, model: Model) -> pl.DataFrame:
     is_new = (wafers.ids["revised"] & wafers.ids["problem"].is_null()).to_numpy()
     wafers = wafers if is_new.all() else wafers.take(is_new)
     if not len(wafers):
-        return lot_means_schema(model).to_frame().drop(FAULTS, "run", DOUBTED, SCORED_BY)
+        return lot_means_schema(model).to_frame().drop(FAULTS, "run", HAD_WARNING, SCORED_BY)
     ids = identity(wafers, model.profile)
     lot, *contexts = key_of(model.profile)
     group = first_rows(ids[:, [lot, *contexts]]).to_numpy()
@@ -170,7 +170,7 @@ def _together(old: pl.DataFrame, new: pl.DataFrame, is_more: Bools) -> pl.DataFr
         pl.Series("wafers", wafers.sum(0), pl.Int64),
         array_series(MEANS, np.nansum(weights * means, axis=0) / np.where(total, total, np.nan)),
         *ranges.series(),
-        (old[DOUBTED] & pl.Series(is_more)).alias(DOUBTED),
+        (old[HAD_WARNING] & pl.Series(is_more)).alias(HAD_WARNING),
     )
 
 

@@ -13,7 +13,7 @@ from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.health import DriftedInput, FlagRate, RiskCheck, residuals_of
 from hcm_monitor.alerts.lot_means import (
-    DOUBTED,
+    HAD_WARNING,
     MEANS,
     SCORED_BY,
     as_wafers,
@@ -23,7 +23,7 @@ from hcm_monitor.alerts.lot_means import (
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile, fold
-from hcm_monitor.readers.clock import JUMP, LineClock
+from hcm_monitor.readers.times import JUMP, LineClock
 from hcm_monitor.table.columns import columns_of, context_columns, each_measurement
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import KEY, Logs
@@ -262,8 +262,8 @@ class Observations:
         explained = [lot for alert in self.effects.alerts if alert.state != "fine" for lot in alert.lots]
         is_own = (pl.col(SCORED_BY) == self.model.stamp) & is_known_context(self.model)
         rows = self.lot_means.lazy().filter(is_own, ~pl.col("lot").is_in(explained))
-        lots = rows.group_by("lot", maintain_order=True).agg(pl.col(DOUBTED).any()).collect()
-        flagged = lots[DOUBTED].tail(max(self.scored["lot"].n_unique(), _FLAG_RATE_LOTS))
+        lots = rows.group_by("lot", maintain_order=True).agg(pl.col(HAD_WARNING).any()).collect()
+        flagged = lots[HAD_WARNING].tail(max(self.scored["lot"].n_unique(), _FLAG_RATE_LOTS))
         calibration = self.model.calibration
         expected = max(calibration.chance_rate, calibration.flagged_lots / calibration.lots)
         return FlagRate(len(flagged), float(flagged.sum()) / max(len(flagged), 1), min(expected, 0.99))

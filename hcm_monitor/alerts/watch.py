@@ -10,7 +10,7 @@ from types import ModuleType
 from hcm_monitor.alerts import column_checks, data_checks, health_checks, silence_checks
 from hcm_monitor.alerts.faults import bad_lot, sensors, shifts, stuck_gauge
 from hcm_monitor.alerts.health import Health, figures_of, residuals_of, verdict_of
-from hcm_monitor.alerts.life import AlertLog, LineEvidence
+from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence
 from hcm_monitor.alerts.observations import Observations
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.table.views import MeasurementView

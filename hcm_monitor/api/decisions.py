@@ -11,11 +11,10 @@ from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target, Verb
 from hcm_monitor.disposition.words import by_action, open_lots
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.history.folder import add_decision, check_is_history, deciding, read_decisions
-from hcm_monitor.history.line_state import time_zone_of
-from hcm_monitor.history.lot_search import Wanted, find_exactly, wafers_of, where_they_are_now
-from hcm_monitor.history.open_lots import StoredRecords, standing_in
-from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.history.folder import add_decision, check_is_history, locked_decisions, read_decisions
+from hcm_monitor.history.line_state import standing_in, time_zone_of
+from hcm_monitor.history.lot_search import LotOrWafer, find_exactly, wafers_of, where_they_are_now
+from hcm_monitor.history.runs import History, read_history
 from hcm_monitor.paths import expands_home
 from hcm_monitor.scoring.standing import book_with
 
@@ -92,12 +91,12 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
     if not ids:
         raise UsageError(f"There is nothing to {verb}.", "Name a lot, or LOT/WAFER.")
     check_is_history(folder)
-    with deciding(folder), looking_at(folder) as history:
+    with locked_decisions(folder), read_history(folder) as history:
         wanted = [find_exactly(history, str(id)) for id in one_or_several(ids)]
         standing = standing_in(history)
         if verb != "release" and standing.wafers_change_lots:
             wanted += where_they_are_now(history, wanted)
-        book = book_with(standing, StoredRecords(history), (each.lot for each in wanted))
+        book = book_with(standing, history, (each.lot for each in wanted))
         targets = [
             _target(verb, lot, wanted, book, history) for lot in dict.fromkeys(each.lot for each in wanted)
         ]
@@ -122,7 +121,7 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
     return DecisionResult(book.entries, [lot for lot in every if lot.lot in named], by_action(every))
 
 
-def _target(verb: Verb, lot: str, wanted: list[Wanted], book: LotBook, history: History) -> Target:
+def _target(verb: Verb, lot: str, wanted: list[LotOrWafer], book: LotBook, history: History) -> Target:
     """Find the wafers of a lot that are meant. A hold takes back their scrap, or that of the whole lot."""
     named = {each.wafer for each in wanted if each.lot == lot}
     every, time = wafers_of(history, lot)

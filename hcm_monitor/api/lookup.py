@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
 
-from hcm_monitor.alerts.life import answered
+from hcm_monitor.alerts.lifecycle import answered
 from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses, as_incident
 from hcm_monitor.api import PathLike
 from hcm_monitor.api.arguments import author, now_on_line, storable, time_of
@@ -21,10 +21,9 @@ from hcm_monitor.history.line_state import (
     time_zone_of,
     values_on_record,
 )
-from hcm_monitor.history.lot_lookup import stories_of
-from hcm_monitor.history.lot_record import LotStory
 from hcm_monitor.history.lot_search import find
-from hcm_monitor.history.runs import History, add_response, looking_at
+from hcm_monitor.history.lot_story import LotStory, stories_of
+from hcm_monitor.history.runs import History, add_response, read_history
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import some
@@ -51,7 +50,7 @@ def lot(id: str, *, history: PathLike) -> LotResult:
         >>> len(hcm_monitor.lot("L00263", history="record").lots[0].wafers)
         25
     """
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         found = find(record, str(id))
         incidents = incidents_in(record, with_ended=True)
         return LotResult([story for wanted in found for story in stories_of(record, wanted, incidents)])
@@ -74,7 +73,7 @@ def log(
         'model'
     """
     first = None if since is None else time_of(since, "--since", None).replace(tzinfo=UTC)
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         entries = [entry for entry in whole_log(record) if not first or (entry.time and entry.time >= first)]
     if out is not None:
         export(Path(out), Path(history), LogEntry, entries)
@@ -99,7 +98,7 @@ def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult
         raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
     if Path(out).resolve().is_relative_to(Path(history).resolve()):
         raise UsageError("The pages cannot lie in the history.", "Give --out a folder of its own.", out)
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         return refresh(record, Path(out), weeks)
 
 
@@ -116,7 +115,7 @@ def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
         >>> "process_shift" in [each.kind for each in hcm_monitor.incidents(history="record")]
         True
     """
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         return incidents_in(record, with_ended=all)
 
 
@@ -147,7 +146,7 @@ def ack(
     """
     if as_ not in get_args(Judgement):
         raise UsageError(f"{as_!r} is not an answer.", "Use fine or real.")
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         alerts = {fold(alert.id): alert for alert in record.alerts if alert.is_incident}
         if fold(id.strip()) not in alerts:
             raise UsageError(
@@ -195,7 +194,7 @@ def maintenance(
     column, has_sign, value = where.partition("=")
     if not has_sign:
         raise UsageError(f"--where {where!r} names no value.", "Write it like tool=DSP-1.")
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         _require_times(record, "A maintenance")
         known = values_on_record(record)
         zone = time_zone_of(record)

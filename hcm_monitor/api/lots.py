@@ -30,10 +30,10 @@ def lots(*, history: PathLike, action: str | None = None, out: PathLike | None =
     check_is_history(folder)
     book = carried_book(folder)
     if book is None:
-        from hcm_monitor.history.open_lots import book_on_record
-        from hcm_monitor.history.runs import looking_at
+        from hcm_monitor.history.line_state import book_on_record
+        from hcm_monitor.history.runs import read_history
 
-        with looking_at(folder) as record:
+        with read_history(folder) as record:
             book = book_on_record(record)
     found = [lot for lot in open_lots(book.now_standing) if action in (None, lot.action)]
     if out is not None:

@@ -15,9 +15,9 @@ from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError
 from hcm_monitor.paths import as_utf8, expands_home
 from hcm_monitor.profile import FileSettings, Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
+from hcm_monitor.profile_draft.draft import as_patterns, placeholder_note, render
 from hcm_monitor.profile_draft.outline import outline
 from hcm_monitor.profile_draft.screening import screen_inputs
-from hcm_monitor.profile_draft.writing import as_patterns, placeholder_note, render
 from hcm_monitor.readers.stray_rows import BLANK_ROW
 from hcm_monitor.stats import conformal
 from hcm_monitor.storage.atomic import write_text

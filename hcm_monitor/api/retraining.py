@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,14 +14,19 @@ from hcm_monitor.api.training import settle_device
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, check_excluded_lots, explains_system_errors
-from hcm_monitor.evaluation.compare import Contestant, ask_for_logs, compare_models, is_seen_by, on_hand
+from hcm_monitor.evaluation.compare import (
+    ModelWithWafers,
+    ask_for_logs,
+    compare_models,
+    gather_wafers,
+    is_seen_by,
+)
 from hcm_monitor.evaluation.comparison import Comparison
-from hcm_monitor.evaluation.replay import Arrival, tables_in
-from hcm_monitor.history.runs import History, looking_at
+from hcm_monitor.history.runs import History, read_history
 from hcm_monitor.model.saved import LEARNED, load_model
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
-from hcm_monitor.reports import write_card, write_comparison
+from hcm_monitor.reports.model_pages import write_card, write_comparison
 from hcm_monitor.retraining.attempt import Attempt, Outcome, alerts_for_learning, calibrated_like
 from hcm_monitor.retraining.promotion import (
     COMPARISON_PAGE,
@@ -30,10 +34,10 @@ from hcm_monitor.retraining.promotion import (
     MODEL_FILES,
     Promotion,
     earlier_folder,
-    holding,
+    locked_if_same_calibration,
+    locked_model,
     put_in_force,
     read_promotions,
-    tidied,
 )
 from hcm_monitor.storage.atomic import link_files
 from hcm_monitor.storage.documents import staged, to_json, write_json
@@ -86,7 +90,7 @@ class _Evidence:
             raise UsageError("There are no lots to work on.", "Name logs, or give --history.")
         if self.logs is None and self.metrology is not None:
             raise UsageError("--metrology needs the logs of the same wafers.", "Name them too.")
-        wafers = on_hand(profile, self.history, self._logged(profile))
+        wafers = gather_wafers(profile, self.history, self._logged(profile))
         if not len(wafers) and (request := ask_for_logs(self.history)):
             raise request
         return wafers
@@ -115,7 +119,7 @@ class _Evidence:
 
 
 def _looking_at(history: PathLike | None) -> AbstractContextManager[History | None]:
-    return nullcontext() if history is None else looking_at(Path(history))
+    return nullcontext() if history is None else read_history(Path(history))
 
 
 @expands_home
@@ -156,7 +160,7 @@ def compare(
     with _looking_at(history) as record, staged(Path(out), "comparison", overwrite) as draft:
         evidence = _Evidence(logs, metrology, record, scheduler, progress)
         contestants = [
-            Contestant(str(folder), each, evidence.wafers(each.profile))
+            ModelWithWafers(str(folder), each, evidence.wafers(each.profile))
             for folder, each in zip(model, models, strict=True)
         ]
         comparison = compare_models(contestants, evidence.history, first, evidence.notes)
@@ -219,7 +223,7 @@ def retrain(
         attempt = Attempt(
             model=current,
             alerts=alerts_for_learning(evidence.history, wafers.where(~is_seen), current),
-            arrival_of=partial(Arrival.of, profile=current.profile, table_of=tables_in(evidence.history)),
+            records=evidence.history,
             since=first,
             excluded_lots=excluded,
             device=chosen.name,
@@ -233,7 +237,7 @@ def retrain(
         if promoted and outcome.comparison:
             write_card(now.saved, now.calibration)
             write_comparison(outcome.comparison, Path(scratch, COMPARISON_PAGE))
-            with holding(folder, current) as record:
+            with locked_if_same_calibration(folder, current) as record:
                 entry = Promotion(
                     number=len(record.entries) + 1,
                     action="promotion",
@@ -293,7 +297,7 @@ def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> Rollb
     folder = Path(model)
     if not read_promotions(folder).entries:
         load_model(folder)  # which says so if this is no model at all
-    with tidied(folder), TemporaryDirectory() as scratch:
+    with locked_model(folder), TemporaryDirectory() as scratch:
         record = read_promotions(folder)
         if not record.standing:
             raise HcmError(

@@ -14,8 +14,7 @@ from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.history.commit import owed_file
 from hcm_monitor.nightly.command import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.predictor import Predictor
-from hcm_monitor.notifying.messages import News, of_failure, of_night
-from hcm_monitor.notifying.sending import Delivery, tell
+from hcm_monitor.notifying import Delivery, News, of_failure, of_night, tell
 from hcm_monitor.paths import expands_home
 from hcm_monitor.reports import write_report
 from hcm_monitor.run_folder.summary import Outcome, RunSummary

@@ -24,16 +24,16 @@ from hcm_monitor.errors import (
     explains_system_errors,
 )
 from hcm_monitor.history.line_state import alerts_on_record
-from hcm_monitor.history.runs import looking_at
-from hcm_monitor.model.outputs import unseen_table
-from hcm_monitor.model.saved import SavedModel, WildValue, load_model
+from hcm_monitor.history.runs import read_history
+from hcm_monitor.model.outputs import held_out_table
+from hcm_monitor.model.saved import OutlierValue, SavedModel, load_model
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.readers.names import some
-from hcm_monitor.reports import write_card
-from hcm_monitor.retraining.promotion import unchanged
-from hcm_monitor.scoring.escape_trial import with_trial
+from hcm_monitor.reports.model_pages import write_card
+from hcm_monitor.retraining.promotion import locked_if_same_weights
+from hcm_monitor.scoring.escape_policy import with_trial
 from hcm_monitor.storage.documents import check_replaceable, staged
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.training.preparation import Selection
@@ -54,7 +54,7 @@ class TrainResult:
     units: dict[str, str]
     classes: list[str]  # the measurements that are classes
     quality: dict[str, Quality]
-    wild: list[WildValue]
+    wild: list[OutlierValue]
     account: Account
     notes: list[str]
     calibration: Calibration | None  # None if the profile's percentile needs more lots
@@ -212,7 +212,7 @@ def _with_lots_left_out(logs: Logs, selection: Selection, screen: Screen | None)
 def _screen(history: PathLike | None, profile: Profile) -> Screen | None:
     if history is None:
         return None
-    with looking_at(Path(history)) as record:
+    with read_history(Path(history)) as record:
         return Screen(record.state.model, profile, alerts_on_record(record))
 
 
@@ -295,7 +295,7 @@ def calibrate(
         weights_hash=saved.weights_hash,
     )
     calibration = with_trial(CalibratedModel(saved, calibration), table, wafers)
-    with unchanged(Path(model), saved) as saved:
+    with locked_if_same_weights(Path(model), saved) as saved:
         before = _calibration_in_force(saved)
         calibration = signed(calibration, before, author(by), storable(note))
         save_calibration(saved, calibration)
@@ -330,4 +330,4 @@ def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Acc
             "Give only later lots, or no logs at all to use the scores stored in training.",
         )
     model = saved.model
-    return unseen_table(model.knowing([model.known_from(wafers)]), wafers)
+    return held_out_table(model.knowing([model.known_from(wafers)]), wafers)

@@ -17,8 +17,7 @@ from hcm_monitor.api.training import (
     train,
 )
 from hcm_monitor.backtesting.record import Backtest, save_backtest
-from hcm_monitor.backtesting.replay import Sampling, split_by_time
-from hcm_monitor.backtesting.trial import BacktestSettings, run_backtest
+from hcm_monitor.backtesting.replay import BacktestSettings, Sampling, run_backtest, split_by_time
 from hcm_monitor.calibration.options import with_options
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
@@ -27,9 +26,9 @@ from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.forms import MOST_RATE
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.reports import write_backtest
+from hcm_monitor.reports.model_pages import write_backtest
 from hcm_monitor.sample.line import write_sample
-from hcm_monitor.scoring.escape_trial import with_trial
+from hcm_monitor.scoring.escape_policy import with_trial
 from hcm_monitor.scoring.verdicts import out_of_spec
 from hcm_monitor.storage.documents import check_replaceable, from_json, staged, to_json, write_json
 from hcm_monitor.storage.migrations import JsonObject

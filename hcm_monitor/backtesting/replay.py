@@ -236,7 +236,7 @@ class _Schedule:
             attempt = Attempt(
                 model=model,
                 alerts=line.state.alerts,
-                arrival_of=partial(Arrival.of, profile=model.profile, table_of=line),
+                records=line,
                 device=self.device,
                 scratch=Path(scratch),
                 progress=None,

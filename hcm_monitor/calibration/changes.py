@@ -12,8 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from hcm_monitor.calibration.record import Calibration, Revision
 from hcm_monitor.profile import Profile, fold
-from hcm_monitor.profile.measurement import DERIVATIONS
-from hcm_monitor.profile.words import setting_in_words, whole_spec
+from hcm_monitor.profile.measurement import DERIVATIONS, setting_in_words, whole_spec
 from hcm_monitor.wording import amount, ppm
 
 Key = tuple[str, ...]  # such as ("measurements", "bow", "spec")

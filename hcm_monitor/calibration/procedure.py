@@ -36,7 +36,7 @@ from hcm_monitor.stats.conformal import (
     needed,
     outliers,
 )
-from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, lot_codes
+from hcm_monitor.table.columns import HAS_NEW_CONDITION, columns_of, lot_codes
 from hcm_monitor.table.limits import deciding_column
 from hcm_monitor.table.quality import assess, count_misses, defined
 from hcm_monitor.table.views import MeasurementView
@@ -79,7 +79,7 @@ def calibrate_table(
     flags = _flag_limits(table, profile)
     views = [MeasurementView(table, profile, name) for name in profile.measurements]
 
-    is_flagged = (table[UNPRECEDENTED] | (table["novelty"] > flags.by_column["novelty"])).to_numpy()
+    is_flagged = (table[HAS_NEW_CONDITION] | (table["novelty"] > flags.by_column["novelty"])).to_numpy()
     for view in views:
         is_flagged = is_flagged | (view.u > thresholds(view, flags.by_column.get(view.columns.u)))
     lots = table["lot"].n_unique()
@@ -115,7 +115,7 @@ def _flag_limits(table: pl.DataFrame, profile: Profile) -> _FlagLimits:
 
     percentile, notes = _percentile(profile, size(table))
     # What training never saw is flagged outright, and uses up part of the allowance.
-    is_flagged = pl.col(UNPRECEDENTED).any().over("lot") if per_lot else pl.col(UNPRECEDENTED)
+    is_flagged = pl.col(HAS_NEW_CONDITION).any().over("lot") if per_lot else pl.col(HAS_NEW_CONDITION)
     ordinary = table.filter(~is_flagged)
     if 2 * size(ordinary) < size(table):
         ordinary = table

@@ -12,7 +12,7 @@ import polars as pl
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.stats import Floats
 from hcm_monitor.stats.conformal import Intervals, conformal_quantile, lot_maxima
-from hcm_monitor.stats.risk import Scenarios, fit_slack, scenarios_from
+from hcm_monitor.stats.risk import ResampledErrors, fit_slack, resample_errors
 from hcm_monitor.table.columns import lot_codes
 from hcm_monitor.table.views import MeasurementView
 
@@ -57,7 +57,7 @@ class Odds:
     errors: str  # (wafers, sites of those numbers) in sigmas, as base64
     classes: dict[str, dict[str, ClassOdds]]  # by measurement, and by predicted class
 
-    def scenarios(self, profile: Profile) -> dict[str, Scenarios]:
+    def scenarios(self, profile: Profile) -> dict[str, ResampledErrors]:
         """Unpack the errors to resample, by measurement. A row is the same wafer in each."""
         if not self.wafers:
             return {}
@@ -66,9 +66,9 @@ class Odds:
 
 
 @lru_cache(maxsize=8)
-def _unpacked(stored: str, sites: tuple[int, ...]) -> list[Scenarios]:
+def _unpacked(stored: str, sites: tuple[int, ...]) -> list[ResampledErrors]:
     errors = np.frombuffer(base64.b64decode(stored), _STORED).reshape(-1, sum(sites))
-    return [Scenarios(each) for each in np.hsplit(scenarios_from(errors), np.cumsum(sites)[:-1])]
+    return [ResampledErrors(each) for each in np.hsplit(resample_errors(errors), np.cumsum(sites)[:-1])]
 
 
 def fit_odds(unseen: pl.DataFrame, profile: Profile, intervals: Mapping[str, Intervals]) -> Odds:

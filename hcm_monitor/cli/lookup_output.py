@@ -11,8 +11,8 @@ from hcm_monitor.cli.terminal import Printout, table
 from hcm_monitor.disposition.book import MEASUREMENT
 from hcm_monitor.disposition.words import named, total_in_words
 from hcm_monitor.history.latest import NOT_RECORDED
-from hcm_monitor.history.lot_record import Basis, LotStory, Scale, Value, WaferStory, mean_of
 from hcm_monitor.history.lot_search import Step
+from hcm_monitor.history.lot_story import Basis, LotStory, Scale, Value, WaferStory, mean_of
 from hcm_monitor.readers.names import some
 from hcm_monitor.reports.display import moment, rounded
 from hcm_monitor.wording import counted, expected, risk_in_words

@@ -25,8 +25,7 @@ from hcm_monitor.history.line_state import alerts_on_record
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import Period, SavedModel
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import PREDICTION_IDS
-from hcm_monitor.scoring.state import PASS
+from hcm_monitor.scoring.state import PASS, PREDICTION_IDS
 from hcm_monitor.scoring.verdicts import out_of_spec
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.capability import margin_of
@@ -49,7 +48,7 @@ _TINY = 1e-12  # so that two perfect models are equal
 # The wafers
 
 
-def on_hand(profile: Profile, history: History | None, logged: Wafers | None) -> Wafers:
+def gather_wafers(profile: Profile, history: History | None, logged: Wafers | None) -> Wafers:
     """Gather the usable wafers of a history and of logs, oldest first."""
     wafers = empty_part(profile).load()
     if history:
@@ -104,7 +103,7 @@ def ask_for_logs(history: History | None) -> HcmError | None:
 
 
 @dataclass(frozen=True)
-class Contestant:
+class ModelWithWafers:
     name: str
     model: CalibratedModel
     wafers: Wafers  # as its own profile reads them
@@ -123,7 +122,7 @@ class Side:
 
 
 def compare_models(
-    models: list[Contestant], history: History | None, since: datetime | None, notes: list[str]
+    models: list[ModelWithWafers], history: History | None, since: datetime | None, notes: list[str]
 ) -> Comparison:
     """Replay two models on the wafers that both can read and neither was trained on, and compare them."""
     first, second = models
@@ -178,7 +177,7 @@ def _refusal(seen: pl.DataFrame, ids: pl.DataFrame) -> HcmError:
     return HcmError(f"A model was trained on {len(lots):,} of these lots, such as {lots[0]}.", remedy)
 
 
-def _require_inputs(compared: Contestant, history: History | None) -> None:
+def _require_inputs(compared: ModelWithWafers, history: History | None) -> None:
     """Refuse a history that lacks an input, since it has only the columns that its own models read."""
     for name in compared.model.profile.inputs:
         if history and name not in history.state.inputs and not compared.wafers.column(name).count():

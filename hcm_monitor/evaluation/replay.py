@@ -12,16 +12,15 @@ from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.disposition.records import Decision
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.clock import NEWEST_ROWS
-from hcm_monitor.scoring.ledger import PREDICTION_IDS
+from hcm_monitor.readers.times import NEWEST_ROWS
 from hcm_monitor.scoring.sampling import Budget
-from hcm_monitor.scoring.state import PASS, Records, RecordTable
+from hcm_monitor.scoring.state import PASS, PREDICTION_IDS, Records, RecordTable
 from hcm_monitor.scoring.step import Decisions, Step
 from hcm_monitor.scoring.verdicts import as_if_unmeasured
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.table.columns import measured_columns, measured_series
 from hcm_monitor.wafers import KEY, Account, Logs, Part, Wafers
-from hcm_monitor.wafers.findings import Findings
+from hcm_monitor.wafers.account import Findings
 
 _MOST_NIGHTS = 200
 
@@ -34,9 +33,8 @@ class Arrival:
     result_night: Floats  # infinite if there is none
 
     @classmethod
-    def of(cls, wafers: Wafers, profile: Profile, table_of: Records | None) -> "Arrival":
+    def of(cls, wafers: Wafers, profile: Profile, records: Records | None) -> "Arrival":
         """Go by the runs on record, if they have every wafer; or else by day, with the profile's delay."""
-        records = table_of
         is_measured = wafers.has_any(profile.all_targets()).to_numpy()
         if records:
             night = _first_runs(records, "predictions", wafers, PASS, since=np.zeros(len(wafers)))
@@ -58,11 +56,6 @@ class Arrival:
         result_night = ends.searchsorted(self.result_night).astype(float)
         result_night[(result_night == night) & (self.result_night > self.night)] += 1
         return Arrival(night, np.where(np.isinf(self.result_night), np.inf, result_night))
-
-
-def tables_in(history: Records | None) -> Records | None:
-    """Delete this once nothing calls it."""
-    return history
 
 
 def _first_runs(

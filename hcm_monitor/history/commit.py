@@ -22,8 +22,7 @@ from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.folder import CARRIED, STANDING, last_run_in, run_path
 from hcm_monitor.history.line_state import as_stored
-from hcm_monitor.history.runs import History
-from hcm_monitor.history.state_files import (
+from hcm_monitor.history.records import (
     CarriedAlerts,
     NightRecord,
     RunRecord,
@@ -31,14 +30,14 @@ from hcm_monitor.history.state_files import (
     StoredTable,
     stored_names,
 )
+from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import PROMOTIONS
 from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.atomic import flush_folder, link_files, publish
 from hcm_monitor.storage.documents import to_json, write_json
-from hcm_monitor.storage.scratch import fetch
-from hcm_monitor.storage.tables import scan_parquet, write_frames
+from hcm_monitor.storage.tables import fetch, scan_parquet, write_frames
 from hcm_monitor.wafers import Logs
 
 OWED = "owed.json"  # the messages that are still to be sent. Each run takes over those of the one before

@@ -74,7 +74,7 @@ def read_decisions(history: Path, after: int = 0, known: int = 0) -> list[Decisi
     return decisions
 
 
-def deciding(history: Path) -> AbstractContextManager[None]:
+def locked_decisions(history: Path) -> AbstractContextManager[None]:
     """Lock the decisions, so that each person sees what the last one decided. Runs do not take this lock."""
     return locked(history / "decisions" / ".lock", history, wait=_MOST_WAIT)
 

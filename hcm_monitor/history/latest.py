@@ -11,7 +11,7 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.history.runs import History
 from hcm_monitor.history.upgrade import profile_from_columns
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import PREDICTION_IDS, WAFER_NUMBER, Entries, standing_of
+from hcm_monitor.scoring.state import PREDICTION_IDS, WAFER_NUMBER, Entries, standing_of
 from hcm_monitor.scoring.verdicts import NEAR_RISK, out_as_measured, views_with_spec
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table.columns import (
@@ -27,7 +27,7 @@ from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import KEY
 from hcm_monitor.wafers.repeats import wafer_numbers
 
-LIFE = "(lot number)"  # tells apart two lots that had the same id
+LOT_NUMBER = "(lot number)"  # tells apart two lots that had the same id
 EVER_OUT = "(ever out)"  # measured out of spec, if only before a rework
 ESCAPED = "(escaped)"  # that, where nothing had warned of it
 NOT_RECORDED = "not recorded"  # the status of a wafer whose verdict was not kept
@@ -158,7 +158,7 @@ def with_lot_verdicts(
     """Return the wafers, and every verdict on their lots, oldest first. Both get the column LIFE."""
     verdicts = history.of_lots("lot_verdicts", wafers["lot"].unique(), _LOT_VERDICTS)
     times = pl.concat([wafers.select("lot", "time"), verdicts.select("lot", time="first_time")])
-    numbers = wafer_numbers(times, ["lot"], profile.route.ids_reused_after).alias(LIFE)
+    numbers = wafer_numbers(times, ["lot"], profile.route.ids_reused_after).alias(LOT_NUMBER)
     return wafers.with_columns(numbers[: wafers.height]), verdicts.with_columns(numbers[wafers.height :])
 
 

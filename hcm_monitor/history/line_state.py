@@ -14,7 +14,7 @@ import polars as pl
 
 from hcm_monitor.alerts import lot_means
 from hcm_monitor.alerts.effects import AlertEffects
-from hcm_monitor.alerts.life import answered
+from hcm_monitor.alerts.lifecycle import answered
 from hcm_monitor.alerts.records import Alert, Incident, as_incident
 from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.disposition.changes import WaferVerdict
@@ -27,12 +27,19 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import as_numbers
 from hcm_monitor.scoring import window
 from hcm_monitor.scoring.escape_account import WAFERS, EscapeAccount
-from hcm_monitor.scoring.ledger import WAFER_NUMBER, Entries, entries_of, measurement_schema
 from hcm_monitor.scoring.sampling import EARLIER
-from hcm_monitor.scoring.standing import LOT_RECORDS, book_with, name_incidents, stored_records, under
-from hcm_monitor.scoring.state import LineState
+from hcm_monitor.scoring.standing import (
+    HAS_NEW_LOGS,
+    IS_NEW_PASS,
+    LOT_RECORDS,
+    FlagMaker,
+    book_with,
+    name_incidents,
+    stored_records,
+    under,
+)
+from hcm_monitor.scoring.state import WAFER_NUMBER, Entries, LineState, entries_of, measurement_schema
 from hcm_monitor.scoring.step import Step
-from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker
 from hcm_monitor.table.columns import (
     NETWORK,
     OUT_AS_MEASURED,
@@ -124,7 +131,7 @@ def _with_warnings(means: pl.DataFrame, history: History) -> pl.DataFrame:
     predictions = history.of_runs("predictions", means.filter(is_unknown)["run"].unique(), schema)
     warned = predictions.filter(is_doubted()).select("lot").collect().to_series()
     found = {
-        lot_means.DOUBTED: pl.col("lot").is_in(warned.implode()),
+        lot_means.HAD_WARNING: pl.col("lot").is_in(warned.implode()),
         lot_means.SCORED_BY: pl.lit(history.state.calibration_hash),
     }
     return means.with_columns(

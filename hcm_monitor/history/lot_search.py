@@ -7,11 +7,11 @@ from difflib import get_close_matches
 import polars as pl
 
 from hcm_monitor.errors import UsageError
+from hcm_monitor.history.records import VALUE
 from hcm_monitor.history.runs import History
-from hcm_monitor.history.state_files import VALUE
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.readers.names import some
-from hcm_monitor.scoring.ledger import PREDICTION_IDS
+from hcm_monitor.scoring.state import PREDICTION_IDS
 from hcm_monitor.wafers import KEY
 from hcm_monitor.wafers.table import IDS
 from hcm_monitor.wording import counted
@@ -21,21 +21,21 @@ _MOST_LOTS = 4  # in which one wafer's id may stand; with more, it is only a slo
 
 
 @dataclass(frozen=True)
-class Wanted:
+class LotOrWafer:
     """A lot, or one wafer of it."""
 
     lot: str
     wafer: str | None = None
 
 
-def find(history: History, text: str) -> list[Wanted]:
+def find(history: History, text: str) -> list[LotOrWafer]:
     """Find the text as a lot, else as LOT/WAFER, else as a wafer. Its case and leading zeros may differ."""
     text = text.strip()
     if not text:
         raise UsageError("The id is empty.", _HOW)
     lots = history.lots["lot"].unique().sort()
     if found := _spelt(lots, text):
-        return [Wanted(lot) for lot in found]
+        return [LotOrWafer(lot) for lot in found]
     separators = [place for place, sign in enumerate(text) if sign in "/ "]
     for place in reversed(separators):  # a lot's own id may have such a sign
         if found := _spelt(lots, text[:place].strip()):
@@ -48,10 +48,10 @@ def find(history: History, text: str) -> list[Wanted]:
         raise UsageError(cause, f"Name its lot too, as in {'/'.join(owners.row(-1))}.", history.folder)
     if owners.is_empty():
         raise UsageError(f"No lot or wafer {text!r} is on record.", _nearest(lots, text), history.folder)
-    return [Wanted(*ids) for ids in owners.iter_rows()]
+    return [LotOrWafer(*ids) for ids in owners.iter_rows()]
 
 
-def find_exactly(history: History, text: str) -> Wanted:
+def find_exactly(history: History, text: str) -> LotOrWafer:
     """Find the one match, for a decision, which must not fall on a lot that was not meant."""
     first, *others = find(history, text)
     if others:
@@ -60,13 +60,13 @@ def find_exactly(history: History, text: str) -> Wanted:
     return first
 
 
-def where_they_are_now(history: History, wanted: list[Wanted]) -> list[Wanted]:
+def where_they_are_now(history: History, wanted: list[LotOrWafer]) -> list[LotOrWafer]:
     """Return the wafers that are named, each in the lot of its latest pass."""
     names = pl.Series([each.wafer for each in wanted if each.wafer], dtype=pl.String)
     rows = history.of_runs("predictions", history.runs_with("wafer", names), PREDICTION_IDS)
     passes = rows.filter(pl.col("wafer").is_in(names.implode())).drop_nulls("lot").sort("time", "run")
     latest = passes.unique("wafer", keep="last", maintain_order=True).select(KEY).collect()
-    return [Wanted(*ids) for ids in latest.iter_rows()]
+    return [LotOrWafer(*ids) for ids in latest.iter_rows()]
 
 
 def wafers_of(history: History, lot: str) -> tuple[list[str], datetime | None]:
@@ -90,10 +90,10 @@ def _wafers(history: History, runs: list[int]) -> pl.DataFrame:
     return pl.concat([scored, history.waiting().select(IDS.names())]).drop_nulls().unique(maintain_order=True)
 
 
-def _wafer_in(history: History, lot: str, text: str) -> Wanted:
+def _wafer_in(history: History, lot: str, text: str) -> LotOrWafer:
     wafers = pl.Series(wafers_of(history, lot)[0], dtype=pl.String)
     if found := _spelt(wafers, text):
-        return Wanted(lot, found[0])
+        return LotOrWafer(lot, found[0])
     remedy = f"It has {some(wafers, 8)}." if len(wafers) else "Look up the lot alone."
     raise UsageError(f"Lot {lot} has no wafer {text!r} on record.", remedy, history.folder)
 
@@ -119,7 +119,7 @@ class Step:
     arrived: datetime | None  # on the line's clock
 
 
-def route_of(history: History, profile: Profile, wanted: Wanted) -> list[Step]:
+def route_of(history: History, profile: Profile, wanted: LotOrWafer) -> list[Step]:
     """Return the steps in the order in which they were read, and then of time."""
     names = [*profile.columns.context, *filter(None, [profile.columns.gauge])]
     context = {VALUE + fold(name): name for name in names}

@@ -15,7 +15,7 @@ from typing import Literal
 
 import polars as pl
 
-from hcm_monitor.alerts.life import just_after
+from hcm_monitor.alerts.lifecycle import just_after
 from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.disposition.records import Decision
@@ -30,7 +30,7 @@ from hcm_monitor.history.folder import (
     read_or_raise,
     run_path,
 )
-from hcm_monitor.history.state_files import (
+from hcm_monitor.history.records import (
     FILES,
     GIVEN_UP,
     VALUE,
@@ -45,17 +45,17 @@ from hcm_monitor.history.state_files import (
 )
 from hcm_monitor.history.upgrade import upgraded_runs
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.clock import LineClock
 from hcm_monitor.readers.names import reader_types
+from hcm_monitor.readers.times import LineClock
 from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import read_json, read_record, to_json, write_json
 from hcm_monitor.storage.tables import check_utf8, scan_parquet
 from hcm_monitor.wafers import Wafers
-from hcm_monitor.wafers.joining import WAITING
+from hcm_monitor.wafers.account import WAITING
 from hcm_monitor.wafers.layout import RowSchema
-from hcm_monitor.wafers.reduce import wafers_from_facts
+from hcm_monitor.wafers.reduce import wafers_from_history
 
 _CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
 _UNREADABLE = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -148,7 +148,7 @@ class History:
     def recall(self, ids: pl.DataFrame, profile: Profile) -> Wafers:
         """Make these wafers again from their stored rows, with their results."""
         clock = LineClock(now=self.state.clock, trained_until=None)
-        return wafers_from_facts(StoredRows(self, profile, clock), profile, ids)
+        return wafers_from_history(StoredRows(self, profile, clock), profile, ids)
 
     # The line as the last run left it
 
@@ -316,7 +316,7 @@ def open_history(folder: Path) -> Iterator[History]:
 
 
 @contextmanager
-def looking_at(folder: Path) -> Iterator[History]:
+def read_history(folder: Path) -> Iterator[History]:
     """Open a history to read. This takes no lock and writes nothing there, and so never stops a run."""
     check_is_history(folder)
     with _opened(folder.resolve(), may_write=False) as history:

@@ -13,7 +13,7 @@ import polars as pl
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.folder import run_path
-from hcm_monitor.history.state_files import (
+from hcm_monitor.history.records import (
     NightRecord,
     RunRecord,
     StoredState,

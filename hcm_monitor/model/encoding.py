@@ -15,7 +15,7 @@ from hcm_monitor.model.network import each_block, soft_clip
 from hcm_monitor.model.targets import Target
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.metrics import site_mean
-from hcm_monitor.stats.novelty import Novelty, Strangeness, fit_novelty
+from hcm_monitor.stats.novelty import Novelty, NoveltyScores, fit_novelty
 from hcm_monitor.wafers import Wafers
 
 _COMMON_GAP = 0.005  # the share of wafers from which the network is told that an input is missing
@@ -66,9 +66,9 @@ class Encoder:
         features[:, ends[1] :] = levels
         return features
 
-    def strangeness(self, x: Floats, levels: Floats) -> Strangeness:
-        blocks = each_block(lambda rows: self.novelty.strangeness(x[rows], levels[rows]), x)
-        return Strangeness(
+    def novelty_scores(self, x: Floats, levels: Floats) -> NoveltyScores:
+        blocks = each_block(lambda rows: self.novelty.novelty_scores(x[rows], levels[rows]), x)
+        return NoveltyScores(
             index=np.concatenate([block.index for block in blocks]),
             furthest=np.concatenate([block.furthest for block in blocks]),
         )
@@ -232,7 +232,7 @@ class EarlierInputs:
         departures = []
         for name in self.measurements:
             target = targets[name]
-            scaled = target.scaled(target.without_wild(target.read(wafers)), levels)
+            scaled = target.scaled(target.without_outliers(target.read(wafers)), levels)
             departures.append(pl.Series(f"level_{name}", site_mean(scaled), nan_to_null=True))
         is_measured = pl.any_horizontal(departure.is_not_null() for departure in departures)
         table = _placed(wafers, list(encoder.context)).with_columns(departures)

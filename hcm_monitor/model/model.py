@@ -16,10 +16,17 @@ from hcm_monitor.model.network import Network, Result, each_block
 from hcm_monitor.model.targets import Baseline, Derivation, Sites, Target
 from hcm_monitor.profile import ColumnOrigin, Profile
 from hcm_monitor.stats import Bools, Floats
-from hcm_monitor.stats.covariance import Places, band_patterns, modes_of, usual_covariance
-from hcm_monitor.stats.drift import LEAST_HEADROOM, USUAL_SLOPES, Band, Evidence, clues_of, estimate
+from hcm_monitor.stats.covariance import Places, modes_of, pattern_groups, usual_covariance
+from hcm_monitor.stats.drift import (
+    LEAST_HEADROOM,
+    USUAL_SLOPES,
+    Evidence,
+    PatternGroup,
+    estimate,
+    head_features,
+)
 from hcm_monitor.stats.hcm import Scores
-from hcm_monitor.stats.neighbours import Finder
+from hcm_monitor.stats.neighbours import NeighbourFinder
 from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.geometry import Figure, figure_of
 
@@ -28,7 +35,7 @@ _AFTER_MAINTENANCE = 1.5  # on u and intervals, until a result shows whether the
 
 
 @dataclass(frozen=True)
-class Followed:
+class DriftCorrection:
     """What the tracker does to each wafer's scores."""
 
     shift: Floats  # (wafers, sites) in typical sigmas
@@ -49,30 +56,30 @@ class Followed:
 class Tracker:
     """How the errors of one measurement move along the line, and what that does to u and to intervals."""
 
-    bands: list[Band]
+    bands: list[PatternGroup]
     rest: float  # the variance that lies in none of the bands
     u_slopes: Floats
     width_slopes: Floats  # u is a mean error and an interval a quantile, so they may differ
     headroom: float  # up to this factor on u, a percentile's limit rises with it: that much is usual
 
-    def follow(self, wafers: Places, evidence: Evidence, finder: Finder) -> Followed:
+    def follow(self, wafers: Places, evidence: Evidence, finder: NeighbourFinder) -> DriftCorrection:
         """Correct the wafers' scores by the measurements in `evidence`."""
         if not len(evidence.errors) and not wafers.just_serviced.any():
             shared = sum(band.variance * band.covariance.shared(wafers) for band in self.bands)
             own = sum(band.variance * band.covariance.own(wafers) for band in self.bands)
             total = shared + own + self.rest * wafers.noise**2
-            return replace(Followed.untouched(len(wafers)), shared=shared / total)
+            return replace(DriftCorrection.untouched(len(wafers)), shared=shared / total)
         found = estimate(self.bands, self.rest, wafers, evidence, finder)
-        features = clues_of(found, wafers.noise)
+        features = head_features(found, wafers.noise)
         unchecked = np.where(_awaits_result(wafers, evidence.places), _AFTER_MAINTENANCE, 1)
         u_factor = features.factor(self.u_slopes) * unchecked
-        return Followed(
+        return DriftCorrection(
             shift=found.shift,
-            jump=np.sqrt(found.jump),
+            jump=np.sqrt(found.own_step),
             u_factor=u_factor,
             widen=features.factor(self.width_slopes) * unchecked,
             headroom=u_factor.clip(1, self.headroom),
-            shared=(found.shared.clip(0) + found.doubt) / (found.after + found.doubt),
+            shared=(found.shared.clip(0) + found.step_variance) / (found.after + found.step_variance),
         )
 
 
@@ -85,14 +92,16 @@ def _awaits_result(wafers: Places, measured: Places) -> Bools:
     return awaits
 
 
-def variance_outside(bands: list[Band], errors: Floats) -> float:
+def variance_outside(bands: list[PatternGroup], errors: Floats) -> float:
     inside = sum(modes_of(band.patterns, errors) @ band.patterns for band in bands)
     return float(np.median(np.square(errors - inside).mean(1)))
 
 
 def usual_tracker(errors: Floats, positions: Floats | None, contexts: int) -> Tracker:
     """Make a default tracker from the held-out errors of a model of format 1, which learned none."""
-    bands = [Band(patterns, usual_covariance(contexts)) for patterns in band_patterns(errors, positions)]
+    bands = [
+        PatternGroup(patterns, usual_covariance(contexts)) for patterns in pattern_groups(errors, positions)
+    ]
     rest = variance_outside(bands, errors)
     return Tracker(bands, rest, u_slopes=USUAL_SLOPES, width_slopes=USUAL_SLOPES, headroom=LEAST_HEADROOM)
 
@@ -140,7 +149,7 @@ class Model:
         return {name: figure_of(self.profile, name) for name in self.derivations}
 
     @cached_property
-    def sensor_habits(self) -> SensorBaseline:
+    def sensor_baseline(self) -> SensorBaseline:
         return self.habits or guess_sensor_baseline(self.encoder)
 
     def head_behind(self, name: str) -> str:

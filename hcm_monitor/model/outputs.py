@@ -22,8 +22,8 @@ from hcm_monitor.stats.hcm import Scores
 from hcm_monitor.stats.metrics import site_mean, site_rms
 from hcm_monitor.table.columns import (
     FRESH,
+    HAS_NEW_CONDITION,
     REGION,
-    UNPRECEDENTED,
     MeasurementColumns,
     columns_of,
     context_columns,
@@ -97,20 +97,20 @@ def held_out_series(
     ]
 
 
-def unseen_table(model: Model, wafers: Wafers) -> pl.DataFrame:
+def held_out_table(model: Model, wafers: Wafers) -> pl.DataFrame:
     """Score new wafers, in the form in which a model stores its held-out training wafers."""
     encoder = model.encoder
     x = wafers.numbers(encoder.inputs)
     levels = encoder.levels(wafers)
     table = identity(wafers, model.profile).with_columns(
         pl.Series("novelty", encoder.novelty.index(encoder.novelty.standardise(x, levels))),
-        pl.Series(UNPRECEDENTED, encoder.unprecedented(wafers, x)),
+        pl.Series(HAS_NEW_CONDITION, encoder.unprecedented(wafers, x)),
         *measured_series(wafers, model.profile),
     )
     for name, scores in model.predict(wafers, x).scores.items():
         columns = columns_of(model.profile, name)
         target = model.targets[name]
-        y = target.without_wild(target.read(wafers))
+        y = target.without_outliers(target.read(wafers))
         baseline = model.baselines[name](x, levels)
         table = table.with_columns(held_out_series(columns, target, scores, y, baseline))
     return table.filter(model.refusals(wafers, x).is_null())

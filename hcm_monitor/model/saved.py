@@ -52,7 +52,7 @@ class Period:
         return cls(None, None) if first is None else cls(str(first), str(last))
 
 
-class WildValue(TypedDict):
+class OutlierValue(TypedDict):
     """A measurement that was set aside as an outlier. Users' programs read it as a dict."""
 
     lot: str
@@ -68,7 +68,7 @@ class TrainingFacts:
     device: str
     too_sparse: int  # wafers left out for lacking over half of their inputs
     teachers: dict[str, dict[str, float]]  # by measurement, each teacher's weight
-    wild: list[WildValue]
+    wild: list[OutlierValue]
     importance: dict[str, dict[str, float]]  # by measurement, the shares of the inputs that matter most
     trained_at: str
     wafers: int

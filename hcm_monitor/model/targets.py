@@ -47,7 +47,7 @@ class Target:
         """Mark the wafers that have an outlier at any site."""
         return np.asarray(((values < self.low) | (values > self.high)).any(1))
 
-    def is_wild_in(self, columns: list[str]) -> pl.Expr:
+    def is_outlier_in(self, columns: list[str]) -> pl.Expr:
         """Do the same in a table that has a column for each site."""
         if self.classes:
             return pl.repeat(False, pl.len())
@@ -55,7 +55,7 @@ class Target:
         outside = (~pl.col(column).is_between(low, high) for column, low, high in ends)
         return pl.any_horizontal(outside).fill_null(False)
 
-    def without_wild(self, values: Floats) -> Floats:
+    def without_outliers(self, values: Floats) -> Floats:
         return np.where(self.wild(values)[:, None], np.nan, values)
 
     def sound_rows(self, view: MeasurementView) -> MeasurementView:

@@ -10,16 +10,16 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.errors import HcmError
+from hcm_monitor.history.records import FILES
 from hcm_monitor.history.runs import History, StoredRows
-from hcm_monitor.history.state_files import FILES
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.clock import LineClock
 from hcm_monitor.readers.listing import Listing, Stamp, make_listing, stamp_of, without_files
+from hcm_monitor.readers.times import LineClock
 from hcm_monitor.scoring.step import Decisions, Step
 from hcm_monitor.table.views import is_out_as_measured
 from hcm_monitor.wafers import Logs, Sources, open_logs
-from hcm_monitor.wafers.joining import OrderingWarning
+from hcm_monitor.wafers.account import OrderingWarning
 
 _PASSED_OVER = "passed over"  # the settings of a file that is of no kind that we read
 _OWN_HISTORY = "Give each line a --history of its own."

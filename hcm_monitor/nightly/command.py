@@ -14,17 +14,17 @@ from hcm_monitor.errors import UsageError
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
 from hcm_monitor.history.folder import run_path
 from hcm_monitor.history.line_state import load_state
+from hcm_monitor.history.records import night_record
 from hcm_monitor.history.runs import History, open_history, report_of
-from hcm_monitor.history.state_files import night_record
 from hcm_monitor.nightly.arrivals import check_same_line, open_arrivals, reader_for
-from hcm_monitor.notifying.sending import of_night, read_owed, write_owed
+from hcm_monitor.notifying import of_night, read_owed, write_owed
 from hcm_monitor.run_folder.summary import EarlierReport, RunSummary, read_summary, summary_in, write_summary
 from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
 from hcm_monitor.run_folder.upgrade import opened
 from hcm_monitor.run_folder.writing import RunWriter
-from hcm_monitor.scoring.ledger import PREDICTION_IDS, VERDICTS
 from hcm_monitor.scoring.sampling import Budget
 from hcm_monitor.scoring.standing import ENTRIES, entries_in
+from hcm_monitor.scoring.state import PREDICTION_IDS, VERDICTS
 from hcm_monitor.scoring.step import Step
 from hcm_monitor.storage.atomic import discard, fresh_folder, write_text
 from hcm_monitor.storage.documents import check_replaceable, drafting, staged

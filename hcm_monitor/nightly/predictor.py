@@ -14,14 +14,14 @@ from hcm_monitor.alerts.lot_means import lot_means_in
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.line_state import load_state
-from hcm_monitor.history.runs import looking_at
+from hcm_monitor.history.runs import read_history
 from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.nightly.arrivals import reader_for
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.step import Assessment, Step
-from hcm_monitor.storage.scratch import fetch
+from hcm_monitor.storage.tables import fetch
 from hcm_monitor.table.columns import public_columns
 from hcm_monitor.wafers import NO_INPUTS, Logs, Wafers, empty_part
 
@@ -115,7 +115,7 @@ class Predictor:
 
     def _assess(self, logs: Logs, folder: Path | None) -> Assessment:
         """Take the first half of the step, which is all that a prediction depends on."""
-        with looking_at(folder) if folder else nullcontext() as history:
+        with read_history(folder) if folder else nullcontext() as history:
             state = load_state(history, self._step) if history else self._step.empty_state
             return self._step.assess(state, logs, None, datetime.now(UTC))
 

@@ -8,6 +8,7 @@ from hcm_monitor.errors import HcmError, NoWafersError, SettingError
 from hcm_monitor.profile import fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import LONE_CLOCK, Sample, find_placeholders, find_sentinels
+from hcm_monitor.profile_draft.draft import POSITION_INPUT, Draft, Section
 from hcm_monitor.profile_draft.ids import MAX_CONTEXT, find_ids, is_numbered_like_slots
 from hcm_monitor.profile_draft.layout import Ids, Table, find_table, whole_number_columns
 from hcm_monitor.profile_draft.samples import (
@@ -19,7 +20,6 @@ from hcm_monitor.profile_draft.samples import (
 )
 from hcm_monitor.profile_draft.screening import useless_columns
 from hcm_monitor.profile_draft.steps import Steps, add_steps
-from hcm_monitor.profile_draft.writing import POSITION_INPUT, Draft, Section
 from hcm_monitor.readers.names import Selection, matches, natural_order, some, suggest
 from hcm_monitor.wafers import Sources
 from hcm_monitor.wafers.rows import FILE_NAME, ROW_NUMBER

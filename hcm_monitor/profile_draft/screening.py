@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from hcm_monitor.errors import NoWafersError
 from hcm_monitor.profile import fold
 from hcm_monitor.profile_draft import vocabulary
+from hcm_monitor.profile_draft.draft import POSITION_INPUT, Draft
 from hcm_monitor.profile_draft.formulas import (
     MIN_ROWS,
     Floats,
@@ -21,7 +22,6 @@ from hcm_monitor.profile_draft.formulas import (
     site_statistics,
     standardised,
 )
-from hcm_monitor.profile_draft.writing import POSITION_INPUT, Draft
 from hcm_monitor.readers.names import measurement_columns, some
 from hcm_monitor.wafers import Logs, Wafers
 

@@ -12,10 +12,10 @@ from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import FileSettings, fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import Sample
+from hcm_monitor.profile_draft.draft import Draft
 from hcm_monitor.profile_draft.ids import UNIQUE_ENOUGH, is_numbered_like_slots, step_time
 from hcm_monitor.profile_draft.layout import Ids, Table, find_table
 from hcm_monitor.profile_draft.samples import EncodingGuess, Source, header_of, open_source, path_cells
-from hcm_monitor.profile_draft.writing import Draft
 from hcm_monitor.readers.cells import to_labels
 from hcm_monitor.readers.formats import naming_file_in_errors
 from hcm_monitor.readers.names import Selection

@@ -16,7 +16,7 @@ from hcm_monitor import __version__, wording
 from hcm_monitor.alerts.records import answer_in_words, lines_to_copy
 from hcm_monitor.model.saved import Period
 from hcm_monitor.profile import Limits
-from hcm_monitor.profile.words import setting_in_words, specs_in_words
+from hcm_monitor.profile.measurement import setting_in_words, specs_in_words
 from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.scoring.sampling import why_in_words
 from hcm_monitor.storage.atomic import write_text

@@ -10,7 +10,7 @@ from hcm_monitor.reports.chart import Chart, number_axis, slot_axis
 from hcm_monitor.reports.excerpt import Excerpt
 from hcm_monitor.reports.explanations import IN_RANGE, commonest_hints, explain, worst_wafer
 from hcm_monitor.reports.wafer_map import WaferMap, wafer_maps
-from hcm_monitor.scoring.sampling import HOLD_RISK, is_open, is_surely_out
+from hcm_monitor.scoring.verdicts import HOLD_RISK, is_open, is_surely_out
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement
 from hcm_monitor.table.limits import sites_by_zone

@@ -12,7 +12,7 @@ import polars as pl
 
 from hcm_monitor.history.latest import KnownLine
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.words import specs_in_words
+from hcm_monitor.profile.measurement import specs_in_words
 from hcm_monitor.reports.display import MOST_INCIDENTS, decimals_for, moment, packed
 from hcm_monitor.reports.excerpt import Excerpt
 from hcm_monitor.run_folder.summary import EarlierReport

@@ -1,6 +1,6 @@
 """One retraining, from the available wafers to a model that is ready to be promoted."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,13 +20,13 @@ from hcm_monitor.evaluation.comparison import Comparison
 from hcm_monitor.evaluation.replay import Arrival, as_logs, replay_predictions
 from hcm_monitor.history.line_state import alerts_on_record
 from hcm_monitor.history.runs import History
-from hcm_monitor.model.outputs import unseen_table
+from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import SavedModel, load_learned
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
 from hcm_monitor.retraining.decision import Candidate, Decision, choose, known_only_to
-from hcm_monitor.scoring.escape_trial import with_trial
-from hcm_monitor.scoring.state import PASS
+from hcm_monitor.scoring.escape_policy import with_trial
+from hcm_monitor.scoring.state import PASS, Records
 from hcm_monitor.scoring.step import Step
 from hcm_monitor.stats import Floats
 from hcm_monitor.table.columns import columns_of, context_columns
@@ -58,7 +58,7 @@ class Outcome:
 class Attempt:
     model: CalibratedModel
     alerts: list[Alert]
-    arrival_of: Callable[[Wafers], Arrival]
+    records: Records | None  # which say in what run each wafer and result came
     since: datetime | None = None  # the user's word on how far back to learn from
     excluded_lots: Sequence[str] = ()  # besides those that the model's training left out
     device: str
@@ -83,7 +83,7 @@ class Attempt:
 
         changes = {} if self.since else _step_changes(screen.as_in_training(as_read), self.model)
         is_held_out = _held_out(wafers, is_new, changes, profile)
-        arrival = self.arrival_of(wafers.where(is_new))
+        arrival = Arrival.of(wafers.where(is_new), profile, self.records)
         is_judged = is_held_out.filter(is_new).to_numpy()
         table = replay_predictions(self.model, as_read.where(is_new), arrival, is_judged, screen.accepted)
         current = Side("the model", self.model, table)
@@ -202,7 +202,7 @@ def _step_changes(wafers: Wafers, model: CalibratedModel) -> Times:
     network = model.saved.model
     profile = model.profile
     measured = wafers.where(wafers.has_any(profile.all_targets()) & wafers.ids["time"].is_not_null())
-    table = unseen_table(network.knowing([network.known_from(measured)]), measured)
+    table = held_out_table(network.knowing([network.known_from(measured)]), measured)
     learned = model.saved.unseen().join(table, PASS, how="semi")
     changes = {}
     for name in (name for name, each in profile.measurements.items() if each.columns):

@@ -13,7 +13,7 @@ from hcm_monitor.alerts.screening import Screen
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.evaluation.compare import Side, comparison_of
 from hcm_monitor.evaluation.comparison import Comparison, as_share_right, change_in_words
-from hcm_monitor.model.outputs import unseen_table
+from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.readers.names import some
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import Wafers
@@ -212,7 +212,7 @@ def _learns_held_shift(
         earlier = wafers.where(is_earlier).take(slice(-_MOST_WAFERS, None))
         if not len(earlier):
             return True
-        table = unseen_table(network.knowing([network.known_from(earlier)]), earlier)
+        table = held_out_table(network.knowing([network.known_from(earlier)]), earlier)
         residual = MeasurementView(table, candidate.profile, name).residual
         level = pl.DataFrame(residual, orient="row").fill_nan(None).median().fill_null(0).to_numpy()
         if np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, name):

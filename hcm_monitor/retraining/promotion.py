@@ -71,7 +71,7 @@ def earlier_folder(folder: Path, entry: Promotion) -> Path:
 
 
 @contextmanager
-def tidied(folder: Path) -> Iterator[None]:
+def locked_model(folder: Path) -> Iterator[None]:
     """Lock the folder, and finish a switch that was cut short."""
     with locked(folder / ".lock", folder):
         finish_switch(folder, [*MODEL_FILES, PROMOTIONS])
@@ -79,9 +79,9 @@ def tidied(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def unchanged(folder: Path, loaded: SavedModel) -> Iterator[SavedModel]:
+def locked_if_same_weights(folder: Path, loaded: SavedModel) -> Iterator[SavedModel]:
     """Lock the folder, which must still have the weights that were `loaded` from it."""
-    with tidied(folder):
+    with locked_model(folder):
         saved = load_model(folder)
         if saved.id != loaded.id:
             raise HcmError("The model was replaced meanwhile.", "Run this again.", folder)
@@ -89,9 +89,9 @@ def unchanged(folder: Path, loaded: SavedModel) -> Iterator[SavedModel]:
 
 
 @contextmanager
-def holding(folder: Path, loaded: CalibratedModel) -> Iterator[Promotions]:
+def locked_if_same_calibration(folder: Path, loaded: CalibratedModel) -> Iterator[Promotions]:
     """Lock the folder, which must still have both the weights and the calibration that were `loaded`."""
-    with unchanged(folder, loaded.saved) as saved:
+    with locked_if_same_weights(folder, loaded.saved) as saved:
         if to_json(load_calibration(saved)) != to_json(loaded.calibration):
             raise HcmError("The model was calibrated meanwhile.", "Run this again.", folder)
         yield read_promotions(folder)

@@ -9,11 +9,17 @@ import polars as pl
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import with_series, without
-from hcm_monitor.scoring.ledger import rows_for
 from hcm_monitor.scoring.standing import requests_in, with_standing_actions
+from hcm_monitor.scoring.state import rows_for
 from hcm_monitor.scoring.step import Decisions
-from hcm_monitor.storage.scratch import ParkedFrame, fetch
-from hcm_monitor.storage.tables import read_batches, read_excel_csv, scan_parquet, write_long_csv
+from hcm_monitor.storage.tables import (
+    ParkedFrame,
+    fetch,
+    read_batches,
+    read_excel_csv,
+    scan_parquet,
+    write_long_csv,
+)
 from hcm_monitor.table import columns
 from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, has_any_error
 from hcm_monitor.wafers import KEY

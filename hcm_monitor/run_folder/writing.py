@@ -268,7 +268,7 @@ class _Errors:
             return
         measured = wafers.lazy().filter(columns.has_error)
         misses = count_misses(measured.filter(~is_doubted()), self.profile, self.name)
-        is_outlier = self.target.is_wild_in(columns.measured)
+        is_outlier = self.target.is_outlier_in(columns.measured)
         draw = pl.struct(KEY).hash()
         rows = measured.select(u=columns.u, error=columns.error, outlier=is_outlier, draw=draw).collect()
         square = pl.col("error") ** 2

@@ -8,25 +8,28 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.lot_means import DOUBTED
+from hcm_monitor.alerts.lot_means import HAD_WARNING
 from hcm_monitor.disposition.changes import WaferVerdict
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import (
+from hcm_monitor.scoring.sampling import CANDIDATES, IS_RESCORED, candidates
+from hcm_monitor.scoring.scorer import WaferScorer
+from hcm_monitor.scoring.standing import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker, sound_new_readings
+from hcm_monitor.scoring.state import (
+    PASS,
     WAFER_NUMBER,
     Ledger,
+    Records,
     fingerprint_of,
     has_sound_ids,
+    is_among,
+    latest_inputs,
     new_results,
     rows_for,
 )
-from hcm_monitor.scoring.sampling import CANDIDATES, IS_RESCORED, candidates
-from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.state import PASS, Records, is_among, latest_inputs
 from hcm_monitor.scoring.survey import Revisit, Survey
 from hcm_monitor.scoring.verdicts import judge_lots, verdicts_differ
-from hcm_monitor.scoring.wafer_flags import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker, sound_new_readings
 from hcm_monitor.scoring.window import MOST_MEASURED, with_results
-from hcm_monitor.storage.scratch import ParkedFrame, park
+from hcm_monitor.storage.tables import ParkedFrame, park
 from hcm_monitor.table import columns
 from hcm_monitor.table.columns import NETWORK, OUT_AS_MEASURED, RESULT_RUN, SHARED
 from hcm_monitor.table.reasons import Reason, has_label, is_doubted
@@ -129,7 +132,7 @@ class DecisionJob:
         profile = self.profile
         is_new = pl.col("row").is_in(shown["row"].filter(~shown["updated"]).implode())
         context = columns.context_columns(profile).values()
-        scored = predicted.select(*PASS, *context, is_doubted().alias(DOUBTED), is_new=is_new)
+        scored = predicted.select(*PASS, *context, is_doubted().alias(HAD_WARNING), is_new=is_new)
         measured = measured.select(set(self.window_columns).intersection(measured.columns))
         measured = measured.sort("time", maintain_order=True).tail(1 + MOST_MEASURED // self.batches)
         listable = candidates(latest, profile) if self.has_list else CANDIDATES.to_frame()

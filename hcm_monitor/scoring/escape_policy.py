@@ -1,14 +1,18 @@
 """Measuring as little as an escape target allows: the limit on risk, the rounds, and a trial of both."""
 
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 
 import numpy as np
 import polars as pl
 
+from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.escape_rate import EscapeCounts, EscapeFigures, SamplingSummary
-from hcm_monitor.calibration.record import Calibration, SamplingTrial, cautions
+from hcm_monitor.calibration.record import CalibratedModel, Calibration, SamplingTrial, cautions
 from hcm_monitor.disposition.book import LotBook, RunFacts
+from hcm_monitor.model.network import blas_on_one_thread
+from hcm_monitor.model.outputs import evidence_table
+from hcm_monitor.model.saved import load_learned
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring import sampling, standing
 from hcm_monitor.scoring.escape_account import (
@@ -18,12 +22,23 @@ from hcm_monitor.scoring.escape_account import (
     is_over_limit,
     leaves_unmeasured,
 )
-from hcm_monitor.scoring.sampling import NEXT_TO_FAILURE, NO_LIST, RANDOM, Budget, Requests
-from hcm_monitor.scoring.state import LineState
-from hcm_monitor.scoring.trust import FEWEST_LOTS
-from hcm_monitor.scoring.verdicts import NEAR_RISK
-from hcm_monitor.table.reasons import code_of
-from hcm_monitor.wafers import KEY
+from hcm_monitor.scoring.sampling import (
+    NEXT_TO_FAILURE,
+    NO_LIST,
+    RANDOM,
+    Budget,
+    Requests,
+    candidates,
+    wanted_results,
+    with_risks_and_priorities,
+)
+from hcm_monitor.scoring.state import LineState, is_among
+from hcm_monitor.scoring.tracking import FEWEST_LOTS, DriftCorrector, trackers_in_use
+from hcm_monitor.scoring.verdicts import NEAR_RISK, judge, judge_lots, out_of_spec, where_uncertain
+from hcm_monitor.scoring.window import with_held_out_scores
+from hcm_monitor.table.columns import FRESH, HAS_NEW_CONDITION, measured_columns
+from hcm_monitor.table.reasons import Reason, code_of, labels_where
+from hcm_monitor.wafers import KEY, Wafers
 
 # The spacings of the regular sample. They are prime, so that it moves through the slots of a lot.
 _REGULAR_ONE_IN = (31, 29, 23, 19, 17, 13, 11, 7)
@@ -278,3 +293,85 @@ def _with_list(wafers: pl.DataFrame, chosen: pl.DataFrame) -> pl.DataFrame:
         listed_at=pl.coalesce("listed_at", pl.when(~pl.col("random")).then("risk")),
         why=pl.when(pl.col("random")).then(pl.lit(RANDOM)).otherwise("why"),
     )
+
+
+_MOST_WAFERS = 20_000  # the latest
+_MOST_CELLS = 500_000
+_ROUNDS = 4  # the last is for the neighbours of a wafer that failed in the third
+
+
+@blas_on_one_thread()
+def with_trial(model: CalibratedModel, held_out: pl.DataFrame, wafers: Wafers | None = None) -> Calibration:
+    """Add to a model's calibration a replay of its escape target, if it has one, on the held-out wafers.
+
+    `held_out` is the table that it was made from, and `wafers` are those wafers if they are not training's.
+    """
+    calibration = model.calibration
+    profile = model.profile
+    target = profile.sampling.escapes
+    if target is None:
+        return calibration
+    held_out = held_out.filter(~pl.col("lot").is_in(calibration.excluded_lots))
+    measured = held_out.filter(wanted_results(profile))
+    table = _raw_scores(model, measured, wafers)
+    if table.is_empty():
+        return calibration
+
+    policy = EscapePolicy(profile=profile, target=target, trial=None, budget=Budget(), has_rounds=True)
+    account = EscapeAccount()
+    now = table["time"].max() or datetime.now(UTC).replace(tzinfo=None)
+    assert isinstance(now, datetime)
+    listed = table.select(*KEY, random=False).clear()
+    for run in range(_ROUNDS):
+        judged = _judged(model, table, listed).with_columns(updated=run > 0)
+        plan = policy.plan(account, candidates(judged, profile), None, judge_lots(judged, profile), run, now)
+        account = plan.account
+        listed = pl.concat([listed, plan.chosen.select(listed.columns)])
+
+    outcome = table.select(KEY).with_columns(is_bad=out_of_spec(table, profile))
+    outcome = outcome.join(listed.unique(KEY), KEY, how="left")
+    is_missed = pl.col("is_bad") & pl.col("random").is_null()
+    trial = SamplingTrial(
+        target_ppm=1e6 * target,
+        wafers=table.height,
+        share_with_results=measured.height / held_out.height,
+        share_measured=outcome["random"].count() / table.height,
+        bad_wafers=int(outcome["is_bad"].sum()),
+        bad_missed=outcome.filter(is_missed).height,
+        good_held=outcome.filter(~pl.col("is_bad"), ~pl.col("random")).height,
+        expected_missed=sum(counts.expected for counts in account.totals.months.values()),
+    )
+    return replace(calibration, sampling=trial)
+
+
+def _raw_scores(model: CalibratedModel, held_out: pl.DataFrame, wafers: Wafers | None) -> pl.DataFrame:
+    """Make a table of evidence, with the scores and novelty that each wafer had when it was held out."""
+    saved = model.saved
+    profile = model.profile
+    most = min(_MOST_WAFERS, _MOST_CELLS // len(profile.all_targets()))
+    latest = held_out.sort("time", *KEY).unique(KEY, keep="last", maintain_order=True).tail(most)
+    known = load_learned(saved.folder, profile) if wafers is None else wafers
+    known = known.where(is_among(latest))
+    table = evidence_table(saved.model.knowing([saved.model.known_from(known)]), known, profile)
+    table = with_held_out_scores(table, saved)
+    table = table.sort("time", *KEY).unique(KEY, keep="last", maintain_order=True)
+    novelty = latest.select(*KEY, "novelty", HAS_NEW_CONDITION, pl.lit(True).alias(FRESH))
+    return table.join(novelty, KEY, maintain_order="left")
+
+
+def _judged(model: CalibratedModel, table: pl.DataFrame, listed: pl.DataFrame) -> pl.DataFrame:
+    """Judge every wafer as a run would that knew the results of those listed."""
+    calibration = model.calibration
+    profile = model.profile
+    is_listed = is_among(listed)
+    effects = AlertEffects(profile)
+    trackers = trackers_in_use(model, has_history=True)
+    drift = DriftCorrector(model.saved.model, calibration, trackers, table.filter(is_listed), effects)
+    results = list(measured_columns(profile).values())
+    predicted = drift.correct(table.drop(results))
+    is_unfamiliar = predicted[HAS_NEW_CONDITION] | (predicted["novelty"] > calibration.novelty_limit)
+    warnings = where_uncertain(predicted, profile) | {Reason.UNFAMILIAR.label(): is_unfamiliar.to_numpy()}
+    predicted = predicted.with_columns(reasons=labels_where(warnings, predicted.height))
+    predicted = with_risks_and_priorities(predicted, calibration)
+    known = table.select(pl.when(is_listed).then(pl.col(results)))
+    return judge(predicted.with_columns(known), calibration, model.saved.model.targets, effects)

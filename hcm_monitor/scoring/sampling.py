@@ -10,10 +10,7 @@ import polars as pl
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import with_series
-from hcm_monitor.scoring.verdicts import HOLD_RISK as HOLD_RISK
-from hcm_monitor.scoring.verdicts import as_if_unmeasured, holds_its_lot, known_risk, lot_urgency
-from hcm_monitor.scoring.verdicts import is_open as is_open
-from hcm_monitor.scoring.verdicts import is_surely_out as is_surely_out
+from hcm_monitor.scoring.verdicts import as_if_unmeasured, holds_its_lot, is_open, known_risk, lot_urgency
 from hcm_monitor.stats import Floats
 from hcm_monitor.table.columns import OUT_AS_MEASURED, SHARED, columns_of, context_columns, risk_columns
 from hcm_monitor.table.reasons import Reason, code_of, has_label, is_doubted

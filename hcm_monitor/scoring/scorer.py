@@ -17,11 +17,11 @@ from hcm_monitor.model.model import Block, Model
 from hcm_monitor.model.network import BLOCK, Head, blas_on_one_thread
 from hcm_monitor.model.outputs import network_table
 from hcm_monitor.readers.frames import repeated, with_series
-from hcm_monitor.scoring.drift import DriftCorrector
 from hcm_monitor.scoring.sampling import with_risks_and_priorities
-from hcm_monitor.scoring.trust import (
+from hcm_monitor.scoring.tracking import (
     NO_CONDITIONS,
     QUALIFIED,
+    DriftCorrector,
     Qualification,
     new_conditions,
     qualification_from,
@@ -101,9 +101,9 @@ class WaferScorer:
         scored = refusal.is_null().to_numpy() if refusal.count() else np.ones(len(x), dtype=bool)
         x[~scored] = encoder.median  # a stand-in, of which no result is kept
         levels = encoder.levels(wafers)
-        strangeness = encoder.strangeness(x, levels)
+        novelty_scores = encoder.novelty_scores(x, levels)
 
-        is_odd = strangeness.index > self.calibration.novelty_limit
+        is_odd = novelty_scores.index > self.calibration.novelty_limit
         conditions = NO_CONDITIONS.new_from_index(0, len(wafers))
         note = repeated(None, pl.String(), len(wafers))
         profile = self.calibration.profile
@@ -120,7 +120,7 @@ class WaferScorer:
             limit = self.calibration.novelty_limit
             is_qualified[is_odd] = self.qualification.is_qualified(odd, states, encoder.novelty, limit)
 
-        table = self._scores(wafers, x, strangeness.index, scored)
+        table = self._scores(wafers, x, novelty_scores.index, scored)
         reasons = where_uncertain(table, profile) | {
             Reason.UNFAMILIAR.label(): is_odd & ~is_qualified,
             Reason.BAD_DATA.label(): ~scored,
@@ -132,7 +132,7 @@ class WaferScorer:
             labels_where(reasons, table.height).alias("reasons"),
             wafers.ids["row"],
             refusal.zip_with(pl.Series(~scored), note),
-            _unusual_inputs(encoder, x, levels, strangeness.furthest, scored),
+            _unusual_inputs(encoder, x, levels, novelty_scores.furthest, scored),
             _raises_u(self.model, wafers, x, table, np.flatnonzero(is_flagged & scored)),
             conditions,
             _states_for(is_odd, states),
@@ -210,7 +210,7 @@ def _unusual_inputs(
     if not len(shown):
         return repeated(None, _UNUSUAL_INPUTS, len(x), "unusual_inputs")
     z = encoder.novelty.standardise(x[shown], levels[shown])
-    distance = np.maximum(np.abs(encoder.novelty.surprise(z)), np.abs(z))
+    distance = np.maximum(np.abs(encoder.novelty.residuals(z)), np.abs(z))
     distance[is_changed[shown]] = _NEVER_VARIED
     distance[np.isnan(x[shown]) | (distance < least)] = 0
 

@@ -20,25 +20,24 @@ from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.faults import sensors, shifts
 from hcm_monitor.alerts.health import Health, RiskCheck
-from hcm_monitor.alerts.life import AlertLog, LineEvidence
-from hcm_monitor.alerts.lot_means import DOUBTED, LAST, SCORED_BY
+from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence
+from hcm_monitor.alerts.lot_means import HAD_WARNING, LAST, SCORED_BY
 from hcm_monitor.alerts.observations import Observations, UsualPauses
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.clock import LineClock
+from hcm_monitor.readers.times import LineClock
 from hcm_monitor.scoring import standing, survey, window
 from hcm_monitor.scoring.decisions import DecisionJob, PartDecisions, batches_of, prediction_schema
-from hcm_monitor.scoring.drift import DriftCorrector, trackers_in_use
 from hcm_monitor.scoring.escape_policy import Plan, has_list, list_to_measure
-from hcm_monitor.scoring.ledger import VERDICTS
 from hcm_monitor.scoring.sampling import NO_LIST, RANDOM, Budget
 from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.state import LineState, RecordTable
+from hcm_monitor.scoring.state import VERDICTS, LineState, RecordTable
 from hcm_monitor.scoring.survey import NewResults, Revisit, SurveyJob
-from hcm_monitor.storage.scratch import fetch
+from hcm_monitor.scoring.tracking import DriftCorrector, trackers_in_use
+from hcm_monitor.storage.tables import fetch
 from hcm_monitor.table.columns import FRESH, context_columns
 from hcm_monitor.wafers import KEY, Logs, Progress
 
@@ -358,9 +357,9 @@ def _untimed_now(state: LineState, started: datetime) -> datetime:
 def _with_warnings(means: pl.DataFrame, scored: pl.DataFrame, run: int, stamp: str) -> pl.DataFrame:
     """Note in this run's lot means which lots had a warning, and which calibration scored them."""
     is_new = pl.col("run") == run
-    has_warning = pl.col("lot").is_in(scored["lot"].filter(scored[DOUBTED]).implode())
-    has_warning |= pl.col(DOUBTED).fill_null(False)
+    has_warning = pl.col("lot").is_in(scored["lot"].filter(scored[HAD_WARNING]).implode())
+    has_warning |= pl.col(HAD_WARNING).fill_null(False)
     return means.with_columns(
-        pl.when(is_new).then(has_warning).otherwise(DOUBTED).alias(DOUBTED),
+        pl.when(is_new).then(has_warning).otherwise(HAD_WARNING).alias(HAD_WARNING),
         pl.when(is_new).then(pl.lit(stamp)).otherwise(SCORED_BY).alias(SCORED_BY),
     )

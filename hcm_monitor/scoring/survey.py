@@ -20,13 +20,22 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.escape_policy import lots_lost_to_account
-from hcm_monitor.scoring.ledger import VERDICTS, WAFER_NUMBER, Ledger, fingerprint_of, new_results, rows_for
-from hcm_monitor.scoring.state import PASS, LineState, Records
-from hcm_monitor.scoring.trust import MOST_QUALIFYING
+from hcm_monitor.scoring.state import (
+    PASS,
+    VERDICTS,
+    WAFER_NUMBER,
+    Ledger,
+    LineState,
+    Records,
+    fingerprint_of,
+    new_results,
+    rows_for,
+)
+from hcm_monitor.scoring.tracking import MOST_QUALIFYING
 from hcm_monitor.scoring.verdicts import out_as_measured
 from hcm_monitor.scoring.window import have_every_input, with_results
 from hcm_monitor.stats.neighbours import LOTS_AHEAD
-from hcm_monitor.storage.scratch import ParkedFrame, fetch, park
+from hcm_monitor.storage.tables import ParkedFrame, fetch, park
 from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, RESULT_RUN, context_columns
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.table.views import MeasurementView
@@ -161,7 +170,7 @@ class SurveyJob:
             return wafers
         encoder = self.model.encoder
         x = wafers.numbers(encoder.inputs)
-        is_odd = encoder.strangeness(x, encoder.levels(wafers)).index > self.calibration.novelty_limit
+        is_odd = encoder.novelty_scores(x, encoder.levels(wafers)).index > self.calibration.novelty_limit
         with_fault = means["lot"].filter(means[FAULTS].list.len() > 0)
         is_odd |= encoder.unprecedented(wafers, x) | wafers.ids["lot"].is_in(with_fault.implode()).to_numpy()
         return wafers.take(np.flatnonzero(is_odd)[-MOST_QUALIFYING:])

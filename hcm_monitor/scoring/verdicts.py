@@ -16,7 +16,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import repeated, with_series
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.metrics import site_rms
-from hcm_monitor.stats.risk import Crossings, Scenarios
+from hcm_monitor.stats.risk import Crossings, ResampledErrors
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
@@ -224,7 +224,7 @@ def _risk_series(views: list[MeasurementView], rows: int, calibration: Calibrati
     return [pl.Series(column, values, nan_to_null=True) for column, values in chances.items()]
 
 
-def _of_number(view: MeasurementView, scenarios: Scenarios, past_wafers: int, slack: Slack) -> _Risk:
+def _of_number(view: MeasurementView, scenarios: ResampledErrors, past_wafers: int, slack: Slack) -> _Risk:
     centre = view.best_known if view.settings.derivation else view.completed
     sigma = (view.sigma * np.sqrt(1 - view.share_measured))[:, None]
     is_open = np.isnan(view.measured) & view.has_limit

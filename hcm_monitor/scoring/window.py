@@ -17,10 +17,9 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.words import specs_in_words
-from hcm_monitor.scoring.ledger import measurement_schema
+from hcm_monitor.profile.measurement import specs_in_words
 from hcm_monitor.scoring.scorer import WaferScorer
-from hcm_monitor.scoring.state import PASS, Records, latest_inputs
+from hcm_monitor.scoring.state import PASS, Records, latest_inputs, measurement_schema
 from hcm_monitor.scoring.verdicts import as_if_unmeasured, views_with_spec
 from hcm_monitor.table.columns import (
     FRESH,

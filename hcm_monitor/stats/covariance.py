@@ -147,7 +147,7 @@ def usual_covariance(contexts: int) -> Covariance:
     return Covariance(time_scales=np.array([1.0, 10.0]), sizes=sizes, noise=np.array([0.03, 0.6]))
 
 
-def band_patterns(errors: Floats, positions: Floats | None) -> list[Floats]:
+def pattern_groups(errors: Floats, positions: Floats | None) -> list[Floats]:
     """Find orthogonal patterns in groups of (modes, sites): the level, the leading shapes, and other shapes.
 
     `errors` is (wafers, sites) with no gaps, and `positions` is (sites, 2) if they are known.

@@ -11,7 +11,7 @@ import numpy as np
 
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.covariance import Covariance, Pairs, Places, modes_of
-from hcm_monitor.stats.neighbours import MOST_DAYS, Finder
+from hcm_monitor.stats.neighbours import MOST_DAYS, NeighbourFinder
 from hcm_monitor.stats.posterior import Batch, Posterior, posterior
 
 _DECISIVE = 3  # the power of their variances by which the posteriors with and without the network are weighed
@@ -38,7 +38,7 @@ _MOST_FACTOR = 1e3
 
 
 @dataclass(frozen=True)
-class Band:
+class PatternGroup:
     """A group of patterns over the sites that share one kernel."""
 
     patterns: Floats  # (modes, sites) orthogonal, each as large as it usually is in the errors
@@ -72,13 +72,15 @@ class Estimate:
     before: Floats  # the prior variance
     after: Floats  # the posterior variance
     shared: Floats  # the part of `after` that measuring other wafers could remove
-    doubt: Floats  # more variance, since step changes may be other than they seem
-    jump: Floats  # the square of a step change that first shows in the wafer's own lot
+    step_variance: Floats  # more variance, since step changes may be other than they seem
+    own_step: Floats  # the square of a step change that first shows in the wafer's own lot
     log_scale: Floats  # the log of how much larger the errors around it are than expected
     scale_z: Floats  # that, in standard errors
 
 
-def estimate(groups: list[Band], rest: float, wafers: Places, evidence: Evidence, finder: Finder) -> Estimate:
+def estimate(
+    groups: list[PatternGroup], rest: float, wafers: Places, evidence: Evidence, finder: NeighbourFinder
+) -> Estimate:
     """Estimate the wafers' errors. `rest` is the variance outside the groups of patterns."""
     wafers = replace(wafers, gauge=np.zeros(len(wafers), dtype=np.intp))  # we predict wafers, not readings
     shift = np.zeros((len(wafers), evidence.errors.shape[1]))
@@ -120,14 +122,14 @@ def estimate(groups: list[Band], rest: float, wafers: Places, evidence: Evidence
         before=sizes @ (prior + own) + outside,
         after=inside + outside,
         shared=sizes @ shared,
-        doubt=sizes @ step_variance,
-        jump=sizes @ own_step,
+        step_variance=sizes @ step_variance,
+        own_step=sizes @ own_step,
         log_scale=np.log((by_group * np.exp(2 * log_scale)).sum(0) / inside) / 2,
         scale_z=scale_z.max(0),
     )
 
 
-def _with_network_faded(found: Posterior, group: Band, batch: Batch, errors: Floats) -> Posterior:
+def _with_network_faded(found: Posterior, group: PatternGroup, batch: Batch, errors: Floats) -> Posterior:
     """Blend in the posterior without the network, whose noise can cost more than it brings near results."""
     if group.without_network is None:
         return found
@@ -182,7 +184,7 @@ class _MovingRanges:
     A wafer's neighbours are too few to prove that errors have grown by half. A long run of these can.
     """
 
-    def __init__(self, evidence: Evidence, groups: list[Band], modes: list[Floats]) -> None:
+    def __init__(self, evidence: Evidence, groups: list[PatternGroup], modes: list[Floats]) -> None:
         kinds = np.column_stack([evidence.places.contexts, evidence.places.gauge])
         rows = np.flatnonzero(evidence.is_fresh)
         rows = rows[np.lexsort((rows, *kinds[rows].T))]
@@ -237,16 +239,7 @@ class _MovingRanges:
 
 
 @dataclass(frozen=True)
-class TrackedHead:
-    """The HCM head's last step: a log-linear factor on R̂, and so on u and σ̂."""
-
-    u_slopes: Floats
-    width_slopes: Floats  # u is a mean error and an interval a quantile, so they may differ
-    headroom: float  # up to this factor on u, a percentile's limit rises with it: that much is usual
-
-
-@dataclass(frozen=True)
-class Clues:
+class HeadFeatures:
     """The tracked head's features. All are 0 for a wafer of which no measurement says anything."""
 
     values: Floats  # (wafers, features)
@@ -260,17 +253,17 @@ class Clues:
         return np.asarray(np.exp(self.log_factor(slopes).clip(-limit, limit)))
 
 
-def clues_of(found: Estimate, noise: Floats) -> Clues:
+def head_features(found: Estimate, noise: Floats) -> HeadFeatures:
     """Make the tracked head's features. `noise` is that of the wafers' places."""
     removed = (1 - found.after / found.before).clip(0)
     informed = removed / (removed + _HALF_INFORMED)
     chance_of_change = 1 / (1 + np.exp(_PRIOR_LOG_ODDS - found.scale_z**2 / 2))
     values = [
         np.log(found.after / found.before) / 2,
-        np.log1p(found.doubt / found.after) / 2,
+        np.log1p(found.step_variance / found.after) / 2,
         (1 - chance_of_change) * found.log_scale,
         informed * np.log(np.sqrt(found.before) / noise),  # trades the network's sigma for the tracker's
         informed,
         np.log1p((np.square(found.shift).mean(1) / found.before).clip(max=_MOST_SHIFT)) / 2,
     ]
-    return Clues(np.column_stack(values), chance_of_change * found.log_scale)
+    return HeadFeatures(np.column_stack(values), chance_of_change * found.log_scale)

@@ -44,7 +44,7 @@ class Neighbourhoods:
         return Neighbourhoods(self.wafers, np.take_along_axis(rows, (~stays).argsort(1, kind="stable"), 1))
 
 
-class Finder:
+class NeighbourFinder:
     """Finds some wafers' neighbours, for one measurement after another.
 
     One that was taken on nearly all the wafers of an earlier one, and on no others, reuses its neighbours.

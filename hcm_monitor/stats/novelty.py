@@ -21,7 +21,7 @@ _LEAST_SHRINKAGE = 1e-3  # keeps the covariance invertible
 
 
 @dataclass(frozen=True)
-class Strangeness:
+class NoveltyScores:
     index: Floats  # (wafers,) see `Novelty.index`
     furthest: Floats  # standard deviations: of any input from usual, or from what the others imply
 
@@ -48,14 +48,14 @@ class Novelty:
             z = np.multiply(apart, 1 / self.scale, out=apart).astype(dtype, copy=False)
         return _fill_gaps(z.clip(-_FAR, _FAR, out=z), self.precision)
 
-    def strangeness(self, x: Floats, levels: Floats) -> Strangeness:
+    def novelty_scores(self, x: Floats, levels: Floats) -> NoveltyScores:
         """Score raw inputs in single precision. Give it few enough wafers for a processor's cache."""
         z = self.standardise(x, levels, np.float32)
         root, to_residuals = self._factors
         residuals = (to_residuals.T @ z.T).T
         mahalanobis = (residuals * z) @ root
         worst = np.abs(residuals, out=residuals).max(1)
-        return Strangeness(
+        return NoveltyScores(
             index=_index_of(mahalanobis.astype(float), np.square(worst, dtype=float), z.shape[1]),
             furthest=np.maximum(worst, np.abs(z, out=residuals).max(1)),
         )
@@ -65,7 +65,7 @@ class Novelty:
         root = np.sqrt(np.diag(self.precision))
         return root.astype(np.float32), (self.precision / root).astype(np.float32)
 
-    def surprise(self, z: Floats) -> Floats:
+    def residuals(self, z: Floats) -> Floats:
         """Give each input's standardised residual, given all the other inputs."""
         return np.asarray(z @ self.precision / np.sqrt(np.diag(self.precision)))
 

@@ -21,7 +21,7 @@ _SLACKS = np.linspace(-1, 1.5, 51)  # sigmas
 _USUAL_SLACK = 0.3  # the spread of its prior
 
 
-def scenarios_from(errors: Floats) -> Floats:
+def resample_errors(errors: Floats) -> Floats:
     """Draw (resamples, sites) from (wafers, sites). Few wafers are each used at several sizes."""
     wafers, sites = errors.shape
     count = int(np.clip(_MOST_VALUES // max(sites, 1), _FEWEST_RESAMPLES, _MOST_RESAMPLES)) // _BITS * _BITS
@@ -54,7 +54,7 @@ class Crossings:
 
 
 @dataclass(frozen=True)
-class Scenarios:
+class ResampledErrors:
     """Past errors, to be tried on new wafers."""
 
     errors: Floats  # (resamples, sites) in sigmas
@@ -62,7 +62,7 @@ class Scenarios:
     @cached_property
     def mirrored(self) -> "Scenarios":
         """The same with the other sign, for a lower limit."""
-        return Scenarios(-self.errors)
+        return ResampledErrors(-self.errors)
 
     @cached_property
     def _by_site(self) -> Floats:

@@ -76,7 +76,7 @@ class InputFeatures:
 
     def of(self, z: Floats) -> Floats:
         """Turn (..., inputs) into (..., features)."""
-        return np.concatenate([z, self.novelty.surprise(z * self._has_varied)], axis=-1)
+        return np.concatenate([z, self.novelty.residuals(z * self._has_varied)], axis=-1)
 
     def moves(self, size: Floats) -> Floats:
         """Turn a size into (inputs,)."""
@@ -89,7 +89,7 @@ class InputFeatures:
         is_named = np.abs(z) > least
         moves = self._best_moves(is_named, z)
         for _ in range(_MOST_INCONSISTENT):
-            inconsistency = np.abs(self.novelty.surprise((z - moves) * self._has_varied)) / least
+            inconsistency = np.abs(self.novelty.residuals((z - moves) * self._has_varied)) / least
             if inconsistency.max() <= 1:
                 break
             is_named[inconsistency.argmax()] = True

@@ -13,7 +13,7 @@ from hcm_monitor.stats import Floats, Ints
 from hcm_monitor.wafers import KEY, Wafers
 from hcm_monitor.wording import amount, percent
 
-UNPRECEDENTED = "odd"  # in a model's unseen.parquet: the wafer has a condition that training never saw
+HAS_NEW_CONDITION = "odd"  # in a model's unseen.parquet: the wafer has a condition that training never saw
 REGION = "(region)"  # where its inputs lie, for the tracker
 FRESH = "(fresh)"  # the network was not trained on it
 SHARED = "(shared)"  # the share of its error's variance that measuring its lot could remove
@@ -31,7 +31,7 @@ _OF_LOTS = ["wafers", "flagged_wafers", "unscored_wafers", "first_time", "last_t
 _OF_LOTS += ["action", "expected_out", "unrated_wafers", "incidents"]
 _OF_HISTORY = ["model", "run", "issued_at", "priority", "why", "chosen", "chance", "fingerprint"]
 _WORKING = ["row", "reason", "day", "was", "is_open", "revised_in"]
-_WORKING += [UNPRECEDENTED, REGION, FRESH, SHARED, NEW_CONDITIONS, STATE, RESULT_RUN, NETWORK]
+_WORKING += [HAS_NEW_CONDITION, REGION, FRESH, SHARED, NEW_CONDITIONS, STATE, RESULT_RUN, NETWORK]
 _RESERVED = {*KEY, "time", *_VERDICT, *_EXPLANATION, *_OF_LOTS, *_OF_HISTORY, *_WORKING}
 _BY_WAFER = (
     "u_",

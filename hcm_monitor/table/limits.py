@@ -10,8 +10,8 @@ from hcm_monitor.profile import ByContext, Measurement, Profile, SpecLimits, fol
 from hcm_monitor.profile.measurement import Spec, limits_in
 from hcm_monitor.readers.frames import places_in
 from hcm_monitor.stats import Bools, Floats
-from hcm_monitor.stats.formulas import Formula
 from hcm_monitor.table.columns import context_columns
+from hcm_monitor.wafers.geometry import Formula
 
 Setting = TypeVar("Setting")
 _SINGLE_FIGURES = 7  # that a float32 holds

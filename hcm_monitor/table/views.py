@@ -10,12 +10,11 @@ import polars as pl
 from hcm_monitor.profile import Measurement, Profile, exceeds
 from hcm_monitor.readers.frames import as_numbers
 from hcm_monitor.stats import Bools, Floats
-from hcm_monitor.stats.formulas import PartialRange
 from hcm_monitor.stats.metrics import site_rms
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import Kind, MeasurementColumns, columns_of, identity, kind_of, measured_series
 from hcm_monitor.wafers import Wafers
-from hcm_monitor.wafers.geometry import Figure, figure_of
+from hcm_monitor.wafers.geometry import Figure, PartialRange, figure_of
 
 
 class _Column:

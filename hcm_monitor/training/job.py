@@ -19,12 +19,12 @@ from hcm_monitor.model.encoding import Encoder, fit_encoder, fit_sensor_baseline
 from hcm_monitor.model.model import Model, given_origins, in_units
 from hcm_monitor.model.network import Network
 from hcm_monitor.model.outputs import held_out_series
-from hcm_monitor.model.saved import Period, SavedModel, TrainingFacts, WildValue, save_learned, save_model
+from hcm_monitor.model.saved import OutlierValue, Period, SavedModel, TrainingFacts, save_learned, save_model
 from hcm_monitor.model.targets import Sites, Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.stats import Floats
 from hcm_monitor.stats.hcm import Scores
-from hcm_monitor.table.columns import UNPRECEDENTED, columns_of, identity, lot_codes, measured_series
+from hcm_monitor.table.columns import HAS_NEW_CONDITION, columns_of, identity, lot_codes, measured_series
 from hcm_monitor.table.quality import assess
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.blend import fit_trunk, teach
@@ -158,7 +158,7 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     lot = lot_codes(wafers.ids)
 
     targets = {name: fit_target(wafers, profile, name, encoder) for name in profile.measurements}
-    values = {name: target.without_wild(target.read(wafers)) for name, target in targets.items()}
+    values = {name: target.without_outliers(target.read(wafers)) for name, target in targets.items()}
     origins = {}
     for name, scaled in given_origins(profile, targets, wafers, levels).items():
         values[name][np.isnan(scaled).any(1)] = np.nan
@@ -259,7 +259,7 @@ def _held_out_novelty(wafers: Wafers, encoder: Encoder, problem: Problem) -> lis
         x = held.numbers(encoder.inputs)
         novelty[is_held] = fitted.novelty.index(fitted.novelty.standardise(x, fitted.levels(held)))
         is_new[is_held] = fitted.unprecedented(held, x)
-    return [pl.Series("novelty", novelty), pl.Series(UNPRECEDENTED, is_new)]
+    return [pl.Series("novelty", novelty), pl.Series(HAS_NEW_CONDITION, is_new)]
 
 
 def _check_u(view: MeasurementView, task: Task) -> None:
@@ -277,13 +277,13 @@ def _check_u(view: MeasurementView, task: Task) -> None:
         raise HcmError(f"{cause} No model was saved.", remedy)
 
 
-def _outliers(wafers: Wafers, name: str, target: Target) -> list[WildValue]:
+def _outliers(wafers: Wafers, name: str, target: Target) -> list[OutlierValue]:
     y = target.read(wafers)
     rows = np.flatnonzero(target.wild(y))
     worst = y[rows, np.nan_to_num(np.abs(y[rows] - target.mean)).argmax(1)]
     ids = wafers.ids[rows, :]
     return [
-        WildValue(lot=lot, wafer=wafer, measurement=name, value=float(value))
+        OutlierValue(lot=lot, wafer=wafer, measurement=name, value=float(value))
         for lot, wafer, value in zip(ids["lot"], ids["wafer"], worst, strict=True)
     ]
 

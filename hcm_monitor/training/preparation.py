@@ -148,7 +148,7 @@ def fit_target(wafers: Wafers, profile: Profile, name: str, encoder: Encoder) ->
         raise HcmError(f"No wafer has a value for {columns[empty[0]]!r}.", remedy)
     low, high = (np.zeros(len(classes)), np.ones(len(classes))) if classes else _plausible_range(y, levels)
     target = Target(columns, classes, mean=low, offsets=levels[:0], scale=1.0, low=low, high=high)
-    y = target.without_wild(y)
+    y = target.without_outliers(y)
     if not np.nanstd(y, axis=0).max() > 1e-12 * np.nanmax(np.abs(y)):
         remedy = "There is nothing to learn; drop it from the profile."
         raise HcmError(f"{name} has the same value on every wafer.", remedy)

@@ -25,21 +25,21 @@ from hcm_monitor.stats.covariance import (
     Covariance,
     Pairs,
     Places,
-    band_patterns,
     modes_of,
+    pattern_groups,
 )
 from hcm_monitor.stats.drift import (
     LEAST_HEADROOM,
     USUAL_SLOPES,
-    Band,
-    Clues,
     Estimate,
     Evidence,
-    clues_of,
+    HeadFeatures,
+    PatternGroup,
     estimate,
+    head_features,
 )
 from hcm_monitor.stats.metrics import site_mean, site_rms
-from hcm_monitor.stats.neighbours import Finder
+from hcm_monitor.stats.neighbours import NeighbourFinder
 from hcm_monitor.table.columns import FRESH, columns_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.folds import has_times, leading_components
@@ -117,7 +117,7 @@ def _as_evidence(view: MeasurementView, centre: Floats) -> MeasurementView:
     return replace(view, table=table)
 
 
-def _drifts(bands: list[Band]) -> bool:
+def _drifts(bands: list[PatternGroup]) -> bool:
     lasting = sum(band.variance * band.covariance.lasting_share for band in bands)
     return lasting > _DRIFTING * sum(band.variance for band in bands)
 
@@ -143,10 +143,10 @@ class _Replay:
     until: Floats  # for each of `rows`
     is_late: bool  # a lot's own results come after its prediction
 
-    def run(self, bands: list[Band], rest: float, every: Evidence) -> Estimate:
+    def run(self, bands: list[PatternGroup], rest: float, every: Evidence) -> Estimate:
         known = Evidence(every.places.take(self.known), every.errors[self.known], every.is_fresh[self.known])
         wafers = every.places.take(self.rows)
-        return estimate(bands, rest, wafers, known, Finder(wafers, self.until))
+        return estimate(bands, rest, wafers, known, NeighbourFinder(wafers, self.until))
 
 
 def _plan(places: Places, share: float, lots: int, delay: float | None, rng: np.random.Generator) -> _Replay:
@@ -185,8 +185,8 @@ def _fit_tracker(every_wafer: MeasurementView) -> tuple[Tracker, Floats]:
         replays += [_plan(places, share / measured_share, _REPLAYED_LOTS, delay, rng) for share in _SHARES]
 
     bands = []
-    for patterns in band_patterns(evidence.errors, site_positions(view)):
-        bands.append(Band(patterns, fit_covariance(places, modes_of(patterns, evidence.errors), rng)))
+    for patterns in pattern_groups(evidence.errors, site_positions(view)):
+        bands.append(PatternGroup(patterns, fit_covariance(places, modes_of(patterns, evidence.errors), rng)))
     if _drifts(bands):  # the wafers' level is then also tracked with the network left out
         departures = modes_of(bands[0].patterns, evidence.errors) + bands[0].levels(places)
         covariance = fit_covariance(replace(places, level=np.zeros(len(places))), departures, rng)
@@ -252,15 +252,21 @@ def _blocks(wafers: int, rng: np.random.Generator) -> Ints:
 
 
 def _with_slopes(
-    bands: list[Band], view: MeasurementView, intervals: Intervals, evidence: Evidence, replays: list[_Replay]
+    bands: list[PatternGroup],
+    view: MeasurementView,
+    intervals: Intervals,
+    evidence: Evidence,
+    replays: list[_Replay],
 ) -> Tracker:
     """Complete a tracker, by fitting to the replays how its estimates change u and the intervals."""
     places = evidence.places
     rest = variance_outside(bands, evidence.errors)
     estimates = [replay.run(bands, rest, evidence) for replay in replays]
     rows = np.concatenate([replay.rows for replay in replays])
-    each = [clues_of(found, places.noise[r.rows]) for r, found in zip(replays, estimates, strict=True)]
-    features = Clues(np.vstack([one.values for one in each]), np.concatenate([one.sure for one in each]))
+    each = [head_features(found, places.noise[r.rows]) for r, found in zip(replays, estimates, strict=True)]
+    features = HeadFeatures(
+        np.vstack([one.values for one in each]), np.concatenate([one.sure for one in each])
+    )
     untracked = evidence.errors[rows]
     tracked = untracked - np.vstack([found.shift for found in estimates])
 
@@ -309,7 +315,7 @@ def _quantile_loss(tracked: Floats, untracked: Floats, coverage: float) -> Loss:
     return loss
 
 
-def _slopes(features: Clues, loss: Loss) -> Floats:
+def _slopes(features: HeadFeatures, loss: Loss) -> Floats:
     def total(slopes: Floats) -> tuple[float, Floats]:
         values, gradients = loss(features.log_factor(slopes))
         away = slopes - USUAL_SLOPES

@@ -11,8 +11,8 @@ import polars as pl
 from hcm_monitor.alerts.records import Incident
 from hcm_monitor.history.latest import KnownLine
 from hcm_monitor.history.line_state import incidents_in
+from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History
-from hcm_monitor.history.state_files import NightRecord
 from hcm_monitor.reports.chart import (
     DAY,
     Axis,

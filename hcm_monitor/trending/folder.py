@@ -17,22 +17,21 @@ import polars as pl
 from hcm_monitor import __version__
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.latest import (
-    LIFE,
+    LOT_NUMBER,
     KnownLine,
     line_on,
     standing_wafers,
     with_failures,
     with_lot_verdicts,
 )
-from hcm_monitor.history.open_lots import StoredRecords
+from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History, report_of
-from hcm_monitor.history.state_files import NightRecord
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.words import specs_in_words
+from hcm_monitor.profile.measurement import specs_in_words
 from hcm_monitor.reports.display import decimals_for
 from hcm_monitor.reports.search import Remarks, packed_part
 from hcm_monitor.run_folder.tables import RunFolder
-from hcm_monitor.scoring.ledger import entries_of
+from hcm_monitor.scoring.state import entries_of
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.storage.documents import MARKERS, read_record, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
@@ -133,16 +132,16 @@ class SiteFolder:
     def _renew_lots(self, lots: pl.DataFrame, nights: list[NightRecord]) -> LotSums:
         history = self.history
         profile = self.line.profile
-        entries = entries_of(StoredRecords(history), lots["lot"], profile, self.line.prediction_schema)
+        entries = entries_of(history, lots["lot"], profile, self.line.prediction_schema)
         wafers = with_failures(standing_wafers(entries, profile), entries, profile, cache(self._profile_on))
         wafers, verdicts = with_lot_verdicts(wafers, history, profile)
         wafers = wafers.join(lots["lot", PART], "lot", maintain_order="left")
-        actions = dict(verdicts[LIFE, "action"].iter_rows())
-        first_runs = dict(wafers.group_by(LIFE).agg(pl.min("run")).iter_rows())
+        actions = dict(verdicts[LOT_NUMBER, "action"].iter_rows())
+        first_runs = dict(wafers.group_by(LOT_NUMBER).agg(pl.min("run")).iter_rows())
         notes = {run: self._changed_specs(run) for run in set(first_runs.values())}
         remarks = {lot: Remarks(actions.get(lot), notes[run]) for lot, run in first_runs.items()}
         for (part,), own in wafers.partition_by(PART, as_dict=True).items():
-            self.write_search(part, packed_part(own, self.line, LIFE, remarks))
+            self.write_search(part, packed_part(own, self.line, LOT_NUMBER, remarks))
         return sum_lots(_with_sound_times(wafers, nights), entries.predictions, profile)
 
     def _profile_on(self, run: int) -> Profile:
@@ -200,4 +199,4 @@ def _with_sound_times(wafers: pl.DataFrame, nights: list[NightRecord]) -> pl.Dat
     night = pl.col("run").replace_strict(timed, default=None, return_dtype=pl.Datetime("us"))
     time = pl.when((pl.col("time") <= night + _AHEAD).fill_null(True)).then("time")
     scored = pl.col("issued_at").dt.replace_time_zone(None)
-    return wafers.with_columns(time=pl.coalesce(time, time.min().over(LIFE), night, scored))
+    return wafers.with_columns(time=pl.coalesce(time, time.min().over(LOT_NUMBER), night, scored))

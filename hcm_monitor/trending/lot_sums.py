@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from hcm_monitor.history.latest import ESCAPED, EVER_OUT, LIFE
+from hcm_monitor.history.latest import ESCAPED, EVER_OUT, LOT_NUMBER
 from hcm_monitor.profile import Profile
-from hcm_monitor.scoring.ledger import WAFER_NUMBER
+from hcm_monitor.scoring.state import WAFER_NUMBER
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.capability import Subgroups, sum_by
 from hcm_monitor.table.columns import OUTLIERS, context_columns, each_measurement
@@ -78,9 +78,11 @@ def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) 
     """Sum `wafers` as they stand, with PART, LIFE and a time. `predictions` has all that were reported."""
     keys = context_keys(profile)
     context = {keys[name]: pl.col(column) for name, column in context_columns(profile).items()}
-    ids = wafers.select("lot", LIFE, "time", started=pl.col("time").min().over(LIFE), part=PART, **context)
-    key = ids.select(pl.struct("lot", LIFE, *context).rank("dense")).to_series().alias(_KEY)
-    ids = ids.drop(LIFE).group_by(key).agg(pl.exclude("time").first(), pl.col("time").min()).sort(_KEY)
+    ids = wafers.select(
+        "lot", LOT_NUMBER, "time", started=pl.col("time").min().over(LOT_NUMBER), part=PART, **context
+    )
+    key = ids.select(pl.struct("lot", LOT_NUMBER, *context).rank("dense")).to_series().alias(_KEY)
+    ids = ids.drop(LOT_NUMBER).group_by(key).agg(pl.exclude("time").first(), pl.col("time").min()).sort(_KEY)
     lots = wafers.group_by(key).agg(
         wafers=pl.col("wafer").fill_null(""),
         run=pl.col("run").min(),

@@ -12,9 +12,9 @@ from hcm_monitor.disposition.records import ACTIONS, ClosedLots, OpenLot, write_
 from hcm_monitor.disposition.words import by_action, entry_in_words, open_lots, total_in_words
 from hcm_monitor.history.latest import line_on
 from hcm_monitor.history.line_log import whole_log
-from hcm_monitor.history.open_lots import book_on_record
+from hcm_monitor.history.line_state import book_on_record
+from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History
-from hcm_monitor.history.state_files import NightRecord
 from hcm_monitor.model.saved import Period
 from hcm_monitor.reports.display import Headline, moment, write_page
 from hcm_monitor.reports.search import Entry, Link, Remarks, packed_catalogue

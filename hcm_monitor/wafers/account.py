@@ -1,20 +1,192 @@
 """What the two passes have found, and the account of it: what was read, what was used, and why not all."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from enum import StrEnum, auto
 
+import numpy as np
 import polars as pl
 
+from hcm_monitor.errors import HcmError
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile, fold
-from hcm_monitor.readers.clock import EARLIEST_LIKELY, PLAUSIBLE
 from hcm_monitor.readers.formats import SEARCHED_FOR
 from hcm_monitor.readers.listing import Listing
-from hcm_monitor.readers.names import gauge_columns, natural_order, origin_columns, some
-from hcm_monitor.wafers.findings import Findings, WaferCounts
-from hcm_monitor.wafers.table import NOT_AT_LAST_STEP, UNMATCHED
+from hcm_monitor.readers.names import MAX_COLUMNS, gauge_columns, natural_order, origin_columns, some
+from hcm_monitor.readers.times import EARLIEST_LIKELY, NEWEST_ROWS, PLAUSIBLE
+from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY, NOT_AT_LAST_STEP, UNMATCHED
 from hcm_monitor.wording import listed
+
+MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
+WAITING = pl.Schema({**IDS, "since": ID_SCHEMA["time"]})  # wafers that have not reached the last step
+
+
+@dataclass(frozen=True)
+class UnreadColumns:
+    """What one header has and lacks. Where a column was renamed, its new name is among the unread."""
+
+    unread: tuple[str, ...]
+    lacking: tuple[str, ...]  # the measurements' columns that the header does not have
+    has_results: bool  # it is metrology, or has some measurement's column
+
+
+@dataclass
+class Findings:
+    """What the first pass saw, gathered from batches, files and workers."""
+
+    rows_read: int = 0
+    set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    # The columns that the table of wafers can have: from the folded name to its spelling.
+    available: dict[str, str] = field(default_factory=dict)
+    seen_names: set[str] = field(default_factory=set)  # headers and parameters, for suggestions
+    signals: set[str] = field(default_factory=set)
+    steps: set[str] = field(default_factory=set)
+    sites: dict[str, tuple[float, float]] = field(default_factory=dict)  # x and y in mm, by folded name
+    readings_at: Counter[tuple[float, float]] = field(default_factory=Counter)  # by position
+    stray_points: set[str] = field(default_factory=set)  # the folded names of those that are of no site
+    categories: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    unreadable: Counter[str] = field(default_factory=Counter)  # cells, by column
+    unreadable_examples: dict[str, str] = field(default_factory=dict)
+    # Under True the first file whose times have a time zone, and under False the first whose times have none.
+    logs_by_zone: dict[bool, str] = field(default_factory=dict)
+    results_by_zone: dict[bool, str] = field(default_factory=dict)
+    # Of traces: the lots, or where wafers are joined by their own id, the wafers.
+    lots_by_file: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    headers: dict[UnreadColumns, str] = field(default_factory=dict)  # each with the first file that has it
+    has_values: dict[str, bool] = field(
+        default_factory=lambda: defaultdict(bool)
+    )  # by file: any that are read
+    lost_results: Counter[str] = field(default_factory=Counter)  # by file: rows whose results cannot be used
+    lost_checksum: Counter[str] = field(default_factory=Counter)  # by file: of those rows' ids and times
+    newest_times: list[datetime] = field(default_factory=list)  # of the logs, in order
+    newest_results: dict[str, datetime] = field(default_factory=dict)  # by file of metrology
+    incomplete: list[str] = field(default_factory=list)  # files
+    notes: list[str] = field(default_factory=list)
+
+    def add_available(self, names: Iterable[str]) -> None:
+        """Add columns. Of several spellings the first in the alphabet stands, whatever the files' order."""
+        for name in map(str.strip, names):
+            folded = fold(name)
+            if name < self.available.setdefault(folded, name):
+                self.available[folded] = name
+        if len(self.available) > MAX_COLUMNS:
+            raise HcmError(
+                f"The logs give more than {MAX_COLUMNS:,} columns.",
+                "Check that the step, site and parameter columns repeat from wafer to wafer.",
+            )
+
+    def add_categories(self, column: str, values: Iterable[str]) -> None:
+        self.categories[column].update(values)
+        if len(self.categories[column]) > MAX_CATEGORIES:
+            raise HcmError(
+                f"Column {column!r} has more than {MAX_CATEGORIES:,} different values.",
+                "A context, step or class takes few values: leave it out, or group it under derived.",
+            )
+
+    def add_site(self, name: str, position: tuple[float, float]) -> None:
+        """Place a site. Of several positions the lowest stands, whatever the order of the files."""
+        self.sites[fold(name)] = min(position, self.sites.get(fold(name), position))
+
+    def add_times(self, times: Iterable[datetime]) -> None:
+        self.newest_times = sorted([*self.newest_times, *times])[-NEWEST_ROWS:]
+
+    def add_lost_results(self, file: str, rows: Sequence[tuple[object, ...]]) -> None:
+        self.lost_results[file] += len(rows)
+        self.lost_checksum[file] += sum(zlib.crc32(str(row).encode()) for row in rows)
+
+    def add_result_time(self, file: str, time: datetime) -> None:
+        self.newest_results[file] = max(time, self.newest_results.get(file, time))
+
+    def merge(self, later: "Findings") -> None:
+        self.rows_read += later.rows_read
+        self.set_aside += later.set_aside
+        self.add_available(later.available.values())
+        self.seen_names |= later.seen_names
+        self.signals |= later.signals
+        self.steps |= later.steps
+        for name, position in later.sites.items():
+            self.add_site(name, position)
+        self.readings_at += later.readings_at
+        for column, values in later.categories.items():
+            self.add_categories(column, values)
+        self.unreadable += later.unreadable
+        self.unreadable_examples = later.unreadable_examples | self.unreadable_examples
+        self.logs_by_zone = later.logs_by_zone | self.logs_by_zone
+        self.results_by_zone = later.results_by_zone | self.results_by_zone
+        for file, lots in later.lots_by_file.items():
+            self.lots_by_file[file] |= lots
+        self.headers = later.headers | self.headers
+        for file, has_any in later.has_values.items():
+            self.has_values[file] |= has_any
+        for file, time in later.newest_results.items():
+            self.add_result_time(file, time)
+        self.lost_results += later.lost_results
+        self.lost_checksum += later.lost_checksum
+        self.add_times(later.newest_times)
+        self.incomplete += later.incomplete
+        self.notes += later.notes
+
+
+class OrderingWarning(StrEnum):
+    """Why the order that the rules gave a wafer's rows may not be the true one."""
+
+    TOO_EARLY = auto()  # a result precedes every pass
+    UNORDERED = auto()  # one result has a time, and another has none
+    CONFLICTING = auto()  # a result is out of spec, and another that may be later is not
+    HIDDEN = auto()  # a new result is overruled by one dated after the line's present
+    RESENT = auto()  # a pass came again with another time and the very same readings
+    OUTDATED = auto()  # a pass that is new to the history precedes one that it has
+
+
+@dataclass
+class WaferCounts:
+    """What became of the rows in the second pass."""
+
+    rows_used: int = 0
+    set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason
+    wafers: int = 0  # those with a problem included
+    usable: int = 0  # logged wafers with no problem
+    missing: Counter[str] = field(default_factory=Counter)  # usable wafers with no value, by column
+    recalled_columns: set[str] = field(default_factory=set)  # folded: those that the history supplied
+    matched: int = 0  # measured wafers that are in the logs
+    unmatched: pl.DataFrame = field(default_factory=IDS.to_frame().clone)  # those that are not
+    unmatched_results: list[pl.DataFrame] = field(default_factory=list)  # theirs, as `result_sums`
+    warnings: list[pl.DataFrame] = field(default_factory=list)  # ids and `warning`
+    unread: dict[str, str] = field(default_factory=dict)  # of long tables: folded names, each with a lot
+    waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)
+
+    def with_warning(self, warning: OrderingWarning) -> pl.DataFrame:
+        """Give the ids of the wafers that have this warning."""
+        if not self.warnings:
+            return IDS.to_frame()
+        return pl.concat(self.warnings).filter(warning=warning.value).select(KEY).unique()
+
+    def merge(self, other: "WaferCounts") -> None:
+        self.rows_used += other.rows_used
+        self.set_aside.update(other.set_aside)
+        self.wafers += other.wafers
+        self.usable += other.usable
+        self.missing.update(other.missing)
+        self.recalled_columns |= other.recalled_columns
+        self.matched += other.matched
+        self.unmatched = self.unmatched.vstack(other.unmatched)
+        self.unmatched_results += other.unmatched_results
+        self.warnings += other.warnings
+        self.unread = other.unread | self.unread
+        self.waiting = self.waiting.vstack(other.waiting)
+
+
+def result_sums(wafers: pl.DataFrame, name: str, sites: Sequence[pl.Series]) -> pl.DataFrame:
+    """Give each wafer's result of one measurement as a `sum`, by which it is told from another result."""
+    if sites[0].dtype == pl.String:  # a class
+        sites = [sites[0].map_elements(lambda label: zlib.crc32(label.encode()), pl.Int64)]
+    values = np.column_stack([site.cast(pl.Float64).to_numpy() for site in sites])
+    results = wafers.select(*KEY, measurement=pl.lit(name), sum=np.nansum(values, axis=1))
+    return results.filter(~np.isnan(values).all(axis=1))
+
 
 MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
 _MOST_EXAMPLES = 3  # enough to show how the ids are written

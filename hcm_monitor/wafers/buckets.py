@@ -22,8 +22,8 @@ from hcm_monitor.readers.names import (
     varying_columns,
     varying_name,
 )
-from hcm_monitor.storage.scratch import ParkedFrame, fetch, park
-from hcm_monitor.wafers.layout import RowSchema as RowSchema
+from hcm_monitor.storage.tables import ParkedFrame, fetch, park
+from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.rows import RARE_COLUMNS
 from hcm_monitor.wafers.table import KEY, NO_LOT_ID, NO_WAFER_ID
 from hcm_monitor.wafers.traces import summarise_traces

@@ -16,8 +16,8 @@ from hcm_monitor.readers.names import (
     value_types,
 )
 from hcm_monitor.wafers import long
+from hcm_monitor.wafers.account import OrderingWarning, WaferCounts
 from hcm_monitor.wafers.buckets import Rows, Table
-from hcm_monitor.wafers.findings import OrderingWarning, WaferCounts
 from hcm_monitor.wafers.ordering import SpecCheck, keep_failing_results, ordering_warnings, warn
 from hcm_monitor.wafers.recall import OF_HISTORY
 from hcm_monitor.wafers.repeats import count_rows, from_long, from_wide, instants, wafer_numbers

@@ -1,4 +1,9 @@
-"""The sites of each zone, and the formula of each derived figure."""
+"""The sites of each zone, and the formula of each derived figure.
+
+From the values at a wafer's sites to one figure.
+
+Each takes (..., sites). All but the partial range give NaN if a site is NaN.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +19,50 @@ from hcm_monitor.readers.names import (
     some,
 )
 from hcm_monitor.stats import Floats
-from hcm_monitor.stats.formulas import Deviation, Flatness, Formula, Range, WeightedSum
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    weights: Floats
+
+    def __call__(self, values: Floats) -> Floats:
+        return np.asarray((values * self.weights).sum(-1))
+
+
+@dataclass(frozen=True)
+class Deviation:
+    def __call__(self, values: Floats) -> Floats:
+        return np.asarray(values.std(-1, ddof=1))
+
+
+@dataclass(frozen=True)
+class Range:
+    def __call__(self, values: Floats) -> Floats:
+        return np.asarray(np.ptp(values, axis=-1))
+
+
+@dataclass(frozen=True)
+class PartialRange:
+    """The range of the sites that are not NaN, which the whole range cannot be below."""
+
+    def __call__(self, values: Floats) -> Floats:
+        return np.asarray(np.fmax.reduce(values, axis=-1) - np.fmin.reduce(values, axis=-1))
+
+
+@dataclass(frozen=True)
+class Flatness:
+    """The range about the least-squares plane."""
+
+    positions: Floats  # (sites, 2)
+
+    def __call__(self, values: Floats) -> Floats:
+        planes = np.column_stack([np.ones(len(self.positions)), self.positions])
+        fitted = values @ np.linalg.pinv(planes).T @ planes.T
+        return np.asarray(np.ptp(values - fitted, axis=-1))
+
+
+Formula = WeightedSum | Deviation | Range | PartialRange | Flatness
+
 
 _FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
 _ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies

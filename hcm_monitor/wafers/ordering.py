@@ -11,13 +11,12 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.clock import CLOCK_LAG
 from hcm_monitor.readers.frames import without
 from hcm_monitor.readers.names import gauge_columns, per_wafer_columns, per_wafer_name, value_types
-from hcm_monitor.readers.times import TO_END_OF_DAY
+from hcm_monitor.readers.times import CLOCK_LAG, TO_END_OF_DAY
 from hcm_monitor.stats import Bools
+from hcm_monitor.wafers.account import OrderingWarning
 from hcm_monitor.wafers.buckets import Rows, Table
-from hcm_monitor.wafers.findings import OrderingWarning
 from hcm_monitor.wafers.long import SpreadColumn, spread_columns
 from hcm_monitor.wafers.repeats import instants
 from hcm_monitor.wafers.table import KEY, Wafers, values_of

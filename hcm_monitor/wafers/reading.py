@@ -23,10 +23,9 @@ from hcm_monitor.readers.cells import Spellings
 from hcm_monitor.readers.formats import SEARCHED_FOR
 from hcm_monitor.readers.listing import Listing, Sources, make_listing
 from hcm_monitor.readers.names import some
-from hcm_monitor.storage.scratch import FrameOnDisk, ParkedFrame, discard
-from hcm_monitor.wafers.account import Account, build_account
+from hcm_monitor.storage.tables import FrameOnDisk, ParkedFrame, discard
+from hcm_monitor.wafers.account import Account, Findings, WaferCounts, build_account
 from hcm_monitor.wafers.buckets import Buckets, find_tables
-from hcm_monitor.wafers.findings import Findings, WaferCounts
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.ordering import SpecCheck
 from hcm_monitor.wafers.recall import Past, Recaller

@@ -20,11 +20,11 @@ import polars as pl
 
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.clock import CLOCK_LAG, LineClock
 from hcm_monitor.readers.frames import repeated
 from hcm_monitor.readers.names import natural_order, per_wafer_columns, varying_columns
+from hcm_monitor.readers.times import CLOCK_LAG, LineClock
+from hcm_monitor.wafers.account import Findings
 from hcm_monitor.wafers.buckets import Rows, Table
-from hcm_monitor.wafers.findings import Findings
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.rows import RARE_COLUMNS, ROW_BITS, Piece
 from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY

@@ -10,10 +10,10 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.cells import Spellings, spelt_as
 from hcm_monitor.readers.frames import repeated, with_series
 from hcm_monitor.readers.names import per_wafer_columns, per_wafer_name, without_prefix
-from hcm_monitor.storage.scratch import ParkedFrame, park
+from hcm_monitor.storage.tables import ParkedFrame, park
+from hcm_monitor.wafers.account import WaferCounts, result_sums
 from hcm_monitor.wafers.buckets import Fragment, Rows, Table, find_tables, load_bucket, split_by_hash
 from hcm_monitor.wafers.derive import derive
-from hcm_monitor.wafers.findings import WaferCounts, result_sums
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.ordering import SpecCheck
 from hcm_monitor.wafers.recall import Past, Recalled, Recaller, as_all_new
@@ -184,7 +184,7 @@ def _count_wafers(wafers: pl.DataFrame, values: pl.DataFrame, counts: WaferCount
     counts.missing.update(usable.null_count().row(0, named=True))
 
 
-def wafers_from_facts(past: Past, profile: Profile, ids: pl.DataFrame) -> Wafers:
+def wafers_from_history(past: Past, profile: Profile, ids: pl.DataFrame) -> Wafers:
     """Make wafers from a history's stored rows alone: the latest pass of each that has had these ids."""
     tables = find_tables(past.schemas, profile)
     recaller = Recaller(past, profile.columns.identity, sources=[], arrived=past.clock.now)

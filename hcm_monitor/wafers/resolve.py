@@ -33,9 +33,9 @@ from hcm_monitor.readers.names import (
     value_types,
     without_prefix,
 )
-from hcm_monitor.storage.scratch import fetch
+from hcm_monitor.storage.tables import fetch
+from hcm_monitor.wafers.account import Findings
 from hcm_monitor.wafers.buckets import Buckets, Fragment, Table, load_bucket
-from hcm_monitor.wafers.findings import Findings
 from hcm_monitor.wafers.geometry import with_geometry
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.long import NUMBER, TEXT

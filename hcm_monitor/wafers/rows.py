@@ -24,7 +24,6 @@ import polars as pl
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.cells import as_text, fold_labels, without_sentinels
-from hcm_monitor.readers.clock import NEWEST_ROWS
 from hcm_monitor.readers.frames import repeated, side_by_side
 from hcm_monitor.readers.listing import file_stem, partition_values
 from hcm_monitor.readers.names import (
@@ -38,9 +37,16 @@ from hcm_monitor.readers.names import (
 from hcm_monitor.readers.parquet import RowGroups
 from hcm_monitor.readers.raw import AFTER_GAP, MOST_GAPS, OVERFLOW, RawTable
 from hcm_monitor.readers.stray_rows import REPEATED_HEADER, Cells, TableWatch, find_data_rows
-from hcm_monitor.readers.times import TIME, at_end_of_day, join_date_and_clock, looks_like_times, to_seconds
+from hcm_monitor.readers.times import (
+    NEWEST_ROWS,
+    TIME,
+    at_end_of_day,
+    join_date_and_clock,
+    looks_like_times,
+    to_seconds,
+)
 from hcm_monitor.wafers import long
-from hcm_monitor.wafers.findings import Findings, UnreadColumns
+from hcm_monitor.wafers.account import Findings, UnreadColumns
 from hcm_monitor.wafers.layout import RowSchema, find_layout
 from hcm_monitor.wafers.table import KEY, NO_LOT, NO_LOT_ID, NO_WAFER_ID, TOO_MANY_CELLS
 from hcm_monitor.wafers.typed_cells import CellReader

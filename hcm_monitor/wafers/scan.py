@@ -32,8 +32,8 @@ from hcm_monitor.readers.listing import Listing, partition_values, without_files
 from hcm_monitor.readers.names import ColumnRoles, natural_order
 from hcm_monitor.readers.parquet import RowGroups, parquet_size
 from hcm_monitor.readers.raw import BATCH_CELLS, IncompleteFileError, RawTable, frame_table, with_own_names
+from hcm_monitor.wafers.account import Findings
 from hcm_monitor.wafers.buckets import Buckets, BucketSorter
-from hcm_monitor.wafers.findings import Findings
 from hcm_monitor.wafers.rows import Batch, Piece, RowReader
 
 BUCKET_CELLS = 3_000_000  # a bucket is reduced in memory, with several copies of its rows

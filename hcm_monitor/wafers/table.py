@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import as_numbers, places_in, repeated, side_by_side
 from hcm_monitor.readers.names import derived_measurements, gauge_columns, per_wafer_name, value_types
-from hcm_monitor.storage.scratch import ParkedFrame, fetch
+from hcm_monitor.storage.tables import ParkedFrame, fetch
 from hcm_monitor.wafers.geometry import figure_of
 
 KEY = ["lot", "wafer"]  # what identifies a wafer

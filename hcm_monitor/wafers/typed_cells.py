@@ -24,7 +24,7 @@ from hcm_monitor.readers.cells import (
 from hcm_monitor.readers.names import MAX_QUOTED, ColumnRoles
 from hcm_monitor.readers.raw import RawTable
 from hcm_monitor.readers.times import FIRST_YEAR, LAST_YEAR, TimeReader, only_plausible
-from hcm_monitor.wafers.findings import Findings
+from hcm_monitor.wafers.account import Findings
 
 _WORDS = r"^\D+$|^\p{L}{2,}[ _]\p{L}{2,}[^:]*$"  # no digit, or a sentence with one
 _TIME_OF_DAY = r"^\d\d?:\d\d[^/-]{0,11}$"

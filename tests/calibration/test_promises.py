@@ -10,7 +10,7 @@ from hcm_monitor.sample.line import EXCURSIONS, SITE_NAMES, simulate
 from hcm_monitor.stats import metrics
 
 SITES = {"thickness": SITE_NAMES, "bow": ["bow"]}
-DOUBTED = pl.col("reasons").list.join(" ").str.contains("uncertain|unfamiliar")
+HAD_WARNING = pl.col("reasons").list.join(" ").str.contains("uncertain|unfamiliar")
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +49,13 @@ def test_predictions_u_and_intervals_match_the_true_noise(score, name):
 
 def test_few_healthy_lots_are_flagged(score):
     """One calibration on 200 lots is itself good to about ±3 points."""
-    assert 0.01 < score(simulate(600, 7, first_lot=2000)).lots().select(DOUBTED.mean()).item() < 0.10
+    assert 0.01 < score(simulate(600, 7, first_lot=2000)).lots().select(HAD_WARNING.mean()).item() < 0.10
 
 
 def test_every_excursion_is_flagged_and_its_cause_named_first(score):
     line = simulate(20, 7, first_lot=3000, excursions=dict(enumerate(EXCURSIONS * 5)))
     result = score(line)
-    assert result.lots().select(DOUBTED.all()).item()
+    assert result.lots().select(HAD_WARNING.all()).item()
     first = result.wafers()["unusual_inputs"].list.first().struct.field("input")
     assert first.eq_missing(line.truth["excursion"]).mean() >= 0.9
 

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects, moved_inputs
-from hcm_monitor.alerts.life import COMES_BACK_WITHIN, AlertLog, LineEvidence
+from hcm_monitor.alerts.lifecycle import COMES_BACK_WITHIN, AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import FAULTS, LAST, RANGES, Ranges, is_at, key_of, lots_of, tool_columns
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.model.model import Model
@@ -98,7 +98,7 @@ def _faults(rows: pl.DataFrame, model: Model, absent: Sequence[str]) -> Iterator
     if rows.is_empty():
         return
     encoder = model.encoder
-    baseline = model.sensor_habits
+    baseline = model.sensor_baseline
     ranges = Ranges.of(rows)  # each (rows, inputs)
     has_varied = np.isfinite(encoder.scale)
     is_relied_on = has_varied & (encoder.gap_share < _USUALLY_READ)

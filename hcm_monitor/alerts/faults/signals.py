@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.faults.sensors import is_frozen, lots_with_dead_sensors
-from hcm_monitor.alerts.life import LineEvidence
+from hcm_monitor.alerts.lifecycle import LineEvidence
 from hcm_monitor.alerts.lot_means import (
     GAUGE,
     LOT_TIME,
@@ -28,7 +28,7 @@ from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import scaled_errors, site_positions, sound_residuals
 from hcm_monitor.profile import Profile
 from hcm_monitor.stats import Bools, Floats, Ints
-from hcm_monitor.stats.covariance import band_patterns, modes_of
+from hcm_monitor.stats.covariance import modes_of, pattern_groups
 from hcm_monitor.stats.shift_search import InputFeatures, LotMeans, ResultFeatures
 from hcm_monitor.stats.shifts import Level, Shift, follow_shifts
 from hcm_monitor.table.columns import RESULT_RUN, context_columns, gauge_column, gauged_numbers, lot_codes
@@ -309,7 +309,7 @@ def _components(past: MeasurementView, calibration: Calibration) -> _Components:
     past = past.with_sound_labels()
     intervals = calibration.measurements[past.name].intervals
     errors = scaled_errors(past.residual, intervals)
-    patterns = np.vstack(band_patterns(errors, site_positions(past)))
+    patterns = np.vstack(pattern_groups(errors, site_positions(past)))
     noise = intervals.sigma(past.sigma)[:, None] / intervals.typical_sigma
     modes = modes_of(patterns, (errors / noise).clip(-_WINSORISE_AT, _WINSORISE_AT))  # (wafers, modes)
     total = np.square(modes).mean(0).clip(1e-6)

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements
-from hcm_monitor.alerts.life import AlertLog, LineEvidence, agree
+from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence, agree
 from hcm_monitor.alerts.lot_means import GAUGE, LOT_TIME, gauge_of, lots_of
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.readers.names import some

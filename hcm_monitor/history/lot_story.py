@@ -14,14 +14,14 @@ from hcm_monitor.alerts.records import Incident
 from hcm_monitor.calibration.changes import revisions_of
 from hcm_monitor.disposition.records import LogEntry, OpenLot
 from hcm_monitor.disposition.words import open_lot
-from hcm_monitor.history.latest import LIFE, line_on, standing_wafers, with_lot_verdicts
+from hcm_monitor.history.latest import LOT_NUMBER, line_on, standing_wafers, with_lot_verdicts
 from hcm_monitor.history.line_log import committed_at, log_of_lot
 from hcm_monitor.history.line_state import book_on_record
-from hcm_monitor.history.lot_search import Step, Wanted, route_of
+from hcm_monitor.history.lot_search import LotOrWafer, Step, route_of
 from hcm_monitor.history.runs import History, report_of
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.words import whole_spec
-from hcm_monitor.scoring.ledger import WAFER_NUMBER, Entries, entries_of
+from hcm_monitor.profile.measurement import whole_spec
+from hcm_monitor.scoring.state import WAFER_NUMBER, Entries, entries_of
 from hcm_monitor.scoring.window import HAS_RESULT
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
 from hcm_monitor.table.reasons import verdict_in_words
@@ -144,7 +144,7 @@ class LotStory:
     is_partly_recorded: bool  # in runs that kept no route and no verdict
 
 
-def stories_of(history: History, wanted: Wanted, incidents: list[Incident]) -> Iterator[LotStory]:
+def stories_of(history: History, wanted: LotOrWafer, incidents: list[Incident]) -> Iterator[LotStory]:
     """Yield a story for each time that the lot's id was used, oldest first."""
     lot = pl.Series([wanted.lot])
     line = line_on(history, history.runs_with("lot", lot)[-1])
@@ -162,12 +162,12 @@ def stories_of(history: History, wanted: Wanted, incidents: list[Incident]) -> I
     day_of = cache(lambda run: history.night(run).day)
 
     # Each use of the id has a number.
-    first_runs = dict(whole_lots.group_by(LIFE).agg(pl.col("run").min()).iter_rows())
-    starts = dict(wafers.group_by(LIFE, maintain_order=True).agg(pl.col("time").min()).iter_rows())
+    first_runs = dict(whole_lots.group_by(LOT_NUMBER).agg(pl.col("run").min()).iter_rows())
+    starts = dict(wafers.group_by(LOT_NUMBER, maintain_order=True).agg(pl.col("time").min()).iter_rows())
     starts = starts or {0: None}
     for use, start in starts.items():
         is_last = use == list(starts)[-1]
-        is_own = pl.col(LIFE) == use
+        is_own = pl.col(LOT_NUMBER) == use
         own = wafers.filter(is_own).sort("wafer")
         own_verdicts = verdicts.filter(is_own)
         record = book.record_of(wanted.lot, start)
