@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from hcm_monitor.api.training import CalibrateResult, TrainResult, calibrate, train
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
     from hcm_monitor.nightly.predictor import Predictor
-    from hcm_monitor.trending.refresh import TrendsResult
+    from hcm_monitor.reports.site import TrendsResult
 
 __version__ = "0.6.0"
 __all__ = [

@@ -14,7 +14,7 @@ from lines import changed, run
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
-from hcm_monitor.alerts.faults import sensors, stuck_gauge
+from hcm_monitor.alerts import sensors, stuck_gauge
 from hcm_monitor.alerts.watch import every_check
 from hcm_monitor.cli import app, spread_targets
 from hcm_monitor.nightly.command import MISPLACED_RUN

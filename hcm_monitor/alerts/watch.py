@@ -7,8 +7,16 @@ its kind to that module's KINDS, and give it a line in `_CHECKS`.
 from collections.abc import Callable
 from types import ModuleType
 
-from hcm_monitor.alerts import column_checks, data_checks, health_checks, silence_checks
-from hcm_monitor.alerts.faults import bad_lot, sensors, shifts, stuck_gauge
+from hcm_monitor.alerts import (
+    bad_lot,
+    column_checks,
+    data_checks,
+    health_checks,
+    sensors,
+    shifts,
+    silence_checks,
+    stuck_gauge,
+)
 from hcm_monitor.alerts.health import Health, figures_of, residuals_of, verdict_of
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence
 from hcm_monitor.alerts.observations import Observations

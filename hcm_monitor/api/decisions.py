@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from hcm_monitor.api import PathLike
-from hcm_monitor.api.arguments import author, now_on_line, one_or_several, storable
+from hcm_monitor.api import PathLike, author, now_on_line, one_or_several, storable
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target, Verb
 from hcm_monitor.disposition.words import by_action, open_lots

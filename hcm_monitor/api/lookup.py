@@ -8,8 +8,7 @@ from typing import get_args
 
 from hcm_monitor.alerts.lifecycle import answered
 from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses, as_incident
-from hcm_monitor.api import PathLike
-from hcm_monitor.api.arguments import author, now_on_line, storable, time_of
+from hcm_monitor.api import PathLike, author, now_on_line, storable, time_of
 from hcm_monitor.api.lots import export
 from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UsageError, explains_system_errors
@@ -27,7 +26,7 @@ from hcm_monitor.history.runs import History, add_response, read_history
 from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import some
-from hcm_monitor.trending.refresh import TrendsResult, refresh
+from hcm_monitor.reports.site import TrendsResult, refresh
 
 _MOST_WEEKS = 5_000
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.api.arguments import one_or_several
+from hcm_monitor.api import one_or_several
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
 from hcm_monitor.paths import as_utf8, expands_home

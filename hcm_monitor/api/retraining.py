@@ -8,8 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hcm_monitor.alerts.screening import LeftOut
-from hcm_monitor.api import PathLike
-from hcm_monitor.api.arguments import author, one_or_several, storable, time_in_logs
+from hcm_monitor.api import PathLike, author, one_or_several, storable, time_in_logs
 from hcm_monitor.api.training import settle_device
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.api import PathLike
-from hcm_monitor.api.arguments import one_or_several
+from hcm_monitor.api import PathLike, one_or_several
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
@@ -21,8 +20,7 @@ from hcm_monitor.run_folder.summary import Outcome, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.sampling import Budget
 from hcm_monitor.scoring.step import Step
-from hcm_monitor.storage.documents import from_json
-from hcm_monitor.storage.migrations import JsonObject
+from hcm_monitor.storage.documents import JsonObject, from_json
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.wafers import Progress, Sources
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from hcm_monitor.alerts.screening import LeftOut, Screen
-from hcm_monitor.api import PathLike
-from hcm_monitor.api.arguments import author, one_or_several, storable, time_in_logs
+from hcm_monitor.api import PathLike, author, one_or_several, storable, time_in_logs
 from hcm_monitor.calibration.changes import Change, changes_between, revisions_of, settings_in, signed
 from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table

@@ -30,8 +30,14 @@ from hcm_monitor.reports.model_pages import write_backtest
 from hcm_monitor.sample.line import write_sample
 from hcm_monitor.scoring.escape_policy import with_trial
 from hcm_monitor.scoring.verdicts import out_of_spec
-from hcm_monitor.storage.documents import check_replaceable, from_json, staged, to_json, write_json
-from hcm_monitor.storage.migrations import JsonObject
+from hcm_monitor.storage.documents import (
+    JsonObject,
+    check_replaceable,
+    from_json,
+    staged,
+    to_json,
+    write_json,
+)
 from hcm_monitor.training.preparation import Selection
 from hcm_monitor.wafers import Account, Logs, Part, Progress, Sources, Wafers, read_logs
 

@@ -20,7 +20,7 @@ from hcm_monitor.readers.names import (
     some,
     suggest,
 )
-from hcm_monitor.storage.migrations import JsonObject
+from hcm_monitor.storage.documents import JsonObject
 from hcm_monitor.wafers.geometry import figure_of, with_geometry
 
 _TRAIN_AGAIN = "To change {0}, train again. Otherwise put {0} back as model.json has {0}."

@@ -21,9 +21,10 @@ from hcm_monitor.calibration.record import (
     Points,
     SettingLot,
     Source,
+    fit_far_site,
+    fit_odds,
     thresholds,
 )
-from hcm_monitor.calibration.risk import fit_far_site, fit_odds
 from hcm_monitor.errors import HcmError, check_excluded_lots
 from hcm_monitor.profile import ByContext, Profile, exceeds, fold
 from hcm_monitor.stats import Bools, Floats, Ints, metrics

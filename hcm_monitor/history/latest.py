@@ -8,8 +8,8 @@ import polars as pl
 
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.errors import HcmError
+from hcm_monitor.history.records import profile_from_columns
 from hcm_monitor.history.runs import History
-from hcm_monitor.history.upgrade import profile_from_columns
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.state import PREDICTION_IDS, WAFER_NUMBER, Entries, standing_of
 from hcm_monitor.scoring.verdicts import NEAR_RISK, out_as_measured, views_with_spec
@@ -155,7 +155,7 @@ def _with_settled_risks(wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:
 def with_lot_verdicts(
     wafers: pl.DataFrame, history: History, profile: Profile
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Return the wafers, and every verdict on their lots, oldest first. Both get the column LIFE."""
+    """Return the wafers, and every verdict on their lots, oldest first. Both get the column LOT_NUMBER."""
     verdicts = history.of_lots("lot_verdicts", wafers["lot"].unique(), _LOT_VERDICTS)
     times = pl.concat([wafers.select("lot", "time"), verdicts.select("lot", time="first_time")])
     numbers = wafer_numbers(times, ["lot"], profile.route.ids_reused_after).alias(LOT_NUMBER)

@@ -42,8 +42,8 @@ from hcm_monitor.history.records import (
     checked_record,
     damaged,
     reader_names,
+    upgraded_runs,
 )
-from hcm_monitor.history.upgrade import upgraded_runs
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import reader_types
 from hcm_monitor.readers.times import LineClock

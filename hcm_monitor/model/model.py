@@ -16,7 +16,7 @@ from hcm_monitor.model.network import Network, Result, each_block
 from hcm_monitor.model.targets import Baseline, Derivation, Sites, Target
 from hcm_monitor.profile import ColumnOrigin, Profile
 from hcm_monitor.stats import Bools, Floats
-from hcm_monitor.stats.covariance import Places, modes_of, pattern_groups, usual_covariance
+from hcm_monitor.stats.covariance import NeighbourFinder, Places, modes_of, pattern_groups, usual_covariance
 from hcm_monitor.stats.drift import (
     LEAST_HEADROOM,
     USUAL_SLOPES,
@@ -26,7 +26,6 @@ from hcm_monitor.stats.drift import (
     head_features,
 )
 from hcm_monitor.stats.hcm import Scores
-from hcm_monitor.stats.neighbours import NeighbourFinder
 from hcm_monitor.wafers import Wafers
 from hcm_monitor.wafers.geometry import Figure, figure_of
 
@@ -46,7 +45,7 @@ class DriftCorrection:
     shared: Floats  # the share of its variance that measuring its lot could still remove
 
     @classmethod
-    def untouched(cls, wafers: int) -> "Followed":
+    def untouched(cls, wafers: int) -> "DriftCorrection":
         one = np.ones(wafers)
         zero = np.zeros(wafers)
         return cls(shift=zero[:, None], jump=zero, u_factor=one, widen=one, headroom=one, shared=zero)

@@ -23,8 +23,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import repeated
 from hcm_monitor.stats import Floats
 from hcm_monitor.storage.atomic import read_whole
-from hcm_monitor.storage.documents import from_json, read_json, to_json, write_json
-from hcm_monitor.storage.migrations import JsonObject
+from hcm_monitor.storage.documents import JsonObject, from_json, read_json, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table.columns import each_measurement
 from hcm_monitor.table.quality import Quality

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.alerts.faults.sensors import faults_in, with_faults
 from hcm_monitor.alerts.lot_means import lot_means_in
+from hcm_monitor.alerts.sensors import faults_in, with_faults
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
 from hcm_monitor.history.line_state import load_state
 from hcm_monitor.history.runs import read_history
 from hcm_monitor.model.network import blas_on_one_thread
-from hcm_monitor.nightly.arrivals import reader_for
+from hcm_monitor.nightly.command import reader_for
 from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.scorer import WaferScorer

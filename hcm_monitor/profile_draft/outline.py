@@ -65,7 +65,7 @@ def outline(
     draft.notes += _id_notes(draft.ids)
     if encoding.chosen and not encoding.is_confirmed:
         draft.notes.append(
-            f"The text is not UTF-8, and {encoding.chosen} is only a guess. If any name or label looks wrong, "
+            f"The text is not UTF-8, and {encoding.chosen} is only a guess. If any text looks wrong, "
             "run init again with --encoding: cp1252 (Western), cp932 (Japanese), cp949 (Korean), "
             "gbk or cp950 (Chinese)."
         )

@@ -7,8 +7,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import polars as pl
 
-from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.calibration.risk import site_surprise
+from hcm_monitor.calibration.record import Calibration, site_surprise
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.reports.display import rounded, spec_between

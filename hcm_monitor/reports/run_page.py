@@ -11,15 +11,23 @@ import polars as pl
 
 from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.reports.accuracy import MOST_MEASUREMENTS, Accuracy, Dots
-from hcm_monitor.reports.chart import DAY, Chart, bulk, count_axis, number_axis, seconds, time_axis
+from hcm_monitor.reports.chart import (
+    DAY,
+    Chart,
+    FigureFolder,
+    bulk,
+    count_axis,
+    number_axis,
+    seconds,
+    time_axis,
+)
 from hcm_monitor.reports.display import Headline, period, write_page
 from hcm_monitor.reports.excerpt import Excerpt
-from hcm_monitor.reports.figure_files import FigureFolder
 from hcm_monitor.reports.lots import flagged_lots
 from hcm_monitor.reports.search import run_search
 from hcm_monitor.run_folder.summary import EarlierReport, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder
-from hcm_monitor.run_folder.upgrade import opened
+from hcm_monitor.run_folder.writing import opened
 from hcm_monitor.scoring.sampling import RANDOM
 from hcm_monitor.table.columns import context_columns, kind_of
 from hcm_monitor.wording import but_for, could_not_score, counted, listed, percent, ppm, what_to_do

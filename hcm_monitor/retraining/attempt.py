@@ -24,7 +24,7 @@ from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import SavedModel, load_learned
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
-from hcm_monitor.retraining.decision import Candidate, Decision, choose, known_only_to
+from hcm_monitor.retraining.promotion import Candidate, Decision, choose, known_only_to
 from hcm_monitor.scoring.escape_policy import with_trial
 from hcm_monitor.scoring.state import PASS, Records
 from hcm_monitor.scoring.step import Step

@@ -1,17 +1,29 @@
-"""Replacing the model in a folder, with the record in promotions.json and the replaced ones in earlier/."""
+"""Promotion: whether a candidate may replace the model, and the switch, with its record in promotions.json.
+
+A candidate that predicts well may have learned a fault. Replaced models are kept in earlier/.
+"""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+import polars as pl
+
+from hcm_monitor.alerts.records import Alert
+from hcm_monitor.alerts.screening import Screen
+from hcm_monitor.alerts.signals import usual_error
 from hcm_monitor.calibration.record import CalibratedModel, load_calibration
 from hcm_monitor.errors import HcmError
-from hcm_monitor.evaluation.comparison import GroupFigures
+from hcm_monitor.evaluation.compare import Side, comparison_of
+from hcm_monitor.evaluation.comparison import Comparison, GroupFigures, as_share_right, change_in_words
+from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import LEARNED, PROMOTIONS, SavedModel, load_model
+from hcm_monitor.readers.names import some
 from hcm_monitor.storage.atomic import (
     INCOMING,
     finish_switch,
@@ -23,6 +35,210 @@ from hcm_monitor.storage.atomic import (
     publish,
 )
 from hcm_monitor.storage.documents import drafting, read_record, to_json, write_json
+from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wafers import Wafers
+
+_MOST_WORSE = 0.05
+_FEWER_UNFAMILIAR = 0.1  # of the lots, at the least
+_GROWN = 1.2  # times the error at calibration
+_SHRUNK = 2 / 3  # likewise, and times the results' spread in training
+# Results on the wrong wafers add to the squared error, and a model that learns them removes up to half of
+# that, by predicting less. One that learns a real change removes nearly all.
+_MOST_LEFT = 1 / 3
+_LEARNED_SHIFT = 1.5  # times the typical error; a shift holds lots from 2 on
+_MOST_WAFERS = 5_000  # before a shift: the latest
+
+
+@dataclass(frozen=True)
+class Decision:
+    promotes: bool
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    side: Side
+    since: dict[str, datetime]  # by measurement, where it did not learn from all lots
+    comparison: Comparison  # with the model, on the held-out lots
+
+
+def choose(
+    candidates: list[Candidate], current: Side, screen: Screen, wafers: Wafers, has_since: bool
+) -> tuple[Candidate, Decision]:
+    """Pick the best candidate, and decide on it. One that forgets a paused tool or product comes last.
+
+    `wafers` are all that may be learned from. `has_since` is the user's word that the line has changed.
+    """
+    to_all = [] if has_since else list(_lost_spread(current, candidates))
+    decided = [(each, _decide(each, current, screen, wafers, to_all)) for each in candidates]
+
+    def rank(candidate: Candidate, decision: Decision) -> tuple[bool, bool, float]:
+        forgets = bool(known_only_to(current.model, candidate.side.model))
+        ratios = [each.error.change for each in candidate.comparison.overall.measurements.values()]
+        return not decision.promotes, forgets, float(np.prod(ratios))
+
+    return min(decided, key=lambda pair: rank(*pair))
+
+
+def _decide(
+    candidate: Candidate, current: Side, screen: Screen, wafers: Wafers, to_all: list[str]
+) -> Decision:
+    """Promote a candidate that has some merit, and meets no objection of its own nor any `to_all`."""
+    comparison = candidate.comparison
+    # A shift of the whole line may be its only gauge's, so until it is answered it is no merit.
+    unanswered = screen.unanswered_on_line
+    if unanswered:
+        merits = _gains(comparison, comparison_of(_without_bias(current), _without_bias(candidate.side)))
+    else:
+        merits = [*_gains(comparison, comparison), *_new_knowledge(candidate, current, screen)]
+
+    objections = list(to_all)
+    for alert in unanswered:
+        if _learns_held_shift(alert, current.model, candidate.side.model, wafers):
+            objections.append(
+                f"The candidate takes the shift of {alert.id} for normal, which would end its hold."
+            )
+    for name, limits in current.model.calibration.measurements.items():
+        if objection := _objection_to_error(name, comparison, limits.quality.error):
+            objections.append(objection)
+
+    if merits and not objections:
+        bound = f"It is shown to be no more than {_MOST_WORSE:.0%} worse in any measurement."
+        return Decision(True, [*merits, bound])
+    reasons = [*objections, *merits]
+    if not merits:
+        reasons.insert(0, "The candidate is clearly better in nothing, and knows nothing new.")
+    if unanswered:
+        ids = "".join(f" ({alert.id})" for alert in unanswered if alert.id)
+        reasons.append(f"The whole line has shifted{ids}. That counts once it is answered as fine.")
+    return Decision(False, reasons)
+
+
+def _without_bias(side: Side) -> Side:
+    """Take each site's mean error out of its predictions."""
+    moved = []
+    for view in map(side.view, side.model.profile.measurements):
+        if not view.kind.is_class:
+            for predicted, measured in zip(view.columns.pred, view.columns.measured, strict=True):
+                moved.append(pl.col(predicted) + (pl.col(measured) - pl.col(predicted)).mean().fill_null(0))
+    return replace(side, table=side.table.with_columns(moved))
+
+
+def _gains(comparison: Comparison, judged_by: Comparison) -> list[str]:
+    better = [name for name, each in judged_by.overall.measurements.items() if each.verdict == "better"]
+    return [f"In {name}, the candidate's {_change(name, comparison)}." for name in better]
+
+
+def _change(name: str, comparison: Comparison) -> str:
+    error = comparison.overall.measurements[name].error
+    if name in comparison.classes:
+        return f"share right changes by {change_in_words(as_share_right(error))}"
+    return f"error changes by {change_in_words(error)}"
+
+
+def _new_knowledge(candidate: Candidate, current: Side, screen: Screen) -> Iterator[str]:
+    for values in known_only_to(candidate.side.model, current.model):
+        yield f"The candidate knows {values}, which the model does not."
+    if ids := [alert.id for alert in screen.lasting_shifts]:
+        yield f"The candidate has learned the accepted shift of {some(ids)}."
+    unfamiliar = candidate.comparison.overall.lots_unfamiliar
+    if unfamiliar.high is not None and unfamiliar.high < -_FEWER_UNFAMILIAR:
+        shares = f"{unfamiliar.second:.0%} of the lots unfamiliar, and the model {unfamiliar.first:.0%}"
+        yield f"The candidate finds {shares}."
+
+
+def known_only_to(one: CalibratedModel, other: CalibratedModel) -> list[str]:
+    """List the context values that only one model knows, by column, as in "product P2, P3"."""
+    known = other.saved.model.encoder.context
+    found = []
+    for column, values in one.saved.model.encoder.context.items():
+        if own := [value for value in values if value and value not in known[column]]:
+            found.append(f"{column} {some(own)}")
+    return found
+
+
+def _objection_to_error(name: str, comparison: Comparison, calibrated: float) -> str | None:
+    found = comparison.overall.measurements.get(name)
+    if found is None:
+        return f"No held-out wafer has a sound result in {name}."
+    error = found.error
+    is_class = name in comparison.classes
+    baseline = max(calibrated, 1 / found.wafers) if is_class else calibrated
+    power = 1 if is_class else 2
+    is_mostly_left = error.second**power - baseline**power > _MOST_LEFT * (
+        error.first**power - baseline**power
+    )
+    # A few more mistakes than expected are chance.
+    is_chance = is_class and (error.second - baseline) ** 2 < 4 * baseline / found.wafers
+    if error.second > _GROWN * baseline and is_mostly_left and not is_chance:
+        times = error.second / max(baseline, 1e-12)
+        return (
+            f"In {name} even the candidate errs {times:.1f} times as much as the model "
+            "did at calibration. Check the gauges, and that each result is on its own wafer. "
+            "If the line has changed, more lots will show it."
+        )
+    change = _change(name, comparison)
+    if error.high is None or error.high > 1 + _MOST_WORSE:
+        return f"In {name} the candidate is not shown to be within {_MOST_WORSE:.0%}: its {change}."
+    if is_class and error.low is not None and error.low > 1:  # 5% of the wafers may be all of the scrap
+        return f"In {name} the candidate makes clearly more mistakes: its {change}."
+    return None
+
+
+def _lost_spread(current: Side, candidates: list[Candidate]) -> Iterator[str]:
+    """Object to results that vary far less than before: a gauge that loses its gain is easy to predict.
+
+    If any candidate shows that, it counts against all, since each has learned some of those results.
+    """
+    model = current.model
+    for name, limits in model.calibration.measurements.items():
+        figures = (each.comparison.overall.measurements.get(name) for each in candidates)
+        if not any(found and found.error.second < _SHRUNK * limits.quality.error for found in figures):
+            continue
+        past = MeasurementView(model.saved.unseen(), model.profile, name)
+        baseline = _mean_moving_range(past.with_sound_labels())
+        now = _mean_moving_range(current.view(name))
+        if now < _SHRUNK * baseline:
+            yield (
+                f"The latest results in {name} vary only {now / baseline:.0%} as much as in training. "
+                "Check the gauge. If the line has truly become steadier, "
+                "give --since with the day on which it did."
+            )
+
+
+def _mean_moving_range(view: MeasurementView) -> float:
+    """Return how far each result is from the next, on average, which a drift does not add to."""
+    view = view.filter(view.columns.is_measured)
+    if view.kind.is_class:
+        steps = (view.measured_class != view.measured_class.shift()).drop_nulls().to_numpy()
+    else:
+        steps = np.abs(np.diff(view.measured, axis=0))
+    steps = steps[~np.isnan(steps)]
+    return float(steps.mean()) if len(steps) else np.nan
+
+
+def _learns_held_shift(
+    alert: Alert, model: CalibratedModel, candidate: CalibratedModel, wafers: Wafers
+) -> bool:
+    """Tell whether the candidate would end a hold that nobody has answered, by taking the shift for normal.
+
+    A shift that came only from inputs which act in a new way leaves the older wafers' level as it was.
+    """
+    if not (alert.id and alert.holds):
+        return False
+    network = candidate.saved.model
+    for name in (name for name in alert.holds_for if name in model.profile.measurements):
+        is_earlier = (wafers.ids["time"] < alert.since) & wafers.has_any(model.profile.targets(name))
+        earlier = wafers.where(is_earlier).take(slice(-_MOST_WAFERS, None))
+        if not len(earlier):
+            return True
+        table = held_out_table(network.knowing([network.known_from(earlier)]), earlier)
+        residual = MeasurementView(table, candidate.profile, name).residual
+        level = pl.DataFrame(residual, orient="row").fill_nan(None).median().fill_null(0).to_numpy()
+        if np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, name):
+            return True
+    return False
+
 
 KEPT_MODELS = 5
 COMPARISON_PAGE = "comparison.html"

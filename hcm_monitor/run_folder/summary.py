@@ -12,8 +12,7 @@ from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.errors import HcmError
 from hcm_monitor.model.saved import Period
 from hcm_monitor.run_folder.tables import RunFolder
-from hcm_monitor.storage.documents import read_record, read_unmigrated, to_json, write_json
-from hcm_monitor.storage.migrations import JsonObject
+from hcm_monitor.storage.documents import JsonObject, read_record, read_unmigrated, to_json, write_json
 from hcm_monitor.table.quality import Misses
 from hcm_monitor.wafers import Account
 from hcm_monitor.wording import but_for, could_not_score, counted, expected, what_to_do

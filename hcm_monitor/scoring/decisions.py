@@ -68,7 +68,7 @@ def batches_of(
 class PartDecisions:
     wafers: list[ParkedFrame]  # slices of wafers.parquet, with `row`
     lots: pl.DataFrame  # with the actions that their wafers call for in this run
-    scored: ParkedFrame  # the ids, time, context, `is_new` and DOUBTED of the wafers given a prediction
+    scored: ParkedFrame  # the ids, time, context, `is_new` and HAD_WARNING of the wafers given a prediction
     measured: ParkedFrame  # rows for the window, of those
     candidates: ParkedFrame  # for the list to measure; none if there is to be no list
 

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
-from hcm_monitor.alerts.faults.sensors import SensorFault
+from hcm_monitor.alerts.sensors import SensorFault
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.model.model import Block, Model

@@ -15,10 +15,9 @@ from typing import TypeVar
 
 import polars as pl
 
-from hcm_monitor.alerts import lot_means, observations, watch
+from hcm_monitor.alerts import lot_means, observations, sensors, shifts, watch
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.escape_rate import SamplingSummary
-from hcm_monitor.alerts.faults import sensors, shifts
 from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import HAD_WARNING, LAST, SCORED_BY

@@ -12,9 +12,9 @@ import polars as pl
 
 from hcm_monitor.alerts import lot_means
 from hcm_monitor.alerts.effects import AlertEffects, lots_affected_differently
-from hcm_monitor.alerts.faults.sensors import with_faults
 from hcm_monitor.alerts.lot_means import FAULTS, LAST
 from hcm_monitor.alerts.records import Alert
+from hcm_monitor.alerts.sensors import with_faults
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import evidence_table
@@ -34,7 +34,7 @@ from hcm_monitor.scoring.state import (
 from hcm_monitor.scoring.tracking import MOST_QUALIFYING
 from hcm_monitor.scoring.verdicts import out_as_measured
 from hcm_monitor.scoring.window import have_every_input, with_results
-from hcm_monitor.stats.neighbours import LOTS_AHEAD
+from hcm_monitor.stats.covariance import LOTS_AHEAD
 from hcm_monitor.storage.tables import ParkedFrame, fetch, park
 from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, RESULT_RUN, context_columns
 from hcm_monitor.table.reasons import labels_where

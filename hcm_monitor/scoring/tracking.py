@@ -12,7 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from hcm_monitor.alerts.effects import AlertEffects, Waiver
-from hcm_monitor.alerts.faults.sensors import SensorFault
+from hcm_monitor.alerts.sensors import SensorFault
 from hcm_monitor.calibration.record import CalibratedModel, Calibration, thresholds
 from hcm_monitor.model import outputs
 from hcm_monitor.model.encoding import Encoder
@@ -22,9 +22,8 @@ from hcm_monitor.readers.frames import places_in, with_series
 from hcm_monitor.scoring.state import PASS, rows_for
 from hcm_monitor.scoring.verdicts import judge
 from hcm_monitor.stats import Bools, Floats, Ints
-from hcm_monitor.stats.covariance import Places
+from hcm_monitor.stats.covariance import NeighbourFinder, Places, horizon
 from hcm_monitor.stats.drift import Evidence
-from hcm_monitor.stats.neighbours import NeighbourFinder, horizon
 from hcm_monitor.stats.novelty import Novelty
 from hcm_monitor.table.columns import (
     NEW_CONDITIONS,

@@ -8,15 +8,14 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
-from hcm_monitor.calibration.record import Calibration
-from hcm_monitor.calibration.risk import ClassOdds, Slack, site_surprise
+from hcm_monitor.calibration.record import Calibration, ClassOdds, Slack, site_surprise
 from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import repeated, with_series
 from hcm_monitor.stats import Bools, Floats
+from hcm_monitor.stats.conformal import Crossings, ResampledErrors
 from hcm_monitor.stats.metrics import site_rms
-from hcm_monitor.stats.risk import Crossings, ResampledErrors
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,

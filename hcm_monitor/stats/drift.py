@@ -10,8 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from hcm_monitor.stats import Bools, Floats, Ints
-from hcm_monitor.stats.covariance import Covariance, Pairs, Places, modes_of
-from hcm_monitor.stats.neighbours import MOST_DAYS, NeighbourFinder
+from hcm_monitor.stats.covariance import MOST_DAYS, Covariance, NeighbourFinder, Pairs, Places, modes_of
 from hcm_monitor.stats.posterior import Batch, Posterior, posterior
 
 _DECISIVE = 3  # the power of their variances by which the posteriors with and without the network are weighed

@@ -18,9 +18,17 @@ from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.hcm import Scores
 from hcm_monitor.stats.metrics import ranks, site_rms
 from hcm_monitor.training.blend import Blend
-from hcm_monitor.training.folds import FULL_STEPS, Problem, Task, fill_sites, leading_components
+from hcm_monitor.training.folds import (
+    FULL_STEPS,
+    Problem,
+    Task,
+    chance_z,
+    fill_sites,
+    leading_components,
+    lot_z,
+    telling_inputs,
+)
 from hcm_monitor.training.networks import Backbone, Sampler, optimise, projected, to_array, to_tensor
-from hcm_monitor.training.screening import chance_z, lot_z, telling_inputs
 
 _MOST_MEMORY = 8192  # wafers
 _CHEAP_MEMORY = 2500  # a larger memory slows scoring, so it has to pay

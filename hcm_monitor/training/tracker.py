@@ -23,6 +23,7 @@ from hcm_monitor.stats.covariance import (
     LINE,
     REGION,
     Covariance,
+    NeighbourFinder,
     Pairs,
     Places,
     modes_of,
@@ -39,7 +40,6 @@ from hcm_monitor.stats.drift import (
     head_features,
 )
 from hcm_monitor.stats.metrics import site_mean, site_rms
-from hcm_monitor.stats.neighbours import NeighbourFinder
 from hcm_monitor.table.columns import FRESH, columns_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.folds import has_times, leading_components

@@ -24,9 +24,9 @@ from hcm_monitor.readers.names import (
 )
 from hcm_monitor.storage.tables import ParkedFrame, fetch, park
 from hcm_monitor.wafers.layout import RowSchema
+from hcm_monitor.wafers.repeats import summarise_traces
 from hcm_monitor.wafers.rows import RARE_COLUMNS
 from hcm_monitor.wafers.table import KEY, NO_LOT_ID, NO_WAFER_ID
-from hcm_monitor.wafers.traces import summarise_traces
 
 BUFFER_BYTES = 32 << 20  # rows wait until there are this many, so that a bucket's fragments are not tiny
 _BYTES_PER_CELL = 8

@@ -1,8 +1,6 @@
 """The sites of each zone, and the formula of each derived figure.
 
-From the values at a wafer's sites to one figure.
-
-Each takes (..., sites). All but the partial range give NaN if a site is NaN.
+A formula takes (..., sites). All but the partial range give NaN if a site is NaN.
 """
 
 from collections.abc import Mapping

@@ -39,7 +39,7 @@ from hcm_monitor.wafers.buckets import Buckets, Fragment, Table, load_bucket
 from hcm_monitor.wafers.geometry import with_geometry
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.long import NUMBER, TEXT
-from hcm_monitor.wafers.traces import summary_names
+from hcm_monitor.wafers.repeats import summary_names
 
 _SPACING_WAFERS = 25  # by which the spacing of a table's sites is judged
 _CLEARLY_LAST = 0.8  # of the wafers that are in several tables

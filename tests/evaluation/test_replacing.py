@@ -31,7 +31,7 @@ from hcm_monitor.api import training as learning
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.retraining import promotion as promoting
 from hcm_monitor.retraining.attempt import Outcome
-from hcm_monitor.retraining.decision import Decision
+from hcm_monitor.retraining.promotion import Decision
 
 
 @pytest.fixture(scope="module")

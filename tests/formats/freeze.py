@@ -12,7 +12,7 @@ import polars as pl
 
 import hcm_monitor
 from hcm_monitor.sample.line import Event, in_logs, simulate
-from hcm_monitor.storage.migrations import FORMAT_VERSION
+from hcm_monitor.storage.documents import FORMAT_VERSION
 
 # Tiny, but with every kind of part that a model can have.
 PROFILE = {

@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 import hcm_monitor
 from hcm_monitor.model.saved import load_model, save_model
-from hcm_monitor.storage.migrations import FORMAT_VERSION
+from hcm_monitor.storage.documents import FORMAT_VERSION
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements, with_figures
-from hcm_monitor.alerts.faults.shift_text import described
-from hcm_monitor.alerts.faults.signals import Signal, input_signal, result_signal
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence, just_after
 from hcm_monitor.alerts.lot_means import GAUGE, LAST, MEANS, as_wafers, is_at
 from hcm_monitor.alerts.records import Alert, Segment
+from hcm_monitor.alerts.shift_text import described
+from hcm_monitor.alerts.signals import Signal, input_signal, result_signal
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.model.model import Model
 from hcm_monitor.readers.names import origin_columns

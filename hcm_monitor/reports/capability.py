@@ -9,9 +9,9 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import Profile
+from hcm_monitor.reports.lot_sums import ZoneSums
 from hcm_monitor.stats.capability import FEWEST_LOTS, Spec, Subgroups, Values, capability, control_limits
 from hcm_monitor.table.limits import sites_by_zone
-from hcm_monitor.trending.lot_sums import ZoneSums
 
 _CSV_COLUMNS = {
     **dict.fromkeys(["measurement", "zone", "where", "from"], pl.String),

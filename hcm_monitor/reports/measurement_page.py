@@ -12,14 +12,21 @@ import polars as pl
 import polars.selectors as cs
 
 from hcm_monitor.profile import ByContext, fold
+from hcm_monitor.reports.capability import CapabilityRow, Track
 from hcm_monitor.reports.chart import Axis, Chart
+from hcm_monitor.reports.lot_sums import ZoneSums, context_keys
+from hcm_monitor.reports.site_charts import (
+    Place,
+    Window,
+    class_chart,
+    control_chart,
+    model_charts,
+    shared_axis,
+)
 from hcm_monitor.reports.wafer_map import Layout, WaferMap, mapped_sites
 from hcm_monitor.stats import Floats
 from hcm_monitor.table.columns import kind_of
 from hcm_monitor.table.limits import sites_by_zone
-from hcm_monitor.trending.capability import CapabilityRow, Track
-from hcm_monitor.trending.charts import Place, Window, class_chart, control_chart, model_charts, shared_axis
-from hcm_monitor.trending.lot_sums import ZoneSums, context_keys
 from hcm_monitor.wording import counted
 
 _APART = 0.8  # of the variance between lots: values that explain more would make two clouds on one chart

@@ -75,7 +75,7 @@ def context_keys(profile: Profile) -> dict[str, str]:
 
 
 def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) -> LotSums:
-    """Sum `wafers` as they stand, with PART, LIFE and a time. `predictions` has all that were reported."""
+    """Sum `wafers` as they stand, with PART, LOT_NUMBER and a time. `predictions` has all ever made."""
     keys = context_keys(profile)
     context = {keys[name]: pl.col(column) for name, column in context_columns(profile).items()}
     ids = wafers.select(

@@ -6,8 +6,8 @@ from itertools import compress, takewhile
 
 import numpy as np
 
-from hcm_monitor.alerts.faults.signals import spreads, usual_error
 from hcm_monitor.alerts.records import Alert
+from hcm_monitor.alerts.signals import spreads, usual_error
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.profile import Measurement
 from hcm_monitor.readers.names import some, unit_of_input

@@ -11,10 +11,10 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.faults.signals import usual_error
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import LAST, LOT_TIME, SAME_PASS, is_at, tool_columns
 from hcm_monitor.alerts.records import Alert, Place
+from hcm_monitor.alerts.signals import usual_error
 from hcm_monitor.model.outputs import sound_residuals
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.metrics import site_mean, site_rms

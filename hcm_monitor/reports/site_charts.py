@@ -13,6 +13,7 @@ from hcm_monitor.history.latest import KnownLine
 from hcm_monitor.history.line_state import incidents_in
 from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History
+from hcm_monitor.reports.capability import Track
 from hcm_monitor.reports.chart import (
     DAY,
     Axis,
@@ -25,10 +26,9 @@ from hcm_monitor.reports.chart import (
     share_axis,
     time_axis,
 )
+from hcm_monitor.reports.lot_sums import LotSums
 from hcm_monitor.stats.capability import FEWEST_LOTS, share_limits
 from hcm_monitor.table.columns import kind_of
-from hcm_monitor.trending.capability import Track
-from hcm_monitor.trending.lot_sums import LotSums
 from hcm_monitor.wording import counted
 
 Place = dict[str, str | None]  # context columns and their values; empty for the whole line

@@ -16,16 +16,16 @@ from hcm_monitor.history.line_state import book_on_record
 from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import Period
+from hcm_monitor.reports.capability import CapabilityRow, capability_table
 from hcm_monitor.reports.display import Headline, moment, write_page
+from hcm_monitor.reports.lot_sums import LotSums
+from hcm_monitor.reports.measurement_page import MeasurementPage
 from hcm_monitor.reports.search import Entry, Link, Remarks, packed_catalogue
+from hcm_monitor.reports.site_charts import Window, sampling_charts
+from hcm_monitor.reports.site_folder import Edition, SiteFolder
 from hcm_monitor.storage.atomic import hidden_beside, locked
 from hcm_monitor.storage.documents import check_replaceable
 from hcm_monitor.storage.tables import write_long_csv
-from hcm_monitor.trending.capability import CapabilityRow, capability_table
-from hcm_monitor.trending.charts import Window, sampling_charts
-from hcm_monitor.trending.folder import Edition, SiteFolder
-from hcm_monitor.trending.lot_sums import LotSums
-from hcm_monitor.trending.measurement_page import MeasurementPage
 from hcm_monitor.wording import counted
 
 _MOST_ESCAPES = 40  # lots

@@ -10,7 +10,6 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.faults.sensors import is_frozen, lots_with_dead_sensors
 from hcm_monitor.alerts.lifecycle import LineEvidence
 from hcm_monitor.alerts.lot_means import (
     GAUGE,
@@ -23,6 +22,7 @@ from hcm_monitor.alerts.lot_means import (
     key_of,
 )
 from hcm_monitor.alerts.records import Alert, Place, Segment
+from hcm_monitor.alerts.sensors import is_frozen, lots_with_dead_sensors
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.model.model import Model
 from hcm_monitor.model.outputs import scaled_errors, site_positions, sound_residuals

@@ -29,13 +29,13 @@ from hcm_monitor.history.runs import History, report_of
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.measurement import specs_in_words
 from hcm_monitor.reports.display import decimals_for
+from hcm_monitor.reports.lot_sums import LAYOUT, PART, LotSums, sum_lots
 from hcm_monitor.reports.search import Remarks, packed_part
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.state import entries_of
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.storage.documents import MARKERS, read_record, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
-from hcm_monitor.trending.lot_sums import LAYOUT, PART, LotSums, sum_lots
 from hcm_monitor.wording import listed
 
 _LINK = re.compile(r'<a data-night="(\d+)" href="[^"]*">')  # in a report, to an earlier one

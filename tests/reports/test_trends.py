@@ -52,7 +52,7 @@ def test_a_site_of_an_earlier_layout_is_built_again_and_keeps_its_reports(base, 
     (site,) = copy_of(base, tmp_path, "site")
     history = line(base) / "history"
     with monkeypatch.context() as patch:
-        patch.setattr("hcm_monitor.trending.folder.LAYOUT", 1)
+        patch.setattr("hcm_monitor.reports.site_folder.LAYOUT", 1)
         hcm_monitor.trends(history=history, out=site)
     zones = site / ".digest/zones.parquet"
     pl.read_parquet(zones).drop("started").write_parquet(zones)

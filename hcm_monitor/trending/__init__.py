@@ -1,1 +1,0 @@
-"""The line over weeks, as a static site made from a history."""
