@@ -52,6 +52,11 @@ _ORDINARY_LOTS = 0.99
 _MARGIN = 1.4  # over the worst site of those
 _USUAL_COVERAGE = 0.9
 
+_FEWEST_ESCAPES = 3  # that the target allows: with fewer, finding none is no proof at 95%
+_NEARLY_ALL = 0.9
+
+Source = Literal["training", "logs"]
+
 
 @dataclass(frozen=True)
 class ClassOdds:
@@ -172,12 +177,6 @@ def _half_widths_off(view: MeasurementView, half_width: Floats) -> Floats:
     asked, usual = (NormalDist().inv_cdf((1 + coverage) / 2) for coverage in coverages)
     distance: Floats = np.abs(view.residual) / np.maximum(half_width / min(1.0, asked / usual), 1e-30)
     return np.nan_to_num(distance)
-
-
-_FEWEST_ESCAPES = 3  # that the target allows: with fewer, finding none is no proof at 95%
-_NEARLY_ALL = 0.9
-
-Source = Literal["training", "logs"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,64 +21,6 @@ from hcm_monitor.stats.metrics import pearson, site_mean
 from hcm_monitor.table.columns import lot_codes
 from hcm_monitor.training.preparation import context_means, join_levels
 
-_TAILS = (0.05, 0.25)  # the shares of wafers beyond the thresholds that are tried at each end
-_SHAPES = 2 + 2 * len(_TAILS)  # with the straight line and the V
-_MOST_FOR_PAIRS = 300  # inputs; the pairs of more are too many to tell from chance
-_PAIRS = 12  # the likeliest, which are tested in full
-_FINALISTS = 24  # shapes that are tested lot by lot in each round
-
-
-def chance_z(inputs: int, chance: float) -> float:
-    """Give the z that any shape of so many useless inputs passes with this chance."""
-    tests = _SHAPES * inputs + (inputs * (inputs - 1) // 2 if inputs <= _MOST_FOR_PAIRS else 0)
-    return NormalDist().inv_cdf(1 - chance / (2 * tests))
-
-
-def telling_inputs(x: Floats, y: Floats, least_z: float, most: int, lot: Ints | None = None) -> list[int]:
-    """Pick inputs greedily, each tested on what the earlier ones leave. With `lot`, a lot counts once."""
-    y = (y - y.mean()).astype(np.float32)
-    shapes, owners = _shapes(x, y)
-    squares = np.square(shapes)
-    chosen: list[int] = []
-    left = y
-    while len(chosen) < most:
-        z = np.abs(left @ shapes) / np.sqrt(np.square(left) @ squares + 1e-20)
-        finalists = np.argsort(-z, kind="stable")[:_FINALISTS]
-        z = z[finalists]
-        if lot is not None:
-            z = np.minimum(z, [abs(lot_z(left * shapes[:, i], lot)) for i in finalists])
-        if z.max() < least_z:
-            break
-        chosen.append(int(finalists[z.argmax()]))
-        left = y - shapes[:, chosen] @ np.linalg.lstsq(shapes[:, chosen], y)[0]
-    return list(dict.fromkeys(i for shape in chosen for i in owners[shape]))
-
-
-def lot_z(values: Floats, lot: Ints) -> float:
-    """Count the standard errors by which the sum is above zero, where only lots are independent."""
-    sums = np.bincount(lot, values)
-    return float(sums.sum() / np.sqrt(np.square(sums).sum() + 1e-20))
-
-
-def _shapes(x: Floats, y: Floats) -> tuple[Floats, list[list[int]]]:
-    """Make centred functions of one input or two, as columns, and list the inputs of each."""
-    x = x - x.mean(0)
-    inputs = x.shape[1]
-    columns = [x, np.abs(x - np.median(x, axis=0))]
-    columns += [(low - x).clip(0) for low in np.quantile(x, _TAILS, axis=0)]
-    columns += [(x - high).clip(0) for high in np.quantile(x, 1 - np.array(_TAILS), axis=0)]
-    owners = [[i] for i in range(inputs)] * _SHAPES
-    if inputs <= _MOST_FOR_PAIRS:
-        weighted = x * y[:, None]
-        z = np.abs(weighted.T @ x) / np.sqrt(np.square(weighted).T @ np.square(x) + 1e-20)
-        likeliest = np.argsort(-np.triu(z, 1), axis=None, kind="stable")[:_PAIRS]
-        first, second = np.unravel_index(likeliest, z.shape)
-        columns.append(x[:, first] * x[:, second])
-        owners += np.column_stack([first, second]).tolist()
-    shapes = np.concatenate(columns, axis=1, dtype=np.float32)
-    return shapes - shapes.mean(0), owners
-
-
 FOLDS = 5  # each fit sees four fifths of the lots, and so errs only a little more than the final one
 FULL_STEPS = 2500  # the teachers' networks at their longest, which `training.steps` stands for
 _FEWEST_STEPS = 10
@@ -95,6 +37,12 @@ _SCREENED_COMPONENTS = 3  # of each measurement's sites
 _SCREENED_EACH = 16  # inputs, at most, for each of those components
 _SCREENING_Z = 3.7  # lenient, since a teacher can ignore an input but cannot get a lost one back
 _VIEW_WIDTH = 64  # what the screened inputs leave of this goes to the leading components of all inputs
+
+_TAILS = (0.05, 0.25)  # the shares of wafers beyond the thresholds that are tried at each end
+_SHAPES = 2 + 2 * len(_TAILS)  # with the straight line and the V
+_MOST_FOR_PAIRS = 300  # inputs; the pairs of more are too many to tell from chance
+_PAIRS = 12  # the likeliest, which are tested in full
+_FINALISTS = 24  # shapes that are tested lot by lot in each round
 
 
 @dataclass(frozen=True)
@@ -350,3 +298,54 @@ def neighbours_are_alike(ids: pl.DataFrame, y: Floats) -> bool:
     number = pl.col("lot").str.extract(r"(\d+)$").cast(pl.Float64, strict=False)
     level = means.sort(stem, number, "lot")["level"].to_numpy()
     return bool(pearson(level[1:], level[:-1]) > max(_ALIKE, _SURE / np.sqrt(len(level))))
+
+
+def chance_z(inputs: int, chance: float) -> float:
+    """Give the z that any shape of so many useless inputs passes with this chance."""
+    tests = _SHAPES * inputs + (inputs * (inputs - 1) // 2 if inputs <= _MOST_FOR_PAIRS else 0)
+    return NormalDist().inv_cdf(1 - chance / (2 * tests))
+
+
+def telling_inputs(x: Floats, y: Floats, least_z: float, most: int, lot: Ints | None = None) -> list[int]:
+    """Pick inputs greedily, each tested on what the earlier ones leave. With `lot`, a lot counts once."""
+    y = (y - y.mean()).astype(np.float32)
+    shapes, owners = _shapes(x, y)
+    squares = np.square(shapes)
+    chosen: list[int] = []
+    left = y
+    while len(chosen) < most:
+        z = np.abs(left @ shapes) / np.sqrt(np.square(left) @ squares + 1e-20)
+        finalists = np.argsort(-z, kind="stable")[:_FINALISTS]
+        z = z[finalists]
+        if lot is not None:
+            z = np.minimum(z, [abs(lot_z(left * shapes[:, i], lot)) for i in finalists])
+        if z.max() < least_z:
+            break
+        chosen.append(int(finalists[z.argmax()]))
+        left = y - shapes[:, chosen] @ np.linalg.lstsq(shapes[:, chosen], y)[0]
+    return list(dict.fromkeys(i for shape in chosen for i in owners[shape]))
+
+
+def lot_z(values: Floats, lot: Ints) -> float:
+    """Count the standard errors by which the sum is above zero, where only lots are independent."""
+    sums = np.bincount(lot, values)
+    return float(sums.sum() / np.sqrt(np.square(sums).sum() + 1e-20))
+
+
+def _shapes(x: Floats, y: Floats) -> tuple[Floats, list[list[int]]]:
+    """Make centred functions of one input or two, as columns, and list the inputs of each."""
+    x = x - x.mean(0)
+    inputs = x.shape[1]
+    columns = [x, np.abs(x - np.median(x, axis=0))]
+    columns += [(low - x).clip(0) for low in np.quantile(x, _TAILS, axis=0)]
+    columns += [(x - high).clip(0) for high in np.quantile(x, 1 - np.array(_TAILS), axis=0)]
+    owners = [[i] for i in range(inputs)] * _SHAPES
+    if inputs <= _MOST_FOR_PAIRS:
+        weighted = x * y[:, None]
+        z = np.abs(weighted.T @ x) / np.sqrt(np.square(weighted).T @ np.square(x) + 1e-20)
+        likeliest = np.argsort(-np.triu(z, 1), axis=None, kind="stable")[:_PAIRS]
+        first, second = np.unravel_index(likeliest, z.shape)
+        columns.append(x[:, first] * x[:, second])
+        owners += np.column_stack([first, second]).tolist()
+    shapes = np.concatenate(columns, axis=1, dtype=np.float32)
+    return shapes - shapes.mean(0), owners
