@@ -123,8 +123,10 @@ class LastHeard:
     ) -> "LastHeard":
         """Add a run, whose lots have their time and context in `lot_times`.
 
-        No time is kept that is past the clock, or one wrong date would hide a silence until then.
+        No time is kept that the line cannot have reached, or one wrong date would hide a silence until then.
         """
+        if now and not lot_times.is_empty():
+            now = _reached(now, lot_times["time"])
         lots = self.lots + new_lots
         gauged = [name for name, measurement in profile.measurements.items() if measurement.columns]
         results = dict.fromkeys(gauged, LastResult(now, lots, has_come=False))
@@ -144,6 +146,20 @@ class LastHeard:
                 for value in pauses.context.get(name, ())
             }
         return LastHeard(lots, context, results)
+
+
+def _reached(clock: datetime, lot_times: pl.Series) -> datetime:
+    """Estimate how far the line has got, to within a day, from a run's lots.
+
+    The clock is a median, so it lags after a run of several days, and a short run then makes it leap. That
+    must not pass for a silence. The lots past the clock are taken to span as long as so many before it.
+    """
+    ahead = int((lot_times > clock).sum())
+    behind = lot_times.filter(lot_times <= clock).sort().tail(ahead + 1)
+    if behind.is_empty():
+        return clock
+    lag: timedelta = behind[-1] - behind[0]
+    return max(clock, clock + lag - timedelta(days=1))
 
 
 def still_waiting(

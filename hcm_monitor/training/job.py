@@ -28,7 +28,6 @@ from hcm_monitor.table.columns import HAS_NEW_CONDITION, columns_of, identity, l
 from hcm_monitor.table.quality import assess
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.blend import fit_trunk, teach
-from hcm_monitor.training.deriving import fit_derivation
 from hcm_monitor.training.folds import (
     Problem,
     Task,
@@ -39,7 +38,7 @@ from hcm_monitor.training.folds import (
     neighbours_are_alike,
     with_views,
 )
-from hcm_monitor.training.heads import fit_head, fit_head_with_memory
+from hcm_monitor.training.heads import fit_derivation, fit_head, fit_head_with_memory
 from hcm_monitor.training.networks import choose_device, explaining_lack_of_memory
 from hcm_monitor.training.preparation import (
     MOST_WAFERS,

@@ -39,6 +39,13 @@ def test_one_night_with_a_wrong_date_is_named_and_switches_no_check_off(fab, day
     assert {"quiet_context", "quiet_metrology"} <= set(run_night(fab, 3, on_one_tool.drop(TARGETS)))
 
 
+def test_a_short_run_after_one_of_many_days_finds_no_silence(fab, day):
+    few_wafers = pl.int_range(pl.len()).over("lot_id") < 3
+    ten_days = pl.concat(day(number) for number in range(10)).filter(few_wafers)
+    assert run_night(fab, 0, ten_days) == {}
+    assert run_night(fab, 1, day(10).head(3).drop(TARGETS)) == {}
+
+
 def test_upstream_rows_that_came_while_the_clock_was_wrong_still_meet_their_wafers(fab, day):
     fab.put("logs/saw_0", day(0).select(*IDS, *SAW))
     run_night(fab, 0, day(0).drop(SAW))
