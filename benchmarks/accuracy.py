@@ -2,7 +2,7 @@
 
 OMP_NUM_THREADS=1 python benchmarks/accuracy.py --data DIR [--sets NAME...] [--seeds 3] [--reuse-peers]
 
-The two tables of ratios go in docs/accuracy.md, and those of each set in accuracy_results.md.
+The two tables of ratios go in docs/benchmarks.md, and those of each set in accuracy_results.md.
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import chromium
@@ -7,6 +8,12 @@ from nights import Fab
 
 import hcm_monitor
 from hcm_monitor.sample.line import simulate
+
+
+def pytest_collection_finish():
+    """Spare each collection of garbage the millions of objects that the imports have made."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

@@ -140,8 +140,8 @@ def ack(
         by: Who goes on record; by default the login.
 
     Example:
-        >>> hcm_monitor.ack("I1-1", history="record", as_="real", note="worn pad").state
-        'real'
+        >>> hcm_monitor.ack("I1-1", history="record", as_="real", note="worn pad").answer.note
+        'worn pad'
     """
     if as_ not in get_args(Judgement):
         raise UsageError(f"{as_!r} is not an answer.", "Use fine or real.")

@@ -215,7 +215,7 @@ class Kind:
         return amount(error, unit)
 
 
-NUMBER = Kind(is_class=False, baseline="the usual value", error_title="Error", error_exponent=0.5)
+NUMBER = Kind(is_class=False, baseline="the mean of similar wafers", error_title="Error", error_exponent=0.5)
 CLASS = Kind(is_class=True, baseline="the commonest class", error_title="Mistake rate", error_exponent=1)
 
 
