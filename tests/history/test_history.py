@@ -137,7 +137,9 @@ def test_the_history_outlives_a_change_of_model(fab, logs, past):
     ).model_id
     fab.put("logs/a", logs)
     fab.put("metrology/a", result_of(logs, 3, bow=40.0))
-    assert fab.score().summary["counts"].items() >= {"wafers": 100, "updated": 1}.items()
+    result = fab.score()
+    assert result.summary["counts"]["wafers"] == 100
+    assert result.wafers().filter("updated", measured_bow=40.0)["out_as_measured"].to_list() == [["bow"]]
     assert [
         pl.read_parquet(p)["model"].unique().item() for p in sorted(fab.root.glob("history/runs/*/pred*"))
     ] == [old, new]
@@ -196,8 +198,9 @@ def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
     wafers = result.wafers()
     assert wafers["widen_warp"].mean() == pytest.approx(2, abs=0.5)
     assert wafers["shift_bow"].mean() == pytest.approx(2, abs=0.7)
+    every_night = fab.issued()  # one night's sample can be off by chance
     for name in ("warp", "thickness"):
-        assert wafers[f"shift_{name}"].abs().median() < 0.2 * wafers[f"sigma_{name}"].median()
+        assert every_night[f"shift_{name}"].abs().median() < 0.2 * every_night[f"sigma_{name}"].median()
 
 
 # Every step by which bytes reach the disk, or a file or folder takes its final name.

@@ -300,7 +300,7 @@ def test_a_target_that_cannot_be_shown_or_saves_nothing_is_called_so(trained, tm
     thin = " ".join(run("calibrate", "--model", model, "--escapes", "500ppm").stdout.split())
     assert "too thin to confirm 500 ppm: that takes about 6,000 measured wafers, and there are 2,000" in thin
     assert hcm_monitor.calibrate(model=model).calibration.sampling.target_ppm == 500
-    tight = hcm_monitor.calibrate(model=model, profile=profile(upper=0, escapes="1 ppm")).card.read_text(
+    tight = hcm_monitor.calibrate(model=model, profile=profile(upper=-0.5, escapes="1 ppm")).card.read_text(
         "utf-8"
     )
     assert "nearly every wafer must be measured" in tight

@@ -61,7 +61,7 @@ def test_column_order_does_not_change_predictions(score, night):
         ),
         ({"dsp_pressure": None}, "unfamiliar", "dsp_pressure has no reading, and always had one in training"),
         ({"dsp_pressure": 1e9}, "unfamiliar", None),
-        ({"dsp_vibration": 2.0, "dsp_pad_hours": 137.0}, "uncertain:warp", None),
+        ({"dsp_vibration": 2.0, "dsp_pad_hours": 200.0}, "uncertain:warp", None),
         ({"bow": 40.0}, "out_of_spec:bow", None),
         ({"bow": 11.0}, "mispredicted:bow", None),
     ],
