@@ -127,6 +127,8 @@ class LastHeard:
         """
         if now and not lot_times.is_empty():
             now = _reached(now, lot_times["time"])
+        elif now:  # the line is where the last run with lots left it
+            now = max([now, *(last.clock for last in self.results.values() if last.clock)])
         lots = self.lots + new_lots
         gauged = [name for name, measurement in profile.measurements.items() if measurement.columns]
         results = dict.fromkeys(gauged, LastResult(now, lots, has_come=False))
@@ -159,7 +161,8 @@ def _reached(clock: datetime, lot_times: pl.Series) -> datetime:
     if behind.is_empty():
         return clock
     lag: timedelta = behind[-1] - behind[0]
-    return max(clock, clock + lag - timedelta(days=1))
+    reached: datetime = min(clock + lag - timedelta(days=1), lot_times.sort()[-1])
+    return max(clock, reached)
 
 
 def still_waiting(

@@ -278,7 +278,7 @@ def calibrate(
             screen = replace(screen, model_id=saved.id)
             wafers, misread = screen.without_misreadings(screen.with_gauges_corrected(wafers))
             wafers = screen.as_in_training(wafers)
-        table = _as_unseen(saved, settings, wafers, account)
+        table = _held_out_scores(saved, settings, wafers, account)
     unfit = screen.unfit(table)[1] if screen else []
     if screen and logs is None:  # its stored scores are of whole lots
         unfit += screen.misread(table)[1]
@@ -314,7 +314,7 @@ def _calibration_in_force(saved: SavedModel) -> Calibration | None:
         return None
 
 
-def _as_unseen(saved: SavedModel, profile: Profile, wafers: Wafers, account: Account) -> pl.DataFrame:
+def _held_out_scores(saved: SavedModel, profile: Profile, wafers: Wafers, account: Account) -> pl.DataFrame:
     if account.absent:
         raise HcmError(
             f"The logs lack {account.absent[0]!r}, which the model uses.",

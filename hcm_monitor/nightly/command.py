@@ -40,6 +40,10 @@ from hcm_monitor.wafers.account import OrderingWarning
 _PASSED_OVER = "passed over"  # the settings of a file that is of no kind that we read
 _OWN_HISTORY = "Give each line a --history of its own."
 
+MISPLACED_RUN = "misplaced_run"
+_SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
+_MOST_LOTS = 300  # the most urgent: a report lists no more
+
 
 def reader_for(step: Step, scratch: Path | None = None) -> Callable[..., AbstractContextManager[Logs]]:
     """Return `open_logs`, set up to read the wafers that this step is to score."""
@@ -204,11 +208,6 @@ def check_same_line(history: History, arrivals: Arrivals, decisions: Decisions) 
             f"{_OWN_HISTORY} If they are corrections, put them in the folder of the first logs.",
             history.folder,
         )
-
-
-MISPLACED_RUN = "misplaced_run"
-_SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
-_MOST_LOTS = 300  # the most urgent: a report lists no more
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ _MAX_STRAY_ZEROS = 4  # with more zero bytes at its start, a file is in a wide e
 _FIRST_LINES = 50
 _SAMPLE_BYTES = 4 << 20
 _NOT_ASCII = bytes(range(0x80, 0x100))
+_EAST_ASIAN_WORD = rb"[\x80-\xff]{2}"
 _ENCODING_REMEDY = "Save it as UTF-8, or state it in the profile, as in `files: {encoding: cp949}`."
 
 _QUOTED = r'"[^"]*"'
@@ -110,7 +111,9 @@ def _possible_encodings(path: Path, stated: str | None) -> list[str]:
     """
     with path.open("rb") as file:
         start = file.read(_START_BYTES)
-    is_wide = start.count(0) > _MAX_STRAY_ZEROS or start.startswith(_WIDE_MARKS)
+    if start.startswith(_WIDE_MARKS):
+        return ["utf-32" if start.startswith(codecs.BOM_UTF32_LE) else "utf-16"]
+    is_wide = start.count(0) > _MAX_STRAY_ZEROS
     sample = start if is_wide else _sample_lines(path)
     if not is_wide and (sample.isascii() or sample.startswith(codecs.BOM_UTF8)):
         return ["utf-8-sig"]
@@ -129,16 +132,18 @@ def _possible_encodings(path: Path, stated: str | None) -> list[str]:
         )
     if not (stated or fitting):
         raise SettingError("The file's encoding is not recognised.", _ENCODING_REMEDY)
+    if not re.search(_EAST_ASIAN_WORD, sample):  # or the library would read µm as one Korean letter
+        fitting.sort(key=lambda name: name != "cp1252")
     return [stated] if stated else fitting
 
 
 def _sample_lines(path: Path) -> bytes:
     """Take the first lines and those beyond ASCII, since a file may not fit in memory."""
     sample = bytearray()
-    with path.open("rb") as file:
+    with path.open(encoding="latin-1", newline="") as file:  # bytes as they are, split at any line end
         for number, line in enumerate(file):
             if number < _FIRST_LINES or not line.isascii():
-                sample += line
+                sample += line.encode("latin-1")
             if len(sample) > _SAMPLE_BYTES:
                 break
     trimmed = sample.rstrip(_NOT_ASCII)  # a file that is cut short may end in half a character

@@ -25,6 +25,47 @@ LAST_YEAR = 2099
 _ISO = "%Y-%m-%d %H:%M:%S%.f"
 _PLAIN_ISO = r"^\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:[0-5]\d(\.\d{1,6})?$"
 
+# A count that lands outside these may start elsewhere. Fixed, so that a file always reads alike.
+EARLIEST_LIKELY = datetime(2000, 1, 1)
+LATEST_LIKELY = datetime(2045, 1, 1)
+_EARLIEST_GUESS = datetime(1973, 1, 1)  # from here on, each unit has a range of its own
+_UNIX_START = datetime(1970, 1, 1)
+_MICROSECOND = timedelta(microseconds=1)
+_MICROS_PER = {
+    "days": 86400e6,
+    "seconds": 1e6,
+    "milliseconds": 1e3,
+    "microseconds": 1.0,
+    "ticks": 0.1,
+    "nanoseconds": 1e-3,
+}
+_SHORT_FOR = {unit: f"{unit} since 1970-01-01 UTC" for unit in _MICROS_PER if unit.endswith("seconds")}
+
+_OTHER_EPOCHS = {  # to suggest, never to assume
+    "LabVIEW": "seconds since 1904-01-01 UTC",
+    "NTP": "seconds since 1900-01-01 UTC",
+    "SAS": "seconds since 1960-01-01",
+    "SPSS": "seconds since 1582-10-14",
+    ".NET": "ticks since 0001-01-01",
+    "Windows": "ticks since 1601-01-01 UTC",
+    "a modified Julian date": "days since 1858-11-17 UTC",
+}
+_UNCLEAR_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H")  # as long as a count of seconds or milliseconds
+_WITH_HUNDREDTHS = r"20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}\d\d"
+
+_MIDNIGHT = r"(?i)[ t](0?0:00(:00(\.0+)?)?|12:00(:00)? ?am)(z|\+00:00)?$"
+_DAY_ZERO = r"^(1899-12-3[01]|1900-01-01|1904-01-01|1970-01-01)[ T]|^0 days "
+_EXCEL_EPOCH = 25569  # days from Excel's day zero to 1970
+_WHOLE_HOUR = r"^([01]?\d|2[0-4])$"
+_NAMES_AN_HOUR = re.compile(r"(?i)(^|[\W_])(hours?|hrs?|hh?|stunde|std|[時时시])$")
+_MILLIS_PER_DAY = 86_400_000
+_NANOS_PER_MILLI = 1_000_000
+
+NEWEST_ROWS = 200  # the clock is their median, so that one lot with a wrong date cannot move it
+PLAUSIBLE = timedelta(days=730)  # a time further from the newest known is taken for a mistake
+CLOCK_LAG = timedelta(days=3)  # the line's clock stands still over a weekend
+JUMP = timedelta(days=7)  # a longer step may be a stoppage, or a tool's clock that is wrong
+
 
 class TimeReader:
     """Reads the batches of one file, and remembers which field its dates put first."""
@@ -166,33 +207,7 @@ def to_seconds(times: pl.Series) -> pl.Series:
 
 # Times that are written as a count of some unit since some day
 
-# A count that lands outside these may start elsewhere. Fixed, so that a file always reads alike.
-EARLIEST_LIKELY = datetime(2000, 1, 1)
-LATEST_LIKELY = datetime(2045, 1, 1)
-_EARLIEST_GUESS = datetime(1973, 1, 1)  # from here on, each unit has a range of its own
-_UNIX_START = datetime(1970, 1, 1)
-_MICROSECOND = timedelta(microseconds=1)
-_MICROS_PER = {
-    "days": 86400e6,
-    "seconds": 1e6,
-    "milliseconds": 1e3,
-    "microseconds": 1.0,
-    "ticks": 0.1,
-    "nanoseconds": 1e-3,
-}
-_SHORT_FOR = {unit: f"{unit} since 1970-01-01 UTC" for unit in _MICROS_PER if unit.endswith("seconds")}
 _SHORT_FOR["excel"] = "days since 1899-12-30"
-_OTHER_EPOCHS = {  # to suggest, never to assume
-    "LabVIEW": "seconds since 1904-01-01 UTC",
-    "NTP": "seconds since 1900-01-01 UTC",
-    "SAS": "seconds since 1960-01-01",
-    "SPSS": "seconds since 1582-10-14",
-    ".NET": "ticks since 0001-01-01",
-    "Windows": "ticks since 1601-01-01 UTC",
-    "a modified Julian date": "days since 1858-11-17 UTC",
-}
-_UNCLEAR_DIGITS = ("%Y%m%d%H%M", "%y%m%d%H%M%S", "%Y%m%d%H")  # as long as a count of seconds or milliseconds
-_WITH_HUNDREDTHS = r"20\d\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d([0-5]\d){2}\d\d"
 
 
 @dataclass(frozen=True)
@@ -271,14 +286,6 @@ def _guess_epoch(typical: float, name: str) -> _Epoch:
 
 # A date and a time of day in two columns. Spreadsheets and databases fill in the half that a cell lacks.
 
-_MIDNIGHT = r"(?i)[ t](0?0:00(:00(\.0+)?)?|12:00(:00)? ?am)(z|\+00:00)?$"
-_DAY_ZERO = r"^(1899-12-3[01]|1900-01-01|1904-01-01|1970-01-01)[ T]|^0 days "
-_EXCEL_EPOCH = 25569  # days from Excel's day zero to 1970
-_WHOLE_HOUR = r"^([01]?\d|2[0-4])$"
-_NAMES_AN_HOUR = re.compile(r"(?i)(^|[\W_])(hours?|hrs?|hh?|stunde|std|[時时시])$")
-_MILLIS_PER_DAY = 86_400_000
-_NANOS_PER_MILLI = 1_000_000
-
 
 def join_date_and_clock(dates: pl.Series, clocks: pl.Series, name: str) -> pl.Series:
     """Join the columns into text that reads like any other time. `name` is the clock's.
@@ -321,11 +328,6 @@ def _clock_text(cells: pl.Series, name: str, may_be_hours: bool = False) -> pl.S
 
 
 # The line's clock
-
-NEWEST_ROWS = 200  # the clock is their median, so that one lot with a wrong date cannot move it
-PLAUSIBLE = timedelta(days=730)  # a time further from the newest known is taken for a mistake
-CLOCK_LAG = timedelta(days=3)  # the line's clock stands still over a weekend
-JUMP = timedelta(days=7)  # a longer step may be a stoppage, or a tool's clock that is wrong
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,18 @@ _FRONT = ("flagged", "measured", "trend", "out")  # styles that nothing may hide
 
 Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
 
+_INCHES = (7.2, 4.8)
+_DOTS_PER_INCH = 200
+_CAPTION_WIDTH = 105  # characters
+_LONGEST_NAME = 60
+_INK = "#1b2430"
+_GREY = "#aab2bb"
+_BLUE = "#0072b2"
+# As in templates/style.css. Any other style is drawn in ink.
+_COLOURS = {"plain": _BLUE, "flagged": "#d55e00", "past": _GREY, "chance": _GREY}
+# matplotlib brings the first. The others, where they are installed, add Chinese, Japanese and Korean.
+_FONTS = ("DejaVu Sans", "Noto Sans CJK JP", "Malgun Gothic", "Microsoft YaHei", "Yu Gothic", "PingFang SC")
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -258,19 +270,6 @@ class Chart:
             value = "" if mark.shape in ("upright", "band") else self.y.in_words(y, end)
             tips.append("\n".join(filter(None, [name or mark.label, self.x.in_words(x), value])))
         return tips
-
-
-_INCHES = (7.2, 4.8)
-_DOTS_PER_INCH = 200
-_CAPTION_WIDTH = 105  # characters
-_LONGEST_NAME = 60
-_INK = "#1b2430"
-_GREY = "#aab2bb"
-_BLUE = "#0072b2"
-# As in templates/style.css. Any other style is drawn in ink.
-_COLOURS = {"plain": _BLUE, "flagged": "#d55e00", "past": _GREY, "chance": _GREY}
-# matplotlib brings the first. The others, where they are installed, add Chinese, Japanese and Korean.
-_FONTS = ("DejaVu Sans", "Noto Sans CJK JP", "Malgun Gothic", "Microsoft YaHei", "Yu Gothic", "PingFang SC")
 
 
 class FigureFolder:

@@ -48,6 +48,20 @@ _MOST_LEFT = 1 / 3
 _LEARNED_SHIFT = 1.5  # times the typical error; a shift holds lots from 2 on
 _MOST_WAFERS = 5_000  # before a shift: the latest
 
+KEPT_MODELS = 5
+COMPARISON_PAGE = "comparison.html"
+MODEL_FILES = [
+    "weights.safetensors",
+    "unseen.parquet",
+    "tail.parquet",
+    LEARNED,
+    "card.html",
+    COMPARISON_PAGE,
+    "model.json",
+    "calibration.json",
+]
+_EARLIER = "earlier"
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -165,9 +179,9 @@ def _objection_to_error(name: str, comparison: Comparison, calibrated: float) ->
     is_class = name in comparison.classes
     baseline = max(calibrated, 1 / found.wafers) if is_class else calibrated
     power = 1 if is_class else 2
-    is_mostly_left = error.second**power - baseline**power > _MOST_LEFT * (
-        error.first**power - baseline**power
-    )
+    rise = error.first**power - baseline**power
+    left = error.second**power - baseline**power
+    is_mostly_left = left > _MOST_LEFT * rise
     # A few more mistakes than expected are chance.
     is_chance = is_class and (error.second - baseline) ** 2 < 4 * baseline / found.wafers
     if error.second > _GROWN * baseline and is_mostly_left and not is_chance:
@@ -238,15 +252,6 @@ def _learns_held_shift(
         if np.abs(level).max() >= _LEARNED_SHIFT * usual_error(model.calibration, name):
             return True
     return False
-
-
-KEPT_MODELS = 5
-COMPARISON_PAGE = "comparison.html"
-MODEL_FILES = [
-    *("weights.safetensors", "unseen.parquet", "tail.parquet", LEARNED, "card.html", COMPARISON_PAGE),
-    *("model.json", "calibration.json"),
-]
-_EARLIER = "earlier"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,6 +54,10 @@ _LEAST_ALLOWANCE = 0.5  # of the target, however much is to be made up for
 _NEEDED = [*KEY, "time", "why", "risk"]
 _IS_NEW = pl.col("limit").is_null()
 
+_MOST_WAFERS = 20_000  # the latest
+_MOST_CELLS = 500_000
+_ROUNDS = 4  # the last is for the neighbours of a wafer that failed in the third
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -293,11 +297,6 @@ def _with_list(wafers: pl.DataFrame, chosen: pl.DataFrame) -> pl.DataFrame:
         listed_at=pl.coalesce("listed_at", pl.when(~pl.col("random")).then("risk")),
         why=pl.when(pl.col("random")).then(pl.lit(RANDOM)).otherwise("why"),
     )
-
-
-_MOST_WAFERS = 20_000  # the latest
-_MOST_CELLS = 500_000
-_ROUNDS = 4  # the last is for the neighbours of a wafer that failed in the third
 
 
 @blas_on_one_thread()

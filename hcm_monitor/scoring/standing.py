@@ -44,6 +44,10 @@ LOT_RECORDS = pl.Schema({"lot": _TEXT, "records": _TEXT})  # all that have that 
 _CHANGE = dict.fromkeys(["old", "new", "by", "note"], _TEXT)
 ENTRIES = pl.Schema({"lot": _TEXT, "run": pl.Int64(), "kind": _TEXT, "wafers": pl.List(_TEXT), **_CHANGE})
 
+# What a run has brought of a wafer.
+HAS_NEW_LOGS = "(has new logs)"
+IS_NEW_PASS = "(is new pass)"
+
 
 def under(standing: Standing, profile: Profile) -> Standing:
     """Copy in the settings of a profile, so that `lots` need not load one."""
@@ -224,11 +228,6 @@ def _turn(record: LotRecord) -> tuple[int, datetime, str]:
     return len(wafers_to_measure(record)), record.since or datetime.min, record.lot
 
 
-# What a run has brought of a wafer.
-HAS_NEW_LOGS = "(has new logs)"
-IS_NEW_PASS = "(is new pass)"
-
-
 def sound_new_readings(
     wafers: pl.DataFrame, known: Sequence[pl.DataFrame], effects: AlertEffects, targets: Mapping[str, Target]
 ) -> dict[str, Bools]:
@@ -285,7 +284,8 @@ class FlagMaker:
         By measurement, `is_read` has the sites with a sound new reading, and `is_reread` the wafers with any.
         """
         rows = wafers.select(
-            *("lot", "time", "status", "reasons", "note", OUT_AS_MEASURED),
+            pl.col("lot", "time", "status", "reasons", "note"),
+            OUT_AS_MEASURED,
             pl.col("wafer").fill_null(""),
             action=wafer_action(self.profile),
             why_listed=why_listed().fill_null(EARLIER),

@@ -26,6 +26,24 @@ RecordTable = Literal[
     "predictions", "revisions", "measurements", "verdicts", "lot_verdicts", "decisions", "lot_records"
 ]
 
+WAFER_NUMBER = "(which)"  # a number for each wafer, which tells apart two that had the same ids
+_MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose powers spread bits well
+VERDICTS = pl.Schema(
+    {
+        "lot": pl.String(),
+        "wafer": pl.String(),
+        "time": pl.Datetime("us"),
+        "status": pl.String(),
+        "reasons": pl.List(pl.String),
+        "severity": pl.Float64(),
+        "updated": pl.Boolean(),
+        "risk": pl.Float64(),
+        OUT_AS_MEASURED: pl.List(pl.String),
+        "run": pl.Int64(),
+    }
+)
+PREDICTION_IDS = pl.Schema({name: VERDICTS[name] for name in (*PASS, "run")})
+
 
 class Records(Protocol):
     """All that earlier steps have decided. It is too much to hold, so a step asks for the lots it needs."""
@@ -73,25 +91,6 @@ def latest_inputs(
     found = [wafers.where(is_wanted) for wafers in parts]
     rest = ids[:, KEY].join(pl.concat([ids[:0, KEY], *(each.ids[:, KEY] for each in found)]), KEY, how="anti")
     return [*found, records.recall(rest, profile)] if rest.height or not found else found
-
-
-WAFER_NUMBER = "(which)"  # a number for each wafer, which tells apart two that had the same ids
-_MIXER = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, whose powers spread bits well
-VERDICTS = pl.Schema(
-    {
-        "lot": pl.String(),
-        "wafer": pl.String(),
-        "time": pl.Datetime("us"),
-        "status": pl.String(),
-        "reasons": pl.List(pl.String),
-        "severity": pl.Float64(),
-        "updated": pl.Boolean(),
-        "risk": pl.Float64(),
-        OUT_AS_MEASURED: pl.List(pl.String),
-        "run": pl.Int64(),
-    }
-)
-PREDICTION_IDS = pl.Schema({name: VERDICTS[name] for name in (*PASS, "run")})
 
 
 @dataclass(frozen=True, kw_only=True)

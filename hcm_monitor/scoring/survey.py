@@ -198,7 +198,7 @@ class Revisit:
     """The earlier lots to score again."""
 
     judged_again: pl.Series  # their verdict may change with no new prediction
-    near: pl.Series  # a new result
+    near: pl.Series  # lots close to one with a new result
     since: datetime | None = None  # a wafer from before this is of an older lot that had the same id
 
     @property

@@ -40,6 +40,20 @@ from hcm_monitor.wafers import Wafers
 
 _ROUNDING = 1e-6  # must not flag the very wafer that set a limit
 
+QUALIFIED = "unlike the training wafers, but measured wafers like it were fine and well predicted"
+MOST_QUALIFYING = 400
+_LATEST = 20  # measured wafers of a state that count
+_FEWEST_WAFERS = 5
+FEWEST_LOTS = 2
+_MOST_MISPREDICTED = 0.2
+_MOST_OFF = 0.5  # by over half the limit for that: a steady bias may never cross it
+_NEARLY_ALL = 0.8  # of the sites
+_LARGEST = 1e38  # that float32 holds
+_NEARER = 0.7  # of a wafer's novelty; a measured one that is odd in some other way is further off than this
+
+_CONDITION = pl.Struct({"what": pl.String, "size": pl.Float32})
+NO_CONDITIONS = pl.Series(NEW_CONDITIONS, [[]], dtype=pl.List(_CONDITION))
+
 
 def trackers_in_use(calibrated: CalibratedModel, has_history: bool) -> dict[str, Tracker]:
     """Pick the trackers. Those of a wrapped prediction, or of a model that learned none, need a history."""
@@ -175,19 +189,7 @@ class DriftCorrector:
         return site_series(list(by_wafer), np.array(list(by_wafer.values())).T) + by_site
 
 
-QUALIFIED = "unlike the training wafers, but measured wafers like it were fine and well predicted"
-MOST_QUALIFYING = 400
-_LATEST = 20  # measured wafers of a state that count
-_FEWEST_WAFERS = 5
-FEWEST_LOTS = 2
-_MOST_MISPREDICTED = 0.2
-_MOST_OFF = 0.5  # by over half the limit for that: a steady bias may never cross it
-_NEARLY_ALL = 0.8  # of the sites
-_LARGEST = 1e38  # that float32 holds
-_NEARER = 0.7  # of a wafer's novelty; a measured one that is odd in some other way is further off than this
 _Text = pl.Series | str
-_CONDITION = pl.Struct({"what": pl.String, "size": pl.Float32})
-NO_CONDITIONS = pl.Series(NEW_CONDITIONS, [[]], dtype=pl.List(_CONDITION))
 
 
 def new_conditions(
@@ -261,9 +263,8 @@ class Qualification:
         is_earlier = ~is_later & (places_in(wafers["lot"], self.lots)[:, None] != self.lot)
         found = wafers.select(NEW_CONDITIONS).with_row_index().explode(NEW_CONDITIONS).drop_nulls()
         qualified = np.ones(wafers.height, dtype=bool)
-        for what, rows, sizes in (
-            found.unnest(NEW_CONDITIONS).group_by("what").agg("index", "size").iter_rows()
-        ):
+        by_condition = found.unnest(NEW_CONDITIONS).group_by("what").agg("index", "size")
+        for what, rows, sizes in by_condition.iter_rows():
             # A constant that has moved further also qualifies every value on the way there.
             is_alike = np.array([own.get(what, 0) for own in self.conditions]) >= np.array(sizes)[:, None]
             qualified[rows] &= self._qualifies(is_alike & is_earlier[rows])
@@ -282,7 +283,8 @@ class Qualification:
         return np.asarray(np.all(by_measurement, axis=0))
 
     def _were_fine(self, is_alike: Bools, is_off: Bools) -> Bools:
-        lots = (is_alike @ (self.lot[:, None] == np.unique(self.lot)).astype(np.float32) > 0).sum(1)
+        is_in_lot = self.lot[:, None] == np.unique(self.lot)  # (measured wafers, lots)
+        lots = (is_alike @ is_in_lot.astype(np.float32) > 0).sum(1)
         latest = is_alike & (is_alike.cumsum(1) <= _LATEST)
         wafers = latest.sum(1)
         are_enough = (wafers >= _FEWEST_WAFERS) & (lots >= FEWEST_LOTS)

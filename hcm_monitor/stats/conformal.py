@@ -37,6 +37,15 @@ _FLOOR_SHARE = 0.25  # of the median σ̂
 _PRIOR_WAFERS = 5  # of average error; they steady the scale of a site that was seldom measured
 _SMALLEST_SIGMA = 1e-12  # keeps a divisor above zero
 
+_MOST_RESAMPLES = 4096
+_FEWEST_RESAMPLES = 512
+_MOST_VALUES = 400_000  # resamples times sites
+_SMOOTHING = 0.6  # over the cube root of the wafers: the spread of the log of a resample's size
+_TAIL_POWER = 4  # by which the chance falls beyond the worst resample, as under Student's t
+_BITS = 64
+_SLACKS = np.linspace(-1, 1.5, 51)  # sigmas
+_USUAL_SLACK = 0.3  # the spread of its prior
+
 
 def needed(level: float) -> int:
     """Give the fewest calibration values that support a promise at `level`: 19 for 0.95."""
@@ -168,16 +177,6 @@ def _site_scale(ratio: Floats) -> Floats:
     total = np.nansum(ratio, axis=0) + _PRIOR_WAFERS * overall
     wafers = (~np.isnan(ratio)).sum(0) + _PRIOR_WAFERS
     return np.asarray(total / wafers)
-
-
-_MOST_RESAMPLES = 4096
-_FEWEST_RESAMPLES = 512
-_MOST_VALUES = 400_000  # resamples times sites
-_SMOOTHING = 0.6  # over the cube root of the wafers: the spread of the log of a resample's size
-_TAIL_POWER = 4  # by which the chance falls beyond the worst resample, as under Student's t
-_BITS = 64
-_SLACKS = np.linspace(-1, 1.5, 51)  # sigmas
-_USUAL_SLACK = 0.3  # the spread of its prior
 
 
 def resample_errors(errors: Floats) -> Floats:

@@ -23,6 +23,20 @@ _WINSORISE_AT = 5  # typical sigmas
 _LEAST_SIZE = 0.02  # of the errors' RMS: a pattern that training never showed may still appear
 _INDEPENDENT = 1e-6
 
+LOTS_AHEAD = 2  # measured ones, on the line or in a context, that a wafer may see
+MOST_DAYS = 90  # between a wafer and its evidence
+_MOST_IN_GROUP = 32  # wafers that share a neighbourhood
+_MOST_OF_OWN_LOT = 32
+_MOST_OF_OTHER_LOTS = 32
+_MOST_OF_EACH_OTHER = 8  # or one fully measured lot would crowd out the rest
+_REACH = 400  # measured wafers, along the line or in one context
+_NEARLY_ALL = 0.9
+_DAYS_AHEAD = 1
+_GROUPS_AT_ONCE = 40  # their matrices fit in a processor's cache
+# Ranks in a queue by distance in time: all of the nearest, and then ever fewer.
+_STEPS = np.arange(_MOST_OF_OTHER_LOTS)
+_THINNED = (_STEPS + (_REACH - _MOST_OF_OTHER_LOTS) * (_STEPS / _MOST_OF_OTHER_LOTS) ** 4).astype(np.intp)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Places:
@@ -189,21 +203,6 @@ def _gram_schmidt(patterns: list[Floats]) -> Floats:
         if np.linalg.norm(new) > _INDEPENDENT:
             basis = np.vstack([basis, new / np.linalg.norm(new)])
     return basis
-
-
-LOTS_AHEAD = 2  # measured ones, on the line or in a context, that a wafer may see
-MOST_DAYS = 90  # between a wafer and its evidence
-_MOST_IN_GROUP = 32  # wafers that share a neighbourhood
-_MOST_OF_OWN_LOT = 32
-_MOST_OF_OTHER_LOTS = 32
-_MOST_OF_EACH_OTHER = 8  # or one fully measured lot would crowd out the rest
-_REACH = 400  # measured wafers, along the line or in one context
-_NEARLY_ALL = 0.9
-_DAYS_AHEAD = 1
-_GROUPS_AT_ONCE = 40  # their matrices fit in a processor's cache
-# Ranks in a queue by distance in time: all of the nearest, and then ever fewer.
-_STEPS = np.arange(_MOST_OF_OTHER_LOTS)
-_THINNED = (_STEPS + (_REACH - _MOST_OF_OTHER_LOTS) * (_STEPS / _MOST_OF_OTHER_LOTS) ** 4).astype(np.intp)
 
 
 @dataclass(frozen=True)

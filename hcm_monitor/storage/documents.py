@@ -20,6 +20,18 @@ from hcm_monitor.storage.atomic import fresh_folder, hidden_beside, locked, publ
 FORMAT_VERSION = 3
 JsonObject = dict[str, Any]
 
+_LASTING_GAPS_OF_3 = ("blank_sensor", "frozen_sensor", "absent_column", "quiet_context", "quiet_metrology")
+
+# The file by which each kind of folder is known to be ours.
+MARKERS = {
+    "model": "model.json",
+    "run": "summary.json",
+    "backtest": "backtest.json",
+    "comparison": "comparison.json",
+    "demo": "demo.json",
+    "trends": "trends.json",
+}
+
 
 def migrate(content: JsonObject, kind: str, version: int) -> JsonObject:
     """Bring a file's content from `version` to today's format, in place."""
@@ -127,8 +139,6 @@ def _alert_from_case(case: JsonObject) -> JsonObject:
     return alert
 
 
-_LASTING_GAPS_OF_3 = ("blank_sensor", "frozen_sensor", "absent_column", "quiet_context", "quiet_metrology")
-
 # By the kind of file and the version that the step starts from. A kind with no step did not change. A step
 # from today's format is for what its earlier releases wrote, and leaves a newer file as it is.
 _STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
@@ -145,15 +155,6 @@ _STEPS: dict[tuple[str, int], Callable[[JsonObject], None]] = {
 
 Record = TypeVar("Record")
 
-# The file by which each kind of folder is known to be ours.
-MARKERS = {
-    "model": "model.json",
-    "run": "summary.json",
-    "backtest": "backtest.json",
-    "comparison": "comparison.json",
-    "demo": "demo.json",
-    "trends": "trends.json",
-}
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # building one costs far more than using it
 
 

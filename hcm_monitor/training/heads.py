@@ -59,6 +59,15 @@ _PRIOR_WAFERS = 300  # how many residuals it takes to outweigh a prior
 _PRIOR_LOTS = 50  # and how many lots to show a direction, since a lot's wafers err the same way
 _MOST_BATCH = 512
 
+_DRAWS = 32  # wafers, whose errors stand for any wafer's
+_POWERS = (0.0, 0.5, 1.0)
+_MOST_VALUES = 50_000  # wafers times sites, to fit on
+_FEWEST_WAFERS = 300  # however many sites they have
+_LARGEST_ERROR = 20  # times the median error: one wafer must not set a slope
+_PRIOR_SLOPES = np.array([0.0, 1.0, 0.0])  # u in proportion to the sites' σ̂
+_POWER_LAW_PRIOR = 2.0
+_TINY = 1e-30
+
 
 @dataclass(frozen=True)
 class _Schedule:
@@ -307,16 +316,6 @@ class _Members(nn.Module):
 
         steps = problem.steps(np.clip(schedule.steps_per_wafer * wafers, *schedule.steps))
         optimise(self, loss, steps, rate=0.01, decay=schedule.decay)
-
-
-_DRAWS = 32  # wafers, whose errors stand for any wafer's
-_POWERS = (0.0, 0.5, 1.0)
-_MOST_VALUES = 50_000  # wafers times sites, to fit on
-_FEWEST_WAFERS = 300  # however many sites they have
-_LARGEST_ERROR = 20  # times the median error: one wafer must not set a slope
-_PRIOR_SLOPES = np.array([0.0, 1.0, 0.0])  # u in proportion to the sites' σ̂
-_POWER_LAW_PRIOR = 2.0
-_TINY = 1e-30
 
 
 def fit_derivation(

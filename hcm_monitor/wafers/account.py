@@ -23,6 +23,9 @@ from hcm_monitor.wording import listed
 MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
 WAITING = pl.Schema({**IDS, "since": ID_SCHEMA["time"]})  # wafers that have not reached the last step
 
+MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
+_MOST_EXAMPLES = 3  # enough to show how the ids are written
+
 
 @dataclass(frozen=True)
 class UnreadColumns:
@@ -186,10 +189,6 @@ def result_sums(wafers: pl.DataFrame, name: str, sites: Sequence[pl.Series]) -> 
     values = np.column_stack([site.cast(pl.Float64).to_numpy() for site in sites])
     results = wafers.select(*KEY, measurement=pl.lit(name), sum=np.nansum(values, axis=1))
     return results.filter(~np.isnan(values).all(axis=1))
-
-
-MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
-_MOST_EXAMPLES = 3  # enough to show how the ids are written
 
 
 @dataclass(frozen=True)

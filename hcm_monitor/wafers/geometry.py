@@ -18,6 +18,9 @@ from hcm_monitor.readers.names import (
 )
 from hcm_monitor.stats import Floats
 
+_FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
+_ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies
+
 
 @dataclass(frozen=True)
 class WeightedSum:
@@ -60,10 +63,6 @@ class Flatness:
 
 
 Formula = WeightedSum | Deviation | Range | PartialRange | Flatness
-
-
-_FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
-_ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ from hcm_monitor.wafers import long
 from hcm_monitor.wafers.table import DUPLICATE, KEY, NOT_IN_PROFILE, REMEASURED, REWORK
 from hcm_monitor.wafers.typed_cells import to_utc
 
+GAP_FACTOR = 10  # an interval this many times the wafer's median is a gap in the record, not time in a step
+
 
 def wafer_numbers(rows: pl.DataFrame, identity: list[str], reused_after: timedelta) -> pl.Series:
     """Number each row's wafer. `rows` has the ids and `time`, and with a history `arrived`.
@@ -145,9 +147,6 @@ def densely_indexed(rows: pl.DataFrame) -> pl.DataFrame:
 def one_row_per_wafer(rows: pl.DataFrame, *more: pl.Expr) -> pl.DataFrame:
     """Aggregate the ids and `more`, in order of `index`."""
     return rows.group_by("index").agg(*map(_last, KEY), pl.col("row").min(), *more).sort("index")
-
-
-GAP_FACTOR = 10  # an interval this many times the wafer's median is a gap in the record, not time in a step
 
 
 def summary_names(traces: Traces, signals: Collection[str], steps: Iterable[str]) -> Iterator[str]:

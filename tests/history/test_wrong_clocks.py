@@ -43,6 +43,8 @@ def test_a_short_run_after_one_of_many_days_finds_no_silence(fab, day):
     few_wafers = pl.int_range(pl.len()).over("lot_id") < 3
     ten_days = pl.concat(day(number) for number in range(10)).filter(few_wafers)
     assert run_night(fab, 0, ten_days) == {}
+    fab.put("metrology/late", result_of(ten_days, -2, bow=1.0))
+    fab.score()
     assert run_night(fab, 1, day(10).head(3).drop(TARGETS)) == {}
 
 

@@ -132,6 +132,12 @@ def test_the_target_confirms_the_encoding_and_a_guess_is_said(encoding, force, d
     assert (stated.inputs, stated.notes, stated.profile.files.encoding) == ([force], [], encoding)
 
 
+@pytest.mark.parametrize("name", ["gap_µm", "µm", "Temp °C"])
+def test_a_western_unit_is_not_taken_for_a_korean_letter(name, tmp_path):
+    (tmp_path / "log.csv").write_bytes(wafers().rename({"force": name}).write_csv().encode("cp1252"))
+    assert init(tmp_path / "log.csv", "depth").inputs == [name]
+
+
 def test_every_column_without_a_role_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_FILES", 1)
     constants = [f"{first}{second}_set" for first in "abcdefgh" for second in "abcdefghij"]

@@ -41,6 +41,7 @@ ORDINARY = {
     "utf-16 tabs": csv(separator="\t").encode("utf-16"),
     "utf-16 unmarked": csv().encode("utf-16-le"),
     "utf-16 unmarked, big end first": csv().encode("utf-16-be"),
+    "utf-16, a title of four-byte signs": ("😀" * 1100 + "\n" + csv()).encode("utf-16"),
     "utf-32": csv().encode("utf-32"),
     "cr": csv(line_terminator="\r"),
     "crlf, none at the end": csv(line_terminator="\r\n").strip(),
