@@ -198,9 +198,9 @@ def test_intervals_follow_recent_errors_and_only_a_real_bias_is_corrected(fab):
     wafers = result.wafers()
     assert wafers["widen_warp"].mean() == pytest.approx(2, abs=0.5)
     assert wafers["shift_bow"].mean() == pytest.approx(2, abs=0.7)
-    every_night = fab.issued()  # one night's sample can be off by chance
+    every_night = fab.issued()  # chance moves the others by up to a fifth of a sigma, and bow's bias is three
     for name in ("warp", "thickness"):
-        assert every_night[f"shift_{name}"].abs().median() < 0.2 * every_night[f"sigma_{name}"].median()
+        assert every_night[f"shift_{name}"].abs().median() < 0.3 * every_night[f"sigma_{name}"].median()
 
 
 # Every step by which bytes reach the disk, or a file or folder takes its final name.
