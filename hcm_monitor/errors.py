@@ -1,10 +1,12 @@
 """Errors that a user can mend: what is wrong, where, and what to do."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import wraps
+from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from hcm_monitor.paths import as_utf8
+from hcm_monitor.paths import as_utf8, in_home, scheme_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,6 +42,14 @@ def check_excluded_lots(excluded: Iterable[str], known: Iterable[str], among: st
     if unknown := sorted(set(excluded).difference(known)):
         cause = f"There is no lot {unknown[0]!r} {among}."
         raise UsageError(cause, "Check the spelling after --exclude-lot.")
+
+
+def local_path(given: str | os.PathLike[str], option: str) -> Path:
+    """Expand ~ in a path that must be on a disk. A URL is refused unquoted, since it may hold a secret."""
+    if scheme := scheme_of(given):
+        cause = f"`{option}` takes no {scheme}:// URL; only logs and metrology can be in a bucket."
+        raise UsageError(cause, "Name a path on a local or shared disk.")
+    return in_home(given)
 
 
 def not_utf8(path: object) -> HcmError:

@@ -5,6 +5,7 @@ import chromium
 import pytest
 from lines import TARGETS, quick_profile
 from nights import Fab
+from object_store import s3  # noqa: F401 (a fixture)
 
 import hcm_monitor
 from hcm_monitor.sample.line import simulate

@@ -2,18 +2,46 @@
 
 import getpass
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
+from functools import wraps
+from inspect import signature
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from zoneinfo import ZoneInfo
 
-from hcm_monitor.errors import UsageError
+from hcm_monitor.errors import UsageError, local_path
 
 if TYPE_CHECKING:  # `lots` must start fast
     from hcm_monitor.profile import Profile
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 PathLike = str | os.PathLike[str]
 _LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
+_LOCAL_PATHS = {"model", "out", "history", "run", "figures", "profile"}  # logs are seen to as they are listed
+
+
+def takes_local_paths(verb: Callable[P, T]) -> Callable[P, T]:
+    """Expand ~ in a function's path parameters, and refuse URLs there, before it is called."""
+
+    @wraps(verb)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        call = signature(verb).bind(*args, **kwargs)
+        for name in sorted(_LOCAL_PATHS & call.arguments.keys()):
+            call.arguments[name] = _local(call.arguments[name], name)
+        return verb(*call.args, **call.kwargs)
+
+    return checked
+
+
+def _local(given: object, name: str) -> object:
+    if isinstance(given, list | tuple):
+        return [_local(each, name) for each in given]
+    if not isinstance(given, str | os.PathLike):
+        return given
+    path = local_path(given, name)
+    return path if os.fspath(given).startswith("~") else given
 
 
 def time_of(given: str | datetime, option: str, zone: ZoneInfo | None) -> datetime:

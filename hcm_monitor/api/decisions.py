@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from hcm_monitor.api import PathLike, author, now_on_line, one_or_several, storable
+from hcm_monitor.api import PathLike, author, now_on_line, one_or_several, storable, takes_local_paths
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target, Verb
 from hcm_monitor.disposition.words import by_action, open_lots
@@ -14,7 +14,6 @@ from hcm_monitor.history.folder import add_decision, check_is_history, locked_de
 from hcm_monitor.history.line_state import standing_in, time_zone_of
 from hcm_monitor.history.lot_search import LotOrWafer, find_exactly, wafers_of, where_they_are_now
 from hcm_monitor.history.runs import History, read_history
-from hcm_monitor.paths import expands_home
 from hcm_monitor.scoring.standing import book_with
 
 _LIST = "`hcm-monitor lots` lists the open lots. Nothing was recorded."
@@ -27,7 +26,7 @@ class DecisionResult:
     open_lots: dict[str, int]  # of the whole line, by action
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
     """Hold lots until a person releases them. This also takes back a scrap.
@@ -45,7 +44,7 @@ def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | No
     return _decide("hold", ids, Path(history), note, by)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def release(
     ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None
@@ -65,7 +64,7 @@ def release(
     return _decide("release", ids, Path(history), note, by)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def scrap(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | None = None) -> DecisionResult:
     """Take wafers out of their lot's decision. They stay in the yield and the charts.

@@ -8,7 +8,7 @@ from typing import get_args
 
 from hcm_monitor.alerts.lifecycle import answered
 from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses, as_incident
-from hcm_monitor.api import PathLike, author, now_on_line, storable, time_of
+from hcm_monitor.api import PathLike, author, now_on_line, storable, takes_local_paths, time_of
 from hcm_monitor.api.lots import export
 from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UsageError, explains_system_errors
@@ -23,7 +23,6 @@ from hcm_monitor.history.line_state import (
 from hcm_monitor.history.lot_search import find
 from hcm_monitor.history.lot_story import LotStory, stories_of
 from hcm_monitor.history.runs import History, add_response, read_history
-from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import some
 from hcm_monitor.reports.site import TrendsResult, refresh
@@ -36,7 +35,7 @@ class LotResult:
     lots: list[LotStory]  # more than one if an id was used again, or a wafer changed lots
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def lot(id: str, *, history: PathLike) -> LotResult:
     """Look up all that is on record of a lot or a wafer.
@@ -55,7 +54,7 @@ def lot(id: str, *, history: PathLike) -> LotResult:
         return LotResult([story for wanted in found for story in stories_of(record, wanted, incidents)])
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def log(
     *, history: PathLike, since: str | datetime | None = None, out: PathLike | None = None
@@ -79,7 +78,7 @@ def log(
     return entries
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult:
     """Write or refresh the pages of the line: control charts, Cpk, and every night and lot.
@@ -101,7 +100,7 @@ def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult
         return refresh(record, Path(out), weeks)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
     """List the incidents that are going on, oldest first.
@@ -118,7 +117,7 @@ def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
         return incidents_in(record, with_ended=all)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def ack(
     id: str,
@@ -172,7 +171,7 @@ def ack(
     return as_incident(answered(alert, Responses([answer]), now), record.next_run - 2)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def maintenance(
     *, history: PathLike, where: str, at: str | datetime | None = None, note: str = "", by: str | None = None

@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-from hcm_monitor.api import PathLike
+from hcm_monitor.api import PathLike, takes_local_paths
 from hcm_monitor.disposition.records import ACTIONS, LogEntry, OpenLot, write_sheet
 from hcm_monitor.disposition.words import open_lots
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.folder import carried_book, check_is_history
-from hcm_monitor.paths import expands_home
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def lots(*, history: PathLike, action: str | None = None, out: PathLike | None = None) -> list[OpenLot]:
     """List the lots that are open now, the most urgent first.

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.api import one_or_several
+from hcm_monitor.api import one_or_several, takes_local_paths
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError, explains_system_errors
-from hcm_monitor.paths import as_utf8, expands_home
+from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import FileSettings, Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
 from hcm_monitor.profile_draft.draft import as_patterns, placeholder_note, render
@@ -71,7 +71,7 @@ class ValidateResult:
     enough_lots: bool
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def init(
     logs: Sources,
@@ -90,7 +90,7 @@ def init(
     measured.
 
     Args:
-        logs: Files, folders, patterns or polars frames.
+        logs: Files, folders, patterns, `s3://` URLs or polars frames.
         target: The names or patterns of the columns to predict. Each makes one measurement.
         out: Where to write the profile. Without it, nothing is written.
         metrology: Measurements that are kept in tables of their own.
@@ -170,8 +170,8 @@ def _profile_name(logs: Sources, path: Path | None) -> str:
         return "line"
     if len(files) == 1:
         return as_utf8(files[0].stem)
-    common_folder = os.path.commonpath([file.absolute().parent for file in files])
-    return as_utf8(Path(common_folder).name) or "line"
+    folders = [Path(*file.absolute().parent.parts[1:]) for file in files]  # on any drive, or in a bucket
+    return as_utf8(Path(os.path.commonpath(folders)).name) or "line"
 
 
 def _write(path: Path, text: str) -> None:
@@ -183,6 +183,7 @@ def _write(path: Path, text: str) -> None:
         raise HcmError(cause, "Choose another --out.", path) from None
 
 
+@takes_local_paths
 @explains_system_errors
 def validate(
     logs: Sources,
@@ -195,7 +196,7 @@ def validate(
     """Read the logs as `train` would, and say what is in them and whether that is enough to calibrate.
 
     Args:
-        logs: Files, folders, patterns or polars frames.
+        logs: Files, folders, patterns, `s3://` URLs or polars frames.
         profile: The profile, as a YAML file or a dict.
         metrology: Measurements that are kept in tables of their own.
         scheduler: The address of a Dask cluster to work on.

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hcm_monitor.alerts.screening import LeftOut
-from hcm_monitor.api import PathLike, author, one_or_several, storable, time_in_logs
+from hcm_monitor.api import PathLike, author, one_or_several, storable, takes_local_paths, time_in_logs
 from hcm_monitor.api.training import settle_device
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
@@ -23,7 +23,6 @@ from hcm_monitor.evaluation.compare import (
 from hcm_monitor.evaluation.comparison import Comparison
 from hcm_monitor.history.runs import History, read_history
 from hcm_monitor.model.saved import LEARNED, load_model
-from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.reports.model_pages import write_card, write_comparison
 from hcm_monitor.retraining.attempt import Attempt, Outcome, alerts_for_learning, calibrated_like
@@ -121,7 +120,7 @@ def _looking_at(history: PathLike | None) -> AbstractContextManager[History | No
     return nullcontext() if history is None else read_history(Path(history))
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def compare(
     logs: Sources | None = None,
@@ -168,7 +167,7 @@ def compare(
     return CompareResult(comparison.verdict, Path(out), Path(out, "report.html"), comparison)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def retrain(
     logs: Sources | None = None,
@@ -278,7 +277,7 @@ def _limits_of(outcome: Outcome, profile: Profile) -> list[str]:
     return notes
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> RollbackResult:
     """Restore the model that the last promotion replaced, under the specs that are in force.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.api import PathLike, one_or_several
+from hcm_monitor.api import PathLike, one_or_several, takes_local_paths
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
@@ -14,7 +14,7 @@ from hcm_monitor.history.commit import owed_file
 from hcm_monitor.nightly.command import Published, ScoreCommand, prepare_destination
 from hcm_monitor.nightly.predictor import Predictor
 from hcm_monitor.notifying import Delivery, News, of_failure, of_night, tell
-from hcm_monitor.paths import expands_home
+from hcm_monitor.paths import scheme_of
 from hcm_monitor.reports import write_report
 from hcm_monitor.run_folder.summary import Outcome, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder
@@ -47,7 +47,7 @@ class ScoreResult:
         return scan_parquet(RunFolder(self.out).lots).collect() if self.out else pl.DataFrame()
 
 
-@expands_home
+@takes_local_paths
 def score(
     logs: Sources,
     *,
@@ -66,7 +66,7 @@ def score(
     """Predict and judge new wafers, and write a run folder.
 
     Args:
-        logs: Files, folders, patterns or polars frames.
+        logs: Files, folders, patterns, `s3://` URLs or polars frames.
         model: The model folder.
         out: The run folder, in which {date} and {time} are filled in.
         metrology: Measurements that are kept in tables of their own.
@@ -111,7 +111,7 @@ def score(
     return _telling(urls, run, out, history) if urls else run()
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def load(model: PathLike) -> Predictor:
     """Read a calibrated model, to keep in memory and `predict` with.
@@ -136,9 +136,9 @@ def _budget(capacity: int | None, max_lots: int | None) -> Budget:
 
 
 def _refuse_stray_urls(logs: Sources) -> None:
-    """Refuse a URL among the logs, since "no such file" would show its password."""
+    """Refuse an address among the logs before the others are told of a failure."""
     sources = logs if isinstance(logs, list | tuple) else [logs]
-    if any(isinstance(source, str) and "://" in source for source in sources):
+    if any(isinstance(source, str) and scheme_of(source) not in (None, "s3") for source in sources):
         raise UsageError("A URL is among the logs.", "Give each address a --notify of its own.")
 
 
@@ -178,7 +178,7 @@ def _result_of(published: Published) -> ScoreResult:
     )
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def report(run: PathLike, *, out: PathLike | None = None, figures: PathLike | None = None) -> Path:
     """Write the HTML report again, from a run folder alone.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from hcm_monitor.alerts.screening import LeftOut, Screen
-from hcm_monitor.api import PathLike, author, one_or_several, storable, time_in_logs
+from hcm_monitor.api import PathLike, author, one_or_several, storable, takes_local_paths, time_in_logs
 from hcm_monitor.calibration.changes import Change, changes_between, revisions_of, settings_in, signed
 from hcm_monitor.calibration.options import base_profile, with_options
 from hcm_monitor.calibration.procedure import calibrate_table
@@ -26,7 +26,6 @@ from hcm_monitor.history.line_state import alerts_on_record
 from hcm_monitor.history.runs import read_history
 from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import OutlierValue, SavedModel, load_model
-from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
 from hcm_monitor.readers.names import some
@@ -67,7 +66,7 @@ class CalibrateResult:
     changes: list[Change]  # since the last calibration, or else since training
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def train(
     logs: Sources,
@@ -88,7 +87,7 @@ def train(
     """Learn a model from past lots, and calibrate it by its profile.
 
     Args:
-        logs: Files, folders, patterns or polars frames.
+        logs: Files, folders, patterns, `s3://` URLs or polars frames.
         profile: The profile, as a YAML file or a dict.
         model: The folder to write.
         metrology: Measurements that are kept in tables of their own.
@@ -215,7 +214,7 @@ def _screen(history: PathLike | None, profile: Profile) -> Screen | None:
         return Screen(record.state.model, profile, alerts_on_record(record))
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def calibrate(
     logs: Sources | None = None,

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from hcm_monitor.api import PathLike
+from hcm_monitor.api import PathLike, takes_local_paths
 from hcm_monitor.api.scoring import ScoreResult, report, score
 from hcm_monitor.api.training import (
     CalibrateResult,
@@ -22,7 +22,6 @@ from hcm_monitor.calibration.options import with_options
 from hcm_monitor.calibration.record import CalibratedModel, load_calibrated
 from hcm_monitor.cluster import connect
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.paths import expands_home
 from hcm_monitor.profile import Profile, parse_duration
 from hcm_monitor.profile.forms import MOST_RATE
 from hcm_monitor.profile.loading import ProfileSource, load_profile
@@ -67,7 +66,7 @@ class BacktestResult:
         return from_json(Backtest, self.summary)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def demo(
     out: PathLike = "hcm-demo",
@@ -121,7 +120,7 @@ def demo(
     return DemoResult(train=trained, calibrate=calibrated, score=scored, report=page)
 
 
-@expands_home
+@takes_local_paths
 @explains_system_errors
 def backtest(
     logs: Sources,
@@ -142,7 +141,7 @@ def backtest(
     """Train on the earlier lots, and replay the rest to see how few wafers keep to an escape target.
 
     Args:
-        logs: Files, folders, patterns or polars frames.
+        logs: Files, folders, patterns, `s3://` URLs or polars frames.
         profile: The profile, as a YAML file or a dict.
         out: The folder for report.html and backtest.json.
         metrology: Measurements that are kept in tables of their own.

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-Logs = Annotated[list[str], Argument(metavar="LOGS", help="Files, folders or patterns.")]
+Logs = Annotated[list[str], Argument(metavar="LOGS", help="Files, folders, patterns or s3:// URLs.")]
 Metrology = Annotated[
     list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
 ]

@@ -23,6 +23,7 @@ from hcm_monitor.notifying import of_night, read_owed, write_owed
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.listing import Listing, Stamp, make_listing, stamp_of, without_files
+from hcm_monitor.readers.s3 import S3, await_next_second
 from hcm_monitor.readers.times import LineClock
 from hcm_monitor.run_folder.summary import EarlierReport, RunSummary, read_summary, summary_in, write_summary
 from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
@@ -88,6 +89,7 @@ def open_arrivals(
     listed = recorded.filter(pl.col("path").is_in(list(stamps)))[:, ["path", "size", "modified", "settings"]]
     unchanged = {path: read_with for path, *stamp, read_with in listed.rows() if stamps[path] == tuple(stamp)}
     wanted = {path for path in stamps if unchanged.get(path) != settings}
+    await_next_second([*logs.files, *results.files])
     while True:
         with reader_for(step, scratch)(
             _without_reported(logs, unchanged),
@@ -126,11 +128,11 @@ def _listings(sources: Sources, metrology: Sources | None, read: pl.DataFrame) -
 
 
 def _full(path: Path | str) -> str:
-    return as_utf8(Path(path).absolute())
+    return as_utf8(path if str(path).startswith(S3) else Path(path).absolute())
 
 
 def _stamps(paths: list[Path]) -> dict[str, Stamp]:
-    return {_full(path): stamp_of(path.stat()) for path in paths}
+    return {_full(path): stamp_of(path) for path in paths}
 
 
 def _without_reported(listing: Listing, unchanged: dict[str, str | None]) -> Listing:
@@ -154,7 +156,7 @@ def _sharing_lots(recorded: pl.DataFrame, logs: Logs) -> set[str]:
 
 def _has_known_folder(logs: Listing, recorded: pl.DataFrame) -> bool:
     folders = {_full(path.parent) for path in logs.files}
-    return bool(logs.skipped) or any(str(Path(path).parent) in folders for path in recorded["path"])
+    return bool(logs.skipped) or not folders.isdisjoint(map(os.path.dirname, recorded["path"]))
 
 
 def _entries(logs: Logs, stamps: dict[str, Stamp], settings: str) -> pl.DataFrame:

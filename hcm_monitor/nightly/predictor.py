@@ -12,12 +12,11 @@ import polars as pl
 from hcm_monitor.alerts.lot_means import lot_means_in
 from hcm_monitor.alerts.sensors import faults_in, with_faults
 from hcm_monitor.calibration.record import CalibratedModel
-from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors
+from hcm_monitor.errors import NoWafersError, UsageError, explains_system_errors, local_path
 from hcm_monitor.history.line_state import load_state
 from hcm_monitor.history.runs import read_history
 from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.nightly.command import reader_for
-from hcm_monitor.paths import in_home
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.step import Assessment, Step
@@ -97,7 +96,7 @@ class Predictor:
             (25, 6)
         """
         own, others, results = _listed(frame), _listed(recent), _listed(metrology)
-        folder = None if history is None else in_home(history)
+        folder = None if history is None else local_path(history, "history")
         with self._open(own, metrology=results) as logs:
             if not logs.parts and any(each.height for each in own):
                 cause = " ".join(["No wafer can be scored yet.", *logs.account.notes])

@@ -18,6 +18,7 @@ from hcm_monitor.readers.formats import naming_file_in_errors, open_table
 from hcm_monitor.readers.listing import Sources, file_stem, make_listing, partition_values, without_files
 from hcm_monitor.readers.names import Selection, name_by_position
 from hcm_monitor.readers.raw import RawTable, frame_table
+from hcm_monitor.readers.s3 import each_on_disk
 from hcm_monitor.readers.stray_rows import find_data_rows
 from hcm_monitor.readers.times import TimeReader, join_date_and_clock
 from hcm_monitor.wafers.rows import FILE_NAME
@@ -82,7 +83,9 @@ def sample_tables(sources: Sequence[Source], encoding: EncodingGuess) -> list[Sa
     tables: list[list[Sample]] = []
     for files in (chosen, overlooked):
         known = len(tables)
-        for sample in filter(None, (_sample_file(source, max_cells, encoding) for source in files)):
+        for sample in filter(
+            None, (_sample_file(source, max_cells, encoding) for source in each_on_disk(files))
+        ):
             position = next((at for at, table in enumerate(tables) if _same_table(sample, table[0])), None)
             if position is None:
                 tables.append([sample])

@@ -19,6 +19,7 @@ from hcm_monitor.profile_draft.samples import EncodingGuess, Source, header_of, 
 from hcm_monitor.readers.cells import to_labels
 from hcm_monitor.readers.formats import naming_file_in_errors
 from hcm_monitor.readers.names import Selection
+from hcm_monitor.readers.s3 import each_on_disk
 from hcm_monitor.readers.times import TimeReader, join_date_and_clock
 from hcm_monitor.wafers.rows import ROW_NUMBER
 
@@ -189,7 +190,7 @@ def _follow_wafers(tables: Sequence[Table], key: Sequence[str], sources: Sequenc
         stride = max(1, math.ceil(step.wafers.height / FOLLOWED_WAFERS))
         followed.update(step.wafers["key"].gather_every(stride))
     found: dict[Sample, list[pl.DataFrame]] = {sample: [] for sample in samples}
-    for source in sources:
+    for source in each_on_disk(sources):
         with naming_file_in_errors(source if isinstance(source, Path) else "frame"):
             sample, rows = _look_up(source, samples, key, followed)
         found[sample] += rows

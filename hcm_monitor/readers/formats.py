@@ -65,7 +65,6 @@ MAX_UNPACKED = 1_000_000_000  # bytes
 MAX_RATIO = 1000
 _RATIO_FROM = 50_000_000  # bytes, unpacked, from which the ratio counts
 _FORECAST_MARGIN = 1.25  # since the rest of a file may shrink less than its start
-_USUAL_RATIO = 6
 _BLOCK_BYTES = 1 << 20
 _UNPACK_IT = "If it is sound, unpack it first: a plain file may be of any size."
 
@@ -156,9 +155,10 @@ def unpacked_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in PACKED_SUFFIXES else path
 
 
-def likely_size(path: Path) -> int:
-    """Estimate a compressed file's bytes once it is unpacked."""
-    return _USUAL_RATIO * path.stat().st_size
+def format_by_name(path: Path) -> Format | Literal["compressed"]:
+    """Guess the format of a file that would cost too much to open."""
+    suffix = path.suffix.lower()
+    return "compressed" if suffix in PACKED_SUFFIXES else SUFFIXES.get(suffix, "parquet")  # as Hive names it
 
 
 def _unpacked_table(path: Path, settings: FileSettings, roles: ColumnRoles | None) -> RawTable:

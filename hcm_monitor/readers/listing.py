@@ -1,20 +1,23 @@
-"""Turn files, folders and patterns into a list of files, leaving out those that a Delta table has dropped."""
+"""Turn files, folders, patterns and s3:// URLs into a list of files, without a Delta table's dead ones."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
 import polars as pl
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.paths import as_utf8, in_home
-from hcm_monitor.readers.formats import SUFFIXES, unpacked_name
+from hcm_monitor.paths import as_utf8, in_home, scheme_of
+from hcm_monitor.readers.formats import SUFFIXES, format_by_name, unpacked_name
 from hcm_monitor.readers.names import is_pattern, natural_order
+from hcm_monitor.readers.s3 import AccessError, S3Path, Store, parse_url
 
 Source = str | os.PathLike[str] | pl.DataFrame
 Sources = Source | Sequence[Source]
@@ -54,7 +57,10 @@ class Listing:
         )
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
+def stamp_of(file: Path | os.DirEntry[str]) -> Stamp:
+    if isinstance(file, S3Path):
+        return file.stamp
+    status = file.stat()
     return status.st_size, status.st_mtime_ns
 
 
@@ -76,11 +82,15 @@ def make_listing(
         return listing
     given = sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     found: dict[object, Path | pl.DataFrame] = {}  # a file by its real path, and a frame by its position
+    buckets = _Buckets(listing)
     for source in given:
         if isinstance(source, pl.DataFrame):
             found[len(found)] = source
         elif isinstance(source, str | os.PathLike):
-            for path in _expand(in_home(source), listing):
+            paths = (
+                buckets.expand(os.fspath(source)) if scheme_of(source) else _expand(in_home(source), listing)
+            )
+            for path in paths:
                 found.setdefault(os.path.realpath(path), path)
         else:
             cause = f"Logs cannot be read from a {type(source).__name__}."
@@ -113,7 +123,7 @@ def partition_values(path: Path) -> Partition:
         if "=" in folder[1:]:
             key, value = folder.split("=", 1)
             columns[unquote(key)] = None if value == _NULL_PARTITION else unquote(value)
-    return columns | _logged_partition(path) if path.suffix == ".parquet" else columns
+    return columns | _logged_partition(path) if _may_be_of_delta(path) else columns
 
 
 def _expand(path: Path, listing: Listing) -> list[Path]:
@@ -140,15 +150,18 @@ def _matching(pattern: Path, listing: Listing) -> Iterator[Path]:
     if not root.is_dir():
         raise HcmError("There is no such folder.", "Check the path.", root)
     rest = str(Path(*pattern.parts[first_pattern:])).replace("[", "[[]")  # to glob, brackets are special
-    names_its_suffix = pattern.suffix and not is_pattern(pattern.suffix)
     for name in glob.iglob(rest, root_dir=root, recursive=True):  # noqa: PTH207 (Path.glob skips links)
         path = root / name
         if any(_is_hidden(part) for part in Path(name).parts):
             continue
         if path.is_dir():
             yield from _walk(path, set(), listing)
-        elif (names_its_suffix and path.exists()) or _is_table(path, listing):
+        elif (_names_its_suffix(pattern) and path.exists()) or _is_table(path, listing):
             yield path
+
+
+def _names_its_suffix(pattern: Path) -> bool:
+    return bool(pattern.suffix) and not is_pattern(pattern.suffix)
 
 
 def _walk(folder: Path, seen: set[Path], listing: Listing) -> Iterator[Path]:
@@ -160,7 +173,7 @@ def _walk(folder: Path, seen: set[Path], listing: Listing) -> Iterator[Path]:
         if _is_hidden(entry.name):
             continue
         stamp = listing.read_before.get(place + entry.name)
-        if stamp and entry.is_file() and stamp == stamp_of(entry.stat()):
+        if stamp and entry.is_file() and stamp == stamp_of(entry):
             listing.skipped.append(place + entry.name)
         elif entry.is_dir():
             yield from _walk(Path(entry), seen, listing)
@@ -177,7 +190,7 @@ def _is_table(path: Path, listing: Listing) -> bool:
     """Say whether to read a file. One that might have been meant as a table is noted in the listing."""
     plain = unpacked_name(path)
     suffix = plain.suffix.lower()
-    if not path.exists():
+    if not isinstance(path, S3Path) and not path.exists():
         listing.dead_links.append(path)
         return False
     if plain.stem.lower() in ("readme", "thumbs") or suffix in _NOT_DATA:
@@ -187,16 +200,80 @@ def _is_table(path: Path, listing: Listing) -> bool:
     return suffix in SUFFIXES
 
 
-def _by_name(paths: Iterator[Path]) -> list[Path]:
+def _by_name(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: natural_order(str(path)))
+
+
+# Buckets, which have keys in place of folders
+
+_WILDCARDS = {"/**": "(/[^/]+)*", "*": "[^/]*", "?": "[^/]"}
+_TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "an Apache Hudi", "metadata": "an Apache Iceberg"}
+_IN_TABLE_LOG = r"(.*?)/(_delta_log/|\.hoodie/|metadata/v?\d[^/]*\.metadata\.json$)"
+
+
+@dataclass
+class _Buckets:
+    """Lists objects by the rules for files."""
+
+    listing: Listing
+    store: Store = field(default_factory=Store)
+    searched: set[Path] = field(default_factory=set)  # for the log of a table
+    tables: dict[str, str] = field(default_factory=dict)  # the kind of each that was found, by its URL
+
+    def expand(self, url: str) -> list[Path]:
+        path = parse_url(url)
+        root = S3Path(*takewhile(lambda part: not is_pattern(part), path.parts))
+        objects = self.store.at(path) if root == path else self.store.under(root) or []
+        if objects is None:
+            remedy = "Check the URL. For a prefix that may still be empty, end it with /*."
+            raise HcmError("There is no such object, and none under this prefix.", remedy, path)
+        skipped = len(self.listing.skipped)
+        chosen = [each for each in objects if each == path] or list(self._matching(path, root, objects))
+        if root != path and not chosen and len(self.listing.skipped) == skipped:
+            self.listing.empty_patterns.append(str(path))
+        if parquet := [each for each in chosen if format_by_name(each) == "parquet"]:
+            self._refuse_tables(parquet, [*objects, *self._logs_above(root)])
+        return _by_name(chosen)
+
+    def _matching(self, pattern: S3Path, root: S3Path, objects: list[S3Path]) -> Iterator[S3Path]:
+        tokens = re.findall(r"(?s)/\*\*(?![^/])|.", pattern.key)
+        rule = re.compile("".join(_WILDCARDS.get(token) or re.escape(token) for token in tokens) + "(?![^/])")
+        for path in objects:
+            if not rule.match(path.key) or any(map(_is_hidden, path.parts[len(root.parts) :])):
+                continue
+            is_named = _names_its_suffix(pattern) and rule.fullmatch(path.key)
+            if self.listing.read_before.get(str(path)) == path.stamp:
+                self.listing.skipped.append(str(path))
+            elif is_named or _is_table(path, self.listing):
+                yield path
+
+    def _logs_above(self, root: S3Path) -> Iterator[S3Path]:
+        """Look for the log of a table of which `root` is a part, as far up as the credentials may list."""
+        for folder in set(root.parents[:-2]) - self.searched:  # the last two are above the bucket
+            self.searched.add(folder)
+            for name in _TABLE_LOGS:
+                with suppress(AccessError):
+                    yield from self.store.under(folder / name, recursive=False) or []
+
+    def _refuse_tables(self, parquet: list[S3Path], objects: list[S3Path]) -> None:
+        logs = filter(None, (re.match(_IN_TABLE_LOG, str(each)) for each in objects))
+        self.tables |= {log[1]: _TABLE_LOGS[log[2].partition("/")[0]] for log in logs}
+        for folder, kind in self.tables.items():
+            if any(str(path).startswith(f"{folder}/") for path in parquet):
+                cause = f"This is {kind} table, whose files hold old rows too. It is not read from a bucket."
+                raise HcmError(cause, _EXPORT, folder)
 
 
 # Folders in which a log says which Parquet files count: Delta Lake, Iceberg and Hudi
 
 
+def _may_be_of_delta(path: Path) -> bool:
+    return path.suffix == ".parquet" and not isinstance(path, S3Path)  # one in a bucket has been refused
+
+
 def _dead_files(paths: Sequence[Path]) -> set[Path]:
     """After a DELETE or an UPDATE, a Delta table keeps its old files beside the live ones."""
-    parquet = [path for path in paths if path.suffix == ".parquet"]
+    parquet = list(filter(_may_be_of_delta, paths))
     real_folders = {folder: folder.resolve() for folder in {path.parent for path in parquet}}
     above = {place for folder in real_folders.values() for place in (folder, *folder.parents)}
     tables = {place for place in sorted(above) if _is_delta_table(place)}

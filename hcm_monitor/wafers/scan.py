@@ -7,9 +7,10 @@ times faster. A stack is accepted only if it gives just what reading each of its
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,8 +22,8 @@ from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.formats import (
     SmallFile,
+    format_by_name,
     format_of,
-    likely_size,
     naming_file_in_errors,
     open_table,
     small_file,
@@ -32,6 +33,7 @@ from hcm_monitor.readers.listing import Listing, partition_values, without_files
 from hcm_monitor.readers.names import ColumnRoles, natural_order
 from hcm_monitor.readers.parquet import RowGroups, parquet_size
 from hcm_monitor.readers.raw import BATCH_CELLS, IncompleteFileError, RawTable, frame_table, with_own_names
+from hcm_monitor.readers.s3 import AT_ONCE, S3Path, Store, on_disk
 from hcm_monitor.wafers.account import Findings
 from hcm_monitor.wafers.buckets import Buckets, BucketSorter
 from hcm_monitor.wafers.rows import Batch, Piece, RowReader
@@ -41,8 +43,7 @@ TASK_CELLS = 8_000_000  # more than a bucket, since a task holds only a batch an
 TASKS_PER_THREAD = 2  # so that a thread that is done early has more to take
 MIN_WIDTH = 16  # a row's ids weigh about as much as this many numbers
 # To estimate the cells of a file that does not state them.
-_BYTES_PER_TEXT_CELL = 7
-_BYTES_PER_PACKED_CELL = 4
+_BYTES_PER_CELL = {"text": 7, "workbook": 4, "compressed": 7 / 6, "parquet": 1}
 
 SMALL_CELLS = 100_000  # in a larger file, the cells cost more than finding the layout
 _MOST_STACKED = 512  # files in memory at once
@@ -75,7 +76,10 @@ def choose_files(logs: Listing, metrology: Listing, only: Callable[[Path], bool]
 
 def plan_tasks(files: Sequence[Piece], threads: int) -> tuple[list[list[Piece]], int]:
     """Give the tasks and the number of buckets. Small files share a task, as each writes to every bucket."""
-    pieces = [piece for file in files for piece in _sized(file)]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        objects = [file.data for file in files if isinstance(file.data, S3Path)]
+        estimates = dict(zip(objects, pool.map(partial(_cells_of_object, Store()), objects), strict=True))
+    pieces = [piece for file in files for piece in _sized(file, estimates)]
     total = sum(piece.cells for piece in pieces)
     bucket_count = max(math.ceil(total / BUCKET_CELLS), 1)
     full = TASK_CELLS
@@ -93,20 +97,30 @@ def plan_tasks(files: Sequence[Piece], threads: int) -> tuple[list[list[Piece]],
     return tasks, bucket_count
 
 
-def _sized(file: Piece) -> list[Piece]:
+def _cells_of_object(store: Store, path: S3Path) -> int:
+    """Estimate an object's cells without fetching it. They also bound the bytes that a task has on disk."""
+    size, _ = path.stamp
+    file_format = format_by_name(path)
+    if file_format != "parquet" or size <= SMALL_CELLS:
+        return int(size / _BYTES_PER_CELL[file_format])
+    rows, columns = store.parquet_size(path)
+    return max(rows * max(columns, MIN_WIDTH), int(size / _BYTES_PER_CELL["text"]))
+
+
+def _sized(file: Piece, estimates: dict[S3Path, int]) -> list[Piece]:
     """Estimate a file's cells, and split a large Parquet file so that several workers can share it."""
     data = file.data
     if isinstance(data, pl.DataFrame):
         return [replace(file, cells=data.height * max(data.width, MIN_WIDTH))]
+    if isinstance(data, S3Path):
+        return [replace(file, cells=estimates[data])]
     try:
         file_format = format_of(data)
         if file_format == "parquet":
             return list(_by_row_groups(file, *parquet_size(data)))
-        size = likely_size(data) if file_format == "compressed" else data.stat().st_size
+        return [replace(file, cells=int(data.stat().st_size / _BYTES_PER_CELL[file_format]))]
     except (HcmError, OSError):
         return [file]  # reading it will say what is wrong
-    bytes_per_cell = _BYTES_PER_PACKED_CELL if file_format == "workbook" else _BYTES_PER_TEXT_CELL
-    return [replace(file, cells=size // bytes_per_cell)]
 
 
 def _by_row_groups(file: Piece, group_rows: list[int], columns: int) -> Iterator[Piece]:
@@ -136,13 +150,14 @@ class FileScanner:
     def __call__(self, pieces: Sequence[Piece]) -> tuple[Findings, Buckets]:
         findings = Findings()
         sorter = BucketSorter(self.bucket_count, self.profile.columns.identity[0], self.folder)
-        for each in self._into_stacks(pieces):
-            if isinstance(each, Piece):
-                batches = self._read(each, findings)
-            else:
-                batches = self._read_stack(each, findings)
-            for schema, rows in batches:
-                sorter.add(schema, rows)
+        with on_disk(piece.data for piece in pieces):
+            for each in self._into_stacks(pieces):
+                if isinstance(each, Piece):
+                    batches = self._read(each, findings)
+                else:
+                    batches = self._read_stack(each, findings)
+                for schema, rows in batches:
+                    sorter.add(schema, rows)
         return findings, sorter.flush()
 
     def _read(self, piece: Piece, findings: Findings) -> Iterator[Batch]:
