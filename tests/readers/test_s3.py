@@ -151,14 +151,14 @@ def test_a_history_fetches_only_what_is_new_or_changed(s3, bucket, score, logs, 
 
     third = s3.put(f"{bucket}/logs/3.csv", written(lots[2]))
     result = lots[0].head(1).select(IDS)
-    gauge = s3.put(f"{bucket}/logs/gauge/1.csv", written(result.with_columns(bow=1.0)))
+    gauge = s3.put(f"{bucket}/logs/gauge/1.csv", written(result.with_columns(bow=1.25)))
     night = score(**sources)
     assert (night.wafers().height, s3.fetched()) == (26, [third, gauge])
     assert "photo.png" not in str(blind_spots(night))
 
-    s3.put(gauge, written(result.with_columns(bow=2.0)))
+    s3.put(gauge, written(result.with_columns(bow=90.5)))  # of the same size
     night = score(**sources, out=tmp_path / "last")
-    assert (night.wafers()["measured_bow"].to_list(), s3.fetched()) == ([2.0], [gauge])
+    assert (night.wafers()["measured_bow"].to_list(), s3.fetched()) == ([90.5], [gauge])
 
 
 def test_an_object_that_is_replaced_in_its_own_second_at_its_own_size_is_not_missed(s3, bucket, score, night):
