@@ -3,8 +3,10 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from itertools import islice
 from pathlib import Path
 from statistics import median_high
 from typing import Literal
@@ -27,10 +29,16 @@ OVERFLOW = "overflow"  # a batch's extra column: true where a line has more cell
 AFTER_GAP = "after gap"  # likewise: true where empty lines, which give no row, come before it
 MOST_GAPS = 2  # in a batch; more are the layout of one table, and do not end it
 
-SAMPLE_ROWS = 300  # the header is looked for among these
+SAMPLE_ROWS = 300  # the header is looked for among these first
+MAX_HEADER_ROW = 5000
+FILLER = "-"  # in a cell that holds nothing
+MIN_ROWS_BELOW_PREAMBLE = 5  # fewer may be a summary below the table
 MIN_HEADER_SHARE = 0.8  # of a data row's cells; a title is shorter, and a header may leave a few unnamed
 MIN_REPEATED_LABELS = 3  # fewer can recur by chance
 _NUMBER_OR_TIME = re.compile(r"\s*[-+]?[\d.,]*\d[\d.,:/\- T]*([eE][-+]?\d+)?\s*")
+_DIGIT = re.compile(r"\d")
+_KEY = re.compile(r"\D*$|\D{4}")  # of a setting; an id has a digit sooner
+_WAFER = re.compile(r"(?i)wafer|slot")
 
 
 class IncompleteFileError(HcmError):
@@ -90,42 +98,122 @@ def frame_table(frame: pl.DataFrame) -> RawTable:
 class HeaderRow:
     position: int
     score: int  # 0 without the wafer id; with it, 1 and a point for each name that the profile knows
+    has_data: bool = True  # False if nothing shows it to be a header
+    is_certain: bool = False  # it has several of the profile's names, where a legend has one in each row
+
+
+def search_depth(has_readings: Iterable[bool]) -> int:
+    """Count the rows to search if the first ones leave a doubt: well past the last that may be a header."""
+    of_words = [at for at, has_any in enumerate(islice(has_readings, MAX_HEADER_ROW)) if not has_any]
+    return max(of_words, default=0) + SAMPLE_ROWS
+
+
+def no_header() -> HcmError:
+    cause = f"No header was found in the first {MAX_HEADER_ROW:,} rows, or the first 1 MB of text."
+    return HcmError(cause, "Delete what stands above the table.")
 
 
 def find_header(rows: Sequence[Row], roles: ColumnRoles | None) -> HeaderRow:
     """Find the row with the wafer id and the most of the profile's names, or else the one above the data."""
-    with_id = [
-        HeaderRow(position, score=1 + roles.count_known(row))
-        for position, row in enumerate(rows)
-        if roles and roles.has_wafer_id(row)
-    ]
-    return max(with_id, key=lambda header: header.score) if with_id else HeaderRow(_above_the_data(rows), 0)
+    rows_above_limit = list(enumerate(rows[:MAX_HEADER_ROW]))
+    if roles and (with_id := [at for at, row in rows_above_limit if roles.has_wafer_id(row)]):
+        known = {at: roles.count_known(rows[at]) for at in with_id}
+        position = max(known, key=known.__getitem__)
+        return HeaderRow(position, score=1 + known[position], is_certain=known[position] > 1)
+    header = _above_the_data(rows)
+    if roles is None:
+        return header
+    # The wafer's id may be in the file's path.
+    named = [at for at, row in rows_above_limit if not has_number(row) and roles.has_readings(row)]
+    known = {at: roles.count_known(rows[at]) for at in (header.position, *named)}
+    position = max(known, key=known.__getitem__)
+    return HeaderRow(position, 0, is_certain=known[position] > 1) if position in named else header
 
 
-def _above_the_data(rows: Sequence[Row]) -> int:
-    """Of the rows of words just above the first full row with numbers, the one with the most names."""
-    filled = [[cell for cell in row if cell.strip()] for row in rows]
-    data_widths = [len(row) for row in filled if has_number(row)]
+@dataclass
+class _Block:
+    """Rows with numbers, under a row of words that may be their header."""
+
+    position: int  # of that row
+    names: set[str]
+    stands_apart: bool  # below an empty row
+    is_in_legend: bool  # its names are listed down a column
+    rows: list[Row] = field(default_factory=list)
+
+    def goes_on_in(self, later: "_Block") -> bool:
+        """Tell whether only a note or a repeat of the header comes between the two."""
+        if len(self.names & later.names) > len(later.names) / 2:
+            return True
+        is_alike = _digit_places(self.rows[-1]) == _digit_places(later.rows[0])
+        return is_alike and not (later.stands_apart or later.is_in_legend)
+
+    def is_preamble_of(self, later: "_Block") -> bool:
+        """Tell a legend or a list of settings from a table that has a summary or details below it."""
+        if later.is_in_legend:
+            return not self.is_in_legend
+        is_wider = len(later.names) > len(self.names)
+        if is_wider and self.numbers_per_row() == 1 and all(_KEY.match(row[0]) for row in self.rows):
+            return len(later.rows) >= min(MIN_ROWS_BELOW_PREAMBLE, len(self.rows))
+        if self.names_wafers() != later.names_wafers():
+            return later.names_wafers() and len(later.rows) > len(self.rows)
+        is_much_larger = len(later.rows) * len(later.names) > 2 * len(self.rows) * len(self.names)
+        is_as_full = len(later.names) >= len(self.names) or later.numbers_per_row() >= self.numbers_per_row()
+        return is_much_larger and is_as_full
+
+    def names_wafers(self) -> bool:
+        return any(map(_WAFER.search, self.names))
+
+    def numbers_per_row(self) -> int:
+        first_rows = self.rows[:MIN_ROWS_BELOW_PREAMBLE]
+        return median_high(sum(has_number([cell]) for cell in row) for row in first_rows)
+
+
+def _digit_places(row: Row) -> tuple[int, ...]:
+    return tuple(place for place, cell in enumerate(row) if _DIGIT.search(cell))
+
+
+def _above_the_data(rows: Sequence[Row]) -> HeaderRow:
+    """Find the header of the first block of numbers that is no preamble of a later one."""
+    filled = [[cell for cell in row if cell.strip() not in ("", FILLER)] for row in rows]
+    has_numbers = list(map(has_number, filled))
+    data_widths = [len(row) for row, is_data in zip(filled, has_numbers, strict=True) if is_data]
     usual_width = median_high(data_widths) if data_widths else 0
+    legends = [{row[place] for row in filled if len(row) > place} for place in (0, 1)]
 
+    def block_under(word_rows: list[int], width: int) -> _Block:
+        blocks = {}
+        breaks = 0  # a title stands apart from the header, and units do not
+        for at in word_rows:
+            names = set(filled[at])
+            stands_apart = at > 0 and not filled[at - 1]
+            breaks += stands_apart or len(filled[at - 1]) < MIN_HEADER_SHARE * width
+            listed = max(len(names & legend) for legend in legends)
+            is_in_legend = listed > 1 and listed >= MIN_HEADER_SHARE * max(len(names), width)
+            likelihood = (is_in_legend, min(len(names), width), breaks, len(names), -at)
+            blocks[likelihood] = _Block(at, names, stands_apart, is_in_legend)
+        return blocks[max(blocks)]
+
+    blocks: list[_Block] = []
     word_rows: list[int] = []
     for position, row in enumerate(filled):
-        if not row:
+        if not has_numbers[position]:
+            word_rows += [position] if row and position < MAX_HEADER_ROW else []
             continue
-        if not has_number(row):
-            word_rows.append(position)
-            continue
-        is_full = len(row) > usual_width / 2
-        has_header = any(len(filled[above]) >= MIN_HEADER_SHARE * usual_width for above in word_rows)
-        if is_full and has_header:
-            break
+        width = len(row) if blocks else usual_width  # the usual row may be a preamble's
+        is_full = len(row) > (1 if blocks else usual_width / 2)
+        if is_full and any(len(filled[above]) >= MIN_HEADER_SHARE * width for above in word_rows):
+            block = block_under(word_rows, max(len(row), width))
+            block.rows.append(rows[position])
+            if not (blocks and blocks[-1].goes_on_in(block)):
+                blocks.append(block)
+        elif is_full and blocks and len(blocks[-1].names) >= MIN_HEADER_SHARE * len(row):
+            blocks[-1].rows.append(rows[position])
         word_rows = []
-
-    def likelihood(position: int) -> tuple[int, int]:
-        blank_rows_above = filled[:position].count([])  # a title stands apart, and units do not
-        return len(set(filled[position])), blank_rows_above
-
-    return max(word_rows, key=likelihood, default=0)
+    if not blocks:
+        position = block_under(word_rows, max(map(len, filled))).position if word_rows else 0
+        return HeaderRow(position, 0, has_data=False)
+    table = reduce(lambda table, later: later if table.is_preamble_of(later) else table, blocks)
+    return HeaderRow(table.position, 0)
 
 
 def has_number(row: Row) -> bool:
@@ -135,7 +223,7 @@ def has_number(row: Row) -> bool:
 def check_single_table(rows: Sequence[Row], header_position: int) -> None:
     """Refuse a report that repeats a block of labels and readings, as many gauges write for each wafer."""
     header = rows[header_position]
-    below = rows[header_position + 1 :]
+    below = rows[header_position + 1 : header_position + SAMPLE_ROWS]
     if header not in below:
         return
     labels_above = _first_cells(rows[:header_position])

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median_high
 from typing import NamedTuple, Self, TextIO
 
 import polars as pl
@@ -24,6 +25,8 @@ CHUNK_CHARACTERS = 8 << 20  # about a batch of cells
 SAMPLE_CHARACTERS = 1 << 20  # the delimiter and the header are looked for in these
 MAX_QUOTED_LINES = 1000  # a quote that is open for longer is a stray one
 _DELIMITERS = ",;\t|"
+_LAST_ROWS = 20  # of those searched; they are the table's, however long the preamble
+_SENTENCE_END = re.compile(r"[a-z]{4}[.:]$")  # longer than an abbreviation
 _END_OF_FILE = "\x1a"  # as DOS programs write it
 
 # The last line is judged against the full rows just before it.
@@ -50,6 +53,7 @@ _WORDS = rf"{_QUOTED}|\S+(?: \S+)*"  # with single spaces between them
 _WORD = rf"{_QUOTED}|\S+"
 _WORD_OR_TIME = rf"{_DATE_AND_CLOCK}|{_WORD}"
 _HEADER_MARK = re.compile(r"^#(?= )")  # as numpy and gnuplot write it
+_READING = re.compile(r'(?:^|[,;\t|])[ "]*[-+]?\d[\d.]*\b|\d +[-+]?\d')  # whatever the delimiter
 _ROW_COUNT = re.compile(r"\s*\(?\d+ rows?\b")  # as databases end their output
 
 Span = tuple[int, int]
@@ -69,12 +73,31 @@ class _Dialect:
 
     delimiter: "str | _AlignedColumns"
     first_rows: list[list[str]]
-    header_position: int
+    header: raw.HeaderRow
     fit: _Fit
+
+    @property
+    def header_position(self) -> int:
+        return self.header.position
 
     @property
     def rows_below_header(self) -> list[list[str]]:
         return self.first_rows[self.header_position + 1 :]
+
+    @property
+    def is_regular(self) -> bool:
+        return self.fit.full_rows > 1 + len(self.rows_below_header) / 2
+
+    @property
+    def end(self) -> int:
+        """The position after the last row that is as wide as the header."""
+        return max(at for at, row in enumerate(self.first_rows, 1) if len(row) == self.fit.width)
+
+    def is_preamble_of(self, other: "_Dialect") -> bool:
+        """Tell whether this splits only what stands above a wider table."""
+        is_wider = other.header.has_data and (other.fit.width > self.fit.width or not self.header.has_data)
+        is_long = other.fit.full_rows > raw.MIN_ROWS_BELOW_PREAMBLE
+        return is_wider and is_long and not self.header.is_certain and self.end <= other.header_position
 
 
 def text_table(
@@ -173,29 +196,48 @@ def _split(
 
 
 def _find_dialect(path: Path, encoding: str, stated: str | None, roles: ColumnRoles | None) -> _Dialect:
-    """Try each delimiter, and spaces if none gives a table."""
+    """Search the first lines, and further down if they leave a doubt."""
     with _opened(path, encoding) as file:
-        lines = file.readlines(SAMPLE_CHARACTERS)[: raw.SAMPLE_ROWS]
-        text = "".join(lines)
-        if not text.strip():
+        lines = file.readlines(SAMPLE_CHARACTERS)
+        if not any(map(str.strip, lines)):
             raise raw.incomplete("The file is empty.")
-        declared = re.match(r'"?sep=(.)', text, re.IGNORECASE)  # Excel's convention
-        present = "".join(delimiter for delimiter in _DELIMITERS if delimiter in text)
-        delimited = []
-        for delimiter in declared[1] if declared else stated or present or ",":
-            try:
-                delimited.append(_try_dialect(lines, delimiter, roles))
-            except csv.Error as error:  # split by the wrong delimiter, a wide line is one huge cell
-                failure = error
-        if not delimited:
-            raise failure
-    best = max(delimited, key=lambda dialect: dialect.fit)
-    if stated or best.fit.header_score > 1 or best.fit.full_rows > len(lines) / 2:
+        dialect = _best_dialect(lines[: raw.SAMPLE_ROWS], stated, roles)
+        if dialect.header.is_certain and dialect.is_regular:
+            return dialect
+        depth = raw.search_depth(map(bool, map(_READING.search, lines)))
+        if min(depth, len(lines)) > raw.SAMPLE_ROWS + dialect.header_position + 1:
+            dialect = _best_dialect(lines[:depth], stated, roles)
+        has_ids = isinstance(dialect.delimiter, str) and re.search(r"\d", lines[len(lines) // 2])
+        is_table = dialect.header.has_data or (dialect.is_regular and has_ids)
+        if not is_table and (len(lines) > raw.MAX_HEADER_ROW or file.read(1)):
+            raise raw.no_header()
+    return dialect
+
+
+def _best_dialect(lines: list[str], stated: str | None, roles: ColumnRoles | None) -> _Dialect:
+    """Try each delimiter, and spaces if none gives a table."""
+    text = "".join(lines)
+    declared = re.match(r'"?sep=(.)', text, re.IGNORECASE)  # Excel's convention
+    present = "".join(delimiter for delimiter in _DELIMITERS if delimiter in text)
+    delimited = []
+    for delimiter in declared[1] if declared else stated or present or ",":
+        try:
+            delimited.append(_try_dialect(lines, delimiter, roles))
+        except csv.Error as error:  # split by the wrong delimiter, a wide line is one huge cell
+            failure = error
+    if not delimited:
+        raise failure
+    best = max(_without_preambles(delimited), key=lambda dialect: dialect.fit)
+    reaches_the_end = len(best.first_rows) - best.end <= raw.MIN_ROWS_BELOW_PREAMBLE
+    if stated or best.fit.header_score > 2 or (best.fit.full_rows > len(lines) / 2 and reaches_the_end):
         return best
 
     spaced = [_try_dialect(lines, _AlignedColumns(cell), roles) for cell in (_WORDS, _WORD, _WORD_OR_TIME)]
-    aligned = max(spaced, key=_fit_of_readings)
-    if aligned.fit <= best.fit:
+    aligned = max(_without_preambles(spaced), key=_fit_of_readings)
+    if best.is_preamble_of(aligned):
+        return aligned
+    is_enough = best.fit.header_score > 1 or best.fit.full_rows > len(lines) / 2
+    if is_enough or aligned.fit <= best.fit or aligned.is_preamble_of(best):
         return best
     if aligned.fit.full_rows > 1:
         return aligned
@@ -207,25 +249,33 @@ def _find_dialect(path: Path, encoding: str, stated: str | None, roles: ColumnRo
     return best
 
 
+def _without_preambles(dialects: list[_Dialect]) -> list[_Dialect]:
+    return [dialect for dialect in dialects if not any(map(dialect.is_preamble_of, dialects))]
+
+
 def _try_dialect(lines: list[str], delimiter: "str | _AlignedColumns", roles: ColumnRoles | None) -> _Dialect:
     rows = list(_split(lines, delimiter))
     if isinstance(delimiter, str):
         header = raw.find_header(rows, roles)
     else:
-        header = raw.find_header(_without_long_titles(rows), roles)
+        header = raw.find_header(_without_sentences(rows), roles)
         delimiter = delimiter.under(lines[header.position :])
-    width = len(rows[header.position])
+    names = rows[header.position]
+    spare_cells = rows[(header.position + len(rows)) // 2][len(names) :]
+    if set(spare_cells) == {raw.FILLER}:  # a controller's unused channels, which have no names
+        names += [""] * len(spare_cells)
+    width = len(names)
     full_rows = sum(len(row) == width for row in rows[header.position :]) if width > 1 else 0
-    return _Dialect(delimiter, rows, header.position, _Fit(header.score, full_rows, width))
+    return _Dialect(delimiter, rows, header, _Fit(header.score, full_rows, width))
 
 
-def _without_long_titles(rows: list[list[str]]) -> list[list[str]]:
-    """Split at its spaces, a title may have more words than the header below it."""
-    width = max(map(len, rows[len(rows) // 2 :]))
-    first_full = [len(row) for row in rows].index(width)
-    if raw.has_number(rows[first_full]):
-        return rows
-    return [[] if at < first_full and len(row) > width else row for at, row in enumerate(rows)]
+def _without_sentences(rows: list[list[str]]) -> list[list[str]]:
+    """Empty the lines of prose above a header. Split at their spaces, they may have more words than it."""
+    width = median_high([len(row) for row in rows if raw.has_number(row)][-_LAST_ROWS:] or [0])
+    fitting = [at for at, row in enumerate(rows) if len(row) == width and not raw.has_number(row)]
+    last = max(fitting, default=0)
+    is_sentence = [len(row) > width or _SENTENCE_END.search(" ".join(row)) for row in rows[:last]]
+    return [[] if at < last and is_sentence[at] else row for at, row in enumerate(rows)]
 
 
 def _fit_of_readings(dialect: _Dialect) -> _Fit:
@@ -312,7 +362,7 @@ def _read_ragged(chunk: str, dialect: _Dialect, positions: Sequence[int], notes:
     width = dialect.fit.width
     lines = list(_split(io.StringIO(chunk), dialect.delimiter, strict=_has_open_quote(chunk)))
     rows = [row for row in lines if row]
-    short = sum(width // 2 < len(row) < width for row in rows)  # shorter ones are notes, not data
+    short = sum(width // 2 < len(row) < width and raw.has_number(row) for row in rows)  # others are notes
     if short:
         notes.append(f"{short:,} lines have fewer cells than the header; their last columns count as empty.")
     columns = []

@@ -96,8 +96,14 @@ def _choose_sheet(sheets: list[CalamineSheet], roles: ColumnRoles | None) -> tup
     first_rows = {}
     for name, sheet in filled.items():
         raw.check_width(sheet.width)
-        first_rows[name] = [_as_text(row) for row in islice(sheet.iter_rows(), raw.SAMPLE_ROWS)]
+        first_rows[name] = _first_rows(sheet, raw.SAMPLE_ROWS)
     headers = {name: raw.find_header(rows, roles) for name, rows in first_rows.items()}
+    if not any(header.is_certain for header in headers.values()):
+        for name, sheet in filled.items():
+            depth = raw.search_depth(float in map(type, row) for row in sheet.iter_rows())
+            if min(depth, sheet.height) > raw.SAMPLE_ROWS + headers[name].position + 1:
+                first_rows[name] = _first_rows(sheet, depth)
+                headers[name] = raw.find_header(first_rows[name], roles)
     header_cells = {name: first_rows[name][header.position] for name, header in headers.items()}
 
     with_id = [name for name, header in headers.items() if header.score]
@@ -107,8 +113,15 @@ def _choose_sheet(sheets: list[CalamineSheet], roles: ColumnRoles | None) -> tup
     if others:
         cause = f"The sheets {some([name, *others])} could each be the table."
         raise SettingError(cause, f"Name one in the profile, as in `files: {{sheet: {name}}}`.")
+    is_title = not headers[name].has_data and sum(map(bool, header_cells[name])) <= 1
+    if is_title and filled[name].height > raw.MAX_HEADER_ROW:
+        raise raw.no_header()
     raw.check_single_table(first_rows[name], headers[name].position)
     return filled[name], headers[name].position
+
+
+def _first_rows(sheet: CalamineSheet, count: int) -> list[Sequence[str]]:
+    return [_as_text(row) for row in islice(sheet.iter_rows(), count)]
 
 
 def _read_sheet(sheet: CalamineSheet) -> pl.DataFrame:
