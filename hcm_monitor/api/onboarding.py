@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from hcm_monitor.errors import HcmError, NoWafersError, SettingError, UsageError
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import FileSettings, Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile, parse_profile
-from hcm_monitor.profile_draft.draft import as_patterns, placeholder_note, render
+from hcm_monitor.profile_draft.draft import as_patterns, coordinate_notes, placeholder_note, render
 from hcm_monitor.profile_draft.outline import outline
+from hcm_monitor.profile_draft.repeated_ids import explanations, sets_most_rows_aside
 from hcm_monitor.profile_draft.screening import screen_inputs
 from hcm_monitor.readers.stray_rows import BLANK_ROW
 from hcm_monitor.stats import conformal
@@ -46,6 +47,7 @@ class InitResult:
     left_out: dict[str, str]  # column to reason
     notes: list[str]
     question: str | None = None  # whether rows with the same ids are one wafer
+    answers: list[str] = field(default_factory=list)  # what to write in each case
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,12 @@ def init(
             "like 2026-03-14 08:30; or run init without this file."
         )
         raise HcmError(error.cause, remedy, error.where) from None
-    if read.is_mostly_rework:
-        advice = "If they are repeats, export only the last or the mean of each wafer's rows."
-        draft.notes.append(f"{read.describe_rework()} `train` refuses so many. {advice}")
+    if draft.ids.question:
+        draft.answers = explanations(draft, read)
+    elif sets_most_rows_aside(draft, read):
+        refusal = " `train` refuses so many." if read.is_mostly_rework else ""
+        draft.notes += [read.describe_rework() + refusal, *explanations(draft, read)]
+    draft.notes += coordinate_notes(read.profile)
 
     text = render(draft, _profile_name(logs, path), read.profile)
     profile = parse_profile(text) if draft.inputs and not draft.ids.question else None
@@ -159,6 +164,7 @@ def init(
         left_out=draft.left_out,
         notes=notes,
         question=draft.ids.question,
+        answers=draft.answers,
     )
 
 

@@ -16,7 +16,7 @@ from hcm_monitor.cli.night_output import flagged_lots, show_of_night, show_repor
 from hcm_monitor.cli.terminal import Printout, marked, quoted, table
 from hcm_monitor.evaluation.comparison import Row, error_rows, other_rows
 from hcm_monitor.profile import ByContext, Measurement
-from hcm_monitor.profile_draft.draft import ANSWERS, NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
+from hcm_monitor.profile_draft.draft import NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
 from hcm_monitor.readers.names import some
 from hcm_monitor.table.columns import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.quality import Quality
@@ -46,7 +46,7 @@ def show_init(result: api.InitResult) -> Iterator[str]:
         yield f"Wrote {result.path}."
     if result.question:
         yield result.question
-        yield from (f"  - {answer}" for answer in ANSWERS)
+        yield from (f"  - {answer}" for answer in result.answers)
         return
     if result.profile is None:
         yield NO_INPUTS_HEADING

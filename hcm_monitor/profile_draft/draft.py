@@ -5,13 +5,15 @@ import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile_draft.column_types import Placeholder
-from hcm_monitor.profile_draft.layout import Ids
+from hcm_monitor.profile_draft.column_types import Placeholder, Sample
+from hcm_monitor.profile_draft.layout import Ids, Table, doubt_about_coordinates
 from hcm_monitor.readers.names import Selection, is_pattern, matches, some
 from hcm_monitor.wording import amount, percent
 
@@ -34,13 +36,10 @@ NO_INPUTS_OPTIONS = (
     "predict most sites from a few measured ones, by naming those under inputs;",
     "or put back a column that is commented out, if it is known in time.",
 )
-ANSWERS = (
-    "If several, export every table with the lot or a unique wafer id, and run init again with --overwrite.",
-    "If one, remove the # before `wafer:` in the profile. Its readings then count as repeats.",
-)
 SECTION_COMMENTS = {
     "files": "How the text files and workbooks seem to be written.",
-    "derived": "An id cannot be an input, but a copy of it can.",
+    "aliases": "Other tables' names for the same column.",
+    "derived": "Copies of columns, since each column can have only one role.",
     "traces": "Each signal is summarised per wafer and per step, as in pressure_mean and pressure_2_std.",
     "long": "Rows become columns, named after the value or parameter and the site.",
 }
@@ -61,10 +60,14 @@ class Draft:
     measurements: dict[str, Section] = field(default_factory=dict)
     missing: dict[str, list[float]] = field(default_factory=dict)
     files: Section = field(default_factory=dict)
+    aliases: Section = field(default_factory=dict)
     derived: Section = field(default_factory=dict)
     traces: Section = field(default_factory=dict)
     long: Section = field(default_factory=dict)
 
+    tables: list[Table] = field(default_factory=list)
+    metrology: list[Sample] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)  # to the question of the ids
     layouts: list[str] = field(default_factory=list)  # each table's, in words
     placeholders: dict[str, Placeholder] = field(default_factory=dict)  # by column; for the user to confirm
     left_out: dict[str, str] = field(default_factory=dict)  # column to reason
@@ -94,7 +97,7 @@ class Draft:
         return [time, self.time_of_day[time]] if time and time in self.time_of_day else time
 
     def optional_sections(self) -> dict[str, Section]:
-        sections = {"files": self.files, "derived": self.derived, "traces": self.traces, "long": self.long}
+        sections = {name: getattr(self, name) for name in SECTION_COMMENTS}
         return {name: section for name, section in sections.items() if section}
 
     def missing_if_confirmed(self, name: str) -> list[float]:
@@ -174,10 +177,31 @@ def placeholder_note(draft: Draft) -> str:
     )
 
 
+def coordinate_notes(as_read: Profile) -> Iterator[str]:
+    """Say which measurements' coordinates seem not to be mm from the centre, and how to correct them."""
+    by_doubt = defaultdict(list)
+    for name, measurement in as_read.measurements.items():
+        if doubt := doubt_about_coordinates(np.array(list(measurement.sites.values())).reshape(-1, 2)):
+            by_doubt[doubt].append(name)
+    or_unit = " If only their unit is wrong, correct long.sites.unit." if as_read.long.has_coordinates else ""
+    for doubt, names in by_doubt.items():
+        site = as_read.measurements[names[0]].columns[0]
+        yield (
+            f"In {some(names)}, {doubt}. No zones by radius are suggested, and wafer maps will be wrong. "
+            f"Export the coordinates in mm from the centre, or give each site's under the "
+            f"measurement, as in `sites: {_inline({site: [-95, 0]})}`.{or_unit}"
+        )
+
+
+def as_keys(keys: Section) -> str:
+    """Write keys of a profile for a sentence."""
+    return ", ".join(f"`{key}: {_inline(value)}`" for key, value in keys.items())
+
+
 def _columns(draft: Draft) -> Iterator[str]:
     for key, value in draft.columns_section().items():
         if key == "wafer" and draft.ids.question:
-            for sentence in (draft.ids.question, *ANSWERS):
+            for sentence in (draft.ids.question, *draft.answers):
                 yield from (f"  {line}" for line in _comment(sentence))
             yield f"  # wafer: {_inline(value)}"
             continue
@@ -214,10 +238,10 @@ def _measurement(name: str, measurement: Section) -> Iterator[str]:
     yield "    # tolerance: ...  # the largest acceptable expected error"
 
 
-def _suggested_zones(name: str, sites: Iterable[tuple[float, float]]) -> Iterator[str]:
+def _suggested_zones(name: str, sites: Collection[tuple[float, float]]) -> Iterator[str]:
     """Suggest an edge and a centre zone, if each has a site and the edge does not have them all."""
     radii = [math.hypot(*site) for site in sites]
-    if len(radii) < MIN_SITES_FOR_ZONES:
+    if len(radii) < MIN_SITES_FOR_ZONES or doubt_about_coordinates(np.array(list(sites))):
         return
     edge_from = math.floor(EDGE_FROM * max(radii))
     centre_to = math.ceil(max(CENTRE_TO * max(radii), min(radii)))

@@ -85,7 +85,7 @@ def find_ids(samples: Sequence[Sample], targets: Selection) -> Ids:
         if len(sample) < MANY_ROWS * turns:  # the slots take turns, with one row each
             note = f"The ids in {wafer} come round again with other readings, so each row is one wafer."
             return Ids(ids.lot, (ROW_NUMBER,), note)
-    return replace(ids, question=_question(visits))
+    return replace(ids, question=_question(visits), asked_of=sample)
 
 
 def is_numbered_like_slots(sample: Sample, name: str) -> bool:
@@ -252,7 +252,7 @@ def _merged_wafers(ids: Ids, samples: Sequence[Sample], targets: Selection) -> _
 
 
 def _find_visits(sample: Sample, ids: Ids, targets: Selection) -> _Visits:
-    table = find_table(sample, ids)
+    table = find_table(sample, ids, targets)
     layout = table.layout
     wafer_column = sample.spelled(ids.wafer[0])
     has_lot = FILE_NAME in ids.wafer or vocabulary.LOT.fits(ids.lot or "")

@@ -4,20 +4,29 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import Sample
 from hcm_monitor.readers.cells import NumberReader, without_sentinels
+from hcm_monitor.readers.names import Selection
+from hcm_monitor.stats import Floats
+from hcm_monitor.wafers.geometry import is_off_centre
 from hcm_monitor.wafers.layout import LayoutKind
 from hcm_monitor.wafers.rows import ROW_NUMBER
 
 MAX_STEPS = 30  # a column with more values is more likely a counter
 MAX_SITES = 999  # likewise
 MIN_TRACE_ROWS = 5  # per wafer; fewer are more likely passes through the tool
+MIN_EVENT_ROWS = 2.5  # likewise, if one wafer's rows end before the next one's begin
 MANY_ROWS = 1.5  # per wafer or site; fewer are more likely rework and re-measurement
 VARIES_IN_ONE_OF = 20  # wafers; a column that changes within fewer counts as one value per wafer
+
+MIN_REACH = 15  # mm; a 300 mm wafer's sites lie within it if they are in cm or inches
+MAX_REACH = 226  # a 450 mm wafer's edge
+MAX_DIE_INDEX = 45  # whole numbers in steps of 1 that reach further are a scan in mm
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,7 @@ class Ids:
     wafer: tuple[str, ...]
     note: str | None = None  # why the columns' names did not settle it
     question: str | None = None  # for the user, if these ids merge wafers and there are no better ones
+    asked_of: Sample | None = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ class Table:
     id_columns: list[str]  # as this sample spells them
     kind: LayoutKind = "wide"
     layout: LayoutColumns = LayoutColumns()
-    varying: tuple[str, ...] = ()  # the columns that differ within a wafer
+    varying: tuple[str, ...] = ()  # the columns that differ within a wafer, if most wafers have several rows
 
     def describe(self) -> str:
         layout = self.layout
@@ -113,8 +123,11 @@ class Table:
         return f"{name}_*" if self.is_per_site(name) else name
 
 
-def find_table(sample: Sample, ids: Ids) -> Table:
-    """Work out a sample's layout from how many rows a wafer has, and from the columns' names."""
+def find_table(sample: Sample, ids: Ids, targets: Selection | None = None) -> Table:
+    """Work out a sample's layout from how many rows a wafer has, and from the columns' names.
+
+    Only with `targets` can a few events for each wafer be told from repeated measurements.
+    """
     id_names = {fold(name) for name in (ids.lot, *ids.wafer) if name}
     wide = Table(sample, id_columns=[name for name in sample.cells if fold(name) in id_names])
     if ROW_NUMBER in ids.wafer:
@@ -128,11 +141,24 @@ def find_table(sample: Sample, ids: Ids) -> Table:
 
     varying_time = next((name for name in sample.times if name in varying), None)
     clock = varying_time or vocabulary.CLOCK.best_in(varying)
-    if clock is None or len(sample) < MIN_TRACE_ROWS * wafers:
+    wide = replace(wide, varying=varying)
+    if clock is None or not (len(sample) >= MIN_TRACE_ROWS * wafers or _has_events(wide, clock, targets)):
         return wide
     steps = (name for name in vocabulary.STEP.all_in(varying) if sample.count_distinct(name) <= MAX_STEPS)
     layout = LayoutColumns(clock=clock, step=next(steps, None))
     return replace(wide, kind="trace", layout=layout, varying=varying)
+
+
+def _has_events(table: Table, clock: str, targets: Selection | None) -> bool:
+    """Tell whether each wafer has a row for each pulse or pass. Rework comes after other wafers."""
+    sample = table.sample
+    if targets is None or any(name in targets for name in table.varying):
+        return False
+    wafers = row_keys(sample, table.id_columns)
+    if clock in sample.times:
+        wafers = wafers.gather(sample.times[clock].arg_sort())
+    has_signal = any(name in table.varying and name != clock for name in table.readings)
+    return has_signal and len(sample) >= MIN_EVENT_ROWS * wafers.rle_id().n_unique()
 
 
 def find_long_columns(sample: Sample) -> LayoutColumns | None:
@@ -151,6 +177,24 @@ def find_long_columns(sample: Sample) -> LayoutColumns | None:
     if not (x or site or parameter):
         return None
     return LayoutColumns(x=x, y=y, site=site, parameter=parameter, value=value)
+
+
+def doubt_about_coordinates(points: Floats) -> str | None:
+    """Say why points, (n, 2), seem not to be in mm from the wafer's centre. None if they do."""
+    reach = np.hypot(*points.T).max(initial=0)
+    if reach == 0:
+        return None
+    (left, bottom), (right, top) = points.min(axis=0), points.max(axis=0)
+    extent = f"x runs from {left:g} to {right:g} and y from {bottom:g} to {top:g}"
+    if reach < MAX_DIE_INDEX and (points % 1 == 0).all():
+        has_neighbours = any((np.diff(np.unique(axis)) == 1).any() for axis in points.T)
+        if has_neighbours or reach < MIN_REACH or is_off_centre(points):
+            return f"{extent} in whole numbers, which look like die indices"
+    if is_off_centre(points):
+        return f"{extent}, so the origin is not the wafer's centre"
+    if not MIN_REACH <= reach <= MAX_REACH:
+        return f"{extent}, which in mm is too {'small' if reach < MIN_REACH else 'large'} for a wafer"
+    return None
 
 
 def _varying_columns(sample: Sample, id_columns: list[str]) -> tuple[str, ...]:

@@ -21,10 +21,12 @@ from hcm_monitor.profile_draft.samples import (
 from hcm_monitor.profile_draft.screening import useless_columns
 from hcm_monitor.profile_draft.steps import Steps, add_steps
 from hcm_monitor.readers.names import Selection, matches, natural_order, some, suggest
+from hcm_monitor.readers.raw import MAX_HEADER_ROW
 from hcm_monitor.wafers import Sources
 from hcm_monitor.wafers.rows import FILE_NAME, ROW_NUMBER
 
 MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
+_LABEL_VALUE_AND_UNIT = 3  # columns; a table with no more may be a preamble
 LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
 
 
@@ -48,18 +50,21 @@ def outline(
         cause = "The logs and the metrology share no column that looks like a wafer id."
         raise HcmError(cause, "Give it the same name in both, such as wafer_id.", metrology[0].file_of())
     steps = add_steps(draft, logs, metrology, Selection(targets), sources)
-    log_tables = [find_table(sample, draft.ids) for sample in logs]
+    log_tables = [find_table(sample, draft.ids, Selection(targets)) for sample in logs]
     metrology_tables = [find_table(sample, draft.ids) for sample in metrology]
+    draft.tables = log_tables + metrology_tables
+    draft.metrology = metrology
 
     for target in dict.fromkeys(targets):
-        _add_measurement(draft, target, log_tables + metrology_tables)
+        _add_measurement(draft, target, draft.tables)
     for table in sorted(log_tables, key=lambda table: table.sample is not steps.last):  # the last step first
         _add_log_table(draft, table, steps)
     for table in metrology_tables:
         _add_metrology_table(draft, table)
+    _add_clock_and_step(draft, [table for table in draft.tables if table.kind == "trace"])
     _add_gauge_columns(draft, logs, metrology)
     _add_position(draft, logs[0], steps)
-    _add_missing_values(draft, log_tables + metrology_tables)
+    _add_missing_values(draft, draft.tables)
     draft.inputs = list({fold(name): name for name in draft.inputs}.values())
 
     draft.notes += _id_notes(draft.ids)
@@ -105,6 +110,8 @@ def _no_such_target(target: str, tables: Sequence[Table]) -> HcmError:
     names = [name for table in tables for name in table.sample.names()]
     cause = f"No column matches the target {target!r}; the logs hold {tables[0].describe()}."
     remedy = "Correct --target, or pass the table of measurements with --metrology."
+    if len(tables[0].sample) >= MAX_HEADER_ROW / 2 and len(names) <= _LABEL_VALUE_AND_UNIT:
+        remedy += f" A header must be in the first {MAX_HEADER_ROW:,} rows."
     if not target.isascii():
         remedy += " If the names look wrong, save the files as UTF-8."
     return HcmError(f"{cause} {suggest(target, names)}", remedy, tables[0].sample.file_of())
@@ -255,17 +262,12 @@ def _add_layout(draft: Draft, table: Table, inputs: list[str]) -> None:
 
 
 def _add_trace(draft: Draft, table: Table, inputs: list[str]) -> None:
-    clock = table.layout.clock
     step = table.layout.step
     if step and (step_count := table.sample.count_distinct(step)) > 1:
         set_points = [name for name in inputs if table.sample.count_distinct(step, name) == step_count]
         draft.left_out |= dict.fromkeys(set_points, f"constant within each {step}")
         inputs = [name for name in inputs if name not in set_points]
 
-    if clock and clock != draft.time:
-        draft.traces["clock"] = clock
-    if step and step != draft.time:
-        draft.traces["step"] = step
     signals = draft.traces.setdefault("signals", [])
     signals += filter(table.is_signal, [*inputs, *_target_readings(draft, table)])
     if not signals:
@@ -273,6 +275,28 @@ def _add_trace(draft: Draft, table: Table, inputs: list[str]) -> None:
         raise HcmError(cause, "Check their ids.")
     draft.inputs += [f"{name}_*" if table.is_signal(name) else name for name in inputs]
     draft.inputs.append("duration*")
+
+
+def _add_clock_and_step(draft: Draft, traces: Sequence[Table]) -> None:
+    """Name the traces' clock and step. A profile has one name for each, so other names become aliases."""
+    clocks = {fold(name): name for table in traces if (name := table.layout.clock)}
+    steps = {fold(name): name for table in traces if (name := table.layout.step)}
+    time = clocks.pop(fold(draft.time or ""), None)
+    if steps and not all(table.layout.step for table in traces):
+        draft.left_out |= dict.fromkeys(steps.values(), "a step column, which every trace would need")
+        steps = {}
+    keys = {}
+    for key, names in (("clock", clocks), ("step", steps)):
+        if names:
+            keys[key], *others = names.values()
+            draft.aliases |= {keys[key]: others} if others else {}
+    draft.traces = keys | draft.traces
+    draft.left_out = {name: reason for name, reason in draft.left_out.items() if fold(name) not in clocks}
+    if split := [name for name in (*clocks.values(), time) if clocks and name in draft.time_of_day]:
+        cause = f"The traces name their clocks differently, and {split[0]!r} has only the date."
+        raise HcmError(cause, "Give the date and the time of day the same names in every table.")
+    if time and clocks:  # as an alias, it would no longer be the time
+        draft.derived[keys["clock"]] = {"column": time}
 
 
 def _add_long(draft: Draft, table: Table, inputs: list[str]) -> None:
@@ -299,7 +323,8 @@ def _add_sites(draft: Draft, table: Table, values: list[str]) -> None:
     if layout.x:
         unit = vocabulary.unit_in(layout.x).lower()
         if unit not in LENGTH_UNITS:
-            unit = "µm" if (table.sample.numbers[layout.x].abs() > MAX_MILLIMETRES).any() else "mm"
+            axes = (table.sample.numbers[name] for name in (layout.x, layout.y) if name)
+            unit = "µm" if any((axis.abs() > MAX_MILLIMETRES).any() for axis in axes) else "mm"
         sites |= {"x": layout.x, "y": layout.y, "unit": unit}
     if sites:
         values = draft.long.get("sites", {}).get("values", []) + values

@@ -85,7 +85,7 @@ def add_steps(
             "Export every table with the lot, under one name, or with a wafer id that is unique in the fab.",
         )
 
-    steps = _follow_wafers([find_table(sample, ids) for sample in logs], key, sources)
+    steps = _follow_wafers([find_table(sample, ids, targets) for sample in logs], key, sources)
     pairs = [(one.table, other.table) for one, other in combinations(steps, 2) if one.meets(other)]
     if not pairs:
         return Steps()

@@ -20,6 +20,9 @@ from hcm_monitor.stats import Floats
 
 _FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
 _ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies
+_USUAL_EDGE = 151  # mm: that of a 300 mm wafer, with some slack
+_MAX_OFFSET = 0.75  # of a pattern's half width; from the notch it is 1 or more, and from a corner 1.4
+_AT_THE_ORIGIN = 0.02  # of the outermost site's radius
 
 
 @dataclass(frozen=True)
@@ -170,8 +173,30 @@ def _exclude_each_other(*both: Limits | None) -> bool:
     return max(lower, default=-np.inf) >= min(upper, default=np.inf)
 
 
+def is_off_centre(points: Floats) -> bool:
+    """Tell whether points, (n, 2) in mm, are plainly not about the wafer's centre.
+
+    A pattern may lie to one side if it fits a wafer, and starts at the centre or follows a radius or a ring.
+    """
+    radii = np.hypot(*points.T)
+    lowest, highest = points.min(axis=0), points.max(axis=0)
+    if np.hypot(*(lowest + highest)) <= _MAX_OFFSET * (highest - lowest).max():
+        return False
+    reach = radii.max()
+    x, y = points[radii.argmax()] / reach
+    from_radius = np.abs(points @ [y, -x]).max()
+    is_partial = min(radii.min(), from_radius, np.ptp(radii)) <= _AT_THE_ORIGIN * reach
+    return bool(reach > _USUAL_EDGE or not is_partial)
+
+
 def _within(radius: Limits, measurement: Measurement, key: str) -> set[str]:
     _require_positions(measurement.columns, measurement, f"{key}.radius")
+    points = np.array(list(measurement.sites.values()))
+    if is_off_centre(points):
+        x, y = (points.min(axis=0) + points.max(axis=0)) / 2
+        cause = f"{key}.radius counts from the wafer's centre, but the sites lie about x {x:g}, y {y:g}."
+        remedy = "Give them in mm from the centre under the measurement's sites, or list the zone's sites."
+        raise HcmError(cause, remedy)
     distances = {site: float(np.hypot(*position)) for site, position in measurement.sites.items()}
     inner = (radius.lower or 0) - _ON_THE_CIRCLE
     outer = np.inf if radius.upper is None else radius.upper + _ON_THE_CIRCLE

@@ -139,7 +139,7 @@ def test_repeats_of_a_result_stay_one_wafer_beside_noisy_columns_and_it_says_wha
     )
     result = init(rows, "width")
     assert (result.wafers, result.question) == (WAFERS, None)
-    assert "export only the last or the mean" in result.notes[0]
+    assert "export only the last or the mean" in " ".join(result.notes)
 
 
 def test_a_signal_as_the_target_stays_a_trace_unless_it_jumps_from_row_to_row(tmp_path):
