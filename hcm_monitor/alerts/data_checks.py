@@ -14,6 +14,7 @@ from hcm_monitor.wafers.account import (
     OrderingWarning,
     file_notes,
     result_sums,
+    scan_notes,
     some_paths,
     some_wafers,
     unmatched_note,
@@ -31,6 +32,7 @@ KINDS = (
     "unmatched_metrology",
     "early_metrology",
     "conflicting_metrology",
+    "incomplete_scan",
     "repeated_ids",
     "missing_time",
     "implausible_time",
@@ -87,6 +89,8 @@ def unused_rows(seen: Observations) -> Iterator[Alert]:
         yield _event("unreadable_metrology", f"{text}, in {some_paths(list(lost))}.")
     if seen.unmatched.height and (unmatched := _unmatched_and_new(seen)).height:
         yield _event("unmatched_metrology", unmatched_note(unmatched, logs.counts.matched, logs.profile))
+    for text in scan_notes(logs.counts, logs.profile):
+        yield _event("incomplete_scan", text)
     if logs.is_mostly_rework:
         text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
         yield _event("repeated_ids", text)

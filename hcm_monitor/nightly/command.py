@@ -79,7 +79,7 @@ def open_arrivals(
 ) -> Iterator[Arrivals]:
     """Read the files that are new, have changed, or were last read with other settings.
 
-    An unchanged file is read too if a trace of the same lots began in it, since a summary needs it whole.
+    An unchanged file is read too if a trace or a scan that goes on began in it: a summary needs it whole.
     """
     recorded = history.files
     settings = _settings_hash(step.profile)
@@ -113,6 +113,8 @@ def _settings_hash(profile: Profile) -> str:
     reading = {"columns", "inputs", "missing", "aliases", "files", "derived", "traces", "long"}
     measurements = [(each.columns, each.kind, each.origin) for each in profile.measurements.values()]
     text = profile.model_dump_json(include=reading) + repr(measurements)
+    for name, each in profile.measurements.items():
+        text += repr((name, profile.maps[each.map], each.figure, each.sfqr)) if each.map else ""
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

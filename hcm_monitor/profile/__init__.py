@@ -2,7 +2,7 @@
 
 from hcm_monitor.profile.forms import ByContext, Limits, Section, exceeds, fold, parse_duration
 from hcm_monitor.profile.measurement import ColumnOrigin, Measurement, Region, SpecLimits, Zone
-from hcm_monitor.profile.schema import Derived, FileSettings, Profile, Traces, TrainingSettings
+from hcm_monitor.profile.schema import Derived, FileSettings, Profile, ScanMap, Traces, TrainingSettings
 
 __all__ = [
     "ByContext",
@@ -13,6 +13,7 @@ __all__ = [
     "Measurement",
     "Profile",
     "Region",
+    "ScanMap",
     "Section",
     "SpecLimits",
     "Traces",

@@ -1,4 +1,4 @@
-"""One entry under `measurements`: its columns or formula, its zones, and its limits, also in words."""
+"""One entry under `measurements`: its columns, map or formula, its zones, and its limits, also in words."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,7 +22,18 @@ from hcm_monitor.profile.forms import (
 from hcm_monitor.wording import listed
 
 DERIVATIONS = ("mean_of", "std_of", "range_of", "flatness_of", "difference_of")
-NEVER_NEGATIVE = ("std_of", "range_of", "flatness_of")
+MapFigure = Literal["mean", "gbir", "gflr", "sbir", "sfqr", "esfqr", "usable_area", "bow", "warp"]
+WITH_WORST_SITE = ("sbir", "sfqr", "esfqr")
+NEVER_NEGATIVE = (
+    "std_of",
+    "range_of",
+    "flatness_of",
+    "gbir",
+    "gflr",
+    *WITH_WORST_SITE,
+    "usable_area",
+    "warp",
+)
 
 
 class SpecLimits(Limits):
@@ -78,7 +89,10 @@ class Zone(Section):
 
 
 class Measurement(Section):
-    columns: Names = ()
+    columns: Names = ()  # with a map, the profile fills these in
+    map: str | None = None
+    figure: MapFigure | None = None  # of the map; without one, its smooth shape
+    sfqr: Positive | None = None  # the most that a usable site has
     mean_of: str | None = None
     std_of: str | None = None
     range_of: str | None = None
@@ -138,11 +152,15 @@ class Measurement(Section):
     @model_validator(mode="after")
     def _defined_once(self) -> Self:
         given = [key for key in DERIVATIONS if getattr(self, key) is not None]
-        if bool(self.columns) + len(given) != 1:
-            raise ValueError(f"give either columns or one of {', '.join(DERIVATIONS)}")
+        if bool(self.columns or self.map) + len(given) != 1:
+            raise ValueError(f"give either columns, a map, or one of {', '.join(DERIVATIONS)}")
+        if self.figure and not self.map:
+            raise ValueError("a figure is of a scan; name its entry of maps under map")
+        if (self.figure == "usable_area") != bool(self.sfqr):
+            raise ValueError("figure: usable_area and sfqr, the limit of a usable site, go together")
         if given == ["difference_of"] and not len(self.references) == len(set(self.references)) == 2:
             raise ValueError("difference_of takes two different measurements or zones")
-        if given and self.zones:
+        if (given or self.figure) and self.zones:
             raise ValueError(
                 "a derived figure has no zones; give them to the measurement that it is made from"
             )
@@ -152,8 +170,8 @@ class Measurement(Section):
     def _nothing_below_minimum(self) -> Self:
         if self.minimum is None:
             return self
-        if self.minimum < 0 and self.derivation in NEVER_NEGATIVE:
-            raise ValueError(f"{self.derivation} is never below 0; remove its minimum")
+        if self.minimum < 0 and (self.derivation or self.figure) in NEVER_NEGATIVE:
+            raise ValueError(f"{self.derivation or self.figure} is never below 0; remove its minimum")
         ends = [end for limits in self.all_limits for end in (limits.lower, limits.upper) if end is not None]
         if ends and min(ends) < self.minimum:
             raise ValueError(
@@ -168,8 +186,8 @@ class Measurement(Section):
             if any(limits.reject for limits in self.all_limits):
                 raise ValueError("reject is for kind: class; a number takes lower and upper")
             return self
-        if self.sites or self.zones or isinstance(self.origin, ColumnOrigin):
-            raise ValueError("a class has no sites, zones or origin column")
+        if self.sites or self.zones or self.map or isinstance(self.origin, ColumnOrigin):
+            raise ValueError("a class has no sites, zones, map or origin column")
         if self.minimum is not None:
             raise ValueError("a class has no minimum")
         if any(limits.lower is not None or limits.upper is not None for limits in self.all_limits):

@@ -1,11 +1,20 @@
 """Every key of a profile, and the rules between them."""
 
+import math
 from collections import Counter
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from hcm_monitor.profile.forms import (
     MAPPING,
@@ -13,16 +22,22 @@ from hcm_monitor.profile.forms import (
     Duration,
     Limits,
     Names,
+    Positive,
     Section,
     fold,
     listed,
     parse_rate,
     plain_or_mapping,
 )
-from hcm_monitor.profile.measurement import NEVER_NEGATIVE, Measurement, Region
+from hcm_monitor.profile.measurement import NEVER_NEGATIVE, WITH_WORST_SITE, Measurement, Region
 
 _TEN_YEARS = timedelta(days=3650)
+_MOST_FLATNESS_SITES = 20_000  # in the square around a wafer
+# The usual pattern of 49 sites, which models store: each ring's share of the radius, and its sites.
+_SHAPE_RINGS = ((0, 1), (0.33, 8), (0.66, 16), (0.98, 24))
+MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
 
+LengthUnit = Literal["mm", "cm", "m", "um", "µm", "μm", "nm"]
 Statistic = Literal["mean", "std", "min", "max", "median", "first", "last", "slope"]
 Group = Annotated[
     Annotated[Names, Tag(PLAIN)] | Annotated[Limits, Tag(MAPPING)], Discriminator(plain_or_mapping)
@@ -134,7 +149,7 @@ class SiteRows(Section):
     name: str | None = None
     x: str | None = None
     y: str | None = None
-    unit: Literal["mm", "cm", "m", "um", "µm", "μm", "nm"] = "mm"
+    unit: LengthUnit = "mm"
 
     @model_validator(mode="after")
     def _located(self) -> Self:
@@ -166,6 +181,66 @@ class LongTables(Section):
     def _has_values(self) -> Self:
         if self.sites and not self.sites.values and not self.parameters:
             raise ValueError("sites needs values: the columns that differ from site to site")
+        return self
+
+
+class SiteGrid(Section):
+    size: tuple[Positive, Positive] = (26.0, 8.0)
+    offset: tuple[float, float] = (0.0, 0.0)  # of a site's corner from the centre
+    partial: bool = True
+
+
+class Sectors(Section):
+    angle: float = Field(default=5.0, ge=0.5, le=360)  # degrees
+    length: float = Field(default=30.0, ge=5)
+
+
+class ScanMap(Section):
+    """A table with a row for each point of a full scan. All lengths but its x and y are in mm."""
+
+    value: str
+    x: str
+    y: str
+    unit: LengthUnit = "mm"
+    diameter: float = Field(default=300.0, ge=5, le=500)
+    edge_exclusion: float = Field(default=2.0, ge=0)
+    site: SiteGrid = SiteGrid()
+    sector: Sectors = Sectors()
+    min_coverage: float = Field(default=0.9, gt=0, le=1)
+
+    @property
+    def columns(self) -> tuple[str, str, str]:
+        return self.x, self.y, self.value
+
+    @property
+    def radius(self) -> float:
+        """Of the quality area."""
+        return self.diameter / 2 - self.edge_exclusion
+
+    @property
+    def edge_from(self) -> float:
+        """The radius at which the sectors begin."""
+        return max(self.radius - self.sector.length, 0)
+
+    @property
+    def shape_sites(self) -> list[tuple[float, float]]:
+        sites = []
+        for share, count in _SHAPE_RINGS:
+            for angle in (2 * math.pi * step / count for step in range(count)):
+                x, y = (round(share * self.radius * part, 1) for part in (math.cos(angle), math.sin(angle)))
+                sites.append((x + 0.0, y + 0.0))  # never -0
+        return sites
+
+    @model_validator(mode="after")
+    def _fits_a_wafer(self) -> Self:
+        if len(set(map(fold, self.columns))) < len(self.columns):
+            raise ValueError("value, x and y must be three different columns")
+        if self.edge_exclusion > self.diameter / 4:
+            raise ValueError("edge_exclusion is over a quarter of the diameter; both are in mm")
+        if math.prod(self.diameter / side + 5 for side in self.site.size) > _MOST_FLATNESS_SITES:
+            raise ValueError(f"site.size gives over {_MOST_FLATNESS_SITES:,} sites; it is in mm")
+        if not round(360 / self.sector.angle, 6).is_integer():
+            raise ValueError("sector.angle must divide 360")
         return self
 
 
@@ -206,6 +281,7 @@ class Profile(Section):
     aliases: dict[str, Names] = {}
     units: dict[str, str] = {}  # of inputs, by name or pattern
     route: Route = Route()
+    maps: dict[str, ScanMap] = {}
     measurements: dict[str, Measurement] = Field(min_length=1)
     calibration: CalibrationSettings = CalibrationSettings()
     sampling: SamplingSettings = SamplingSettings()
@@ -215,6 +291,38 @@ class Profile(Section):
     derived: dict[str, Derived] = {}
     traces: Traces | None = None
     long: LongTables = LongTables()
+
+    @field_validator("measurements")
+    @classmethod
+    def _with_columns_of_maps(cls, stated: dict[str, Measurement], info: ValidationInfo) -> Any:
+        """Name the columns that a scan is summarised into, so that they are measured like any others."""
+        if "maps" not in info.data:  # which has an error of its own
+            return stated
+        filled = {}
+        for name, measurement in stated.items():
+            if measurement.map is None:
+                continue
+            if measurement.map not in info.data["maps"]:
+                raise ValueError(f"{name} is of the map {measurement.map!r}; describe that under maps")
+            positions = [] if measurement.figure else info.data["maps"][measurement.map].shape_sites
+            sites = {f"{name}_x{x:g}_y{y:g}": (x, y) for x, y in positions}
+            columns = tuple(sites) or (name,)
+            if measurement.columns not in ((), columns) or measurement.sites not in ({}, sites):
+                raise ValueError(f"{name} is of a map, which gives it its columns and sites; remove those")
+            filled[name] = measurement.model_copy(update={"columns": columns, "sites": sites})
+        return stated | filled
+
+    def measurements_of(self, map_name: str) -> list[str]:
+        return [name for name, measurement in self.measurements.items() if measurement.map == map_name]
+
+    def worst_site(self, measurement: str) -> tuple[str, ...]:
+        """Name the columns that have the x and y of a figure's worst site, if it has one."""
+        has_one = self.measurements[measurement].figure in WITH_WORST_SITE
+        return (f"(worst x of {measurement})", f"(worst y of {measurement})") if has_one else ()
+
+    def readings(self, measurement: str) -> tuple[str, ...]:
+        """Give all the columns that one result of a measurement fills."""
+        return self.targets(measurement) + self.worst_site(measurement)
 
     def targets(self, measurement: str) -> tuple[str, ...]:
         """Give the columns that a measurement predicts; a derived one goes by its own name."""
@@ -260,7 +368,10 @@ class Profile(Section):
             return measurement.minimum
         if measurement.mean_of:
             return self.minimum(self.sources(name)[0])
-        return 0.0 if measurement.derivation in NEVER_NEGATIVE else None
+        return 0.0 if (measurement.derivation or measurement.figure) in NEVER_NEGATIVE else None
+
+    def maximum(self, name: str) -> float | None:
+        return 100.0 if self.measurements[name].figure == "usable_area" else None
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:

@@ -217,7 +217,8 @@ class ColumnRoles:
         numbers: list[str] = []
         text = [profile.columns.gauge] if profile.columns.gauge else []
         for measurement in profile.measurements.values():
-            (text if measurement.kind == "class" else numbers).extend(measurement.columns)
+            if not measurement.map:
+                (text if measurement.kind == "class" else numbers).extend(measurement.columns)
         if not metrology:
             numbers += [*profile.inputs, *origin_columns(profile)]
             text += profile.columns.context
@@ -226,7 +227,7 @@ class ColumnRoles:
         self.text = Selection(text)
         self.results = Selection(_at_any_point(measurement_columns(profile), profile))
         self.labels = {fold(name) for name in profile.labels()}
-        self._derived = {fold(name) for name in derived_measurements(profile)}
+        self._worked_out = {fold(name) for name in (*derived_measurements(profile), *map_columns(profile))}
         # A derived id is in the file under the name of the column that it is made from.
         made_from = {fold(name): rule.column for name, rule in profile.derived.items()}
         self._wafer_ids = {fold(made_from.get(fold(name), name)) for name in profile.columns.wafer}
@@ -246,12 +247,12 @@ class ColumnRoles:
         signals = profile.traces.signals if profile.traces else ()
         parameters = [profile.long.parameters.name] if profile.long.parameters else []
         process = Selection([*profile.inputs, *signals, *parameters, *profile.columns.time_columns])
-        results = Selection([*measurement_columns(profile), *measured_at])
+        results = Selection([*measurement_columns(profile), *_of_points(profile), *measured_at])
         return not any(name in process and name not in results for name in header if name.strip())
 
     def is_number(self, name: str, is_parameter: bool = False) -> bool:
         folded = fold(name)
-        if folded in self.labels or folded in self._derived:
+        if folded in self.labels or folded in self._worked_out:
             return False
         return name in (self._parameters if is_parameter else self.numbers) and name not in self.text
 
@@ -282,7 +283,7 @@ def value_types(profile: Profile) -> dict[str, pl.DataType]:
     types |= dict.fromkeys([*profile.inputs, *origin_columns(profile)], pl.Float64())
     for name, measurement in profile.measurements.items():
         dtype = pl.String() if measurement.kind == "class" else pl.Float64()
-        types |= dict.fromkeys(profile.targets(name), dtype)
+        types |= dict.fromkeys(profile.readings(name), dtype)
     return types | dict.fromkeys(gauge_columns(profile).values(), pl.String())
 
 
@@ -316,6 +317,16 @@ def measurement_columns(profile: Profile) -> list[str]:
     return [name for measurement in profile.measurements.values() for name in measurement.columns]
 
 
+def map_columns(profile: Profile, *maps: str) -> list[str]:
+    """List the columns that the scans of these maps, or of all, are summarised into."""
+    names = [name for each in maps or profile.maps for name in profile.measurements_of(each)]
+    return [column for name in names for column in profile.readings(name)]
+
+
+def _of_points(profile: Profile) -> list[str]:
+    return [name for settings in profile.maps.values() for name in settings.columns]
+
+
 def _at_any_point(names: list[str], profile: Profile) -> list[str]:
     """Add patterns for the sites that are named by their coordinates, since a row may lie beside its site."""
     if not profile.long.has_coordinates:
@@ -326,7 +337,7 @@ def _at_any_point(names: list[str], profile: Profile) -> list[str]:
 
 def _raw_readings(profile: Profile, metrology: bool) -> list[str]:
     """List the columns with many values per wafer, from which inputs and measurements are made."""
-    columns: list[str] = []
+    columns = _of_points(profile)
     if profile.long.sites:
         columns += profile.long.sites.values
     if profile.long.parameters:

@@ -137,7 +137,7 @@ class DriftCorrector:
 
     def _prediction(self, view: MeasurementView, followed: DriftCorrection) -> Floats:
         intervals = self.calibration.measurements[view.name].intervals
-        return view.floored(view.raw_predicted + intervals.typical_sigma * followed.shift)
+        return view.bounded(view.raw_predicted + intervals.typical_sigma * followed.shift)
 
     def _in_line_with(
         self, of_sites: Floats, view: MeasurementView, followed: DriftCorrection
@@ -145,7 +145,7 @@ class DriftCorrector:
         """Make a derived figure agree with its sites. If its tracker differs, the interval covers both."""
         intervals = self.calibration.measurements[view.name].intervals
         prediction = self._prediction(view, followed)
-        gap = view.floored(of_sites) - prediction
+        gap = view.bounded(of_sites) - prediction
         if not self.model.figures[view.name].is_linear:
             gap = gap.clip(0)  # a real wafer is rougher than its prediction
         widen = np.hypot(followed.widen, gap[:, 0] / intervals.sigma(view.raw_sigma))
@@ -175,8 +175,8 @@ class DriftCorrector:
             half_width = np.outer(limits.intervals.site_factors, sigma).T  # by columns, as the prediction is
             shift = np.maximum(shift, view.minimum - view.raw_predicted)
             by_site = site_series(columns.pred, prediction)
-            by_site += site_series(columns.lower, view.floored(prediction - half_width))
-            by_site += site_series(columns.upper, prediction + half_width)
+            by_site += site_series(columns.lower, view.bounded(prediction - half_width))
+            by_site += site_series(columns.upper, view.bounded(prediction + half_width))
         by_wafer = {
             columns.u: u,
             columns.sigma: sigma,

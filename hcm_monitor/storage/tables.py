@@ -14,7 +14,7 @@ import polars as pl
 import polars.selectors as cs
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from hcm_monitor.errors import HcmError, not_utf8
 from hcm_monitor.paths import as_utf8
@@ -173,6 +173,24 @@ def fetch(frame: ParkedFrame) -> pl.DataFrame:
             return pl.read_ipc(file.read(frame.size))
     except OSError as error:
         raise _unusable(error, frame.path) from None
+
+
+def park_array(values: ArrayLike, folder: Path) -> str:
+    """Write an array to a scratch file of its own, and give its path."""
+    path = folder / f"{uuid.uuid4().hex}.npy"
+    try:
+        np.save(path, values)
+    except OSError as error:
+        raise _unusable(error, folder) from None
+    return str(path)
+
+
+def fetch_array(path: str) -> NDArray[np.float64]:
+    """Map an array into memory, so that only the part which is used is read."""
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except OSError as error:
+        raise _unusable(error, Path(path)) from None
 
 
 def discard(path: Path) -> None:

@@ -127,11 +127,20 @@ def risk_columns(profile: Profile) -> list[str]:
 def measured_columns(profile: Profile) -> dict[str, str]:
     """Map each column of `Wafers.values` that metrology fills to its name in our tables."""
     ours = [column for columns in each_measurement(profile) for column in columns.measured]
-    return dict(zip(profile.all_targets(), ours, strict=True)) | _gauges(profile)
+    return dict(zip(profile.all_targets(), ours, strict=True)) | _about_results(profile)
 
 
-def _gauges(profile: Profile) -> dict[str, str]:
-    return {column: f"measured_by_{name}" for name, column in gauge_columns(profile).items()}
+def _about_results(profile: Profile) -> dict[str, str]:
+    """Map the columns that say which gauge took a result, and where a scan's worst site lies."""
+    columns = {column: f"measured_by_{name}" for name, column in gauge_columns(profile).items()}
+    for name in profile.measurements:
+        columns.update(zip(profile.worst_site(name), worst_site_columns(profile, name), strict=True))
+    return columns
+
+
+def worst_site_columns(profile: Profile, name: str) -> list[str]:
+    """Give the x and y of a figure's worst site, if it has one."""
+    return [f"worst_x_{name}", f"worst_y_{name}"] if profile.worst_site(name) else []
 
 
 def gauge_column(profile: Profile, name: str) -> str | None:
@@ -148,7 +157,8 @@ def context_columns(profile: Profile) -> dict[str, str]:
 def _is_taken(name: str, profile: Profile) -> bool:
     if name in _RESERVED or name.startswith(_RESERVED_STARTS):
         return True
-    return any(name in columns.reserved for columns in each_measurement(profile))
+    is_of_a_scan = any(name in worst_site_columns(profile, each) for each in profile.measurements)
+    return is_of_a_scan or any(name in columns.reserved for columns in each_measurement(profile))
 
 
 def public_columns(profile: Profile) -> list[str]:
@@ -158,7 +168,7 @@ def public_columns(profile: Profile) -> list[str]:
         names += [columns.u, columns.sigma, columns.error, columns.threshold, columns.max_error]
         names += [columns.widen, columns.shift, *columns.public_by_site]
     risks = [columns.risk for columns in each_measurement(profile)]
-    return [*names, *_gauges(profile).values(), *_EXPLANATION, *risks]
+    return [*names, *_about_results(profile).values(), *_EXPLANATION, *risks]
 
 
 def has_any_error(profile: Profile) -> pl.Expr:

@@ -72,8 +72,11 @@ class MeasurementView:
         minimum = self.profile.minimum(self.name)
         return -np.inf if minimum is None else minimum
 
-    def floored(self, values: Floats) -> Floats:
-        return values if self.minimum == -np.inf else np.maximum(values, self.minimum)
+    def bounded(self, values: Floats) -> Floats:
+        """Clip values to what is physically possible."""
+        return (
+            values if self.minimum == -np.inf else values.clip(self.minimum, self.profile.maximum(self.name))
+        )
 
     # (wafers,)
 
@@ -117,19 +120,19 @@ class MeasurementView:
 
     @cached_property
     def predicted(self) -> Floats:
-        return self.floored(self._by_site(self.columns.pred))
+        return self.bounded(self._by_site(self.columns.pred))
 
     @cached_property
     def raw_predicted(self) -> Floats:
-        return self.floored(self._by_site(self.columns.raw_pred))
+        return self.bounded(self._by_site(self.columns.raw_pred))
 
     @cached_property
     def lower(self) -> Floats:
-        return self.floored(self._by_site(self.columns.lower))
+        return self.bounded(self._by_site(self.columns.lower))
 
     @cached_property
     def upper(self) -> Floats:
-        return self.floored(self._by_site(self.columns.upper))
+        return self.bounded(self._by_site(self.columns.upper))
 
     @cached_property
     def measured(self) -> Floats:
@@ -152,7 +155,7 @@ class MeasurementView:
             of_predicted = figure.of({name: source.predicted for name, source in partly.items()})
             roughness = (1 - self.share_measured[rows, None]) * (self.predicted[rows] - of_predicted)
             of_completed = figure.of({name: source.completed for name, source in partly.items()})
-            values[rows] = self.floored(of_completed + roughness)
+            values[rows] = self.bounded(of_completed + roughness)
         return values
 
     @property
@@ -162,7 +165,7 @@ class MeasurementView:
             return self.predicted
         count = np.sum(~np.isnan(self.residual), axis=1, keepdims=True)
         along = np.nansum(self.residual, axis=1, keepdims=True) / (count + 1)
-        return np.where(np.isnan(self.measured), self.floored(self.predicted + along), self.measured)
+        return np.where(np.isnan(self.measured), self.bounded(self.predicted + along), self.measured)
 
     # A derived figure has no measured value if one of its sites has none.
 
@@ -213,7 +216,8 @@ class MeasurementView:
 
     @property
     def half_width(self) -> Floats:
-        return self.upper - self.predicted
+        above = self.upper - self.predicted
+        return np.maximum(above, self.predicted - self.lower) if self.profile.maximum(self.name) else above
 
     @property
     def covered(self) -> Floats:

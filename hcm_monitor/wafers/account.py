@@ -2,10 +2,11 @@
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum, auto
+from itertools import chain
 
 import numpy as np
 import polars as pl
@@ -18,9 +19,10 @@ from hcm_monitor.readers.listing import Listing
 from hcm_monitor.readers.names import MAX_COLUMNS, gauge_columns, natural_order, origin_columns, some
 from hcm_monitor.readers.times import EARLIEST_LIKELY, NEWEST_ROWS, PLAUSIBLE
 from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY, NOT_AT_LAST_STEP, UNMATCHED
-from hcm_monitor.wording import listed
+from hcm_monitor.wording import counted, listed
 
 MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
+MAX_POINTS = 5_000_000  # of one wafer's scans; a scan of 300 mm at 0.2 mm has 1.8 million
 WAITING = pl.Schema({**IDS, "since": ID_SCHEMA["time"]})  # wafers that have not reached the last step
 
 MAX_UNREADABLE_NOTES = 5  # the other columns with unreadable cells share one note
@@ -56,7 +58,8 @@ class Findings:
     # Under True the first file whose times have a time zone, and under False the first whose times have none.
     logs_by_zone: dict[bool, str] = field(default_factory=dict)
     results_by_zone: dict[bool, str] = field(default_factory=dict)
-    # Of traces: the lots, or where wafers are joined by their own id, the wafers.
+    points: Counter[str] = field(default_factory=Counter)  # of scans, by wafer
+    # Of traces: the lots, or where wafers are joined by their own id, the wafers. Of scans: the wafers.
     lots_by_file: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     headers: dict[UnreadColumns, str] = field(default_factory=dict)  # each with the first file that has it
     has_values: dict[str, bool] = field(
@@ -89,6 +92,15 @@ class Findings:
                 "A context, step or class takes few values: leave it out, or group it under derived.",
             )
 
+    def add_points(self, by_wafer: Mapping[str, int]) -> None:
+        self.points.update(by_wafer)
+        for wafer in by_wafer:
+            if self.points[wafer] > MAX_POINTS:
+                raise HcmError(
+                    f"Wafer {some([wafer])} has more than {MAX_POINTS:,} points, which is the limit.",
+                    "Check columns.lot and columns.wafer, or export the scans on a coarser grid.",
+                )
+
     def add_site(self, name: str, position: tuple[float, float]) -> None:
         """Place a site. Of several positions the lowest stands, whatever the order of the files."""
         self.sites[fold(name)] = min(position, self.sites.get(fold(name), position))
@@ -113,6 +125,7 @@ class Findings:
         for name, position in later.sites.items():
             self.add_site(name, position)
         self.readings_at += later.readings_at
+        self.add_points(later.points)
         for column, values in later.categories.items():
             self.add_categories(column, values)
         self.unreadable += later.unreadable
@@ -158,6 +171,7 @@ class WaferCounts:
     unmatched: pl.DataFrame = field(default_factory=IDS.to_frame().clone)  # those that are not
     unmatched_results: list[pl.DataFrame] = field(default_factory=list)  # theirs, as `result_sums`
     warnings: list[pl.DataFrame] = field(default_factory=list)  # ids and `warning`
+    missed_scans: list[pl.DataFrame] = field(default_factory=list)  # ids, and `why` a figure is missing
     unread: dict[str, str] = field(default_factory=dict)  # of long tables: folded names, each with a lot
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)
 
@@ -178,6 +192,7 @@ class WaferCounts:
         self.unmatched = self.unmatched.vstack(other.unmatched)
         self.unmatched_results += other.unmatched_results
         self.warnings += other.warnings
+        self.missed_scans += other.missed_scans
         self.unread = other.unread | self.unread
         self.waiting = self.waiting.vstack(other.waiting)
 
@@ -215,8 +230,8 @@ def build_account(
 ) -> Account:
     absent = _absent_columns(profile, findings, counts) if counts.usable else []
     set_aside = dict(sorted((findings.set_aside + counts.set_aside).items()))
-    gauges = gauge_columns(profile).values()
-    with_gaps = [name for name, wafers in counts.missing.items() if wafers and name not in gauges]
+    details = [*gauge_columns(profile).values(), *chain(*map(profile.worst_site, profile.measurements))]
+    with_gaps = [name for name, wafers in counts.missing.items() if wafers and name not in details]
     unread = {name for header in findings.headers for name in header.unread}
     unread |= counts.unread.keys() - findings.stray_points
 
@@ -229,6 +244,7 @@ def build_account(
         notes.append(f"Rows set aside: {', '.join(reasons)}.")
     if counts.unmatched.height and UNMATCHED in set_aside:
         notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
+    notes += scan_notes(counts, profile)
     notes += _unreadable_notes(findings)
     notes += _time_notes(profile, findings)
 
@@ -301,6 +317,15 @@ def unmatched_note(wafers: pl.DataFrame, matched: int, profile: Profile) -> str:
     if profile.columns.lot and profile.columns.join != "wafer":
         note += " If lots split or are renamed, and wafer ids are unique, set `columns.join: wafer`."
     return note
+
+
+def scan_notes(counts: WaferCounts, profile: Profile) -> Iterator[str]:
+    """Name the wafers whose last scan lacks a figure."""
+    for (why,), wafers in (
+        sorted(pl.concat(counts.missed_scans).group_by("why")) if counts.missed_scans else ()
+    ):
+        named = f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, profile)}"
+        yield f"The last scan of {named}, {why}"
 
 
 def _unreadable_notes(findings: Findings) -> Iterator[str]:

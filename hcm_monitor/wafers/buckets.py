@@ -15,6 +15,7 @@ import polars as pl
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import repeated, without
 from hcm_monitor.readers.names import (
+    map_columns,
     measurement_columns,
     per_wafer_columns,
     per_wafer_name,
@@ -26,6 +27,7 @@ from hcm_monitor.storage.tables import ParkedFrame, fetch, park
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.repeats import summarise_traces
 from hcm_monitor.wafers.rows import RARE_COLUMNS
+from hcm_monitor.wafers.scans import is_of_points, summarise_scans
 from hcm_monitor.wafers.table import KEY, NO_LOT_ID, NO_WAFER_ID
 
 BUFFER_BYTES = 32 << 20  # rows wait until there are this many, so that a bucket's fragments are not tiny
@@ -54,7 +56,7 @@ class BucketSorter:
         self._waiting_bytes = 0
 
     def add(self, schema: RowSchema, rows: pl.DataFrame) -> None:
-        self._waiting[schema].append(rows[:, schema.columns])
+        self._waiting[schema].append(rows[:, sorted(rows.columns)])
         self._waiting_bytes += _BYTES_PER_CELL * rows.height * rows.width
         if self._folder and self._waiting_bytes > BUFFER_BYTES:
             self.flush()
@@ -121,7 +123,8 @@ def _table(members: list[RowSchema], profile: Profile) -> Table:
     columns = {name for member in members for name in member.columns}
     schema = replace(members[0], columns=tuple(sorted(columns)), timed=any(each.timed for each in members))
     values = {*per_wafer_columns(columns), *varying_columns(columns)}
-    results = {per_wafer_name(name) for name in (*measurement_columns(profile), profile.columns.gauge or "")}
+    gauged = (*measurement_columns(profile), *map_columns(profile), profile.columns.gauge or "")
+    results = set(map(per_wafer_name, gauged))
     has_only_results = bool(values) and values <= results
     is_a_step = not schema.metrology and not has_only_results
 
@@ -143,21 +146,26 @@ def load_bucket(
         fragments = [fetch(fragment.rows) for fragment in bucket if fragment.schema in table.members]
         if not fragments:
             continue
-        rows = pl.concat(fragments, how="diagonal", rechunk=True)
-        if absent := sorted(set(table.schema.columns) - set(rows.columns)):  # so that buckets compare alike
-            types = reader_types(profile) | RARE_COLUMNS
-            rows = rows.with_columns(pl.lit(None, types.get(name, pl.Float64)).alias(name) for name in absent)
+        rows = pl.concat(map(_with_rows, fragments), how="diagonal", rechunk=True)
         if rows["problem"].count():
-            set_aside.update(dict(rows["problem"].drop_nulls().value_counts().iter_rows()))
+            set_aside.update(dict(rows.drop_nulls("problem").group_by("problem").agg(pl.sum("rows")).rows()))
             if not table.schema.metrology:
                 faulty.append(_as_faulty_wafers(rows.drop_nulls("problem"), table.schema))
             rows = rows.filter(pl.col("problem").is_null())
-        rows = without(rows, "problem")
+        rows = summarise_scans(without(rows, "problem"), profile)
+        expected = [name for name in table.schema.columns if name != "problem" and not is_of_points(name)]
+        if absent := sorted(set(expected) - set(rows.columns)):  # so that buckets compare alike
+            types = reader_types(profile) | RARE_COLUMNS
+            rows = rows.with_columns(pl.lit(None, types.get(name, pl.Float64)).alias(name) for name in absent)
         if rows.height and table.schema.kind == "trace":
-            usable[table] = summarise_traces(rows, profile, set_aside)
+            usable[table] = summarise_traces(without(rows, "rows"), profile, set_aside)
         elif rows.height:
-            usable[table] = rows.hstack([repeated(1, pl.Int64(), rows.height, "rows")])
+            usable[table] = rows
     return usable, faulty
+
+
+def _with_rows(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows if "rows" in rows.columns else rows.hstack([repeated(1, pl.Int64(), rows.height, "rows")])
 
 
 def _as_faulty_wafers(rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:

@@ -22,6 +22,7 @@ from hcm_monitor.wafers.ordering import SpecCheck, keep_failing_results, orderin
 from hcm_monitor.wafers.recall import OF_HISTORY
 from hcm_monitor.wafers.repeats import count_rows, from_long, from_wide, instants, wafer_numbers
 from hcm_monitor.wafers.rows import RARE_COLUMNS
+from hcm_monitor.wafers.scans import MISSED
 from hcm_monitor.wafers.table import BEFORE_PROCESSING, BEFORE_REWORK, ID_SCHEMA, KEY, NOT_AT_LAST_STEP
 
 _NO_WAFERS = pl.Schema(
@@ -42,6 +43,9 @@ def derive(
     rows = _indexed(rows, profile)
     for table, each in rows.items():
         counts.warnings += ordering_warnings(table, each)
+        if MISSED in each.columns:
+            last_scans = each.sort("instant", "rank").unique("index", keep="last")
+            counts.missed_scans.append(last_scans.filter("fresh").select(*KEY, why=MISSED).drop_nulls("why"))
         if table.schema.kind == "long":
             counts.unread |= long.unread_columns(each.filter("fresh"), _wanted(table, profile))
 

@@ -9,7 +9,7 @@ from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import ColumnRoles, Selection, measurement_columns, suggest
 
-# A row is a wafer (wide), an instant (trace), or a site or parameter (long).
+# A row is a wafer or its scan (wide), an instant (trace), or a site or parameter (long).
 LayoutKind = Literal["wide", "trace", "long"]
 
 
@@ -41,13 +41,18 @@ class Layout:
     xy: tuple[str, ...] = ()  # both columns or neither
     parameter: str | None = None  # the column that names a row's parameter
     value: str | None = None  # the column that holds that parameter's value
+    maps: dict[str, tuple[str, ...]] = field(default_factory=dict)  # each one's x, y and value
     results: list[str] = field(default_factory=list)  # those of the above that hold measurements
     derived_from: dict[str, str] = field(default_factory=dict)
 
     def columns(self) -> list[str]:
         names = [self.lot, *self.time, *self.measured_at, self.clock, self.step, self.site, *self.wafer]
         names += [*self.text, *self.numbers, *self.varying, *self.xy, self.parameter, self.value]
-        return [name for name in dict.fromkeys(names) if name is not None]
+        return [name for name in dict.fromkeys([*names, *self.of_points]) if name is not None]
+
+    @property
+    def of_points(self) -> list[str]:
+        return [name for columns in self.maps.values() for name in columns]
 
     def stored(self, *names: str | None) -> list[str]:
         """Give the columns from which these are read: a derived one's source, or else the column itself."""
@@ -91,7 +96,9 @@ def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
     header = _Header([*(name for name in names if fold(name) not in replaced), *derived_from])
 
     ids = _ids_and_time(header, roles)
-    layout = _as_long(ids, header, roles) or _as_trace(ids, header, roles) or ids
+    layout = (
+        _as_scan(ids, stored, roles) or _as_long(ids, header, roles) or _as_trace(ids, header, roles) or ids
+    )
     layout.derived_from = derived_from
     taken = set(layout.columns())
     layout.text = tuple(name for name in header.names if name in roles.text)
@@ -99,7 +106,7 @@ def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
     header.find_all(*layout.text, *layout.numbers, *layout.varying)  # refuses a name that comes twice
     layout.results = _result_columns(layout, roles)
 
-    may_have_results = layout.kind == "long" or (layout.kind == "wide" and layout.results)
+    may_have_results = layout.kind == "long" or (layout.kind == "wide" and (layout.results or layout.maps))
     if may_have_results and not roles.metrology:
         measured_at = header.find_all(*roles.profile.columns.measured_at_columns)
         if not (layout.time and layout.time[0] in measured_at):
@@ -121,6 +128,14 @@ def _ids_and_time(header: _Header, roles: ColumnRoles) -> Layout:
         if names and header.find(names[0]):  # a date is of use without its time of day, but not the reverse
             return Layout(lot, wafer, time=tuple(filter(None, map(header.find, names))))
     return Layout(lot, wafer)
+
+
+def _as_scan(ids: Layout, header: _Header, roles: ColumnRoles) -> Layout | None:
+    found = {name: header.find_all(*settings.columns) for name, settings in roles.profile.maps.items()}
+    maps = {
+        name: columns for name, columns in found.items() if columns and roles.profile.measurements_of(name)
+    }
+    return replace(ids, maps=maps) if maps else None
 
 
 def _as_long(ids: Layout, header: _Header, roles: ColumnRoles) -> Layout | None:

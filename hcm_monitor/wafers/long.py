@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from hcm_monitor.profile.schema import MILLIMETRES
 from hcm_monitor.readers.cells import fold_labels, without_sentinels
 from hcm_monitor.readers.names import (
     DECIMALS,
@@ -27,7 +28,6 @@ TEXT = "~ text"
 _NO_SITE = "(no site)"
 _MOST_SUGGESTED = 1000  # parameters per batch that are kept as suggestions for a mistyped name
 _GRID_PER_MM: int = 10**DECIMALS
-_MILLIMETRES = {"m": 1e3, "cm": 10.0, "mm": 1.0, "um": 1e-3, "µm": 1e-3, "μm": 1e-3, "nm": 1e-6}
 
 
 def typed_columns(layout: Layout, cells: Cells, numbers: Cells, read: CellReader) -> dict[str, pl.Series]:
@@ -85,7 +85,7 @@ def _labelled(layout: Layout, cells: Cells, numbers: Cells, read: CellReader) ->
 
 
 def _on_grid(axis: pl.Series, unit: str) -> pl.Expr:
-    millimetres = axis * _MILLIMETRES[unit]
+    millimetres = axis * MILLIMETRES[unit]
     return pl.lit((millimetres * _GRID_PER_MM).round().cast(pl.Int64, strict=False))
 
 

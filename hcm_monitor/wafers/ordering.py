@@ -99,7 +99,7 @@ def _repeated_readings(
 ) -> pl.DataFrame:
     """Give a row for each reading of a measurement, on the wafers where one reading may replace another."""
     types = value_types(profile)
-    wanted = {per_wafer_name(site): types[site] for site in profile.targets(name)}
+    wanted = {per_wafer_name(site): types[site] for site in profile.readings(name)}
     sites = {table: found for table in has_repeats if (found := _sites_in(table, rows[table], wanted))}
     if len(sites) < 2 and not any(has_repeats[table] for table in sites):
         return pl.DataFrame()

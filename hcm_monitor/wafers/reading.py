@@ -97,7 +97,7 @@ def open_logs(
     metrology_listing = make_listing(metrology)
     files = choose_files(log_listing, metrology_listing, only)
     tasks, bucket_count = plan_tasks(files, thread_count(runner))
-    with _scratch_folder(scratch, needed=bucket_count > 1) as folder:
+    with _scratch_folder(scratch, needed=bucket_count > 1 or bool(profile.maps and files)) as folder:
         scanner = FileScanner(
             profile=profile,
             scoring=scoring,

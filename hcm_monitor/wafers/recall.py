@@ -26,8 +26,8 @@ from hcm_monitor.readers.times import CLOCK_LAG, LineClock
 from hcm_monitor.wafers.account import Findings
 from hcm_monitor.wafers.buckets import Rows, Table
 from hcm_monitor.wafers.layout import RowSchema
-from hcm_monitor.wafers.rows import RARE_COLUMNS, ROW_BITS, Piece
-from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY
+from hcm_monitor.wafers.rows import RARE_COLUMNS, Piece
+from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY, ROW_BITS
 
 OF_HISTORY = ("arrived", "fresh", "tonight", "is_news", "first_run", "last_run")
 _TIME = ID_SCHEMA["time"]

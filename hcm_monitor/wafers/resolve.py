@@ -17,6 +17,7 @@ from hcm_monitor.readers.names import (
     Point,
     derived_measurements,
     is_pattern,
+    map_columns,
     matches,
     max_offset_for,
     measurement_columns,
@@ -64,7 +65,16 @@ def resolve_profile(profile: Profile, findings: Findings, buckets: Buckets, *, a
     for name in (*profile.columns.time_columns, *profile.columns.context):
         if fold(name) not in findings.available and not allow_absent:
             raise patterns.absent_error(name, "columns")
-    reserved = {fold(name) for name in (*profile.labels(), *derived_measurements(profile))}
+    for name, settings in profile.maps.items():
+        if (
+            any(fold(each) not in findings.available for each in map_columns(profile, name))
+            and not allow_absent
+        ):
+            cause = f"No table has all of the columns {some(settings.columns)} (maps.{name})."
+            hint = suggest(settings.value, sorted(findings.seen_names, key=natural_order))
+            raise HcmError(f"{cause} {hint}", "Correct the profile, or pass the scans with --metrology.")
+    worst_sites = [column for name in profile.measurements for column in profile.worst_site(name)]
+    reserved = {fold(name) for name in (*profile.labels(), *derived_measurements(profile), *worst_sites)}
     targets = patterns.targets(reserved)
     taken = reserved | {fold(column) for columns in targets.values() for column in columns}
     inputs = patterns.expand(profile.inputs, "inputs", taken)

@@ -10,6 +10,8 @@ problem             why the row cannot be used; null if it can
 clock               in a trace: seconds
 label               in a trace: the step; in a long table: the site or parameter
 the user's          under their `per_wafer_name` or `varying_name`
+
+Of a full scan, a row stands for many points: see `scans`.
 """
 
 from collections import defaultdict
@@ -23,11 +25,13 @@ import polars as pl
 
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import fold
+from hcm_monitor.profile.schema import MILLIMETRES
 from hcm_monitor.readers.cells import as_text, fold_labels, without_sentinels
 from hcm_monitor.readers.frames import repeated, side_by_side
 from hcm_monitor.readers.listing import file_stem, partition_values
 from hcm_monitor.readers.names import (
     ColumnRoles,
+    map_columns,
     measurement_columns,
     per_wafer_columns,
     per_wafer_name,
@@ -45,14 +49,19 @@ from hcm_monitor.readers.times import (
     looks_like_times,
     to_seconds,
 )
-from hcm_monitor.wafers import long
+from hcm_monitor.stats import Floats
+from hcm_monitor.wafers import long, scans
 from hcm_monitor.wafers.account import Findings, UnreadColumns
 from hcm_monitor.wafers.layout import RowSchema, find_layout
-from hcm_monitor.wafers.table import KEY, NO_LOT, NO_LOT_ID, NO_WAFER_ID, TOO_MANY_CELLS
+from hcm_monitor.wafers.table import KEY, NO_LOT, NO_LOT_ID, NO_WAFER_ID, ROW_BITS, TOO_MANY_CELLS
 from hcm_monitor.wafers.typed_cells import CellReader
 
-ROW_BITS = 36  # `row` is the file's number, then the row's in this many bits
-RARE_COLUMNS: dict[str, pl.DataType] = {"fold": pl.Boolean(), "apart": pl.Boolean(), "measured_at": TIME}
+RARE_COLUMNS: dict[str, pl.DataType] = {
+    "fold": pl.Boolean(),
+    "apart": pl.Boolean(),
+    "measured_at": TIME,
+    scans.MISSED: pl.String(),
+}
 # Ids for tables that have no id column.
 FILE_NAME = "(file)"
 ROW_NUMBER = "(row)"
@@ -92,8 +101,10 @@ class RowReader:
         roles: ColumnRoles,
         scoring: bool,
         findings: Findings,
+        scratch: Path | None,
     ) -> None:
         self._table = table
+        self._scratch = scratch
         self._starts = np.array(list(pieces))
         self._pieces = list(pieces.values())
         self._first = pieces[0]
@@ -109,6 +120,7 @@ class RowReader:
             names.append(ROW_NUMBER)
         self._layout = find_layout(names, roles)
         self._needed = set(self._layout.stored(*self._layout.columns()))
+        self._of_maps = map_columns(roles.profile, *self._layout.maps) if self._layout.maps else []
         positions = {position for position, name in enumerate(table.header) if name in self._needed}
         if table.may_have_clutter or not positions:
             positions.add(0)  # notes and totals show in the first column, and it takes one to count rows
@@ -131,15 +143,46 @@ class RowReader:
             if batch.height and self._table.may_have_clutter:
                 batch = self._data_rows(batch, at_top=position == 0)
             if batch.height:
-                cells = self._all_cells(batch)
-                rows = self._typed_rows(batch, cells)
-                self._report_lost_results(rows, cells)
-                self._report_rows(rows, batch["file"])
-                columns = tuple(sorted(rows.columns))
+                rows = self._parts_of_scans(batch) if layout.maps else self._reported_rows(batch)
+                columns = tuple(sorted([*rows.columns, *map(per_wafer_name, self._of_maps)]))
                 yield RowSchema(self._roles.metrology, layout.kind, columns, timed=bool(layout.time)), rows
             position += raw.height
         self._findings.notes += [f"{self._first.name}: {note}" for note in self._table.notes]
         self._read.finish(time_columns=[*layout.time, layout.clock, *layout.measured_at])
+
+    def _reported_rows(self, batch: pl.DataFrame) -> pl.DataFrame:
+        cells = self._all_cells(batch)
+        rows = self._typed_rows(batch, cells)
+        self._report_lost_results(rows, cells)
+        self._report_rows(rows, batch["file"])
+        return rows
+
+    def _parts_of_scans(self, batch: pl.DataFrame) -> pl.DataFrame:
+        """Type only the first row of each run of points that have the same ids and times."""
+        assert self._scratch is not None
+        layout = self._layout
+        cells = self._stored_cells(batch)
+        labels = layout.stored(layout.lot, *layout.wafer, *layout.time, *layout.measured_at, *layout.text)
+        keys = [cells[name] for name in labels if name in cells]
+        starts = scans.run_starts([*keys, *(batch[name] for name in ("file", OVERFLOW) if name in batch)])
+        numbers = self._read.numbers_together({name: cells[name] for name in layout.of_points})
+        points = {name: self._points(name, numbers) for name in layout.maps}
+        runs = self._reported_rows(batch[starts, :])
+        parts = scans.as_parts(runs, starts, points, self._roles.profile, self._scratch)
+        for row, lot, wafer, count, problem in parts[:, ["row", *KEY, "rows", "problem"]].rows():
+            scanned = wafer if self._roles.profile.columns.join == "wafer" else f"{lot} {wafer}"
+            file = next(piece for piece in self._pieces if piece.number == row >> ROW_BITS)
+            self._findings.add_points({scanned: count})
+            if file.path and not problem:
+                self._findings.lots_by_file[file.name].add(scanned)
+        return parts
+
+    def _points(self, map_name: str, numbers: Cells) -> Floats:
+        x, y, value = self._layout.maps[map_name]
+        readings = self._read.without_sentinels(numbers[value], value)
+        points = np.array([column.to_numpy() for column in (numbers[x], numbers[y], readings)])
+        points[:2] *= MILLIMETRES[self._roles.profile.maps[map_name].unit]
+        return points
 
     def _with_file_and_number(self, raw: pl.DataFrame, position: int) -> pl.DataFrame:
         """Add which of the pieces each row is of, and its number in that file."""
@@ -156,7 +199,7 @@ class RowReader:
         layout = self._layout
         cells = self._stored_cells(batch)
         ids = layout.stored(layout.lot, *layout.wafer)
-        numbers = layout.stored(*layout.numbers, *layout.varying, layout.value)
+        numbers = layout.stored(*layout.numbers, *layout.varying, *layout.of_points, layout.value)
         keep, set_aside = find_data_rows(
             cells,
             ids=[name for name in ids if name in cells],
@@ -291,9 +334,9 @@ class RowReader:
         layout = self._layout
         findings = self._findings
         header = self._table.header
-        findings.add_available([*layout.text, *layout.numbers])
+        findings.add_available([*layout.text, *layout.numbers, *self._of_maps])
         findings.seen_names.update(header)
-        results = {fold(name) for name in layout.results}
+        results = {fold(name) for name in (*layout.results, *self._of_maps)}
         sites = measurement_columns(self._roles.profile) if layout.kind != "long" else []
         unread = UnreadColumns(
             unread=tuple(name.strip() for name in header if name not in self._needed and name.strip()),
@@ -305,7 +348,9 @@ class RowReader:
             findings.signals.update(name.strip() for name in layout.varying)
         if not self._roles.metrology:
             findings.add_available(layout.time)
-            has_values = bool(layout.text or layout.numbers or layout.time or layout.kind != "wide")
+            has_values = bool(
+                layout.text or layout.numbers or layout.time or layout.maps or layout.kind != "wide"
+            )
             for piece in self._pieces:
                 findings.has_values[piece.name] |= has_values
 
@@ -331,14 +376,15 @@ class RowReader:
         names = [without_prefix(name) for name in per_wafer_columns(rows.columns) if rows[name].count()]
         if self._layout.kind == "long":
             names += long.columns_with_values(rows)
-        return any(name in self._roles.results for name in names)
+        return any(name in self._roles.results for name in [*names, *self._of_maps])
 
     def _report_lost_results(self, rows: pl.DataFrame, cells: Cells) -> None:
         """Report the results that are no number, or that belong to no wafer or parameter."""
         layout = self._layout
         lost = self._read.unreadable_cells({name: cells[name] for name in layout.results})
         # A faulty row of a wide log is not lost: it comes out as a wafer that could not be scored.
-        if rows["problem"].count() and (self._roles.metrology or (layout.results and layout.kind == "long")):
+        has_many_rows = layout.maps or (layout.results and layout.kind == "long")
+        if rows["problem"].count() and (self._roles.metrology or has_many_rows):
             lost.append(rows["problem"].is_not_null())
         if layout.value and rows["label"].has_nulls():
             lost.append(rows["label"].is_null() & as_text(cells[layout.value], layout.value).is_not_null())

@@ -194,7 +194,9 @@ class FileScanner:
         table = with_own_names(table, roles)
         if roles.is_gauge_table(table.header):
             roles = self._metrology_roles
-        return RowReader(table, pieces, roles=roles, scoring=self.scoring, findings=findings)
+        return RowReader(
+            table, pieces, roles=roles, scoring=self.scoring, findings=findings, scratch=self.folder
+        )
 
     def _roles(self, piece: Piece) -> ColumnRoles:
         return self._metrology_roles if piece.metrology else self._log_roles

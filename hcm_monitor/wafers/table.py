@@ -14,6 +14,7 @@ from hcm_monitor.storage.tables import ParkedFrame, fetch
 from hcm_monitor.wafers.geometry import figure_of
 
 KEY = ["lot", "wafer"]  # what identifies a wafer
+ROW_BITS = 36  # `row` is the file's number, then the row's in this many bits
 IDS = pl.Schema(dict.fromkeys(KEY, pl.String()))
 ID_SCHEMA = pl.Schema(
     {
