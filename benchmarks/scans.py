@@ -92,7 +92,9 @@ def coverage(root, seeds):
         for name, shares in covered.items():
             sites = predictor.profile.targets(name)
             y = measured.select(f"measured_{site}" for site in sites).to_numpy()
-            lower, upper = (predicted[[f"{end}_{site}" for site in sites]].to_numpy() for end in ("lower", "upper"))
+            lower, upper = (
+                predicted[[f"{end}_{site}" for site in sites]].to_numpy() for end in ("lower", "upper")
+            )
             shares.append(100 * np.mean((lower <= y) & (y <= upper)))
     for name, shares in covered.items():
         yield {"figure": name, "covered %": np.mean(shares), "least": min(shares), "most": max(shares)}

@@ -8,11 +8,14 @@ import hashlib
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from sysconfig import get_python_version
 from typing import Any, Protocol, TypeVar
+
+import polars as pl
 
 from hcm_monitor import __version__
 from hcm_monitor.errors import HcmError
@@ -26,6 +29,7 @@ WORKER_SECONDS = 60  # time enough for a worker to start, or to come back
 POLL_SECONDS = 5  # how often to check that a waiting call still has a worker
 RETRIES = 2  # for a passing fault, as of the shared disk
 TASKS_PER_THREAD = 16  # enough to share work evenly; each costs the client and scheduler about 10 ms
+MOST_THREADS = 4  # in this process; each has a batch or a scan in memory
 QUEUED_PER_THREAD = 3  # keeps the workers busy without piling results up in their memory
 
 
@@ -37,6 +41,19 @@ class Runner(Protocol):
 
 def serial(function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
     return map(function, items)
+
+
+class Threads:
+    """Runs on several cores of this machine, which suits work on large arrays."""
+
+    threads = min(pl.thread_pool_size(), MOST_THREADS)
+
+    def __call__(self, function: Callable[[Item], Result], items: Iterable[Item], /) -> Iterator[Result]:
+        pool = ThreadPoolExecutor(self.threads)
+        try:
+            yield from pool.map(function, items)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def thread_count(runner: Runner) -> int:

@@ -152,10 +152,15 @@ class NumberReader:
 
     def read(self, columns: Mapping[str, pl.Series]) -> dict[str, Parsed]:
         """Read columns together, since one's decimal mark can decide another's."""
-        text = {name: as_text(cells, name) for name, cells in columns.items() if not _is_numeric(cells, name)}
+        text = {name: cells for name, cells in columns.items() if not _is_numeric(cells, name)}
+        text |= {name: as_text(cells, name) for name, cells in text.items() if cells.dtype != pl.String}
         numbers = {name: _as_float(text.get(name, cells)) for name, cells in columns.items()}
-        cast_failed = [name for name in text if numbers[name].count() < text[name].count()]
-        to_parse = {name: _tidy(text[name]) for name in cast_failed}
+        to_parse = {}
+        for name in [name for name in text if numbers[name].count() < text[name].count()]:
+            text[name] = as_text(text[name], name)  # which few columns need
+            numbers[name] = _as_float(text[name])
+            if numbers[name].count() < text[name].count():
+                to_parse[name] = _tidy(text[name])
         if "," in (self.stated_mark, *self.marks.values()) or any(map(_has_comma, to_parse.values())):
             to_parse = text | to_parse  # 1.234 casts well, but may mean 1234
             for name, cells in to_parse.items():

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple, Self, TextIO
@@ -162,15 +163,14 @@ def _possible_encodings(path: Path, stated: str | None) -> list[str]:
 
 def _sample_lines(path: Path) -> bytes:
     """Take the first lines and those beyond ASCII, since a file may not fit in memory."""
-    sample = bytearray()
     with path.open(encoding="latin-1", newline="") as file:  # bytes as they are, split at any line end
-        for number, line in enumerate(file):
-            if number < _FIRST_LINES or not line.isascii():
-                sample += line.encode("latin-1")
-            if len(sample) > _SAMPLE_BYTES:
-                break
+        sample = "".join(islice(file, _FIRST_LINES)).encode("latin-1")
+        while len(sample) < _SAMPLE_BYTES and (block := file.read(SAMPLE_CHARACTERS) + file.readline()):
+            if not block.isascii():
+                lines = block.encode("latin-1").splitlines(keepends=True)
+                sample += b"".join(line for line in lines if not line.isascii())
     trimmed = sample.rstrip(_NOT_ASCII)  # a file that is cut short may end in half a character
-    return bytes(sample if trimmed.isascii() else trimmed)
+    return sample if trimmed.isascii() else trimmed
 
 
 @contextmanager
@@ -321,25 +321,25 @@ def _chunks(file: TextIO) -> Iterator[str]:
     while chunk := file.read(CHUNK_CHARACTERS):
         line = file.readline()
         parts = [chunk, line]
-        quotes = chunk.count('"') + line.count('"')
-        while quotes % 2 and line and len(parts) < MAX_QUOTED_LINES:
+        is_open = _has_open_quote(chunk) != _has_open_quote(line)
+        while is_open and line and len(parts) < MAX_QUOTED_LINES:
             line = file.readline()
             parts.append(line)
-            quotes += line.count('"')
+            is_open ^= _has_open_quote(line)
         yield "".join(parts).rstrip(_END_OF_FILE)
 
 
 def _has_open_quote(chunk: str) -> bool:
-    return chunk.count('"') % 2 == 1
+    return '"' in chunk and chunk.count('"') % 2 == 1  # finding none is many times faster than counting
 
 
 def _read_regular(chunk: str, dialect: _Dialect, positions: Sequence[int]) -> pl.DataFrame | None:
     """Read a chunk the fast way. None unless its lines all have the header's width."""
     if not isinstance(dialect.delimiter, str):
         return None
-    spaces_matter = dialect.delimiter == " " or f'{dialect.delimiter} "' in chunk  # pyarrow skips none
+    spaces_matter = dialect.delimiter == " " or ('"' in chunk and f'{dialect.delimiter} "' in chunk)
     has_gap = "\n\n" in chunk and 0 < len(re.findall("\n\n+", chunk.strip("\n"))) <= raw.MOST_GAPS
-    if spaces_matter or has_gap or _has_open_quote(chunk):
+    if spaces_matter or has_gap or _has_open_quote(chunk):  # pyarrow skips no spaces
         return None
     every = [str(position) for position in range(dialect.fit.width)]
     chosen = [str(position) for position in positions]

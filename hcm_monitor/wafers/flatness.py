@@ -117,9 +117,8 @@ class Scan:
 
     def coverage(self, from_radius: float = 0) -> float:
         """Give the share of the quality area that has readings, or of its ring beyond a radius."""
-        radii = np.hypot(*_cell_centres(self._settings.radius))
-        is_wanted = (radii >= from_radius) & (radii <= self._settings.radius)
-        return min(self._share_read, float(self._is_covered[is_wanted].mean()))
+        cells = _cells_between(from_radius, self._settings.radius)
+        return min(self._share_read, int(np.count_nonzero(self._is_covered.take(cells))) / len(cells))
 
     def _of_areas(self, measurement: Measurement) -> list[float] | None:
         is_of_edge = measurement.figure == "esfqr"
@@ -181,9 +180,9 @@ class Scan:
         across = _CELLS
         while across > max(_FEWEST_CELLS, math.sqrt(len(self._z)) / _POINTS_ACROSS_CELL):
             across //= 2
-        side = _CELLS // across
-        has_reading = self._counts.reshape(across, side, across, side).any((1, 3))
-        return np.asarray(np.kron(has_reading, np.ones((side, side), dtype=bool)).ravel())
+        column, row = np.indices((_CELLS, _CELLS)).reshape(2, -1) // (_CELLS // across)
+        joined = column * across + row
+        return np.asarray(np.bincount(joined, self._counts)[joined] > 0)
 
     def _shape(self) -> Floats:
         """Fit a plane about each of the shape's sites, to the cells' means: a local linear regression."""
@@ -216,6 +215,12 @@ def _site_grid(settings: ScanMap) -> tuple[Floats, int, Floats, Bools]:
 def _cell_centres(radius: float) -> Floats:
     """Give (2, cells)."""
     return np.asarray(((np.indices((_CELLS, _CELLS)).reshape(2, -1) + 0.5) * 2 / _CELLS - 1) * radius)
+
+
+@lru_cache
+def _cells_between(inner: float, radius: float) -> Ints:
+    radii = np.hypot(*_cell_centres(radius))
+    return np.flatnonzero((radii >= inner) & (radii <= radius))
 
 
 @lru_cache

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hcm_monitor.cluster import Runner, serial, thread_count
+from hcm_monitor.cluster import Runner, Threads, serial, thread_count
 from hcm_monitor.errors import HcmError, NoWafersError
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.cells import Spellings
@@ -96,6 +96,8 @@ def open_logs(
     log_listing = make_listing(sources)
     metrology_listing = make_listing(metrology)
     files = choose_files(log_listing, metrology_listing, only)
+    if runner is serial and profile.maps and sum(file.path is not None for file in files):
+        runner = Threads()
     tasks, bucket_count = plan_tasks(files, thread_count(runner))
     with _scratch_folder(scratch, needed=bucket_count > 1 or bool(profile.maps and files)) as folder:
         scanner = FileScanner(

@@ -140,7 +140,7 @@ class RowReader:
         for raw in self._table.batches(self._positions):
             self._findings.rows_read += raw.height
             batch = self._with_file_and_number(raw, position)
-            if batch.height and self._table.may_have_clutter:
+            if batch.height and self._table.may_have_clutter and not self._are_all_points(batch):
                 batch = self._data_rows(batch, at_top=position == 0)
             if batch.height:
                 rows = self._parts_of_scans(batch) if layout.maps else self._reported_rows(batch)
@@ -193,6 +193,13 @@ class RowReader:
     def _stored_cells(self, batch: pl.DataFrame) -> dict[str, pl.Series]:
         columns = batch[:, [str(position) for position in self._positions]].get_columns()
         return {self._table.header[at]: column for at, column in zip(self._positions, columns, strict=True)}
+
+    def _are_all_points(self, batch: pl.DataFrame) -> bool:
+        """Tell whether each row of a scan has a number for x, which no note, total or header has."""
+        if not self._layout.maps or self._watch.other_header:
+            return False
+        x = self._stored_cells(batch)[self._layout.of_points[0]]
+        return not x.cast(pl.Float64, strict=False).has_nulls()
 
     def _data_rows(self, batch: pl.DataFrame, at_top: bool) -> pl.DataFrame:
         """Drop units, totals and notes. If a gap ends the table, mark the rows below it as `apart`."""
