@@ -18,7 +18,7 @@ from tables import markdown
 import hcm_monitor
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from simulated_fab import scans
+from simulated_fab import batch_line, scans
 
 PROFILE = {
     "columns": {"lot": "lot", "wafer": "wafer"},
@@ -79,23 +79,23 @@ def speed(root, count):
 
 
 def coverage(root, seeds):
-    """Train on 80 lots and score the next 200, with 1% dropouts and a stage that wanders."""
+    """Train on 120 lots and predict the next 300 with none of their results."""
     covered = {name: [] for name in scans.measurements()}
     for seed in range(seeds):
         model = root / f"model{seed}"
-        logs, points = scans.polished(range(80), seed)
-        hcm_monitor.train(logs, profile=scans.polishing_profile(), metrology=points, model=model)
-        logs, points = scans.polished(range(80, 280), seed)
+        past = batch_line.simulate(range(120), seed, measured=0.4)
+        hcm_monitor.train(past.logs, profile=batch_line.profile(), metrology=past.points, model=model)
+        later = batch_line.simulate(range(120, 420), seed, measured=0.2)
         predictor = hcm_monitor.load(model)
-        predicted = predictor.predict(logs)
-        measured = predictor.predict(logs, metrology=points)
+        predicted = predictor.predict(later.logs)
+        measured = predictor.predict(later.logs, metrology=later.points)
         for name, shares in covered.items():
             sites = predictor.profile.targets(name)
             y = measured.select(f"measured_{site}" for site in sites).to_numpy()
             lower, upper = (
                 predicted[[f"{end}_{site}" for site in sites]].to_numpy() for end in ("lower", "upper")
             )
-            shares.append(100 * np.mean((lower <= y) & (y <= upper)))
+            shares.append(100 * np.mean(((lower <= y) & (y <= upper))[~np.isnan(y)]))
     for name, shares in covered.items():
         yield {"figure": name, "covered %": np.mean(shares), "least": min(shares), "most": max(shares)}
 

@@ -12,6 +12,8 @@ from hcm_monitor.table.columns import columns_of, measured_columns
 from hcm_monitor.wafers import KEY
 from hcm_monitor.wafers.account import (
     OrderingWarning,
+    batch_notes,
+    counted_wafers,
     file_notes,
     result_sums,
     scan_notes,
@@ -33,6 +35,7 @@ KINDS = (
     "early_metrology",
     "conflicting_metrology",
     "incomplete_scan",
+    "absent_batch",
     "repeated_ids",
     "missing_time",
     "implausible_time",
@@ -91,14 +94,15 @@ def unused_rows(seen: Observations) -> Iterator[Alert]:
         yield _event("unmatched_metrology", unmatched_note(unmatched, logs.counts.matched, logs.profile))
     for text in scan_notes(logs.counts, logs.profile):
         yield _event("incomplete_scan", text)
+    for text in batch_notes(logs.counts, logs.profile):
+        yield _event("absent_batch", text)
     if logs.is_mostly_rework:
         text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
         yield _event("repeated_ids", text)
     for warning, (kind, words) in _WARNINGS.items():
         wafers = logs.counts.with_warning(warning)
         if wafers.height >= (_FEWEST_RESENT if warning is OrderingWarning.RESENT else 1):
-            named = f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, logs.profile)}"
-            yield _event(kind, words.format(wafers=named))
+            yield _event(kind, words.format(wafers=counted_wafers(wafers, logs.profile)))
 
 
 def _unmatched_and_new(seen: Observations) -> pl.DataFrame:

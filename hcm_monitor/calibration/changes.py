@@ -56,6 +56,7 @@ RULES = {
     "columns.wafer": Rule.FIXED,
     "columns.time": Rule.FIXED,
     "columns.context": Rule.FIXED,
+    "columns.batch": Rule.FIXED,
     "measurements.columns": Rule.FIXED,
     "measurements.map": Rule.FIXED,
     "measurements.figure": Rule.FIXED,

@@ -10,6 +10,7 @@ finds the messages that are owed.
 
 import shutil
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -32,6 +33,7 @@ from hcm_monitor.history.records import (
 )
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import PROMOTIONS
+from hcm_monitor.readers.names import per_wafer_name
 from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.step import Decisions
@@ -121,9 +123,12 @@ def _write_tables(
     for record, frames in decisions.tables().items():
         write_frames(draft / f"{record}.parquet", frames)
     lots = _index("lot", decisions.run, sorted(draft.glob("*.parquet")))
-    wafers = _index("wafer", decisions.run, sorted(draft.glob("facts_*.parquet")))
+    facts = sorted(draft.glob("facts_*.parquet"))
+    wafers = _index("wafer", decisions.run, facts)
     lot_means = as_stored(decisions.lot_means.drop(RANGES), model.saved.model)
     own = {"lots": lots, "wafers": wafers, "files": files, "stays": lot_means, "waiting": state.waiting}
+    if runs := stored_names([per_wafer_name(name) for name in model.profile.columns.batch]):
+        own["batches"] = _index("batch", decisions.run, facts, runs.values())
     for name, table in own.items():
         write_frames(draft / f"{name}.parquet", [table])
 
@@ -135,6 +140,8 @@ def _write_tables(
     }
     if model.profile.columns.join == "wafer":  # or else that index is never asked
         carried["wafers"] = pl.concat([history.wafers, wafers])
+    if runs:
+        carried["batches"] = pl.concat([history.batches, own["batches"]])
     if model.profile.sampling.escapes:
         carried["sampling"] = state.escapes.wafers
     (draft / CARRIED).mkdir()
@@ -145,9 +152,13 @@ def _write_tables(
     write_json(draft / CARRIED / STANDING, "open lots", to_json(state.standing))
 
 
-def _index(column: str, run: int, paths: list[Path]) -> pl.DataFrame:
-    none = pl.LazyFrame(schema={column: pl.String})
-    values = pl.concat([none, *(scan_parquet(path).select(column) for path in paths)])
+def _index(column: str, run: int, paths: list[Path], sources: Collection[str] = ()) -> pl.DataFrame:
+    """List the values that the files have in `column`, or else in any of `sources`."""
+    found = [pl.LazyFrame(schema={column: pl.String})]
+    for scan in map(scan_parquet, paths):
+        names = set(sources).intersection(scan.collect_schema()) if sources else [column]
+        found += [scan.select(pl.col(name).alias(column)) for name in names]
+    values = pl.concat(found)
     return values.drop_nulls().unique().sort(column).with_columns(run=pl.lit(run, pl.Int64)).collect()
 
 

@@ -121,7 +121,7 @@ class Step:
 
 def route_of(history: History, profile: Profile, wanted: LotOrWafer) -> list[Step]:
     """Return the steps in the order in which they were read, and then of time."""
-    names = [*profile.columns.context, *filter(None, [profile.columns.gauge])]
+    names = [*profile.columns.context, *profile.columns.batch, *filter(None, [profile.columns.gauge])]
     context = {VALUE + fold(name): name for name in names}
     schema = pl.Schema(dict.fromkeys([*KEY, "source", *context], pl.String()))
     schema.update(time=pl.Datetime("us"), arrived=pl.Datetime("us"), run=pl.Int64(), table=pl.Int64())

@@ -6,7 +6,7 @@ none need be opened. Whatever is missing there is worked out from the runs again
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -42,6 +42,7 @@ from hcm_monitor.history.records import (
     checked_record,
     damaged,
     reader_names,
+    stored_names,
     upgraded_runs,
 )
 from hcm_monitor.profile import Profile
@@ -52,7 +53,7 @@ from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.atomic import locked
 from hcm_monitor.storage.documents import read_json, read_record, to_json, write_json
 from hcm_monitor.storage.tables import check_utf8, scan_parquet
-from hcm_monitor.wafers import Wafers
+from hcm_monitor.wafers import KEY, Wafers
 from hcm_monitor.wafers.account import WAITING
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.reduce import wafers_from_history
@@ -130,18 +131,23 @@ class History:
         return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
 
     def runs_with(self, column: str, values: pl.Series) -> list[int]:
-        """Look up the runs that mention any of these lots or wafers, so that the others stay closed."""
-        index = self.lots if column == "lot" else self.wafers
-        return index["run"].filter(index[column].is_in(values.implode())).unique().sort().to_list()
+        """Look up the runs that mention any of these lots, wafers or batches, so that others stay closed."""
+        index = self.lots if column == "lot" else self.wafers if column == "wafer" else self.batches
+        return index["run"].filter(index.to_series().is_in(values.implode())).unique().sort().to_list()
 
-    def stored_rows(self, column: str, values: pl.Series) -> dict[int, pl.DataFrame]:
-        """Return the rows of logs and metrology that were read of these lots or wafers, by table."""
+    def stored_rows(
+        self, column: str, values: pl.Series, tables: Iterable[int] | None = None
+    ) -> dict[int, pl.DataFrame]:
+        """Return the rows that were read of these lots, wafers or batches, by table: of some, or of all."""
         runs = [self.path(run) for run in self.runs_with(column, values)]
         is_wanted = pl.col(column).is_in(values.implode())
         found = {}
-        for table in range(len(self.state.tables)):
+        for table in range(len(self.state.tables)) if tables is None else tables:
             paths = [run / f"facts_{table}.parquet" for run in runs]
-            if scans := [scan_parquet(path).filter(is_wanted) for path in paths if path.exists()]:
+            scans = [scan_parquet(path) for path in paths if path.exists()]
+            if scans := [
+                scan.filter(is_wanted) for scan in scans if column in KEY or column in scan.collect_schema()
+            ]:
                 found[table] = pl.concat(pl.collect_all(scans), how="diagonal_relaxed", rechunk=True)
         return found
 
@@ -195,6 +201,11 @@ class History:
     def wafers(self) -> pl.DataFrame:
         """The index of wafers to runs."""
         return self._of_all_runs("wafers", pl.Schema({"wafer": pl.String(), "run": pl.Int64()}))
+
+    @cached_property
+    def batches(self) -> pl.DataFrame:
+        """The index of the ids under `columns.batch` to runs."""
+        return self._of_all_runs("batches", pl.Schema({"batch": pl.String(), "run": pl.Int64()}))
 
     @cached_property
     def files(self) -> pl.DataFrame:
@@ -266,10 +277,14 @@ class StoredRows:
         columns = tuple(sorted(reader_names(table.columns, self.profile).values()))
         return RowSchema(metrology=table.metrology, kind=table.layout, columns=columns, timed=table.timed)
 
-    def facts(self, column: str, values: pl.Series) -> dict[RowSchema, pl.DataFrame]:
+    def facts(
+        self, column: str, values: pl.Series, among: Collection[RowSchema]
+    ) -> dict[RowSchema, pl.DataFrame]:
         schemas = self.schemas
+        tables = [number for number, schema in enumerate(schemas) if schema in among]
+        stored_name = stored_names([column]).get(column, column)
         found = defaultdict(list)  # tables that differ only in unread columns have one schema
-        for table, rows in self.history.stored_rows(column, values).items():
+        for table, rows in self.history.stored_rows(stored_name, values, tables).items():
             found[schemas[table]].append(self._for_reader(rows))
         return {schema: pl.concat(frames, how="diagonal") for schema, frames in found.items()}
 

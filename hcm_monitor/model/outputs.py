@@ -25,6 +25,7 @@ from hcm_monitor.table.columns import (
     HAS_NEW_CONDITION,
     REGION,
     MeasurementColumns,
+    batch_columns,
     columns_of,
     context_columns,
     gauge_column,
@@ -131,6 +132,8 @@ def places_of(
         if serviced and name in serviced:
             contexts[place] = contexts[place] ^ serviced[name].dt.epoch("us").fill_null(0).to_numpy()
             just_serviced[:, place] = (table["time"] - serviced[name] <= _SOON_AFTER).fill_null(False)
+    runs = [table.select(pl.coalesce(name, "lot")) for name in batch_columns(profile).values()]
+    batches = [_codes(run, run.columns) for run in runs]  # without an id, a lot counts as a run of its own
     regions = table[REGION]
     if regions.has_nulls():
         regions = regions.fill_null(pl.Series([np.zeros(REGION_DIRECTIONS)], dtype=regions.dtype))
@@ -139,6 +142,7 @@ def places_of(
         lot=_lots(time, wafer_numbers(table, ["lot"], profile.route.ids_reused_after), wafer),
         wafer=wafer,
         contexts=np.array(contexts, dtype=np.intp).reshape(len(contexts), table.height).T,
+        batches=np.array(batches, dtype=np.intp).reshape(len(batches), table.height).T,
         just_serviced=just_serviced,
         gauge=np.zeros(table.height, dtype=np.intp),
         region=regions.to_numpy(),

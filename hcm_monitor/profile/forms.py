@@ -78,6 +78,8 @@ def plain_or_mapping(value: Any) -> str:
 Names = Annotated[tuple[str, ...], BeforeValidator(listed)]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration), Field(ge=timedelta(0))]
 Positive = Annotated[float, Field(gt=0)]
+# For a new key: a history knows a calibration by its hash, which an unused key must not change.
+STORED_IF_GIVEN = Field(exclude_if=lambda value: not value)
 
 
 def exceeds(values: ArrayLike, limit: ArrayLike) -> NDArray[np.bool_]:

@@ -10,6 +10,7 @@ from hcm_monitor.profile.forms import (
     BY_CONTEXT,
     MAPPING,
     PLAIN,
+    STORED_IF_GIVEN,
     ByContext,
     Limits,
     Names,
@@ -90,9 +91,9 @@ class Zone(Section):
 
 class Measurement(Section):
     columns: Names = ()  # with a map, the profile fills these in
-    map: str | None = None
-    figure: MapFigure | None = None  # of the map; without one, its smooth shape
-    sfqr: Positive | None = None  # the most that a usable site has
+    map: Annotated[str | None, STORED_IF_GIVEN] = None
+    figure: Annotated[MapFigure | None, STORED_IF_GIVEN] = None  # of the map; without one, its smooth shape
+    sfqr: Annotated[Positive | None, STORED_IF_GIVEN] = None  # the most that a usable site has
     mean_of: str | None = None
     std_of: str | None = None
     range_of: str | None = None

@@ -19,6 +19,7 @@ from pydantic import (
 from hcm_monitor.profile.forms import (
     MAPPING,
     PLAIN,
+    STORED_IF_GIVEN,
     Duration,
     Limits,
     Names,
@@ -64,6 +65,7 @@ class Columns(Section):
     wafer: Names = Field(min_length=1)
     time: TimeColumns = None
     context: Names = ()
+    batch: Annotated[Names, STORED_IF_GIVEN] = ()
     measured_at: TimeColumns = None
     gauge: str | None = None
     join: Literal["lot_and_wafer", "wafer"] = "lot_and_wafer"
@@ -281,7 +283,7 @@ class Profile(Section):
     aliases: dict[str, Names] = {}
     units: dict[str, str] = {}  # of inputs, by name or pattern
     route: Route = Route()
-    maps: dict[str, ScanMap] = {}
+    maps: Annotated[dict[str, ScanMap], STORED_IF_GIVEN] = {}
     measurements: dict[str, Measurement] = Field(min_length=1)
     calibration: CalibrationSettings = CalibrationSettings()
     sampling: SamplingSettings = SamplingSettings()
@@ -335,7 +337,7 @@ class Profile(Section):
         """Give the id, time, gauge and context columns, none of which can be an input or a target."""
         columns = self.columns
         names = (columns.lot, *columns.wafer, *columns.time_columns, *columns.measured_at_columns)
-        names += (columns.gauge, *columns.context)
+        names += (columns.gauge, *columns.context, *columns.batch)
         return tuple(name for name in names if name is not None)
 
     @property
@@ -388,6 +390,9 @@ class Profile(Section):
         context = {fold(name) for name in self.columns.context}
         if len(context) < len(self.columns.context):
             raise ValueError("columns.context names a column twice")
+        batch = [fold(name) for name in self.columns.batch]
+        if any(list(map(fold, self.labels())).count(name) > 1 for name in batch):
+            raise ValueError("columns.batch names a column that has another role under columns, or one twice")
         if self.traces and not (self.traces.clock or self.columns.time):
             raise ValueError("traces need a clock: set traces.clock or columns.time")
         return self

@@ -221,7 +221,7 @@ class ColumnRoles:
                 (text if measurement.kind == "class" else numbers).extend(measurement.columns)
         if not metrology:
             numbers += [*profile.inputs, *origin_columns(profile)]
-            text += profile.columns.context
+            text += [*profile.columns.context, *profile.columns.batch]
         self.numbers = Selection(numbers)
         self._parameters = Selection(_at_any_point(numbers, profile))
         self.text = Selection(text)
@@ -279,7 +279,9 @@ class ColumnRoles:
 
 def value_types(profile: Profile) -> dict[str, pl.DataType]:
     """Give the types of the columns of `Wafers.values`, in order."""
-    types: dict[str, pl.DataType] = dict.fromkeys(profile.columns.context, pl.String())
+    types: dict[str, pl.DataType] = dict.fromkeys(
+        [*profile.columns.context, *profile.columns.batch], pl.String()
+    )
     types |= dict.fromkeys([*profile.inputs, *origin_columns(profile)], pl.Float64())
     for name, measurement in profile.measurements.items():
         dtype = pl.String() if measurement.kind == "class" else pl.Float64()

@@ -24,6 +24,9 @@ from hcm_monitor.table import columns
 from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, has_any_error
 from hcm_monitor.wafers import KEY
 
+_EXCEL_COLUMNS = 16_384
+_COLUMNS_BY_WAFER = 4  # that a measurement has at most in wafers.csv, beside those of its sites
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -95,11 +98,16 @@ def _still_to_measure(earlier: RunFolder, later: pl.DataFrame | None, done: pl.D
 
 def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
     """Write wafers.parquet without the columns that only programs need, and with each lot's action."""
-    about = [*KEY, "time", *columns.context_columns(profile).values(), "status"]
+    labels = columns.context_columns(profile) | columns.batch_columns(profile)
+    about = [*KEY, "time", *labels.values(), "status"]
     verdict = ["reasons", OUT_AS_MEASURED, "risk", "updated", "note"]
+    by_site = {name: columns.columns_of(profile, name).public_by_site for name in profile.measurements}
+    room = _EXCEL_COLUMNS - len(about + verdict) - 1 - _COLUMNS_BY_WAFER * len(by_site)
+    while sum(map(len, by_site.values())) > max(room, 0):
+        by_site[max(by_site, key=lambda name: len(by_site[name]))] = []  # wafers.parquet has them
     figures = []
-    for each in each_measurement(profile):
-        figures += [each.risk, each.u, *each.public_by_site]
+    for name, each in zip(profile.measurements, each_measurement(profile), strict=True):
+        figures += [each.risk, each.u, *by_site[name], *columns.worst_site_columns(profile, name)]
     actions = scan_parquet(folder.lots).select("lot", "action").collect()
 
     def for_people(wafers: pl.DataFrame) -> pl.DataFrame:

@@ -30,6 +30,7 @@ from hcm_monitor.table.columns import (
     REGION,
     SHARED,
     STATE,
+    batch_columns,
     columns_of,
     context_columns,
     site_series,
@@ -113,7 +114,14 @@ class DriftCorrector:
         if not self.trackers or table.is_empty():
             return {}
         profile = self.calibration.profile
-        ids = ["lot", "wafer", "time", REGION, *context_columns(profile).values()]
+        ids = [
+            "lot",
+            "wafer",
+            "time",
+            REGION,
+            *context_columns(profile).values(),
+            *batch_columns(profile).values(),
+        ]
         both = self.evidence[:, ids].vstack(table[:, ids])
         places = outputs.places_of(both, profile, self.effects.last_maintenance(both))
         measured = places.take(np.arange(self.evidence.height))

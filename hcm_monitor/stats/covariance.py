@@ -14,7 +14,9 @@ import numpy as np
 
 from hcm_monitor.stats import Bools, Floats, Ints
 
-LINE, LOT, REGION, LEVEL, GAUGE, CONTEXTS = range(6)  # the kernel terms; each context column has one
+LINE, LOT, REGION, LEVEL, GAUGE, CONTEXTS = range(
+    6
+)  # the kernel terms; then one for each context and batch column
 
 _LEADING_SHAPES = 3  # which get a kernel of their own
 _MOST_SHAPES = 16
@@ -46,6 +48,7 @@ class Places:
     lot: Ints
     wafer: Ints  # the same code only for the same wafer of the same lot
     contexts: Ints  # (..., context columns)
+    batches: Ints  # (..., batch columns)
     just_serviced: Bools  # (..., context columns)
     gauge: Ints  # 0 if it is not known
     region: Floats  # (..., directions) in the inputs, where two wafers are about 1 apart
@@ -54,6 +57,11 @@ class Places:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    @property
+    def shared(self) -> Ints:
+        """All that wafers can have in common beside their lot: (..., context and batch columns)."""
+        return np.concatenate([self.contexts, self.batches], axis=-1)
 
     def take(self, rows: Ints) -> Self:
         """Select some wafers. `rows` may have any shape."""
@@ -93,7 +101,7 @@ def _term_kernel(a: Places, b: Places, term: int) -> Floats:
         return _product(a.level, b.level)
     if term == GAUGE:
         return np.asarray(_same(a.gauge, b.gauge) * (a.gauge != 0)[:, :, None])
-    return _same(a.contexts[..., term - CONTEXTS], b.contexts[..., term - CONTEXTS])
+    return _same(a.shared[..., term - CONTEXTS], b.shared[..., term - CONTEXTS])
 
 
 def _same(a: Ints, b: Ints) -> Floats:
@@ -274,16 +282,15 @@ def _neighbourhoods(wafers: Places, measured: Places, until: Floats) -> Iterator
     line = _spread_over_lots(measured.lot)
     of_own_lots = np.flatnonzero(np.isin(measured.lot, wafers.lot))
     by_lot = _rows_by_value(measured.lot[of_own_lots], of_own_lots)
-    by_value = [_rows_by_value(column[line], line) for column in measured.contexts.T]
+    by_value = [_rows_by_value(column[line], line) for column in measured.shared.T]
+    shared = wafers.shared
     no_rows = line[:0]
     found = []
     for group in _groups(wafers):
         first = group[0]
         known = int(np.searchsorted(measured.time, until[first], "right"))
         own = by_lot.get(wafers.lot[first], no_rows)
-        queues = [
-            rows.get(value, no_rows) for rows, value in zip(by_value, wafers.contexts[first], strict=True)
-        ]
+        queues = [rows.get(value, no_rows) for rows, value in zip(by_value, shared[first], strict=True)]
         own, *queues = (rows[: rows.searchsorted(known)] for rows in (own, line, *queues))
         neighbours = _neighbours(group, wafers, measured, own, queues)
         if len(neighbours):
@@ -309,9 +316,9 @@ def _spread_over_lots(lots: Ints) -> Ints:
 
 
 def _groups(wafers: Places) -> Iterator[Ints]:
-    """Yield the wafers of each lot and context in time order, and a long lot in pieces."""
-    order = np.lexsort((wafers.wafer, wafers.time, *wafers.contexts.T, wafers.lot))
-    keys = np.column_stack([wafers.lot, wafers.contexts])[order]
+    """Yield the wafers of each lot, context and run in time order, and a long lot in pieces."""
+    order = np.lexsort((wafers.wafer, wafers.time, *wafers.shared.T, wafers.lot))
+    keys = np.column_stack([wafers.lot, wafers.shared])[order]
     starts = np.flatnonzero((keys[1:] != keys[:-1]).any(1)) + 1
     for rows in np.split(order, starts):
         for start in range(0, len(rows), _MOST_IN_GROUP):

@@ -107,6 +107,9 @@ def _steps_at_lots(wafers: Places, neighbours: Places, is_neighbour: Bools, firs
         _Steps(_BAD_LOT, like_lot(neighbours.lot), wafers.lot[:, :, None] == of_lot(neighbours.lot)),
         _Steps(_LINE_STEP, on_line & is_later, reached(on_line)),
     ]
+    for column in range(wafers.batches.shape[-1]):  # a run can be bad as a lot can
+        runs = neighbours.batches[..., column]
+        kinds.append(_Steps(_BAD_LOT, like_lot(runs), wafers.batches[..., column, None] == of_lot(runs)))
     for column in range(wafers.contexts.shape[-1]):
         values = neighbours.contexts[..., column]
         is_member = like_lot(values)

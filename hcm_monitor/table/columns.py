@@ -151,7 +151,16 @@ def gauge_column(profile: Profile, name: str) -> str | None:
 
 def context_columns(profile: Profile) -> dict[str, str]:
     """Map each context column to its name in our tables: its own, unless that is taken."""
-    return {name: f"context_{name}" if _is_taken(name, profile) else name for name in profile.columns.context}
+    return _in_our_tables(profile.columns.context, profile)
+
+
+def batch_columns(profile: Profile) -> dict[str, str]:
+    """Do the same for the ids of runs."""
+    return _in_our_tables(profile.columns.batch, profile)
+
+
+def _in_our_tables(names: Sequence[str], profile: Profile) -> dict[str, str]:
+    return {name: f"context_{name}" if _is_taken(name, profile) else name for name in names}
 
 
 def _is_taken(name: str, profile: Profile) -> bool:
@@ -163,7 +172,7 @@ def _is_taken(name: str, profile: Profile) -> bool:
 
 def public_columns(profile: Profile) -> list[str]:
     """List the columns of wafers.parquet, in order."""
-    names = [*KEY, "time", *context_columns(profile).values(), *_VERDICT]
+    names = [*KEY, "time", *context_columns(profile).values(), *batch_columns(profile).values(), *_VERDICT]
     for columns in each_measurement(profile):
         names += [columns.u, columns.sigma, columns.error, columns.threshold, columns.max_error]
         names += [columns.widen, columns.shift, *columns.public_by_site]
@@ -181,9 +190,11 @@ def worst_u_over_threshold(profile: Profile) -> pl.Expr:
 
 
 def identity(wafers: Wafers, profile: Profile) -> pl.DataFrame:
-    """Make the first columns of every wafer table: ids, time and context."""
-    context = [wafers.column(name).alias(ours) for name, ours in context_columns(profile).items()]
-    return wafers.ids[[*KEY, "time"]].hstack(context)
+    """Make the first columns of every wafer table: ids, time, context and runs."""
+    labels = context_columns(profile) | batch_columns(profile)
+    return wafers.ids[[*KEY, "time"]].hstack(
+        [wafers.column(name).alias(ours) for name, ours in labels.items()]
+    )
 
 
 def measured_series(wafers: Wafers, profile: Profile) -> list[pl.Series]:

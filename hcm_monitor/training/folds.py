@@ -4,6 +4,7 @@ Whatever is fitted, down to the contexts' offsets and the screening and compress
 without each fold. So the error on held-out lots speaks of lots still to come.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from statistics import NormalDist
@@ -12,6 +13,8 @@ from typing import Self
 import numpy as np
 import polars as pl
 import torch
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from sklearn.utils.extmath import randomized_svd
 
 from hcm_monitor.model.targets import Target
@@ -26,6 +29,7 @@ FULL_STEPS = 2500  # the teachers' networks at their longest, which `training.st
 _FEWEST_STEPS = 10
 _MOST_NEW = 0.5  # the share whose context no other fold has, past which later lots will mostly be new too
 _CROWDED = 0.5  # of a measurement's lots: a block that holds so many leaves too few to learn it from
+_MOST_IN_ONE_GROUP = 0.3  # of a measurement's wafers, in lots that runs tie together
 _ALIKE = 0.5  # a correlation between neighbours, from which a random fold is much easier than a later lot
 _SURE = 3  # standard errors of that correlation
 
@@ -50,7 +54,7 @@ class Problem:
     """The encoded wafers, with whole lots in folds."""
 
     x: Floats  # (wafers, inputs) float32
-    lot: Ints
+    lot: Ints  # lots that share a run count as one
     fold: Ints
     settings: TrainingSettings
     device: torch.device
@@ -221,6 +225,27 @@ def leading_components(values: Floats, most: int) -> Floats:
     found = randomized_svd(values, min(most, *values.shape), random_state=0)[2].T
     missing = min(most, values.shape[1]) - found.shape[1]  # so that every fold has equally many
     return np.pad(found, [(0, 0), (0, missing)]).astype(np.float32)
+
+
+def lots_by_run(
+    lots: pl.Series, runs: Mapping[str, pl.Series], measured: Bools
+) -> tuple[pl.Series, list[str]]:
+    """Rename each wafer's lot after the first of the lots that shared runs tie to it.
+
+    Also names the columns that were passed over, since their runs chain too many lots together to test on.
+    """
+    passed_over = []
+    for column, run in runs.items():
+        lot = (lots.rank("dense") - 1).to_numpy()
+        links = pl.DataFrame({"lot": lot, "run": run}).drop_nulls()
+        firsts = links.select("lot", first=pl.min("lot").over("run")).unique().to_numpy().T
+        graph = sparse.coo_array((np.ones(firsts.shape[1]), firsts), shape=(lot.max() + 1,) * 2)
+        group = connected_components(graph, directed=False)[1][lot]
+        if all(np.bincount(group[rows]).max() <= _MOST_IN_ONE_GROUP * rows.sum() for rows in measured.T):
+            lots = pl.DataFrame({"lot": lots, "group": group}).select(pl.min("lot").over("group")).to_series()
+        elif group.max() < lot.max():
+            passed_over.append(column)
+    return lots, passed_over
 
 
 def assign_folds(ids: pl.DataFrame, measured: Bools, levels: Floats, seed: int) -> Ints:

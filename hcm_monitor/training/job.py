@@ -34,6 +34,7 @@ from hcm_monitor.training.folds import (
     assign_folds,
     column_ranges,
     has_times,
+    lots_by_run,
     make_task,
     neighbours_are_alike,
     with_views,
@@ -80,6 +81,7 @@ class FittedModel:
     teachers: dict[str, dict[str, float]]  # by measurement, each teacher's weight
     untested: int  # measured wafers whose context no other fold has
     in_streaks: list[str]  # measurements that run in streaks, where there is no time to hold streaks out by
+    split_runs: list[str]  # the batch columns whose runs the folds could not keep whole
 
 
 def train_into(
@@ -165,7 +167,11 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     for name, y in values.items():
         require_enough(name, y, lot)
     measured = np.column_stack([~np.isnan(y).all(1) for y in values.values()])
-    fold = assign_folds(wafers.ids, measured, levels, profile.training.seed)
+    runs = {name: wafers.column(name) for name in profile.columns.batch}
+    groups, split_runs = lots_by_run(wafers.ids["lot"], runs, measured)
+    grouped = wafers.ids.with_columns(lot=groups)
+    lot = lot_codes(grouped)
+    fold = assign_folds(grouped, measured, levels, profile.training.seed)
     for name, y in values.items():
         require_enough(name, y, fold)
 
@@ -217,7 +223,9 @@ def fit_model(wafers: Wafers, profile: Profile, device: str, progress: Callable[
     untested = [~np.isnan(values[name]).all(1) & ~task.measured for name, task in tasks.items()]
     untimed = {} if has_times(wafers.ids) else tasks
     in_streaks = [name for name, task in untimed.items() if neighbours_are_alike(wafers.ids, task.y)]
-    return FittedModel(model, table, fitted.teachers, int(np.sum(untested, axis=1).max()), in_streaks)
+    return FittedModel(
+        model, table, fitted.teachers, int(np.sum(untested, axis=1).max()), in_streaks, split_runs
+    )
 
 
 def _fit_network(problem: Problem, tasks: dict[str, Task], progress: Callable[[str], None]) -> _FittedNetwork:
@@ -319,6 +327,11 @@ def _notes(logs: Logs, fitted: FittedModel, never_measured: list[str], too_spars
             f"Neighbouring rows or lots are alike in {', '.join(fitted.in_streaks)}, and no time tells them "
             "apart. The model was tested between rows that it had seen, so on later wafers it may err far "
             "more than is shown here. Give it each wafer's time (columns.time) and lot (columns.lot)."
+        )
+    if fitted.split_runs:
+        notes.append(
+            f"The runs in {', '.join(fitted.split_runs)} chain too many lots together to be held out whole. "
+            "So some were both learned from and tested on, and the errors shown may be a little too small."
         )
     if never_measured:
         named = ", ".join(never_measured[:_MOST_NAMED])

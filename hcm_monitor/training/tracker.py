@@ -214,7 +214,7 @@ def fit_covariance(places: Places, modes: Floats, rng: np.random.Generator) -> C
     shape = (count, size, size)
     pairs = Pairs(blocks, blocks)
     fades = pairs.fades(scales).reshape(len(scales), -1)
-    terms = range(CONTEXTS + places.contexts.shape[1])
+    terms = range(CONTEXTS + places.shared.shape[1])
     close = np.array([np.broadcast_to(pairs.closeness(term), shape).ravel() for term in terms])
     own = np.array([np.ones(rows.shape), blocks.noise**2])
     diagonal = (slice(None), np.arange(size), np.arange(size))
@@ -236,7 +236,7 @@ def fit_covariance(places: Places, modes: Floats, rng: np.random.Generator) -> C
         noise *= np.tensordot(own, seen[diagonal]) / np.tensordot(own, expected[diagonal])
     sizes[strengths * sizes < _NEGLIGIBLE * noise.sum() / len(fades)] = 0
     # Training cannot show a drift that outlasts it. That is taken to be as large as all that it did show.
-    sizes[LINE, -1] += sizes[[LINE, REGION]].sum() + sizes[CONTEXTS:].sum()
+    sizes[LINE, -1] += sizes[[LINE, REGION]].sum() + sizes[CONTEXTS:][: places.contexts.shape[1]].sum()
     return Covariance(scales, variance * sizes, variance * (noise + _LEAST_NOISE))
 
 

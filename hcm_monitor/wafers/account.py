@@ -172,6 +172,7 @@ class WaferCounts:
     unmatched_results: list[pl.DataFrame] = field(default_factory=list)  # theirs, as `result_sums`
     warnings: list[pl.DataFrame] = field(default_factory=list)  # ids and `warning`
     missed_scans: list[pl.DataFrame] = field(default_factory=list)  # ids, and `why` a figure is missing
+    without_batch: list[pl.DataFrame] = field(default_factory=list)  # ids, the `batch` and its `columns`
     unread: dict[str, str] = field(default_factory=dict)  # of long tables: folded names, each with a lot
     waiting: pl.DataFrame = field(default_factory=WAITING.to_frame().clone)
 
@@ -193,6 +194,7 @@ class WaferCounts:
         self.unmatched_results += other.unmatched_results
         self.warnings += other.warnings
         self.missed_scans += other.missed_scans
+        self.without_batch += other.without_batch
         self.unread = other.unread | self.unread
         self.waiting = self.waiting.vstack(other.waiting)
 
@@ -245,6 +247,7 @@ def build_account(
     if counts.unmatched.height and UNMATCHED in set_aside:
         notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
     notes += scan_notes(counts, profile)
+    notes += batch_notes(counts, profile)
     notes += _unreadable_notes(findings)
     notes += _time_notes(profile, findings)
 
@@ -266,7 +269,7 @@ def build_account(
 
 
 def _absent_columns(profile: Profile, findings: Findings, counts: WaferCounts) -> list[str]:
-    needed = [*profile.columns.context, *profile.inputs, *origin_columns(profile)]
+    needed = [*profile.columns.context, *profile.columns.batch, *profile.inputs, *origin_columns(profile)]
     if not counts.recalled_columns:
         needed = [*profile.columns.time_columns, *needed]
     present = findings.available.keys() | counts.recalled_columns
@@ -321,11 +324,27 @@ def unmatched_note(wafers: pl.DataFrame, matched: int, profile: Profile) -> str:
 
 def scan_notes(counts: WaferCounts, profile: Profile) -> Iterator[str]:
     """Name the wafers whose last scan lacks a figure."""
-    for (why,), wafers in (
-        sorted(pl.concat(counts.missed_scans).group_by("why")) if counts.missed_scans else ()
-    ):
-        named = f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, profile)}"
-        yield f"The last scan of {named}, {why}"
+    for why, wafers in _grouped(counts.missed_scans, "why"):
+        yield f"The last scan of {counted_wafers(wafers, profile)}, {why}"
+
+
+def batch_notes(counts: WaferCounts, profile: Profile) -> Iterator[str]:
+    """Name the lots and runs that a table has no row for."""
+    for columns, wafers in _grouped(counts.without_batch, "columns"):
+        batches = some(wafers["batch"].unique().sort())
+        yield (
+            f"The table with {columns} has no row, or no single one, for {batches}. "
+            f"So those inputs are missing for {counted_wafers(wafers, profile)}. Check that table's export."
+        )
+
+
+def _grouped(tables: list[pl.DataFrame], by: str) -> list[tuple[str, pl.DataFrame]]:
+    groups = pl.concat(tables).sort(by).partition_by(by) if tables else []
+    return [(group[by][0], group) for group in groups]
+
+
+def counted_wafers(wafers: pl.DataFrame, profile: Profile) -> str:
+    return f"{counted(wafers.height, 'wafer')}, such as {some_wafers(wafers, profile)}"
 
 
 def _unreadable_notes(findings: Findings) -> Iterator[str]:

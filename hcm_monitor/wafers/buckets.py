@@ -42,6 +42,7 @@ class Fragment(NamedTuple):
 
 
 Buckets = dict[int, list[Fragment]]  # by the bucket's number
+OF_BATCHES = -1  # the number of the one that has the rows of lots and runs, which stay in memory
 
 
 class BucketSorter:
@@ -56,6 +57,9 @@ class BucketSorter:
         self._waiting_bytes = 0
 
     def add(self, schema: RowSchema, rows: pl.DataFrame) -> None:
+        if schema.kind == "batch":
+            self._buckets[OF_BATCHES].append(Fragment(schema, rows))
+            return
         self._waiting[schema].append(rows[:, sorted(rows.columns)])
         self._waiting_bytes += _BYTES_PER_CELL * rows.height * rows.width
         if self._folder and self._waiting_bytes > BUFFER_BYTES:
@@ -103,10 +107,11 @@ Rows = dict[Table, pl.DataFrame]  # typed rows, with each trace as its summaries
 def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
     """Group files into tables. The last step's come first, so that its value stands in a shared column."""
     labels = {per_wafer_name(name) for name in profile.labels()}
+    runs = {per_wafer_name(name) for name in profile.columns.batch}
 
     def readings(schema: RowSchema) -> set[tuple[bool, str, str]]:
-        find = per_wafer_columns if schema.kind == "wide" else varying_columns
-        names = set(find(schema.columns)) - labels
+        find = per_wafer_columns if schema.kind in ("wide", "batch") else varying_columns
+        names = set(find(schema.columns)) - labels or runs.intersection(schema.columns)
         return {(schema.metrology, schema.kind, name) for name in names or [""]}  # files with none are alike
 
     groups: list[list[RowSchema]] = []
@@ -149,7 +154,7 @@ def load_bucket(
         rows = pl.concat(map(_with_rows, fragments), how="diagonal", rechunk=True)
         if rows["problem"].count():
             set_aside.update(dict(rows.drop_nulls("problem").group_by("problem").agg(pl.sum("rows")).rows()))
-            if not table.schema.metrology:
+            if not table.schema.metrology and table.schema.kind != "batch":
                 faulty.append(_as_faulty_wafers(rows.drop_nulls("problem"), table.schema))
             rows = rows.filter(pl.col("problem").is_null())
         rows = summarise_scans(without(rows, "problem"), profile)

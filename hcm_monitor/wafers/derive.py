@@ -17,6 +17,7 @@ from hcm_monitor.readers.names import (
 )
 from hcm_monitor.wafers import long
 from hcm_monitor.wafers.account import OrderingWarning, WaferCounts
+from hcm_monitor.wafers.batches import Batches
 from hcm_monitor.wafers.buckets import Rows, Table
 from hcm_monitor.wafers.ordering import SpecCheck, keep_failing_results, ordering_warnings, warn
 from hcm_monitor.wafers.recall import OF_HISTORY
@@ -32,7 +33,7 @@ _CLOCK_SLACK = timedelta(minutes=1)  # a gauge's copy of a time may have lost it
 
 
 def derive(
-    rows: Rows, profile: Profile, counts: WaferCounts, *, may_wait: bool, is_out: SpecCheck | None = None
+    rows: Rows, batches: Batches, counts: WaferCounts, *, may_wait: bool, is_out: SpecCheck | None = None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Give the logged wafers with their results, and the measured wafers that are not among those.
 
@@ -40,6 +41,7 @@ def derive(
     `may_wait` says that some step's table is still to come for a wafer that has only upstream rows.
     With `is_out`, a result that fails is replaced only by one that is known to be later.
     """
+    profile = batches.profile
     rows = _indexed(rows, profile)
     for table, each in rows.items():
         counts.warnings += ordering_warnings(table, each)
@@ -51,9 +53,14 @@ def derive(
 
     steps = {table: each for table, each in rows.items() if not table.schema.metrology}
     per_step = {table: _per_wafer(table, each, profile, counts.set_aside) for table, each in steps.items()}
+    own_steps = steps.copy()
+    for table in batches.tables if steps else ():
+        joined = batches.rows_for(table, _side_by_side(_last_step_first(per_step), timed_by=[]))
+        steps[table] = joined.with_columns(instant=instants(joined, profile.files.time_zone, "earliest"))
+        per_step[table] = without(steps[table], *OF_HISTORY)
     last_step = [wafers for table, wafers in per_step.items() if table.is_last_step]
     upstream = [wafers for table, wafers in per_step.items() if table.is_upstream]
-    logged = _side_by_side(list(per_step.values()), timed_by=last_step)
+    logged = _side_by_side(_last_step_first(per_step), timed_by=last_step)
     if may_wait and upstream:
         is_waiting = _is_in(upstream) & ~_is_in(last_step)
         _count_waiting(logged.filter(is_waiting), steps, counts)
@@ -70,9 +77,15 @@ def derive(
         counts.matched = measured.height - unmatched.height
         logged = _with_metrology(logged, measured)
     if is_out:
-        logged, warnings = keep_failing_results(logged, steps | current, profile, is_out)
+        logged, warnings = keep_failing_results(logged, own_steps | current, profile, is_out)
         counts.warnings += warnings
-    return _with_fresh(logged, steps), unmatched
+    logged = _with_fresh(logged, steps)
+    counts.without_batch += [batches.lacking(table, logged.filter("fresh")) for table in batches.tables]
+    return logged, unmatched
+
+
+def _last_step_first(tables: Rows) -> list[pl.DataFrame]:
+    return [tables[table] for table in sorted(tables, key=lambda table: not table.is_last_step)]
 
 
 def _indexed(rows: Rows, profile: Profile) -> Rows:

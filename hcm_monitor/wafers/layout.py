@@ -9,8 +9,8 @@ from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import ColumnRoles, Selection, measurement_columns, suggest
 
-# A row is a wafer or its scan (wide), an instant (trace), or a site or parameter (long).
-LayoutKind = Literal["wide", "trace", "long"]
+# A row is a wafer or a scan (wide), an instant (trace), a site or parameter (long), or a lot or run (batch).
+LayoutKind = Literal["wide", "trace", "long", "batch"]
 
 
 @dataclass(frozen=True, order=True)
@@ -30,6 +30,7 @@ class Layout:
     lot: str | None
     wafer: tuple[str, ...]
     kind: LayoutKind = "wide"
+    batch: tuple[str, ...] = ()  # the ids of runs
     time: tuple[str, ...] = ()  # a time, or a date and a time of day
     measured_at: tuple[str, ...] = ()  # likewise, of a log's own results
     text: tuple[str, ...] = ()  # one value per wafer
@@ -46,7 +47,8 @@ class Layout:
     derived_from: dict[str, str] = field(default_factory=dict)
 
     def columns(self) -> list[str]:
-        names = [self.lot, *self.time, *self.measured_at, self.clock, self.step, self.site, *self.wafer]
+        names = [self.lot, *self.time, *self.measured_at, self.clock, self.step, self.site]
+        names += [*self.wafer, *self.batch]
         names += [*self.text, *self.numbers, *self.varying, *self.xy, self.parameter, self.value]
         return [name for name in dict.fromkeys([*names, *self.of_points]) if name is not None]
 
@@ -83,8 +85,21 @@ class _Header:
     def require(self, name: str, key: str) -> str:
         if found := self.find(name):
             return found
-        remedy = f"Leave this file out, or correct the profile: {key} before training, or else aliases."
-        raise SettingError(f"There is no column {name!r}. {suggest(name, self.names)}", remedy)
+        raise _absent(name, key, self.names)
+
+
+def _absent(name: str, key: str, names: Sequence[str]) -> SettingError:
+    remedy = f"Leave this file out, or correct the profile: {key} before training, or else aliases."
+    return SettingError(f"There is no column {name!r}. {suggest(name, names)}", remedy)
+
+
+def no_wafer_id(names: Sequence[str], roles: ColumnRoles) -> SettingError:
+    """Refuse a file that lacks the wafer id, and is no table of lots or runs either."""
+    columns = roles.profile.columns
+    error = _absent(columns.wafer[0], "columns.wafer", names)
+    if not roles.metrology:
+        error.remedy += " A table with one row for each run needs the run's id under columns.batch."
+    return error
 
 
 def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
@@ -101,11 +116,16 @@ def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
     )
     layout.derived_from = derived_from
     taken = set(layout.columns())
-    layout.text = tuple(name for name in header.names if name in roles.text)
+    layout.text = tuple(name for name in header.names if name in roles.text and name not in layout.batch)
     layout.numbers = tuple(name for name in header.names if name not in taken and roles.is_number(name))
     header.find_all(*layout.text, *layout.numbers, *layout.varying)  # refuses a name that comes twice
     layout.results = _result_columns(layout, roles)
 
+    if not layout.wafer:
+        has_values = layout.text or layout.numbers or layout.time or len(layout.columns()) > 1
+        if layout.kind != "wide" or layout.maps or layout.results or not has_values:
+            raise no_wafer_id(header.names, roles)
+        layout.kind = "batch"
     may_have_results = layout.kind == "long" or (layout.kind == "wide" and (layout.results or layout.maps))
     if may_have_results and not roles.metrology:
         measured_at = header.find_all(*roles.profile.columns.measured_at_columns)
@@ -116,9 +136,14 @@ def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
 
 def _ids_and_time(header: _Header, roles: ColumnRoles) -> Layout:
     columns = roles.profile.columns
-    wafer = tuple(header.require(name, "columns.wafer") for name in columns.wafer)
     lot = header.find(columns.lot)
-    if columns.lot and not lot and columns.join != "wafer":
+    batch = () if roles.metrology else tuple(filter(None, map(header.find, columns.batch)))
+    wafer: tuple[str, ...] = ()
+    if any(map(header.find, columns.wafer)):
+        wafer = tuple(header.require(name, "columns.wafer") for name in columns.wafer)
+    elif roles.metrology or not (lot or batch):
+        raise no_wafer_id(header.names, roles)
+    if wafer and columns.lot and not lot and columns.join != "wafer":
         if roles.metrology:
             cause = f"The metrology has no column {columns.lot!r}, so it cannot be joined on lot and wafer."
             remedy = "Export it with the lot; or, if wafer ids are unique, set `columns.join: wafer`."
@@ -126,8 +151,8 @@ def _ids_and_time(header: _Header, roles: ColumnRoles) -> Layout:
         header.require(columns.lot, "columns.lot")
     for names in (columns.measured_at_columns if roles.metrology else (), columns.time_columns):
         if names and header.find(names[0]):  # a date is of use without its time of day, but not the reverse
-            return Layout(lot, wafer, time=tuple(filter(None, map(header.find, names))))
-    return Layout(lot, wafer)
+            return Layout(lot, wafer, batch=batch, time=tuple(filter(None, map(header.find, names))))
+    return Layout(lot, wafer, batch=batch)
 
 
 def _as_scan(ids: Layout, header: _Header, roles: ColumnRoles) -> Layout | None:

@@ -25,7 +25,8 @@ from hcm_monitor.readers.listing import Listing, Sources, make_listing
 from hcm_monitor.readers.names import some
 from hcm_monitor.storage.tables import FrameOnDisk, ParkedFrame, discard
 from hcm_monitor.wafers.account import Account, Findings, WaferCounts, build_account
-from hcm_monitor.wafers.buckets import Buckets, find_tables
+from hcm_monitor.wafers.batches import REVISITED, Batches, check_wafer_ids
+from hcm_monitor.wafers.buckets import OF_BATCHES, Buckets, Fragment, find_tables, split_by_hash
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.ordering import SpecCheck
 from hcm_monitor.wafers.recall import Past, Recaller
@@ -96,7 +97,7 @@ def open_logs(
     log_listing = make_listing(sources)
     metrology_listing = make_listing(metrology)
     files = choose_files(log_listing, metrology_listing, only)
-    if runner is serial and profile.maps and sum(file.path is not None for file in files):
+    if runner is serial and profile.maps and any(file.path for file in files):
         runner = Threads()
     tasks, bucket_count = plan_tasks(files, thread_count(runner))
     with _scratch_folder(scratch, needed=bucket_count > 1 or bool(profile.maps and files)) as folder:
@@ -114,26 +115,36 @@ def open_logs(
             for number, fragments in task_buckets.items():
                 buckets[number] += fragments
 
-        profile = resolve_profile(profile, findings, buckets, allow_absent=scoring or not buckets)
         schemas = {fragment.schema for fragments in buckets.values() for fragment in fragments}
         schemas.update(past.schemas if past else ())
+        of_batches = buckets.pop(OF_BATCHES, [])
+        check_wafer_ids(of_batches, schemas, files, profile, may_stand_alone=bool(past))
+        profile = resolve_profile(profile, findings, buckets, allow_absent=scoring or not buckets)
         if buckets and not scoring:
-            profile = with_last_step(profile, find_tables(schemas, profile), buckets[min(buckets)])
+            profile = with_last_step(profile, schemas, buckets[min(buckets)], of_batches)
         tables = find_tables(schemas, profile)
+        recaller = Recaller.for_files(past, profile, files, findings) if past else None
+        counts = WaferCounts()
+        batches = Batches.read(of_batches, tables, profile, recaller, counts)
+        if (revisited := batches.revisited()).height:
+            for number, ids in split_by_hash(revisited, profile.columns.identity[0], bucket_count).items():
+                buckets[number].append(Fragment(REVISITED, ids))
 
         splits_lots = profile.columns.join == "wafer" and bucket_count > 1
         reducer = BucketReducer(
             profile=profile,
             tables=tables,
+            batches=batches,
             may_wait=may_wait(profile, tables, findings),
             keep_unmatched=keep_unmatched,
             lot_groups=_PARTS_PER_BUCKET * bucket_count if splits_lots else None,
-            recaller=Recaller.for_files(past, profile, files, findings) if past else None,
+            recaller=recaller,
             is_out=is_out,
             spellings=context_spellings(profile, findings, trained_on or {}),
             folder=folder,
         )
-        parts, counts, new_rows = _reduce(reducer, buckets, runner, progress)
+        parts, new_rows = _reduce(reducer, buckets, counts, runner, progress)
+        new_rows |= batches.rows_to_store
 
         listing = log_listing.together_with(metrology_listing)
         names = [file.name for file in files if file.path]
@@ -157,12 +168,11 @@ def read_logs(sources: Sources, profile: Profile, **options: Any) -> tuple[Wafer
 
 
 def _reduce(
-    reducer: BucketReducer, buckets: Buckets, runner: Runner, progress: Progress | None
-) -> tuple[list[Part], WaferCounts, dict[RowSchema, list[ParkedFrame]]]:
+    reducer: BucketReducer, buckets: Buckets, counts: WaferCounts, runner: Runner, progress: Progress | None
+) -> tuple[list[Part], dict[RowSchema, list[ParkedFrame]]]:
     """Reduce the buckets and empty them, so that their rows are freed while the caller works on the parts."""
     tasks = [buckets.pop(number) for number in sorted(buckets)]
     shares = defaultdict(list)  # of each part, from several buckets if those split the lots
-    counts = WaferCounts()
     new_rows = defaultdict(list)
     for bucket, reduced in enumerate(_run("Joining", reducer, tasks, runner, progress)):
         for number, part in reduced.parts.items():
@@ -172,7 +182,7 @@ def _reduce(
             new_rows[schema].append(rows)
     list(runner(discard, {rows.path for task in tasks for _, rows in task if isinstance(rows, FrameOnDisk)}))
     parts = [replace(first, rest=tuple(rest)) for first, *rest in shares.values()]
-    return parts, counts, dict(new_rows)
+    return parts, dict(new_rows)
 
 
 def _run(

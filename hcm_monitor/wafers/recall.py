@@ -11,7 +11,7 @@ last_run     when it first came in its own file
 is_news      `last_run` is this run
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol, Self
@@ -32,7 +32,7 @@ from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY, ROW_BITS
 OF_HISTORY = ("arrived", "fresh", "tonight", "is_news", "first_run", "last_run")
 _TIME = ID_SCHEMA["time"]
 _ORIGIN = {"source": pl.String(), "position": pl.Int64(), "run": pl.Int64()}
-_STORED = pl.Schema({**IDS, "time": _TIME, **_ORIGIN, "arrived": _TIME, "reread": pl.Boolean()})
+STORED = pl.Schema({**IDS, "time": _TIME, **_ORIGIN, "arrived": _TIME, "reread": pl.Boolean()})
 _NO_ROWS = pl.Schema({**IDS, "time": _TIME} | dict.fromkeys(["row", "rank", "rows"], pl.Int64())).to_frame()
 _FIRST_STORED_ROW = 1 << 61  # above any `row` of tonight, so that a wafer takes its place from tonight's rows
 
@@ -58,8 +58,10 @@ class Past(Protocol):
     def inputs(self) -> Sequence[str]:
         """The inputs and context that the last night read."""
 
-    def facts(self, column: str, values: pl.Series) -> Mapping[RowSchema, pl.DataFrame]:
-        """Load the stored rows of these lots or wafers."""
+    def facts(
+        self, column: str, values: pl.Series, among: Collection[RowSchema]
+    ) -> Mapping[RowSchema, pl.DataFrame]:
+        """Load some tables' stored rows of these lots, wafers or runs."""
 
 
 def as_all_new(rows: pl.DataFrame) -> pl.DataFrame:
@@ -95,11 +97,13 @@ class Recaller:
     def recall(self, ids: pl.DataFrame, tables: Sequence[Table], tonight: Rows) -> dict[Table, Recalled]:
         """Merge the stored rows of these wafers with tonight's."""
         ids = ids.select(self.identity).unique()
-        by_schema = self.past.facts(self.identity[0], ids[self.identity[0]].unique())
+        tables = [table for table in tables if table.schema.kind != "batch"]
+        schemas = {schema for table in tables for schema in table.members}
+        by_schema = self.past.facts(self.identity[0], ids[self.identity[0]].unique(), schemas)
         recalled = {}
         for table in tables:
             found = [rows for schema, rows in by_schema.items() if schema in table.members]
-            stored = pl.concat([_STORED.to_frame(), *found], how="diagonal")
+            stored = pl.concat([STORED.to_frame(), *found], how="diagonal")
             stored = stored.join(ids, self.identity, how="semi")
             if table in tonight or stored.height:
                 recalled[table] = self._merge(tonight.get(table, _NO_ROWS), stored, table.schema)
@@ -109,7 +113,7 @@ class Recaller:
         if self.arrived:  # a later time is from a jump of the clock that has been undone
             stored = stored.with_columns(pl.col("arrived").clip(upper_bound=self.arrived))
         stored = stored.with_columns(row=_FIRST_STORED_ROW + pl.int_range(pl.len()), rows=pl.lit(0, pl.Int64))
-        rows = pl.concat([stored, self._as_stored(tonight)], how="diagonal")
+        rows = pl.concat([stored, self.as_stored(tonight)], how="diagonal")
         values = per_wafer_columns(rows.columns) + varying_columns(rows.columns)
         values += ["label"] if schema.kind == "long" else []
         rows = rows.with_columns(content=rows.select(*KEY, "time", *values).hash_rows())
@@ -129,11 +133,11 @@ class Recaller:
         return Recalled(
             rows=_ranked(standing, schema).select(kept),
             earlier=_ranked(earlier, schema).select(kept).drop("tonight"),
-            news=self._changed(rows, schema).sort("row").select(*_STORED, *columns),
+            news=self._changed(rows, schema).sort("row").select(*STORED, *columns),
             readings=rows.select("source", *self.identity, "tonight", "fresh"),
         )
 
-    def _as_stored(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def as_stored(self, rows: pl.DataFrame) -> pl.DataFrame:
         source = pl.Series(self.sources, dtype=pl.String).gather(rows["rank"] // (1 << ROW_BITS))
         return rows.drop("rank").with_columns(
             source=source,

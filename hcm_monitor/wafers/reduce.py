@@ -1,7 +1,7 @@
 """The second pass: one bucket's rows, with a history's rows of the same wafers, to parts of whole lots."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import polars as pl
@@ -10,8 +10,9 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.cells import Spellings, spelt_as
 from hcm_monitor.readers.frames import repeated, with_series
 from hcm_monitor.readers.names import per_wafer_columns, per_wafer_name, without_prefix
-from hcm_monitor.storage.tables import ParkedFrame, park
+from hcm_monitor.storage.tables import ParkedFrame, fetch, park
 from hcm_monitor.wafers.account import WaferCounts, result_sums
+from hcm_monitor.wafers.batches import REVISITED, Batches
 from hcm_monitor.wafers.buckets import Fragment, Rows, Table, find_tables, load_bucket, split_by_hash
 from hcm_monitor.wafers.derive import derive
 from hcm_monitor.wafers.layout import RowSchema
@@ -47,6 +48,7 @@ class BucketReducer:
 
     profile: Profile  # with no patterns left
     tables: Sequence[Table]
+    batches: Batches
     may_wait: bool
     keep_unmatched: bool
     lot_groups: int | None  # into how many parts to sort the lots, if a bucket does not hold whole ones
@@ -60,7 +62,7 @@ class BucketReducer:
         counts = reduced.counts
         rows, faulty = load_bucket(bucket, self.tables, self.profile, counts.set_aside)
         if self.recaller:
-            recalled = self._recall(self.recaller, rows, reduced)
+            recalled = self._recall(self.recaller, rows, bucket, reduced)
             logged, unmatched = self._derive({table: each.rows for table, each in recalled.items()}, counts)
             is_revised = self._is_revised(logged, recalled, self.recaller.past)
         else:
@@ -87,7 +89,7 @@ class BucketReducer:
 
     def _derive(self, rows: Rows, counts: WaferCounts) -> tuple[pl.DataFrame, pl.DataFrame]:
         return derive(
-            self._spelt_alike(rows), self.profile, counts, may_wait=self.may_wait, is_out=self.is_out
+            self._spelt_alike(rows), self.batches, counts, may_wait=self.may_wait, is_out=self.is_out
         )
 
     def _spelt_alike(self, rows: Rows) -> Rows:
@@ -97,9 +99,21 @@ class BucketReducer:
             for table, each in rows.items()
         }
 
-    def _recall(self, recaller: Recaller, tonight: Rows, reduced: Reduced) -> dict[Table, Recalled]:
-        ids = pl.concat([IDS.to_frame(), *(rows.select(KEY) for rows in tonight.values())])
+    def _recall(
+        self, recaller: Recaller, tonight: Rows, bucket: Sequence[Fragment], reduced: Reduced
+    ) -> dict[Table, Recalled]:
+        revisited = pl.concat(
+            [IDS.to_frame(), *(fetch(rows) for schema, rows in bucket if schema == REVISITED)]
+        )
+        ids = pl.concat([revisited, *(rows.select(KEY) for rows in tonight.values())])
         recalled = recaller.recall(ids, self.tables, tonight)
+        if revisited.height:
+            wafer = pl.struct(recaller.identity)
+            is_revisited = wafer.is_in(revisited.select(wafer).to_series().implode()) & self.batches.is_recent
+            for table, each in recalled.items():
+                recalled[table] = replace(each, rows=each.rows.with_columns(pl.col("tonight") | is_revisited))
+        for table in self.batches.tables:
+            reduced.counts.recalled_columns.update(map(without_prefix, table.value_columns))
         news = {table.schema: each.news for table, each in recalled.items() if each.news.height}
         reduced.new_rows = dict(zip(news, park(news.values(), self.folder), strict=True))
         for each in recalled.values():
@@ -115,9 +129,12 @@ class BucketReducer:
         steps = {table: each for table, each in recalled.items() if not table.schema.metrology}
         fresh = wafers.filter("fresh").select(identity)
         earlier = {table: each.earlier.join(fresh, identity, how="semi") for table, each in steps.items()}
-        if not any(rows.height for table, rows in earlier.items() if table.is_last_step or not self.may_wait):
+        any_step_will_do = self.batches.has_last_step or not self.may_wait
+        if not any(rows.height for table, rows in earlier.items() if table.is_last_step or any_step_will_do):
             return wafers["fresh"]
-        before, _ = derive(self._spelt_alike(earlier), self.profile, WaferCounts(), may_wait=self.may_wait)
+        before, _ = derive(
+            self._spelt_alike(earlier), self.batches.as_last_night(), WaferCounts(), may_wait=self.may_wait
+        )
         read_then = set(map(per_wafer_name, past.inputs))
         compared = sorted(read_then & set(wafers.columns))
         both = pl.concat([before, wafers], how="diagonal").select(*KEY, "time", *compared).hash_rows()
@@ -189,6 +206,7 @@ def wafers_from_history(past: Past, profile: Profile, ids: pl.DataFrame) -> Wafe
     tables = find_tables(past.schemas, profile)
     recaller = Recaller(past, profile.columns.identity, sources=[], arrived=past.clock.now)
     rows = {table: each.rows.drop("tonight") for table, each in recaller.recall(ids, tables, {}).items()}
-    logged, _ = derive(rows, profile, WaferCounts(), may_wait=any(table.is_last_step for table in tables))
+    batches = Batches.read([], tables, profile, recaller, WaferCounts())
+    logged, _ = derive(rows, batches, WaferCounts(), may_wait=any(table.is_last_step for table in tables))
     logged = _as_logged(logged, repeated(False, pl.Boolean(), logged.height), profile).sort("row")
     return Wafers(logged.select(ID_SCHEMA.names()), values_of(logged, profile))

@@ -35,8 +35,9 @@ from hcm_monitor.readers.names import (
     without_prefix,
 )
 from hcm_monitor.storage.tables import fetch
-from hcm_monitor.wafers.account import Findings
-from hcm_monitor.wafers.buckets import Buckets, Fragment, Table, load_bucket
+from hcm_monitor.wafers.account import Findings, WaferCounts
+from hcm_monitor.wafers.batches import Batches
+from hcm_monitor.wafers.buckets import Buckets, Fragment, Table, find_tables, load_bucket
 from hcm_monitor.wafers.geometry import with_geometry
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.long import NUMBER, TEXT
@@ -62,7 +63,7 @@ def resolve_profile(profile: Profile, findings: Findings, buckets: Buckets, *, a
             _gather_points(findings, profile, profile.long.max_offset)
 
     patterns = _Patterns(profile, findings, allow_absent)
-    for name in (*profile.columns.time_columns, *profile.columns.context):
+    for name in (*profile.columns.time_columns, *profile.columns.context, *profile.columns.batch):
         if fold(name) not in findings.available and not allow_absent:
             raise patterns.absent_error(name, "columns")
     for name, settings in profile.maps.items():
@@ -200,13 +201,26 @@ def _gather_points(findings: Findings, profile: Profile, max_offset: float) -> N
             findings.add_site(site, as_placed[1])
 
 
-def with_last_step(profile: Profile, tables: Sequence[Table], bucket: Sequence[Fragment]) -> Profile:
+def with_last_step(
+    profile: Profile,
+    schemas: Collection[RowSchema],
+    bucket: Sequence[Fragment],
+    of_batches: Sequence[Fragment],
+) -> Profile:
     """Fill in `route.last_step` if, in one bucket, one table's times are clearly the latest."""
+    tables = find_tables(schemas, profile)
     timed = [table for table in tables if table.is_last_step]
     if profile.route.last_step or len(timed) < 2:
         return profile
     identity = profile.columns.identity
-    rows, _ = load_bucket(bucket, timed, profile, Counter())
+    rows, _ = load_bucket(
+        bucket, [table for table in tables if not table.schema.metrology], profile, Counter()
+    )
+    batches = Batches.read(of_batches, tables, profile, None, WaferCounts())
+    for table in batches.tables if rows else ():
+        links = pl.concat(rows.values(), how="diagonal").group_by(identity).agg(pl.all().drop_nulls().last())
+        rows[table] = batches.rows_for(table, links.with_columns(index=pl.int_range(pl.len())))
+    rows = {table: each for table, each in rows.items() if table in timed}
     if len(rows) < 2:
         return profile
     starts = pl.concat(

@@ -2,7 +2,7 @@
 
 row                 the position in the input
 rank                the same, had the files been given in order of name
-lot, wafer, time    where wafers are joined by their own id, the lot may be null
+lot, wafer, time    where wafers are joined by their own id, the lot may be null; a batch has no wafer
 fold                only if some time is in the hour that comes twice: see `CellReader.fold_column`
 apart               only if a gap ends the table: true for the rows below it
 measured_at         only in a log that has results of its own, and their time
@@ -52,8 +52,17 @@ from hcm_monitor.readers.times import (
 from hcm_monitor.stats import Floats
 from hcm_monitor.wafers import long, scans
 from hcm_monitor.wafers.account import Findings, UnreadColumns
-from hcm_monitor.wafers.layout import RowSchema, find_layout
-from hcm_monitor.wafers.table import KEY, NO_LOT, NO_LOT_ID, NO_WAFER_ID, ROW_BITS, TOO_MANY_CELLS
+from hcm_monitor.wafers.layout import RowSchema, find_layout, no_wafer_id
+from hcm_monitor.wafers.repeats import wafer_numbers
+from hcm_monitor.wafers.table import (
+    KEY,
+    NO_BATCH_ID,
+    NO_LOT,
+    NO_LOT_ID,
+    NO_WAFER_ID,
+    ROW_BITS,
+    TOO_MANY_CELLS,
+)
 from hcm_monitor.wafers.typed_cells import CellReader
 
 RARE_COLUMNS: dict[str, pl.DataType] = {
@@ -65,6 +74,7 @@ RARE_COLUMNS: dict[str, pl.DataType] = {
 # Ids for tables that have no id column.
 FILE_NAME = "(file)"
 ROW_NUMBER = "(row)"
+_MOST_ROWS_OF_A_BATCH = 2  # on average, with rework and corrections
 
 Batch = tuple[RowSchema, pl.DataFrame]
 
@@ -153,6 +163,8 @@ class RowReader:
     def _reported_rows(self, batch: pl.DataFrame) -> pl.DataFrame:
         cells = self._all_cells(batch)
         rows = self._typed_rows(batch, cells)
+        if self._layout.kind == "batch":
+            self._check_one_row_each(rows)
         self._report_lost_results(rows, cells)
         self._report_rows(rows, batch["file"])
         return rows
@@ -205,7 +217,7 @@ class RowReader:
         """Drop units, totals and notes. If a gap ends the table, mark the rows below it as `apart`."""
         layout = self._layout
         cells = self._stored_cells(batch)
-        ids = layout.stored(layout.lot, *layout.wafer)
+        ids = layout.stored(layout.lot, *(layout.wafer or layout.batch))
         numbers = layout.stored(*layout.numbers, *layout.varying, *layout.of_points, layout.value)
         keep, set_aside = find_data_rows(
             cells,
@@ -247,8 +259,13 @@ class RowReader:
         numbers = read.numbers_together({name: cells[name] for name in numeric})
         if len(self._pieces) > 1:
             self._count_digits_in_times(cells)
-        columns = self._id_columns(batch, cells)
-        columns |= self._time_columns(cells, batch.height)
+        columns = {per_wafer_name(name): read.labels(cells[name], name) for name in layout.batch}
+        columns |= self._wafer_ids(batch, cells) if layout.wafer else self._batch_ids(cells, columns)
+        if OVERFLOW in batch.columns:
+            columns["problem"] = columns["problem"].set(batch[OVERFLOW], TOO_MANY_CELLS)
+        of_files = np.array([(piece.number, piece.rank) for piece in self._pieces]) << ROW_BITS
+        row, rank = of_files[batch["file"].to_numpy()].T + batch["number"].to_numpy()
+        columns |= {"row": pl.Series(row), "rank": pl.Series(rank), **self._time_columns(cells, batch.height)}
         if "apart" in batch.columns and layout.kind != "trace":
             columns["apart"] = batch["apart"]
         for name in layout.text:
@@ -268,7 +285,22 @@ class RowReader:
             digits = written.str.extract(r"^\s*(\d+)([.,]\d*)?\s*$")
             self._digits_in_times[name].update(digits.str.len_chars().unique())
 
-    def _id_columns(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
+    def _batch_ids(self, cells: Cells, runs: Cells) -> dict[str, pl.Series]:
+        layout = self._layout
+        no_text = repeated(None, pl.String(), len(next(iter(cells.values()))))
+        lot = self._read.labels(cells[layout.lot], layout.lot) if layout.lot else no_text
+        has_no_id = pl.select(pl.coalesce(lot, *runs.values()).is_null()).to_series()
+        return {"lot": lot, "wafer": no_text, "problem": no_text.set(has_no_id, NO_BATCH_ID)}
+
+    def _check_one_row_each(self, rows: pl.DataFrame) -> None:
+        """Refuse a table without the wafer id that has many rows for a lot or run, as one of wafers has."""
+        ids = ["lot", *map(per_wafer_name, self._layout.batch)]
+        rows = rows.filter(rows["problem"].is_null())
+        batches = wafer_numbers(rows, ids, self._roles.profile.route.ids_reused_after).n_unique()
+        if rows.height > _MOST_ROWS_OF_A_BATCH * batches:
+            raise no_wafer_id(self._table.header, self._roles)
+
+    def _wafer_ids(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
         layout = self._layout
         stated = self._roles.profile.columns
         no_text = repeated(None, pl.String(), batch.height)
@@ -285,17 +317,7 @@ class RowReader:
             problem = problem.set(wafer.is_null(), NO_WAFER_ID)
             file = as_utf8(self._first.path.name) if self._first.path else self._first.name
             wafer = wafer.fill_null(f"({file} row " + (batch["number"] + 1).cast(pl.String) + ")")
-        if OVERFLOW in batch.columns:
-            problem = problem.set(batch[OVERFLOW], TOO_MANY_CELLS)
-        of_files = np.array([(piece.number, piece.rank) for piece in self._pieces]) << ROW_BITS
-        row, rank = of_files[batch["file"].to_numpy()].T + batch["number"].to_numpy()
-        return {
-            "row": pl.Series(row),
-            "rank": pl.Series(rank),
-            "lot": lot if stated.lot else wafer,
-            "wafer": wafer,
-            "problem": problem,
-        }
+        return {"lot": lot if stated.lot else wafer, "wafer": wafer, "problem": problem}
 
     def _time_columns(self, cells: Cells, height: int) -> dict[str, pl.Series]:
         """Read the times. A result with a date alone may be of any pass that day, so it counts as last."""
@@ -341,7 +363,7 @@ class RowReader:
         layout = self._layout
         findings = self._findings
         header = self._table.header
-        findings.add_available([*layout.text, *layout.numbers, *self._of_maps])
+        findings.add_available([*layout.text, *layout.numbers, *layout.batch, *self._of_maps])
         findings.seen_names.update(header)
         results = {fold(name) for name in (*layout.results, *self._of_maps)}
         sites = measurement_columns(self._roles.profile) if layout.kind != "long" else []
@@ -356,7 +378,12 @@ class RowReader:
         if not self._roles.metrology:
             findings.add_available(layout.time)
             has_values = bool(
-                layout.text or layout.numbers or layout.time or layout.maps or layout.kind != "wide"
+                layout.text
+                or layout.numbers
+                or layout.time
+                or layout.maps
+                or layout.batch
+                or layout.kind != "wide"
             )
             for piece in self._pieces:
                 findings.has_values[piece.name] |= has_values

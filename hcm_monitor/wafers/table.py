@@ -31,6 +31,7 @@ NO_LOT = "(no lot)"
 # Why a row of data is not used, in the words that the account shows.
 NO_WAFER_ID = "no wafer id"
 NO_LOT_ID = "no lot id"
+NO_BATCH_ID = "no lot or run id"
 NO_INPUTS = "no input has a reading"
 TOO_MANY_CELLS = "more cells than the header"
 DUPLICATE = "exact duplicate"
