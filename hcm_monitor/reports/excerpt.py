@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 import numpy as np
 import polars as pl
 
+from hcm_monitor.alerts.lot_means import tool_columns
 from hcm_monitor.disposition.records import OpenLot
 from hcm_monitor.reports.accuracy import WAFER_NAME, measured_wafers, most_dots
+from hcm_monitor.reports.wafer_map import WorstSiteMap, worst_sites
 from hcm_monitor.run_folder.summary import read_summary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.documents import from_json
@@ -15,6 +17,7 @@ from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
     context_columns,
     each_measurement,
+    worst_site_columns,
     worst_u_over_threshold,
 )
 from hcm_monitor.table.views import MeasurementView
@@ -48,6 +51,9 @@ class Excerpt:
         self.timeline = pl.DataFrame()  # a sample: row, time, novelty, name, flagged, relative_u
         self.measured = defaultdict[str, pl.DataFrame](pl.DataFrame)  # a sample, for each measurement
         self.by_context = defaultdict[str, pl.DataFrame](pl.DataFrame)  # totals by each column's values
+        self.worst_sites = defaultdict[str, pl.DataFrame](
+            pl.DataFrame
+        )  # of each scan, with its lot and tools
         self.predicted_classes = defaultdict[str, Counter[str]](Counter)
         self._worst = pl.DataFrame()
         self._searchable_rows: list[int] = []
@@ -61,11 +67,19 @@ class Excerpt:
         self.wafers = whole_rows.filter(np.isin(rows, worst_rows))  # the worst of each flagged lot
         self.searchable = whole_rows.filter(np.isin(rows, searchable_rows))
 
+    def worst_site_map(self, title: str, name: str, sites: pl.DataFrame) -> WorstSiteMap:
+        return WorstSiteMap(
+            title, sites, self.profile, name, self.calibration.measurements[name].quality.error
+        )
+
     def _scan(self, folder: RunFolder) -> None:
         names = ["lot", "wafer", "time", "status", "reasons", "novelty", "updated", "severity"]
         names += context_columns(self.profile).values()
         for columns in each_measurement(self.profile):
             names += [columns.u, columns.threshold, columns.error, *columns.pred, *columns.measured]
+        names += [
+            column for name in self.profile.measurements for column in worst_site_columns(self.profile, name)
+        ]
         first_row = 0
         for batch in read_batches(folder.wafers, [*names, OUT_AS_MEASURED]):
             batch = batch.with_row_index("row", first_row)
@@ -125,6 +139,10 @@ class Excerpt:
             found = found.with_columns(draw=self._random.random(found.height))
             kept = _extended(self.measured[name], found).bottom_k(most_dots(self.profile), by="draw")
             self.measured[name] = kept.sort("draw")
+            if self.profile.worst_site(name):
+                tools = {f"by {tool}": batch[ours] for tool, ours in tool_columns(self.profile).items()}
+                sites = worst_sites(view).with_columns(lot=batch["lot"], **tools)
+                self.worst_sites[name] = _extended(self.worst_sites[name], sites.drop_nulls("x"))
 
 
 def _open_lots(folder: RunFolder) -> list[OpenLot]:

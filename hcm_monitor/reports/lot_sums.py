@@ -8,6 +8,7 @@ import polars as pl
 
 from hcm_monitor.history.latest import ESCAPED, EVER_OUT, LOT_NUMBER
 from hcm_monitor.profile import Profile
+from hcm_monitor.reports.wafer_map import WORST_SITES, worst_sites
 from hcm_monitor.scoring.state import WAFER_NUMBER
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.capability import Subgroups, sum_by
@@ -15,7 +16,7 @@ from hcm_monitor.table.columns import OUTLIERS, context_columns, each_measuremen
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView
 
-LAYOUT = 2  # raise it when the tables change, so that a site is built again
+LAYOUT = 3  # raise it when the tables change, so that a site is built again
 PART = "(part)"  # of the search, in which a lot's wafers are
 _KEY = "(key)"  # a number for each lot in each context
 _FAULTY = 300  # sigmas from its prediction, which no real shift reaches
@@ -23,7 +24,7 @@ _FAULTY = 300  # sigmas from its prediction, which no real shift reaches
 
 @dataclass(frozen=True)
 class LotSums:
-    """Four tables, in which every row is of one lot in one context.
+    """Five tables, in which every row is of one lot in one context.
 
     Each has `part`, `lot`, `time`, the `context_keys`, and `started`: the time of the lot's first wafer,
     which tells apart two lots that had the same id. All but `lots` have the `measurement`.
@@ -34,6 +35,7 @@ class LotSums:
     errors: pl.DataFrame  # of predictions as reported; see `_errors`
     zones: pl.DataFrame  # `zone`, its spec, and the sums that `ZoneSums` reads, most as a list by site
     classes: pl.DataFrame  # `label`, whether `rejected`, wafers so `measured` and `predicted`, and `risk`
+    worst_sites: pl.DataFrame  # a row for each scan: see `wafer_map.worst_sites`
 
     @classmethod
     def joined(cls, parts: list["LotSums"]) -> "LotSums":
@@ -95,6 +97,7 @@ def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) 
     last_predictions = predictions.unique(WAFER_NUMBER, keep="last")
     reported = wafers[[WAFER_NUMBER, *results]].join(last_predictions, WAFER_NUMBER, maintain_order="left")
     errors, zones, classes = [], [], []
+    worst = [WORST_SITES.to_frame().with_columns(key.clear(), measurement=pl.lit(""))]
     for name in profile.measurements:
         as_read = MeasurementView(wafers, profile, name)
         is_outlier = wafers[OUTLIERS].list.contains(pl.lit(name))
@@ -106,7 +109,11 @@ def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) 
         errors.append(_errors(as_reported, is_outlier, is_faulty, key).with_columns(named))
         zones.append(_zones(view, as_reported, as_read.is_site_out_as_measured, key).with_columns(named))
         classes.append(_classes(view, key).with_columns(named))
-    tables = [lots, pl.concat(errors), pl.concat(zones), pl.concat(classes)]
+        if profile.worst_site(name):
+            worst.append(
+                worst_sites(view).with_columns(key, named).drop_nulls().filter(~pl.col("value").is_nan())
+            )
+    tables = [lots, *map(pl.concat, (errors, zones, classes, worst))]
     return LotSums(*(ids.join(table, _KEY, maintain_order="left_right").drop(_KEY) for table in tables))
 
 

@@ -157,6 +157,10 @@ class LotDetail:
         self.charts = charts[:_MOST_CHARTS]
         self.has_more_charts = max(len(charts), len(names)) > _MOST_CHARTS
         self.mapped, self.maps = self._maps(names)
+        self.worst_sites = []
+        for name, sites in lot.run.worst_sites.items():
+            if (own := sites.filter(lot=lot.line["lot"])).height:
+                self.worst_sites.append(lot.run.worst_site_map(name, name, own))
 
     def _lead_wafer(self, reasons: list[str], preferred: list[str]) -> str:
         """Find the worst wafer of the worst reason."""

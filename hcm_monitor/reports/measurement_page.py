@@ -23,7 +23,7 @@ from hcm_monitor.reports.site_charts import (
     model_charts,
     shared_axis,
 )
-from hcm_monitor.reports.wafer_map import Layout, WaferMap, mapped_sites
+from hcm_monitor.reports.wafer_map import Layout, WaferMap, WorstSiteMap, mapped_sites
 from hcm_monitor.stats import Floats
 from hcm_monitor.table.columns import kind_of
 from hcm_monitor.table.limits import sites_by_zone
@@ -55,6 +55,7 @@ class Panel:
     is_whole: bool  # of a chart group, and not by a column
     charts: list[Chart]
     maps: list[WaferMap]
+    worst_sites: list[WorstSiteMap]
 
 
 class MeasurementPage:
@@ -147,11 +148,13 @@ class MeasurementPage:
             axes[whole.row.zone] = shared_axis([whole, *of_zone], self.settings.unit)
         maps = [] if by_column else self._mean_maps([group])  # of use only if its tools have none
         title = group.label if group.place else "Whole line"
-        self.panels.append(Panel(title, True, self._charts(group, "", axes), maps))
+        self.panels.append(
+            Panel(title, True, self._charts(group, "", axes), maps, self._worst_sites([group]))
+        )
         for column, parts in by_column.items():
             title = f"{group.label}, by {column}" if group.place else f"By {column}"
             charts = [chart for part in parts for chart in self._charts(part, f"{part.label}: ", axes)]
-            self.panels.append(Panel(title, False, charts, self._mean_maps(parts)))
+            self.panels.append(Panel(title, False, charts, self._mean_maps(parts), self._worst_sites(parts)))
 
     def _charts(self, lots: Selection, prefix: str, axes: dict[str, Axis]) -> list[Chart]:
         window = self.window
@@ -197,6 +200,15 @@ class MeasurementPage:
             for part, values, note in zip(parts, means, notes, strict=True)
             if not np.isnan(values).all()
         ]
+
+    def _worst_sites(self, parts: list[Selection]) -> list[WorstSiteMap]:
+        maps = []
+        for part in parts:
+            is_there = [pl.col(self.keys[column]).eq_missing(value) for column, value in part.place.items()]
+            sites = self.window.sums.worst_sites.filter(*is_there, measurement=self.name)
+            if sites.height:
+                maps.append(WorstSiteMap(part.label, sites, self.window.profile, self.name, self.noise))
+        return maps
 
     def _mean_wafer(self, rows: pl.DataFrame, kind: Literal["measured", "all"]) -> tuple[Floats, int]:
         """Give each site's mean, and the most wafers that any site has."""

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import numpy as np
 import polars as pl
 
+from hcm_monitor.alerts.lot_means import tool_columns
 from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.reports.accuracy import MOST_MEASUREMENTS, Accuracy, Dots
 from hcm_monitor.reports.chart import (
@@ -25,6 +26,7 @@ from hcm_monitor.reports.display import Headline, period, write_page
 from hcm_monitor.reports.excerpt import Excerpt
 from hcm_monitor.reports.lots import flagged_lots
 from hcm_monitor.reports.search import run_search
+from hcm_monitor.reports.wafer_map import WorstSiteMap
 from hcm_monitor.run_folder.summary import EarlierReport, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.run_folder.writing import opened
@@ -34,6 +36,7 @@ from hcm_monitor.wording import but_for, could_not_score, counted, listed, perce
 
 _MOST_NAMED = 6  # lots to hold, in the headline
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
+_MOST_MAPS = 8  # of worst sites, in one group
 _FEWEST_DAYS = 3  # for a chart by day
 _HIGHEST_SHOWN = 5  # times the limit: one faulty sensor would flatten the rest
 
@@ -67,6 +70,7 @@ def write_report(folder: Path, page: Path, figures: Path | None) -> None:
         earlier=earlier,
         measure_next=[] if run.chosen is None else _by_lot_and_reason(run.chosen, actions).to_dicts(),
         timelines=_timelines(run),
+        worst_sites=_worst_sites(run),
         groups={name: _most_flagged_first(totals) for name, totals in run.by_context.items()},
         measurements={name: _accuracy(run, name) for name in charted},
         health_by_day={name: _health_by_day(run, name) for name in charted},
@@ -242,6 +246,19 @@ def _most_flagged_first(totals: pl.DataFrame) -> pl.DataFrame:
     mean_u = pl.when(scored > 0).then(pl.col("relative_u") / scored)
     values = totals.with_columns(share=share, relative_u=mean_u)
     return values.sort("share", "value", descending=[True, False])
+
+
+def _worst_sites(run: Excerpt) -> dict[str, list[WorstSiteMap]]:
+    """Map each figure's worst sites by tool and by lot, those with the highest figure first."""
+    groups = {}
+    for name, sites in run.worst_sites.items():
+        columns = {tool: f"by {tool}" for tool in tool_columns(run.profile)} | {"lot": "lot"}
+        for label, by in columns.items() if sites.height else ():
+            parts = sites.sort("value", descending=True).partition_by(by)
+            maps = [run.worst_site_map(part[by][0] or "(none)", name, part) for part in parts[:_MOST_MAPS]]
+            of_all = f": the worst {len(maps)} of {len(parts):,}" if len(parts) > len(maps) else ""
+            groups[f"{name}, by {label}{of_all}"] = maps
+    return groups
 
 
 def _accuracy(run: Excerpt, name: str) -> Accuracy:

@@ -1,4 +1,4 @@
-"""Values at a wafer's sites, drawn as the wafer: a disc for each, or a filled surface if they are many."""
+"""Drawings of a wafer: its sites' values as discs or a filled surface, and where scans' worst sites fall."""
 
 import base64
 import io
@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
+import polars as pl
 from PIL import Image, ImageColor
 
-from hcm_monitor.profile import Measurement, fold
+from hcm_monitor.profile import Measurement, Profile, fold
 from hcm_monitor.reports.display import rounded
 from hcm_monitor.stats import Bools, Floats
+from hcm_monitor.table.columns import worst_site_columns
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import counted
 
 _MOST_SITES = 250
 _MOST_LABELLED = 21
@@ -30,6 +33,8 @@ _SIGNS = {
     "◇": "m0-{0}l{0} {0}l-{0} {0}l-{0}-{0}z",
     "△": "m0-{0}l{0} {1}h-{1}z",
 }
+_WORST_SITE_WIDTHS = (7, 26)  # of a dot for hardly any of the wafers, and for all
+WORST_SITES = pl.Schema({"x": pl.Float64, "y": pl.Float64, "value": pl.Float64, "out": pl.Boolean})
 # Of a surface:
 _PIXELS = 48  # across the wafer; the browser smooths them
 _SHADES = 48
@@ -164,6 +169,32 @@ class WaferMap:
         fit = all(_CHARACTER_WIDTH * len(text) <= layout.diameter for text in texts.values())
         if fit and len(values) <= _MOST_LABELLED:
             self.labels = [(*layout.points[i], texts[i], scale[int(shade[i])] in _DARK) for i in known]
+
+
+def worst_sites(view: MeasurementView) -> pl.DataFrame:
+    """Give each wafer's worst site: its `x`, `y` and `value`, and whether that is `out` of spec."""
+    x, y = view.table[:, worst_site_columns(view.profile, view.name)]
+    return pl.DataFrame({"x": x, "y": y, "value": view.measured[:, 0], "out": view.is_out_as_measured})
+
+
+class WorstSiteMap:
+    """Where some wafers' worst sites fall. A dot's area shows how many wafers have theirs there."""
+
+    def __init__(self, title: str, sites: pl.DataFrame, profile: Profile, name: str, noise: float) -> None:
+        measurement = profile.measurements[name]
+        scale = _EDGE / (profile.maps[measurement.map or ""].diameter / 2)
+        places = sites.group_by("x", "y").agg(pl.len(), pl.max("value"), pl.any("out"))
+        places = places.sort("out", "len", "x", "y", descending=[False, True, False, False])
+        least, most = _WORST_SITE_WIDTHS
+        self.title = title
+        self.dots = []  # x, y, the diameter, whether a wafer failed there, and a tip
+        for x, y, wafers, value, is_out in places.rows():
+            width = round(max(least, most * math.sqrt(wafers / sites.height)))
+            worst = rounded(value, noise, measurement.unit)
+            tip = f"x {x:g}, y {y:g} mm: {counted(wafers, 'wafer')}, up to {worst}"
+            self.dots.append((round(x * scale), round(-y * scale), width, is_out, tip))
+        x, y, wafers, *_ = places.sort("len", "value").row(-1)
+        self.note = f"{wafers:,} of {counted(sites.height, 'scan')} at x {x:g}, y {y:g} mm"
 
 
 def _surface(xy: Floats, shares: Floats, scale: tuple[str, ...]) -> str:

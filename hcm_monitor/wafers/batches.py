@@ -38,7 +38,7 @@ class Batches:
     """The rows of lots and runs that wafers can be given: those that are new tonight, and a history's."""
 
     profile: Profile
-    tables: Sequence[Table] = ()  # those with most ids first, since one may say which run a lot was in
+    tables: Sequence[Table] = ()
     news: Rows = field(default_factory=dict)  # in the form in which a history stores them
     recaller: Recaller | None = None
 
@@ -53,7 +53,6 @@ class Batches:
     ) -> Self:
         """Take tonight's rows, count them, and keep those that the history does not have as they are."""
         of_batches = [table for table in tables if table.schema.kind == "batch"]
-        of_batches.sort(key=lambda table: -len(set(table.schema.columns).intersection(link_columns(profile))))
         batches = cls(profile, of_batches, recaller=recaller)
         news = {}
         for table, rows in load_bucket(fragments, of_batches, profile, counts.set_aside)[0].items():
@@ -126,11 +125,26 @@ class Batches:
         now = self.recaller.arrived if self.recaller else None
         return (pl.lit(now) - pl.col("arrived") <= self.profile.route.ids_reused_after).fill_null(True)
 
-    def rows_for(self, table: Table, wafers: pl.DataFrame) -> pl.DataFrame:
-        """Give each of the wafers its lot's or run's row, as if the table had one for each wafer.
+    def rows_for(self, wafers: pl.DataFrame) -> Rows:
+        """Give each of the wafers its lot's or run's row, as if the tables had one for each wafer."""
+        links = wafers.select("index", "row", "wafer", "time", *self._keys(wafers.columns))
+        found: Rows = {}
+        for table in (
+            *self.tables,
+            *self.tables,
+        ):  # twice, since a later table may say which run a lot was in
+            if table not in found or found[table].is_empty():
+                found[table] = self._rows_of(table, links)
+                both = pl.concat(
+                    [links, found[table].select("index", *self._keys(found[table].columns))], how="diagonal"
+                )
+                links = both.group_by("index").agg(pl.all().drop_nulls().first())
+        return found
 
-        A run's id may be unique only within a lot, so a row of the wafer's own lot goes first. A wafer that
-        could be of several runs gets no row.
+    def _rows_of(self, table: Table, wafers: pl.DataFrame) -> pl.DataFrame:
+        """Find each wafer's row in one table. One that could be of several runs gets none.
+
+        A run's id may be unique only within a lot, so a row of the wafer's own lot goes first.
         """
         columns = pl.Schema(STORED | {name: pl.String() for name in self._keys(table.schema.columns)})
         tonight = self.news.get(table, columns.to_frame()).with_columns(fresh=True)

@@ -54,10 +54,10 @@ def derive(
     steps = {table: each for table, each in rows.items() if not table.schema.metrology}
     per_step = {table: _per_wafer(table, each, profile, counts.set_aside) for table, each in steps.items()}
     own_steps = steps.copy()
-    for table in batches.tables if steps else ():
-        joined = batches.rows_for(table, _side_by_side(_last_step_first(per_step), timed_by=[]))
-        steps[table] = joined.with_columns(instant=instants(joined, profile.files.time_zone, "earliest"))
-        per_step[table] = without(steps[table], *OF_HISTORY)
+    if batches.tables:
+        for table, each in batches.rows_for(_side_by_side(list(per_step.values()), timed_by=[])).items():
+            steps[table] = each.with_columns(instant=instants(each, profile.files.time_zone, "earliest"))
+            per_step[table] = without(steps[table], *OF_HISTORY)
     last_step = [wafers for table, wafers in per_step.items() if table.is_last_step]
     upstream = [wafers for table, wafers in per_step.items() if table.is_upstream]
     logged = _side_by_side(_last_step_first(per_step), timed_by=last_step)

@@ -217,9 +217,9 @@ def with_last_step(
         bucket, [table for table in tables if not table.schema.metrology], profile, Counter()
     )
     batches = Batches.read(of_batches, tables, profile, None, WaferCounts())
-    for table in batches.tables if rows else ():
-        links = pl.concat(rows.values(), how="diagonal").group_by(identity).agg(pl.all().drop_nulls().last())
-        rows[table] = batches.rows_for(table, links.with_columns(index=pl.int_range(pl.len())))
+    if batches.tables and rows:
+        wafers = pl.concat(rows.values(), how="diagonal").group_by(identity).agg(pl.all().drop_nulls().last())
+        rows |= batches.rows_for(wafers.with_row_index("index"))
     rows = {table: each for table, each in rows.items() if table in timed}
     if len(rows) < 2:
         return profile

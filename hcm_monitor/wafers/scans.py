@@ -32,6 +32,7 @@ _FILE_NUMBER = pl.col("row") // (1 << ROW_BITS)
 _POINTS_APART = timedelta(seconds=10)  # rows whose times are closer are of one scan
 _SCANS_APART = timedelta(minutes=10)  # and with a longer pause, of two. In between, their positions decide
 _SAME_PLACE = 1 / 8  # of the usual distance between points
+_MOST_WANDER = 0.25  # mm
 _BANDS = 3  # lines across the wafer, along which repeated positions are looked for
 _REPEATED_SHARE = 0.15  # of the points there. Two scans give a half, and less if the stage wanders
 _FIGURES = 12  # significant ones. The order of the points changes the last bits of a sum
@@ -156,7 +157,7 @@ def _points_of(parts: pl.DataFrame, maps: list[str]) -> dict[str, Floats]:
 def _has_repeats(points: Floats, among: Floats, settings: ScanMap) -> bool:
     """Tell whether positions come twice, along a few lines that go through points `among` them."""
     x, y, _ = points
-    reach = _SAME_PLACE * settings.radius * math.sqrt(math.pi / len(x))
+    reach = min(_SAME_PLACE * settings.radius * math.sqrt(math.pi / len(x)), _MOST_WANDER)
     shares = []
     for level in among[1, np.linspace(0, among.shape[1] - 1, _BANDS + 2, dtype=int)[1:-1]]:
         along = np.sort(x[(y > level - reach) & (y < level + reach)])

@@ -1,0 +1,238 @@
+"""Full scans, as `predict` reads them. All are simulated, or worked out by hand."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simulated_fab import scans
+
+import hcm_monitor
+from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.wafers import account, read_logs
+
+NOON = datetime(2026, 3, 2, 12)
+LOGS = pl.DataFrame({"lot": "L1", "wafer": ["W1", "W2", "W3"], "pressure": [1.0, 2.0, 3.0]})
+
+
+def profile(*names, columns=None, **of_map):
+    return {
+        "columns": {"lot": "lot", "wafer": "wafer", **(columns or {})},
+        "inputs": ["pressure"],
+        "maps": {"thk": scans.MAP | of_map},
+        "measurements": scans.measurements(*names),
+    }
+
+
+def read(metrology, *names, **settings):
+    """The first wafer's values, and the account."""
+    wafers, _, found = read_logs(LOGS, load_profile(profile(*names, **settings)), metrology=metrology)
+    assert found.rows_read == found.rows_used + sum(found.set_aside.values())
+    return wafers.values.row(0, named=True), found
+
+
+def scan(seed=0, wafer="W1", **options):
+    return scans.scan("L1", wafer, np.random.default_rng(seed), **options)
+
+
+def of(height, radius=20):
+    """A scan on a grid of 1 mm that avoids the sites' boundaries, with the reading `height` of X and Y."""
+    x, y = scans.grid(1, radius, offset=0.5)
+    return pl.DataFrame({"lot": "L1", "wafer": "W1", "X": x, "Y": y}).with_columns(thickness_um=height)
+
+
+X, Y = pl.col("X"), pl.col("Y")
+SMALL = {
+    "diameter": 40,
+    "edge_exclusion": 0,
+    "site": {"size": [10, 10]},
+    "sector": {"angle": 90, "length": 5},
+}
+
+
+def test_a_wedge_has_a_range_and_is_flat_about_any_plane():
+    # x runs from -19.5 to 19.5, and over 9 mm within a site.
+    found, _ = read(of(700 + 0.01 * X), **SMALL)
+    assert [found[name] for name in ("mean", "gbir", "sbir", "usable")] == pytest.approx(
+        [700, 0.39, 0.09, 100]
+    )
+    assert [found[name] for name in ("gflr", "sfqr", "esfqr", "bow", "warp")] == pytest.approx(
+        [0] * 5, abs=1e-8
+    )
+    assert found["thickness_x19.6_y0"] == pytest.approx(700.196)
+
+
+def test_a_dome_has_the_figures_that_its_formula_gives():
+    # The squared radius runs from 0.5 to 19.5² + 3.5² = 392.5 and on to 18.5² + 7.5² = 398.5. By symmetry the
+    # plane is level at the mean. About a whole site's plane, each axis leaves 4.5² - 0.5² = 20.
+    dome = of(700 - 0.001 * (X**2 + Y**2))
+    found, _ = read(dome, **SMALL | {"site": {"size": [10, 10], "partial": False}})
+    mean = dome.filter(X**2 + Y**2 <= 400)["thickness_um"].mean()
+    assert [found[name] for name in ("gbir", "gflr", "warp")] == pytest.approx([0.398] * 3)
+    assert found["bow"] == pytest.approx(699.9995 - mean)
+    assert found["sfqr"] == pytest.approx(0.04)
+    assert found["sbir"] == pytest.approx(0.001 * 2 * (9.5**2 - 0.5**2))
+    assert found["usable"] == 0
+
+
+def test_a_pit_is_the_worst_site_and_costs_one_site_of_twelve():
+    is_pit = (X == 12.5) & (Y == 4.5)
+    found, _ = read(of(700 - 0.2 * is_pit), **SMALL)
+    assert (found["sbir"], found["gbir"], found["usable"]) == pytest.approx((0.2, 0.2, 100 * 11 / 12))
+    assert (found["(worst x of sfqr)"], found["(worst y of sfqr)"]) == (15, 5)
+    assert found["esfqr"] == pytest.approx(0, abs=1e-8)  # the ring starts at 15 mm
+
+
+def test_two_opposite_pits_in_a_ring_tilt_no_plane_so_its_esfqr_is_their_depth():
+    found, _ = read(
+        of(700 - 0.2 * ((X.abs() == 17.5) & (0.5 * X.sign() == Y))),
+        **SMALL | {"sector": {"angle": 360, "length": 5}},
+    )
+    assert found["esfqr"] == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "site"),
+    [
+        ({"pitch": 2}, {}),
+        ({"pitch": 3, "wander": 0.1}, {"size": (25, 25), "offset": (12.5, -4), "partial": False}),
+        ({"pitch": 5, "offset": 1.3}, {}),
+    ],
+)
+def test_each_figure_equals_an_independent_calculation(options, site):
+    points = scan(dent=(40, -60, 0.1), **options)
+    found, notes = read(points, site=site)
+    expected = scans.figures(points, **site)
+    assert (found["(worst x of sfqr)"], found["(worst y of sfqr)"]) == expected.pop("worst")
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-7)
+    assert notes.notes == []
+
+
+def test_the_shape_hardly_depends_on_the_gauges_grid():
+    radius, angle = (
+        each.ravel() for each in np.meshgrid(np.arange(1, 150, 2.0), np.radians(np.arange(0, 360, 2)))
+    )
+    grids = [scans.grid(1), scans.grid(4, offset=1.7), (radius * np.cos(angle), radius * np.sin(angle))]
+    for x, y in grids:
+        points = pl.DataFrame({"lot": "L1", "wafer": "W1", "X": x, "Y": y})
+        found, _ = read(
+            points.with_columns(thickness_um=775 - 0.3 * (X**2 + Y**2) / 150**2), "thickness", "sfqr"
+        )
+        assert found["sfqr"]
+        shape = [found[f"thickness_x{x:g}_y0"] for x in (0, 48.8, 97.7, 145)]
+        assert shape == pytest.approx([775, 774.968, 774.873, 774.720], abs=0.002)
+
+
+@settings(max_examples=8, deadline=None, derandomize=True)
+@given(files=st.integers(1, 4), is_shuffled=st.booleans(), suffix=st.sampled_from(["csv", "parquet"]))
+def test_the_order_of_the_points_and_their_files_change_nothing(tmp_path_factory, files, is_shuffled, suffix):
+    points = pl.concat(scan(seed, f"W{seed}", pitch=5) for seed in (1, 2, 3))
+    expected, _ = read(points)
+    folder = tmp_path_factory.mktemp("scans")
+    points = points.sample(fraction=1, shuffle=True, seed=0) if is_shuffled else points
+    for number, some in enumerate(points.iter_slices(1 + points.height // (2 * files - 1))):
+        getattr(some, f"write_{suffix}")(folder / f"{number}.{suffix}")
+    found, notes = read(folder)
+    assert (found, notes.notes) == (pytest.approx(expected), [])
+
+
+def test_a_gauges_own_export_is_read_as_a_clean_table(tmp_path):
+    """A file for each wafer, named after it, in µm, with a title, units, dropouts as text, and a footer."""
+    points = scan(pitch=5)
+    rows = [f"{1000 * x:g};{1000 * y:g};{z!r}".replace(".", ",") for x, y, z in points[:, 2:].rows()]
+    lines = [
+        "Flatness gauge 2",
+        "",
+        "X;Y;thickness_um",
+        "µm;µm;µm",
+        *rows,
+        "1;1;NaN",
+        "2;2;-999",
+        "Mean;;775",
+    ]
+    (tmp_path / "lot=L1").mkdir()
+    (tmp_path / "lot=L1/W1.csv").write_text("\r\n".join(lines) + "\r\n", "utf-8-sig")
+    logs = tmp_path / "W1.csv"
+    logs.write_text("lot,pressure\nL1,1\n")
+    stated = profile(columns={"wafer": "(file)"}, unit="µm") | {"missing": {"*": [-999]}}
+    wafers, *_ = read_logs(logs, load_profile(stated), metrology=tmp_path / "lot=L1")
+    assert wafers.values.row(0, named=True) == pytest.approx(read(points)[0])
+
+
+@pytest.mark.parametrize(
+    ("kept", "missing"),
+    [
+        (Y < 90, "mean, gbir, sfqr, esfqr, bow"),  # the scan was stopped
+        (pl.int_range(pl.len()) < 5, "mean, gbir, sfqr, esfqr, bow"),
+        (X**2 + Y**2 < 142**2, "esfqr"),
+        (X**2 + Y**2 > 20**2, "bow"),
+        ((X % 16 == 0) & (Y % 16 == 0), "sfqr, esfqr"),  # too coarse for a site's plane
+    ],
+)
+def test_a_figure_without_enough_of_its_area_is_missing_and_named(kept, missing):
+    names = ["mean", "gbir", "sfqr", "esfqr", "bow"]
+    found, notes = read(scan(pitch=2).filter(kept), *names)
+    assert ", ".join(name for name in names if found[name] is None) == missing
+    assert (
+        f"such as L1 W1, has readings in under 90% of the area or its sites, and so gives no {missing}."
+        in notes.notes[0]
+    )
+
+
+def test_dropouts_count_against_the_stated_share():
+    points = scan().with_columns(pl.when(pl.int_range(pl.len()) % 5 > 0).then("thickness_um"))
+    assert read(points, "gbir")[0]["gbir"] is None
+    assert read(points, "gbir", min_coverage=0.75)[0]["gbir"] == pytest.approx(scans.figures(points)["gbir"])
+
+
+@pytest.mark.parametrize("apart_by", ["time", "file", "gauge"])
+def test_a_second_scan_replaces_the_first_and_is_not_mixed_with_it(apart_by):
+    first, second = scan(1, wander=0.05), scan(2, wander=0.05, level=770.0)
+    both = {
+        "time": pl.concat([second.with_columns(at=NOON + timedelta(minutes=2)), first.with_columns(at=NOON)]),
+        "file": [first, second],
+        "gauge": pl.concat([first.with_columns(by=pl.lit("G1")), second.with_columns(by=pl.lit("G2"))]),
+    }
+    found, _ = read(both[apart_by], "gbir", "mean", columns={"measured_at": "at", "gauge": "by"})
+    assert (found["gbir"], found["mean"]) == pytest.approx(
+        [scans.figures(second)[name] for name in ("gbir", "mean")]
+    )
+
+
+def test_points_that_each_have_a_time_are_one_scan():
+    points = scan().with_columns(at=NOON + pl.duration(milliseconds=200 * pl.int_range(pl.len())))
+    found, _ = read([points.head(2000), points.slice(2000)], "gbir", columns={"measured_at": "at"})
+    assert found["gbir"] == pytest.approx(scans.figures(points)["gbir"])
+
+
+def test_two_scans_that_nothing_tells_apart_give_no_figure_but_a_copy_does():
+    first = scan(1)
+    found, notes = read(pl.concat([first, scan(2, level=770.0)]), "gbir")
+    assert found["gbir"] is None
+    assert "has positions twice with other readings" in notes.notes[0]
+    assert read(pl.concat([first, first]))[0] == pytest.approx(read(first)[0])
+
+
+def test_too_many_points_are_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(account, "MAX_POINTS", 10_000)
+    scan(pitch=2).write_parquet(tmp_path / "fine.parquet")
+    with pytest.raises(hcm_monitor.HcmError, match=r"fine.parquet: Wafer L1 W1 has more than 10,000 points"):
+        hcm_monitor.validate(LOGS, profile(), metrology=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"maps": {"thk": scans.MAP | {"value": "thickness"}}}, "No table has all.*thickness_um"),
+        ({"maps": {"thk": scans.MAP | {"site": {"size": [0.026, 0.008]}}}}, "it is in mm"),
+        ({"measurements": {"a": {"map": "other"}}}, "describe that under maps"),
+        ({"measurements": {"a": {"map": "thk", "columns": ["b"]}}}, "remove those"),
+        ({"measurements": {"a": {"map": "thk", "figure": "usable_area"}}}, "go together"),
+        ({"measurements": {"a": {"map": "thk", "figure": "ttv"}}}, "gbir"),
+    ],
+)
+def test_a_faulty_profile_says_what_to_mend(change, message):
+    with pytest.raises(hcm_monitor.HcmError, match=message):
+        hcm_monitor.validate(LOGS, profile() | change, metrology=scan())
