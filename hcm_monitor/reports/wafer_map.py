@@ -183,17 +183,19 @@ class WorstSiteMap:
     def __init__(self, title: str, sites: pl.DataFrame, profile: Profile, name: str, noise: float) -> None:
         measurement = profile.measurements[name]
         scale = _EDGE / (profile.maps[measurement.map or ""].diameter / 2)
-        places = sites.group_by("x", "y").agg(pl.len(), pl.max("value"), pl.any("out"))
+        places = sites.group_by("x", "y", "out").agg(pl.len(), pl.max("value"))
         places = places.sort("out", "len", "x", "y", descending=[False, True, False, False])
         least, most = _WORST_SITE_WIDTHS
         self.title = title
-        self.dots = []  # x, y, the diameter, whether a wafer failed there, and a tip
-        for x, y, wafers, value, is_out in places.rows():
+        self.dots = []  # x, y, the diameter, whether its wafers failed, and a tip
+        for x, y, is_out, wafers, value in places.rows():
             width = round(max(least, most * math.sqrt(wafers / sites.height)))
             worst = rounded(value, noise, measurement.unit)
             tip = f"x {x:g}, y {y:g} mm: {counted(wafers, 'wafer')}, up to {worst}"
             self.dots.append((round(x * scale), round(-y * scale), width, is_out, tip))
-        x, y, wafers, *_ = places.sort("len", "value").row(-1)
+        x, y, wafers, _ = (
+            places.group_by("x", "y").agg(pl.sum("len"), pl.max("value")).sort("len", "value").row(-1)
+        )
         self.note = f"{wafers:,} of {counted(sites.height, 'scan')} at x {x:g}, y {y:g} mm"
 
 
