@@ -91,7 +91,7 @@ def unused_rows(seen: Observations) -> Iterator[Alert]:
         text = f"Measurements that lack an id or a name, or are not a number: {lost.total():,}"
         yield _event("unreadable_metrology", f"{text}, in {some_paths(list(lost))}.")
     if seen.unmatched.height and (unmatched := _unmatched_and_new(seen)).height:
-        yield _event("unmatched_metrology", unmatched_note(unmatched, logs.counts.matched, logs.profile))
+        yield _event("unmatched_metrology", unmatched_note(unmatched, logs.counts, logs.profile))
     for text in scan_notes(logs.counts, logs.profile):
         yield _event("incomplete_scan", text)
     for text in batch_notes(logs.counts, logs.profile):

@@ -130,11 +130,23 @@ def route_of(history: History, profile: Profile, wanted: LotOrWafer) -> list[Ste
         tables = history.stored_rows(column, values).values()
         return pl.concat([schema.to_frame(), *tables], how="diagonal_relaxed")[:, schema.names()]
 
-    rows = rows_of("lot", pl.Series([wanted.lot]))
+    rows = rows_of("lot", pl.Series([wanted.lot])).drop_nulls("wafer")
     if wanted.wafer is not None:
         rows = rows.filter(wafer=wanted.wafer)
     if profile.columns.join == "wafer":
         rows = rows_of("wafer", rows["wafer"].unique())
+    runs = [VALUE + fold(name) for name in profile.columns.batch]
+    is_of_no_known_run = pl.all_horizontal(
+        True, *(pl.col(run).is_null() for run in runs if rows[run].count())
+    )
+    for link in ("lot", *runs):  # a lot's or run's row stands for one of each of its wafers
+        wafers = rows.select(list(dict.fromkeys([*KEY, link]))).unique(maintain_order=True)
+        found = rows_of(link, wafers[link].drop_nulls().unique()).filter(pl.col("wafer").is_null())
+        if link == "lot":
+            found = found.filter(is_of_no_known_run)
+        else:
+            found = found.filter(pl.col("lot").is_in(wafers["lot"].implode()).fill_null(True))
+        rows = pl.concat([rows, wafers.join(found, link, maintain_order="left_right")[:, rows.columns]])
 
     # A file that was read again, or has grown, repeats its rows.
     rows = rows.sort("run", maintain_order=True)

@@ -198,12 +198,13 @@ class Sectors(Section):
 
 
 class ScanMap(Section):
-    """A table with a row for each point of a full scan. All lengths but its x and y are in mm."""
+    """A table with a row for each point of a full scan. Its x, y and centre are in `unit`; the rest in mm."""
 
     value: str
     x: str
     y: str
     unit: LengthUnit = "mm"
+    centre: tuple[float, float] = (0.0, 0.0)
     diameter: float = Field(default=300.0, ge=5, le=500)
     edge_exclusion: float = Field(default=2.0, ge=0)
     site: SiteGrid = SiteGrid()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -43,6 +44,7 @@ class Sample:
     cells: dict[str, pl.Series]
     text_file: bool
     rows_by_file: list[tuple[str, int]] = field(default_factory=list)  # in the order of the rows
+    sources: list[Path | pl.DataFrame] = field(default_factory=list)
     numbers: dict[str, pl.Series] = field(default_factory=dict)
     times: dict[str, pl.Series] = field(default_factory=dict)
     text: list[str] = field(default_factory=list)

@@ -7,11 +7,12 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from hcm_monitor.profile import Profile
+from hcm_monitor.profile.measurement import MapFigure
 from hcm_monitor.profile_draft.column_types import Placeholder, Sample
 from hcm_monitor.profile_draft.layout import Ids, Table, doubt_about_coordinates
 from hcm_monitor.readers.names import Selection, is_pattern, matches, some
@@ -41,6 +42,7 @@ SECTION_COMMENTS = {
     "aliases": "Other tables' names for the same column.",
     "derived": "Copies of columns, since each column can have only one role.",
     "traces": "Each signal is summarised per wafer and per step, as in pressure_mean and pressure_2_std.",
+    "maps": "Each scan is summarised as it is read. Check the diameter and the edge exclusion, in mm.",
     "long": "Rows become columns, named after the value or parameter and the site.",
 }
 
@@ -52,6 +54,7 @@ class Draft:
     ids: Ids
     time: str | None = None
     context: list[str] = field(default_factory=list)
+    batch: list[str] = field(default_factory=list)
     join: str | None = None
     measured_at: str | None = None
     time_of_day: dict[str, str] = field(default_factory=dict)  # by the column with its date
@@ -63,6 +66,7 @@ class Draft:
     aliases: Section = field(default_factory=dict)
     derived: Section = field(default_factory=dict)
     traces: Section = field(default_factory=dict)
+    maps: Section = field(default_factory=dict)
     long: Section = field(default_factory=dict)
 
     tables: list[Table] = field(default_factory=list)
@@ -79,7 +83,8 @@ class Draft:
     all_columns: list[str] = field(default_factory=list)  # to check patterns against
 
     def targets(self) -> Selection:
-        return Selection(name for section in self.measurements.values() for name in section["columns"])
+        columns = [name for section in self.measurements.values() for name in section.get("columns", ())]
+        return Selection([*columns, *(f"{section['value']}_*" for section in self.maps.values())])
 
     def columns_section(self) -> Section:
         keys = {
@@ -88,6 +93,7 @@ class Draft:
             "join": self.join,
             "time": self._with_time_of_day(self.time),
             "context": self.context,
+            "batch": self.batch,
             "measured_at": self._with_time_of_day(self.measured_at),
             "gauge": self.gauge,
         }
@@ -130,6 +136,8 @@ def render(draft: Draft, name: str, as_read: Profile) -> str:
         lines += _measurement(key, measurement)
         if key in as_read.measurements:
             lines += _suggested_zones(key, as_read.measurements[key].sites.values())
+    if draft.maps:
+        lines.append(f"  # A map's figures are {', '.join(get_args(MapFigure))}.")
     if draft.missing or draft.placeholders:
         lines += ["", '# Values that seem to mean "no reading".', "missing:", *_missing(draft)]
     for key, section in draft.optional_sections().items():
@@ -234,7 +242,9 @@ def _measurement(name: str, measurement: Section) -> Iterator[str]:
         return
     if "unit" not in measurement:
         yield "    # unit: µm"
-    yield "    # spec: {lower: ..., upper: ...}  # applies to every site"
+    yield "    # spec: {lower: ..., upper: ...}" + (
+        "" if "figure" in measurement else "  # applies to every site"
+    )
     yield "    # tolerance: ...  # the largest acceptable expected error"
 
 

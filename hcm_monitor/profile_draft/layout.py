@@ -19,6 +19,7 @@ from hcm_monitor.wafers.rows import ROW_NUMBER
 
 MAX_STEPS = 30  # a column with more values is more likely a counter
 MAX_SITES = 999  # likewise
+MIN_SCAN_POINTS = 250  # per wafer; with so many, nearly every wafer lacks one
 MIN_TRACE_ROWS = 5  # per wafer; fewer are more likely passes through the tool
 MIN_EVENT_ROWS = 2.5  # likewise, if one wafer's rows end before the next one's begin
 MANY_ROWS = 1.5  # per wafer or site; fewer are more likely rework and re-measurement
@@ -70,10 +71,27 @@ class Table:
         layout = self.layout
         if self.kind == "trace":
             return f"sensor traces by {layout.step}" if layout.step else "sensor traces"
+        if self.kind == "batch":
+            return f"one row per {' and '.join(self.id_columns)}"
+        if self.is_scan:
+            return "full scans"
         has_sites = layout.site or layout.x
         if layout.parameter:
             return "one row per parameter and site" if has_sites else "one row per parameter"
         return "one row per site" if has_sites else "one row per wafer"
+
+    @cached_property
+    def is_scan(self) -> bool:
+        x, y = self.layout.x, self.layout.y
+        if not (x and y) or self.layout.parameter:
+            return False
+        positions = self.sample.count_distinct(*self.id_columns, x, y)
+        if positions < MIN_SCAN_POINTS * self.sample.count_distinct(*self.id_columns):
+            return False
+        points = pl.DataFrame([self.sample.numbers[x], self.sample.numbers[y]]).drop_nulls().to_numpy()
+        are_dies = np.abs(points).max() < MAX_DIE_INDEX and (points % 1 == 0).all()
+        is_a_line = np.linalg.matrix_rank(points - points[0]) < points.shape[1]
+        return not (are_dies or is_a_line)
 
     @cached_property
     def readings(self) -> dict[str, pl.Series]:

@@ -18,8 +18,9 @@ from hcm_monitor.profile_draft.samples import (
     sample_tables,
     sources_to_sample,
 )
+from hcm_monitor.profile_draft.scans import add_map
 from hcm_monitor.profile_draft.screening import useless_columns
-from hcm_monitor.profile_draft.steps import Steps, add_steps
+from hcm_monitor.profile_draft.steps import Steps, add_batches, add_steps, find_batch_tables
 from hcm_monitor.readers.names import Selection, matches, natural_order, some, suggest
 from hcm_monitor.readers.raw import MAX_HEADER_ROW
 from hcm_monitor.wafers import Sources
@@ -45,12 +46,17 @@ def outline(
         where = some(map(name_of, sources), most=3) or None
         raise NoWafersError("The logs have no rows.", "Check the paths.", where)
 
+    of_batches = find_batch_tables(logs)
+    logs = [sample for sample in logs if all(sample is not table.sample for table in of_batches)]
     draft = Draft(find_ids([*logs, *metrology], Selection(targets)))
     if metrology and draft.ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
         raise HcmError(cause, "Give it the same name in both, such as wafer_id.", metrology[0].file_of())
     steps = add_steps(draft, logs, metrology, Selection(targets), sources)
     log_tables = [find_table(sample, draft.ids, Selection(targets)) for sample in logs]
+    if of_batches:
+        steps = add_batches(draft, of_batches, log_tables, steps)
+        log_tables += of_batches
     metrology_tables = [find_table(sample, draft.ids) for sample in metrology]
     draft.tables = log_tables + metrology_tables
     draft.metrology = metrology
@@ -92,11 +98,22 @@ def _add_measurement(draft: Draft, target: str, tables: Sequence[Table]) -> None
     if not found:
         raise _no_such_target(target, tables)
 
-    without_unit = re.sub(r"[(\[].*?[)\]]", "", found[0] if len(found) == 1 else target)
-    name = re.sub(r"[\W_]+", "_", without_unit).strip("_") or "measurement"
+    name = _plain_name(found[0] if len(found) == 1 else target)
     while name in draft.measurements:
         name += "_2"
-    draft.measurements[name] = _measurement(draft, target, {column: table_of[column] for column in found})
+    scanned = [
+        column for column in found if table_of[column].is_scan and table_of[column].is_per_site(column)
+    ]
+    scanned = [column for column in scanned if column in table_of[column].readings]
+    for column in scanned:
+        add_map(draft, name if len(scanned) == 1 else _plain_name(column), column, table_of[column])
+    if not scanned:
+        draft.measurements[name] = _measurement(draft, target, {column: table_of[column] for column in found})
+
+
+def _plain_name(column: str) -> str:
+    without_unit = re.sub(r"[(\[].*?[)\]]", "", column)
+    return re.sub(r"[\W_]+", "_", without_unit).strip("_") or "measurement"
 
 
 def _no_such_target(target: str, tables: Sequence[Table]) -> HcmError:
@@ -174,6 +191,7 @@ def _add_log_table(draft: Draft, table: Table, steps: Steps) -> None:
     _add_context(draft, table, steps.last)
 
     candidates = [name for name in table.readings if table.name_in_profile(name) not in targets]
+    candidates = [name for name in candidates if fold(name) not in map(fold, draft.batch)]
     if sample in steps.earlier:
         draft.upstream += candidates
     context = set(map(fold, draft.context))
@@ -214,7 +232,10 @@ def _add_context(draft: Draft, table: Table, last_step: Sample | None) -> None:
     """Take the table's text columns and numbered tools for context, or say why not."""
     sample = table.sample
     ids = draft.ids
-    taken = {fold(name) for name in (ids.lot or "", ids.wafer[0], *table.layout.names(), *draft.context)}
+    taken = {
+        fold(name)
+        for name in (ids.lot or "", ids.wafer[0], *table.layout.names(), *draft.context, *draft.batch)
+    }
     if last_step and last_step is not sample:
         taken.update(map(fold, last_step.names()))  # the reader takes these from that table
         if any(fold(name) in map(fold, draft.context) for name in sample.names()):
@@ -255,6 +276,8 @@ def _add_layout(draft: Draft, table: Table, inputs: list[str]) -> None:
     draft.time_of_day = sample.time_of_day | draft.time_of_day
     if table.kind == "trace":
         _add_trace(draft, table, inputs)
+    elif table.is_scan:
+        draft.inputs += [name for name in inputs if not table.is_per_site(name)]
     elif table.kind == "long":
         _add_long(draft, table, inputs)
     else:

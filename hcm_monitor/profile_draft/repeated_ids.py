@@ -100,7 +100,7 @@ def _renamed(draft: Draft, label: str, columns: list[str], target_suffix: str) -
     inputs += [f"{name}_*" for name in as_patterns(multiplied, draft.all_columns)]
     measurements = {}
     for name, section in draft.measurements.items():
-        own = Selection(section["columns"])
+        own = Selection(section.get("columns", ()))
         spread = [column + target_suffix for column in columns if column in own]
         measurements[name] = {"columns": spread} if spread else section
     changed = {"measurements": measurements} if measurements != draft.measurements else {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from hcm_monitor.errors import HcmError
@@ -14,6 +15,7 @@ from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import FileSettings, fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import LONE_CLOCK, Sample, classify_columns, is_unnamed
+from hcm_monitor.readers.cells import NumberReader, without_sentinels
 from hcm_monitor.readers.formats import naming_file_in_errors, open_table
 from hcm_monitor.readers.listing import Sources, file_stem, make_listing, partition_values, without_files
 from hcm_monitor.readers.names import Selection, name_by_position
@@ -21,6 +23,7 @@ from hcm_monitor.readers.raw import RawTable, frame_table
 from hcm_monitor.readers.s3 import each_on_disk
 from hcm_monitor.readers.stray_rows import find_data_rows
 from hcm_monitor.readers.times import TimeReader, join_date_and_clock
+from hcm_monitor.stats import Floats
 from hcm_monitor.wafers.rows import FILE_NAME
 
 Source = Path | pl.DataFrame
@@ -30,6 +33,8 @@ MAX_FILES = 60
 MAX_CELLS = 6_000_000  # of all files together
 MAX_ROWS = 100_000  # of each file
 MIN_ROWS = 200  # of each file, however wide
+MAX_SCAN_ROWS = 2_000_000  # enough for a whole scan at 0.2 mm
+MAX_SCAN_FILES = 3
 MAX_OVERLOOKED_SERIES = 10
 FILES_PER_OVERLOOKED_SERIES = 10
 
@@ -83,9 +88,8 @@ def sample_tables(sources: Sequence[Source], encoding: EncodingGuess) -> list[Sa
     tables: list[list[Sample]] = []
     for files in (chosen, overlooked):
         known = len(tables)
-        for sample in filter(
-            None, (_sample_file(source, max_cells, encoding) for source in each_on_disk(files))
-        ):
+        sampled = (_sample_file(source, max_cells, encoding) for source in each_on_disk(files))
+        for sample in filter(None, sampled):
             position = next((at for at, table in enumerate(tables) if _same_table(sample, table[0])), None)
             if position is None:
                 tables.append([sample])
@@ -149,7 +153,9 @@ def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sam
         header = header_of(table)
         uses = Counter(fold(name) for name in header)
         positions = {name: position for position, name in enumerate(header) if uses[fold(name)] == 1}
-        cells = _first_cells(table, positions, max_cells)
+        cells = _first_cells(
+            table, positions, min(MAX_ROWS, max(MIN_ROWS, max_cells // max(len(positions), 1)))
+        )
         if cells and table.may_have_clutter:
             cells = _without_clutter(cells)
     height = max(map(len, cells.values()), default=0)
@@ -160,9 +166,35 @@ def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sam
         cells=path_cells(source, height) | cells,
         text_file=table.format == "text",
         rows_by_file=[(name_of(source), height)],
+        sources=[source],
         unusable=dict.fromkeys(repeated, "several columns have this name"),
         settings=settings,
     )
+
+
+def whole_columns(sample: Sample, names: Sequence[str], ids: Sequence[str]) -> tuple[Floats, int]:
+    """Read on in a table of scans, since its sample may be a strip of one wafer.
+
+    Gives the rows that have a number under each name, and the most that one wafer has in a file.
+    """
+    found = []
+    most = 0
+    for source in each_on_disk(sample.sources[:MAX_SCAN_FILES]):
+        table, _ = open_source(source, EncodingGuess(stated=sample.settings.get("encoding")))
+        header = {fold(name): position for position, name in enumerate(header_of(table))}
+        positions = {name: header[fold(name)] for name in (*names, *ids) if fold(name) in header}
+        if not set(names) <= set(positions):
+            continue
+        cells = _first_cells(table, positions, MAX_SCAN_ROWS)
+        reader = NumberReader(sample.settings.get("decimal"), text_file=sample.text_file)
+        parsed = reader.read({name: cells[name] for name in names})
+        numbers = pl.DataFrame([without_sentinels(parsed[name].values) for name in names])
+        found.append(numbers.drop_nulls().to_numpy())
+        wafers = pl.DataFrame(
+            [pl.zeros(numbers.height, eager=True), *(cells[name] for name in ids if name in cells)]
+        )
+        most = max(most, *wafers.hash_rows().unique_counts())
+    return np.vstack(found), most
 
 
 def name_of(source: Source) -> str:
@@ -187,10 +219,9 @@ def open_source(source: Source, guess: EncodingGuess) -> tuple[RawTable, dict[st
     return table, {"sheet": table.sheet} if table.sheet else {}
 
 
-def _first_cells(table: RawTable, positions: Mapping[str, int], max_cells: int) -> dict[str, pl.Series]:
+def _first_cells(table: RawTable, positions: Mapping[str, int], most: int) -> dict[str, pl.Series]:
     if not positions:
         return {}
-    most = min(MAX_ROWS, max(MIN_ROWS, max_cells // len(positions)))
     rows = pl.DataFrame()
     for batch in table.batches(list(positions.values())):
         rows = pl.concat([rows, batch], how="diagonal").head(most)
@@ -239,6 +270,7 @@ def _stacked(samples: list[Sample]) -> Sample:
         stacked.cells[spelling[name]] = _concatenated(parts)
     for sample in samples:
         stacked.rows_by_file += sample.rows_by_file
+        stacked.sources += sample.sources
         stacked.unusable |= sample.unusable
         stacked.settings |= sample.settings
     return stacked

@@ -1,9 +1,9 @@
-"""For logs with a table for each process step: which step is the last, and how the tables are joined."""
+"""For logs with a table for each process step: which have a row per run, which is the last, and the join."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 
 import polars as pl
@@ -14,7 +14,7 @@ from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import Sample
 from hcm_monitor.profile_draft.draft import Draft
 from hcm_monitor.profile_draft.ids import UNIQUE_ENOUGH, is_numbered_like_slots, step_time
-from hcm_monitor.profile_draft.layout import Ids, Table, find_table
+from hcm_monitor.profile_draft.layout import Ids, Table, find_table, whole_number_columns
 from hcm_monitor.profile_draft.samples import EncodingGuess, Source, header_of, open_source, path_cells
 from hcm_monitor.readers.cells import to_labels
 from hcm_monitor.readers.formats import naming_file_in_errors
@@ -23,6 +23,7 @@ from hcm_monitor.readers.s3 import each_on_disk
 from hcm_monitor.readers.times import TimeReader, join_date_and_clock
 from hcm_monitor.wafers.rows import ROW_NUMBER
 
+MIN_IDS_PER_ROW = 0.5  # in a table of lots or runs, which may have rework
 MIN_LOTS_TO_TELL = 3  # ids that so many lots do not repeat are taken to be unique in the fab
 FOLLOWED_WAFERS = 300  # from each table; plenty for a majority, and nothing to hold in memory
 MIN_SHARE_IN_COMMON = 0.2  # of the smaller table's wafers; fewer may be rework across a change of columns
@@ -106,6 +107,60 @@ def add_steps(
         if one.kind == other.kind:  # the reader takes such tables for one if they share an input
             shared_readings |= set(map(fold, one.numbers)) & set(map(fold, other.numbers))
     return Steps(last.table.sample, earlier, shared_readings)
+
+
+def find_batch_tables(logs: Sequence[Sample]) -> list[Table]:
+    """Find the tables that lack the others' wafer id, and have a row for each lot or run."""
+    without_wafers = [sample for sample in logs if not vocabulary.WAFER.best_in(sample.names())]
+    tables = []
+    for sample in without_wafers if len(without_wafers) < len(logs) else ():
+        elsewhere = {fold(name) for other in logs if other is not sample for name in other.names()}
+        labels = [name for name in (*sample.text, *whole_number_columns(sample)) if fold(name) in elsewhere]
+        lot = vocabulary.LOT.all_in(labels)[:1]
+        keys = lot + [name for name in vocabulary.RUN.all_in(labels) if name not in lot]
+        # Under any other name, a run's id is the column that tells the rows apart.
+        unnamed = [[name] for name in sorted(labels, key=sample.count_distinct, reverse=True)]
+        for each in filter(None, [keys, *unnamed]):
+            if sample.count_distinct(*each) >= MIN_IDS_PER_ROW * len(sample):
+                tables.append(Table(sample, id_columns=each, kind="batch"))
+                break
+    return tables
+
+
+def add_batches(draft: Draft, of_batches: Sequence[Table], of_wafers: Sequence[Table], steps: Steps) -> Steps:
+    """Draft the ids of runs, and let a table of lots or runs be the last step if its times are the latest."""
+    ids = {fold(name): name for table in of_batches for name in table.id_columns}
+    draft.batch = [name for folded, name in ids.items() if folded != fold(draft.ids.lot or "")]
+    draft.comments["batch"] = "the ids by which a table with one row per run joins"
+
+    timed = [table for table in of_wafers if table.sample.times and steps.last in (None, table.sample)]
+    last, *later = (_through_wafers(table, of_wafers) for table in (*timed[:1], *of_batches))
+    for step in later:
+        if step.table.sample.times and (last.precedes(step) or not last.table.sample.times):
+            last = step
+    draft.time = step_time(last.table.sample)
+
+    shared = set(steps.shared_readings)
+    for table, other in product(of_batches, [*of_batches, *of_wafers]):
+        if table is not other:
+            shared |= set(map(fold, table.readings)) & set(map(fold, other.readings))
+    earlier = [table.sample for table in of_batches if table is not last.table]
+    return Steps(last.table.sample, [*steps.earlier, *earlier], shared)
+
+
+def _through_wafers(table: Table, of_wafers: Sequence[Table]) -> _Step:
+    """Give the time of each row of a table to the sampled wafers that have its ids."""
+    times = table.sample.times.get(step_time(table.sample) or "")
+    rows = _timed(_keys(table.sample.cells, table.id_columns), times).unique("key")
+    found = []
+    for wafers in of_wafers:
+        if set(map(fold, table.id_columns)) <= set(map(fold, wafers.sample.cells)):
+            linked = _keys(wafers.sample.cells, table.id_columns).to_frame()
+            linked = linked.join(rows, "key", how="left", maintain_order="left")
+            found.append(
+                _timed(_keys(wafers.sample.cells, sorted(wafers.id_columns, key=fold)), linked["time"])
+            )
+    return _Step(table, found)
 
 
 def _last_step(steps: Sequence[_Step], targets: Selection) -> _Step:

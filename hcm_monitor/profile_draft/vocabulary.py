@@ -46,6 +46,8 @@ SLOT = Term(  # a wafer's number within its lot
     rf"(wafer|wfr|wf|웨이퍼|ウ[ェエ]ー?ハー?|晶圆|晶圓){_ID}", rf"(slot|슬롯|スロット){_ID}"
 )
 WAFER_STAND_IN = Term(rf"(serial|sample|part|unit|scribe|row){_ID}", r"(\w+ )*(id|key)")
+WAFER = WAFER_ID + SLOT + Term(WAFER_STAND_IN.patterns[0])
+RUN = Term(rf"(\w+ )*(run|batch|charge|ingot|boule|block|job){_ID}")  # of several wafers at once
 ID_OR_COUNTER = Term(r"(\w+ )*(id|key|serial|uuid)", r"index|idx|row", r"unnamed \d+")
 REPEAT = Term(rf"(repeat|repetition|rep|trial|pass|attempt|rework){_ID}")  # of one wafer
 
@@ -88,6 +90,7 @@ STATISTIC = Term(rf".*{_STATISTIC}.*")
 VERDICT = Term(
     r".*\b(grade|result|disposition|verdict|judge|judgement|bin|fail|fault|defect|yield|label)\b.*"
 )
+MEDIAN_SURFACE = Term(r".*\b(shape|surface|bow|warp|sori)\b.*")
 FINISHED = Term(rf".*\b({_GEOMETRY}|post(?!ion)[a-z]*|final|after|outgoing)\b.*")
 
 

@@ -146,10 +146,12 @@ class MeasurementPage:
         for whole in group.tracks:
             of_zone = [track for track in of_parts if track.row.zone == whole.row.zone]
             axes[whole.row.zone] = shared_axis([whole, *of_zone], self.settings.unit)
-        maps = [] if by_column else self._mean_maps([group])  # of use only if its tools have none
+        mapped = [] if by_column else [group]  # its maps are of use only if its tools have none
         title = group.label if group.place else "Whole line"
         self.panels.append(
-            Panel(title, True, self._charts(group, "", axes), maps, self._worst_sites([group]))
+            Panel(
+                title, True, self._charts(group, "", axes), self._mean_maps(mapped), self._worst_sites(mapped)
+            )
         )
         for column, parts in by_column.items():
             title = f"{group.label}, by {column}" if group.place else f"By {column}"
@@ -182,7 +184,7 @@ class MeasurementPage:
     def _mean_maps(self, parts: list[Selection]) -> list[WaferMap]:
         """Map each part's mean wafer on one scale. Results come first: a prediction can hide a fault."""
         mapped = mapped_sites(self.settings)
-        if not mapped:
+        if not (mapped and parts):
             return []
         means = []
         notes = []

@@ -245,7 +245,7 @@ def build_account(
     if reasons := [f"{reason} ({rows:,})" for reason, rows in set_aside.items() if reason not in told_apart]:
         notes.append(f"Rows set aside: {', '.join(reasons)}.")
     if counts.unmatched.height and UNMATCHED in set_aside:
-        notes.append(unmatched_note(counts.unmatched, counts.matched, profile))
+        notes.append(unmatched_note(counts.unmatched, counts, profile))
     notes += scan_notes(counts, profile)
     notes += batch_notes(counts, profile)
     notes += _unreadable_notes(findings)
@@ -313,9 +313,11 @@ def some_wafers(wafers: pl.DataFrame, profile: Profile) -> str:
     return some(names.sort().head(_MOST_EXAMPLES))
 
 
-def unmatched_note(wafers: pl.DataFrame, matched: int, profile: Profile) -> str:
+def unmatched_note(wafers: pl.DataFrame, counts: WaferCounts, profile: Profile) -> str:
     note = f"Measured wafers with no log row: {wafers.height:,}, such as {some_wafers(wafers, profile)}."
-    if wafers.height > matched:
+    if wafers.join(counts.waiting, profile.columns.identity, how="anti").is_empty():
+        return f"{note} Their earlier steps are logged, but the row of their last step has not come."
+    if wafers.height > counts.matched:
         note += " Compare the ids' case and leading zeros."
     if profile.columns.lot and profile.columns.join != "wafer":
         note += " If lots split or are renamed, and wafer ids are unique, set `columns.join: wafer`."

@@ -193,7 +193,9 @@ class RowReader:
         x, y, value = self._layout.maps[map_name]
         readings = self._read.without_sentinels(numbers[value], value)
         points = np.array([column.to_numpy() for column in (numbers[x], numbers[y], readings)])
-        points[:2] *= MILLIMETRES[self._roles.profile.maps[map_name].unit]
+        settings = self._roles.profile.maps[map_name]
+        points[:2] -= np.array(settings.centre)[:, None]
+        points[:2] *= MILLIMETRES[settings.unit]
         return points
 
     def _with_file_and_number(self, raw: pl.DataFrame, position: int) -> pl.DataFrame:

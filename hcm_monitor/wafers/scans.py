@@ -190,6 +190,6 @@ def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, Any]:
             missed.append(
                 f"has readings in under {settings.min_coverage:.0%} of the area or its sites, "
                 f"and so gives no {', '.join(lacking)}. "
-                f"Scan again, or check the diameter, unit and min_coverage of maps.{map_name}."
+                f"Scan again, or check the unit, centre and diameter of maps.{map_name}."
             )
     return summary | {MISSED: " It ".join(missed) or None}

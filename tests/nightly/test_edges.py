@@ -212,3 +212,14 @@ def test_the_summary_counts_every_measured_wafer_of_a_large_night(tmp_path):
     found = result.record.metrics["y"]
     assert found.wafers == 101_000
     assert (found.error, found.mean_error) == pytest.approx(((error**2).mean() ** 0.5, error.mean()))
+
+
+def test_a_measurement_with_too_many_sites_for_excel_leaves_them_to_the_parquet_file(
+    model, logs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("hcm_monitor.run_folder.tables._EXCEL_COLUMNS", 60)
+    result = hcm_monitor.score(logs.head(25), model=model, out=tmp_path / "run", report=False)
+    columns = pl.read_csv(result.out / "wafers.csv").columns
+    assert len(columns) <= 60
+    assert {"risk_thickness", "pred_bow"} <= set(columns) and "pred_thk_01" not in columns
+    assert "pred_thk_01" in result.wafers().columns

@@ -44,7 +44,7 @@ def test_windows_files_load(tmp_path, encoding):
         ("    spec: {by: tool, values: {A: {upper: 1}}}", "add it to columns.context"),
         ("  ttv: {range_of: bow}", "no numeric measurement is 'bow'"),
         ("  bow: {columns: [A]}", "two roles"),
-        ("  bow: {unit: µm}", "either columns or one of mean_of"),
+        ("  bow: {unit: µm}", "either columns, a map, or one of mean_of"),
         ("traces: {signals: [a]}", "need a clock"),
         ("files: {time_zone: Seoul}", "unknown time_zone"),
         ("missing: {*: [1]}", "in quotes"),

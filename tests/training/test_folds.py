@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from hcm_monitor.training.folds import assign_folds
+from hcm_monitor.training.folds import assign_folds, lots_by_run
 
 START = datetime(2026, 1, 1)
 
@@ -53,3 +53,12 @@ def test_a_measurement_that_straddles_two_blocks_is_in_every_fold():
 def test_a_few_lots_without_a_time_leave_the_blocks_alone():
     hours = [None if hour in (0, 23) else hour for hour in range(50)]
     assert folds(range(100, 150), hours).tolist() == np.repeat(range(5), 10).tolist()
+
+
+def test_lots_that_share_a_run_count_as_one_unless_the_runs_chain_most_lots_together():
+    wafer = pl.int_range(200, eager=True)
+    lots = "L" + (100 + wafer // 10).cast(pl.String)
+    runs = {"saw": wafer // 20, "polisher": (wafer + 2) // 5, "etcher": pl.repeat(None, 200, eager=True)}
+    groups, passed_over = lots_by_run(lots, runs, np.ones((200, 1), dtype=bool))
+    assert groups.unique().sort().to_list() == [f"L{number}" for number in range(100, 120, 2)]
+    assert passed_over == ["polisher"]

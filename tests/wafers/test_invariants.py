@@ -11,10 +11,12 @@ import polars as pl
 import pytest
 from logs_fixtures import TRACED, line, profile, read, traces
 from polars.testing import assert_frame_equal
+from simulated_fab import batch_line
 
 import hcm_monitor
 from hcm_monitor import cluster
 from hcm_monitor.errors import HcmError
+from hcm_monitor.profile.loading import load_profile
 from hcm_monitor.readers import raw
 from hcm_monitor.wafers import buckets, open_logs, reduce, scan
 
@@ -154,6 +156,18 @@ def test_a_cluster_reads_what_one_process_reads_even_if_workers_die(tmp_path, sc
             assert_frame_equal(table, shared, check_exact=True)
             assert account == again
     assert len(list(tmp_path.glob("*.killed"))) == 3  # in scanning, reducing and clearing up
+
+
+def test_a_cluster_summarises_scans_and_joins_runs_as_one_process_does(tmp_path, scheduler):
+    made = batch_line.simulate(range(4), pitch=5)
+    for number, points in enumerate(made.points.sample(fraction=1, shuffle=True, seed=0).iter_slices(20_000)):
+        points.write_parquet(tmp_path / f"{number}.parquet")
+    stated = load_profile(batch_line.profile())
+    table, _ = read(made.logs, stated, metrology=made.points)
+    with cluster.connect(scheduler) as runner:
+        shared, account = read(made.logs, stated, metrology=tmp_path, runner=runner)
+    assert_frame_equal(table, shared, rel_tol=1e-9)
+    assert (account.notes, shared["sfqr"].count()) == ([], made.points.n_unique(["lot", "wafer"]))
 
 
 def test_a_cluster_keeps_order_and_passes_messages_on(tmp_path, scheduler):
