@@ -4,8 +4,9 @@ Positions are in mm from the centre. Only the points of the quality area count.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -47,44 +48,78 @@ class Planes:
         return cls(z - slope_x * x - slope_y * y, slope_x, slope_y)
 
 
+@dataclass(frozen=True)
 class _Areas:
-    """A scan's points in the order of their sites or sectors. Each result has a value for each of those."""
+    """A scan's sites or sectors: those that count, and have points enough to be rated."""
 
-    def __init__(self, points: list[Floats], area: Ints, centres: Floats, is_counted: Bools) -> None:
+    centres: Floats
+    ranges: Floats
+    flatness: Floats  # the range about each one's own plane
+    coverage: float  # the share of those that count
+
+    @classmethod
+    def of(cls, points: Sequence[Floats], area: Ints, centres: Floats, is_counted: Bools) -> "_Areas":
         order = area.argsort(kind="stable")  # which is a radix sort, for two bytes
-        self._x, self._y, self._z = (values.take(order) for values in points)
+        x, y, z = (values.take(order) for values in points)
         ends = area.take(order).searchsorted(np.arange(len(centres) + 1, dtype=area.dtype))
         occupied = np.flatnonzero(np.diff(ends))
-        self._starts = ends[occupied]
-        self._counts = np.diff(ends)[occupied]
-        self._is_rated = is_counted[occupied] & (self._counts >= _FEWEST_POINTS)
-        self.centres = centres[occupied][self._is_rated]
-        self.coverage = self._is_rated.sum() / max(is_counted.sum(), 1)
+        starts = ends[occupied]
+        counts = np.diff(ends)[occupied]
+        is_rated = is_counted[occupied] & (counts >= _FEWEST_POINTS)
 
-    @cached_property
-    def ranges(self) -> Floats:
-        return self._ranges(self._z)
-
-    @cached_property
-    def flatness(self) -> Floats:
-        """The range about each one's own plane."""
-        x, y, z = self._x, self._y, self._z
-        sums = [self._counts, self._sum(x), self._sum(y), self._sum(z)]
-        sums += [self._sum(a * b) for a, b in ((x, x), (x, y), (y, y), (x, z), (y, z))]
+        sums = [counts, *(np.add.reduceat(values, starts) for values in (x, y, z))]
+        sums += [np.add.reduceat(a * b, starts) for a, b in ((x, x), (x, y), (y, y), (x, z), (y, z))]
         planes = Planes.of(np.array(sums))
-        tilt = planes.slope_x.repeat(self._counts) * x + planes.slope_y.repeat(self._counts) * y
-        return self._ranges(z - tilt)
+        level = z - planes.slope_x.repeat(counts) * x - planes.slope_y.repeat(counts) * y
+        ranges, flatness = (
+            np.maximum.reduceat(each, starts) - np.minimum.reduceat(each, starts) for each in (z, level)
+        )
+        coverage = is_rated.sum() / max(is_counted.sum(), 1)
+        return cls(centres[occupied][is_rated], ranges[is_rated], flatness[is_rated], coverage)
 
-    def _sum(self, values: Floats) -> Floats:
-        return np.asarray(np.add.reduceat(values, self._starts))
+    def values(self, measurement: Measurement, min_coverage: float) -> list[float]:
+        if self.coverage < min_coverage:
+            return []
+        if measurement.sfqr:
+            return [100 * np.mean(~exceeds(self.flatness, measurement.sfqr))]
+        by_area = self.ranges if measurement.figure == "sbir" else self.flatness
+        return [by_area.max(), *self.centres[by_area.argmax()]]
 
-    def _ranges(self, values: Floats) -> Floats:
-        ranges = np.maximum.reduceat(values, self._starts) - np.minimum.reduceat(values, self._starts)
-        return np.asarray(ranges[self._is_rated])
+
+def scan_values(points: Floats, settings: ScanMap, measurements: Sequence[Measurement]) -> list[list[float]]:
+    """Give for each measurement its shape's sites, or its figure and any worst site's x and y.
+
+    `points` is (3, points): x, y and the reading, which is NaN at a dropout. Too few of them give no values.
+    """
+    scan = _Scan(points, settings)
+    if scan.coverage() < settings.min_coverage:
+        return [[] for _ in measurements]
+    sites = cache(scan.sites)
+    about_plane = cache(scan.about_plane)
+
+    def values_of(measurement: Measurement) -> list[float]:
+        match measurement.figure:
+            case None:
+                return list(scan.shape())
+            case "mean":
+                return [scan.mean]
+            case "gbir":
+                return [float(np.ptp(scan.z))]
+            case "gflr" | "warp":
+                return [float(np.ptp(about_plane()))]
+            case "bow":
+                return scan.at_centre(about_plane())
+            case "esfqr":
+                has_edge = scan.coverage(settings.edge_from) >= settings.min_coverage
+                return scan.sectors().values(measurement, settings.min_coverage) if has_edge else []
+            case "sbir" | "sfqr" | "usable_area":
+                return sites().values(measurement, settings.min_coverage)
+
+    return [values_of(measurement) for measurement in measurements]
 
 
-class Scan:
-    """One wafer's points, as (3, points): x, y and the reading, which is NaN at a dropout."""
+class _Scan:
+    """The points of the quality area that have a reading. `z` is that less their `mean`."""
 
     def __init__(self, points: Floats, settings: ScanMap) -> None:
         self._settings = settings
@@ -92,106 +127,63 @@ class Scan:
         squared_radius = x * x + y * y
         is_inside = squared_radius <= (settings.radius + _ON_THE_LINE) ** 2
         is_read = is_inside & ~np.isnan(z)
-        self._x, self._y, self._squared_radius = x[is_read], y[is_read], squared_radius[is_read]
-        self._z = z[is_read]
-        self._share_read = len(self._z) / max(int(np.count_nonzero(is_inside)), 1)
-        self._mean = float(self._z.mean()) if len(self._z) else math.nan
-        self._z -= self._mean  # nanometres of flatness would otherwise be lost in the sums
+        self.x, self.y, self.z, self._squared_radius = (each[is_read] for each in (x, y, z, squared_radius))
+        self._share_read = len(self.z) / max(int(np.count_nonzero(is_inside)), 1)
+        self.mean = float(self.z.mean()) if len(self.z) else math.nan
+        self.z -= self.mean  # nanometres of flatness would otherwise be lost in the sums
 
-    def values(self, measurement: Measurement) -> list[float] | None:
-        """Give the shape's sites, or the figure and any worst site's x and y. None for too few points."""
-        if self.coverage() < self._settings.min_coverage:
-            return None
-        match measurement.figure:
-            case None:
-                return list(self._shape())
-            case "mean":
-                return [self._mean]
-            case "gbir":
-                return [float(np.ptp(self._z))]
-            case "gflr" | "warp":
-                return [float(np.ptp(self._about_plane))]
-            case "bow":
-                return self._bow()
-        return self._of_areas(measurement)
+        reach = settings.radius * (1 + 1e-6)  # so that a point on the circle is in a cell too
+        column, row = (_step_of(axis, -reach, 2 * reach / _CELLS) for axis in (self.x, self.y))
+        self._cell = (column * _CELLS + row).astype(np.intp)
+        self._counts = np.bincount(self._cell, minlength=_CELLS**2)
 
     def coverage(self, from_radius: float = 0) -> float:
         """Give the share of the quality area that has readings, or of its ring beyond a radius."""
-        cells = _cells_between(from_radius, self._settings.radius)
-        return min(self._share_read, int(np.count_nonzero(self._is_covered.take(cells))) / len(cells))
+        across = _CELLS
+        while across > max(_FEWEST_CELLS, math.sqrt(len(self.z)) / _POINTS_ACROSS_CELL):
+            across //= 2
+        joined = _joined_cells(across)
+        cells = joined[_cells_between(from_radius, self._settings.radius)]
+        return min(self._share_read, float(np.mean(np.bincount(joined, self._counts)[cells] > 0)))
 
-    def _of_areas(self, measurement: Measurement) -> list[float] | None:
-        is_of_edge = measurement.figure == "esfqr"
-        areas = self._sectors if is_of_edge else self._sites
-        coverage = self.coverage(self._settings.edge_from if is_of_edge else 0)
-        if min(coverage, areas.coverage) < self._settings.min_coverage:
-            return None
-        if measurement.sfqr:
-            return [100 * np.mean(~exceeds(areas.flatness, measurement.sfqr))]
-        by_area = areas.ranges if measurement.figure == "sbir" else areas.flatness
-        return [by_area.max(), *areas.centres[by_area.argmax()]]
-
-    def _bow(self) -> list[float] | None:
-        nearest = self._squared_radius.min()
-        if nearest > (_NEAR_CENTRE * self._settings.radius) ** 2:
-            return None
-        return [self._about_plane[self._squared_radius <= nearest + _ON_THE_LINE].mean()]
-
-    @cached_property
-    def _about_plane(self) -> Floats:
-        x, y, z = self._x, self._y, self._z
-        plane = Planes.of(np.array([len(z), x.sum(), y.sum(), z.sum(), x @ x, x @ y, y @ y, x @ z, y @ z]))
+    def about_plane(self) -> Floats:
+        x, y, z = self.x, self.y, self.z
+        products = [np.einsum("i,i", a, b) for a, b in ((x, x), (x, y), (y, y), (x, z), (y, z))]
+        plane = Planes.of(np.array([len(z), x.sum(), y.sum(), z.sum(), *products]))
         return np.asarray(z - (plane.slope_x * x + plane.slope_y * y + plane.level))
 
-    @cached_property
-    def _sites(self) -> _Areas:
+    def at_centre(self, values: Floats) -> list[float]:
+        nearest = self._squared_radius.min()
+        if nearest > (_NEAR_CENTRE * self._settings.radius) ** 2:
+            return []
+        return [values[self._squared_radius <= nearest + _ON_THE_LINE].mean()]
+
+    def sites(self) -> _Areas:
         corner, rows, centres, is_counted = _site_grid(self._settings)
         width, height = self._settings.site.size
-        site = _step_of(self._x, corner[0], width) * rows + _step_of(self._y, corner[1], height)
-        return _Areas([self._x, self._y, self._z], site, centres, is_counted)
+        site = _step_of(self.x, corner[0], width) * rows + _step_of(self.y, corner[1], height)
+        return _Areas.of([self.x, self.y, self.z], site, centres, is_counted)
 
-    @cached_property
-    def _sectors(self) -> _Areas:
+    def sectors(self) -> _Areas:
         settings = self._settings
         count = round(360 / settings.sector.angle)
         step = 2 * math.pi / count
         at_edge = np.flatnonzero(self._squared_radius >= max(settings.edge_from - _ON_THE_LINE, 0) ** 2)
-        x, y, z = (values.take(at_edge) for values in (self._x, self._y, self._z))
+        x, y, z = (values.take(at_edge) for values in (self.x, self.y, self.z))
         sector = _step_of(np.arctan2(y, x), -2 * math.pi, step) % count
         angles = (np.arange(count) + 0.5) * step
-        centres = (
-            np.column_stack([np.cos(angles), np.sin(angles)]) * (settings.edge_from + settings.radius) / 2
-        )
-        return _Areas([x, y, z], sector, centres.round(1), np.ones(count, dtype=bool))
+        middle = (settings.edge_from + settings.radius) / 2
+        centres = middle * np.column_stack([np.cos(angles), np.sin(angles)])
+        return _Areas.of([x, y, z], sector, centres.round(1), np.ones(count, dtype=bool))
 
-    @cached_property
-    def _cell(self) -> Ints:
-        reach = self._settings.radius * (1 + 1e-6)  # so that a point on the circle is in a cell too
-        column, row = (_step_of(axis, -reach, 2 * reach / _CELLS) for axis in (self._x, self._y))
-        return np.asarray(column * _CELLS + row, dtype=np.intp)
-
-    @cached_property
-    def _counts(self) -> Ints:
-        return np.bincount(self._cell, minlength=_CELLS**2)
-
-    @cached_property
-    def _is_covered(self) -> Bools:
-        """Mark the cells that have a reading. A sparse scan has them joined, four at a time."""
-        across = _CELLS
-        while across > max(_FEWEST_CELLS, math.sqrt(len(self._z)) / _POINTS_ACROSS_CELL):
-            across //= 2
-        column, row = np.indices((_CELLS, _CELLS)).reshape(2, -1) // (_CELLS // across)
-        joined = column * across + row
-        return np.asarray(np.bincount(joined, self._counts)[joined] > 0)
-
-    def _shape(self) -> Floats:
+    def shape(self) -> Floats:
         """Fit a plane about each of the shape's sites, to the cells' means: a local linear regression."""
         n = self._counts
-        x, y, z = (np.bincount(self._cell, each, len(n)) / n.clip(1) for each in (self._x, self._y, self._z))
+        x, y, z = (np.bincount(self._cell, each, len(n)) / n.clip(1) for each in (self.x, self.y, self.z))
         sums = n * np.array([np.ones(len(n)), x, y, z, x * x, x * y, y * y, x * z, y * z])
         sites, weights = _shape_weights(self._settings)
-        planes = Planes.of(sums @ weights)
-        return self._mean + planes.level + planes.slope_x * sites[:, 0] + planes.slope_y * sites[:, 1]
+        planes = Planes.of(np.array([weights @ each for each in sums]))  # too small to wake BLAS's threads
+        return self.mean + planes.level + planes.slope_x * sites[:, 0] + planes.slope_y * sites[:, 1]
 
 
 def _step_of(values: Floats, start: float, step: float) -> Ints:
@@ -218,6 +210,13 @@ def _cell_centres(radius: float) -> Floats:
 
 
 @lru_cache
+def _joined_cells(across: int) -> Ints:
+    """Give each cell its number in a grid of larger ones, which a sparse scan is judged on."""
+    column, row = np.indices((_CELLS, _CELLS)).reshape(2, -1) // (_CELLS // across)
+    return np.asarray(column * across + row)
+
+
+@lru_cache
 def _cells_between(inner: float, radius: float) -> Ints:
     radii = np.hypot(*_cell_centres(radius))
     return np.flatnonzero((radii >= inner) & (radii <= radius))
@@ -225,7 +224,7 @@ def _cells_between(inner: float, radius: float) -> Ints:
 
 @lru_cache
 def _shape_weights(settings: ScanMap) -> tuple[Floats, Floats]:
-    """Give the shape's sites, and each cell's weight as (cells, sites). Long tails serve a sparse scan."""
+    """Give the shape's sites, and each cell's weight as (sites, cells). Long tails serve a sparse scan."""
     sites = np.array(settings.shape_sites)
-    squared = np.square(_cell_centres(settings.radius).T[:, None] - sites).sum(2)
+    squared = np.square(_cell_centres(settings.radius).T - sites[:, None]).sum(2)
     return sites, (1 + squared / (_BANDWIDTH * settings.radius) ** 2) ** -4

@@ -19,7 +19,7 @@ from hcm_monitor.readers.frames import repeated, with_series, without
 from hcm_monitor.readers.names import map_columns, per_wafer_name
 from hcm_monitor.stats import Floats, Ints
 from hcm_monitor.storage.tables import fetch_array, park_array
-from hcm_monitor.wafers.flatness import Scan
+from hcm_monitor.wafers.flatness import scan_values
 from hcm_monitor.wafers.table import KEY, ROW_BITS
 
 MISSED = "missed"  # of a scan's row: why some of its figures are missing
@@ -179,10 +179,11 @@ def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, Any]:
                     "Give each scan a file of its own, or its time under columns.measured_at."
                 )
                 continue
-        scan = Scan(own, settings)
+        names = profile.measurements_of(map_name)
+        found = scan_values(own, settings, [profile.measurements[name] for name in names])
         lacking = []
-        for name in profile.measurements_of(map_name):
-            if values := scan.values(profile.measurements[name]):
+        for name, values in zip(names, found, strict=True):
+            if values:
                 summary.update(zip(map(per_wafer_name, profile.readings(name)), values, strict=True))
             else:
                 lacking.append(name)

@@ -103,7 +103,7 @@ def with_warp(**keys):
 
 
 @pytest.fixture(scope="module")
-def bounded(trained, tmp_path_factory):
+def floored(trained, tmp_path_factory):
     folder = shutil.copytree(trained, tmp_path_factory.mktemp("floored") / "model")
     hcm_monitor.calibrate(model=folder, profile=with_warp(minimum=0, spec={"lower": 0, "upper": 20.1}))
     return folder

@@ -46,7 +46,7 @@ def test_a_scan_of_70_000_points_with_dropouts_gives_every_wafer_its_figures(tmp
 @pytest.mark.parametrize(
     ("position", "expected", "note"),
     [
-        (1000 * pl.col("X", "Y"), {"unit": "µm", "diameter": 300}, None),
+        (pl.col("X", "Y") * 1000, {"unit": "µm", "diameter": 300}, None),
         (pl.col("X", "Y") / 1.5, {"unit": "mm", "diameter": 200}, None),
         (pl.col("X", "Y") * 0.96, {"diameter": 300, "edge_exclusion": 5}, None),
         (pl.col("X", "Y") + 150, {"diameter": 300}, "the origin is not the wafer's centre"),
