@@ -29,16 +29,19 @@ PROFILE = {
 LOT = 25
 # Each side runs in a process of its own, and prints its seconds after the imports and its peak memory.
 TIMED = """
-import json, resource, sys, time, polars as pl
+import json, re, sys, time, polars as pl
 from hcm_monitor import validate
 side, folder, suffix, profile = sys.argv[1:]
 start = time.perf_counter()
+scan = (pl.scan_csv if suffix == "csv" else pl.scan_parquet)(f"{folder}/scans/*")
 if side == "polars":
-    (pl.scan_csv if suffix == "csv" else pl.scan_parquet)(f"{folder}/scans/*").collect()
+    scan.collect()
+elif side == "streaming":
+    scan.group_by("lot", "wafer").mean().collect(engine="streaming")
 else:
     found = validate(f"{folder}/logs.parquet", json.loads(profile), metrology=f"{folder}/scans")
     assert found.measured["sfqr"].wafers == found.wafers
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+print(time.perf_counter() - start, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1e6)
 """
 
 
@@ -73,9 +76,17 @@ def speed(root, count):
     for name, case in cases.items():
         folder = root / "-".join(map(str, case))
         write_scans(folder, *case)
-        turns = [[timed(side, folder, case[-1]) for side in ("ours", "polars")] for _ in range(3)]
-        (seconds, memory), (floor, _) = np.min(turns, axis=0)
-        yield {"case": name, "seconds": seconds, "polars": floor, "ratio": seconds / floor, "GB": memory}
+        turns = [
+            [timed(side, folder, case[-1]) for side in ("ours", "polars", "streaming")] for _ in range(3)
+        ]
+        (seconds, memory), (whole, _), (streaming, _) = np.min(turns, axis=0)
+        yield {
+            "case": name,
+            "seconds": seconds,
+            "÷ polars": seconds / whole,
+            "÷ streaming": seconds / streaming,
+            "GB": memory,
+        }
 
 
 def coverage(root, seeds):

@@ -256,8 +256,8 @@ class ColumnRoles:
             return False
         return name in (self._parameters if is_parameter else self.numbers) and name not in self.text
 
-    def has_wafer_id(self, header: Sequence[str]) -> bool:
-        return any(fold(self.own_name(name.lstrip("#\ufeff"))) in self._wafer_ids for name in header)
+    def wafer_ids_among(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if fold(self.own_name(name.lstrip("#\ufeff"))) in self._wafer_ids}
 
     def has_readings(self, header: Sequence[str]) -> bool:
         return any(self.is_number(name) or name in self._raw_readings for name in map(self.own_name, header))

@@ -116,7 +116,8 @@ def no_header() -> HcmError:
 def find_header(rows: Sequence[Row], roles: ColumnRoles | None) -> HeaderRow:
     """Find the row with the wafer id and the most of the profile's names, or else the one above the data."""
     rows_above_limit = list(enumerate(rows[:MAX_HEADER_ROW]))
-    if roles and (with_id := [at for at, row in rows_above_limit if roles.has_wafer_id(row)]):
+    if roles and (ids := roles.wafer_ids_among({cell for _, row in rows_above_limit for cell in row})):
+        with_id = [at for at, row in rows_above_limit if not ids.isdisjoint(row)]
         known = {at: roles.count_known(rows[at]) for at in with_id}
         position = max(known, key=known.__getitem__)
         return HeaderRow(position, score=1 + known[position], is_certain=known[position] > 1)

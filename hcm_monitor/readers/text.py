@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple, Self, TextIO
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.csv
@@ -47,6 +48,7 @@ _NOT_ASCII = bytes(range(0x80, 0x100))
 _EAST_ASIAN_WORD = rb"[\x80-\xff]{2}"
 _ENCODING_REMEDY = "Save it as UTF-8, or state it in the profile, as in `files: {encoding: cp949}`."
 
+_LINE = re.compile(r".*\n|.+")
 _QUOTED = r'"[^"]*"'
 _DATE_AND_CLOCK = r"\d+[-/.]\w+[-/.]\d+ \d\d?:\d\d\S*(?: [AaPp][Mm]\b)?"
 # What one cell may be among spaces.
@@ -198,12 +200,14 @@ def _split(
 def _find_dialect(path: Path, encoding: str, stated: str | None, roles: ColumnRoles | None) -> _Dialect:
     """Search the first lines, and further down if they leave a doubt."""
     with _opened(path, encoding) as file:
-        lines = file.readlines(SAMPLE_CHARACTERS)
-        if not any(map(str.strip, lines)):
+        text = file.read(SAMPLE_CHARACTERS) + file.readline()
+        if not text or text.isspace():
             raise raw.incomplete("The file is empty.")
-        dialect = _best_dialect(lines[: raw.SAMPLE_ROWS], stated, roles)
+        first_lines = [line[0] for line in islice(_LINE.finditer(text), raw.SAMPLE_ROWS)]
+        dialect = _best_dialect(first_lines, stated, roles)
         if dialect.header.is_certain and dialect.is_regular:
             return dialect
+        lines = _LINE.findall(text)
         depth = raw.search_depth(map(bool, map(_READING.search, lines)))
         if min(depth, len(lines)) > raw.SAMPLE_ROWS + dialect.header_position + 1:
             dialect = _best_dialect(lines[:depth], stated, roles)
@@ -296,8 +300,8 @@ def _check_last_line(path: Path, encoding: str, dialect: _Dialect, may_be_growin
         start = path.stat().st_size - _TAIL_BYTES
         file.seek(max(start - start % _WIDEST_CHARACTER, len(byte_order_mark)))
         tail = byte_order_mark + file.read()
-    lines = re.split(r"\r\n?|\n", tail.decode(encoding, errors="ignore"))
-    if not lines[-1].strip(" \t" + _END_OF_FILE):
+    text = tail.decode(encoding, errors="ignore")
+    if text.rstrip(" \t" + _END_OF_FILE)[-1:] in ("", "\r", "\n"):
         return
     if may_be_growing and raw.is_fresh(path):
         raise raw.incomplete("The file is still being written.")
@@ -305,6 +309,7 @@ def _check_last_line(path: Path, encoding: str, dialect: _Dialect, may_be_growin
     delimiter = dialect.delimiter
     if isinstance(delimiter, _AlignedColumns):
         delimiter = _AlignedColumns(delimiter.cell_pattern)  # without a header, it fills in no cells
+    lines = re.split(r"\r\n?|\n", text)
     whole_lines = [line for line in lines[1:] if line.strip()]  # the first may start anywhere
     if len(whole_lines) < 2:
         return
@@ -338,14 +343,17 @@ def _read_regular(chunk: str, dialect: _Dialect, positions: Sequence[int]) -> pl
     if not isinstance(dialect.delimiter, str):
         return None
     spaces_matter = dialect.delimiter == " " or ('"' in chunk and f'{dialect.delimiter} "' in chunk)
-    has_gap = "\n\n" in chunk and 0 < len(re.findall("\n\n+", chunk.strip("\n"))) <= raw.MOST_GAPS
+    data = chunk.encode()
+    is_line_end = np.frombuffer(data, np.uint8) == ord("\n")
+    has_empty_line = (is_line_end[1:] & is_line_end[:-1]).any()  # several times faster than `in`
+    has_gap = has_empty_line and 0 < len(re.findall("\n\n+", chunk.strip("\n"))) <= raw.MOST_GAPS
     if spaces_matter or has_gap or _has_open_quote(chunk):  # pyarrow skips no spaces
         return None
     every = [str(position) for position in range(dialect.fit.width)]
     chosen = [str(position) for position in positions]
     try:
         table = pyarrow.csv.read_csv(
-            pa.BufferReader(chunk.encode()),
+            pa.BufferReader(data),
             pyarrow.csv.ReadOptions(column_names=every, block_size=8 * CHUNK_CHARACTERS),  # one block
             pyarrow.csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
