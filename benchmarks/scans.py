@@ -41,7 +41,8 @@ elif side == "streaming":
 else:
     found = validate(f"{folder}/logs.parquet", json.loads(profile), metrology=f"{folder}/scans")
     assert found.measured["sfqr"].wafers == found.wafers
-print(time.perf_counter() - start, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1e6)
+print(time.perf_counter() - start)
+print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1e6)
 """
 
 

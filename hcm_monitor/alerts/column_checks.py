@@ -31,7 +31,17 @@ def absent_columns(seen: Observations) -> Iterator[Alert]:
 
 def absent_measurements(seen: Observations) -> Iterator[Alert]:
     """Name each measurement whose sites the files seem to lack or to have renamed."""
-    for name, measurement in seen.logs.profile.measurements.items():
+    profile = seen.logs.profile
+    for map_name, settings in profile.maps.items():
+        if (names := profile.measurements_of(map_name)) and (text := _renamed_points(settings.columns, seen)):
+            yield Alert(
+                "absent_measurement",
+                f"Results for {some(names)} may have been missed: {text}",
+                subjects=names[:1],
+            )
+    for name, measurement in profile.measurements.items():
+        if measurement.map:
+            continue
         for sign in (_unknown_labels, _renamed_sites, _dropped_sites, _blank_sites, _unknown_sites):
             if text := sign(measurement.columns, seen):
                 text = f"Results for {name} may have been missed: {text}"
@@ -92,6 +102,17 @@ def _renamed_sites(sites: Sequence[str], seen: Observations) -> str:
         else:  # a sensor's name may well hold a measurement's, as incoming_bow does
             is_renamed = any(fold(other).startswith(fold(site)) for site in lacking for other in new)
         if is_renamed:
+            return f"{file} has no {some(lacking)}, but has {some(new)}." + columns.advice(lacking, new)
+    return ""
+
+
+def _renamed_points(names: Sequence[str], seen: Observations) -> str:
+    """Look for a file that has only some of a map's columns, and new ones in their place."""
+    columns = seen.new_columns
+    for header, file in seen.logs.findings.headers.items():
+        lacking = [name for name in names if name in header.lacking]
+        new = [name for name in columns.among(header.unread) if fold(name) not in map(fold, names)]
+        if new and 0 < len(lacking) < len(names):
             return f"{file} has no {some(lacking)}, but has {some(new)}." + columns.advice(lacking, new)
     return ""
 

@@ -58,8 +58,8 @@ _WARNINGS: dict[OrderingWarning, tuple[str, str]] = {
     OrderingWarning.CONFLICTING: (
         "conflicting_metrology",
         "One row is out of spec and another is not, for {wafers}. Nothing shows the other to be a later "
-        "measurement, so the failing result stands. Correct the file or measure again, and give results "
-        "their times with columns.measured_at.",
+        "measurement that covers as much, so the failing result stands. Correct the file or measure again, "
+        "and give results their times with columns.measured_at.",
     ),
     OrderingWarning.HIDDEN: (
         "implausible_time",

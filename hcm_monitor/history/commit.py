@@ -127,8 +127,8 @@ def _write_tables(
     wafers = _index("wafer", decisions.run, facts)
     lot_means = as_stored(decisions.lot_means.drop(RANGES), model.saved.model)
     own = {"lots": lots, "wafers": wafers, "files": files, "stays": lot_means, "waiting": state.waiting}
-    if runs := stored_names([per_wafer_name(name) for name in model.profile.columns.batch]):
-        own["batches"] = _index("batch", decisions.run, facts, runs.values())
+    if batch_columns := stored_names([per_wafer_name(name) for name in model.profile.columns.batch]):
+        own["batches"] = _index("batch", decisions.run, facts, batch_columns.values())
     for name, table in own.items():
         write_frames(draft / f"{name}.parquet", [table])
 
@@ -140,7 +140,7 @@ def _write_tables(
     }
     if model.profile.columns.join == "wafer":  # or else that index is never asked
         carried["wafers"] = pl.concat([history.wafers, wafers])
-    if runs:
+    if batch_columns:
         carried["batches"] = pl.concat([history.batches, own["batches"]])
     if model.profile.sampling.escapes:
         carried["sampling"] = state.escapes.wafers

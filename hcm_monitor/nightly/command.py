@@ -114,7 +114,10 @@ def _settings_hash(profile: Profile) -> str:
     measurements = [(each.columns, each.kind, each.origin) for each in profile.measurements.values()]
     text = profile.model_dump_json(include=reading) + repr(measurements)
     for name, each in profile.measurements.items():
-        text += repr((name, profile.maps[each.map], each.figure, each.sfqr)) if each.map else ""
+        if each.map:
+            text += f"{name} {each.figure} {each.sfqr} " + profile.maps[each.map].model_dump_json(
+                exclude_defaults=True
+            )
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

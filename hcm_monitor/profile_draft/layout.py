@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import fold
+from hcm_monitor.profile.schema import MILLIMETRES
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import Sample
 from hcm_monitor.readers.cells import NumberReader, without_sentinels
@@ -25,6 +26,7 @@ MIN_EVENT_ROWS = 2.5  # likewise, if one wafer's rows end before the next one's 
 MANY_ROWS = 1.5  # per wafer or site; fewer are more likely rework and re-measurement
 VARIES_IN_ONE_OF = 20  # wafers; a column that changes within fewer counts as one value per wafer
 
+MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
 MIN_REACH = 15  # mm; a 300 mm wafer's sites lie within it if they are in cm or inches
 MAX_REACH = 226  # a 450 mm wafer's edge
 MAX_DIE_INDEX = 45  # whole numbers in steps of 1 that reach further are a scan in mm
@@ -195,6 +197,12 @@ def find_long_columns(sample: Sample) -> LayoutColumns | None:
     if not (x or site or parameter):
         return None
     return LayoutColumns(x=x, y=y, site=site, parameter=parameter, value=value)
+
+
+def length_unit(column: str, reach: float) -> str:
+    """Take the unit of coordinates from their column's name, or else from the largest of them."""
+    unit = vocabulary.unit_in(column).lower()
+    return unit if unit in MILLIMETRES else "µm" if reach > MAX_MILLIMETRES else "mm"
 
 
 def doubt_about_coordinates(points: Floats) -> str | None:

@@ -4,13 +4,23 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+import polars as pl
+
 from hcm_monitor.errors import HcmError, NoWafersError, SettingError
 from hcm_monitor.profile import fold
 from hcm_monitor.profile_draft import vocabulary
 from hcm_monitor.profile_draft.column_types import LONE_CLOCK, Sample, find_placeholders, find_sentinels
 from hcm_monitor.profile_draft.draft import POSITION_INPUT, Draft, Section
 from hcm_monitor.profile_draft.ids import MAX_CONTEXT, find_ids, is_numbered_like_slots
-from hcm_monitor.profile_draft.layout import Ids, Table, find_table, whole_number_columns
+from hcm_monitor.profile_draft.layout import (
+    MIN_SCAN_POINTS,
+    Ids,
+    Table,
+    find_table,
+    length_unit,
+    whole_number_columns,
+)
 from hcm_monitor.profile_draft.samples import (
     EncodingGuess,
     name_of,
@@ -26,9 +36,11 @@ from hcm_monitor.readers.raw import MAX_HEADER_ROW
 from hcm_monitor.wafers import Sources
 from hcm_monitor.wafers.rows import FILE_NAME, ROW_NUMBER
 
-MAX_MILLIMETRES = 1000  # no wafer is so large, so larger coordinates are in µm
+_SAME_WAFER_ID = (
+    "Give it the same name in both, such as wafer_id. For a file of results for each wafer, "
+    "write the profile with `aliases: {wafer_id: (file)}`."
+)
 _LABEL_VALUE_AND_UNIT = 3  # columns; a table with no more may be a preamble
-LENGTH_UNITS = ("m", "cm", "mm", "um", "µm", "nm")
 
 
 def outline(
@@ -51,7 +63,7 @@ def outline(
     draft = Draft(find_ids([*logs, *metrology], Selection(targets)))
     if metrology and draft.ids.wafer == (ROW_NUMBER,):
         cause = "The logs and the metrology share no column that looks like a wafer id."
-        raise HcmError(cause, "Give it the same name in both, such as wafer_id.", metrology[0].file_of())
+        raise HcmError(cause, _SAME_WAFER_ID, metrology[0].file_of())
     steps = add_steps(draft, logs, metrology, Selection(targets), sources)
     log_tables = [find_table(sample, draft.ids, Selection(targets)) for sample in logs]
     if of_batches:
@@ -167,6 +179,11 @@ def _measurement(draft: Draft, target: str, found: Mapping[str, Table]) -> Secti
 def _add_metrology_table(draft: Draft, table: Table) -> None:
     sample = table.sample
     draft.layouts.append(f"metrology with {table.describe()}")
+    if table.kind == "wide" and len(sample) >= MIN_SCAN_POINTS * sample.count_distinct(*table.id_columns):
+        draft.notes.append(
+            f"{sample.file_of()} has hundreds of rows for each wafer, of which only the last would count. "
+            "If they are the points of a scan, export their x and y from the centre."
+        )
     in_use = {FILE_NAME, *_target_readings(draft, table), *table.layout.names()}
     text_parameters = [name for name in table.parameters() if name not in table.numbers]
     columns = (*sample.cells, *sample.time_of_day.values(), *table.readings, *text_parameters)
@@ -344,10 +361,8 @@ def _add_sites(draft: Draft, table: Table, values: list[str]) -> None:
     layout = table.layout
     sites: Section = {"name": layout.site} if layout.site else {}
     if layout.x:
-        unit = vocabulary.unit_in(layout.x).lower()
-        if unit not in LENGTH_UNITS:
-            axes = (table.sample.numbers[name] for name in (layout.x, layout.y) if name)
-            unit = "µm" if any((axis.abs() > MAX_MILLIMETRES).any() for axis in axes) else "mm"
+        axes = pl.concat(table.sample.numbers[name] for name in (layout.x, layout.y) if name)
+        unit = length_unit(layout.x, np.abs(axes.drop_nulls().to_numpy()).max(initial=0))
         sites |= {"x": layout.x, "y": layout.y, "unit": unit}
     if sites:
         values = draft.long.get("sites", {}).get("values", []) + values

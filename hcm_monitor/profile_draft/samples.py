@@ -153,9 +153,8 @@ def _sample_file(source: Source, max_cells: int, encoding: EncodingGuess) -> Sam
         header = header_of(table)
         uses = Counter(fold(name) for name in header)
         positions = {name: position for position, name in enumerate(header) if uses[fold(name)] == 1}
-        cells = _first_cells(
-            table, positions, min(MAX_ROWS, max(MIN_ROWS, max_cells // max(len(positions), 1)))
-        )
+        rows = max_cells // max(len(positions), 1)
+        cells = _first_cells(table, positions, min(MAX_ROWS, max(MIN_ROWS, rows)))
         if cells and table.may_have_clutter:
             cells = _without_clutter(cells)
     height = max(map(len, cells.values()), default=0)
@@ -177,9 +176,11 @@ def whole_columns(sample: Sample, names: Sequence[str], ids: Sequence[str]) -> t
 
     Gives the rows that have a number under each name, and the most that one wafer has in a file.
     """
-    found = []
+    found = [np.empty((0, len(names)))]
     most = 0
-    for source in each_on_disk(sample.sources[:MAX_SCAN_FILES]):
+    for source in each_on_disk(sample.sources):
+        if sum(len(each) > 0 for each in found) == MAX_SCAN_FILES:
+            break
         table, _ = open_source(source, EncodingGuess(stated=sample.settings.get("encoding")))
         header = {fold(name): position for position, name in enumerate(header_of(table))}
         positions = {name: header[fold(name)] for name in (*names, *ids) if fold(name) in header}

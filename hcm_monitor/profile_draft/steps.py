@@ -21,9 +21,8 @@ from hcm_monitor.readers.formats import naming_file_in_errors
 from hcm_monitor.readers.names import Selection
 from hcm_monitor.readers.s3 import each_on_disk
 from hcm_monitor.readers.times import TimeReader, join_date_and_clock
-from hcm_monitor.wafers.rows import ROW_NUMBER
+from hcm_monitor.wafers.rows import MOST_ROWS_OF_A_BATCH, ROW_NUMBER
 
-MIN_IDS_PER_ROW = 0.5  # in a table of lots or runs, which may have rework
 MIN_LOTS_TO_TELL = 3  # ids that so many lots do not repeat are taken to be unique in the fab
 FOLLOWED_WAFERS = 300  # from each table; plenty for a majority, and nothing to hold in memory
 MIN_SHARE_IN_COMMON = 0.2  # of the smaller table's wafers; fewer may be rework across a change of columns
@@ -121,7 +120,7 @@ def find_batch_tables(logs: Sequence[Sample]) -> list[Table]:
         # Under any other name, a run's id is the column that tells the rows apart.
         unnamed = [[name] for name in sorted(labels, key=sample.count_distinct, reverse=True)]
         for each in filter(None, [keys, *unnamed]):
-            if sample.count_distinct(*each) >= MIN_IDS_PER_ROW * len(sample):
+            if len(sample) <= MOST_ROWS_OF_A_BATCH * sample.count_distinct(*each):
                 tables.append(Table(sample, id_columns=each, kind="batch"))
                 break
     return tables

@@ -90,7 +90,7 @@ STATISTIC = Term(rf".*{_STATISTIC}.*")
 VERDICT = Term(
     r".*\b(grade|result|disposition|verdict|judge|judgement|bin|fail|fault|defect|yield|label)\b.*"
 )
-MEDIAN_SURFACE = Term(r".*\b(shape|surface|bow|warp|sori)\b.*")
+MEDIAN_SURFACE = Term(r".*\b(shape|median|surface|bow|warp|sori)\b.*")
 FINISHED = Term(rf".*\b({_GEOMETRY}|post(?!ion)[a-z]*|final|after|outgoing)\b.*")
 
 

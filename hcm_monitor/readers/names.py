@@ -294,6 +294,7 @@ def reader_types(profile: Profile) -> dict[str, pl.DataType]:
     types = value_types(profile)
     if profile.columns.gauge:
         types[profile.columns.gauge] = pl.String()
+    types |= dict.fromkeys(map(fault_column, profile.maps), pl.String())
     return {per_wafer_name(name): dtype for name, dtype in types.items()}
 
 
@@ -323,6 +324,11 @@ def map_columns(profile: Profile, *maps: str) -> list[str]:
     """List the columns that the scans of these maps, or of all, are summarised into."""
     names = [name for each in maps or profile.maps for name in profile.measurements_of(each)]
     return [column for name in names for column in profile.readings(name)]
+
+
+def fault_column(map_name: str) -> str:
+    """Name the column of a scan's row that says why it lacks some figures, and is empty if it has all."""
+    return f"(fault of {map_name})"
 
 
 def _of_points(profile: Profile) -> list[str]:

@@ -205,7 +205,7 @@ def _find_dialect(path: Path, encoding: str, stated: str | None, roles: ColumnRo
             raise raw.incomplete("The file is empty.")
         first_lines = [line[0] for line in islice(_LINE.finditer(text), raw.SAMPLE_ROWS)]
         dialect = _best_dialect(first_lines, stated, roles)
-        if dialect.header.is_certain and dialect.is_regular:
+        if dialect.header.is_certain:
             return dialect
         lines = _LINE.findall(text)
         depth = raw.search_depth(map(bool, map(_READING.search, lines)))

@@ -110,9 +110,7 @@ def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) 
         zones.append(_zones(view, as_reported, as_read.is_site_out_as_measured, key).with_columns(named))
         classes.append(_classes(view, key).with_columns(named))
         if profile.worst_site(name):
-            worst.append(
-                worst_sites(view).with_columns(key, named).drop_nulls().filter(~pl.col("value").is_nan())
-            )
+            worst.append(worst_sites(as_read).with_columns(key, named).drop_nulls())
     tables = [lots, *map(pl.concat, (errors, zones, classes, worst))]
     return LotSums(*(ids.join(table, _KEY, maintain_order="left_right").drop(_KEY) for table in tables))
 

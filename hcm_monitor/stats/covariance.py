@@ -14,9 +14,8 @@ import numpy as np
 
 from hcm_monitor.stats import Bools, Floats, Ints
 
-LINE, LOT, REGION, LEVEL, GAUGE, CONTEXTS = range(
-    6
-)  # the kernel terms; then one for each context and batch column
+# The kernel terms. From CONTEXTS on, each context column has one, and then each batch column.
+LINE, LOT, REGION, LEVEL, GAUGE, CONTEXTS = range(6)
 
 _LEADING_SHAPES = 3  # which get a kernel of their own
 _MOST_SHAPES = 16

@@ -74,9 +74,8 @@ class MeasurementView:
 
     def bounded(self, values: Floats) -> Floats:
         """Clip values to what is physically possible."""
-        return (
-            values if self.minimum == -np.inf else values.clip(self.minimum, self.profile.maximum(self.name))
-        )
+        maximum = self.profile.maximum(self.name)
+        return values if self.minimum == -np.inf else values.clip(self.minimum, maximum)
 
     # (wafers,)
 

@@ -330,8 +330,8 @@ def _notes(logs: Logs, fitted: FittedModel, never_measured: list[str], too_spars
         )
     if fitted.split_runs:
         notes.append(
-            f"The runs in {', '.join(fitted.split_runs)} chain too many lots together to be held out whole. "
-            "So some were both learned from and tested on, and the errors shown may be a little too small."
+            f"The ids in {', '.join(fitted.split_runs)} tie too many lots together to be held out whole. "
+            "Unless they count within each lot, the errors shown may be a little too small."
         )
     if never_measured:
         named = ", ".join(never_measured[:_MOST_NAMED])

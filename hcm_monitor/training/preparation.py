@@ -142,9 +142,8 @@ def fit_target(wafers: Wafers, profile: Profile, name: str, encoder: Encoder) ->
             f"Only {whole} wafers have a value at every site of {name}; training needs {_FEWEST_WAFERS}.",
             "Derive it from a zone that leaves out the sites which are seldom measured, or give more logs.",
         )
-    if (scans := profile.measurements[name].map) and (
-        whole := int(np.sum(~np.isnan(y[:, 0])))
-    ) < _FEWEST_WAFERS:
+    scans = profile.measurements[name].map
+    if scans and (whole := int(np.sum(~np.isnan(y[:, 0])))) < _FEWEST_WAFERS:
         raise HcmError(
             f"Only {whole} wafers have a scan of {scans} that gives {name}; training needs {_FEWEST_WAFERS}.",
             "`hcm-monitor validate` says why a scan gives none.",

@@ -34,7 +34,7 @@ class UnreadColumns:
     """What one header has and lacks. Where a column was renamed, its new name is among the unread."""
 
     unread: tuple[str, ...]
-    lacking: tuple[str, ...]  # the measurements' columns that the header does not have
+    lacking: tuple[str, ...]  # the columns of measurements and maps that the header does not have
     has_results: bool  # it is metrology, or has some measurement's column
 
 
@@ -327,7 +327,7 @@ def unmatched_note(wafers: pl.DataFrame, counts: WaferCounts, profile: Profile) 
 def scan_notes(counts: WaferCounts, profile: Profile) -> Iterator[str]:
     """Name the wafers whose last scan lacks a figure."""
     for why, wafers in _grouped(counts.missed_scans, "why"):
-        yield f"The last scan of {counted_wafers(wafers, profile)}, {why}"
+        yield f"For {counted_wafers(wafers, profile)}, the last scan {why}"
 
 
 def batch_notes(counts: WaferCounts, profile: Profile) -> Iterator[str]:

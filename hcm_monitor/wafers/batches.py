@@ -7,6 +7,7 @@ A history stores the rows as they are, and looks them up by lot or by the run's 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Self
 
 import polars as pl
@@ -26,11 +27,17 @@ from hcm_monitor.wafers.table import DUPLICATE, IDS, KEY, REWORK, ROW_BITS
 # Of the ids that a bucket is given because a row has come for their lot or run.
 REVISITED = RowSchema(metrology=False, kind="wide", columns=tuple(KEY), timed=False)
 _OF_WAFER = " of the wafer"
+_LONGEST_RUN = timedelta(days=1)  # rows with one id that are further apart are of two runs
+_WITHIN_LOT = r"^\d\d?$"  # a run's id that may count from 1 in each lot
 
 
 def link_columns(profile: Profile) -> list[str]:
     """List the columns by which a wafer finds its rows."""
     return ["lot", *map(per_wafer_name, profile.columns.batch)]
+
+
+def _stacked(*tables: pl.DataFrame) -> pl.DataFrame:
+    return pl.concat(tables, how="diagonal")
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Batches:
 
     profile: Profile
     tables: Sequence[Table] = ()
-    news: Rows = field(default_factory=dict)  # in the form in which a history stores them
+    new_rows: Rows = field(default_factory=dict)  # in the form in which a history stores them
     recaller: Recaller | None = None
 
     @classmethod
@@ -51,72 +58,83 @@ class Batches:
         recaller: Recaller | None,
         counts: WaferCounts,
     ) -> Self:
-        """Take tonight's rows, count them, and keep those that the history does not have as they are."""
+        """Take tonight's rows, count them, and keep those that the history does not have."""
         of_batches = [table for table in tables if table.schema.kind == "batch"]
         batches = cls(profile, of_batches, recaller=recaller)
-        news = {}
+        new_rows = {}
         for table, rows in load_bucket(fragments, of_batches, profile, counts.set_aside)[0].items():
-            standing = batches._standing(rows, counts.set_aside)
-            counts.rows_used += standing.height
-            news[table] = batches._news(table, standing)
-        return replace(batches, news=news)
+            counts.rows_used += batches._count_latest(rows, counts.set_aside)
+            new_rows[table] = batches._new_among(table, rows.sort("rank"))
+        return replace(batches, new_rows=new_rows)
 
     @property
     def has_last_step(self) -> bool:
         return any(table.is_last_step for table in self.tables)
 
+    @property
+    def rows_to_store(self) -> dict[RowSchema, list[ParkedFrame]]:
+        return {
+            table.schema: [rows] for table, rows in self.new_rows.items() if self.recaller and rows.height
+        }
+
     def as_last_night(self) -> Self:
-        return replace(self, news={})
+        return replace(self, new_rows={})
 
     def _keys(self, columns: Collection[str]) -> list[str]:
         return [name for name in link_columns(self.profile) if name == "lot" or name in columns]
 
-    def _standing(self, rows: pl.DataFrame, set_aside: Counter[str]) -> pl.DataFrame:
-        """Keep the latest row of each lot or run."""
-        content = [*self._keys(rows.columns), "time", *per_wafer_columns(rows.columns)]
-        distinct = rows.sort("time", "rank").unique(set(content), keep="last", maintain_order=True)
-        numbers = wafer_numbers(distinct, self._keys(rows.columns), self.profile.route.ids_reused_after)
-        standing = distinct.filter(numbers.is_last_distinct())
+    def _count_latest(self, rows: pl.DataFrame, set_aside: Counter[str]) -> int:
+        distinct = rows.unique(["lot", "time", *per_wafer_columns(rows.columns)])
+        keys = self._keys(rows.columns)
+        reused_after = _LONGEST_RUN if keys[1:] else self.profile.route.ids_reused_after
+        latest = wafer_numbers(distinct, keys, reused_after).n_unique()
         set_aside[DUPLICATE] += rows.height - distinct.height
-        set_aside[REWORK] += distinct.height - standing.height
-        return standing
+        set_aside[REWORK] += distinct.height - latest
+        return latest
 
-    def _news(self, table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+    def _new_among(self, table: Table, rows: pl.DataFrame) -> pl.DataFrame:
+        """Keep all that a file says of a lot or run, if some row is new or the file has gone back to one.
+
+        So an old row that is read again, or copied to another file, never undoes a correction.
+        """
         values = per_wafer_columns(rows.columns)
         if self.recaller is None:
             rows = rows.with_columns(run=pl.lit(0, pl.Int64), position="rank")
-            return pl.concat([STORED.to_frame(), rows], how="diagonal").select(*STORED, *values)
+            return _stacked(STORED.to_frame(), rows).select(*STORED, *values)
         rows = self.recaller.as_stored(rows).select(*STORED, *values)
-        known = pl.concat([rows.clear(), *self._stored(table, rows)], how="diagonal").sort("run")
-        known = known.unique([*self._keys(rows.columns), "time"], keep="last")
-        return rows.join(known, ["lot", "time", *values], how="anti", nulls_equal=True, maintain_order="left")
+        stored = _stacked(rows.clear(), *self._stored(table, rows)).sort("run", "position")
+        content = ["lot", "time", *values]
+        unknown = rows.join(stored, content, how="anti", nulls_equal=True)
+        in_file = ["source", *self._keys(rows.columns)]
+        said_last = stored.unique(in_file, keep="last")
+        changed = rows.unique(in_file, keep="last").join(said_last, in_file, how="semi", nulls_equal=True)
+        changed = changed.join(said_last, ["source", *content], how="anti", nulls_equal=True)
+        return rows.join(
+            pl.concat([unknown, changed]), in_file, how="semi", nulls_equal=True, maintain_order="left"
+        )
 
     def _stored(self, table: Table, links: pl.DataFrame) -> list[pl.DataFrame]:
         """Look up the history's rows for any of these lots and runs. One may come twice."""
+        return self._look_up(links, set(table.schema.columns), table.members)
+
+    def _look_up(self, links: pl.DataFrame, by: set[str], among: Collection[RowSchema]) -> list[pl.DataFrame]:
         if self.recaller is None:
             return []
         found: list[pl.DataFrame] = []
-        for key in self._keys(set(table.schema.columns).intersection(links.columns)):
-            found += self.recaller.past.facts(key, links[key].drop_nulls().unique(), table.members).values()
+        for key in self._keys(by.intersection(links.columns)):
+            found += self.recaller.past.facts(key, links[key].drop_nulls().unique(), among).values()
         return found
 
     def revisited(self) -> pl.DataFrame:
         """Find the history's recent wafers that a new row may be for, as a run that is logged late is."""
-        if self.recaller is None or not any(rows.height for rows in self.news.values()):
+        if self.recaller is None or not any(rows.height for rows in self.new_rows.values()):
             return IDS.to_frame()
-        past = self.recaller.past
-        of_logs = [schema for schema in past.schemas if not schema.metrology]
-        links = pl.concat(self.news.values(), how="diagonal")
-        found = [STORED.to_frame()]
-        for key in self._keys(links.columns)[1:]:
-            found += past.facts(key, links[key].drop_nulls().unique(), of_logs).values()
-        rows = pl.concat(found, how="diagonal")
-        lots = pl.concat(
-            [links["lot"], rows["lot"].filter(rows["wafer"].is_null())]
-        )  # a lot may name its run
-        rows = pl.concat(
-            [rows, *past.facts("lot", lots.drop_nulls().unique(), of_logs).values()], how="diagonal"
-        )
+        of_logs = [schema for schema in self.recaller.past.schemas if not schema.metrology]
+        of_batches = [schema for schema in of_logs if schema.kind == "batch"]
+        links = _stacked(*self.new_rows.values())
+        for _ in self.tables[1:]:  # a wafer may reach the row through its lot's, or another run's
+            links = _stacked(links, *self._look_up(links, set(links.columns), of_batches))
+        rows = _stacked(STORED.to_frame(), *self._look_up(links, set(links.columns), of_logs))
         return rows.filter(self.is_recent).drop_nulls("wafer").select(KEY).unique()
 
     @property
@@ -127,46 +145,39 @@ class Batches:
 
     def rows_for(self, wafers: pl.DataFrame) -> Rows:
         """Give each of the wafers its lot's or run's row, as if the tables had one for each wafer."""
-        links = wafers.select("index", "row", "wafer", "time", *self._keys(wafers.columns))
-        found: Rows = {}
-        for table in (
-            *self.tables,
-            *self.tables,
-        ):  # twice, since a later table may say which run a lot was in
-            if table not in found or found[table].is_empty():
-                found[table] = self._rows_of(table, links)
-                both = pl.concat(
-                    [links, found[table].select("index", *self._keys(found[table].columns))], how="diagonal"
-                )
-                links = both.group_by("index").agg(pl.all().drop_nulls().first())
-        return found
+        links = wafers.select("index", "row", "wafer", "time", "arrived", *self._keys(wafers.columns))
+        while True:
+            found = {table: self._rows_of(table, links) for table in self.tables}
+            ids = [rows.select("index", *self._keys(rows.columns)) for rows in found.values()]
+            more = _stacked(links, *ids).group_by("index").agg(pl.all().drop_nulls().first())
+            if more.count().sum_horizontal().item() == links.count().sum_horizontal().item():
+                return found
+            links = more  # some table has said which run a lot, or another run, was in
 
     def _rows_of(self, table: Table, wafers: pl.DataFrame) -> pl.DataFrame:
-        """Find each wafer's row in one table. One that could be of several runs gets none.
-
-        A run's id may be unique only within a lot, so a row of the wafer's own lot goes first.
-        """
-        columns = pl.Schema(STORED | {name: pl.String() for name in self._keys(table.schema.columns)})
-        tonight = self.news.get(table, columns.to_frame()).with_columns(fresh=True)
-        rows = pl.concat([columns.to_frame(), *self._stored(table, wafers), tonight], how="diagonal")
-        keys = self._keys(rows.columns)
-        known = [key for key in keys if key in wafers.columns]
-        asking = wafers.select("index", pl.col("row", "wafer", "time", *known).name.suffix(_OF_WAFER))
+        """Find each wafer's row in one table. A row of its own lot goes first."""
+        keys = self._keys(table.schema.columns)
+        none = pl.Schema(STORED | dict.fromkeys(keys, pl.String())).to_frame()
+        tonight = self.new_rows.get(table, none).with_columns(fresh=True)
+        rows = _stacked(none, *self._stored(table, wafers), tonight)
+        runs = [key for key in keys[1:] if key in wafers.columns]
+        own = wafers.select("index", pl.col("row", *KEY, "time", "arrived", *runs).name.suffix(_OF_WAFER))
         reach = self.profile.route.ids_reused_after
-        since_row = pl.col("time" + _OF_WAFER) - pl.coalesce("time", "arrived")
-        fits = [since_row <= reach, pl.col("time") - pl.col("time" + _OF_WAFER) <= reach]
-        fits += [pl.col(key) == pl.col(key + _OF_WAFER) for key in known if key != "lot"]
+        fits = [pl.col(run) == pl.col(run + _OF_WAFER) for run in runs]
+        fits.append(pl.col("time" + _OF_WAFER) - pl.coalesce("time", "arrived") <= reach)
+        fits.append(pl.col("time") - pl.col("time" + _OF_WAFER) <= reach)
 
         found = []
-        for key in known:
-            pairs = asking.join(rows, left_on=key + _OF_WAFER, right_on=key, coalesce=False)
-            pairs = pairs.filter(each.fill_null(True) for each in fits)
-            asking = asking.join(pairs, "index", how="anti")
-            found.append(pairs.filter(pl.struct(keys).n_unique().over("index") == 1))
-        latest = pl.concat(found).sort("run", "time", "position").unique("index", keep="last")
-        return latest.select(
+        for key in ("lot", *runs):
+            is_for_any_lot = pl.col("lot").is_null() | ~pl.col(key).str.contains(_WITHIN_LOT)
+            offered = rows if key == "lot" else rows.filter(is_for_any_lot)
+            pairs = own.join(offered, left_on=key + _OF_WAFER, right_on=key, coalesce=False)
+            found.append(pairs.filter(each.fill_null(True) for each in fits))
+            own = own.join(found[-1], "index", how="anti")
+        return _latest(pl.concat(found), keys, _LONGEST_RUN if keys[1:] else reach).select(
             "index",
             "time",
+            "first_time",
             "arrived",
             *per_wafer_columns(rows.columns),
             *(pl.col(name + _OF_WAFER).alias(name) for name in ("row", *KEY)),
@@ -174,40 +185,61 @@ class Batches:
             rows=pl.lit(0, pl.Int64),  # counted once, as they were read
         )
 
-    def lacking(self, table: Table, wafers: pl.DataFrame) -> pl.DataFrame:
-        """Describe, for those of the wafers that have none of a table's values, the row that they lack."""
+    def without_row(self, table: Table, wafers: pl.DataFrame) -> pl.DataFrame:
+        """Name the lot or run of each of the wafers that has none of a table's values."""
         keys = self._keys(table.schema.columns)
         values = sorted(table.value_columns.difference(keys)) or keys[1:]
         has_none = (pl.col(name).is_null() for name in values if name in wafers.columns)
         names = dict(zip(link_columns(self.profile), ["lot", *self.profile.columns.batch], strict=True))
-        ids = [pl.lit(f"{names[key]} ") + pl.col(key) for key in reversed(keys) if key in wafers.columns]
+        key = [key for key in keys if key in wafers.columns][-1]
+        batch = (f"{names[key]} " + pl.col(key)).fill_null(f"a blank {names[key]}")
         columns = pl.lit(some(map(without_prefix, values), most=3))
-        return wafers.filter(pl.lit(True), *has_none).select(*KEY, batch=pl.coalesce(ids), columns=columns)
+        return wafers.filter(pl.lit(bool(values)), *has_none).select(*KEY, batch=batch, columns=columns)
 
-    @property
-    def rows_to_store(self) -> dict[RowSchema, list[ParkedFrame]]:
-        return {table.schema: [rows] for table, rows in self.news.items() if self.recaller and rows.height}
+
+def _latest(pairs: pl.DataFrame, keys: list[str], reused_after: timedelta) -> pl.DataFrame:
+    """Choose among the rows that fit each wafer: the latest of the run that is nearest to it in time.
+
+    A wafer that could be of several runs gets none.
+    """
+    apart = [(pl.col(name) - pl.col(name + _OF_WAFER)).abs() for name in ("time", "arrived")]
+    distance = pl.coalesce(*apart, timedelta(0))
+    nearest = pl.col("time").filter(distance == distance.min())
+    pairs = pairs.with_columns(start=nearest.min().over("index"), end=nearest.max().over("index"))
+    is_of_one_run = (pl.col("end") - pl.col("start") <= reused_after).fill_null(True)
+    is_near = ((pl.col("time") - pl.col("end")).abs() <= reused_after).fill_null(True)
+    pairs = pairs.filter(is_of_one_run, is_near).filter(pl.struct(keys).n_unique().over("index") == 1)
+    pairs = pairs.with_columns(first_time=pl.min("time").over("index"))
+    corrected = pairs.filter(pl.col("run") == pl.max("run").over("index", "source"))  # by their own file
+    return corrected.sort("time", "run", "source", "position").unique("index", keep="last")
 
 
 def check_wafer_ids(
     fragments: Sequence[Fragment],
     schemas: Collection[RowSchema],
+    stored: Collection[RowSchema] | None,
     files: Sequence[Piece],
     profile: Profile,
-    *,
-    may_stand_alone: bool,
 ) -> None:
-    """Refuse a file without the wafer id that is no table of lots or runs, but has lost that column."""
-    of_wafers = [schema for schema in schemas if schema.kind != "batch" and not schema.metrology]
+    """Refuse a file without the wafer id that is no table of lots or runs, as one that has lost that column.
+
+    `schemas` are those of tonight's files, and `stored` those of a history.
+    """
     labels = set(map(per_wafer_name, profile.labels()))
-    per_wafer = {name for schema in of_wafers for name in per_wafer_columns(schema.columns)} - labels
     for schema, rows in fragments:
-        if shared := sorted(per_wafer.intersection(schema.columns)):
+        has_run = any(run in schema.columns for run in link_columns(profile)[1:])
+        others = [*schemas] if has_run else [*schemas, *(stored or ())]
+        of_wafers = [other for other in others if other.kind != "batch" and not other.metrology]
+        by_wafer = {name for other in of_wafers for name in other.columns}
+        own = set(per_wafer_columns(schema.columns))
+        if shared := sorted(by_wafer & own - labels):
             reason = f"though other files have {some(map(without_prefix, shared), most=3)} for each wafer"
-        elif not (of_wafers or may_stand_alone):
+        elif not has_run and own <= by_wafer:
+            reason = "and no input or context that only its lots have"
+        elif not of_wafers and stored is None:
             reason = "here or in any other file of the logs"
         else:
             continue
         cause = f"There is no column {profile.columns.wafer[0]!r}, {reason}."
-        remedy = "Export the logs with the wafer id, or correct the profile: columns.wafer or aliases."
+        remedy = "Leave this file out, export it with the wafer id, or correct columns.wafer or aliases."
         raise SettingError(cause, remedy, files[fetch(rows)["row"][0] >> ROW_BITS].name)

@@ -15,6 +15,7 @@ import polars as pl
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import repeated, without
 from hcm_monitor.readers.names import (
+    fault_column,
     map_columns,
     measurement_columns,
     per_wafer_columns,
@@ -111,7 +112,10 @@ def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
 
     def readings(schema: RowSchema) -> set[tuple[bool, str, str]]:
         find = per_wafer_columns if schema.kind in ("wide", "batch") else varying_columns
-        names = set(find(schema.columns)) - labels or runs.intersection(schema.columns)
+        names = set(find(schema.columns)) - labels
+        names = names or runs.intersection(
+            schema.columns
+        )  # of a table that only says which run a wafer was in
         return {(schema.metrology, schema.kind, name) for name in names or [""]}  # files with none are alike
 
     groups: list[list[RowSchema]] = []
@@ -128,8 +132,8 @@ def _table(members: list[RowSchema], profile: Profile) -> Table:
     columns = {name for member in members for name in member.columns}
     schema = replace(members[0], columns=tuple(sorted(columns)), timed=any(each.timed for each in members))
     values = {*per_wafer_columns(columns), *varying_columns(columns)}
-    gauged = (*measurement_columns(profile), *map_columns(profile), profile.columns.gauge or "")
-    results = set(map(per_wafer_name, gauged))
+    gauged = (*measurement_columns(profile), *map_columns(profile), *map(fault_column, profile.maps))
+    results = set(map(per_wafer_name, (*gauged, profile.columns.gauge or "")))
     has_only_results = bool(values) and values <= results
     is_a_step = not schema.metrology and not has_only_results
 
@@ -176,10 +180,10 @@ def _with_rows(rows: pl.DataFrame) -> pl.DataFrame:
 def _as_faulty_wafers(rows: pl.DataFrame, schema: RowSchema) -> pl.DataFrame:
     """Make a wafer with a problem of each faulty row of a wide table.
 
-    A trace or long table gives one for each lot with rows that lack the wafer, and one for each wafer
+    A trace, scan or long table gives one for each lot with rows that lack the wafer, and one for each wafer
     with rows that lack the lot.
     """
-    if schema.kind != "wide":
+    if schema.kind != "wide" or any(map(is_of_points, rows.columns)):
         rows = rows.filter(pl.col("problem").is_in([NO_WAFER_ID, NO_LOT_ID])).sort("rank")
         wafer_if_known = pl.when(pl.col("problem") != NO_WAFER_ID).then("wafer")
         rows = rows.filter(pl.struct("lot", "problem", wafer_if_known).is_first_distinct())

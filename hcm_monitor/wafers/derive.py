@@ -1,7 +1,7 @@
 """From the rows of every table to wafers. These are the only rules, with or without a history."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 
 import polars as pl
@@ -9,6 +9,7 @@ import polars as pl
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import with_series, without
 from hcm_monitor.readers.names import (
+    fault_column,
     gauge_columns,
     measurement_columns,
     per_wafer_columns,
@@ -23,7 +24,6 @@ from hcm_monitor.wafers.ordering import SpecCheck, keep_failing_results, orderin
 from hcm_monitor.wafers.recall import OF_HISTORY
 from hcm_monitor.wafers.repeats import count_rows, from_long, from_wide, instants, wafer_numbers
 from hcm_monitor.wafers.rows import RARE_COLUMNS
-from hcm_monitor.wafers.scans import MISSED
 from hcm_monitor.wafers.table import BEFORE_PROCESSING, BEFORE_REWORK, ID_SCHEMA, KEY, NOT_AT_LAST_STEP
 
 _NO_WAFERS = pl.Schema(
@@ -33,7 +33,13 @@ _CLOCK_SLACK = timedelta(minutes=1)  # a gauge's copy of a time may have lost it
 
 
 def derive(
-    rows: Rows, batches: Batches, counts: WaferCounts, *, may_wait: bool, is_out: SpecCheck | None = None
+    rows: Rows,
+    batches: Batches,
+    profile: Profile,
+    counts: WaferCounts,
+    *,
+    may_wait: bool,
+    is_out: SpecCheck | None = None,
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Give the logged wafers with their results, and the measured wafers that are not among those.
 
@@ -41,23 +47,26 @@ def derive(
     `may_wait` says that some step's table is still to come for a wafer that has only upstream rows.
     With `is_out`, a result that fails is replaced only by one that is known to be later.
     """
-    profile = batches.profile
+    zone = profile.files.time_zone
     rows = _indexed(rows, profile)
     for table, each in rows.items():
         counts.warnings += ordering_warnings(table, each)
-        if MISSED in each.columns:
-            last_scans = each.sort("instant", "rank").unique("index", keep="last")
-            counts.missed_scans.append(last_scans.filter("fresh").select(*KEY, why=MISSED).drop_nulls("why"))
+        counts.missed_scans += _missed_scans(each, profile)
         if table.schema.kind == "long":
             counts.unread |= long.unread_columns(each.filter("fresh"), _wanted(table, profile))
 
     steps = {table: each for table, each in rows.items() if not table.schema.metrology}
     per_step = {table: _per_wafer(table, each, profile, counts.set_aside) for table, each in steps.items()}
     own_steps = steps.copy()
-    if batches.tables:
-        for table, each in batches.rows_for(_side_by_side(list(per_step.values()), timed_by=[])).items():
-            steps[table] = each.with_columns(instant=instants(each, profile.files.time_zone, "earliest"))
-            per_step[table] = without(steps[table], *OF_HISTORY)
+    if batches.tables and steps:
+        wafers = _side_by_side(_last_step_first(per_step), timed_by=[])
+        wafers = wafers.join(_by_wafer(steps.values(), "arrived").min(), "index")
+        for table, each in batches.rows_for(wafers).items():
+            first_pass = each.with_columns(time="first_time")
+            steps[table] = first_pass.with_columns(instant=instants(first_pass, zone, "earliest"))
+            per_step[table] = without(each, "first_time", *OF_HISTORY).with_columns(
+                instant=instants(each, zone, "earliest")
+            )
     last_step = [wafers for table, wafers in per_step.items() if table.is_last_step]
     upstream = [wafers for table, wafers in per_step.items() if table.is_upstream]
     logged = _side_by_side(_last_step_first(per_step), timed_by=last_step)
@@ -80,8 +89,17 @@ def derive(
         logged, warnings = keep_failing_results(logged, own_steps | current, profile, is_out)
         counts.warnings += warnings
     logged = _with_fresh(logged, steps)
-    counts.without_batch += [batches.lacking(table, logged.filter("fresh")) for table in batches.tables]
+    counts.without_batch += [batches.without_row(table, logged.filter("fresh")) for table in batches.tables]
     return logged, unmatched
+
+
+def _missed_scans(rows: pl.DataFrame, profile: Profile) -> Iterator[pl.DataFrame]:
+    """Find, for each map, the wafers whose last scan is new and lacks a figure."""
+    for name in profile.maps:
+        if (column := per_wafer_name(fault_column(name))) in rows.columns:
+            scans = rows.rename({column: "why"}).drop_nulls("why")
+            last = scans.sort("instant", "rank").unique("index", keep="last")
+            yield last.filter("fresh", pl.col("why") != "").select(*KEY, why=f"of {name} " + pl.col("why"))
 
 
 def _last_step_first(tables: Rows) -> list[pl.DataFrame]:

@@ -4,18 +4,22 @@ Positions are in mm from the centre. Only the points of the quality area count.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
 
 from hcm_monitor.profile import Measurement, ScanMap, exceeds
+from hcm_monitor.profile.measurement import WITH_WORST_SITE
 from hcm_monitor.stats import Bools, Floats, Ints
 
 _ON_THE_LINE = 1e-9  # rounding must not move a point off the boundary on which it lies
 _FEWEST_POINTS = 4  # of a site; a plane goes through any three
 _RIDGE = 1e-10  # of the points' spread, so that points in one line have a plane too
+_MOST_OFF_WAFER = 0.25  # of the points; a square raster has 0.21 in its corners
+_SHORT_OF_EDGE = 1  # mm, by which a gauge's edge may differ from the profile's
+_IN_HOLES = 0.2  # of what min_coverage lets be missing. A gauge tends to drop out on a defect
 _NEAR_CENTRE = 0.1  # of the radius: where bow needs a point
 
 _CELLS = 64  # across the wafer, in the grid on which the coverage and the shape are worked out
@@ -77,8 +81,8 @@ class _Areas:
         coverage = is_rated.sum() / max(is_counted.sum(), 1)
         return cls(centres[occupied][is_rated], ranges[is_rated], flatness[is_rated], coverage)
 
-    def values(self, measurement: Measurement, min_coverage: float) -> list[float]:
-        if self.coverage < min_coverage:
+    def values(self, measurement: Measurement) -> list[float]:
+        if not len(self.centres):
             return []
         if measurement.sfqr:
             return [100 * np.mean(~exceeds(self.flatness, measurement.sfqr))]
@@ -86,36 +90,59 @@ class _Areas:
         return [by_area.max(), *self.centres[by_area.argmax()]]
 
 
-def scan_values(points: Floats, settings: ScanMap, measurements: Sequence[Measurement]) -> list[list[float]]:
-    """Give for each measurement its shape's sites, or its figure and any worst site's x and y.
+@dataclass(frozen=True)
+class Summary:
+    values: dict[
+        str, list[float]
+    ]  # by measurement: a shape's sites, or a figure and any worst site's x and y
+    fault: str  # why the other measurements have none
+    is_doubtful: bool  # it has a small hole, or the same reading everywhere
 
-    `points` is (3, points): x, y and the reading, which is NaN at a dropout. Too few of them give no values.
+
+def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Measurement]) -> Summary:
+    """Work out the measurements that a scan covers enough for, and any range that fails as far as it goes.
+
+    `points` is (3, points): x, y and the reading, which is NaN at a dropout.
     """
     scan = _Scan(points, settings)
-    if scan.coverage() < settings.min_coverage:
-        return [[] for _ in measurements]
+    if len(scan.z) < _FEWEST_POINTS:
+        return Summary({}, "it has no readings in the quality area", is_doubtful=True)
     sites = cache(scan.sites)
     about_plane = cache(scan.about_plane)
 
-    def values_of(measurement: Measurement) -> list[float]:
+    def values_and_coverage(measurement: Measurement) -> tuple[list[float], float]:
         match measurement.figure:
             case None:
-                return list(scan.shape())
+                return list(scan.shape()), 1
             case "mean":
-                return [scan.mean]
+                return [scan.mean], 1
             case "gbir":
-                return [float(np.ptp(scan.z))]
+                return [float(np.ptp(scan.z))], 1
             case "gflr" | "warp":
-                return [float(np.ptp(about_plane()))]
+                return [float(np.ptp(about_plane()))], 1
             case "bow":
-                return scan.at_centre(about_plane())
+                return scan.at_centre(about_plane()), 1
             case "esfqr":
-                has_edge = scan.coverage(settings.edge_from) >= settings.min_coverage
-                return scan.sectors().values(measurement, settings.min_coverage) if has_edge else []
+                sectors = scan.sectors()
+                return sectors.values(measurement), min(sectors.coverage, scan.coverage(settings.edge_from))
             case "sbir" | "sfqr" | "usable_area":
-                return sites().values(measurement, settings.min_coverage)
+                return sites().values(measurement), sites().coverage
 
-    return [values_of(measurement) for measurement in measurements]
+    fault = scan.fault()
+    found = {}
+    for name, measurement in measurements.items():
+        values, coverage = values_and_coverage(measurement)
+        is_whole = not fault and coverage >= settings.min_coverage
+        if values and (is_whole or _fails_already(measurement, values[0])):
+            found[name] = values
+    fault = fault or "it has too few points at its sites, its edge or its centre"
+    return Summary(found, fault, is_doubtful=len(found) < len(measurements) or scan.is_doubtful())
+
+
+def _fails_already(measurement: Measurement, value: float) -> bool:
+    """Tell whether a range over some of the points, which more can only widen, is over every upper limit."""
+    limits = [each.upper for each in measurement.all_limits if each.upper is not None]
+    return measurement.figure in ("gbir", *WITH_WORST_SITE) and bool(limits and exceeds(value, max(limits)))
 
 
 class _Scan:
@@ -124,9 +151,13 @@ class _Scan:
     def __init__(self, points: Floats, settings: ScanMap) -> None:
         self._settings = settings
         x, y, z = points
-        squared_radius = x * x + y * y
+        with np.errstate(over="ignore"):
+            squared_radius = x * x + y * y
         is_inside = squared_radius <= (settings.radius + _ON_THE_LINE) ** 2
-        is_read = is_inside & ~np.isnan(z)
+        has_reading = ~np.isnan(z)
+        is_read = is_inside & has_reading
+        is_off_wafer = has_reading & (squared_radius > (settings.diameter / 2 + _SHORT_OF_EDGE) ** 2)
+        self._share_off_wafer = np.count_nonzero(is_off_wafer) / len(z)
         self.x, self.y, self.z, self._squared_radius = (each[is_read] for each in (x, y, z, squared_radius))
         self._share_read = len(self.z) / max(int(np.count_nonzero(is_inside)), 1)
         self.mean = float(self.z.mean()) if len(self.z) else math.nan
@@ -136,15 +167,42 @@ class _Scan:
         column, row = (_step_of(axis, -reach, 2 * reach / _CELLS) for axis in (self.x, self.y))
         self._cell = (column * _CELLS + row).astype(np.intp)
         self._counts = np.bincount(self._cell, minlength=_CELLS**2)
+        self._across = _CELLS  # of the cells on which the coverage is judged
+        while self._across > max(_FEWEST_CELLS, math.sqrt(len(self.z)) / _POINTS_ACROSS_CELL):
+            self._across //= 2
+
+    def fault(self) -> str:
+        """Say why the scan gives no figure at all, if it does not."""
+        settings = self._settings
+        if self._share_off_wafer > _MOST_OFF_WAFER:
+            return f"over a quarter of its points lie off a wafer of {settings.diameter:g} mm"
+        if self.coverage() < settings.min_coverage:
+            return f"it covers under {settings.min_coverage:.0%} of the quality area"
+        if self._holes() > _IN_HOLES * (1 - settings.min_coverage):
+            return f"holes take over {_IN_HOLES * (1 - settings.min_coverage):.0%} of the quality area"
+        spacing = settings.radius * math.sqrt(math.pi / len(self.z))
+        if math.sqrt(self._squared_radius.max()) < settings.radius - _SHORT_OF_EDGE - 2 * spacing:
+            return f"it stops short of the quality area's edge, at {settings.radius:g} mm"
+        return ""
+
+    def is_doubtful(self) -> bool:
+        return self._holes() > 0 or not np.ptp(self.z)
 
     def coverage(self, from_radius: float = 0) -> float:
         """Give the share of the quality area that has readings, or of its ring beyond a radius."""
-        across = _CELLS
-        while across > max(_FEWEST_CELLS, math.sqrt(len(self.z)) / _POINTS_ACROSS_CELL):
-            across //= 2
+        is_empty = self._is_empty(self._across)[_cells_between(from_radius, self._settings.radius)]
+        return min(self._share_read, 1 - float(is_empty.mean()))
+
+    def _holes(self) -> float:
+        """Give the share of the area in cells of twice the size that are empty, and clear of the rim."""
+        radius = self._settings.radius
+        across = max(self._across // 2, _FEWEST_CELLS)
+        is_empty = self._is_empty(across)[_cells_between(0, radius, 1 - 1 / across)]
+        return float(is_empty.sum() / len(_cells_between(0, radius)))
+
+    def _is_empty(self, across: int) -> Bools:
         joined = _joined_cells(across)
-        cells = joined[_cells_between(from_radius, self._settings.radius)]
-        return min(self._share_read, float(np.mean(np.bincount(joined, self._counts)[cells] > 0)))
+        return np.asarray(np.bincount(joined, self._counts)[joined] == 0)
 
     def about_plane(self) -> Floats:
         x, y, z = self.x, self.y, self.z
@@ -217,9 +275,9 @@ def _joined_cells(across: int) -> Ints:
 
 
 @lru_cache
-def _cells_between(inner: float, radius: float) -> Ints:
+def _cells_between(inner: float, radius: float, share_of_radius: float = 1) -> Ints:
     radii = np.hypot(*_cell_centres(radius))
-    return np.flatnonzero((radii >= inner) & (radii <= radius))
+    return np.flatnonzero((radii >= inner) & (radii <= share_of_radius * radius))
 
 
 @lru_cache

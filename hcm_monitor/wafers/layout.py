@@ -122,7 +122,7 @@ def find_layout(names: Sequence[str], roles: ColumnRoles) -> Layout:
     layout.results = _result_columns(layout, roles)
 
     if not layout.wafer:
-        has_values = layout.text or layout.numbers or layout.time or len(layout.columns()) > 1
+        has_values = layout.text or layout.numbers or layout.batch
         if layout.kind != "wide" or layout.maps or layout.results or not has_values:
             raise no_wafer_id(header.names, roles)
         layout.kind = "batch"

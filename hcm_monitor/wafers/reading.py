@@ -1,6 +1,6 @@
 """The pipeline from files to wafers, in memory that does not grow with the input.
 
-1. `scan` reads the files as typed `rows`, and sorts those into `buckets` that hold whole wafers.
+1. `first_pass` reads the files as typed `rows`, and sorts those into `buckets` that hold whole wafers.
 2. `resolve` completes the profile from what the files turned out to have.
 3. `reduce` takes one bucket at a time: it adds a history's rows of the same wafers (`recall`), applies the
    rules that make wafers of rows (`derive`), and divides the wafers into parts of whole lots.
@@ -27,12 +27,12 @@ from hcm_monitor.storage.tables import FrameOnDisk, ParkedFrame, discard
 from hcm_monitor.wafers.account import Account, Findings, WaferCounts, build_account
 from hcm_monitor.wafers.batches import REVISITED, Batches, check_wafer_ids
 from hcm_monitor.wafers.buckets import OF_BATCHES, Buckets, Fragment, find_tables, split_by_hash
+from hcm_monitor.wafers.first_pass import FileScanner, choose_files, plan_tasks
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.ordering import SpecCheck
 from hcm_monitor.wafers.recall import Past, Recaller
 from hcm_monitor.wafers.reduce import BucketReducer
 from hcm_monitor.wafers.resolve import context_spellings, may_wait, resolve_profile, with_last_step
-from hcm_monitor.wafers.scan import FileScanner, choose_files, plan_tasks
 from hcm_monitor.wafers.table import REWORK, Part, Wafers, in_input_order
 
 Result = TypeVar("Result")
@@ -116,9 +116,9 @@ def open_logs(
                 buckets[number] += fragments
 
         schemas = {fragment.schema for fragments in buckets.values() for fragment in fragments}
-        schemas.update(past.schemas if past else ())
         of_batches = buckets.pop(OF_BATCHES, [])
-        check_wafer_ids(of_batches, schemas, files, profile, may_stand_alone=bool(past))
+        check_wafer_ids(of_batches, schemas, past.schemas if past else None, files, profile)
+        schemas.update(past.schemas if past else ())
         profile = resolve_profile(profile, findings, buckets, allow_absent=scoring or not buckets)
         if buckets and not scoring:
             profile = with_last_step(profile, schemas, buckets[min(buckets)], of_batches)

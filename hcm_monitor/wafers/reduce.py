@@ -89,7 +89,12 @@ class BucketReducer:
 
     def _derive(self, rows: Rows, counts: WaferCounts) -> tuple[pl.DataFrame, pl.DataFrame]:
         return derive(
-            self._spelt_alike(rows), self.batches, counts, may_wait=self.may_wait, is_out=self.is_out
+            self._spelt_alike(rows),
+            self.batches,
+            self.profile,
+            counts,
+            may_wait=self.may_wait,
+            is_out=self.is_out,
         )
 
     def _spelt_alike(self, rows: Rows) -> Rows:
@@ -133,7 +138,11 @@ class BucketReducer:
         if not any(rows.height for table, rows in earlier.items() if table.is_last_step or any_step_will_do):
             return wafers["fresh"]
         before, _ = derive(
-            self._spelt_alike(earlier), self.batches.as_last_night(), WaferCounts(), may_wait=self.may_wait
+            self._spelt_alike(earlier),
+            self.batches.as_last_night(),
+            self.profile,
+            WaferCounts(),
+            may_wait=self.may_wait,
         )
         read_then = set(map(per_wafer_name, past.inputs))
         compared = sorted(read_then & set(wafers.columns))
@@ -207,6 +216,8 @@ def wafers_from_history(past: Past, profile: Profile, ids: pl.DataFrame) -> Wafe
     recaller = Recaller(past, profile.columns.identity, sources=[], arrived=past.clock.now)
     rows = {table: each.rows.drop("tonight") for table, each in recaller.recall(ids, tables, {}).items()}
     batches = Batches.read([], tables, profile, recaller, WaferCounts())
-    logged, _ = derive(rows, batches, WaferCounts(), may_wait=any(table.is_last_step for table in tables))
+    logged, _ = derive(
+        rows, batches, profile, WaferCounts(), may_wait=any(table.is_last_step for table in tables)
+    )
     logged = _as_logged(logged, repeated(False, pl.Boolean(), logged.height), profile).sort("row")
     return Wafers(logged.select(ID_SCHEMA.names()), values_of(logged, profile))

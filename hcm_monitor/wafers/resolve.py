@@ -41,6 +41,7 @@ from hcm_monitor.wafers.buckets import Buckets, Fragment, Table, find_tables, lo
 from hcm_monitor.wafers.geometry import with_geometry
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.long import NUMBER, TEXT
+from hcm_monitor.wafers.recall import as_all_new
 from hcm_monitor.wafers.repeats import summary_names
 
 _SPACING_WAFERS = 25  # by which the spacing of a table's sites is judged
@@ -67,10 +68,8 @@ def resolve_profile(profile: Profile, findings: Findings, buckets: Buckets, *, a
         if fold(name) not in findings.available and not allow_absent:
             raise patterns.absent_error(name, "columns")
     for name, settings in profile.maps.items():
-        if (
-            any(fold(each) not in findings.available for each in map_columns(profile, name))
-            and not allow_absent
-        ):
+        is_absent = any(fold(column) not in findings.available for column in map_columns(profile, name))
+        if is_absent and not allow_absent:
             cause = f"No table has all of the columns {some(settings.columns)} (maps.{name})."
             hint = suggest(settings.value, sorted(findings.seen_names, key=natural_order))
             raise HcmError(f"{cause} {hint}", "Correct the profile, or pass the scans with --metrology.")
@@ -219,7 +218,7 @@ def with_last_step(
     batches = Batches.read(of_batches, tables, profile, None, WaferCounts())
     if batches.tables and rows:
         wafers = pl.concat(rows.values(), how="diagonal").group_by(identity).agg(pl.all().drop_nulls().last())
-        rows |= batches.rows_for(wafers.with_row_index("index"))
+        rows |= batches.rows_for(as_all_new(wafers).with_row_index("index"))
     rows = {table: each for table, each in rows.items() if table in timed}
     if len(rows) < 2:
         return profile

@@ -4,7 +4,7 @@ row                 the position in the input
 rank                the same, had the files been given in order of name
 lot, wafer, time    where wafers are joined by their own id, the lot may be null; a batch has no wafer
 fold                only if some time is in the hour that comes twice: see `CellReader.fold_column`
-apart               only if a gap ends the table: true for the rows below it
+apart               only if a gap ends the table: true for the rows below it, and later for a doubtful scan
 measured_at         only in a log that has results of its own, and their time
 problem             why the row cannot be used; null if it can
 clock               in a trace: seconds
@@ -31,6 +31,7 @@ from hcm_monitor.readers.frames import repeated, side_by_side
 from hcm_monitor.readers.listing import file_stem, partition_values
 from hcm_monitor.readers.names import (
     ColumnRoles,
+    fault_column,
     map_columns,
     measurement_columns,
     per_wafer_columns,
@@ -65,16 +66,12 @@ from hcm_monitor.wafers.table import (
 )
 from hcm_monitor.wafers.typed_cells import CellReader
 
-RARE_COLUMNS: dict[str, pl.DataType] = {
-    "fold": pl.Boolean(),
-    "apart": pl.Boolean(),
-    "measured_at": TIME,
-    scans.MISSED: pl.String(),
-}
+RARE_COLUMNS: dict[str, pl.DataType] = {"fold": pl.Boolean(), "apart": pl.Boolean(), "measured_at": TIME}
 # Ids for tables that have no id column.
 FILE_NAME = "(file)"
 ROW_NUMBER = "(row)"
-_MOST_ROWS_OF_A_BATCH = 2  # on average, with rework and corrections
+MOST_ROWS_OF_A_BATCH = 2  # on average, with rework and corrections
+_FEW_ROWS = 20  # prove nothing
 
 Batch = tuple[RowSchema, pl.DataFrame]
 
@@ -154,7 +151,8 @@ class RowReader:
                 batch = self._data_rows(batch, at_top=position == 0)
             if batch.height:
                 rows = self._parts_of_scans(batch) if layout.maps else self._reported_rows(batch)
-                columns = tuple(sorted([*rows.columns, *map(per_wafer_name, self._of_maps)]))
+                summaries = map(per_wafer_name, [*self._of_maps, *map(fault_column, layout.maps)])
+                columns = tuple(sorted([*rows.columns, *summaries]))
                 yield RowSchema(self._roles.metrology, layout.kind, columns, timed=bool(layout.time)), rows
             position += raw.height
         self._findings.notes += [f"{self._first.name}: {note}" for note in self._table.notes]
@@ -170,24 +168,28 @@ class RowReader:
         return rows
 
     def _parts_of_scans(self, batch: pl.DataFrame) -> pl.DataFrame:
-        """Type only the first row of each run of points that have the same ids and times."""
+        """Type only the first row of neighbouring points that have the same ids and times."""
         assert self._scratch is not None
         layout = self._layout
         cells = self._stored_cells(batch)
         labels = layout.stored(layout.lot, *layout.wafer, *layout.time, *layout.measured_at, *layout.text)
         keys = [cells[name] for name in labels if name in cells]
-        starts = scans.run_starts([*keys, *(batch[name] for name in ("file", OVERFLOW) if name in batch)])
+        keys += [batch[name] for name in ("file", OVERFLOW) if name in batch]
+        starts = scans.first_of_equal_rows(keys)
         numbers = self._read.numbers_together({name: cells[name] for name in layout.of_points})
         points = {name: self._points(name, numbers) for name in layout.maps}
-        runs = self._reported_rows(batch[starts, :])
-        parts = scans.as_parts(runs, starts, points, self._roles.profile, self._scratch)
-        for row, lot, wafer, count, problem in parts[:, ["row", *KEY, "rows", "problem"]].rows():
-            scanned = wafer if self._roles.profile.columns.join == "wafer" else f"{lot} {wafer}"
-            file = next(piece for piece in self._pieces if piece.number == row >> ROW_BITS)
-            self._findings.add_points({scanned: count})
-            if file.path and not problem:
-                self._findings.lots_by_file[file.name].add(scanned)
+        firsts = self._reported_rows(batch[starts, :])
+        parts = scans.as_parts(firsts, starts, points, self._roles.profile, self._scratch)
+        self._report_scans(parts)
         return parts
+
+    def _report_scans(self, parts: pl.DataFrame) -> None:
+        files = {piece.number: piece for piece in self._pieces}
+        ids = pl.concat_str(self._roles.profile.columns.identity, separator=" ")
+        for wafer, number, count in parts.select(ids, pl.col("row") // (1 << ROW_BITS), "rows").rows():
+            self._findings.add_points({wafer: count})
+            if files[number].path:
+                self._findings.lots_by_file[files[number].name].add(wafer)
 
     def _points(self, map_name: str, numbers: Cells) -> Floats:
         x, y, value = self._layout.maps[map_name]
@@ -299,7 +301,7 @@ class RowReader:
         ids = ["lot", *map(per_wafer_name, self._layout.batch)]
         rows = rows.filter(rows["problem"].is_null())
         batches = wafer_numbers(rows, ids, self._roles.profile.route.ids_reused_after).n_unique()
-        if rows.height > _MOST_ROWS_OF_A_BATCH * batches:
+        if rows.height > max(MOST_ROWS_OF_A_BATCH * batches, _FEW_ROWS):
             raise no_wafer_id(self._table.header, self._roles)
 
     def _wafer_ids(self, batch: pl.DataFrame, cells: Cells) -> dict[str, pl.Series]:
@@ -367,11 +369,17 @@ class RowReader:
         header = self._table.header
         findings.add_available([*layout.text, *layout.numbers, *layout.batch, *self._of_maps])
         findings.seen_names.update(header)
+        profile = self._roles.profile
         results = {fold(name) for name in (*layout.results, *self._of_maps)}
-        sites = measurement_columns(self._roles.profile) if layout.kind != "long" else []
+        sites = measurement_columns(profile) if layout.kind != "long" else []
+        lacking = [site for site in sites if fold(site) not in results]
+        present = set(map(fold, header))
+        lacking += [
+            name for each in profile.maps.values() for name in each.columns if fold(name) not in present
+        ]
         unread = UnreadColumns(
             unread=tuple(name.strip() for name in header if name not in self._needed and name.strip()),
-            lacking=tuple(site for site in sites if fold(site) not in results),
+            lacking=tuple(lacking),
             has_results=self._roles.metrology or (bool(results) and layout.kind != "long"),
         )
         findings.headers.setdefault(unread, self._first.name)
@@ -466,5 +474,7 @@ def _path_columns(pieces: Sequence[Piece], table: RawTable, roles: ColumnRoles) 
     named = roles.labels | roles.numbers.exact | {fold(name) for name in others if name}
     lacking = named - {fold(name) for name in table.header}
     offered = [partition_values(path) | {FILE_NAME: file_stem(path)} for path in paths]
+    if roles.metrology:  # whose files may be named after wafers that the logs have a column for
+        offered = [values | {roles.own_name(FILE_NAME): values[FILE_NAME]} for values in offered]
     names = [name for name in offered[0] if fold(name) in lacking]
     return {name: pl.Series([values[name] for values in offered], dtype=pl.String) for name in names}

@@ -5,24 +5,23 @@ ids and times are read once for many points, and a scan may lie in any order and
 The second pass joins the parts, and has one scan in memory at a time.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import Profile, ScanMap
+from hcm_monitor.readers.cells import OVERLOAD
 from hcm_monitor.readers.frames import repeated, with_series, without
-from hcm_monitor.readers.names import map_columns, per_wafer_name
+from hcm_monitor.readers.names import fault_column, map_columns, per_wafer_name
 from hcm_monitor.stats import Floats, Ints
 from hcm_monitor.storage.tables import fetch_array, park_array
-from hcm_monitor.wafers.flatness import scan_values
+from hcm_monitor.wafers.flatness import summarise
 from hcm_monitor.wafers.table import KEY, ROW_BITS
 
-MISSED = "missed"  # of a scan's row: why some of its figures are missing
 # Of a part's row, beside `rows`: where its points start in the scratch files, and its last point's time.
 _START = "points from"
 _UNTIL = "points until"
@@ -31,11 +30,21 @@ _FILE_NUMBER = pl.col("row") // (1 << ROW_BITS)
 
 _POINTS_APART = timedelta(seconds=10)  # rows whose times are closer are of one scan
 _SCANS_APART = timedelta(minutes=10)  # and with a longer pause, of two. In between, their positions decide
-_SAME_PLACE = 1 / 8  # of the usual distance between points
-_MOST_WANDER = 0.25  # mm
-_BANDS = 3  # lines across the wafer, along which repeated positions are looked for
-_REPEATED_SHARE = 0.15  # of the points there. Two scans give a half, and less if the stage wanders
+_FEWEST_POINTS = 10  # in a file or at a time, for that to begin another scan
+_MOST_SCANS = 8  # of a wafer without a pause. More files are slices of one export
+_COMPARED_POINTS = 48
+_BETWEEN = 0.8  # of the distance between neighbours: the middle of a square is 0.71 from its corners
+_MOSTLY = 0.7  # of the points. Of a scan that is split at random, 0.39 lie between the others
+_ROUGHER = 3  # times the step between neighbours, by which two scans' readings may differ
+_COARSE_POINTS = 1000  # that show which parts of the wafer a half of the rows covers
+_COARSE_CELLS = 8  # to the radius
 _FIGURES = 12  # significant ones. The order of the points changes the last bits of a sum
+
+_SCAN_AGAIN = "Scan again, or correct the map's unit, centre, diameter or edge_exclusion."
+_TWO_SCANS = (
+    "was not read, since it goes over the wafer twice with other readings. "
+    "Give each scan a file of its own, or its time under columns.measured_at."
+)
 
 
 def is_of_points(column: str) -> bool:
@@ -43,7 +52,7 @@ def is_of_points(column: str) -> bool:
     return column in (_START, _UNTIL) or column.startswith(_FILE)
 
 
-def run_starts(keys: Sequence[pl.Series]) -> Ints:
+def first_of_equal_rows(keys: Sequence[pl.Series]) -> Ints:
     """Find the rows that differ from the row above, and the first."""
     differs = np.zeros(len(keys[0]), dtype=bool)
     differs[0] = True
@@ -53,18 +62,19 @@ def run_starts(keys: Sequence[pl.Series]) -> Ints:
 
 
 def as_parts(
-    runs: pl.DataFrame, starts: Ints, points: Mapping[str, Floats], profile: Profile, folder: Path
+    firsts: pl.DataFrame, starts: Ints, points: Mapping[str, Floats], profile: Profile, folder: Path
 ) -> pl.DataFrame:
-    """Make parts of scans from the typed first row of each run, and park each map's (3, points)."""
+    """Make parts of scans from the typed rows at the `starts`, and park each map's (3, points)."""
     counts = np.diff(starts, append=next(iter(points.values())).shape[1])
-    time = _time_of(runs)
-    parts = runs.hstack([pl.Series("rows", counts), pl.Series(_START, starts), runs[time].alias(_UNTIL)])
+    time = _time_of(firsts)
+    parts = firsts.hstack([pl.Series("rows", counts), pl.Series(_START, starts), firsts[time].alias(_UNTIL)])
     if parts["wafer"].n_unique() < parts.height:  # wafers take turns, or each point has a time of its own
         keys = [_FILE_NUMBER, *_keys(parts, KEY, profile), "problem"]
         parts = parts.sort(*keys, time, "row")
         counts = parts["rows"].to_numpy()
         new_starts = counts.cumsum() - counts
-        order = (parts[_START].to_numpy() - new_starts).repeat(counts) + np.arange(counts.sum())
+        moves = parts[_START].to_numpy() - new_starts
+        order = np.arange(counts.sum()) + moves.repeat(counts)
         points = {name: each.take(order, axis=1) for name, each in points.items()}
         parts = parts.with_columns(pl.Series(_START, new_starts))
         parts = _joined(parts, _numbered(parts, keys, _POINTS_APART))
@@ -108,89 +118,117 @@ def summarise_scans(rows: pl.DataFrame, profile: Profile) -> pl.DataFrame:
 
 def _summarised(parts: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     keys = _keys(parts, profile.columns.identity, profile)
-    parts = parts.sort(*keys, _time_of(parts), "rank")
+    time = _time_of(parts)
+    parts = parts.sort(*keys, time, "rank")
     maps = [name for name in profile.maps if _FILE + name in parts.columns]
-    pieces = _numbered(parts, [*keys, _FILE_NUMBER], _POINTS_APART).alias("piece")
-    visits = parts.with_columns(pieces).group_by(_numbered(parts, keys, _SCANS_APART), maintain_order=True)
+    # Points of one file with no pause cannot be told apart.
+    readings = _numbered(parts, [*keys, _FILE_NUMBER], _POINTS_APART).alias("reading")
+    is_large = pl.sum("rows").over("reading") >= _FEWEST_POINTS
+    marked = parts.with_columns(readings).with_columns(pl.when(is_large).then("reading").forward_fill())
     sizes = []
     summaries = []
-    for _, visit in visits:
-        for scan, points in _scans_in(visit, maps, profile):
-            sizes.append(scan.height)
+    for _, together in marked.group_by(_numbered(parts, keys, _SCANS_APART), maintain_order=True):
+        for size, points in _scans_in(together, maps):
+            sizes.append(size)
             summaries.append(_summary(points, profile))
 
     scans = _joined(parts, pl.Series("scan", np.arange(len(sizes)).repeat(sizes)))
-    names = [per_wafer_name(column) for name in maps for column in map_columns(profile, name)]
-    figures = pl.DataFrame(summaries, dict.fromkeys(names, pl.Float64) | {MISSED: pl.String})
+    schema = {per_wafer_name(column): pl.Float64() for name in maps for column in map_columns(profile, name)}
+    faults = {per_wafer_name(fault_column(name)): pl.String() for name in maps}
+    figures = pl.DataFrame(summaries, {**schema, **faults, "apart": pl.Boolean()})
     figures = figures.with_columns(pl.col(pl.Float64).round_sig_figs(_FIGURES))
-    return with_series(scans, figures)
+    # Its last point dates a scan, so that the whole is never older than a part that a history has.
+    return with_series(scans, [*figures, scans[_UNTIL].alias(time)])
 
 
-def _scans_in(
-    visit: pl.DataFrame, maps: list[str], profile: Profile
-) -> Iterator[tuple[pl.DataFrame, dict[str, Floats]]]:
-    """Yield the parts and points of each scan. Another file or time begins one if it repeats positions."""
-    scan, *others = visit.partition_by("piece")
-    points = _points_of(scan, maps)
-    for piece in others:
-        more = _points_of(piece, maps)
+def _scans_in(parts: pl.DataFrame, maps: list[str]) -> Iterator[tuple[int, dict[str, Floats]]]:
+    """Yield each scan's number of parts, and its points by map.
+
+    Another file or time begins another scan if its points lie between those so far.
+    """
+    first, *others = parts.partition_by("reading") if parts["reading"].n_unique() <= _MOST_SCANS else [parts]
+    size = first.height
+    points = _points_of(first, maps)
+    for later in others:
+        more = _points_of(later, maps)
         shared = points.keys() & more.keys()
-        both = points | more | {name: np.hstack([points[name], more[name]]) for name in shared}
-        smaller = more if piece["rows"].sum() <= scan["rows"].sum() else points
-        if any(_has_repeats(both[name], smaller[name], profile.maps[name]) for name in shared):
-            yield scan, points
-            scan, points = piece, more
+        if any(_compare(points[name], more[name]).overlap for name in shared):
+            yield size, points
+            size, points = later.height, more
         else:
-            scan, points = scan.vstack(piece), both
-    yield scan, points
+            joined = {name: np.hstack([points[name], more[name]]) for name in shared}
+            size, points = size + later.height, points | more | joined
+    yield size, points
 
 
 def _points_of(parts: pl.DataFrame, maps: list[str]) -> dict[str, Floats]:
     points: dict[str, Floats] = {}
     for name in maps:
-        places = zip(parts[_FILE + name], parts[_START], parts["rows"], strict=True)
-        if found := [fetch_array(path)[:, start : start + count] for path, start, count in places if path]:
+        places = parts[:, [_FILE + name, _START, "rows"]].rows()
+        found = [fetch_array(path)[:, start : start + count] for path, start, count in places if path]
+        if found:
             points[name] = np.hstack(found) if len(found) > 1 else found[0]
     return points
 
 
-def _has_repeats(points: Floats, among: Floats, settings: ScanMap) -> bool:
-    """Tell whether positions come twice, along a few lines that go through points `among` them."""
-    x, y, _ = points
-    reach = min(_SAME_PLACE * settings.radius * math.sqrt(math.pi / len(x)), _MOST_WANDER)
-    shares = []
-    for level in among[1, np.linspace(0, among.shape[1] - 1, _BANDS + 2, dtype=int)[1:-1]]:
-        along = np.sort(x[(y > level - reach) & (y < level + reach)])
-        shares.append(np.count_nonzero(np.diff(along) < reach) / max(len(along), 1))
-    return bool(np.mean(shares) > _REPEATED_SHARE)
+class _Comparison(NamedTuple):
+    overlap: bool  # one set of points lies mostly between the other's, or on them
+    disagree: bool  # and reads otherwise there
 
 
-def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, Any]:
-    """Work out one scan's columns."""
-    summary: dict[str, Any] = {}
-    missed = []
+def _compare(one: Floats, other: Floats) -> _Comparison:
+    """Compare some points of the smaller set with their nearest in the larger, and those with theirs."""
+    usable = (each[:, (np.abs(each) < OVERLOAD).all(0)] for each in (one, other))
+    fewer, more = sorted(usable, key=lambda each: each.shape[1])
+    if fewer.shape[1] < _FEWEST_POINTS:
+        return _Comparison(overlap=False, disagree=False)
+    differences = []
+    steps = []
+    for point in np.random.default_rng(0).choice(fewer, _COMPARED_POINTS, axis=1).T:
+        gaps = np.hypot(more[0] - point[0], more[1] - point[1])
+        nearest = more[:, gaps.argmin()]
+        spacings = np.hypot(more[0] - nearest[0], more[1] - nearest[1])
+        spacings[spacings == 0] = np.inf
+        if gaps.min() < _BETWEEN * spacings.min():
+            differences.append(abs(point[2] - nearest[2]))
+            steps.append(abs(more[2, spacings.argmin()] - nearest[2]))
+    overlap = len(differences) >= _MOSTLY * _COMPARED_POINTS
+    return _Comparison(overlap, overlap and bool(np.median(differences) > _ROUGHER * np.median(steps)))
+
+
+def _compare_halves(points: Floats, settings: ScanMap) -> _Comparison:
+    """Compare the second half of the rows with the first, which a file with two scans goes over again."""
+    halves = np.array_split(points, 2, axis=1)
+    covered = []
+    for half in halves:
+        column, row = np.floor(
+            half[:2, :: 1 + half.shape[1] // _COARSE_POINTS] * (_COARSE_CELLS / settings.radius)
+        )
+        covered.append(np.unique(column + 1j * row))
+    is_on_same_ground = np.isin(covered[0], covered[1]).sum() >= _MOSTLY * len(
+        covered[0]
+    )  # which is far cheaper to see
+    return _compare(*halves) if is_on_same_ground else _Comparison(overlap=False, disagree=False)
+
+
+def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, object]:
+    """Work out one scan's columns. One that may have missed a defect is `apart`, and clears no failure."""
+    summary: dict[str, object] = {}
     for map_name, own in points.items():
         settings = profile.maps[map_name]
-        if _has_repeats(own, own, settings):
+        fault = per_wafer_name(fault_column(map_name))
+        halves = _compare_halves(own, settings)
+        if halves.disagree:
+            summary[fault] = _TWO_SCANS
+            continue
+        if halves.overlap:  # perhaps a copy
             own = pl.DataFrame(own, orient="col").unique(maintain_order=True).to_numpy().T
-            if _has_repeats(own, own, settings):
-                missed.append(
-                    f"has positions twice with other readings, so maps.{map_name} was not read. "
-                    "Give each scan a file of its own, or its time under columns.measured_at."
-                )
-                continue
         names = profile.measurements_of(map_name)
-        found = scan_values(own, settings, [profile.measurements[name] for name in names])
-        lacking = []
-        for name, values in zip(names, found, strict=True):
-            if values:
-                summary.update(zip(map(per_wafer_name, profile.readings(name)), values, strict=True))
-            else:
-                lacking.append(name)
-        if lacking:
-            missed.append(
-                f"has readings in under {settings.min_coverage:.0%} of the area or its sites, "
-                f"and so gives no {', '.join(lacking)}. "
-                f"Scan again, or check the unit, centre and diameter of maps.{map_name}."
-            )
-    return summary | {MISSED: " It ".join(missed) or None}
+        found = summarise(own, settings, {name: profile.measurements[name] for name in names})
+        for name, values in found.values.items():
+            summary.update(zip(map(per_wafer_name, profile.readings(name)), values, strict=True))
+        lacking = ", ".join(name for name in names if name not in found.values)
+        summary[fault] = f"gives no {lacking}, since {found.fault}. {_SCAN_AGAIN}" if lacking else ""
+        if found.is_doubtful:
+            summary["apart"] = True
+    return summary

@@ -10,7 +10,7 @@ from nights import Fab
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
-from hcm_monitor.wafers import scan as pieces
+from hcm_monitor.wafers import first_pass as pieces
 
 SEEDS = int(os.environ.get("HCM_SEEDS", "6"))
 NIGHTS = 5

@@ -3,6 +3,7 @@
 import io
 import re
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import polars as pl
 import pytest
 import yaml
 from lines import run
-from nights import blind_spots
+from nights import Fab, blind_spots
 from simulated_fab import batch_line, scans
 
 import hcm_monitor
@@ -108,7 +109,7 @@ def test_only_the_troubled_nights_have_a_blind_spot(line):
     spots = {night: blind_spots(result) for night, result in enumerate(line.nights) if blind_spots(result)}
     assert list(spots) == [LATE_SAW, CUT_SCAN, LATE_POLISHER]
     assert "has no row, or no single one, for saw_run S0017" in spots[LATE_SAW]["absent_batch"]
-    assert "and so gives no sfqr, thickness_um" in spots[CUT_SCAN]["incomplete_scan"]
+    assert "gives no sfqr, thickness_um" in spots[CUT_SCAN]["incomplete_scan"]
     assert "the row of their last step has not come" in spots[LATE_POLISHER]["unmatched_metrology"]
 
 
@@ -165,3 +166,74 @@ def test_a_result_moves_its_own_runs_predictions_more_than_those_of_the_lots_oth
     )
     moved = np.abs((after - before).to_numpy())
     assert moved[2:5].min() > 2 * moved[5:].max()
+
+
+class Nights:
+    """A history of one later lot, whose files are written night by night."""
+
+    def __init__(self, line, root):
+        self.made = batch_line.simulate([70], measured=1, pitch=4)
+        self.fab = Fab(root, line.root / "model")
+        for name in ("wafers", "saw", "polisher"):
+            self.fab.put(f"logs/{name}", getattr(self.made, name))
+
+    def after(self, **files):
+        """Score, once these files are there. `logs_saw` is logs/saw."""
+        for name, table in files.items():
+            self.fab.put(name.replace("_", "/", 1), table)
+        return self.fab.score()
+
+    def scan(self, hours=0, **shape):
+        points = scans.scan("L0070", "01", np.random.default_rng(hours), level=775.0, ripple=0.008, **shape)
+        return points.with_columns(measured_at=self.made.points["measured_at"][0] + timedelta(hours=hours))
+
+
+@pytest.fixture
+def nights(line, tmp_path):
+    return Nights(line, tmp_path)
+
+
+def test_only_a_whole_and_live_rescan_ends_a_hold(nights):
+    def holds_after(**files):
+        return nights.after(**files).record.open_lots["hold"]
+
+    assert holds_after(metrology_a=nights.scan(dent=(*batch_line.DENT, 0.15))) == 1
+    is_off_the_dent = (pl.col("X") - 65) ** 2 + (pl.col("Y") + 44) ** 2 > 22**2
+    assert holds_after(metrology_b=nights.scan(1).filter(is_off_the_dent)) == 1
+    assert holds_after(metrology_c=nights.scan(2).with_columns(thickness_um=775.0)) == 1
+    assert holds_after(metrology_d=nights.scan(3)) == 0
+
+
+def test_the_rest_of_a_scan_may_come_on_a_later_night_even_if_it_was_taken_first(nights):
+    whole = nights.scan(dent=(*batch_line.DENT, 0.15))
+    whole = whole.with_columns(pl.col("measured_at") + pl.duration(milliseconds=50 * pl.int_range(pl.len())))
+    assert "incomplete_scan" in blind_spots(nights.after(metrology_a=whole.filter(pl.col("Y") > 0)))
+    result = nights.after(metrology_b=whole.filter(pl.col("Y") <= 0))
+    assert (result.record.open_lots["hold"], blind_spots(result)) == (1, {})
+
+
+def test_a_renamed_column_of_the_scans_is_named_once_with_its_alias(nights):
+    spots = nights.after(metrology_a=nights.scan().rename({"thickness_um": "Thk"})).record.blind_spots
+    (text,) = [spot.text for spot in spots if spot.kind == "absent_measurement"]
+    assert "`aliases: {thickness_um: [Thk]}`" in text
+
+
+def test_a_runs_corrected_row_stands_when_an_old_or_an_earlier_one_comes_again(nights):
+    def is_unfamiliar(**files):
+        nights.after(**files)
+        return "unfamiliar" in nights.fab.issued()["reasons"][-1]
+
+    saw = nights.made.saw
+    assert not is_unfamiliar()
+    assert is_unfamiliar(logs_fix=saw.with_columns(wire_tension=60.0))
+    assert is_unfamiliar(logs_saw=pl.concat([saw, saw.with_columns(saw_run=pl.lit("S9999"))]))
+    assert is_unfamiliar(logs_copy=saw, logs_earlier=saw.with_columns(pl.col("time") - timedelta(hours=1)))
+    assert not is_unfamiliar(logs_fix=saw)
+
+
+def test_a_row_is_applied_when_the_wafers_reach_its_run_through_another_run(nights):
+    made = nights.made
+    polisher = made.polisher.with_columns(saw_run=pl.lit(made.saw["saw_run"][0]))
+    nights.after(logs_wafers=made.wafers.drop("saw_run"), logs_polisher=polisher)
+    result = nights.after(logs_saw=made.saw.with_columns(wire_tension=60.0))
+    assert result.wafers()["reasons"].list.contains("unfamiliar").sum() == batch_line.WAFERS

@@ -188,7 +188,7 @@ def test_on_a_steady_line_tracking_costs_nothing_and_keeps_the_coverage(score, h
 
 
 def test_the_order_of_rows_and_the_cut_into_parts_change_nothing(score, healthy, monkeypatch):
-    monkeypatch.setattr("hcm_monitor.wafers.scan.BUCKET_CELLS", 3000)
+    monkeypatch.setattr("hcm_monitor.wafers.first_pass.BUCKET_CELLS", 3000)
     shuffled = score(results().reverse(), LOGS.sample(fraction=1, shuffle=True, seed=0)).wafers()
     shuffled = shuffled.sort("lot", "wafer")
     assert_frame_equal(shuffled.select(REPORTED), healthy.select(REPORTED), rel_tol=1e-4, abs_tol=1e-5)

@@ -179,7 +179,7 @@ def test_an_object_that_is_replaced_in_its_own_second_at_its_own_size_is_not_mis
 
 def test_objects_are_fetched_side_by_side_and_few_are_on_disk_at_once(s3, bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("hcm_monitor.wafers.scan.TASK_CELLS", 40)  # some six of these objects
+    monkeypatch.setattr("hcm_monitor.wafers.first_pass.TASK_CELLS", 40)  # some six of these objects
     for lot in range(24):
         s3.put(f"{bucket}/{lot}.csv", written(rows(f"L{lot:02}")))
     on_disk = []

@@ -58,13 +58,29 @@ def test_runs_that_are_numbered_within_each_lot_are_told_apart():
     assert read(wafers, polisher, batch="run")[0]["pressure"].to_list() == [10, 20, 30, 40]
 
 
+def test_another_lots_run_of_the_same_number_is_not_taken_but_one_with_an_id_of_its_own_is():
+    polisher = pl.DataFrame({"lot": "A", "run": ["1", "R77"], "pressure": [1.0, 2.0]})
+    table, *_ = read(WAFERS.with_columns(run=pl.Series(["1", "R77"] * 2)), polisher, batch="run")
+    assert table["pressure"].to_list() == [1, 2, None, 2]
+
+
+def test_a_wafer_with_no_time_waits_if_its_runs_id_has_come_round_again():
+    polisher = pl.DataFrame(
+        {"run": ["R1", "R1", "R2"], "at": hours(0, 24 * 7, 1), "pressure": [1.0, 2.0, 3.0]}
+    )
+    table, _, account = read(
+        WAFERS.with_columns(run=pl.Series(["R1", "R1", "R2", "R2"])), polisher, batch="run", time="at"
+    )
+    assert (table["lot"].to_list(), account.waiting) == (["B", "B"], 2)
+
+
 def test_a_wafer_whose_run_is_absent_or_unknown_lacks_those_inputs_and_is_named():
     wafers = WAFERS.with_columns(run=pl.Series(["R1", "R2", None, "R3"]))
     polisher = pl.DataFrame({"lot": ["A", "B", "B"], "run": ["R1", "R3", "R4"], "pressure": [1.0, 3.0, 4.0]})
     table, _, account = read(wafers, polisher, batch="run")
     assert table["pressure"].to_list() == [1, None, None, 3]
     assert account.notes == [
-        "The table with pressure has no row, or no single one, for lot B, run R2. "
+        "The table with pressure has no row, or no single one, for a blank run, run R2. "
         "So those inputs are missing for 2 wafers, such as A 2, B 1. Check that table's export."
     ]
 
@@ -94,8 +110,9 @@ def test_the_latest_row_of_a_run_stands_but_an_id_may_come_round_again():
         [WAFERS.head(1).drop("wafer", "thk")],
         [WAFERS, WAFERS.head(1).drop("wafer", "thk")],
         [WAFERS, pl.DataFrame({"run": ["R1"], "pressure": [1.0]})],
+        [WAFERS.with_columns(tool=pl.lit("T1")), pl.DataFrame({"lot": ["A"], "tool": "T1", "at": START})],
     ],
 )
 def test_a_table_that_has_lost_its_wafer_id_is_not_taken_for_one_of_lots(tables):
     with pytest.raises(hcm_monitor.HcmError, match="There is no column 'wafer'"):
-        read(*tables, scoring=True)
+        read(*tables, scoring=True, context="tool", time="at")

@@ -18,7 +18,7 @@ from hcm_monitor import cluster
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile.loading import load_profile
 from hcm_monitor.readers import raw
-from hcm_monitor.wafers import buckets, open_logs, reduce, scan
+from hcm_monitor.wafers import buckets, first_pass, open_logs, reduce
 
 
 def messy(rows, rng, column):
@@ -66,8 +66,8 @@ def saved_case(layout, seed, folder, shuffle=0):
 
 
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(scan, "BUCKET_CELLS", 900)
-    monkeypatch.setattr(scan, "TASK_CELLS", 500)
+    monkeypatch.setattr(first_pass, "BUCKET_CELLS", 900)
+    monkeypatch.setattr(first_pass, "TASK_CELLS", 500)
     monkeypatch.setattr(buckets, "BUFFER_BYTES", 2000)
     monkeypatch.setattr(raw, "BATCH_CELLS", 1)
     monkeypatch.setattr(reduce, "PART_WAFERS", 8)

@@ -161,24 +161,83 @@ def test_a_gauges_own_export_is_read_as_a_clean_table(tmp_path):
     assert wafers.values.row(0, named=True) == pytest.approx(read(points)[0])
 
 
+ALL = "mean, gbir, sfqr, esfqr, bow"
+
+
 @pytest.mark.parametrize(
-    ("kept", "missing"),
+    ("kept", "missing", "why"),
     [
-        (Y < 90, "mean, gbir, sfqr, esfqr, bow"),  # the scan was stopped
-        (pl.int_range(pl.len()) < 5, "mean, gbir, sfqr, esfqr, bow"),
-        (X**2 + Y**2 < 142**2, "esfqr"),
-        (X**2 + Y**2 > 20**2, "bow"),
-        ((X % 16 == 0) & (Y % 16 == 0), "sfqr, esfqr"),  # too coarse for a site's plane
+        (Y < 90, ALL, "covers under 90%"),
+        (pl.int_range(pl.len()) < 5, ALL, "no readings"),
+        ((X - 60) ** 2 + Y**2 > 35**2, ALL, "holes take over 2%"),
+        (X**2 + Y**2 < 142**2, ALL, "stops short"),
+        (X**2 + Y**2 > 16**2, "bow", "too few points"),
+        ((X % 16 == 0) & (Y % 16 == 0), "sfqr, esfqr", "too few points"),
     ],
 )
-def test_a_figure_without_enough_of_its_area_is_missing_and_named(kept, missing):
-    names = ["mean", "gbir", "sfqr", "esfqr", "bow"]
+def test_a_figure_without_enough_of_its_area_is_missing_and_named(kept, missing, why):
+    names = ALL.split(", ")
     found, notes = read(scan(pitch=2).filter(kept), *names)
     assert ", ".join(name for name in names if found[name] is None) == missing
-    assert (
-        f"such as L1 W1, has readings in under 90% of the area or its sites, and so gives no {missing}."
-        in notes.notes[0]
+    assert f"such as L1 W1, the last scan of thk gives no {missing}, since" in notes.notes[0]
+    assert why in notes.notes[0]
+
+
+def test_a_larger_wafer_is_not_cut_down_in_silence():
+    found, notes = read(scan(), "gbir", diameter=200)
+    assert (found["gbir"], "lie off a wafer of 200 mm" in notes.notes[0]) == (None, True)
+
+
+def test_an_incomplete_scan_gives_a_range_that_is_out_of_spec_already():
+    stated = profile("sfqr", "gbir")
+    stated["measurements"]["sfqr"]["spec"] = {"upper": 0.2}
+    stated["measurements"]["gbir"]["spec"] = {"upper": 5}
+    wafers, *_ = read_logs(
+        LOGS, load_profile(stated), metrology=scan(pitch=2, dent=(65, -44, 1)).filter(Y < 0)
     )
+    assert (wafers.values["sfqr"][0] > 0.5, wafers.values["gbir"][0]) == (True, None)
+
+
+def test_each_map_names_its_own_incomplete_scans():
+    stated = profile("gbir")
+    stated["maps"]["surface"] = scans.MAP | {"value": "median"}
+    stated["measurements"]["warp"] = {"map": "surface", "figure": "warp"}
+    both = scan(wafer="W2").with_columns(median="thickness_um")
+    tables = [scan().filter(Y < 0), scan().rename({"thickness_um": "median"}), both]
+    wafers, _, notes = read_logs(LOGS, load_profile(stated), metrology=tables)
+    assert wafers.values.select(pl.col("gbir", "warp").is_null()).rows()[:2] == [
+        (True, False),
+        (False, False),
+    ]
+    assert ["L1 W1, the last scan of thk gives no gbir" in note for note in notes.notes] == [True]
+
+
+def polar(radii, degrees):
+    radius, angle = np.broadcast_arrays(radii, np.radians(degrees))
+    return (radius * np.cos(angle)).ravel(), (radius * np.sin(angle)).ravel()
+
+
+@pytest.mark.parametrize(
+    "positions",
+    [
+        polar(np.arange(0, 150.0)[:, None], np.arange(0, 360)),  # ring by ring
+        polar(np.arange(-149, 150.0), np.arange(0, 180)[:, None]),  # diameters
+        polar(np.linspace(0, 149, 20_000), np.linspace(0, 360 * 75, 20_000)),  # a spiral
+        np.hstack([scans.grid(4), scans.grid(4, offset=2)]),  # a second pass between the first one's points
+    ],
+)
+def test_any_path_of_the_stage_is_one_scan(positions):
+    x, y = positions
+    points = pl.DataFrame({"X": x, "Y": y, "thickness_um": scans.surface(x, y, np.random.default_rng(0))})
+    found, notes = read(points.with_columns(lot=pl.lit("L1"), wafer=pl.lit("W1")), "gbir")
+    assert (found["gbir"], notes.notes) == (pytest.approx(scans.figures(points)["gbir"]), [])
+
+
+def test_files_of_results_may_be_named_after_their_wafers(tmp_path):
+    scan().drop("wafer").write_csv(tmp_path / "W1.csv")
+    stated = load_profile(profile("gbir") | {"aliases": {"wafer": "(file)"}})
+    wafers, *_ = read_logs(LOGS, stated, metrology=tmp_path)
+    assert wafers.values["gbir"].to_list() == [pytest.approx(scans.figures(scan())["gbir"]), None, None]
 
 
 def test_dropouts_count_against_the_stated_share():
@@ -187,12 +246,13 @@ def test_dropouts_count_against_the_stated_share():
     assert read(points, "gbir", min_coverage=0.75)[0]["gbir"] == pytest.approx(scans.figures(points)["gbir"])
 
 
-@pytest.mark.parametrize("apart_by", ["time", "file", "gauge"])
+@pytest.mark.parametrize("apart_by", ["time", "file", "file and grid", "gauge"])
 def test_a_second_scan_replaces_the_first_and_is_not_mixed_with_it(apart_by):
     first, second = scan(1, wander=0.05), scan(2, wander=0.05, level=770.0)
     both = {
         "time": pl.concat([second.with_columns(at=NOON + timedelta(minutes=2)), first.with_columns(at=NOON)]),
         "file": [first, second],
+        "file and grid": [scan(1, pitch=3, offset=0.7), second],
         "gauge": pl.concat([first.with_columns(by=pl.lit("G1")), second.with_columns(by=pl.lit("G2"))]),
     }
     found, _ = read(both[apart_by], "gbir", "mean", columns={"measured_at": "at", "gauge": "by"})
@@ -211,7 +271,7 @@ def test_two_scans_that_nothing_tells_apart_give_no_figure_but_a_copy_does():
     first = scan(1)
     found, notes = read(pl.concat([first, scan(2, level=770.0)]), "gbir")
     assert found["gbir"] is None
-    assert "has positions twice with other readings" in notes.notes[0]
+    assert "goes over the wafer twice with other readings" in notes.notes[0]
     assert read(pl.concat([first, first]))[0] == pytest.approx(read(first)[0])
 
 

@@ -8,7 +8,7 @@ import pytest
 from logs_fixtures import BASE, TRACED, assert_reads_as, line, profile, traces
 
 from hcm_monitor.errors import HcmError
-from hcm_monitor.wafers import open_logs, scan
+from hcm_monitor.wafers import first_pass, open_logs
 from hcm_monitor.wafers import rows as row_reading
 
 AT = pl.col("at")
@@ -72,7 +72,7 @@ def outcome(sources, stated, **options):
 def assert_as_alone(monkeypatch, sources, stated=None, **options):
     together = outcome(sources, stated or profile(), **options)
     with monkeypatch.context() as patch:
-        patch.setattr(scan, "SMALL_CELLS", -1)
+        patch.setattr(first_pass, "SMALL_CELLS", -1)
         assert together == outcome(sources, stated or profile(), **options)
 
 
