@@ -17,7 +17,7 @@ from hcm_monitor.wafers.geometry import is_off_centre
 DIAMETERS = (50.8, 76.2, 100, 125, 150, 200, 300, 450)  # mm
 USUAL_EDGE_EXCLUSION = 2
 MAX_AREA_OF_A_POINT = 30  # mm², so that a site of 26 by 8 mm has several
-MOST_EDGE_EXCLUSION = 10
+MOST_EDGE_EXCLUSION = 6
 _STRAYS = 0.01  # of the points, at each end of an axis, and
 _MARGIN = 0.1  # of the rest's span, beyond which one is a faulty position
 _OVERSHOOT = 1.02  # a stage may go a little past the edge

@@ -120,6 +120,9 @@ def find_header(rows: Sequence[Row], roles: ColumnRoles | None) -> HeaderRow:
         with_id = [at for at, row in rows_above_limit if not ids.isdisjoint(row)]
         known = {at: roles.count_known(rows[at]) for at in with_id}
         position = max(known, key=known.__getitem__)
+        # A table that gains a column further down begins at its first header, or its rows would be lost.
+        narrower = (at for at in with_id if known[at] > 1 and set(rows[at]) <= set(rows[position]))
+        position = next((at for at in narrower if any(map(has_number, rows[at:position]))), position)
         return HeaderRow(position, score=1 + known[position], is_certain=known[position] > 1)
     header = _above_the_data(rows)
     if roles is None:

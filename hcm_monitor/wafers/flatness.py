@@ -25,6 +25,8 @@ _NEAR_CENTRE = 0.1  # of the radius: where bow needs a point
 _CELLS = 64  # across the wafer, in the grid on which the coverage and the shape are worked out
 _FEWEST_CELLS = 4  # a sparse scan's cells are larger
 _POINTS_ACROSS_CELL = 1.5  # or more, so that a complete scan leaves no cell empty
+_CELLS_FOR_LINES = 16  # at least, where the points lie close together on lines that are far apart
+_BETWEEN_LINES = 0.05  # of the area
 _BANDWIDTH = 1 / 12  # of the radius
 
 
@@ -96,7 +98,7 @@ class Summary:
         str, list[float]
     ]  # by measurement: a shape's sites, or a figure and any worst site's x and y
     fault: str  # why the other measurements have none
-    is_doubtful: bool  # it has a small hole, or the same reading everywhere
+    is_doubtful: bool  # it fails nowhere, but has a hole, or the same reading everywhere
 
 
 def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Measurement]) -> Summary:
@@ -136,7 +138,8 @@ def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Meas
         if values and (is_whole or _fails_already(measurement, values[0])):
             found[name] = values
     fault = fault or "it has too few points at its sites, its edge or its centre"
-    return Summary(found, fault, is_doubtful=len(found) < len(measurements) or scan.is_doubtful())
+    fails = any(_fails_already(measurements[name], values[0]) for name, values in found.items())
+    return Summary(found, fault, is_doubtful=not fails and scan.is_doubtful())
 
 
 def _fails_already(measurement: Measurement, value: float) -> bool:
@@ -170,6 +173,15 @@ class _Scan:
         self._across = _CELLS  # of the cells on which the coverage is judged
         while self._across > max(_FEWEST_CELLS, math.sqrt(len(self.z)) / _POINTS_ACROSS_CELL):
             self._across //= 2
+        while self._across > _CELLS_FOR_LINES and self._gain_when_joined() > _BETWEEN_LINES:
+            self._across //= 2
+
+    def _gain_when_joined(self) -> float:
+        """Give the coverage that larger cells add: little at a hole, and much between lines or spokes."""
+        cells = _cells_between(0, self._settings.radius)
+        return float(
+            self._is_empty(self._across)[cells].mean() - self._is_empty(self._across // 2)[cells].mean()
+        )
 
     def fault(self) -> str:
         """Say why the scan gives no figure at all, if it does not."""

@@ -5,8 +5,11 @@ ids and times are read once for many points, and a scan may lie in any order and
 The second pass joins the parts, and has one scan in memory at a time.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +17,6 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import Profile, ScanMap
-from hcm_monitor.readers.cells import OVERLOAD
 from hcm_monitor.readers.frames import repeated, with_series, without
 from hcm_monitor.readers.names import fault_column, map_columns, per_wafer_name
 from hcm_monitor.stats import Floats, Ints
@@ -29,18 +31,20 @@ _FILE = "points of "  # and the name of a map
 _FILE_NUMBER = pl.col("row") // (1 << ROW_BITS)
 
 _POINTS_APART = timedelta(seconds=10)  # rows whose times are closer are of one scan
-_SCANS_APART = timedelta(minutes=10)  # and with a longer pause, of two. In between, their positions decide
+_SCANS_APART = timedelta(hours=1)  # and with a longer pause, of two. In between, their positions decide
 _FEWEST_POINTS = 10  # in a file or at a time, for that to begin another scan
 _MOST_SCANS = 8  # of a wafer without a pause. More files are slices of one export
 _COMPARED_POINTS = 48
 _BETWEEN = 0.8  # of the distance between neighbours: the middle of a square is 0.71 from its corners
 _MOSTLY = 0.7  # of the points. Of a scan that is split at random, 0.39 lie between the others
 _ROUGHER = 3  # times the step between neighbours, by which two scans' readings may differ
-_COARSE_POINTS = 1000  # that show which parts of the wafer a half of the rows covers
-_COARSE_CELLS = 8  # to the radius
+_AROUND = 1.5  # times the distance to the nearest point, within which all neighbours lie
+_END_POINTS = 16  # of a file's rows of one wafer
+_SPACINGS_AROUND = 3  # of those, within which their neighbours are looked for
+_LINES_APART = 3  # so that those are not of the same pass
 _FIGURES = 12  # significant ones. The order of the points changes the last bits of a sum
 
-_SCAN_AGAIN = "Scan again, or correct the map's unit, centre, diameter or edge_exclusion."
+_SCAN_AGAIN = "Scan again, or correct the map's unit, centre, diameter, edge_exclusion or min_coverage."
 _TWO_SCANS = (
     "was not read, since it goes over the wafer twice with other readings. "
     "Give each scan a file of its own, or its time under columns.measured_at."
@@ -152,7 +156,7 @@ def _scans_in(parts: pl.DataFrame, maps: list[str]) -> Iterator[tuple[int, dict[
     for later in others:
         more = _points_of(later, maps)
         shared = points.keys() & more.keys()
-        if any(_compare(points[name], more[name]).overlap for name in shared):
+        if any(_overlap(points[name], more[name]) for name in shared):
             yield size, points
             size, points = later.height, more
         else:
@@ -164,51 +168,65 @@ def _scans_in(parts: pl.DataFrame, maps: list[str]) -> Iterator[tuple[int, dict[
 def _points_of(parts: pl.DataFrame, maps: list[str]) -> dict[str, Floats]:
     points: dict[str, Floats] = {}
     for name in maps:
-        places = parts[:, [_FILE + name, _START, "rows"]].rows()
-        found = [fetch_array(path)[:, start : start + count] for path, start, count in places if path]
+        found = []
+        for path, places in groupby(parts[:, [_FILE + name, _START, "rows"]].rows(), itemgetter(0)):
+            if path:
+                parked = fetch_array(path)
+                found.append(np.hstack([parked[:, start : start + count] for _, start, count in places]))
         if found:
             points[name] = np.hstack(found) if len(found) > 1 else found[0]
     return points
 
 
 class _Comparison(NamedTuple):
-    overlap: bool  # one set of points lies mostly between the other's, or on them
-    disagree: bool  # and reads otherwise there
+    overlap: bool  # some points lie mostly between the others, or on them
+    disagree: bool  # and read otherwise there
 
 
-def _compare(one: Floats, other: Floats) -> _Comparison:
-    """Compare some points of the smaller set with their nearest in the larger, and those with theirs."""
-    usable = (each[:, (np.abs(each) < OVERLOAD).all(0)] for each in (one, other))
-    fewer, more = sorted(usable, key=lambda each: each.shape[1])
-    if fewer.shape[1] < _FEWEST_POINTS:
-        return _Comparison(overlap=False, disagree=False)
+def _compare(some: Floats, others: Floats) -> _Comparison:
+    """Compare each of a few points with its nearest among the others, and that one with its own nearest."""
     differences = []
     steps = []
-    for point in np.random.default_rng(0).choice(fewer, _COMPARED_POINTS, axis=1).T:
-        gaps = np.hypot(more[0] - point[0], more[1] - point[1])
-        nearest = more[:, gaps.argmin()]
-        spacings = np.hypot(more[0] - nearest[0], more[1] - nearest[1])
+    misses = 0
+    for point in some.T if others.shape[1] > 1 else ():
+        gaps = np.hypot(others[0] - point[0], others[1] - point[1])
+        nearest = others[:, gaps.argmin()]
+        spacings = np.hypot(others[0] - nearest[0], others[1] - nearest[1])
         spacings[spacings == 0] = np.inf
         if gaps.min() < _BETWEEN * spacings.min():
             differences.append(abs(point[2] - nearest[2]))
-            steps.append(abs(more[2, spacings.argmin()] - nearest[2]))
-    overlap = len(differences) >= _MOSTLY * _COMPARED_POINTS
+            steps.append(np.abs(others[2, spacings <= _AROUND * spacings.min()] - nearest[2]).max())
+        elif (misses := misses + 1) > (1 - _MOSTLY) * some.shape[1]:
+            break
+    overlap = len(differences) >= max(_MOSTLY * some.shape[1], _FEWEST_POINTS)
     return _Comparison(overlap, overlap and bool(np.median(differences) > _ROUGHER * np.median(steps)))
 
 
-def _compare_halves(points: Floats, settings: ScanMap) -> _Comparison:
-    """Compare the second half of the rows with the first, which a file with two scans goes over again."""
-    halves = np.array_split(points, 2, axis=1)
-    covered = []
-    for half in halves:
-        column, row = np.floor(
-            half[:2, :: 1 + half.shape[1] // _COARSE_POINTS] * (_COARSE_CELLS / settings.radius)
-        )
-        covered.append(np.unique(column + 1j * row))
-    is_on_same_ground = np.isin(covered[0], covered[1]).sum() >= _MOSTLY * len(
-        covered[0]
-    )  # which is far cheaper to see
-    return _compare(*halves) if is_on_same_ground else _Comparison(overlap=False, disagree=False)
+def _with_readings(points: Floats) -> Floats:
+    is_read = ~np.isnan(points.sum(0))
+    return points if is_read.all() else points[:, is_read]
+
+
+def _overlap(one: Floats, other: Floats) -> bool:
+    """Tell whether the smaller set of points lies between the larger's."""
+    fewer, more = sorted(map(_with_readings, (one, other)), key=lambda each: each.shape[1])
+    sample = np.random.default_rng(0).permutation(fewer.shape[1])[:_COMPARED_POINTS]
+    return _compare(fewer[:, sample], more).overlap
+
+
+def _compare_ends(points: Floats, settings: ScanMap) -> list[_Comparison]:
+    """Compare the first and the last points with the rest, which a second scan in one file goes over."""
+    points = _with_readings(points)
+    reach = _SPACINGS_AROUND * settings.radius * math.sqrt(math.pi / max(points.shape[1], 1))
+    found = []
+    for in_order in (points, points[:, ::-1]):
+        end = in_order[:, :_END_POINTS]
+        rest = in_order[:, _END_POINTS + _LINES_APART * math.isqrt(points.shape[1]) :]
+        low = end.min(1, initial=np.inf) - reach
+        high = end.max(1, initial=-np.inf) + reach
+        is_near = (rest[0] > low[0]) & (rest[0] < high[0]) & (rest[1] > low[1]) & (rest[1] < high[1])
+        found.append(_compare(end, rest[:, np.flatnonzero(is_near)]))
+    return found
 
 
 def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, object]:
@@ -217,11 +235,11 @@ def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, object
     for map_name, own in points.items():
         settings = profile.maps[map_name]
         fault = per_wafer_name(fault_column(map_name))
-        halves = _compare_halves(own, settings)
-        if halves.disagree:
+        ends = _compare_ends(own, settings)
+        if any(end.disagree for end in ends):
             summary[fault] = _TWO_SCANS
             continue
-        if halves.overlap:  # perhaps a copy
+        if any(end.overlap for end in ends):  # perhaps a copy
             own = pl.DataFrame(own, orient="col").unique(maintain_order=True).to_numpy().T
         names = profile.measurements_of(map_name)
         found = summarise(own, settings, {name: profile.measurements[name] for name in names})

@@ -266,3 +266,13 @@ def test_a_tool_keeps_the_spelling_that_it_was_trained_on(
     result = hcm_monitor.score(night, out=tmp_path / "run", report=False, **folders)
     assert (set(result.wafers()["tool"]), result.record.incidents) == ({trained}, [])
     assert set(hcm_monitor.load(model_with_spaced_tools).predict(night)["tool"]) == {trained}
+
+
+@pytest.mark.parametrize("lots", [2, 100])
+def test_rows_above_a_second_header_with_one_more_column_are_not_lost(tmp_path, lots):
+    table = line(lots=lots)
+    path = tmp_path / "grown.csv"
+    path.write_text(table.head(-4).drop("thk_2").write_csv() + table.tail(4).write_csv())
+    found, account = read(path)
+    assert found["problem"].null_count() == table.height - 4
+    assert account.set_aside["more cells than the header"] == 4

@@ -222,6 +222,7 @@ def polar(radii, degrees):
     [
         polar(np.arange(0, 150.0)[:, None], np.arange(0, 360)),  # ring by ring
         polar(np.arange(-149, 150.0), np.arange(0, 180)[:, None]),  # diameters
+        polar(np.arange(0, 150.0), np.arange(0, 360, 5)[:, None]),  # spokes that are 13 mm apart at the rim
         polar(np.linspace(0, 149, 20_000), np.linspace(0, 360 * 75, 20_000)),  # a spiral
         np.hstack([scans.grid(4), scans.grid(4, offset=2)]),  # a second pass between the first one's points
     ],
@@ -272,6 +273,7 @@ def test_two_scans_that_nothing_tells_apart_give_no_figure_but_a_copy_does():
     found, notes = read(pl.concat([first, scan(2, level=770.0)]), "gbir")
     assert found["gbir"] is None
     assert "goes over the wafer twice with other readings" in notes.notes[0]
+    assert read(pl.concat([first, scan(2, level=770.0).head(600)]), "gbir")[0]["gbir"] is None
     assert read(pl.concat([first, first]))[0] == pytest.approx(read(first)[0])
 
 
