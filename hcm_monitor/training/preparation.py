@@ -157,6 +157,8 @@ def fit_target(wafers: Wafers, profile: Profile, name: str, encoder: Encoder) ->
     y = target.without_outliers(y)
     if not np.nanstd(y, axis=0).max() > 1e-12 * np.nanmax(np.abs(y)):
         remedy = "There is nothing to learn; drop it from the profile."
+        if limit := profile.measurements[name].sfqr:
+            remedy += f" A spec of at most {limit:g} on `figure: sfqr` flags any wafer with an unusable site."
         raise HcmError(f"{name} has the same value on every wafer.", remedy)
     mean, offsets = context_means(y, encoder.contexts(wafers), lot)
     spread = np.sqrt(np.nanmean((y - mean - levels @ offsets) ** 2))
