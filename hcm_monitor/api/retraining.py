@@ -59,6 +59,7 @@ class RetrainResult:
     model_id: str  # of the one in force now
     earlier_id: str  # and before
     learned_since: dict[str, datetime]  # by measurement, where the candidate did not learn from all
+    restated_before: dict[str, datetime]  # by measurement, where it learned older results as of today
     left_out: list[LeftOut]
     comparison: Comparison | None  # on the held-out lots; None if there was no candidate
     report: Path | None
@@ -255,6 +256,7 @@ def retrain(
         model_id=now.saved.id,
         earlier_id=current.saved.id,
         learned_since=outcome.learned_since,
+        restated_before=outcome.restated_before,
         left_out=outcome.left_out,
         comparison=outcome.comparison,
         report=folder / COMPARISON_PAGE if promoted else None,

@@ -325,6 +325,9 @@ def _window(result: api.RetrainResult) -> Printout:
         yield f"The candidate learned {', '.join(each)} only from the lots since {since:%Y-%m-%d %H:%M}."
     if not names:
         yield "The candidate learned from all earlier lots."
+    for name, time in result.restated_before.items():
+        change = f"How the inputs act on {name} changed near {time:%Y-%m-%d %H:%M}"
+        yield f"{change}, so it learned the older results as they would be now."
 
 
 def show_rollback(result: api.RollbackResult) -> Printout:

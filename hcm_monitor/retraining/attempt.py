@@ -24,6 +24,7 @@ from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import SavedModel, load_learned
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import some
+from hcm_monitor.retraining.older_results import restate
 from hcm_monitor.retraining.promotion import Candidate, Decision, choose, known_only_to
 from hcm_monitor.scoring.escape_policy import with_trial
 from hcm_monitor.scoring.state import PASS, Records
@@ -51,6 +52,7 @@ class Outcome:
     left_out: list[LeftOut] = field(default_factory=list)
     comparison: Comparison | None = None  # None if there was no candidate
     learned_since: Times = field(default_factory=dict)
+    restated_before: Times = field(default_factory=dict)
     forgotten: list[str] = field(default_factory=list)  # context values, in words
 
 
@@ -88,30 +90,37 @@ class Attempt:
         table = replay_predictions(self.model, as_read.where(is_new), arrival, is_judged, screen.accepted)
         current = Side("the model", self.model, table)
 
-        # After a step change, a second candidate learns only from the lots since then.
+        # After a step change, one candidate restates the older results, and a second leaves them out.
+        earlier = wafers.where(~is_held_out)
+        restated, moved = restate(earlier, saved.model, changes)
+        choices = [(restated, since, moved)]
+        if changes:
+            choices.append((earlier, since | changes, {}))
         candidates: list[Candidate] = []
         troubles = []
-        for window in [since, since | changes] if changes else [since]:
+        for material, window, restated_before in choices:
             try:
-                model = self._trained(wafers.where(~is_held_out), window, f"Candidate {len(candidates) + 1}")
+                model = self._trained(material, window, f"Candidate {len(candidates) + 1}")
             except HcmError as error:
                 troubles.append(f"No candidate could be made. {error.cause}")
                 continue
             table = replay_predictions(model, wafers.where(is_new), arrival, is_judged)
             side = Side("the candidate", model, table)
-            candidates.append(Candidate(side, window, comparison_of(current, side)))
+            candidates.append(Candidate(side, window, restated_before, comparison_of(current, side)))
         if not candidates:
             return Outcome(decision=Decision(False, troubles[:1]), left_out=left_out)
 
         best, decision = choose(candidates, current, screen, wafers, has_since=bool(self.since))
         final = best.side.model
         if decision.promotes and into:
-            final = self._trained(wafers, best.since, "With the held-out lots", into)
+            material = restate(wafers, saved.model, best.restated_before)[0]
+            final = self._trained(material, best.since, "With the held-out lots", into)
         return Outcome(
             decision=decision,
             left_out=left_out,
             comparison=best.comparison,
             learned_since=best.since,
+            restated_before=best.restated_before,
             forgotten=known_only_to(self.model, final),
         )
 

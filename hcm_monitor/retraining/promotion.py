@@ -73,6 +73,7 @@ class Decision:
 class Candidate:
     side: Side
     since: dict[str, datetime]  # by measurement, where it did not learn from all lots
+    restated_before: dict[str, datetime]  # by measurement, where it learned older results as of today
     comparison: Comparison  # with the model, on the held-out lots
 
 

@@ -178,14 +178,11 @@ def test_a_seldom_taken_measurement_does_not_hold_all_lots_out_and_named_lots_ar
     assert found.period.last < str(logs.filter(lot="L0259")["time"][0]).replace(" ", "T")
 
 
-def test_a_tool_that_pauses_during_a_change_is_not_forgotten(root, first):
+def test_a_tool_that_pauses_during_a_change_is_not_forgotten(root):
     result = hcm_monitor.retrain(changed_days(range(5, 10)).filter(tool="T1"), model=root / "model")
     assert (result.promoted, result.learned_since, result.notes) == (True, {}, [])
-    later = changed_days([11])
-    night = hcm_monitor.score(later.filter(tool="T2").drop("y"), model=root / "model", out=root / "paused")
-    assert night.wafers()["reasons"].list.contains("unfamiliar").mean() < 0.1
-    running = later.filter(tool="T1")
-    assert error_of(root / "model", running, root / "run") < 0.5 * error_of(first, running, root / "run")
+    assert list(result.restated_before) == ["y"]
+    assert error_of(root / "model", changed_days([11]).filter(tool="T2"), root / "run") < 1.5 * NOISE
 
 
 def test_a_new_tool_is_taken_in_while_faults_are_left_out_and_incidents_and_tracker_carry_on(root):
