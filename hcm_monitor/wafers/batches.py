@@ -20,14 +20,13 @@ from hcm_monitor.wafers.account import WaferCounts
 from hcm_monitor.wafers.buckets import Fragment, Rows, Table, load_bucket
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.recall import STORED, Recaller
-from hcm_monitor.wafers.repeats import wafer_numbers
+from hcm_monitor.wafers.repeats import LONGEST_RUN, wafer_numbers
 from hcm_monitor.wafers.rows import Piece
 from hcm_monitor.wafers.table import DUPLICATE, IDS, KEY, REWORK, ROW_BITS
 
 # Of the ids that a bucket is given because a row has come for their lot or run.
 REVISITED = RowSchema(metrology=False, kind="wide", columns=tuple(KEY), timed=False)
 _OF_WAFER = " of the wafer"
-_LONGEST_RUN = timedelta(days=1)  # rows with one id that are further apart are of two runs
 _WITHIN_LOT = r"^\d\d?$"  # a run's id that may count from 1 in each lot
 
 
@@ -86,7 +85,7 @@ class Batches:
     def _count_latest(self, rows: pl.DataFrame, set_aside: Counter[str]) -> int:
         distinct = rows.unique(["lot", "time", *per_wafer_columns(rows.columns)])
         keys = self._keys(rows.columns)
-        reused_after = _LONGEST_RUN if keys[1:] else self.profile.route.ids_reused_after
+        reused_after = LONGEST_RUN if keys[1:] else self.profile.route.ids_reused_after
         latest = wafer_numbers(distinct, keys, reused_after).n_unique()
         set_aside[DUPLICATE] += rows.height - distinct.height
         set_aside[REWORK] += distinct.height - latest
@@ -165,7 +164,9 @@ class Batches:
         reach = self.profile.route.ids_reused_after
         fits = [pl.col(run) == pl.col(run + _OF_WAFER) for run in runs]
         fits.append(pl.col("time" + _OF_WAFER) - pl.coalesce("time", "arrived") <= reach)
-        fits.append(pl.col("time") - pl.col("time" + _OF_WAFER) <= reach)
+        # A wafer that has its last step's time was in no upstream run that came after that.
+        is_before = table.is_upstream and runs and not self.has_last_step
+        fits.append(pl.col("time") - pl.col("time" + _OF_WAFER) <= (LONGEST_RUN if is_before else reach))
 
         found = []
         for key in ("lot", *runs):
@@ -174,7 +175,7 @@ class Batches:
             pairs = own.join(offered, left_on=key + _OF_WAFER, right_on=key, coalesce=False)
             found.append(pairs.filter(each.fill_null(True) for each in fits))
             own = own.join(found[-1], "index", how="anti")
-        return _latest(pl.concat(found), keys, _LONGEST_RUN if keys[1:] else reach).select(
+        return _latest(pl.concat(found), keys, LONGEST_RUN if keys[1:] else reach).select(
             "index",
             "time",
             "first_time",
@@ -208,7 +209,7 @@ def _latest(pairs: pl.DataFrame, keys: list[str], reused_after: timedelta) -> pl
     pairs = pairs.with_columns(start=nearest.min().over("index"), end=nearest.max().over("index"))
     is_of_one_run = (pl.col("end") - pl.col("start") <= reused_after).fill_null(True)
     is_near = ((pl.col("time") - pl.col("end")).abs() <= reused_after).fill_null(True)
-    pairs = pairs.filter(is_of_one_run, is_near).filter(pl.struct(keys).n_unique().over("index") == 1)
+    pairs = pairs.filter(is_of_one_run, is_near, pl.struct(keys).n_unique().over("index") == 1)
     pairs = pairs.with_columns(first_time=pl.min("time").over("index"))
     corrected = pairs.filter(pl.col("run") == pl.max("run").over("index", "source"))  # by their own file
     return corrected.sort("time", "run", "source", "position").unique("index", keep="last")

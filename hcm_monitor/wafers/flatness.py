@@ -20,6 +20,7 @@ _RIDGE = 1e-10  # of the points' spread, so that points in one line have a plane
 _MOST_OFF_WAFER = 0.25  # of the points; a square raster has 0.21 in its corners
 _SHORT_OF_EDGE = 1  # mm, by which a gauge's edge may differ from the profile's
 _IN_HOLES = 0.2  # of what min_coverage lets be missing. A gauge tends to drop out on a defect
+_CLUSTER_BY_CHANCE = 0.01  # at most, in a scan whose dropouts are scattered
 _NEAR_CENTRE = 0.1  # of the radius: where bow needs a point
 
 _CELLS = 64  # across the wafer, in the grid on which the coverage and the shape are worked out
@@ -162,19 +163,23 @@ class _Scan:
         is_off_wafer = has_reading & (squared_radius > (settings.diameter / 2 + _SHORT_OF_EDGE) ** 2)
         self._share_off_wafer = np.count_nonzero(is_off_wafer) / len(z)
         self.x, self.y, self.z, self._squared_radius = (each[is_read] for each in (x, y, z, squared_radius))
-        self._share_read = len(self.z) / max(int(np.count_nonzero(is_inside)), 1)
+        self._dropouts = points[:2].take(np.flatnonzero(is_inside & ~has_reading), axis=1)
+        self._share_read = len(self.z) / max(len(self.z) + self._dropouts.shape[1], 1)
         self.mean = float(self.z.mean()) if len(self.z) else math.nan
         self.z -= self.mean  # nanometres of flatness would otherwise be lost in the sums
 
-        reach = settings.radius * (1 + 1e-6)  # so that a point on the circle is in a cell too
-        column, row = (_step_of(axis, -reach, 2 * reach / _CELLS) for axis in (self.x, self.y))
-        self._cell = (column * _CELLS + row).astype(np.intp)
+        self._cell = self._cell_of(self.x, self.y)
         self._counts = np.bincount(self._cell, minlength=_CELLS**2)
         self._across = _CELLS  # of the cells on which the coverage is judged
         while self._across > max(_FEWEST_CELLS, math.sqrt(len(self.z)) / _POINTS_ACROSS_CELL):
             self._across //= 2
         while self._across > _CELLS_FOR_LINES and self._gain_when_joined() > _BETWEEN_LINES:
             self._across //= 2
+
+    def _cell_of(self, x: Floats, y: Floats) -> Ints:
+        reach = self._settings.radius * (1 + 1e-6)  # so that a point on the circle is in a cell too
+        column, row = (_step_of(axis, -reach, 2 * reach / _CELLS) for axis in (x, y))
+        return (column * _CELLS + row).astype(np.intp)
 
     def _gain_when_joined(self) -> float:
         """Give the coverage that larger cells add: little at a hole, and much between lines or spokes."""
@@ -192,13 +197,31 @@ class _Scan:
             return f"it covers under {settings.min_coverage:.0%} of the quality area"
         if self._holes() > _IN_HOLES * (1 - settings.min_coverage):
             return f"holes take over {_IN_HOLES * (1 - settings.min_coverage):.0%} of the quality area"
-        spacing = settings.radius * math.sqrt(math.pi / len(self.z))
-        if math.sqrt(self._squared_radius.max()) < settings.radius - _SHORT_OF_EDGE - 2 * spacing:
+        if self._stops_short():
             return f"it stops short of the quality area's edge, at {settings.radius:g} mm"
         return ""
 
+    def _stops_short(self) -> bool:
+        """Tell whether there was room for two more points, and for another ring of a polar scan."""
+        radius = self._settings.radius
+        furthest = math.sqrt(self._squared_radius.max())
+        room = radius - _SHORT_OF_EDGE - furthest
+        if room <= 2 * radius * math.sqrt(math.pi / len(self.z)):
+            return False
+        further_in = self._squared_radius[self._squared_radius < (furthest - _SHORT_OF_EDGE) ** 2]
+        return room > furthest - math.sqrt(further_in.max(initial=0))
+
     def is_doubtful(self) -> bool:
-        return self._holes() > 0 or not np.ptp(self.z)
+        return self._holes() > 0 or self._has_cluster_of_dropouts() or not np.ptp(self.z)
+
+    def _has_cluster_of_dropouts(self) -> bool:
+        """Tell whether some cell has more than chance gives, by Chernoff's bound."""
+        joined = _joined_cells(self._across)
+        found = np.bincount(joined[self._cell_of(*self._dropouts)], minlength=self._across**2)
+        expected = (1 - self._share_read) * (found + np.bincount(joined, self._counts))
+        found, expected = found[found > expected], expected[found > expected]
+        chance = np.exp(found - expected - found * np.log(found / expected))
+        return bool((self._across**2 * chance < _CLUSTER_BY_CHANCE).any())
 
     def coverage(self, from_radius: float = 0) -> float:
         """Give the share of the quality area that has readings, or of its ring beyond a radius."""

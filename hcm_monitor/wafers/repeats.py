@@ -29,6 +29,7 @@ from hcm_monitor.wafers.table import DUPLICATE, KEY, NOT_IN_PROFILE, REMEASURED,
 from hcm_monitor.wafers.typed_cells import to_utc
 
 GAP_FACTOR = 10  # an interval this many times the wafer's median is a gap in the record, not time in a step
+LONGEST_RUN = timedelta(hours=12)  # rows with one run id that are further apart are of two runs
 
 
 def wafer_numbers(rows: pl.DataFrame, identity: list[str], reused_after: timedelta) -> pl.Series:

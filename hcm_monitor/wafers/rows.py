@@ -54,7 +54,7 @@ from hcm_monitor.stats import Floats
 from hcm_monitor.wafers import long, scans
 from hcm_monitor.wafers.account import Findings, UnreadColumns
 from hcm_monitor.wafers.layout import RowSchema, find_layout, no_wafer_id
-from hcm_monitor.wafers.repeats import wafer_numbers
+from hcm_monitor.wafers.repeats import LONGEST_RUN, wafer_numbers
 from hcm_monitor.wafers.table import (
     KEY,
     NO_BATCH_ID,
@@ -300,7 +300,8 @@ class RowReader:
         """Refuse a table without the wafer id that has many rows for a lot or run, as one of wafers has."""
         ids = ["lot", *map(per_wafer_name, self._layout.batch)]
         rows = rows.filter(rows["problem"].is_null())
-        batches = wafer_numbers(rows, ids, self._roles.profile.route.ids_reused_after).n_unique()
+        reused_after = LONGEST_RUN if self._layout.batch else self._roles.profile.route.ids_reused_after
+        batches = wafer_numbers(rows, ids, reused_after).n_unique()
         if rows.height > max(MOST_ROWS_OF_A_BATCH * batches, _FEW_ROWS):
             raise no_wafer_id(self._table.header, self._roles)
 

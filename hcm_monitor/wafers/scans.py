@@ -33,14 +33,15 @@ _FILE_NUMBER = pl.col("row") // (1 << ROW_BITS)
 _POINTS_APART = timedelta(seconds=10)  # rows whose times are closer are of one scan
 _SCANS_APART = timedelta(hours=1)  # and with a longer pause, of two. In between, their positions decide
 _FEWEST_POINTS = 10  # in a file or at a time, for that to begin another scan
-_MOST_SCANS = 8  # of a wafer without a pause. More files are slices of one export
+_MANY_FILES = 8  # or times, of a wafer. More are slices of one scan, unless the last repeats the first
 _COMPARED_POINTS = 48
-_BETWEEN = 0.8  # of the distance between neighbours: the middle of a square is 0.71 from its corners
-_MOSTLY = 0.7  # of the points. Of a scan that is split at random, 0.39 lie between the others
+_SAME_PLACE = 0.2  # of the distance between neighbours
+_MOSTLY = 0.7  # of the points
 _ROUGHER = 3  # times the step between neighbours, by which two scans' readings may differ
 _AROUND = 1.5  # times the distance to the nearest point, within which all neighbours lie
 _END_POINTS = 16  # of a file's rows of one wafer
 _SPACINGS_AROUND = 3  # of those, within which their neighbours are looked for
+_TRIED_POINTS = 5  # for whether every position comes twice
 _LINES_APART = 3  # so that those are not of the same pass
 _FIGURES = 12  # significant ones. The order of the points changes the last bits of a sum
 
@@ -148,19 +149,20 @@ def _summarised(parts: pl.DataFrame, profile: Profile) -> pl.DataFrame:
 def _scans_in(parts: pl.DataFrame, maps: list[str]) -> Iterator[tuple[int, dict[str, Floats]]]:
     """Yield each scan's number of parts, and its points by map.
 
-    Another file or time begins another scan if its points lie between those so far.
+    Another file or time begins another scan if it repeats the points so far, or disagrees with them.
     """
-    first, *others = parts.partition_by("reading") if parts["reading"].n_unique() <= _MOST_SCANS else [parts]
+    first, *others = parts.partition_by("reading")
+    if len(others) >= _MANY_FILES and not _are_two(_points_of(first, maps), _points_of(others[-1], maps)):
+        first, others = parts, []
     size = first.height
     points = _points_of(first, maps)
     for later in others:
         more = _points_of(later, maps)
-        shared = points.keys() & more.keys()
-        if any(_overlap(points[name], more[name]) for name in shared):
+        if _are_two(points, more):
             yield size, points
             size, points = later.height, more
         else:
-            joined = {name: np.hstack([points[name], more[name]]) for name in shared}
+            joined = {name: np.hstack([points[name], more[name]]) for name in points.keys() & more.keys()}
             size, points = size + later.height, points | more | joined
     yield size, points
 
@@ -179,27 +181,37 @@ def _points_of(parts: pl.DataFrame, maps: list[str]) -> dict[str, Floats]:
 
 
 class _Comparison(NamedTuple):
-    overlap: bool  # some points lie mostly between the others, or on them
-    disagree: bool  # and read otherwise there
+    coincide: bool = False  # some points lie mostly on the others
+    disagree: bool = False  # they lie mostly on or between the others, and read otherwise there
 
 
-def _compare(some: Floats, others: Floats) -> _Comparison:
-    """Compare each of a few points with its nearest among the others, and that one with its own nearest."""
+def _compare(some: Floats, others: Floats, mean_spacing: float = 0) -> _Comparison:
+    """Compare each of a few points with its nearest among the others, and that one with its neighbours.
+
+    Give the others' `mean_spacing` to reach points that lie between lines or spokes.
+    """
+    if others.shape[1] < _END_POINTS:
+        return _Comparison()
     differences = []
     steps = []
-    misses = 0
-    for point in some.T if others.shape[1] > 1 else ():
+    on_another = misses = 0
+    for point in some.T:
         gaps = np.hypot(others[0] - point[0], others[1] - point[1])
         nearest = others[:, gaps.argmin()]
         spacings = np.hypot(others[0] - nearest[0], others[1] - nearest[1])
-        spacings[spacings == 0] = np.inf
-        if gaps.min() < _BETWEEN * spacings.min():
+        gap = gaps.min()
+        spacing = spacings[spacings > 0].min(initial=np.inf)
+        if gap < max(spacing, mean_spacing) < np.inf:
+            on_another += gap < _SAME_PLACE * spacing
             differences.append(abs(point[2] - nearest[2]))
-            steps.append(np.abs(others[2, spacings <= _AROUND * spacings.min()] - nearest[2]).max())
+            is_neighbour = (spacings > 0) & (spacings <= _AROUND * max(spacing, 2 * gap))
+            steps.append(np.abs(others[2, is_neighbour] - nearest[2]).max())
         elif (misses := misses + 1) > (1 - _MOSTLY) * some.shape[1]:
             break
-    overlap = len(differences) >= max(_MOSTLY * some.shape[1], _FEWEST_POINTS)
-    return _Comparison(overlap, overlap and bool(np.median(differences) > _ROUGHER * np.median(steps)))
+    enough = max(_MOSTLY * some.shape[1], _FEWEST_POINTS)
+    if len(differences) < enough:
+        return _Comparison()
+    return _Comparison(on_another >= enough, bool(np.median(differences) > _ROUGHER * np.median(steps)))
 
 
 def _with_readings(points: Floats) -> Floats:
@@ -207,16 +219,32 @@ def _with_readings(points: Floats) -> Floats:
     return points if is_read.all() else points[:, is_read]
 
 
-def _overlap(one: Floats, other: Floats) -> bool:
-    """Tell whether the smaller set of points lies between the larger's."""
-    fewer, more = sorted(map(_with_readings, (one, other)), key=lambda each: each.shape[1])
-    sample = np.random.default_rng(0).permutation(fewer.shape[1])[:_COMPARED_POINTS]
-    return _compare(fewer[:, sample], more).overlap
+def _sample(points: Floats) -> Floats:
+    return points[:, np.random.default_rng(0).permutation(points.shape[1])[:_COMPARED_POINTS]]
+
+
+def _are_two(one: Mapping[str, Floats], other: Mapping[str, Floats]) -> bool:
+    """Tell whether two sets of points, by map, are of different scans."""
+    for name in one.keys() & other.keys():
+        fewer, more = sorted(map(_with_readings, (one[name], other[name])), key=lambda each: each.shape[1])
+        mean_spacing = math.sqrt(np.ptp(more[:2], axis=1).prod() / more.shape[1]) if more.size else 0
+        if any(_compare(_sample(fewer), more, mean_spacing)):
+            return True
+    return False
+
+
+def _compare_repeats(points: Floats) -> _Comparison:
+    """If every position comes twice, in whatever order, compare the higher readings with the lower."""
+    x, y, _ = points
+    tried = range(len(x))[len(x) // (2 * _TRIED_POINTS) :: max(len(x) // _TRIED_POINTS, 1)]
+    if not tried or not all(np.count_nonzero((x == x[each]) & (y == y[each])) > 1 for each in tried):
+        return _Comparison()
+    by_position = pl.DataFrame(points, ["x", "y", "z"], orient="col").group_by("x", "y", maintain_order=True)
+    return _compare(_sample(by_position.max().to_numpy().T), by_position.min().to_numpy().T)
 
 
 def _compare_ends(points: Floats, settings: ScanMap) -> list[_Comparison]:
     """Compare the first and the last points with the rest, which a second scan in one file goes over."""
-    points = _with_readings(points)
     reach = _SPACINGS_AROUND * settings.radius * math.sqrt(math.pi / max(points.shape[1], 1))
     found = []
     for in_order in (points, points[:, ::-1]):
@@ -235,11 +263,12 @@ def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, object
     for map_name, own in points.items():
         settings = profile.maps[map_name]
         fault = per_wafer_name(fault_column(map_name))
-        ends = _compare_ends(own, settings)
-        if any(end.disagree for end in ends):
+        read = _with_readings(own)
+        comparisons = [_compare_repeats(read), *_compare_ends(read, settings)]
+        if any(each.disagree for each in comparisons):
             summary[fault] = _TWO_SCANS
             continue
-        if any(end.overlap for end in ends):  # perhaps a copy
+        if any(each.coincide for each in comparisons):  # perhaps a copy
             own = pl.DataFrame(own, orient="col").unique(maintain_order=True).to_numpy().T
         names = profile.measurements_of(map_name)
         found = summarise(own, settings, {name: profile.measurements[name] for name in names})

@@ -20,10 +20,11 @@ def hours(*counts):
     return [START + timedelta(hours=count) for count in counts]
 
 
-def read(*tables, scoring=False, metrology=None, **columns):
+def read(*tables, scoring=False, metrology=None, route=None, **columns):
     profile = {
         "columns": {"lot": "lot", "wafer": "wafer", **columns},
         "inputs": ["*"],
+        "route": route or {},
         "measurements": {"thk": {"columns": ["thk"]}},
     }
     wafers, resolved, account = read_logs(
@@ -101,6 +102,30 @@ def test_the_latest_row_of_a_run_stands_but_an_id_may_come_round_again():
     table, _, account = read(wafers, saw, batch="run", time="at")
     assert table["time", "tension"].rows() == list(zip(times, [2, 2, 3, 3], strict=True))
     assert account.set_aside == {"replaced by a later pass (rework)": 1}
+
+
+def test_a_counter_that_starts_again_each_day_gives_each_day_its_own_run():
+    runs = pl.DataFrame({"run": [1, 2] * 30, "at": hours(*(11.9 * each for each in range(60)))})
+    runs = runs.with_columns(pressure=1.0 * pl.int_range(60))
+    wafers = runs.select(
+        "run", lot="pressure", wafer=1, at=pl.col("at") + timedelta(hours=1), thk=775.0, flow=1
+    )
+    assert read(wafers, runs, batch="run", time="at")[0]["pressure"].to_list() == list(range(60))
+
+
+def test_an_upstream_run_never_comes_after_the_wafers_last_step():
+    wafers = WAFERS.with_columns(run=pl.lit("R1"), at=pl.Series(hours(96, 96, 264, 264)))
+    saw = pl.DataFrame({"run": "R1", "at": hours(0, 168), "tension": [1.0, 2.0]})
+    table, *_ = read(wafers, saw, batch="run", time="at", route={"last_step": ["incoming"]})
+    assert table["tension"].to_list() == [1, 1, 2, 2]
+
+
+def test_a_wafer_with_no_run_is_not_given_the_nearest_of_its_lots_runs():
+    wafers = WAFERS.with_columns(run=pl.Series(["R1", None, "R3", "R3"]), at=START + timedelta(hours=80))
+    runs = pl.DataFrame(
+        {"lot": [*"AAB"], "run": ["R1", "R2", "R3"], "at": hours(0, 30, 1), "flow": [1.0, 2, 3]}
+    )
+    assert read(wafers, runs, batch="run", time="at")[0]["flow"].to_list() == [1, None, 3, 3]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from simulated_fab import scans
 
 import hcm_monitor
 from hcm_monitor.profile.loading import load_profile
+from hcm_monitor.table.views import is_out_as_measured
 from hcm_monitor.wafers import account, read_logs
 
 NOON = datetime(2026, 3, 2, 12)
@@ -224,14 +225,19 @@ def polar(radii, degrees):
         polar(np.arange(-149, 150.0), np.arange(0, 180)[:, None]),  # diameters
         polar(np.arange(0, 150.0), np.arange(0, 360, 5)[:, None]),  # spokes that are 13 mm apart at the rim
         polar(np.linspace(0, 149, 20_000), np.linspace(0, 360 * 75, 20_000)),  # a spiral
+        polar(np.arange(0, 141.0, 10)[:, None], np.arange(0, 360)),  # the last ring is 8 mm from the edge
+        np.hstack([polar(8.0 * n, np.arange(6 * n) * 60 / n) for n in range(1, 19)]),  # evenly spread
         np.hstack([scans.grid(4), scans.grid(4, offset=2)]),  # a second pass between the first one's points
     ],
 )
 def test_any_path_of_the_stage_is_one_scan(positions):
     x, y = positions
     points = pl.DataFrame({"X": x, "Y": y, "thickness_um": scans.surface(x, y, np.random.default_rng(0))})
-    found, notes = read(points.with_columns(lot=pl.lit("L1"), wafer=pl.lit("W1")), "gbir")
-    assert (found["gbir"], notes.notes) == (pytest.approx(scans.figures(points)["gbir"]), [])
+    points = points.with_columns(lot=pl.lit("L1"), wafer=pl.lit("W1"))
+    expected = [pytest.approx(scans.figures(points)[name]) for name in ("gbir", "mean")]
+    for files in (points, [points.gather_every(2, start) for start in (0, 1)]):
+        found, notes = read(files, "gbir", "mean")
+        assert [found["gbir"], found["mean"], notes.notes] == [*expected, []]
 
 
 def test_files_of_results_may_be_named_after_their_wafers(tmp_path):
@@ -247,13 +253,31 @@ def test_dropouts_count_against_the_stated_share():
     assert read(points, "gbir", min_coverage=0.75)[0]["gbir"] == pytest.approx(scans.figures(points)["gbir"])
 
 
-@pytest.mark.parametrize("apart_by", ["time", "file", "file and grid", "gauge"])
+@pytest.mark.parametrize(
+    ("is_blank", "passes"),
+    [
+        ((X - 65) ** 2 + (Y + 44) ** 2 < 10**2, False),
+        (pl.int_range(pl.len()).shuffle(0) % 20 == 0, True),
+        (pl.lit(True), False),
+    ],
+)
+def test_only_a_scan_whose_dropouts_are_scattered_replaces_a_failing_one(is_blank, passes):
+    stated = profile("sfqr", columns={"measured_at": "at"})
+    stated["measurements"]["sfqr"]["spec"] = {"upper": 0.2}
+    failing = scan(dent=(64, -44, 1)).with_columns(at=NOON)
+    later = scan(1).with_columns(pl.when(~is_blank).then("thickness_um"), at=NOON + timedelta(hours=2))
+    wafers, *_ = read_logs(LOGS, load_profile(stated), metrology=[failing, later], is_out=is_out_as_measured)
+    assert (wafers.values["sfqr"][0] < 0.2) == passes
+
+
+@pytest.mark.parametrize("apart_by", ["time", "file", "file and grid", "many files", "gauge"])
 def test_a_second_scan_replaces_the_first_and_is_not_mixed_with_it(apart_by):
     first, second = scan(1, wander=0.05), scan(2, wander=0.05, level=770.0)
     both = {
         "time": pl.concat([second.with_columns(at=NOON + timedelta(minutes=2)), first.with_columns(at=NOON)]),
         "file": [first, second],
         "file and grid": [scan(1, pitch=3, offset=0.7), second],
+        "many files": [*(scan(seed, level=770 + 0.004 * seed) for seed in range(3, 12)), second],
         "gauge": pl.concat([first.with_columns(by=pl.lit("G1")), second.with_columns(by=pl.lit("G2"))]),
     }
     found, _ = read(both[apart_by], "gbir", "mean", columns={"measured_at": "at", "gauge": "by"})
@@ -274,6 +298,7 @@ def test_two_scans_that_nothing_tells_apart_give_no_figure_but_a_copy_does():
     assert found["gbir"] is None
     assert "goes over the wafer twice with other readings" in notes.notes[0]
     assert read(pl.concat([first, scan(2, level=770.0).head(600)]), "gbir")[0]["gbir"] is None
+    assert read(pl.concat([first, scan(2, level=770.0)]).sort("Y", "X"), "gbir")[0]["gbir"] is None
     assert read(pl.concat([first, first]))[0] == pytest.approx(read(first)[0])
 
 
