@@ -82,10 +82,17 @@ class Batches:
     def _keys(self, columns: Collection[str]) -> list[str]:
         return [name for name in link_columns(self.profile) if name == "lot" or name in columns]
 
+    def _context(self, columns: Collection[str]) -> list[str]:
+        names = map(per_wafer_name, self.profile.columns.context)
+        return [name for name in names if name in columns and name not in link_columns(self.profile)]
+
     def _count_latest(self, rows: pl.DataFrame, set_aside: Counter[str]) -> int:
         distinct = rows.unique(["lot", "time", *per_wafer_columns(rows.columns)])
         keys = self._keys(rows.columns)
-        reused_after = LONGEST_RUN if keys[1:] else self.profile.route.ids_reused_after
+        reused_after = self.profile.route.ids_reused_after
+        if keys[1:]:  # of runs
+            keys += self._context(rows.columns)
+            reused_after = LONGEST_RUN
         latest = wafer_numbers(distinct, keys, reused_after).n_unique()
         set_aside[DUPLICATE] += rows.height - distinct.height
         set_aside[REWORK] += distinct.height - latest
@@ -144,7 +151,8 @@ class Batches:
 
     def rows_for(self, wafers: pl.DataFrame) -> Rows:
         """Give each of the wafers its lot's or run's row, as if the tables had one for each wafer."""
-        links = wafers.select("index", "row", "wafer", "time", "arrived", *self._keys(wafers.columns))
+        known = [*self._keys(wafers.columns), *self._context(wafers.columns)]
+        links = wafers.select("index", "row", "wafer", "time", "arrived", *known)
         while True:
             found = {table: self._rows_of(table, links) for table in self.tables}
             ids = [rows.select("index", *self._keys(rows.columns)) for rows in found.values()]
@@ -160,7 +168,9 @@ class Batches:
         tonight = self.new_rows.get(table, none).with_columns(fresh=True)
         rows = _stacked(none, *self._stored(table, wafers), tonight)
         runs = [key for key in keys[1:] if key in wafers.columns]
-        own = wafers.select("index", pl.col("row", *KEY, "time", "arrived", *runs).name.suffix(_OF_WAFER))
+        context = self._context(set(wafers.columns).intersection(rows.columns)) if runs else []
+        of_wafer = pl.col("row", *KEY, "time", "arrived", *runs, *context)
+        own = wafers.select("index", of_wafer.name.suffix(_OF_WAFER))
         reach = self.profile.route.ids_reused_after
         fits = [pl.col(run) == pl.col(run + _OF_WAFER) for run in runs]
         fits.append(pl.col("time" + _OF_WAFER) - pl.coalesce("time", "arrived") <= reach)
@@ -175,7 +185,11 @@ class Batches:
             pairs = own.join(offered, left_on=key + _OF_WAFER, right_on=key, coalesce=False)
             found.append(pairs.filter(each.fill_null(True) for each in fits))
             own = own.join(found[-1], "index", how="anti")
-        return _latest(pl.concat(found), keys, LONGEST_RUN if keys[1:] else reach).select(
+        pairs = pl.concat(found)
+        for name in context:  # two tools may each have a run of this id
+            is_alike = pl.col(name).eq_missing(pl.col(name + _OF_WAFER))
+            pairs = pairs.filter(is_alike | ~is_alike.any().over("index"))
+        return _latest(pairs, keys, LONGEST_RUN if keys[1:] else reach).select(
             "index",
             "time",
             "first_time",

@@ -113,6 +113,14 @@ def test_a_counter_that_starts_again_each_day_gives_each_day_its_own_run():
     assert read(wafers, runs, batch="run", time="at")[0]["pressure"].to_list() == list(range(60))
 
 
+def test_two_tools_with_the_same_run_number_each_give_their_own_row():
+    wafers = WAFERS.with_columns(run=501, tool=pl.Series(["P1", "P1", "P2", "P2"]))
+    runs = pl.DataFrame({"run": 501, "tool": ["P1", "P2"], "pressure": [1.0, 2.0]})
+    table, _, account = read(wafers, runs, batch="run", context="tool")
+    assert account.notes == []
+    assert table["tool", "pressure"].rows() == [("P1", 1)] * 2 + [("P2", 2)] * 2
+
+
 def test_an_upstream_run_never_comes_after_the_wafers_last_step():
     wafers = WAFERS.with_columns(run=pl.lit("R1"), at=pl.Series(hours(96, 96, 264, 264)))
     saw = pl.DataFrame({"run": "R1", "at": hours(0, 168), "tension": [1.0, 2.0]})
