@@ -145,9 +145,9 @@ class History:
         for table in range(len(self.state.tables)) if tables is None else tables:
             paths = [run / f"facts_{table}.parquet" for run in runs]
             scans = [scan_parquet(path) for path in paths if path.exists()]
-            if scans := [
-                scan.filter(is_wanted) for scan in scans if column in KEY or column in scan.collect_schema()
-            ]:
+            with_column = [scan for scan in scans if column in KEY or column in scan.collect_schema()]
+            if with_column:
+                scans = [scan.filter(is_wanted) for scan in with_column]
                 found[table] = pl.concat(pl.collect_all(scans), how="diagonal_relaxed", rechunk=True)
         return found
 

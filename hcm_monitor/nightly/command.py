@@ -115,9 +115,8 @@ def _settings_hash(profile: Profile) -> str:
     text = profile.model_dump_json(include=reading) + repr(measurements)
     for name, each in profile.measurements.items():
         if each.map:
-            text += f"{name} {each.figure} {each.sfqr} " + profile.maps[each.map].model_dump_json(
-                exclude_defaults=True
-            )
+            of_map = profile.maps[each.map].model_dump_json(exclude_defaults=True)
+            text += f"{name} {each.figure} {each.sfqr} {of_map}"
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -242,9 +242,8 @@ def _measurement(name: str, measurement: Section) -> Iterator[str]:
         return
     if "unit" not in measurement:
         yield "    # unit: µm"
-    yield "    # spec: {lower: ..., upper: ...}" + (
-        "" if "figure" in measurement else "  # applies to every site"
-    )
+    remark = "" if "figure" in measurement else "  # applies to every site"
+    yield "    # spec: {lower: ..., upper: ...}" + remark
     yield "    # tolerance: ...  # the largest acceptable expected error"
 
 

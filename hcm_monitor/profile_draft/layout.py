@@ -84,7 +84,8 @@ class Table:
 
     @cached_property
     def is_scan(self) -> bool:
-        x, y = self.layout.x, self.layout.y
+        x = self.layout.x
+        y = self.layout.y
         if not (x and y) or self.layout.parameter:
             return False
         positions = self.sample.count_distinct(*self.id_columns, x, y)

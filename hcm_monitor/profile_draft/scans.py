@@ -25,7 +25,8 @@ _OVERSHOOT = 1.02  # a stage may go a little past the edge
 
 def add_map(draft: Draft, name: str, value: str, table: Table) -> None:
     """Add a map of the column `value`, with its shape as the measurement `name`, and its main figures."""
-    x, y = table.layout.x or "", table.layout.y or ""
+    x = table.layout.x or ""
+    y = table.layout.y or ""
     points, most_points = whole_columns(table.sample, [x, y, value], table.id_columns)
     draft.maps[name] = {"value": value, "x": x, "y": y} | _geometry(draft, name, points[:, :2], table)
 

@@ -173,7 +173,7 @@ class WaferMap:
 
 def worst_sites(view: MeasurementView) -> pl.DataFrame:
     """Give each wafer's worst site: its `x`, `y` and `value`, and whether that is `out` of spec."""
-    x, y = view.table[:, worst_site_columns(view.profile, view.name)]
+    x, y = view.table.select(worst_site_columns(view.profile, view.name)).get_columns()
     return pl.DataFrame({"x": x, "y": y, "value": view.measured[:, 0], "out": view.is_out_as_measured})
 
 
@@ -193,9 +193,8 @@ class WorstSiteMap:
             worst = rounded(value, noise, measurement.unit)
             tip = f"x {x:g}, y {y:g} mm: {counted(wafers, 'wafer')}, up to {worst}"
             self.dots.append((round(x * scale), round(-y * scale), width, is_out, tip))
-        x, y, wafers, _ = (
-            places.group_by("x", "y").agg(pl.sum("len"), pl.max("value")).sort("len", "value").row(-1)
-        )
+        by_site = places.group_by("x", "y").agg(pl.sum("len"), pl.max("value"))
+        x, y, wafers = by_site.sort("len", "value").drop("value").row(-1)
         self.note = f"{wafers:,} of {counted(sites.height, 'scan')} at x {x:g}, y {y:g} mm"
 
 

@@ -113,9 +113,8 @@ def find_tables(schemas: Iterable[RowSchema], profile: Profile) -> list[Table]:
     def readings(schema: RowSchema) -> set[tuple[bool, str, str]]:
         find = per_wafer_columns if schema.kind in ("wide", "batch") else varying_columns
         names = set(find(schema.columns)) - labels
-        names = names or runs.intersection(
-            schema.columns
-        )  # of a table that only says which run a wafer was in
+        if not names:  # the table may only say which run a wafer was in
+            names = runs.intersection(schema.columns)
         return {(schema.metrology, schema.kind, name) for name in names or [""]}  # files with none are alike
 
     groups: list[list[RowSchema]] = []

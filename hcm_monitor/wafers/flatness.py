@@ -95,9 +95,8 @@ class _Areas:
 
 @dataclass(frozen=True)
 class Summary:
-    values: dict[
-        str, list[float]
-    ]  # by measurement: a shape's sites, or a figure and any worst site's x and y
+    # By measurement: a shape's sites, or a figure and any worst site's x and y.
+    values: dict[str, list[float]]
     fault: str  # why the other measurements have none
     is_doubtful: bool  # it fails nowhere, but has a hole, or the same reading everywhere
 
@@ -219,7 +218,9 @@ class _Scan:
         joined = _joined_cells(self._across)
         found = np.bincount(joined[self._cell_of(*self._dropouts)], minlength=self._across**2)
         expected = (1 - self._share_read) * (found + np.bincount(joined, self._counts))
-        found, expected = found[found > expected], expected[found > expected]
+        has_excess = found > expected
+        found = found[has_excess]
+        expected = expected[has_excess]
         chance = np.exp(found - expected - found * np.log(found / expected))
         return bool((self._across**2 * chance < _CLUSTER_BY_CHANCE).any())
 

@@ -186,7 +186,7 @@ class RowReader:
     def _report_scans(self, parts: pl.DataFrame) -> None:
         files = {piece.number: piece for piece in self._pieces}
         ids = pl.concat_str(self._roles.profile.columns.identity, separator=" ")
-        for wafer, number, count in parts.select(ids, pl.col("row") // (1 << ROW_BITS), "rows").rows():
+        for wafer, number, count in parts.select(ids, scans.FILE_NUMBER, "rows").rows():
             self._findings.add_points({wafer: count})
             if files[number].path:
                 self._findings.lots_by_file[files[number].name].add(wafer)

@@ -28,7 +28,7 @@ from hcm_monitor.wafers.table import KEY, ROW_BITS
 _START = "points from"
 _UNTIL = "points until"
 _FILE = "points of "  # and the name of a map
-_FILE_NUMBER = pl.col("row") // (1 << ROW_BITS)
+FILE_NUMBER = pl.col("row") // (1 << ROW_BITS)
 
 _POINTS_APART = timedelta(seconds=10)  # rows whose times are closer are of one scan
 _SCANS_APART = timedelta(hours=1)  # and with a longer pause, of two. In between, their positions decide
@@ -74,7 +74,7 @@ def as_parts(
     time = _time_of(firsts)
     parts = firsts.hstack([pl.Series("rows", counts), pl.Series(_START, starts), firsts[time].alias(_UNTIL)])
     if parts["wafer"].n_unique() < parts.height:  # wafers take turns, or each point has a time of its own
-        keys = [_FILE_NUMBER, *_keys(parts, KEY, profile), "problem"]
+        keys = [FILE_NUMBER, *_keys(parts, KEY, profile), "problem"]
         parts = parts.sort(*keys, time, "row")
         counts = parts["rows"].to_numpy()
         new_starts = counts.cumsum() - counts
@@ -127,7 +127,7 @@ def _summarised(parts: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     parts = parts.sort(*keys, time, "rank")
     maps = [name for name in profile.maps if _FILE + name in parts.columns]
     # Points of one file with no pause cannot be told apart.
-    readings = _numbered(parts, [*keys, _FILE_NUMBER], _POINTS_APART).alias("reading")
+    readings = _numbered(parts, [*keys, FILE_NUMBER], _POINTS_APART).alias("reading")
     is_large = pl.sum("rows").over("reading") >= _FEWEST_POINTS
     marked = parts.with_columns(readings).with_columns(pl.when(is_large).then("reading").forward_fill())
     sizes = []
@@ -153,17 +153,20 @@ def _scans_in(parts: pl.DataFrame, maps: list[str]) -> Iterator[tuple[int, dict[
     """
     first, *others = parts.partition_by("reading")
     if len(others) >= _MANY_FILES and not _are_two(_points_of(first, maps), _points_of(others[-1], maps)):
-        first, others = parts, []
+        yield parts.height, _points_of(parts, maps)
+        return
     size = first.height
     points = _points_of(first, maps)
     for later in others:
         more = _points_of(later, maps)
         if _are_two(points, more):
             yield size, points
-            size, points = later.height, more
+            size = later.height
+            points = more
         else:
             joined = {name: np.hstack([points[name], more[name]]) for name in points.keys() & more.keys()}
-            size, points = size + later.height, points | more | joined
+            size += later.height
+            points = points | more | joined
     yield size, points
 
 
@@ -194,7 +197,8 @@ def _compare(some: Floats, others: Floats, mean_spacing: float = 0) -> _Comparis
         return _Comparison()
     differences = []
     steps = []
-    on_another = misses = 0
+    on_another = 0
+    misses = 0
     for point in some.T:
         gaps = np.hypot(others[0] - point[0], others[1] - point[1])
         nearest = others[:, gaps.argmin()]
