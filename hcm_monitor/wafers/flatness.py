@@ -21,6 +21,7 @@ _MOST_OFF_WAFER = 0.25  # of the points; a square raster has 0.21 in its corners
 _SHORT_OF_EDGE = 1  # mm, by which a gauge's edge may differ from the profile's
 _IN_HOLES = 0.2  # of what min_coverage lets be missing. A gauge tends to drop out on a defect
 _CLUSTER_BY_CHANCE = 0.01  # at most, in a scan whose dropouts are scattered
+_THINNEST_CELLS = 5  # percent. A cell with under half of their rows has a gap
 _NEAR_CENTRE = 0.1  # of the radius: where bow needs a point
 
 _CELLS = 64  # across the wafer, in the grid on which the coverage and the shape are worked out
@@ -211,7 +212,15 @@ class _Scan:
         return room > furthest - math.sqrt(further_in.max(initial=0))
 
     def is_doubtful(self) -> bool:
-        return self._holes() > 0 or self._has_cluster_of_dropouts() or not np.ptp(self.z)
+        return self._holes() > 0 or self._has_gap() or self._has_cluster_of_dropouts() or not np.ptp(self.z)
+
+    def _has_gap(self) -> bool:
+        """Tell whether a cell clear of the rim has far fewer rows than the grid gives, blank ones counted."""
+        joined = _joined_cells(self._across)
+        rows = self._counts + np.bincount(self._cell_of(*self._dropouts), minlength=_CELLS**2)
+        inner = joined[_cells_between(0, self._settings.radius, 1 - 3 / self._across)]
+        in_cells = np.bincount(joined, rows)[inner]
+        return bool(in_cells.min() < np.percentile(in_cells, _THINNEST_CELLS) / 2)
 
     def _has_cluster_of_dropouts(self) -> bool:
         """Tell whether some cell has more than chance gives, by Chernoff's bound."""

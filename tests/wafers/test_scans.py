@@ -270,6 +270,15 @@ def test_only_a_scan_whose_dropouts_are_scattered_replaces_a_failing_one(is_blan
     assert (wafers.values["sfqr"][0] < 0.2) == passes
 
 
+def test_a_scan_without_the_rows_of_a_defect_does_not_replace_a_failing_one():
+    stated = profile("sfqr", columns={"measured_at": "at"})
+    stated["measurements"]["sfqr"]["spec"] = {"upper": 0.2}
+    failing = scan(dent=(64, -44, 1)).with_columns(at=NOON)
+    later = failing.filter((X - 64) ** 2 + (Y + 44) ** 2 > 10**2).with_columns(at=NOON + timedelta(hours=2))
+    wafers, *_ = read_logs(LOGS, load_profile(stated), metrology=[failing, later], is_out=is_out_as_measured)
+    assert wafers.values["sfqr"][0] > 0.2
+
+
 @pytest.mark.parametrize("apart_by", ["time", "file", "file and grid", "many files", "gauge"])
 def test_a_second_scan_replaces_the_first_and_is_not_mixed_with_it(apart_by):
     first, second = scan(1, wander=0.05), scan(2, wander=0.05, level=770.0)
