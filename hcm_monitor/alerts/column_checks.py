@@ -109,7 +109,7 @@ def _renamed_sites(sites: Sequence[str], seen: Observations) -> str:
 def _renamed_points(names: Sequence[str], seen: Observations) -> str:
     """Look for a file that has only some of a map's columns, and new ones in their place."""
     columns = seen.new_columns
-    of_maps = {fold(name) for settings in seen.logs.profile.maps.values() for name in settings.columns}
+    of_maps = set(map(fold, seen.logs.profile.point_columns()))
     for header, file in seen.logs.findings.headers.items():
         lacking = [name for name in names if name in header.lacking]
         new = [name for name in columns.among(header.unread) if fold(name) not in of_maps]

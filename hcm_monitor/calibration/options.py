@@ -62,7 +62,7 @@ def _check_named_columns(trained: Profile, given: Profile) -> None:
         return  # the files' own columns are not all known from the profile
     known = [*trained.labels(), *given.labels(), *trained.inputs, *trained.all_targets()]
     known += [*trained.route.last_step, *origin_columns(trained)]
-    known += [name for settings in trained.maps.values() for name in settings.columns]
+    known += trained.point_columns()
     known += [rule.column for rule in trained.derived.values()]
     for key, names in {"aliases": given.aliases, "route.last_step": given.route.last_step}.items():
         for name in names:

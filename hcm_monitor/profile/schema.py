@@ -318,6 +318,10 @@ class Profile(Section):
     def measurements_of(self, map_name: str) -> list[str]:
         return [name for name, measurement in self.measurements.items() if measurement.map == map_name]
 
+    def point_columns(self) -> list[str]:
+        """List the x, y and value columns of every map."""
+        return [name for settings in self.maps.values() for name in settings.columns]
+
     def worst_site(self, measurement: str) -> tuple[str, ...]:
         """Name the columns that have the x and y of a figure's worst site, if it has one."""
         has_one = self.measurements[measurement].figure in WITH_WORST_SITE

@@ -144,7 +144,7 @@ def _name_unused_columns(draft: Draft, logs: Logs) -> None:
     """Give a reason for every column that has no role and no reason yet."""
     profile = logs.profile
     in_use = [*profile.labels(), *profile.inputs, *profile.all_targets(), *draft.traces.get("signals", [])]
-    in_use += [name for settings in profile.maps.values() for name in settings.columns]
+    in_use += profile.point_columns()
     settled = set(map(fold, [*in_use, *draft.left_out]))
     sampled = set(map(fold, draft.all_columns))
     unread = {fold(name): name for name in logs.account.unread_columns or []}

@@ -247,7 +247,7 @@ class ColumnRoles:
         signals = profile.traces.signals if profile.traces else ()
         parameters = [profile.long.parameters.name] if profile.long.parameters else []
         process = Selection([*profile.inputs, *signals, *parameters, *profile.columns.time_columns])
-        results = Selection([*measurement_columns(profile), *_of_points(profile), *measured_at])
+        results = Selection([*measurement_columns(profile), *profile.point_columns(), *measured_at])
         return not any(name in process and name not in results for name in header if name.strip())
 
     def is_number(self, name: str, is_parameter: bool = False) -> bool:
@@ -331,10 +331,6 @@ def fault_column(map_name: str) -> str:
     return f"(fault of {map_name})"
 
 
-def _of_points(profile: Profile) -> list[str]:
-    return [name for settings in profile.maps.values() for name in settings.columns]
-
-
 def _at_any_point(names: list[str], profile: Profile) -> list[str]:
     """Add patterns for the sites that are named by their coordinates, since a row may lie beside its site."""
     if not profile.long.has_coordinates:
@@ -345,7 +341,7 @@ def _at_any_point(names: list[str], profile: Profile) -> list[str]:
 
 def _raw_readings(profile: Profile, metrology: bool) -> list[str]:
     """List the columns with many values per wafer, from which inputs and measurements are made."""
-    columns = _of_points(profile)
+    columns = profile.point_columns()
     if profile.long.sites:
         columns += profile.long.sites.values
     if profile.long.parameters:

@@ -51,9 +51,7 @@ class Excerpt:
         self.timeline = pl.DataFrame()  # a sample: row, time, novelty, name, flagged, relative_u
         self.measured = defaultdict[str, pl.DataFrame](pl.DataFrame)  # a sample, for each measurement
         self.by_context = defaultdict[str, pl.DataFrame](pl.DataFrame)  # totals by each column's values
-        self.worst_sites = defaultdict[str, pl.DataFrame](
-            pl.DataFrame
-        )  # of each scan, with its lot and tools
+        self.worst_sites = defaultdict[str, pl.DataFrame](pl.DataFrame)  # of each scan, with lot and tools
         self.predicted_classes = defaultdict[str, Counter[str]](Counter)
         self._worst = pl.DataFrame()
         self._searchable_rows: list[int] = []

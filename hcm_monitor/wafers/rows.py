@@ -375,9 +375,7 @@ class RowReader:
         sites = measurement_columns(profile) if layout.kind != "long" else []
         lacking = [site for site in sites if fold(site) not in results]
         present = set(map(fold, header))
-        lacking += [
-            name for each in profile.maps.values() for name in each.columns if fold(name) not in present
-        ]
+        lacking += [name for name in profile.point_columns() if fold(name) not in present]
         unread = UnreadColumns(
             unread=tuple(name.strip() for name in header if name not in self._needed and name.strip()),
             lacking=tuple(lacking),
