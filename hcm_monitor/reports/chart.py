@@ -39,6 +39,7 @@ _TIME_STEPS = (60, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200, DAY, 2 * DAY
 _RESOLVED = 20  # a value is shown to the second figure of this part of the axis
 _FRONT = ("flagged", "measured", "trend", "out")  # styles that nothing may hide
 
+Tip = tuple[str, str]  # what a point shows when it is pointed at, and its lot
 Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
 
 _INCHES = (7.2, 4.8)
@@ -168,13 +169,14 @@ class Mark:
     label: str  # for the legend, where no dot can hide it
     points: Floats  # (points, 3): x, y, and the y at which a span ends. A band has its two corners
     names: Sequence[str]  # of the points
+    lots: Sequence[str]  # to which they lead; empty for nowhere
 
 
 @dataclass(frozen=True)
 class SvgPath:
     classes: str
     outline: str
-    tips: list[str]  # what each point shows when it is pointed at, if anything
+    tips: list[Tip]  # one for each point, or none
 
 
 @dataclass
@@ -186,10 +188,18 @@ class Chart:
     marks: list[Mark] = field(default_factory=list)
     beyond: int = 0  # dots drawn at the edge
 
-    def dots(self, x: Floats, y: Floats, style: str, label: str = "", names: Sequence[str] = ()) -> None:
+    def dots(
+        self,
+        x: Floats,
+        y: Floats,
+        style: str,
+        label: str = "",
+        names: Sequence[str] = (),
+        lots: Sequence[str] = (),
+    ) -> None:
         outside = (x < self.x.low) | (x > self.x.high) | (y < self.y.low) | (y > self.y.high)
         self.beyond += int((outside & ~np.isnan(x + y)).sum())
-        self._add("dots", style, label, [x, y, y], names)
+        self._add("dots", style, label, [x, y, y], names, lots)
 
     def line(self, x: ArrayLike, y: ArrayLike, style: str, label: str = "") -> None:
         self._add("line", style, label, [x, y, y])
@@ -218,13 +228,20 @@ class Chart:
             self._add("band", style, label, [[start, end], heights, heights], [name, name])
 
     def _add(
-        self, shape: Shape, style: str, label: str, columns: Sequence[ArrayLike], names: Sequence[str] = ()
+        self,
+        shape: Shape,
+        style: str,
+        label: str,
+        columns: Sequence[ArrayLike],
+        names: Sequence[str] = (),
+        lots: Sequence[str] = (),
     ) -> None:
         points = np.column_stack([np.asarray(column, dtype=float) for column in columns])
         is_known = ~np.isnan(points).any(1)
         if is_known.sum() >= (2 if shape == "line" else 1):
             known_names = list(compress(names or [""] * len(points), is_known))
-            self.marks.append(Mark(shape, style, label, points[is_known], known_names))
+            known_lots = list(compress(lots or [""] * len(points), is_known))
+            self.marks.append(Mark(shape, style, label, points[is_known], known_names, known_lots))
 
     @property
     def back_to_front(self) -> list[Mark]:
@@ -264,11 +281,12 @@ class Chart:
                 tips = tips[:1]
         return SvgPath(f"{mark.shape} {mark.style}", outline, tips)
 
-    def _tips(self, mark: Mark) -> list[str]:
+    def _tips(self, mark: Mark) -> list[Tip]:
         tips = []
-        for name, (x, y, end) in zip(mark.names, mark.points.tolist(), strict=True):
+        for name, lot, (x, y, end) in zip(mark.names, mark.lots, mark.points.tolist(), strict=True):
             value = "" if mark.shape in ("upright", "band") else self.y.in_words(y, end)
-            tips.append("\n".join(filter(None, [name or mark.label, self.x.in_words(x), value])))
+            lines = filter(None, [name or mark.label, self.x.in_words(x), value])
+            tips.append(("\n".join(lines), lot))
         return tips
 
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from hcm_monitor import __version__, wording
 from hcm_monitor.alerts.records import answer_in_words, lines_to_copy
@@ -52,9 +54,12 @@ class Headline:
             self.tone = "doubtful"
 
 
+def render(template: str, **data: object) -> Markup:
+    return Markup(_TEMPLATES.get_template(template).render(data))
+
+
 def write_page(path: Path, template: str, headline: Headline, **data: object) -> None:
-    page = _TEMPLATES.get_template(template).render(data, headline=headline, version=__version__)
-    write_text(path, page)
+    write_text(path, render(template, headline=headline, version=__version__, **data))
 
 
 def decimals_for(noise: float) -> int | None:
@@ -115,6 +120,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.globals["most_incidents"] = MOST_INCIDENTS
 _TEMPLATES.filters |= {
+    "address": lambda name: quote(name or "", safe=""),
     "amount": wording.amount,
     "answer": answer_in_words,
     "chance": wording.chance,

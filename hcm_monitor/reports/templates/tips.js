@@ -8,7 +8,10 @@ async function pointsOf(plot) {
   const texts = await unpack(plot.dataset.tips);
   const points = [...plot.querySelectorAll("path.told")].flatMap((path, i) => {
     const places = [...path.getAttribute("d").matchAll(/[ML](-?\d+) (-?\d+)(?:V(-?[\d.]+))?/g)];
-    return places.map(([, x, y, end], j) => ({ path, x: +x, y: +y, end: +(end ?? y), text: texts[i][j] }));
+    return places.map(([, x, y, end], j) => {
+      const [text, lot] = [texts[i][j]].flat(); // a map's sites have no lot
+      return { path, x: +x, y: +y, end: +(end ?? y), text, lot };
+    });
   });
   return points.sort((a, b) => a.x - b.x);
 }
