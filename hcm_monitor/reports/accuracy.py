@@ -1,22 +1,37 @@
 """Charts of one measurement's predictions and u against what was measured, for the report and the card."""
 
 from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
 from hcm_monitor.calibration.record import MeasurementLimits
 from hcm_monitor.profile import ByContext, Measurement, Profile
-from hcm_monitor.reports.chart import Chart, bulk, number_axis, share_axis
+from hcm_monitor.reports.chart import (
+    DAY,
+    Chart,
+    FigureFolder,
+    bulk,
+    number_axis,
+    seconds,
+    share_axis,
+    time_axis,
+)
 from hcm_monitor.stats import Floats, metrics
 from hcm_monitor.table.columns import kind_of
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount, percent
 
+if TYPE_CHECKING:
+    from hcm_monitor.reports.excerpt import Excerpt
+
 WAFER_NAME = pl.format("lot {}, wafer {}", pl.col("lot").fill_null("?"), pl.col("wafer").fill_null("?"))
 MOST_MEASUREMENTS = 12  # with charts
 _FEWEST_FOR_CURVE = 30  # wafers
 _FEWEST_IN_BIN = 12
+_FEWEST_DAYS = 3  # for a chart by day
 _MOST_BINS = 8
 _MOST_LABELLED_RULES = 4
 _MOST_CLASSES = 12
@@ -175,3 +190,50 @@ def _confusion(table: pl.DataFrame) -> Confusion:
     for measured, predicted in table.select("measured", "pred").iter_rows():
         cells[place[measured], place[predicted]] += 1
     return Confusion(shown, cells.tolist(), exact=min(len(names), _MOST_CLASSES))
+
+
+class ModelCheck:
+    """What a night's report shows of the model."""
+
+    def __init__(self, run: "Excerpt") -> None:
+        self.accuracy = {name: _accuracy(run, name) for name in run.profile.measurements}
+        self.by_day = {name: _health_by_day(run, name) for name in run.profile.measurements}
+        self.charted = dict(list(self.accuracy.items())[:MOST_MEASUREMENTS])
+
+    def add_figures(self, figures: FigureFolder, caption: str) -> None:
+        for name, accuracy in self.accuracy.items():
+            figures.add(accuracy.charts + self.by_day[name], caption, name)
+
+
+def _accuracy(run: "Excerpt", name: str) -> Accuracy:
+    limits = run.calibration.measurements[name]
+    now = Dots(run.measured[name], "this run")
+    return Accuracy(run.profile.measurements[name], limits.threshold, now, Dots.at_calibration(limits))
+
+
+def _health_by_day(run: "Excerpt", name: str) -> list[Chart]:
+    health = run.summary.health.measurements.get(name)
+    if health is None or len(health.by_day) < _FEWEST_DAYS:
+        return []
+    days = health.by_day
+    x = seconds(pl.Series([datetime.fromisoformat(day.day) for day in days]))
+    measurement = run.profile.measurements[name]
+    kind = kind_of(measurement)
+    usual = run.calibration.measurements[name].quality.error
+
+    def by_day(title: str, values: list[float | None], span: list[float], is_share: bool) -> Chart:
+        """Chart the values on an axis that covers at least `span`, so that noise looks flat."""
+        y = np.array(values, dtype=float)
+        y_axis = number_axis(span, bulk(y), unit="" if is_share else measurement.unit, is_share=is_share)
+        chart = Chart(title, time_axis(x, DAY), y_axis)
+        chart.line(x, y, "plain")
+        chart.dots(x, y, "plain large")
+        return chart
+
+    error = by_day(f"{kind.error_title} by day", [day.error for day in days], [0, usual], kind.is_class)
+    error.level(usual, "at calibration")
+    bias = by_day("Bias by day: measured − predicted", [day.bias for day in days], [-usual, usual], False)
+    bias.level(0.0, "")
+    coverage = by_day("Inside the interval, by day", [day.coverage for day in days], [0, 1], True)
+    coverage.level(run.profile.calibration.coverage, "promised")
+    return [chart for chart in (error, bias, coverage) if len(chart.marks) > 1]

@@ -11,12 +11,10 @@ import polars as pl
 
 from hcm_monitor.alerts.lot_means import tool_columns
 from hcm_monitor.disposition.words import total_in_words
-from hcm_monitor.reports.accuracy import MOST_MEASUREMENTS, Accuracy, Dots
+from hcm_monitor.reports.accuracy import ModelCheck
 from hcm_monitor.reports.chart import (
-    DAY,
     Chart,
     FigureFolder,
-    bulk,
     count_axis,
     number_axis,
     seconds,
@@ -31,13 +29,12 @@ from hcm_monitor.run_folder.summary import EarlierReport, RunSummary
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.run_folder.writing import opened
 from hcm_monitor.scoring.sampling import RANDOM
-from hcm_monitor.table.columns import context_columns, kind_of
+from hcm_monitor.table.columns import context_columns
 from hcm_monitor.wording import but_for, could_not_score, counted, listed, percent, ppm, what_to_do
 
 _MOST_NAMED = 6  # lots to hold, in the headline
 _MANY_LOTS = 5  # from which "every lot is flagged" points to a common cause
 _MOST_MAPS = 8  # of worst sites, in one group
-_FEWEST_DAYS = 3  # for a chart by day
 _HIGHEST_SHOWN = 5  # times the limit: one faulty sensor would flatten the rest
 
 
@@ -47,7 +44,6 @@ def write_report(folder: Path, page: Path, figures: Path | None) -> None:
     summary = run.summary
     flagged = flagged_lots(run)
     earlier = _earlier_reports(summary, folder, page)
-    charted = list(run.profile.measurements)[:MOST_MEASUREMENTS]
     actions = {lot.lot: lot.action for lot in run.open_lots} | dict(run.lots["lot", "action"].iter_rows())
     held_by_incidents = {}
     if summary.open_lots is None:  # the folder does not know of other nights' lots
@@ -72,8 +68,7 @@ def write_report(folder: Path, page: Path, figures: Path | None) -> None:
         timelines=_timelines(run),
         worst_sites=_worst_sites(run),
         groups={name: _most_flagged_first(totals) for name, totals in run.by_context.items()},
-        measurements={name: _accuracy(run, name) for name in charted},
-        health_by_day={name: _health_by_day(run, name) for name in charted},
+        model_check=ModelCheck(run),
     )
     if figures:
         _write_figures(run, FigureFolder(figures))
@@ -83,9 +78,7 @@ def _write_figures(run: Excerpt, figures: FigureFolder) -> None:
     line = f"{run.profile.name}, " if run.profile.name else ""
     when = period(run.summary.period) or f"run of {run.summary.created_at[:10]}"
     figures.add(_timelines(run), f"{line}{when}.")
-    for name in run.profile.measurements:
-        figures.add(_accuracy(run, name).charts, f"{line}{when}.", name)
-        figures.add(_health_by_day(run, name), f"{line}recent nights.", name)
+    ModelCheck(run).add_figures(figures, f"{line}{when}.")
 
 
 def _earlier_reports(summary: RunSummary, folder: Path, page: Path) -> dict[str, EarlierReport]:
@@ -261,12 +254,6 @@ def _worst_sites(run: Excerpt) -> dict[str, list[WorstSiteMap]]:
     return groups
 
 
-def _accuracy(run: Excerpt, name: str) -> Accuracy:
-    limits = run.calibration.measurements[name]
-    now = Dots(run.measured[name], "this run")
-    return Accuracy(run.profile.measurements[name], limits.threshold, now, Dots.at_calibration(limits))
-
-
 def _timelines(run: Excerpt) -> list[Chart]:
     table = run.timeline
     if table.is_empty():
@@ -294,31 +281,3 @@ def _timelines(run: Excerpt) -> list[Chart]:
         timeline("u(x) as a share of its threshold", "relative_u", 1, "uncertain above this", is_share=True),
         timeline("Novelty of the inputs", "novelty", run.calibration.novelty_limit, "unfamiliar above this"),
     ]
-
-
-def _health_by_day(run: Excerpt, name: str) -> list[Chart]:
-    health = run.summary.health.measurements.get(name)
-    if health is None or len(health.by_day) < _FEWEST_DAYS:
-        return []
-    days = health.by_day
-    x = seconds(pl.Series([datetime.fromisoformat(day.day) for day in days]))
-    measurement = run.profile.measurements[name]
-    kind = kind_of(measurement)
-    usual = run.calibration.measurements[name].quality.error
-
-    def by_day(title: str, values: list[float | None], span: list[float], is_share: bool) -> Chart:
-        """Chart the values on an axis that covers at least `span`, so that noise looks flat."""
-        y = np.array(values, dtype=float)
-        y_axis = number_axis(span, bulk(y), unit="" if is_share else measurement.unit, is_share=is_share)
-        chart = Chart(title, time_axis(x, DAY), y_axis)
-        chart.line(x, y, "plain")
-        chart.dots(x, y, "plain large")
-        return chart
-
-    error = by_day(f"{kind.error_title} by day", [day.error for day in days], [0, usual], kind.is_class)
-    error.level(usual, "at calibration")
-    bias = by_day("Bias by day: measured − predicted", [day.bias for day in days], [-usual, usual], False)
-    bias.level(0.0, "")
-    coverage = by_day("Inside the interval, by day", [day.coverage for day in days], [0, 1], True)
-    coverage.level(run.profile.calibration.coverage, "promised")
-    return [chart for chart in (error, bias, coverage) if len(chart.marks) > 1]
