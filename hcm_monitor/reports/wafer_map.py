@@ -57,11 +57,22 @@ def wafer_maps(wafer: MeasurementView, noise: float) -> list["WaferMap"]:
         if not np.isnan(values[0, sites]).all():
             is_out = wafer.outside_spec(values)[0, sites]
             maps.append(WaferMap(layout, title, values[0, sites], both, out=is_out))
-    if not np.isnan(measured).all():
-        residual = measured - predicted
-        reach = max(np.nanmax(np.abs(residual)), 3 * noise)  # an ordinary error stays pale
-        maps.append(WaferMap(layout, "measured − predicted", residual, np.array([-reach, reach]), _SIGNED))
-    return maps
+    return maps + difference_maps(wafer.settings, noise, {"measured − predicted": wafer.residual[0]})
+
+
+def difference_maps(measurement: Measurement, noise: float, by_title: dict[str, Floats]) -> list["WaferMap"]:
+    """Map vectors of differences, each in the order of `measurement.columns`, on one scale around zero.
+
+    A vector with no value at any mapped site gets no map.
+    """
+    sites = mapped_sites(measurement)
+    shown = {title: values[sites] for title, values in by_title.items() if not np.isnan(values[sites]).all()}
+    if not shown:
+        return []
+    reach = max(np.nanmax(np.abs(list(shown.values()))), 3 * noise)  # an ordinary error stays pale
+    span = np.array([-reach, reach])
+    layout = Layout(measurement, noise)
+    return [WaferMap(layout, title, values, span, _SIGNED) for title, values in shown.items()]
 
 
 def mapped_sites(measurement: Measurement) -> list[int]:
