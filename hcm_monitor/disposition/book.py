@@ -126,8 +126,7 @@ class LotBook:
             entry = changes.entry_of(decision, replace(target, old=before, new=self.action_of(target.lot)))
             self.entries.append(entry)
             if any(record.run > decision.run for record in records):  # neither entry knows of the other
-                note = f"A run judged the lot while {decision.by} decided on it."
-                note += " This action follows from both."
+                note = f"New data came for the lot while {decision.by} decided on it. Both were applied."
                 self.entries.append(replace(entry, time=None, kind="verdict", wafers=[], note=note))
         self.standing = replace(self.standing, decisions=decision.number)
 
@@ -224,7 +223,13 @@ class LotBook:
             self._log(old, new.action, flags, by=facts.by_model, note=why_open(new))
         else:
             by = MEASUREMENT if facts.measured_lots else facts.by_model
-            self._log(old, new.action, before, by=by, note="The escape target needs no more of its results.")
+            self._log(
+                old,
+                new.action,
+                before,
+                by=by,
+                note="No more of its results are needed to meet the escape target.",
+            )
 
     def is_overdue(self, record: LotRecord) -> bool:
         if isinstance(record.lapses, datetime):
@@ -239,9 +244,9 @@ class LotBook:
             flags = [replace(flag, is_waived=True) for flag in record.flags]
             needed = [replace(flag, is_waived=True) for flag in record.needed]
             self._put(record, replace(record, flags=flags, needed=needed, run=facts.run), facts.now)
-            what = "Nobody reviewed it"
+            what = "Nobody had reviewed it"
             if record.action == "measure":
-                what = "Let go unmeasured: nobody followed the request"
+                what = "Let go unmeasured: the results had not arrived"
                 self.standing = replace(self.standing, lapsed=self.standing.lapsed + 1)
             entry = LogEntry(
                 kind="lapse",
@@ -267,7 +272,7 @@ def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts
     by = ""
     if measured := [verdict.wafer for verdict in verdicts if verdict.results]:
         by = MEASUREMENT
-        notes.append(f"Results came for {named(measured)}.")
+        notes.append(f"Results arrived for {named(measured)}.")
     others = [verdict for verdict in verdicts if not verdict.results]
     if any(verdict.suspect for verdict in others):
         by = MEASUREMENT
@@ -279,7 +284,7 @@ def _what_ended(record: LotRecord, verdicts: list[WaferVerdict], facts: RunFacts
         notes.append("It was scored again, from new logs.")
     elif any(flags[verdict.wafer].stamp == verdict.flag.stamp for verdict in others) and facts.measured_lots:
         by = MEASUREMENT
-        notes.append(f"It was judged again on the results of {listed(facts.measured_lots, 6)}.")
+        notes.append(f"Its risk was worked out again from the results of {listed(facts.measured_lots, 6)}.")
     elif others:
-        notes.append("It was judged again by today's model and specs.")
+        notes.append("It was judged again with the present model and specs.")
     return by or facts.by_model, " ".join(notes)

@@ -270,7 +270,7 @@ class ClosedLots:
         lists = {
             "No longer held": self.released,
             "Scrapped": self.scrapped,
-            "Let go unmeasured, as nobody followed the request": self.lapsed,
+            "Let go unmeasured, because the results did not arrive in time": self.lapsed,
         }
         return [f"{heading}: {listed(lots, _MOST_NAMED)}." for heading, lots in lists.items() if lots]
 

@@ -22,12 +22,12 @@ class Reason(Enum):
 
     OUT_OF_SPEC = 9, "{} predicted out of spec"
     ON_HOLD = 8, "still on hold"  # of a lot, never of a wafer
-    SHIFTED = 7, "run during a shift in {}"
-    SUSPECT_READING = 6, "{} read on a faulty gauge"
-    MISPREDICTED = 5, "{} far from its prediction"
-    FOLLOWS_BAD_LOT = 4, "run after a lot that was far off in {}"
+    SHIFTED = 7, "ran during an incident that moved {}"
+    SUSPECT_READING = 6, "{} measured on a faulty gauge"
+    MISPREDICTED = 5, "{} measured far from its prediction"
+    FOLLOWS_BAD_LOT = 4, "ran on the same tool after a lot with unexpected {}"
     BAD_DATA = 4, "could not be scored"
-    UNFAMILIAR = 3, "unfamiliar inputs"
+    UNFAMILIAR = 3, "process data unlike the training data"
     UNCERTAIN = 2, "{} prediction uncertain"
     NEAR_SPEC = 1, "{} near its spec limit"
 

@@ -284,7 +284,7 @@ def test_a_request_that_nobody_follows_lapses_on_record_and_a_hold_does_not(line
     line.log(lots_numbered(1).with_columns(tool=pl.lit("DSP-9")))
     line.fail(0)
     assert line.actions() == {FIRST: "hold", SECOND: "measure"}
-    assert "lapses on 2026-03-06" in line.open_lots()[SECOND].ends_when
+    assert "expires on 2026-03-06" in line.open_lots()[SECOND].ends_when
     line.log(later(lots_numbered(5), days=30))  # a tool with a wrong date
     line.score()
     assert line.actions()[SECOND] == "measure"
@@ -357,7 +357,7 @@ def test_lot_says_why_a_lot_left_unmeasured_and_on_whose_word(line):
     ):
         assert words in unflagged
     assert "Highest risk among them" in unflagged
-    assert "hold -> none, by omar. customer accepts" in line.command("lot", FIRST).stdout
+    assert "by omar. The lot was on hold, and may now move on. customer" in line.command("lot", FIRST).stdout
 
 
 @pytest.mark.parametrize(
