@@ -36,6 +36,7 @@ class RunFolder:
         self.wafers_csv = path / "wafers.csv"
         self.lots = path / "lots.parquet"
         self.measured_late = path / "measured_late.parquet"  # exists only if it has rows
+        self.causes = path / "causes.parquet"  # an earlier release's folder lacks it
         self.flagged_lots = path / "flagged_lots.csv"
         self.measure_next = path / "measure_next.csv"
         self.open_lots = path / "open_lots.csv"  # exists only with a history

@@ -1,0 +1,127 @@
+"""The table of the model's reasons for each lot's predictions, and the same in words."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from hcm_monitor.profile import Profile
+from hcm_monitor.readers.names import unit_of_input
+from hcm_monitor.wording import counted, listed
+
+RECENT = "recent measurements"  # the drift correction
+REST = "all other causes"
+UNEXPLAINED = "not explained by the model"  # measured less predicted
+NO_PROOF = "These are the model's reasons for its prediction. They are no proof of the cause."
+SELECTIONS = ("out of spec", "flagged", "all")  # a lot's wafers of the first kind that it has are explained
+
+CAUSES = pl.Schema(
+    {
+        "lot": pl.String(),
+        "time": pl.Datetime("us"),  # of the lot's first wafer
+        "run": pl.Int64(),
+        "measurement": pl.String(),
+        "site": pl.String(),  # the one furthest out of spec, or nearest to that; null for the mean of all
+        "selection": pl.String(),  # one of SELECTIONS
+        "wafers": pl.List(pl.String),  # over which the row's figures are means
+        "usual_prediction": pl.Float64(),
+        "prediction": pl.Float64(),  # the usual one, plus every effect but that of UNEXPLAINED
+        "cause": pl.String(),  # a context, the leading input of a group, RECENT, REST or UNEXPLAINED
+        "together_with": pl.List(pl.String),  # the group's other inputs and trace signals
+        "value": pl.Float64(),  # for UNEXPLAINED, as measured
+        "usual": pl.Float64(),  # for UNEXPLAINED, as predicted
+        "label": pl.String(),  # the value of a context
+        "usual_label": pl.String(),
+        "effect": pl.Float64(),  # of the whole group, in the measurement's unit
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    name: str
+    note: str  # as in "together with motor_current"; may be empty
+    value: str  # with its unit; empty for a cause that has none
+    usual: str
+    effect: float  # in the measurement's unit
+    effect_text: str  # as in "+0.32 µm"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """Why one measurement of a lot is predicted as it is."""
+
+    measurement: str
+    site: str | None  # None for the mean of its sites
+    selection: str  # one of SELECTIONS
+    wafers: list[str]
+    which: str  # as in "3 wafers out of spec, at site thk_07"
+    usual: str  # the prediction for the usual wafer, with its unit
+    predicted: str  # for these wafers
+    causes: list[Cause]  # the largest first, then REST. Their effects lead from `usual` to `predicted`
+    unexplained: Cause | None  # None if no wafer was measured
+
+
+def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, float]) -> list[Explanation]:
+    """Describe the latest run among one lot's rows of CAUSES, with what is out of spec first.
+
+    `noise` has each measurement's usual error, which sets the decimals.
+    """
+    latest = rows.filter(pl.col("run") == pl.col("run").max())
+    by_name = latest.rows_by_key("measurement", named=True, include_key=True)
+    found = [
+        _explanation(by_name[name], profile, noise[name]) for name in profile.measurements if name in by_name
+    ]
+    return sorted(found, key=lambda each: SELECTIONS.index(each.selection))
+
+
+def _explanation(rows: list[dict[str, Any]], profile: Profile, noise: float) -> Explanation:
+    first = rows[0]
+    unit = profile.measurements[first["measurement"]].unit
+    causes = [_cause(row, profile, noise, unit) for row in rows]
+    unexplained = causes.pop() if causes[-1].name == UNEXPLAINED else None
+    count = len(first["wafers"])
+    which = {
+        "out of spec": f"{counted(count, 'wafer')} out of spec",
+        "flagged": counted(count, "flagged wafer"),
+        "all": f"the whole lot of {counted(count, 'wafer')}",
+    }[first["selection"]]
+    return Explanation(
+        measurement=first["measurement"],
+        site=first["site"],
+        selection=first["selection"],
+        wafers=first["wafers"],
+        which=f"{which}, at site {first['site']}" if first["site"] else which,
+        usual=_number(first["usual_prediction"], noise, unit),
+        predicted=_number(first["prediction"], noise, unit),
+        causes=causes,
+        unexplained=unexplained,
+    )
+
+
+def _cause(row: dict[str, Any], profile: Profile, noise: float, unit: str) -> Cause:
+    name = row["cause"]
+    note = f"together with {listed(row['together_with'], 3)}" if row["together_with"] else ""
+    value = row["label"] or ""
+    usual = row["usual_label"] or ""
+    if name == UNEXPLAINED:
+        note = f"on {counted(len(row['wafers']), 'measured wafer')}"
+        value = f"measured {_number(row['value'], noise, unit)}"
+        usual = f"predicted {_number(row['usual'], noise, unit)}"
+    elif row["usual"] is not None:
+        own_unit = unit_of_input(profile, name)
+        step = max(abs((row["value"] or 0) - row["usual"]), abs(row["usual"]) / 1000)
+        value = "no reading" if row["value"] is None else _number(row["value"], step, own_unit)
+        usual = _number(row["usual"], step, own_unit)
+    text = _number(row["effect"], noise, unit, sign="+")
+    return Cause(name=name, note=note, value=value, usual=usual, effect=row["effect"], effect_text=text)
+
+
+def _number(value: float, step: float, unit: str, sign: str = "") -> str:
+    """Write a value down to the second significant figure of `step`."""
+    if not 1e-5 <= step < 1e9:
+        return f"{value:{sign}.4g} {unit}".rstrip()
+    decimals = max(0, 1 - math.floor(math.log10(step)))
+    return f"{round(value, decimals) + 0.0:{sign},.{decimals}f} {unit}".rstrip()  # adding zero avoids -0.0
