@@ -1,14 +1,16 @@
 """An alert, people's responses to one, and the forms in which users get it: incidents and blind spots."""
 
+import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, cast, get_args
 
 import polars as pl
 
-from hcm_monitor.wording import counted
+from hcm_monitor.wording import listed
 
 IncidentKind = Literal["process_shift", "gauge_shift", "input_shift", "new_context", "data_gap"]
 State = Literal["open", "fine", "real", "ended"]
@@ -20,20 +22,28 @@ Change = Literal["new", "continuing", "ended"]
 ShownAs = Literal["incident", "data_gap", "blind_spot", "retrain", "recalibrate", "flag"]
 
 _FEWEST_LOTS = 3  # measured, to say what an input shift does to the wafers
-# By kind, for an incident that goes on, is not accepted, and holds no lot.
-_ACTIONS = {
-    "gauge_shift": "Check the gauge. Use another to measure the wafers that are flagged for its reading.",
-    "process_shift": "Check {place}. The shift is too small to hold lots for.",
-    "input_shift": "Check the sensor and its setting. If the change is meant, answer that it is fine.",
-    "frozen_sensor": "Check the sensor. If it is no longer in use, answer that it is fine.",
-    "new_context": "Measure these lots, and retrain once you have some ten of them.",
+_LOTS_TO_RETRAIN = 10  # measured, of a new context
+_MOST_STRAY = 2  # failing wafers, that may be chance if they are under this share of the measured ones:
+_STRAY_SHARE = 0.1
+_NO_ACTION = "None"  # how the advice begins if there is nothing to do
+_GAP_TITLES = {  # where the name of the kind does not say it
+    "absent_batch": "a lot or run is missing from its table",
+    "absent_column": "a column is missing",
+    "absent_measurement": "results are missing",
+    "early_metrology": "results are dated too early",
+    "empty_pattern": "no file matches a pattern",
+    "implausible_time": "some times seem wrong",
+    "quiet_context": "no wafers are coming",
+    "quiet_gauge": "no results are coming",
+    "quiet_metrology": "no results are coming",
+    "unmatched_metrology": "measured wafers have no log",
+    "unmeasured_context": "its lots are not measured",
 }
-_MEND_GAP = "Find out why these data are missing. If that is meant, answer that it is fine."
 _CSV_COLUMNS = pl.Schema(
     dict.fromkeys(["id", "kind", "column", "value", "subject"], str)
     | {"since": datetime, "size": float, "state": str, "lots": list[str], "action": str, "unit": str}
     | {"until": datetime, "change": str, "holds": bool, "text": str, "rivals": list[str]}
-    | {"answered_by": str, "answered_at": pl.Datetime("us", "UTC"), "note": str}
+    | {"answered_by": str, "answered_at": pl.Datetime("us", "UTC"), "note": str, "title": str}
 )
 
 
@@ -92,6 +102,25 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class SpecCount:
+    """How many of an incident's measured wafers fail one measurement's spec."""
+
+    name: str
+    measured: int
+    out: int
+    # To compare with: the other wafers of that time, or for a gauge the same ones without its offset.
+    other_measured: int
+    other_out: int
+
+    @property
+    def is_unusual(self) -> bool:
+        """Whether they fail over twice as often as the others, and it is not a stray wafer or two."""
+        share = self.out / self.measured
+        is_stray = self.out <= _MOST_STRAY and share < _STRAY_SHARE
+        return share > 2 * self.other_out / max(self.other_measured, 1) and not is_stray
+
+
+@dataclass(frozen=True)
 class Alert:
     """One thing that is wrong. A check says what and where, and `AlertLog` fills in the rest."""
 
@@ -121,6 +150,11 @@ class Alert:
     # Of a shift or a new context.
     size: float | None = None
     unit: str = ""
+    claim: str = ""  # what moved, in a few words
+    usual: float | None = None  # with `present`, the value of what moved
+    present: float | None = None
+    specs: list[SpecCount] = field(default_factory=list)  # the one that most wafers fail comes first
+    measured_lots: int = 0
     holds_for: list[str] = field(default_factory=list)  # the measurements that moved enough to hold lots
     in_results: list[Segment] = field(default_factory=list)  # measured, less the network's prediction
     in_inputs: list[Segment] = field(default_factory=list)
@@ -161,6 +195,11 @@ class Alert:
         return all(last.lots < _FEWEST_LOTS and not last.sizes for last in self.in_results[-1:])
 
     @property
+    def failing(self) -> list[str]:
+        """The measurements whose spec its wafers fail more often than others do."""
+        return [each.name for each in self.specs if each.is_unusual and self.kind != "gauge_shift"]
+
+    @property
     def place(self) -> Place:
         """Where it is. The value is empty if it has several, which a shift never has."""
         return Place(self.column, self.values[0] if len(self.values) == 1 else "")
@@ -192,6 +231,11 @@ class Incident:
     action: str = ""
     rivals: list[str] = field(default_factory=list)  # other places that explain it as well
     answer: Answer | None = None  # the last
+    title: str = ""  # where, and what moved
+
+    def __post_init__(self) -> None:
+        if not self.title:  # an earlier release stored it
+            object.__setattr__(self, "title", _title(self.kind, self.column, self.value, self.subject, ""))
 
     @property
     def is_unaccepted(self) -> bool:
@@ -212,8 +256,9 @@ class BlindSpot:
     incident: str | None = None  # the id under which a history follows it
 
 
-def as_incident(alert: Alert, shown_run: int) -> Incident:
-    """Describe an alert as an incident, whose `change` is since `shown_run`."""
+def as_incident(alert: Alert, shown_run: int, actions: Mapping[str, str]) -> Incident:
+    """Describe an alert as an incident, whose `change` is since `shown_run`. `actions` are the open lots'."""
+    open_lots = Counter(actions[lot] for lot in alert.lots if lot in actions)
     is_gap = alert.shown_as == "data_gap"
     change: Change = "new" if alert.opened_run > shown_run else "continuing"
     return Incident(
@@ -231,41 +276,86 @@ def as_incident(alert: Alert, shown_run: int) -> Incident:
         lots=alert.lots,
         holds=alert.holds,
         text=alert.text,
-        action=_action(alert),
+        action=with_holds(_advice(alert, open_lots), open_lots["hold"]),
         rivals=[str(place) for place in alert.rivals],
         answer=alert.answer,
+        title=_title(
+            alert.kind, alert.column, listed(alert.values, 2), listed(alert.subjects, 2), alert.claim
+        ),
     )
 
 
-def _action(alert: Alert) -> str:
-    lots = counted(len(alert.lots), "lot")
+def _title(kind: str, column: str, value: str, subject: str, claim: str) -> str:
+    if kind == "new_context":
+        claim = "new to the model"
+    elif kind.endswith("_shift"):
+        claim = claim or f"{subject} has moved"
+    else:
+        claim = _GAP_TITLES.get(kind, kind.replace("_", " ")) + (f" ({subject})" if subject else "")
+    if column:
+        return f"{column} {value}".strip() + f": {claim}"
+    return f"The whole line: {claim}" if kind.endswith("_shift") else claim[0].upper() + claim[1:]
+
+
+def _advice(alert: Alert, open_lots: Counter[str]) -> str:
+    """Say what to do about the cause as things stand, and about the lots that it holds."""
+    is_of_gauge = alert.kind in ("gauge_shift", "stuck_gauge")
+    has_flags = open_lots["measure"] > 0
     if alert.is_accepted_throughout and alert.kind == "gauge_shift":
-        return "None: it is accepted, so its readings count against the specs as they are read."
-    if alert.is_accepted_throughout:
-        return "None: it is accepted. Specs still apply."
-    if alert.holds and alert.is_over:
-        return f"Keep its {lots} on hold until they are measured in full, or answer that it was fine."
-    if alert.holds and alert.kind == "process_shift":
-        which = "run since its last good measurement" if alert.last_good else "as none is known to be good"
-        return f"Check {alert.place}, and hold its {lots}, {which}."
-    if alert.holds:
-        return f"Check {alert.place}, and hold its {lots}, run since then."
+        return "None: the incident is accepted, so its readings count against the specs as they are read."
+    if alert.is_accepted_throughout and (alert.is_over or not alert.failing):
+        return "None: the incident is accepted. Specs still apply."
+    if alert.is_over and alert.holds and open_lots["hold"] and not alert.failing:
+        return "It is over. Measure the held lots in full, or answer that it was fine."
+    if alert.is_over and is_of_gauge and has_flags:
+        return "It is over. Measure again any wafer that is flagged for its reading."
     if alert.is_over:
-        has_misread = alert.kind in ("gauge_shift", "stuck_gauge") and alert.lots
-        return "Measure again any wafer that is flagged for its reading." if has_misread else "None."
-    if alert.kind == "input_shift" and alert.lacks_results:
-        return (
-            "Check the sensor and its setting, and measure a few of its lots. If the change is meant, "
-            "answer that it is fine once their results are in."
-        )
-    kind = "gauge_shift" if alert.kind == "stuck_gauge" else alert.kind
-    return _ACTIONS.get(kind, _MEND_GAP).format(place=alert.place)
+        return "None: the incident is over."
+    if is_of_gauge:
+        again = " Use another to measure the wafers that are flagged for its reading." if has_flags else ""
+        return f"Check the gauge.{again}"
+    holding = " Its lots are held until they are measured in spec." if alert.holds else ""
+    if alert.failing:
+        return f"Check {alert.place}: its wafers fail the spec of {listed(alert.failing)}.{holding}"
+    if alert.holds:
+        return f"Check {alert.place}.{holding}"
+    return _advice_if_harmless(alert)
 
 
-def incidents_since(alerts: Iterable[Alert], shown_run: int) -> list[Incident]:
+def _advice_if_harmless(alert: Alert) -> str:
+    if_meant = "" if alert.state == "real" else " If that is meant, answer that it is fine."
+    match alert.kind:
+        case "process_shift":
+            return f"Check {alert.place}. The change is too small to hold lots for."
+        case "input_shift" if alert.lacks_results:
+            later = if_meant.replace("fine.", "fine once their results are in.")
+            return f"Check the sensor and its setting, and measure a few of its lots.{later}"
+        case "input_shift":
+            return f"Check the sensor and its setting.{if_meant}"
+        case "new_context" if alert.measured_lots >= _LOTS_TO_RETRAIN:
+            return f"Retrain the model: {alert.measured_lots:,} of these lots are measured, which is enough."
+        case "new_context":
+            return f"Measure these lots. Retrain once {_LOTS_TO_RETRAIN} are measured."
+        case "frozen_sensor":
+            return "Check the sensor. If it is no longer in use, answer that it is fine."
+    return f"Find out why these data are missing or wrong.{if_meant}"
+
+
+def with_holds(advice: str, held: int) -> str:
+    """Add how many of an incident's lots are on hold. While one is, the advice is never to do nothing."""
+    if not held or re.search("of its lots (is|are) on hold", advice):
+        return advice
+    holds = f"{held:,} of its lots {'is' if held == 1 else 'are'} on hold."
+    if advice.startswith(_NO_ACTION):
+        why = advice.removeprefix(_NO_ACTION).lstrip(":. ")
+        return f"{holds} Measure, rework, release or scrap each one. {why[:1].upper()}{why[1:]}".strip()
+    return f"{advice} {holds}"
+
+
+def incidents_since(alerts: Iterable[Alert], shown_run: int, actions: Mapping[str, str]) -> list[Incident]:
     """List the incidents that go on or have ended since that run, the most pressing first."""
     incidents = [
-        as_incident(alert, shown_run)
+        as_incident(alert, shown_run, actions)
         for alert in alerts
         if alert.is_incident and (alert.ended_run is None or alert.ended_run > shown_run)
     ]

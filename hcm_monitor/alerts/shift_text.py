@@ -1,25 +1,30 @@
 """From a shift's sizes to what an engineer reads: its subject, size and text, and what it holds lots for."""
 
+import math
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import compress, takewhile
 
 import numpy as np
+import polars as pl
 
+from hcm_monitor.alerts.effects import AffectedWafers
+from hcm_monitor.alerts.lifecycle import LineEvidence
+from hcm_monitor.alerts.lot_means import MEANS, as_wafers, is_at
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.alerts.signals import spreads, usual_error
-from hcm_monitor.calibration.record import CalibratedModel, Calibration
+from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.profile import Measurement
 from hcm_monitor.readers.names import some, unit_of_input
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.shifts import SETTLED_LOTS
 from hcm_monitor.table.columns import gauged_numbers
-from hcm_monitor.wording import amount
+from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import amount, counted
 
 _HOLD_FROM = 2  # times the model's usual error
 _WORTH_NAMING = 1  # likewise
 _INPUT_WORTH_NAMING = 2  # standard deviations
-_MOST_SIGMAS = 100  # beyond which the input was all but constant
 _MOST_NAMED = 3
 _OUTER = 0.75  # of the furthest site's radius
 _CLEARLY_BETTER = 1.1  # a named part must explain so much more than the whole, and a list of sites than that
@@ -27,7 +32,7 @@ _MOST_OF_IT = 0.6  # of the sum of squares
 
 
 @dataclass(frozen=True)
-class _Move:
+class Move:
     """How far one measurement has shifted."""
 
     name: str
@@ -35,20 +40,23 @@ class _Move:
     unit: str
     sigmas: float
     where: str  # on the wafer, with a space before it; empty for all over
+    sites: Bools  # of that part
+    is_named_part: bool  # or else it is some sites, and so a change of shape
 
 
-def described(alert: Alert, every_alert: list[Alert], model: CalibratedModel) -> Alert:
-    """Fill in a shift's or a new context's `text`, `subjects`, `size`, `unit` and `holds_for`."""
+def described(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> Alert:
+    """Fill in a shift's or a new context's words, `subjects`, `size`, `unit`, values and `holds_for`."""
+    calibration = line.model.calibration
     if alert.since == alert.until:
         claim = alert.text.partition(". ")[0].removesuffix(".")
         text = f"{claim}. Later evidence does not bear that out.{_other_model(alert)}"
         return replace(alert, holds_for=[], text=text)
     if alert.kind == "new_context":
-        found = _of_new_context(alert, model.calibration)
+        found = _of_new_context(alert, calibration)
     elif alert.kind == "input_shift":
-        found = _of_inputs(alert, model)
+        found = _of_inputs(alert, line)
     else:
-        found = _of_results(alert, every_alert, model.calibration)
+        found = _of_results(alert, every_alert, line)
     if found.in_results and all(segment.lots >= SETTLED_LOTS for segment in found.in_results):
         found = replace(found, holds_for=found.holds_for or alert.holds_for)  # a larger σ is no evidence
     return found
@@ -60,31 +68,110 @@ def _of_new_context(alert: Alert, calibration: Calibration) -> Alert:
     if moves := _moves(alert.in_results[-1].sizes if alert.in_results else {}, calibration):
         text += f" Against its prediction, {_in_words(moves, 'is')}."
         alert = replace(alert, subjects=[moves[0].name], size=moves[0].size, unit=moves[0].unit)
-    return replace(alert, text=text)
+    return replace(alert, text=text + _specs_in_words(alert))
 
 
-def _of_results(alert: Alert, every_alert: list[Alert], calibration: Calibration) -> Alert:
+def leading_move(alert: Alert, calibration: Calibration) -> Move | None:
+    """Give the move of the results that an alert names first, if it names any."""
+    moves = _stated_moves(alert, calibration) if alert.kind != "input_shift" and alert.subjects else []
+    return moves[0] if moves else None
+
+
+def _stated_moves(alert: Alert, calibration: Calibration) -> list[Move]:
+    """List the moves of its latest segment, or of its worst once it is over."""
+    by_segment = [moves for each in alert.in_results if (moves := _moves(each.sizes, calibration, least=0))]
+    return max(
+        by_segment if alert.is_over else by_segment[-1:], key=lambda moves: moves[0].sigmas, default=[]
+    )
+
+
+def _of_results(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> Alert:
+    calibration = line.model.calibration
     by_segment = [moves for each in alert.in_results if (moves := _moves(each.sizes, calibration, least=0))]
     if not by_segment:  # of measurements that the model no longer has
         return alert
     worst = max(by_segment, key=lambda moves: moves[0].sigmas)
-    first, *others = worst if alert.is_over else by_segment[-1]
+    first, *others = _stated_moves(alert, calibration)
     is_gauge = alert.kind == "gauge_shift"
     past, present = ("read", "reads") if is_gauge else ("was", "is")
     named = [first, *(move for move in others if move.sigmas >= _WORTH_NAMING)]
     text = _sentence(alert, _in_words(named, past if alert.is_over else present), calibration)
+    alert = _with_result_values(alert, first, line)
+    if not is_gauge and (values := _against_usual(alert)):
+        text += f" The mean {first.name}{first.where} {values}."
+    text += _specs_in_words(alert)
     earlier = takewhile(lambda each: each.id != alert.id, every_alert)
     shifts = (each for each in earlier if each.shown_as == "incident")
     if accepted := [each.id for each in shifts if each.state == "fine" and each.place == alert.place]:
         text += f" That is beyond what was accepted in {some(accepted, _MOST_NAMED)}."
     large = (move.name for moves in [worst, *by_segment] for move in moves if move.sigmas >= _HOLD_FROM)
     holds_for = [] if is_gauge else list(dict.fromkeys(large))
-    return replace(
-        alert, subjects=[first.name], size=first.size, unit=first.unit, text=text, holds_for=holds_for
-    )
+    claim = f"{present} {_direction(first.size)}{first.where}" if first.is_named_part else "has changed shape"
+    return replace(alert, claim=f"{first.name} {claim}", text=text, holds_for=holds_for)
 
 
-def _of_inputs(alert: Alert, model: CalibratedModel) -> Alert:
+def _with_result_values(alert: Alert, move: Move, line: LineEvidence) -> Alert:
+    """Make a move the subject. Its usual value is what the network predicts for the alert's wafers."""
+    alert = replace(alert, subjects=[move.name], size=move.size, unit=move.unit)
+    view = MeasurementView(line.results, line.profile, move.name)
+    predicted = view.raw_predicted[AffectedWafers(alert, line.results, line.profile).during][:, move.sites]
+    if np.isnan(predicted).all():
+        return alert
+    usual = float(np.nanmean(predicted))
+    return replace(alert, usual=usual, present=usual + move.size)
+
+
+def _with_input_values(alert: Alert, name: str, line: LineEvidence) -> Alert:
+    """Make an input the subject. Its values are of the lots since it last moved, and stay once it is over."""
+    model = line.model.saved.model
+    last = alert.in_inputs[-1]
+    if alert.subjects != [name]:
+        alert = replace(alert, subjects=[name], usual=None, present=None)
+    alert = replace(alert, size=last.sizes[name], unit=unit_of_input(line.profile, name))
+    number = model.encoder.inputs.index(name)
+    is_during = pl.col("time").is_between(last.since, alert.until or datetime.max, closed="left")
+    rows = line.lot_means.filter(is_at(alert.column, alert.values, line.profile), is_during)
+    rows = rows.filter(pl.col(MEANS).arr.get(number).is_finite())
+    if rows.is_empty() or (alert.present is not None and alert.ended_run not in (None, line.run)):
+        return alert
+    usual = model.encoder.novelty.centre(model.encoder.levels(as_wafers(rows, model)))[:, number]
+    present = rows[MEANS].to_numpy()[:, number]
+    return replace(alert, usual=float(usual.mean()), present=float(np.median(present)))
+
+
+def _against_usual(alert: Alert) -> str:
+    """Give both values, to the second figure of the shift. Empty if they are not known."""
+    if alert.usual is None or alert.present is None or not alert.size:
+        return ""
+    decimals = max(0, 1 - math.floor(math.log10(abs(alert.size))))
+    present = f"{alert.present:,.{decimals}f} {alert.unit}".rstrip()
+    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {alert.usual:,.{decimals}f}"
+
+
+def _specs_in_words(alert: Alert) -> str:
+    """Say which specs its measured wafers fail, with a space before each sentence."""
+    if not alert.specs:
+        return ""
+    wafers = counted(max(each.measured for each in alert.specs), "wafer")
+    if alert.kind == "gauge_shift":
+        counts = [
+            f"{each.name} is out of spec on {each.out:,} with the offset, and {each.other_out:,} without it"
+            for each in alert.specs
+            if each.out or each.other_out
+        ]
+        verdict = "; ".join(counts[:_MOST_NAMED]) or "all in spec with or without the offset"
+        return f" {wafers} read on {alert.place.value}; {verdict}."
+    sentences = [
+        f" {each.name} is out of spec on {each.out:,} of its {counted(each.measured, 'measured wafer')}"
+        + (f", against {each.other_out:,} of {each.other_measured:,} others." if each.other_measured else ".")
+        for each in alert.specs
+        if each.out
+    ]
+    return "".join(sentences[:_MOST_NAMED]) or f" It has {wafers} measured, and none is out of spec."
+
+
+def _of_inputs(alert: Alert, line: LineEvidence) -> Alert:
+    model = line.model
     calibration = model.calibration
     spread = dict(zip(model.saved.model.encoder.inputs, spreads(model.saved.model), strict=True))
     sizes = alert.in_inputs[-1].sizes
@@ -92,14 +179,15 @@ def _of_inputs(alert: Alert, model: CalibratedModel) -> Alert:
     if not sigmas:
         return alert
     first, *others = sorted(sigmas, key=lambda name: -sigmas[name])
-    unit = unit_of_input(model.profile, first)
-    what = f"{first} {'was' if alert.is_over else 'is'} {_off_by(sizes[first], unit)}"
-    if sigmas[first] < _MOST_SIGMAS:
-        what += f" ({sigmas[first]:.1f} times its usual spread)"
-    text = _sentence(alert, what, calibration)
+    alert = _with_input_values(alert, first, line)
+    values = _against_usual(alert)
+    what = (
+        f"{values}," if values else f"{'was' if alert.is_over else 'is'} {_off_by(sizes[first], alert.unit)}"
+    )
+    text = _sentence(alert, f"{first} {what}", calibration)
     if others := [name for name in others if sigmas[name] >= _INPUT_WORTH_NAMING]:
         text += f" {some(others, _MOST_NAMED)} moved with it."
-    text += _effect_on_wafers(alert, calibration)
+    text += _specs_in_words(alert) + _effect_on_wafers(alert, calibration)
 
     holds_for = []  # where the wafers have moved far, and far from what their inputs predict
     for segment in alert.in_results:
@@ -107,7 +195,7 @@ def _of_inputs(alert: Alert, model: CalibratedModel) -> Alert:
         unforeseen = _moves(segment.sizes, calibration, _HOLD_FROM)
         holds_for += [move.name for move in unforeseen if move.name in moved]
     holds_for = list(dict.fromkeys(holds_for))
-    return replace(alert, subjects=[first], size=sizes[first], unit=unit, text=text, holds_for=holds_for)
+    return replace(alert, claim=f"{first} is {_direction(sizes[first])}", text=text, holds_for=holds_for)
 
 
 def _on_wafers(alert: Alert, residuals: dict[str, float]) -> dict[str, float]:
@@ -118,6 +206,11 @@ def _on_wafers(alert: Alert, residuals: dict[str, float]) -> dict[str, float]:
 
 def _effect_on_wafers(alert: Alert, calibration: Calibration) -> str:
     moves = _moves(_on_wafers(alert, alert.in_results[-1].sizes), calibration)
+    if alert.failing:  # a site's move would say little of a figure such as TTV
+        sources = {source for name in alert.failing for source in calibration.profile.sources(name)}
+        moves = [move for move in moves if move.name not in sources]
+        if alert.lacks_results or not moves:
+            return ""
     if alert.lacks_results:
         expected = _in_words(moves[:1], "should be") if moves else "the wafers should not have moved"
         return f" By the model {expected}, but too few are measured to tell."
@@ -128,21 +221,24 @@ def _effect_on_wafers(alert: Alert, calibration: Calibration) -> str:
     return " The wafers have not moved."
 
 
-def _moves(sizes: dict[str, float], calibration: Calibration, least: float = _WORTH_NAMING) -> list[_Move]:
+def _moves(sizes: dict[str, float], calibration: Calibration, least: float = _WORTH_NAMING) -> list[Move]:
     """List the measurements that these sizes by site move by at least so many σ, the largest first."""
     moves = []
     for name in gauged_numbers(calibration.profile):
         measurement = calibration.profile.measurements[name]
         by_site = np.array([sizes.get(site, 0.0) for site in measurement.columns])
         if by_site.any():
-            size, where = _size_and_place(by_site, measurement)
+            where, sites = _part_that_moved(by_site, measurement)
+            size = float(by_site[sites].mean())
             sigmas = abs(size) / usual_error(calibration, name)
-            moves.append(_Move(name, size, measurement.unit, sigmas, where))
+            moves.append(
+                Move(name, size, measurement.unit, sigmas, where, sites, where in _named_parts(measurement))
+            )
     return sorted((move for move in moves if move.sigmas >= least), key=lambda move: -move.sigmas)
 
 
-def _size_and_place(by_site: Floats, measurement: Measurement) -> tuple[float, str]:
-    """Give the mean over the part of the wafer that has most of the shift; if none does, the worst site."""
+def _part_that_moved(by_site: Floats, measurement: Measurement) -> tuple[str, Bools]:
+    """Name and select the part of the wafer that has most of the shift; if none does, the worst site."""
     worst = int(np.abs(by_site).argmax())
     is_large = by_site / by_site[worst] > 0.5
     named = _named_parts(measurement)
@@ -153,8 +249,8 @@ def _size_and_place(by_site: Floats, measurement: Measurement) -> tuple[float, s
     }
     best = max(explained, key=lambda where: explained[where] * bonus.get(where, 1))
     if explained[best] < _MOST_OF_IT * np.square(by_site).sum():
-        return float(by_site[worst]), f" at its worst site ({measurement.columns[worst]})"
-    return float(by_site[parts[best]].mean()), best
+        return f" at its worst site ({measurement.columns[worst]})", np.arange(len(by_site)) == worst
+    return best, parts[best]
 
 
 def _named_parts(measurement: Measurement) -> dict[str, Bools]:
@@ -175,11 +271,11 @@ def _sentence(alert: Alert, what: str, calibration: Calibration) -> str:
     text = f"On {alert.place}, {what} {period}."
     if alert.rivals:
         rivals = " or ".join(map(str, alert.rivals[:_MOST_NAMED]))
-        text += f" The evidence cannot tell that from a shift on {rivals}."
+        text += f" The evidence cannot tell that from a change on {rivals}."
     return text + _other_model(alert) if alert.until else text
 
 
-def _in_words(moves: list[_Move], verb: str) -> str:
+def _in_words(moves: list[Move], verb: str) -> str:
     named = moves[:_MOST_NAMED]
     *first, last = (f"{move.name} {verb} {_off_by(move.size, move.unit)}{move.where}" for move in named)
     return f"{', '.join(first)} and {last}" if first else last
@@ -187,7 +283,11 @@ def _in_words(moves: list[_Move], verb: str) -> str:
 
 def _off_by(size: float, unit: str) -> str:
     rounded = float(f"{abs(size):.2g}")
-    return f"{amount(rounded, unit)} {'high' if size > 0 else 'low'}"
+    return f"{amount(rounded, unit)} {_direction(size)}"
+
+
+def _direction(size: float) -> str:
+    return "high" if size > 0 else "low"
 
 
 def _moment(time: datetime | None, calibration: Calibration) -> str:

@@ -11,21 +11,23 @@ import polars as pl
 
 from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements, with_figures
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence, just_after
-from hcm_monitor.alerts.lot_means import GAUGE, LAST, MEANS, as_wafers, is_at
-from hcm_monitor.alerts.records import Alert, Segment
+from hcm_monitor.alerts.lot_means import GAUGE, LAST, LOT_TIME, MEANS, as_wafers, is_at
+from hcm_monitor.alerts.records import Alert, Segment, SpecCount
 from hcm_monitor.alerts.shift_text import described
 from hcm_monitor.alerts.signals import Signal, input_signal, result_signal
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.model.model import Model
 from hcm_monitor.readers.names import origin_columns
+from hcm_monitor.stats import Bools
 from hcm_monitor.stats.shifts import SETTLED_LOTS
 from hcm_monitor.table.columns import context_columns
-from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.table.views import MeasurementView, views_of
 from hcm_monitor.wafers import Wafers
 
 KINDS = ("new_context", "input_shift", "process_shift", "gauge_shift")
 _MOST_APART = 5  # new values of one column that are each an incident; further ones share one
 _LOTS_FOR_EFFECT = 40
+_SpecResults = dict[str, tuple[Bools, Bools]]  # by measurement: the wafers that were judged, and that failed
 
 
 def follow(log: AlertLog, line: LineEvidence) -> None:
@@ -43,8 +45,11 @@ def follow(log: AlertLog, line: LineEvidence) -> None:
         alert = log.put(_with_lots(alert, line, results, log))
         if alert.until:
             log.end(alert)
-    for alert in _with_sizes(log, line):
-        log.put(described(alert, log.alerts, line.model))
+    if alerts := _with_sizes(log, line):
+        as_read = _spec_results(line.results, line)
+        corrected = _spec_results(line.effects(log).corrected(line.results), line)
+        for alert in alerts:
+            log.put(described(_with_specs(alert, line, as_read, corrected), log.alerts, line))
 
 
 def _with_sizes(log: AlertLog, line: LineEvidence) -> list[Alert]:
@@ -130,6 +135,38 @@ def _with_lots(alert: Alert, line: LineEvidence, results: Signal | None, log: Al
         alert = replace(alert, has_bad_wafers=_has_bad_wafers(alert, line))
     last_wafer = rows.select(pl.col(LAST).max()).item() or alert.last_wafer
     return replace(alert, lots=line.lots_for(alert, rows), last_wafer=last_wafer)
+
+
+def _spec_results(results: pl.DataFrame, line: LineEvidence) -> _SpecResults:
+    found = {}
+    for view in views_of(results, line.profile):
+        if view.settings.has_spec:
+            is_measured = results.select(view.columns.is_measured).to_series().to_numpy()
+            is_judged = (is_measured & view.has_limit.any(1)) | view.is_out_as_measured
+            found[view.name] = (is_judged, view.is_out_as_measured)
+    return found
+
+
+def _with_specs(alert: Alert, line: LineEvidence, as_read: _SpecResults, corrected: _SpecResults) -> Alert:
+    """Count its measured wafers, and their failures. Once it is over, those that leave the window stay."""
+    wafers = AffectedWafers(alert, line.results, line.profile)
+    is_own = wafers.during
+    is_then = line.results[LOT_TIME].is_between(alert.since, alert.until or datetime.max).to_numpy()
+    is_other = ~is_own & is_then if (~is_own & is_then).any() else ~is_own
+    specs = []
+    for name, flags in corrected.items():
+        own = [each & is_own for each in flags]
+        others = [each & is_other for each in flags]
+        if alert.kind == "gauge_shift":
+            is_read = wafers.read(name)
+            own = [each & is_read for each in as_read[name]]
+            others = [each & is_read for each in flags]
+        specs.append(SpecCount(name, *(int(rows.sum()) for rows in own + others)))
+    specs = sorted((each for each in specs if each.measured), key=lambda each: -each.out)
+    lots = line.results["lot"].filter(is_own).n_unique()
+    if lots < alert.measured_lots and (alert.is_over or not lots):
+        return alert
+    return replace(alert, specs=specs, measured_lots=lots)
 
 
 def _has_bad_wafers(alert: Alert, line: LineEvidence) -> bool:

@@ -14,6 +14,7 @@ from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.line_log import whole_log
 from hcm_monitor.history.line_state import (
+    book_on_record,
     has_times,
     incidents_in,
     newest_time,
@@ -154,6 +155,7 @@ def ack(
             _require_times(record, "--until")
         lapse = None if until is None else time_of(until, "--until", time_zone_of(record))
         now = record.state.clock
+        actions = book_on_record(record).open_actions
     alert = alerts[fold(id.strip())]
     if lapse and now and lapse <= now:
         raise UsageError(
@@ -168,7 +170,7 @@ def ack(
         until=lapse,
     )
     add_response(record.folder, answer)
-    return as_incident(answered(alert, Responses([answer]), now), record.next_run - 2)
+    return as_incident(answered(alert, Responses([answer]), now), record.next_run - 2, actions)
 
 
 @takes_local_paths

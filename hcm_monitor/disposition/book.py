@@ -78,6 +78,11 @@ class LotBook:
         kept = [record for record in records if record.action != "none" or self._may_come_back(record)]
         return replace(self.standing, records=kept)
 
+    @property
+    def open_actions(self) -> dict[str, Action]:
+        """The action of each open lot."""
+        return {record.lot: self.action_of(record.lot) for record in self.now_standing.open_records}
+
     def _may_come_back(self, record: LotRecord) -> bool:
         """Say whether it has a scrapped wafer that would be known again in another lot."""
         if not (self.standing.wafers_change_lots and record.scrapped):

@@ -18,12 +18,14 @@ from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.alerts.evidence import Evidence
 from hcm_monitor.alerts.lot_means import RANGES
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.folder import CARRIED, STANDING, last_run_in, run_path
 from hcm_monitor.history.line_state import as_stored
 from hcm_monitor.history.records import (
+    EVIDENCE,
     CarriedAlerts,
     NightRecord,
     RunRecord,
@@ -38,7 +40,7 @@ from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.atomic import flush_folder, link_files, publish
-from hcm_monitor.storage.documents import to_json, write_json
+from hcm_monitor.storage.documents import to_json, to_text, write_json
 from hcm_monitor.storage.tables import fetch, scan_parquet, write_frames
 from hcm_monitor.wafers import Logs
 
@@ -63,12 +65,15 @@ def write_run(
     files: pl.DataFrame,
     decisions: Decisions,
     night: NightRecord,
+    evidence: dict[str, Evidence],
     shown_run: int | None,
 ) -> None:
     """Write the history's part of step 1. `files` has an entry for each file that the run met."""
     state = decisions.state
     tables = _write_rows(draft, logs, history.state.tables)
     _write_tables(draft, history, model, decisions, files)
+    if rows := [(incident, to_text(Evidence, each)) for incident, each in evidence.items()]:
+        write_frames(draft / "evidence.parquet", [pl.DataFrame(rows, EVIDENCE, orient="row")])
 
     calibration_run = history.state.calibration_run
     if state.stamp != history.state.calibration_hash or calibration_run not in history.runs:

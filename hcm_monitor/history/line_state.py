@@ -14,6 +14,7 @@ import polars as pl
 
 from hcm_monitor.alerts import lot_means
 from hcm_monitor.alerts.effects import AlertEffects
+from hcm_monitor.alerts.evidence import Evidence
 from hcm_monitor.alerts.lifecycle import answered
 from hcm_monitor.alerts.records import Alert, Incident, as_incident
 from hcm_monitor.disposition.book import LotBook, RunFacts
@@ -21,6 +22,7 @@ from hcm_monitor.disposition.changes import WaferVerdict
 from hcm_monitor.disposition.records import Flag, HoldCause, Standing
 from hcm_monitor.history.folder import carried_standing
 from hcm_monitor.history.latest import NOT_RECORDED, KnownLine, line_on, standing_wafers
+from hcm_monitor.history.records import EVIDENCE
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
@@ -40,6 +42,7 @@ from hcm_monitor.scoring.standing import (
 )
 from hcm_monitor.scoring.state import WAFER_NUMBER, Entries, LineState, entries_of, measurement_schema
 from hcm_monitor.scoring.step import Step
+from hcm_monitor.storage.documents import from_text
 from hcm_monitor.table.columns import (
     NETWORK,
     OUT_AS_MEASURED,
@@ -243,8 +246,19 @@ def alerts_on_record(history: History) -> list[Alert]:
 
 
 def incidents_in(history: History, with_ended: bool) -> list[Incident]:
-    alerts = (alert for alert in alerts_on_record(history) if with_ended or not alert.is_over)
-    return [as_incident(alert, history.next_run - 2) for alert in alerts if alert.is_incident]
+    alerts = [
+        each for each in alerts_on_record(history) if each.is_incident and (with_ended or not each.is_over)
+    ]
+    actions = book_on_record(history).open_actions if alerts else {}
+    return [as_incident(alert, history.next_run - 2, actions) for alert in alerts]
+
+
+def last_evidence(history: History, incident: str) -> Evidence | None:
+    """Read an incident's evidence as the last run had it, or the run in which it ended."""
+    ended = next(alert.ended_run for alert in history.alerts if alert.id == incident)
+    runs = [run for run in history.runs if run <= (ended or run)][-1:]
+    rows = history.of_runs("evidence", runs, EVIDENCE).filter(incident=incident).collect()
+    return from_text(Evidence, rows["evidence"][0]) if rows.height else None
 
 
 def has_times(history: History) -> bool:

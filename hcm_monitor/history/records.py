@@ -45,6 +45,7 @@ from hcm_monitor.wafers.layout import LayoutKind
 GIVEN_UP = "LOST"  # a file by which the user says that a run cannot be restored
 VALUE = "value_"  # the prefix in facts_N.parquet of a user's column with one value per wafer
 _READING = "reading_"  # and of one that differs by `label`
+EVIDENCE = pl.Schema({"incident": pl.String(), "evidence": pl.String()})  # the latter as JSON
 FILES = pl.Schema(
     {
         "path": pl.String(),

@@ -341,6 +341,7 @@ class ScoreCommand:
                     files=arrivals.files,
                     decisions=decisions,
                     night=night_record(decisions.run, summary, decisions.state.clock),
+                    evidence=summary.evidence,
                     shown_run=None if has_folder else shown_run,
                 )
 

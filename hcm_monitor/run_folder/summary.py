@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hcm_monitor.alerts.escape_rate import SamplingSummary
+from hcm_monitor.alerts.evidence import Evidence
 from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.records import BlindSpot, Incident
 from hcm_monitor.calibration.record import Calibration
@@ -97,6 +98,7 @@ class RunSummary:
     outcome: Outcome
     counts: Counts
     incidents: list[Incident] = field(default_factory=list)  # new, continuing, and just ended
+    evidence: dict[str, Evidence] = field(default_factory=dict)  # by id; a gap in the data has none
     blind_spots: list[BlindSpot]
     lots_by_reason: dict[str, int]
     lots_by_action: dict[str, int]

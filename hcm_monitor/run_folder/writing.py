@@ -17,6 +17,7 @@ import polars as pl
 
 from hcm_monitor import __version__
 from hcm_monitor.alerts import records
+from hcm_monitor.alerts.evidence import evidence_by_id
 from hcm_monitor.alerts.health import RiskCheck
 from hcm_monitor.alerts.records import BlindSpot
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
@@ -84,7 +85,12 @@ class RunWriter:
                 replace(each, shown_as="blind_spot") if each.shown_as == "data_gap" else each
                 for each in alerts
             ]
-        incidents = records.incidents_since(alerts, self.shown_run)
+        actions = decisions.book.open_actions if decisions.book else dict(tables.lots["lot", "action"].rows())
+        incidents = records.incidents_since(alerts, self.shown_run, actions)
+        window = (
+            decisions.state.lot_means if self.history else decisions.lot_means,
+            decisions.state.measured,
+        )
 
         tally = Tally(profile, saved.model.targets)
         write_frames(folder.wafers, map(tally.add, tables.wafers), compression="snappy")  # read again at once
@@ -107,6 +113,7 @@ class RunWriter:
             outcome=_outcome(counts),
             counts=counts,
             incidents=incidents,
+            evidence=evidence_by_id([each.id for each in incidents], alerts, self.model, *window),
             blind_spots=blind_spots + _without_new_wafers(counts, decisions),
             lots_by_reason=dict(reasons.group_by("code").len().sort("code").iter_rows()),
             lots_by_action=lots_by_action(lots),

@@ -99,7 +99,7 @@ def test_a_shift_on_one_tool_holds_its_lots_back_to_the_last_good_one_and_ends_w
     assert incident.lots == lots
     assert to_hold(found) == set(lots)
     assert found.lots().filter(action="hold")["incidents"].to_list() == [[incident.id]] * 7
-    assert "hold its 7 lots" in found.report.read_text(encoding="utf-8")
+    assert "7 of its lots are on hold" in found.report.read_text(encoding="utf-8")
     assert found.record.health.findings == []
 
     over = night(fab, 2, event, late=True)

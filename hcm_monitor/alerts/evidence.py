@@ -1,0 +1,153 @@
+"""What a page draws of an incident: its lots against the others over time, and the shape of its wafers."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+import numpy as np
+import polars as pl
+
+from hcm_monitor.alerts.effects import AffectedWafers, AlertEffects, shifted_measurements
+from hcm_monitor.alerts.lot_means import LOT_TIME, MEANS, is_at, with_lot_times
+from hcm_monitor.alerts.records import Alert
+from hcm_monitor.alerts.shift_text import leading_move
+from hcm_monitor.calibration.record import CalibratedModel
+from hcm_monitor.readers.names import unit_of_input
+from hcm_monitor.stats import Bools, Floats
+from hcm_monitor.stats.metrics import site_mean
+from hcm_monitor.table.columns import gauge_column
+from hcm_monitor.table.views import MeasurementView
+
+_LOTS_BEFORE = 20  # of its place, with which a chart begins
+_MOST_LOTS = 60  # in a chart, of its place; and as many others
+_MOST_SHAPES = 2
+_FEWEST_WAFERS = 3  # on either side, to compare their shapes
+_FIGURES = 6  # significant ones, that are stored
+
+
+@dataclass(frozen=True)
+class Dots:
+    lots: list[str]
+    times: list[datetime]
+    values: list[float]
+
+
+@dataclass(frozen=True)
+class Trend:
+    """One value for each lot, before and during an incident."""
+
+    title: str
+    unit: str
+    there: Dots  # at its place
+    elsewhere: Dots
+    usual: float | None
+    limits: list[float]  # of the spec, if all these wafers have the same
+
+
+@dataclass(frozen=True)
+class Evidence:
+    trends: list[Trend]
+    shapes: dict[str, list[float | None]]  # by measurement and site: its wafers' mean shape less the others'
+
+
+def evidence_by_id(
+    ids: Collection[str],
+    alerts: list[Alert],
+    model: CalibratedModel,
+    lot_means: pl.DataFrame,
+    read: pl.DataFrame,
+) -> dict[str, Evidence]:
+    """Work it out for these incidents, from a window's lot means and its measured wafers as read."""
+    shown = [alert for alert in alerts if alert.id in ids and alert.shown_as == "incident" and alert.lots]
+    if not shown:
+        return {}
+    read = with_lot_times(read, lot_means, model.profile)
+    corrected = AlertEffects(model.profile, alerts).corrected(read)
+    return {
+        alert.id: _evidence(alert, model, lot_means, read if alert.kind == "gauge_shift" else corrected)
+        for alert in shown
+    }
+
+
+def _evidence(
+    alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame, wafers: pl.DataFrame
+) -> Evidence:
+    trends = [*_of_input(alert, model, lot_means), *_of_results(alert, model, wafers)]
+    segments = alert.in_results + alert.predicted_segments
+    views = [
+        MeasurementView(wafers, model.profile, name) for name in shifted_measurements(segments, model.profile)
+    ]
+    shapes = {view.name: shape for view in views if view.settings.sites and (shape := _shape(alert, view))}
+    return Evidence(
+        [trend for trend in trends if trend.there.lots], dict(list(shapes.items())[:_MOST_SHAPES])
+    )
+
+
+def _of_input(alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame) -> Iterator[Trend]:
+    inputs = model.saved.model.encoder.inputs
+    if alert.kind == "input_shift" and (name := alert.subjects[0]) in inputs:
+        is_there = is_at(alert.column, alert.values, model.profile)
+        rows = lot_means.select(
+            "lot", "time", there=is_there, value=pl.col(MEANS).arr.get(inputs.index(name))
+        )
+        unit = unit_of_input(model.profile, name)
+        yield Trend(f"{name}, by lot", unit, *_around(alert, rows), alert.usual, [])
+
+
+def _of_results(alert: Alert, model: CalibratedModel, wafers: pl.DataFrame) -> Iterator[Trend]:
+    """Yield the spec that most of its wafers fail, and the errors of the measurement that moved furthest."""
+    for count in [each for each in alert.specs if each.out and each.name in model.profile.measurements][:1]:
+        view = MeasurementView(wafers, model.profile, count.name)
+        past = view.past_spec(view.as_judged)
+        worst = view.as_judged[np.arange(len(view)), past.argmax(1)]
+        rows = _by_wafer(alert, view, worst).with_columns(past=past.max(1))
+        rows = rows.filter(pl.col("past").rank("ordinal", descending=True).over("lot", "time", "there") == 1)
+        sides = (np.unique(side[~np.isnan(side)]) for side in (view.reachable_lower_spec, view.upper_spec))
+        limits = [side.item() for side in sides if side.size == 1]
+        title = f"{count.name}, each lot's worst measured wafer"
+        yield Trend(title, view.settings.unit, *_around(alert, rows), None, limits)
+    if move := leading_move(alert, model.calibration):
+        view = MeasurementView(wafers, model.profile, move.name)
+        rows = _by_wafer(alert, view, site_mean(view.raw_residual[:, move.sites])).drop_nans("value")
+        rows = rows.group_by("lot", "time", "there", maintain_order=True).mean()
+        title = f"{move.name}{move.where}, measured less predicted"
+        yield Trend(title, move.unit, *_around(alert, rows), 0, [])
+
+
+def _is_there(alert: Alert, view: MeasurementView) -> Bools:
+    if alert.kind == "gauge_shift" and (gauge := gauge_column(view.profile, view.name)):
+        return view.table[gauge].eq_missing(alert.place.value).to_numpy()
+    return AffectedWafers(alert, view.table, view.profile).at_place
+
+
+def _by_wafer(alert: Alert, view: MeasurementView, values: Floats) -> pl.DataFrame:
+    return view.table.select("lot", time=LOT_TIME).with_columns(there=_is_there(alert, view), value=values)
+
+
+def _around(alert: Alert, rows: pl.DataFrame) -> tuple[Dots, Dots]:
+    """Split rows by `there`, from some lots before the incident on. Of many lots, keep every so many."""
+    rows = rows.filter(pl.col("value").is_finite(), pl.col("lot").is_not_null())
+    before = rows.filter(pl.col("time") < alert.since)
+    own = before.filter("there")
+    start = (own if own.height else before)["time"].tail(_LOTS_BEFORE).min() or alert.since
+    rows = rows.filter(pl.col("time") >= start)
+
+    def dots(some: pl.DataFrame) -> Dots:
+        some = some[np.linspace(0, some.height - 1, min(some.height, _MOST_LOTS), dtype=int)]
+        values = some["value"].round_sig_figs(_FIGURES)
+        return Dots(some["lot"].to_list(), some["time"].to_list(), values.to_list())
+
+    return dots(rows.filter(there=True)), dots(rows.filter(there=False))
+
+
+def _shape(alert: Alert, view: MeasurementView) -> list[float | None]:
+    """Compare its wafers with those from elsewhere; on the whole line, with those from other times."""
+    is_there = _is_there(alert, view)
+    is_own = is_there & AffectedWafers(alert, view.table, view.profile).during
+    is_other = ~is_own if is_there.all() else ~is_there
+    has_shape = 2 * np.isfinite(view.measured).sum(1) > len(view.sites)
+    shapes = view.measured - site_mean(view.measured)[:, None]
+    own, others = (shapes[rows & has_shape] for rows in (is_own, is_other))
+    if min(len(own), len(others)) < _FEWEST_WAFERS:
+        return []
+    return pl.Series(site_mean(own.T) - site_mean(others.T), nan_to_null=True).round_sig_figs(3).to_list()
