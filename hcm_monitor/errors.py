@@ -54,7 +54,9 @@ def local_path(given: str | os.PathLike[str], option: str) -> Path:
 
 def not_utf8(path: object) -> HcmError:
     """Refuse a path for our own tables, which polars and pyarrow open only by a name in UTF-8."""
-    cause = "This path is not UTF-8, so a model, a history or results cannot be kept there."
+    cause = (
+        "This path has characters that are not UTF-8, so a model, a history or results cannot be kept there."
+    )
     return HcmError(cause, "Name another folder, or rename this one.", path)
 
 
@@ -66,7 +68,7 @@ def explains_system_errors(verb: Callable[P, T]) -> Callable[P, T]:
         try:
             return verb(*args, **kwargs)
         except MemoryError as error:
-            remedy = "Stop what else runs on it, or give fewer logs at once."
+            remedy = "Close other programs, or give fewer logs at once."
             raise HcmError("The computer ran out of memory.", remedy) from error
         except UnicodeEncodeError as error:
             if "surrogates" not in error.reason or "\n" in error.object:

@@ -99,7 +99,7 @@ def of_night(summary: RunSummary, lots: pl.DataFrame, report: Path | None) -> Ne
 
 
 def of_failure(cause: str) -> News:
-    verdict = "The run failed, and gave no report."
+    verdict = "The monitor failed, and wrote no report."
     return News(verdict=verdict, conditions={cause: f"Error: {cause}"}, has_run=False)
 
 
@@ -192,7 +192,7 @@ class _Message:
 
 
 def _message(news: News, told: Told) -> _Message:
-    """Write what is new first, then what is owed, and then what is known."""
+    """Write what is new first, then what is owed, and then one sentence on each thing that is known."""
     new = told.new_lines(news)
     changed = told.changed_lots(news)
     to_hold = [lot for lot in changed if news.actions.get(lot) == "hold"]
@@ -212,10 +212,11 @@ def _message(news: News, told: Told) -> _Message:
     elif owed:
         headline = f"There is news from earlier runs. This run: {headline}"
     title = f"{news.line or 'hcm-monitor'}: {headline}"
+    known = [*(line for line in news.conditions.values() if line not in new), *news.background]
     sections = {
         "Could not be delivered earlier:": owed,
         "Ended:": news.ended,
-        "Known already:": [*(line for line in news.conditions.values() if line not in new), *news.background],
+        "Reported before, and still going on:": [line.partition(". ")[0].rstrip(".") + "." for line in known],
         "The report:": [str(news.report.absolute())] if news.report else [],
     }
     lines = [title, *_lot_lines(to_hold, let_go), *(line for line in new if line != news.verdict)]
@@ -227,7 +228,7 @@ def _message(news: News, told: Told) -> _Message:
 
 
 def _lot_lines(to_hold: list[str], let_go: list[str]) -> list[str]:
-    lists = {"To hold": to_hold, "No longer held": let_go}
+    lists = {"New lots to hold": to_hold, "No longer held": let_go}
     return [f"{heading}: {some(lots, _MOST_NAMED)}." for heading, lots in lists.items() if lots]
 
 
@@ -270,7 +271,7 @@ def tell(texts: Sequence[str], news: News, memory_file: Path, owed_file: Path | 
             owed_file.unlink(missing_ok=True)
     except OSError as error:
         trouble = (
-            f"{memory_file} cannot be written ({error.strerror}), so the next run will not know of this."
+            f"{memory_file} cannot be written ({error.strerror}), so messages may be repeated or missed."
         )
         return [replace(each, trouble=f"{each.trouble} {trouble}".strip()) for each in deliveries]
     return deliveries

@@ -168,8 +168,8 @@ def missing_specs(seen: Observations) -> Iterator[Alert]:
     for (by, own), subjects in names.items():
         text = (
             f"No spec of {some(subjects)} covers {by} {some([value or '(none)' for value in own])}, "
-            "so those wafers were not checked against one. Give the spec an entry or a default, "
-            "or `{}` for no limits, and run `calibrate --profile`."
+            "so those wafers were not checked. Add their limits or a default to the spec in the profile "
+            "(`{}` means no limits). Then run `calibrate --profile`."
         )
         yield Alert("missing_spec", text, "blind_spot", subjects=subjects, column=by, values=list(own))
 

@@ -1,4 +1,7 @@
-"""Checks on what a run was given: files and rows that were not used, and times that cannot be right."""
+"""Checks on what a run was given: files and rows that were not used, and times that cannot be right.
+
+An answer to an alert with no subject or place covers only the same text, so rewording one asks again.
+"""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -47,19 +50,19 @@ _GAUGE_AHEAD = timedelta(days=14)  # how long a gauge may go on measuring after 
 _WARNINGS: dict[OrderingWarning, tuple[str, str]] = {
     OrderingWarning.TOO_EARLY: (
         "early_metrology",
-        "Results dated before any pass in the logs were not used for {wafers}. "
+        "Results were not used for {wafers}, because they are dated before the wafer was processed. "
         "Check the gauge's clock and time zone.",
     ),
     OrderingWarning.UNORDERED: (
         "missing_time",
-        "A result with no time came beside one that has a time, for {wafers}. "
-        "Either may be the newer one. Check the time column of the metrology.",
+        "One result has a time and another has none, for {wafers}. "
+        "So it is not known which is newer. Check the time column of the metrology.",
     ),
     OrderingWarning.CONFLICTING: (
         "conflicting_metrology",
-        "One row is out of spec and another is not, for {wafers}. Nothing shows the other to be a later "
-        "measurement that covers as much, so the failing result stands. Correct the file or measure again, "
-        "and give results their times with columns.measured_at.",
+        "One result is out of spec and another is in spec, for {wafers}. The failing one counts, because "
+        "the other is not known to be later and to cover the same sites. Correct the file, or measure again. "
+        "In the profile, columns.measured_at names the time of a result.",
     ),
     OrderingWarning.HIDDEN: (
         "implausible_time",
@@ -68,8 +71,8 @@ _WARNINGS: dict[OrderingWarning, tuple[str, str]] = {
     ),
     OrderingWarning.RESENT: (
         "repeated_ids",
-        "The very same readings came under two times for {wafers}. That was taken for rework, so results "
-        "from before the later time no longer count. Check the export's time zone.",
+        "The same readings were logged at two different times for {wafers}. That was treated as rework, so "
+        "results from before the second time no longer count. Check the export's time zone.",
     ),
 }
 
@@ -97,7 +100,7 @@ def unused_rows(seen: Observations) -> Iterator[Alert]:
     for text in batch_notes(logs.counts, logs.profile):
         yield _event("absent_batch", text)
     if logs.is_mostly_rework:
-        text = f"{logs.describe_rework()} They were taken for rework, and not scored. Check the export's ids."
+        text = f"{logs.describe_rework()} They were treated as rework, and not scored. Check their ids."
         yield _event("repeated_ids", text)
     for warning, (kind, words) in _WARNINGS.items():
         wafers = logs.counts.with_warning(warning)
@@ -132,7 +135,7 @@ def missing_times(seen: Observations) -> Iterator[Alert]:
         yield _event(
             "missing_time",
             f"{columns.time_name} is missing for {counted(untimed.height, 'wafer')}, such as "
-            f"{some_wafers(untimed, seen.profile)}, so rework and the order of results cannot be told. "
+            f"{some_wafers(untimed, seen.profile)}, so rework cannot be found, nor results put in order. "
             f"Check the export.{advice}",
         )
 
@@ -163,7 +166,7 @@ def _wafers_off_the_clock(seen: Observations) -> Iterator[str]:
     if (far := wafers.filter(is_far)).height:
         yield (
             f"Times are years from the newest known ({before.newest_known:%Y-%m-%d}) for {_examples(far)}. "
-            "Check the tool's clock and files.date_order; if they are right, train again."
+            "Check the tool's clock, and files.date_order in the profile. If both are right, train again."
         )
     if before.now is None or seen.now is None:
         return
@@ -172,13 +175,13 @@ def _wafers_off_the_clock(seen: Observations) -> Iterator[str]:
         yield (
             f"After {start:%Y-%m-%d}, times jump {counted((end - start).days, 'day')} ahead for "
             f"{_examples(wafers.filter(pl.col('time') >= end))}. "
-            "Unless the line stood still, logs are missing or a tool's clock is wrong."
+            "If the line was not stopped, logs are missing or a tool's clock is wrong."
         )
     now = min(before.now, seen.now)
     if (old := wafers.filter(now - pl.col("time") > max(_LATE_LOGS, seen.pauses.line))).height:
         yield (
-            f"The line had reached {now:%Y-%m-%d}, but times are far earlier for {_examples(old)}. "
-            "Unless these are old logs, check the tool's clock and files.date_order."
+            f"The logs had reached {now:%Y-%m-%d}, but times are far earlier for {_examples(old)}. "
+            "If these are not old logs, check the tool's clock, and files.date_order in the profile."
         )
 
 

@@ -140,10 +140,11 @@ class SamplingSummary(EscapeFigures):
     def lines(self) -> list[str]:
         hours = f", which saved {self.gauge_hours_saved:,.0f} gauge hours" if self.gauge_hours_saved else ""
         return [
-            f"Escape target {ppm(self.target_ppm)}: {counted(self.listed, 'wafer')} on the list to measure.",
+            f"Escape target: at most {ppm(self.target_ppm)} of the wafers may leave out of spec and "
+            f"unmeasured. The list to measure has {counted(self.listed, 'wafer')}.",
             f"Of {counted(self.wafers, 'recent wafer')}, {percent(self.share_measured)} are measured or "
-            f"waited for{hours}. Escapes expected: {ppm(self.expected_ppm)}. "
-            f"Estimated from the regular sample: {self.estimate_in_words}.",
+            f"wait for a result{hours}. Escapes expected by the model: {ppm(self.expected_ppm)}. "
+            f"Estimated from wafers measured at regular intervals: {self.estimate_in_words}.",
             *self.notes,
         ]
 
@@ -152,12 +153,10 @@ class SamplingSummary(EscapeFigures):
         texts = []
         if self.did_not_fit:
             more = counted(self.did_not_fit, "more wafer")
-            texts.append(f"The capacity has no room for {more} that the target needs.")
+            texts.append(f"The list is full (--capacity), with no room for {more} that the target needs.")
         if self.did_not_fit and self.new_wafers_ppm is not None:
-            texts.append(f"Among the new wafers, that gives {ppm(self.new_wafers_ppm)} of escapes.")
+            texts.append(f"So {ppm(self.new_wafers_ppm)} of the new wafers are expected to escape.")
         if self.is_thinned:
-            spacing = f"one wafer in {self.regular_one_in:,}"
-            texts.append(
-                f"The capacity thins the regular sample to {spacing}, so a new fault is found later."
-            )
+            spacing = f"only one wafer in {self.regular_one_in:,} as a regular sample"
+            texts.append(f"The list has room for {spacing}, so a new fault will be found later.")
         return texts + self.cautions

@@ -26,11 +26,11 @@ from hcm_monitor.wafers import Wafers
 
 _WORDS = {
     "blank_sensor": "has no reading",
-    "frozen_sensor": "is frozen, or varies far less than it ever did,",
+    "frozen_sensor": "is frozen or almost constant",
     "implausible_sensor": "is far outside its usual range",
 }
 _ADVICE = {
-    "blank_sensor": "Check the sensor, and that its table has these wafers under the same ids.",
+    "blank_sensor": "Check the sensor, and that its log uses the same wafer ids as the other logs.",
     "frozen_sensor": "Check the sensor, and whether its unit has changed.",
     "implausible_sensor": "Check the tool, and whether the unit has changed.",
 }
@@ -244,7 +244,7 @@ def _alert(kind: str, names: set[str], numbers: list[int], line: LineEvidence) -
     subjects = [name for name in line.profile.inputs if name in names]
     text = f"{subjects[0]} {_WORDS[kind]} {where}."
     if subjects[1:]:
-        text += f" The same goes for {some(subjects[1:])}."
+        text += f" The same is true of {some(subjects[1:])}."
     advice = line.rename_advice(subjects) if kind == "blank_sensor" else ""
     return Alert(
         kind,

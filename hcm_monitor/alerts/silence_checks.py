@@ -29,12 +29,12 @@ _BY_CHANCE = 1e-5  # that so many lots in a row lack a result
 _MOST_LIKELY = 0.6  # chance of a result that is assumed: sampling plans change, and lots skip a gauge
 _WORDS = {
     "quiet_gauge": (
-        "No result for {names} came from {place} for {silence}, while other gauges went on. "
+        "No result for {names} came from {place} for {silence}, while other gauges sent results. "
         "If it is in use, its results are not arriving."
     ),
     "unmeasured_context": (
-        "The lots of {place} got no result for {names} for {silence}, while others did. "
-        "Nothing checks its predictions: measure some of its lots, or find where their results go."
+        "The lots of {place} got no result for {names} for {silence}, while other lots did. "
+        "So their predictions are not checked. Measure some of them, or find out where their results go."
     ),
 }
 
@@ -66,7 +66,7 @@ def quiet_contexts(seen: Observations) -> Iterator[Alert]:
             silence = _in_days(seen.now - max(quiet.values()))
             text = (
                 f"No wafer has come from {column} {some(quiet)} for {silence} or more, "
-                "far longer than ever in training. If it is running, its logs are not arriving."
+                "far longer than any pause in the training data. If it is running, its logs are not arriving."
             )
             yield Alert("quiet_context", text, column=column, values=list(quiet), since=min(quiet.values()))
 
@@ -114,7 +114,7 @@ def quiet_metrology(seen: Observations) -> Iterator[Alert]:
             names_by_silence[counted(lots, "lot")].append(name)
     for silence, names in names_by_silence.items():
         text = (
-            f"No result for {some(names)} has come for {silence}, so nothing checks the predictions. "
+            f"No result for {some(names)} has come for {silence}, so the predictions are not checked. "
             "Check that wafers are measured, and that the metrology is exported and passed to `score`."
         )
         yield Alert("quiet_metrology", text, subjects=names)

@@ -85,7 +85,7 @@ def scrap(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | N
 def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: str | None) -> DecisionResult:
     """Record a decision on all of the ids, or on none."""
     if not (note or "").strip():
-        raise UsageError(f"A {verb} needs its reason.", "Give one with --note.")
+        raise UsageError(f"A {verb} needs a reason.", "Give one with --note.")
     if not ids:
         raise UsageError(f"There is nothing to {verb}.", "Name a lot, or LOT/WAFER.")
     check_is_history(folder)
@@ -148,7 +148,9 @@ def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
     if verb != "release":
         return
     if book.action_of(target.lot) == "none" and not (target.is_whole_lot and _follows_scrap(target, history)):
-        raise UsageError(f"Lot {target.lot} is not held, nor open in any other way.", _LIST, history.folder)
+        raise UsageError(
+            f"Lot {target.lot} is not held, and waits for no measurement or review.", _LIST, history.folder
+        )
     is_open = {wafer for each in records for flag in each.open_flags for wafer in flag.wafers}
     is_open |= {
         wafer for each in records for held in each.holds if not held.is_whole_lot for wafer in held.wafers

@@ -96,7 +96,9 @@ def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult
     if not 1 <= weeks <= _MOST_WEEKS:
         raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
     if Path(out).resolve().is_relative_to(Path(history).resolve()):
-        raise UsageError("The pages cannot lie in the history.", "Give --out a folder of its own.", out)
+        raise UsageError(
+            "The pages cannot be inside the history folder.", "Give --out a folder of its own.", out
+        )
     with read_history(Path(history)) as record:
         return refresh(record, Path(out), weeks)
 
@@ -136,7 +138,7 @@ def ack(
         history: The folder that `score` keeps its history in.
         as_: `fine` accepts the new state, and `real` confirms a fault.
         note: Why, for the record.
-        until: When the answer lapses, on the line's clock.
+        until: When the answer expires, on the logs' clock.
         by: Who goes on record; by default the login.
 
     Example:
@@ -159,7 +161,7 @@ def ack(
     alert = alerts[fold(id.strip())]
     if lapse and now and lapse <= now:
         raise UsageError(
-            f"--until is not after the line's newest wafers, of {now:%Y-%m-%d %H:%M}.", "Give a later time."
+            f"--until is not after the newest wafer's time, {now:%Y-%m-%d %H:%M}.", "Give a later time."
         )
     answer = Answer(
         incident=alert.id,
@@ -216,7 +218,7 @@ def maintenance(
 def _require_times(history: History, what: str) -> None:
     if not has_times(history):
         cause = f"{what} needs to know when each wafer was processed, and this history does not."
-        raise UsageError(cause, "Set columns.time in the profile, and score a night.", history.folder)
+        raise UsageError(cause, "Set columns.time in the profile, and run `score`.", history.folder)
 
 
 def _one_of(name: str, choices: Iterable[str], what: str) -> str:
@@ -224,6 +226,6 @@ def _one_of(name: str, choices: Iterable[str], what: str) -> str:
     choices = list(choices)
     alike = [name] if name in choices else [choice for choice in choices if fold(choice) == fold(name)]
     if len(alike) != 1:
-        remedy = f"There are: {some(choices, 8)}." if choices else "The last night had none."
+        remedy = f"There are: {some(choices, 8)}." if choices else "The latest logs had none."
         raise UsageError(f"{name!r} is not {what}.", remedy)
     return alike[0]

@@ -44,7 +44,7 @@ def export(
     path: Path, history: Path, row_type: type[OpenLot | LogEntry], rows: list[OpenLot] | list[LogEntry]
 ) -> None:
     if path.resolve().is_relative_to(history.resolve()):
-        raise UsageError("--out cannot lie in the history.", "Name a file outside it.", path)
+        raise UsageError("--out cannot be inside the history folder.", "Name a file outside it.", path)
     if path.is_dir():
         raise UsageError("--out names a folder.", "Name a file, such as one that ends in .csv.", path)
     path.parent.mkdir(parents=True, exist_ok=True)

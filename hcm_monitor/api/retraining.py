@@ -301,7 +301,9 @@ def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> Rollb
         record = read_promotions(folder)
         if not record.standing:
             raise HcmError(
-                "There is no earlier model to go back to.", "No promotion is left to undo.", folder
+                "There is no earlier model to go back to.",
+                "`retrain` has not replaced it, or every replacement is undone.",
+                folder,
             )
         kept = earlier_folder(folder, record.standing[-1])
         if not kept.is_dir():
@@ -328,7 +330,7 @@ def _under_specs_of(folder: Path, kept: Path, scratch: Path) -> tuple[Calibrated
         current = load_calibrated(folder)
     except HcmError:
         return earlier, [
-            "The model that it replaces is damaged, so the specs are those of its own day. "
+            "The model that it replaces is damaged, so the restored model keeps its old specs. "
             "If they have changed since, run `calibrate --profile`."
         ]
     if earlier.profile == current.profile:
@@ -337,5 +339,5 @@ def _under_specs_of(folder: Path, kept: Path, scratch: Path) -> tuple[Calibrated
     earlier = calibrated_like(load_model(scratch), current.calibration)
     write_card(earlier.saved, earlier.calibration)
     return earlier, [
-        "Specs or settings have changed since it was replaced, so it was calibrated with today's."
+        "Specs or settings have changed since it was replaced, so its limits were set again with today's."
     ]

@@ -165,7 +165,7 @@ def backtest(
     if not isinstance(late_by, timedelta) or late_by < timedelta(0):
         raise UsageError(f"{delay!r} is not a delay.", "Write it like 12h or 2d, or 0 for the same night.")
     if not (0 < train_share < 1 and 0 <= (measure_share or 0) <= 1):
-        raise UsageError("--train-share and --measure-share must lie between 0 and 1.")
+        raise UsageError("--train-share and --measure-share must be between 0 and 1.")
     every = None if retrain_every is None else _whole_days(retrain_every)
     stated = with_options(load_profile(profile), escapes=escapes)
     if measure_share is None and not stated.has_spec:
@@ -211,7 +211,7 @@ def backtest(
 
 def _of_training(account: Account, early: Wafers) -> Account:
     """Count only the training wafers, for the model's card."""
-    note = "This model is a backtest's. It learned only from the earlier lots, with a row for each wafer."
+    note = "A backtest made this model. It learned only from the earlier lots, with a row for each wafer."
     wafers = len(early)
     return replace(
         account,

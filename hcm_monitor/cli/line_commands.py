@@ -28,7 +28,7 @@ Sheet = Annotated[Path | None, Option(metavar="FILE", help="Write them here, as 
 def score(
     logs: Logs,
     model: ModelFolder,
-    out: Annotated[str, Option(metavar="DIR", help="The run folder; {date} and {time} are filled in.")],
+    out: Annotated[str, Option(metavar="DIR", help="Where the results go; {date} and {time} are filled in.")],
     metrology: Metrology = None,
     history: Annotated[
         Path | None, Option(metavar="DIR", help="Keep a record here, and score only what is new.")
@@ -37,18 +37,16 @@ def score(
         int | None, Option(metavar="N", min=1, help="List at most N wafers to measure.")
     ] = None,
     max_lots: Annotated[
-        int | None, Option(metavar="N", min=1, help="Take those wafers from at most N lots.")
+        int | None, Option(metavar="N", min=1, help="List wafers to measure from at most N lots.")
     ] = None,
     fail_on_flag: Annotated[bool, Option("--fail-on-flag", help="Exit with 3 if a lot is flagged.")] = False,
     strict: Annotated[
         bool,
-        Option(
-            "--strict", help="Exit with 5 on a blind spot or unanswered incident, or if the model needs work."
-        ),
+        Option("--strict", help="Exit with 5 on a blind spot, an unanswered incident or an unhealthy model."),
     ] = False,
     notify: Annotated[
         list[str] | None,
-        Option(metavar="URL", envvar="HCM_MONITOR_NOTIFY", help="Tell this Apprise URL of what is new."),
+        Option(metavar="URL", envvar="HCM_MONITOR_NOTIFY", help="Send what is new to this mail or chat URL."),
     ] = None,
     no_report: Annotated[bool, Option("--no-report", help="Skip the HTML report.")] = False,
     overwrite: Overwrite = False,
@@ -86,14 +84,14 @@ def score(
 def report(
     run_dir: Annotated[Path, Argument(metavar="RUN_DIR", help="A folder that score wrote.")],
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="Instead of report.html in the run folder.")
+        Path | None, Option(metavar="FILE", help="Where it goes; by default report.html in RUN_DIR.")
     ] = None,
     figures: Annotated[
         Path | None, Option(metavar="DIR", help="Also write the main charts here, as PNG and PDF.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the HTML report again, from a run folder alone.
+    """Write the HTML report again, from the results of score.
 
     Example: hcm-monitor report runs/2026-03-13
     """
@@ -145,7 +143,9 @@ def release(ids: Ids, history: HistoryFolder, note: Reason, by: By = None, as_js
 
 
 def scrap(ids: Ids, history: HistoryFolder, note: Reason, by: By = None, as_json: Json = False) -> None:
-    """Take scrapped wafers out of their lot's decision.
+    """Record that lots or wafers were scrapped.
+
+    A scrapped wafer no longer holds its lot.
 
     Example: hcm-monitor scrap L00246/07 --history history --note 'too thin to rework'
     """
@@ -166,7 +166,7 @@ def log(
     out: Sheet = None,
     as_json: Json = False,
 ) -> None:
-    """Show every decision, answer and change of model or spec, in order.
+    """List every decision, answer and change of model or spec.
 
     Example: hcm-monitor log --history history --out log.csv
     """
@@ -199,7 +199,7 @@ def trends(
     weeks: Annotated[int, Option(metavar="N", help="How far back the charts go.")] = 13,
     as_json: Json = False,
 ) -> None:
-    """Write pages of the line over weeks: control charts, Cpk, every night and lot.
+    """Write web pages with control charts, Cpk and every lot.
 
     Example: hcm-monitor trends --history history --out trends
     """
@@ -212,7 +212,7 @@ def trends(
 
 def incidents(
     history: HistoryFolder,
-    with_ended: Annotated[bool, Option("--all", help="The ended ones too.")] = False,
+    with_ended: Annotated[bool, Option("--all", help="Also list those that have ended.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the incidents that are going on.
@@ -231,14 +231,14 @@ def ack(
     history: HistoryFolder,
     judgement: Annotated[
         Literal["fine", "real"],
-        Option("--as", metavar="fine|real", help="fine accepts the new state; real confirms a fault."),
+        Option("--as", metavar="fine|real", help="fine: the change is acceptable. real: it is a fault."),
     ],
     note: Note = "",
-    until: Annotated[str | None, Option(metavar="TIME", help="When the answer lapses.")] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="When the answer expires.")] = None,
     by: By = None,
     as_json: Json = False,
 ) -> None:
-    """Answer an incident.
+    """Say whether an incident is a real fault or is fine.
 
     Example: hcm-monitor ack I12-1 --history history --as fine --note 'flow meter recalibrated'
     """
@@ -251,7 +251,7 @@ def ack(
 
 def maintenance(
     history: HistoryFolder,
-    where: Annotated[str, Option(metavar="COLUMN=VALUE", help="The tool, or other context value.")],
+    where: Annotated[str, Option(metavar="COLUMN=VALUE", help="What was serviced, as in tool=DSP-1.")],
     at: Annotated[
         str | None, Option(metavar="TIME", help="When, on the logs' clock; by default now.")
     ] = None,
@@ -259,7 +259,9 @@ def maintenance(
     by: By = None,
     as_json: Json = False,
 ) -> None:
-    """Say that a tool was serviced, so that a step is expected.
+    """Record that a tool was serviced.
+
+    A change in its wafers that begins at that time is then expected.
 
     Example: hcm-monitor maintenance --history history --where tool=DSP-1 --note 'new pad'
     """

@@ -27,7 +27,9 @@ from hcm_monitor.cli.options import (
 from hcm_monitor.cli.terminal import running, say, show
 
 _DEMO = Path("hcm-demo")
-MoreLogs = Annotated[list[str] | None, Argument(metavar="LOGS", help="Lots that the history lacks.")]
+MoreLogs = Annotated[
+    list[str] | None, Argument(metavar="LOGS", help="Logs of lots that are not in the history.")
+]
 LotsFrom = Annotated[Path | None, Option(metavar="DIR", help="Take lots, results and incidents from here.")]
 
 
@@ -36,7 +38,7 @@ def demo(
     device: DeviceChoice = "auto",
     as_json: Json = False,
 ) -> None:
-    """Train, calibrate, score and report on a simulated line."""
+    """Try the whole program on a simulated line."""
     from hcm_monitor.cli.model_output import show_demo, show_demo_step
 
     stream = sys.stderr if as_json else sys.stdout
@@ -56,18 +58,19 @@ def demo(
 def init(
     logs: Logs,
     target: Annotated[
-        list[str], Option(metavar="PATTERN...", help="The columns to predict; one measurement each.")
+        list[str],
+        Option(metavar="PATTERN...", help="The columns to predict. Each pattern is one measurement."),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="Where the profile goes.")] = Path("profile.yaml"),
     metrology: Metrology = None,
     encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Of text that is not Unicode, as in cp949.")
+        str | None, Option(metavar="NAME", help="The files' encoding if it is not Unicode, as in cp949.")
     ] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Draft a profile from the logs.
+    """Draft a profile, which says what each column means.
 
     Example: hcm-monitor init logs/ --target 'thk_*' bow
     """
@@ -94,7 +97,7 @@ def validate(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Say what would be read, dropped and refused.
+    """Check how the logs will be read with a profile.
 
     Example: hcm-monitor validate logs/ --profile profile.yaml
     """
@@ -118,13 +121,14 @@ def train(
     history: Unfit = None,
     device: DeviceChoice = "auto",
     seed: Annotated[
-        int | None, Option(metavar="N", min=0, max=2**32 - 1, help="Instead of the profile's seed.")
+        int | None,
+        Option(metavar="N", min=0, max=2**32 - 1, help="The random seed, in place of the profile's."),
     ] = None,
     overwrite: Overwrite = False,
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Learn a model from past lots, and calibrate it by its profile.
+    """Learn a model from past lots, and set its limits for flags.
 
     Example: hcm-monitor train logs/ --profile profile.yaml --model model
     """
@@ -153,10 +157,10 @@ def calibrate(
     model: ModelFolder,
     logs: Annotated[
         list[str] | None,
-        Argument(metavar="LOGS", help="Lots that it was not trained on; else its held-out ones."),
+        Argument(metavar="LOGS", help="Lots that it was not trained on; by default its test lots."),
     ] = None,
     percentile: Annotated[
-        float | None, Option(metavar="P", help="The share of healthy lots to leave unflagged.")
+        float | None, Option(metavar="P", help="The percentage of healthy lots to leave unflagged.")
     ] = None,
     per: Annotated[
         Literal["lot", "wafer"] | None,
@@ -164,12 +168,15 @@ def calibrate(
     ] = None,
     tolerance: Annotated[
         list[str] | None,
-        Option(metavar="[NAME=]VALUE", help="Flag u above this, in place of the percentile."),
+        Option(
+            metavar="[NAME=]VALUE",
+            help="Flag a wafer whose expected error (u) is above this, in place of the percentile.",
+        ),
     ] = None,
     escapes: Escapes = None,
     exclude_lot: ExcludedLots = None,
     profile: Annotated[
-        Path | None, Option(metavar="FILE", help="Take new specs and tolerances from here.")
+        Path | None, Option(metavar="FILE", help="Take new specs and settings from this profile.")
     ] = None,
     history: Unfit = None,
     metrology: Metrology = None,
@@ -178,9 +185,9 @@ def calibrate(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Set thresholds and intervals again, with new specs, settings or lots.
+    """Set the model's limits again, for new specs or lots.
 
-    --profile and --escapes stay for later calibrations; the other options do not.
+    --profile and --escapes are remembered for the next time; the other options are not.
 
     Example: hcm-monitor calibrate --model model --tolerance thickness=0.3
     """
@@ -228,7 +235,7 @@ def backtest(
     train_share: Annotated[float, Option(metavar="SHARE", help="The share of wafers to train on.")] = 0.6,
     escapes: Escapes = None,
     measure_share: Annotated[
-        float | None, Option(metavar="SHARE", help="Also replay with this share as the capacity.")
+        float | None, Option(metavar="SHARE", help="Also try measuring at most this share of the wafers.")
     ] = None,
     delay: Annotated[
         str, Option(metavar="TIME", help="How late measurements arrive, as in 2d; 0 is the same night.")
@@ -242,7 +249,7 @@ def backtest(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Replay past lots to see how few wafers you could have measured.
+    """Show on past lots how few wafers you could have measured.
 
     Example: hcm-monitor backtest logs/ --profile profile.yaml --out backtest
     """
@@ -268,7 +275,9 @@ def backtest(
 
 
 def compare(
-    model: Annotated[list[Path], Option(metavar="DIR", help="Twice: the model in use, then the other.")],
+    model: Annotated[
+        list[Path], Option(metavar="DIR", help="Give it twice: the model in use, then the other.")
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="Where the page goes.")],
     logs: MoreLogs = None,
     history: LotsFrom = None,
@@ -278,7 +287,7 @@ def compare(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Replay two models over lots that neither has seen.
+    """Compare two models on lots that neither was trained on.
 
     Example: hcm-monitor compare --history history --model model --model other --out comparison
     """
@@ -312,7 +321,9 @@ def retrain(
     scheduler: Scheduler = None,
     as_json: Json = False,
 ) -> None:
-    """Learn from the latest lots, and replace the model if that is shown to help.
+    """Learn from the latest lots, and keep the better model.
+
+    The model in use is replaced only if the new one is shown to help.
 
     Example: hcm-monitor retrain --model model --history history
     """

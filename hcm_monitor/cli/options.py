@@ -9,7 +9,9 @@ Logs = Annotated[list[str], Argument(metavar="LOGS", help="Files, folders, patte
 Metrology = Annotated[
     list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
 ]
-ProfileFile = Annotated[Path, Option(metavar="FILE", help="The profile: which columns mean what.")]
+ProfileFile = Annotated[
+    Path, Option(metavar="FILE", help="The profile: the file that says what each column means.")
+]
 ModelFolder = Annotated[Path, Option(metavar="DIR", help="The model folder.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Read and score on this Dask cluster.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output of an earlier run.")]
@@ -17,10 +19,12 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 HistoryFolder = Annotated[Path, Option(metavar="DIR", help="The folder that score --history writes.")]
 Unfit = Annotated[
     Path | None,
-    Option("--history", metavar="DIR", help="Leave out the lots of its real incidents and faulty gauges."),
+    Option("--history", metavar="DIR", help="Leave out this history's real incidents and faulty gauges."),
 ]
 Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
-By = Annotated[str | None, Option(metavar="NAME", help="Who says so; by default your login.")]
+By = Annotated[
+    str | None, Option(metavar="NAME", help="The name that goes on record; by default your login.")
+]
 DeviceChoice = Annotated[
     Literal["auto", "cpu", "cuda"],
     Option(metavar="auto|cpu|cuda", help="Where to train; auto takes a CUDA GPU if one works."),
@@ -28,5 +32,8 @@ DeviceChoice = Annotated[
 Since = Annotated[str | None, Option(metavar="TIME", help="Use only the wafers from this time on.")]
 ExcludedLots = Annotated[list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")]
 Escapes = Annotated[
-    str | None, Option(metavar="RATE", help="The escape target, as in 500ppm, in place of the profile's.")
+    str | None,
+    Option(
+        metavar="RATE", help="The share of wafers that may leave out of spec and unmeasured, as in 500ppm."
+    ),
 ]

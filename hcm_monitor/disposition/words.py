@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
-from hcm_monitor.disposition.records import ACTIONS, LogEntry, LotRecord, OpenLot, Standing
+from hcm_monitor.disposition.records import ACTIONS, Flag, LogEntry, LotRecord, OpenLot, Standing
 from hcm_monitor.wording import counted, listed
 
 _MOST_WAFERS = 6
@@ -26,6 +26,12 @@ _EVENTS = {
     "release": "released",
     "scrap": "scrapped",
 }
+_SETTINGS = {  # by the stored name
+    "calibration": "set of limits for flags",
+    "tolerance": "allowed error",
+    "limit on u": "limit on the expected error (u)",
+    "limit on novelty": "limit on unusual process data",
+}
 
 
 def named(wafers: Iterable[str], most: int = _MOST_WAFERS) -> str:
@@ -40,20 +46,27 @@ def _sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
 
 
-def _reasons_by_wafers(record: LotRecord) -> dict[frozenset[str], list[str]]:
+def _by_wafers(wafers: Mapping[str, set[str]]) -> dict[frozenset[str], list[str]]:
+    """Gather the texts that are about the very same wafers."""
+    texts = defaultdict(list)
+    for text, own in wafers.items():
+        texts[frozenset(own)].append(text)
+    return texts
+
+
+def _reasons(flags: list[Flag]) -> dict[str, set[str]]:
     """Give each reason once, with all the wafers that have it. The worst cause of a hold comes first."""
-    flags = record.action_flags
-    wafers: dict[str, set[str]] = defaultdict(set)
+    reasons: dict[str, set[str]] = defaultdict(set)
     for kind, words in _CAUSES.items():
+        wafers: dict[str, set[str]] = defaultdict(set)
         for flag in flags:
             for name in (cause.measurement for cause in flag.causes if cause.kind == kind):
-                wafers[words.format(name)].update(flag.wafers)
+                wafers[name].update(flag.wafers)
+        for own, names in _by_wafers(wafers).items():
+            reasons[words.format(" and ".join(names))].update(own)
     for flag in flags:
         for reason in () if flag.causes else _BETWEEN_REASONS.split(flag.why):
-            wafers[reason].update(flag.wafers)
-    reasons = defaultdict(list)
-    for reason, own in wafers.items():
-        reasons[frozenset(own)].append(reason)
+            reasons[reason].update(flag.wafers)
     return reasons
 
 
@@ -63,7 +76,7 @@ def why_open(record: LotRecord, most: int | None = None) -> str:
     for hold in record.holds:
         what = "held" if hold.is_whole_lot else f"{named(hold.wafers)} held"
         texts.append(f"{what} by {hold.by}: {hold.note}" if hold.by else f"{what}: {hold.note}")
-    groups = list(_reasons_by_wafers(record).items())
+    groups = list(_by_wafers(_reasons(record.action_flags)).items())
     texts += [f"{named(wafers)}: {'; '.join(reasons)}" for wafers, reasons in groups[:most]]
     if most and len(groups) > most:
         texts[-1] += f" (and {counted(sum(len(reasons) for _, reasons in groups[most:]), 'more reason')})"
@@ -97,23 +110,22 @@ def _ends_when(record: LotRecord, lots_seen: int) -> str:
 
 
 def _hold_ends_when(record: LotRecord) -> str:
-    wafers: dict[str, list[str]] = defaultdict(list)
+    wafers: dict[str, set[str]] = defaultdict(set)
     sites: dict[str, set[str]] = defaultdict(set)
     for flag in record.action_flags:
         for cause in flag.causes:
-            wafers[cause.measurement] += flag.wafers
+            wafers[cause.measurement].update(flag.wafers)
             sites[cause.measurement].update(cause.sites)
-    results = []
-    for name, own in wafers.items():
-        where = f" (at {listed(sorted(sites[name]), _MOST_SITES)})" if sites[name] else ""
-        results.append(f"{name} of {named(own)}{where}")
+    at = {name: f" (at {listed(sorted(own), _MOST_SITES)})" if own else "" for name, own in sites.items()}
+    groups = _by_wafers({name + at[name]: own for name, own in wafers.items()})
+    results = [f"{' and '.join(names)} of {named(own)}" for own, names in groups.items()]
     others = "release the lot, or scrap those wafers"
     is_only_shifted = all(
         not flag.is_kept and cause.kind == "shifted" for flag in record.action_flags for cause in flag.causes
     )
     if is_only_shifted and record.holding_incidents:
         others = f"release the lot, scrap those wafers, or answer {listed(record.holding_incidents)} as fine"
-    return f"New results are in spec for {' and '.join(results)}. A person can also {others}."
+    return f"New results are in spec for {', and for '.join(results)}. A person can also {others}."
 
 
 def open_lot(record: LotRecord, standing: Standing) -> OpenLot:
@@ -154,20 +166,22 @@ def total_in_words(counts: Mapping[str, int]) -> str:
 
 
 def entry_in_words(entry: LogEntry) -> str:
-    """Say, for example, "Lot L1: released by ana. The lot was on hold, and may now move on. Inspected."""
+    """Say, for example, "Lot L1: released by ana. The lot was on hold, and may now move on. Note: seen"."""
     by = f" by {entry.by}" if entry.by else ""
+    is_of_run = entry.kind in ("verdict", "lapse")
     if entry.kind in _EVENTS:
-        is_of_wafers = entry.wafers and entry.kind not in ("verdict", "lapse")
-        wafers = f", {named(entry.wafers, len(entry.wafers))}" if is_of_wafers else ""
+        wafers = f", {named(entry.wafers, len(entry.wafers))}" if entry.wafers and not is_of_run else ""
         text = f"Lot {entry.subject}{wafers}: {_EVENTS[entry.kind]}{by}. The lot {_new_state(entry)}"
     elif entry.kind == "answer":
         text = f"Incident {entry.subject}: answered as {entry.new}{by}"
     elif entry.kind == "maintenance":
         text = f"Maintenance of {entry.subject}: {entry.new}, recorded{by}"
     else:
-        change = f"changed from {entry.old}" if entry.old else "set"
-        text = f"The {entry.subject} was {change} to {entry.new or 'nothing'}{by}"
-    return f"{_sentence(text)} {entry.note}".rstrip()
+        key, of, name = entry.subject.partition(" of ")
+        change = f"changed{by}. Before: {entry.old}. Now" if entry.old else f"set{by}"
+        text = f"The {_SETTINGS.get(key, key)}{of}{name} was {change}: {entry.new or 'not set'}"
+    note = f"Note: {entry.note}" if entry.note and not is_of_run else entry.note
+    return f"{_sentence(text)} {note}".rstrip()
 
 
 def _new_state(entry: LogEntry) -> str:

@@ -96,7 +96,7 @@ def _of_settings(history: History) -> Iterator[LogEntry]:
             if not current.by or current.at in seen:  # it came with that model, and nobody calibrated since
                 current = replace(current, by=by, note="")
         elif current.at in seen and current.at != last.at:
-            current = replace(current, by="", note="An earlier copy of the calibration was put back.")
+            current = replace(current, by="", note="An earlier copy of calibration.json was put back.")
         seen.update(each.at for each in [*earlier, current])
         for revision in [*skipped, current]:
             entries += _of_revision(last, revision)
@@ -111,7 +111,7 @@ def _promotion(history: History, run: int, model: str) -> tuple[str, str] | None
     entries = read_json(path, "promotions")["entries"] if path.exists() else []
     for entry in reversed(entries):
         if entry["model"] == model:
-            return entry["by"], " ".join([f"By {entry['action']}.", *entry["reasons"]])
+            return entry["by"], " ".join([f"Done with `{entry['action']}`.", *entry["reasons"]])
     return None
 
 

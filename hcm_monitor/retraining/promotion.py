@@ -111,7 +111,7 @@ def _decide(
     for alert in unanswered:
         if _learns_held_shift(alert, current.model, candidate.side.model, wafers):
             objections.append(
-                f"The candidate takes the shift of {alert.id} for normal, which would end its hold."
+                f"The candidate treats incident {alert.id} as normal, which would end its holds."
             )
     for name, limits in current.model.calibration.measurements.items():
         if objection := _objection_to_error(name, comparison, limits.quality.error):
@@ -122,10 +122,10 @@ def _decide(
         return Decision(True, [*merits, bound])
     reasons = [*objections, *merits]
     if not merits:
-        reasons.insert(0, "The candidate is clearly better in nothing, and knows nothing new.")
+        reasons.insert(0, "The candidate is not clearly better in any measurement, and knows nothing new.")
     if unanswered:
         ids = "".join(f" ({alert.id})" for alert in unanswered if alert.id)
-        reasons.append(f"The whole line has shifted{ids}. That counts once it is answered as fine.")
+        reasons.append(f"The whole line has moved{ids}. If that is intended, answer it as fine, and retrain.")
     return Decision(False, reasons)
 
 
@@ -147,7 +147,7 @@ def _gains(comparison: Comparison, judged_by: Comparison) -> list[str]:
 def _change(name: str, comparison: Comparison) -> str:
     error = comparison.overall.measurements[name].error
     if name in comparison.classes:
-        return f"share right changes by {change_in_words(as_share_right(error))}"
+        return f"share of correct classes changes by {change_in_words(as_share_right(error))}"
     return f"error changes by {change_in_words(error)}"
 
 
@@ -155,11 +155,11 @@ def _new_knowledge(candidate: Candidate, current: Side, screen: Screen) -> Itera
     for values in known_only_to(candidate.side.model, current.model):
         yield f"The candidate knows {values}, which the model does not."
     if ids := [alert.id for alert in screen.lasting_shifts]:
-        yield f"The candidate has learned the accepted shift of {some(ids)}."
+        yield f"The candidate has learned the change that was accepted in {some(ids)}."
     unfamiliar = candidate.comparison.overall.lots_unfamiliar
     if unfamiliar.high is not None and unfamiliar.high < -_FEWER_UNFAMILIAR:
-        shares = f"{unfamiliar.second:.0%} of the lots unfamiliar, and the model {unfamiliar.first:.0%}"
-        yield f"The candidate finds {shares}."
+        shares = f"from {unfamiliar.first:.0%} to {unfamiliar.second:.0%}"
+        yield f"With the candidate, the share of lots that are unlike the training data falls {shares}."
 
 
 def known_only_to(one: CalibratedModel, other: CalibratedModel) -> list[str]:
@@ -175,7 +175,7 @@ def known_only_to(one: CalibratedModel, other: CalibratedModel) -> list[str]:
 def _objection_to_error(name: str, comparison: Comparison, calibrated: float) -> str | None:
     found = comparison.overall.measurements.get(name)
     if found is None:
-        return f"No held-out wafer has a sound result in {name}."
+        return f"None of the wafers kept for the test has a usable result for {name}."
     error = found.error
     is_class = name in comparison.classes
     baseline = max(calibrated, 1 / found.wafers) if is_class else calibrated
@@ -188,13 +188,13 @@ def _objection_to_error(name: str, comparison: Comparison, calibrated: float) ->
     if error.second > _GROWN * baseline and is_mostly_left and not is_chance:
         times = error.second / max(baseline, 1e-12)
         return (
-            f"In {name} even the candidate errs {times:.1f} times as much as the model "
-            "did at calibration. Check the gauges, and that each result is on its own wafer. "
+            f"In {name}, even the candidate's error is {times:.1f} times what the model's was "
+            "when its limits were set. Check the gauges, and that each result has the right wafer id. "
             "If the line has changed, more lots will show it."
         )
     change = _change(name, comparison)
     if error.high is None or error.high > 1 + _MOST_WORSE:
-        return f"In {name} the candidate is not shown to be within {_MOST_WORSE:.0%}: its {change}."
+        return f"In {name} the candidate may be over {_MOST_WORSE:.0%} worse than the model: its {change}."
     if is_class and error.low is not None and error.low > 1:  # 5% of the wafers may be all of the scrap
         return f"In {name} the candidate makes clearly more mistakes: its {change}."
     return None
@@ -315,7 +315,7 @@ def locked_if_same_calibration(folder: Path, loaded: CalibratedModel) -> Iterato
     """Lock the folder, which must still have both the weights and the calibration that were `loaded`."""
     with locked_if_same_weights(folder, loaded.saved) as saved:
         if to_json(load_calibration(saved)) != to_json(loaded.calibration):
-            raise HcmError("The model was calibrated meanwhile.", "Run this again.", folder)
+            raise HcmError("`calibrate` changed the model while this command ran.", "Run this again.", folder)
         yield read_promotions(folder)
 
 
@@ -333,8 +333,8 @@ def put_in_force(folder: Path, source: Path, record: Promotions, entry: Promotio
         finish_switch(folder, [*MODEL_FILES, PROMOTIONS])
     except OSError as error:
         return [
-            f"The model is in force, but lies in {in_force(folder)} ({error.strerror}). "
-            "The next promotion or rollback tidies that."
+            f"The model is in use, but its files are in {in_force(folder)} ({error.strerror}). "
+            "They are moved back when the model is next replaced."
         ]
     with suppress(OSError):
         _prune(folder, record)

@@ -243,7 +243,7 @@ def build_account(
         notes.append(absent_note(absent))
     told_apart = (UNMATCHED, NOT_AT_LAST_STEP)
     if reasons := [f"{reason} ({rows:,})" for reason, rows in set_aside.items() if reason not in told_apart]:
-        notes.append(f"Rows set aside: {', '.join(reasons)}.")
+        notes.append(f"Rows not used: {', '.join(reasons)}.")
     if counts.unmatched.height and UNMATCHED in set_aside:
         notes.append(unmatched_note(counts.unmatched, counts, profile))
     notes += scan_notes(counts, profile)
@@ -277,7 +277,7 @@ def _absent_columns(profile: Profile, findings: Findings, counts: WaferCounts) -
 
 
 def absent_note(columns: Sequence[str]) -> str:
-    return f"In no file, so taken as missing: {some(columns)}."
+    return f"These columns are in none of the files, so their values are missing: {some(columns)}."
 
 
 def file_notes(listing: Listing, findings: Findings) -> dict[str, str]:
@@ -354,7 +354,7 @@ def _unreadable_notes(findings: Findings) -> Iterator[str]:
     worst_first = sorted(cells, key=lambda name: (-cells[name], name))
     for name in worst_first[:MAX_UNREADABLE_NOTES]:
         example = findings.unreadable_examples[name]
-        yield f"Unreadable cells in {name}, taken as missing: {cells[name]:,}, such as {example}."
+        yield f"Unreadable cells in {name}, treated as missing: {cells[name]:,}, such as {example}."
     if others := worst_first[MAX_UNREADABLE_NOTES:]:
         yield f"There are unreadable cells in {some(others)} too."
 
@@ -363,8 +363,8 @@ def _time_notes(profile: Profile, findings: Findings) -> Iterator[str]:
     files = findings.logs_by_zone
     if len(files) > 1 and profile.files.time_zone is None:
         yield (
-            f"Times have a zone in {files[True]} but not in {files[False]}; "
-            "those without were taken as UTC. If they are local, set files.time_zone."
+            f"Times have a time zone in {files[True]} but not in {files[False]}. "
+            "Those without were taken as UTC. If they are local, set files.time_zone in the profile."
         )
     newest = max([*findings.newest_times, *findings.newest_results.values()], default=None)
     if newest and newest > datetime.now() + PLAUSIBLE:
@@ -372,5 +372,5 @@ def _time_notes(profile: Profile, findings: Findings) -> Iterator[str]:
     if newest and newest < EARLIEST_LIKELY and profile.files.time_format is None:
         yield (
             f"Times end on {newest:%Y-%m-%d}. If they are counted from another day, "
-            "state it, as in `files: {time_format: seconds since 2000-01-01}`."
+            "say so in the profile, as in `files: {time_format: seconds since 2000-01-01}`."
         )

@@ -88,7 +88,7 @@ def test_only_the_sites_that_failed_can_pass_a_reworked_wafer(line):
     line.log(reworked)
     line.measure(reworked, ["thk_01"])
     line.score()
-    assert "thickness of wafer 02 (at thk_13)" in line.open_lots()[FIRST].ends_when
+    assert "thickness (at thk_13) and ttv of wafer 02." in line.open_lots()[FIRST].ends_when
     line.measure(reworked)
     line.score()
     assert line.actions() == {}
@@ -205,6 +205,31 @@ def test_one_wafer_is_scrapped_and_the_others_go_but_it_stays_in_the_yield(line)
 
     line.decide("hold", f"{FIRST}/02", note="the wrong wafer was scrapped")
     assert "warp measured out of spec" in line.open_lots()[FIRST].why
+
+
+def test_the_log_says_that_a_released_lot_may_move_on_and_never_a_scrapped_one(line):
+    line.fail(0)
+    line.fail(1)
+    line.decide("release", FIRST)
+    line.decide("scrap", SECOND)
+    released, scrapped = (text.partition("UTC  ")[2] for text in line.command("log").stdout.splitlines()[-2:])
+    assert (
+        released == f"Lot {FIRST}: released by ana. The lot was on hold, and may now move on. Note: checked"
+    )
+    assert scrapped == f"Lot {SECOND}: scrapped by ana. The lot is closed. Note: checked"
+
+
+def test_why_a_lot_is_open_takes_two_sentences_and_its_log_has_every_reason(line):
+    line.log(lots_numbered(0))
+    line.measure(wafer(0, 1), ["warp"], warp=FAILING_WARP)
+    line.measure(wafer(0, 2), ["bow"], bow=20.0)
+    line.measure(wafer(0, 3), ["bow"], bow=21.0)
+    line.measure(wafer(0, 4), thk_13=790.0)
+    line.score()
+    assert line.open_lots()[FIRST].why == (
+        "Wafer 01: warp measured out of spec. Wafers 02, 03: bow measured out of spec (and 2 more reasons)."
+    )
+    assert "Wafer 04: thickness and ttv measured out of spec." in line.entries("verdict")[-1].note
 
 
 def test_a_release_covers_only_what_was_known(line):
@@ -357,7 +382,10 @@ def test_lot_says_why_a_lot_left_unmeasured_and_on_whose_word(line):
     ):
         assert words in unflagged
     assert "Highest risk among them" in unflagged
-    assert "by omar. The lot was on hold, and may now move on. customer" in line.command("lot", FIRST).stdout
+    assert (
+        "by omar. The lot was on hold, and may now move on. Note: customer"
+        in line.command("lot", FIRST).stdout
+    )
 
 
 @pytest.mark.parametrize(
@@ -368,7 +396,7 @@ def test_lot_says_why_a_lot_left_unmeasured_and_on_whose_word(line):
         (["release", FIRST, SECOND, "--note", "x"], f"Lot {SECOND} is not held"),
         (["release", f"{FIRST}/01", "--note", "x"], "Wafer 01 is not what keeps"),
         (["hold", "02", "--note", "x"], "may mean"),
-        (["hold", FIRST, "--note", " "], "needs its reason"),
+        (["hold", FIRST, "--note", " "], "needs a reason"),
         (["scrap", FIRST], "--note"),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_backlog_is_no_jump_and_a_stoppage_is_named_once(fab, day):
     run_night(fab, 0, day(0))
     backlog = pl.concat(day(number) for number in range(1, 41, 2))
     assert "implausible_time" not in run_night(fab, 1, backlog)
-    assert "stood still" in run_night(fab, 2, day(60))["implausible_time"]
+    assert "was not stopped" in run_night(fab, 2, day(60))["implausible_time"]
     assert "implausible_time" not in run_night(fab, 3, day(61))
 
 
@@ -94,7 +94,7 @@ def test_a_result_with_no_time_beside_one_with_a_time_is_named(fab, day):
     logs = day(0).drop(TARGETS)
     fab.put("metrology/0", result_of(logs, 0, bow=0.0, processed_at=logs["processed_at"][0]))
     fab.put("metrology/1", result_of(logs, 0, bow=99.0))
-    assert "may be the newer one" in run_night(fab, 0, logs)["missing_time"]
+    assert "not known which is newer" in run_night(fab, 0, logs)["missing_time"]
 
 
 def test_an_export_in_another_time_zone_is_not_silently_taken_for_rework(fab, day):

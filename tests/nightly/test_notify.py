@@ -146,7 +146,7 @@ def test_a_lot_that_is_held_again_just_after_its_release_is_told_again(fab, bad_
     fab.score(notify=[webhook.url])
     hcm_monitor.release("L00061", history=fab.root / "history", note="accepted")
     fab.score(notify=[webhook.url])
-    assert ["To hold: L00061." in each["message"] for each in webhook.got] == [True, True, False]
+    assert ["New lots to hold: L00061." in each["message"] for each in webhook.got] == [True, True, False]
     assert "No longer held: L00061." in webhook.got[-1]["message"]
 
 
@@ -165,7 +165,7 @@ def test_nothing_is_said_twice_and_a_failed_delivery_comes_with_the_next_night(
     fab.score(notify=[webhook.url], report=True)
     (message,) = webhook.got
     assert "Could not be delivered earlier" in message["message"]
-    assert "To hold: L00061." in message["message"]
+    assert "New lots to hold: L00061." in message["message"]
     assert b"<html" in base64.b64decode(message["attachments"][0]["base64"])
 
     fab.put("logs/a", changed(bad_lot, 1, warp=98.0))
@@ -181,6 +181,16 @@ def test_nothing_is_said_twice_and_a_failed_delivery_comes_with_the_next_night(
     assert [
         path for path in fab.root.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()
     ] == []
+
+
+def test_what_was_told_before_gets_one_sentence(fab, night, webhook):
+    for number, lot in enumerate((night[:25], night[25:50])):
+        fab.put(f"logs/{number}", changed(lot, 0, warp=99.0).rename({"dsp_pressure": "dsp_pressure_kpa"}))
+        fab.score(notify=webhook.url)
+    first, second = (each["message"] for each in webhook.got)
+    assert "dsp_pressure. If it was renamed" in first
+    known = second.partition("Reported before, and still going on:")[2].partition("The report:")[0]
+    assert known.strip().endswith("so their values are missing: dsp_pressure.")
 
 
 def test_a_night_that_fails_is_told_once_through_the_environment(fab, webhook, monkeypatch):
@@ -271,7 +281,7 @@ def test_a_long_outage_keeps_its_holds_and_counts_the_lines_that_it_drops(fab, b
     fab.score(notify=webhook.url)
     (message,) = webhook.got
     assert "Hold 1 lot from earlier runs. This run: " in message["title"]
-    assert "To hold: L00061." in message["message"]
+    assert "New lots to hold: L00061." in message["message"]
     assert re.findall(r"gone(\d+)", message["message"]) == [str(number) for number in range(10, 30)]
     assert "And 10 older lines" in message["message"]
 
@@ -285,7 +295,7 @@ def test_a_hold_that_ended_during_an_outage_is_not_asked_for(fab, bad_lot, webho
     fab.score(notify=webhook.url)
     (message,) = webhook.got
     assert "No longer held: L00061." in message["message"]
-    assert "To hold" not in message["message"]
+    assert "New lots to hold" not in message["message"]
 
 
 @pytest.mark.parametrize("joined_by", [",", "&cc="])
@@ -300,7 +310,7 @@ def test_a_dead_mailbox_makes_nobody_else_hear_twice(fab, bad_lot, good_lot, mai
     fab.put("logs/b", good_lot)
     assert fab.score(notify=url).deliveries[0].outcome == "sent"
     assert mailbox.reached == ["engineers@example.org", "away@example.org"]
-    assert all("To hold: L00061." in mail.get_body().get_content() for mail in mailbox.got)
+    assert all("New lots to hold: L00061." in mail.get_body().get_content() for mail in mailbox.got)
     assert "example.org" not in delivery.trouble + (fab.root / "history/.hcm-notices.json").read_text()
 
 
@@ -329,7 +339,7 @@ def test_in_markdown_each_line_is_a_paragraph_and_names_stay_text(fab, night, ch
     *_, title, body = teams["attachments"][0]["content"]["body"]
     assert title["text"] == "Hold 1 of 1 lot. Open in all: 1 lot on hold."
     for text in (body["text"], discord["content"]):
-        assert "<p>To hold: *A*_[7](x)_&lt;b&gt;.</p>" in MarkdownIt().render(text)
+        assert "<p>New lots to hold: *A*_[7](x)_&lt;b&gt;.</p>" in MarkdownIt().render(text)
 
 
 def test_the_memory_of_the_last_release_still_counts(fab, bad_lot, mailbox, webhook):
@@ -343,9 +353,9 @@ def test_the_memory_of_the_last_release_still_counts(fab, bad_lot, mailbox, webh
 
     fab.put("logs/a", changed(bad_lot, 1, warp=98.0))
     fab.score(notify=urls)
-    holds = [re.findall(r"To hold: (\w+)", mail.get_body().get_content()) for mail in mailbox.got]
+    holds = [re.findall(r"[Tt]o hold: (\w+)", mail.get_body().get_content()) for mail in mailbox.got]
     assert holds == [["L00007"], ["L00007"]]
-    assert "To hold: L00061." in webhook.got[0]["message"]  # that release never reached it
+    assert "New lots to hold: L00061." in webhook.got[0]["message"]  # that release never reached it
 
 
 @pytest.fixture
@@ -386,7 +396,7 @@ def test_the_nightly_cron_lines_mail_only_when_there_is_something_to_do(fab, cro
     fab.put("logs/b", changed(night.head(25), 0, warp=99.0))
     assert re.match("Exit code 3\n.*Hold 1 of ", cron("score"), re.S)
     (message,) = webhook.got
-    assert "To hold: L00061." in message["message"]
+    assert "New lots to hold: L00061." in message["message"]
     assert message["login"] == "Basic ZmFiOnBhc3Mvd29yZA=="  # fab:pass/word
 
 

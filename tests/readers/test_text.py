@@ -83,7 +83,7 @@ def test_cells_that_are_no_numbers_are_missing_and_counted(tmp_path):
     cells = ["1"] * 150 + ["2.5", "N/A", "#DIV/0!", "<0.1"]
     table, account = read(saved(tmp_path, csv(line(154, 1).with_columns(s_1=pl.Series(cells)))))
     assert table["s_1"].tail(4).to_list() == [2.5, None, None, None]
-    assert "s_1, taken as missing: 1, such as '<0.1'" in account.notes[0]
+    assert "s_1, treated as missing: 1, such as '<0.1'" in account.notes[0]
 
 
 @pytest.mark.parametrize(
