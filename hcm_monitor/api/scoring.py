@@ -95,7 +95,7 @@ def score(
         destination = prepare_destination(str(out), overwrite, None if history is None else Path(history))
         with connect(scheduler) as runner:
             command = ScoreCommand(
-                step=Step(model=loaded, runner=runner, progress=progress),
+                step=Step(model=loaded, runner=runner, progress=progress, explains=True),
                 budget=budget,
                 notifies=bool(urls),
                 logs=logs,
@@ -114,7 +114,7 @@ def score(
 @takes_local_paths
 @explains_system_errors
 def load(model: PathLike) -> Predictor:
-    """Read a calibrated model, to keep in memory and `predict` with.
+    """Read a calibrated model, to keep in memory and `predict` or `explain` with.
 
     Args:
         model: The model folder.

@@ -52,10 +52,19 @@ class Encoder:
         """Give the levels of each context column apart."""
         return [one_hot(wafers, {name: seen}) for name, seen in self.context.items()]
 
+    @property
+    def is_marked(self) -> Bools:
+        """The inputs of whose gaps the network is told."""
+        return (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)
+
+    def levels_in(self, features: Floats) -> Floats:
+        start = len(self.inputs) + self.is_marked.sum()
+        return features[:, start : start + sum(map(len, self.context.values()))]
+
     def features(self, x: Floats, levels: Floats) -> Floats:
         """Give the network's inputs: scaled and softly clipped readings, marks for gaps, and the context."""
         z = self.filled(x, levels) - self.median
-        marks = np.isnan(x[:, (self.gap_share >= _COMMON_GAP) & (self.gap_share < 1)])
+        marks = np.isnan(x[:, self.is_marked])
         ends = np.cumsum([x.shape[1], marks.shape[1], levels.shape[1]])
         features = np.empty((len(x), ends[-1]), dtype=np.float32, order="F")
         scaled = features[:, : ends[0]]

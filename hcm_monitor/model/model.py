@@ -166,10 +166,8 @@ class Model:
     def refusals(self, wafers: Wafers, x: Floats) -> pl.Series:
         """Say why each wafer cannot be scored; null if it can."""
         causes = {"over half of its inputs have no reading": self.encoder.too_sparse(x)}
-        for name, measurement in self.profile.measurements.items():
-            if isinstance(measurement.origin, ColumnOrigin):
-                gaps = np.isnan(wafers.numbers(measurement.origin.column))
-                causes[f"the origin of {name} is missing"] = np.any(gaps, axis=1)
+        for name, columns in origin_columns(self.profile).items():
+            causes[f"the origin of {name} is missing"] = np.any(np.isnan(wafers.numbers(columns)), axis=1)
         if not any(applies.any() for applies in causes.values()):
             return wafers.ids["problem"].alias("note")
         words = [pl.when(pl.Series(applies)).then(pl.lit(cause)) for cause, applies in causes.items()]
@@ -213,15 +211,21 @@ class Model:
         return scores
 
 
+def origin_columns(profile: Profile) -> dict[str, tuple[str, ...]]:
+    """Give by measurement the columns that hold a fab's own prediction."""
+    origins = {name: each.origin for name, each in profile.measurements.items()}
+    return {name: origin.column for name, origin in origins.items() if isinstance(origin, ColumnOrigin)}
+
+
 def given_origins(
-    profile: Profile, targets: dict[str, Target], wafers: Wafers, levels: Floats
+    profile: Profile, targets: dict[str, Target], wafers: Wafers | None, levels: Floats
 ) -> dict[str, Floats]:
-    """Give the origins that are not learned, on the network's scale."""
+    """Give the origins that are not learned, on the network's scale. Those in columns need `wafers`."""
     origins = {}
     for name, target in targets.items():
         origin = profile.measurements[name].origin
         values: Floats
-        if isinstance(origin, ColumnOrigin):
+        if isinstance(origin, ColumnOrigin) and wafers is not None:
             values = wafers.numbers(origin.column)
         elif origin == "mean":
             values = target.mean
@@ -229,7 +233,7 @@ def given_origins(
             values = np.zeros_like(target.mean)
         else:
             continue
-        by_site = np.broadcast_to(values, (len(wafers), len(target.mean)))
+        by_site = np.broadcast_to(values, (len(levels), len(target.mean)))
         origins[name] = target.scaled(by_site, levels)
     return origins
 

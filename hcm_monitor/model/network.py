@@ -151,6 +151,11 @@ class Network:
     trunk: Mlp | None  # None if every head does its own predicting
     heads: dict[str, Head]
 
+    @property
+    def inputs(self) -> int:
+        head = next(iter(self.heads.values()))
+        return int(head.layers.frequency.shape[1]) - len(head.slopes)
+
     def __call__(self, x: Floats, given: dict[str, Floats]) -> dict[str, hcm.Scores]:
         """Score each measurement in one deterministic pass. `given` has the origins that are not learned."""
         scores = {}

@@ -18,11 +18,13 @@ from hcm_monitor.history.runs import read_history
 from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.nightly.command import reader_for
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.causes import causes_of_wafers
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.step import Assessment, Step
 from hcm_monitor.storage.tables import fetch
 from hcm_monitor.table.columns import public_columns
 from hcm_monitor.wafers import NO_INPUTS, Logs, Wafers, empty_part
+from hcm_monitor.wafers.table import in_input_order
 
 Frames = pl.DataFrame | Sequence[pl.DataFrame]  # several, as for a table of each step
 _GIVE_LOGS = "Give the logs of every step; and results that have a table of their own as `metrology`."
@@ -95,6 +97,57 @@ class Predictor:
             >>> wafers.select("lot", "wafer", "status", "pred_bow", "lower_bow", "upper_bow").shape
             (25, 6)
         """
+        scorer, parts = self._prepare(frame, recent, metrology, history)
+        tables = [scorer.judge_as_new(scorer.predict(wafers), wafers) for wafers in parts]
+        table = pl.concat(tables).sort("row") if len(tables) > 1 else tables[0]
+        return table[self._columns]
+
+    @explains_system_errors
+    @blas_on_one_thread()
+    def explain(
+        self,
+        frame: Frames,
+        *,
+        recent: Frames = (),
+        metrology: Frames = (),
+        history: str | PathLike[str] | None = None,
+    ) -> pl.DataFrame:
+        """Split each prediction's distance from the usual wafer's into the effects of its causes.
+
+        These are the model's reasons, and no proof of cause. A measurement with several sites is explained in
+        their mean. Classes, and wafers that cannot be scored, have no rows.
+
+        Args:
+            frame: The wafers' logs, as for `predict`.
+            recent: Likewise.
+            metrology: Likewise.
+            history: Likewise.
+
+        Returns:
+            A row for each wafer, measurement and `cause`: an input, a context, or `recent measurements` for
+            the drift correction. Their `effect`s add up to `prediction` less `usual_prediction`. An input has
+            its `value` and its `usual` one, and a context its `label` and `usual_label`. Inputs that move
+            together share a `group`, whose sum is surer than its parts.
+
+        Example:
+            >>> lot = pl.read_parquet("night/*.parquet").filter(lot_id="L00264")
+            >>> causes = hcm_monitor.load("model").explain(lot).filter(measurement="roll_off")
+            >>> by_group = causes.group_by("group").agg(pl.col("effect").mean())
+            >>> "dsp_slurry_flow" in by_group.bottom_k(2, by="effect")["group"]
+            True
+        """
+        scorer, parts = self._prepare(frame, recent, metrology, history)
+        wafers = in_input_order(parts)
+        table = scorer.predict(wafers)
+        is_scored = table["novelty"].is_not_null()
+        return causes_of_wafers(
+            self._step.explainer(scorer), wafers.where(is_scored), table.filter(is_scored)
+        )
+
+    def _prepare(
+        self, frame: Frames, recent: Frames, metrology: Frames, history: str | PathLike[str] | None
+    ) -> tuple[WaferScorer, list[Wafers]]:
+        """Read the wafers, and make a scorer that knows all that bears on them."""
         own, others, results = _listed(frame), _listed(recent), _listed(metrology)
         folder = None if history is None else local_path(history, "history")
         with self._open(own, metrology=results) as logs:
@@ -108,9 +161,7 @@ class Predictor:
                 scorer = self._scorer_with_sensor_faults(parts[0], logs)
             else:
                 scorer = self._assess(logs, folder).scorer
-        tables = [scorer.judge_as_new(scorer.predict(wafers), wafers) for wafers in parts]
-        table = pl.concat(tables).sort("row") if len(tables) > 1 else tables[0]
-        return table[self._columns]
+        return scorer, parts
 
     def _assess(self, logs: Logs, folder: Path | None) -> Assessment:
         """Take the first half of the step, which is all that a prediction depends on."""

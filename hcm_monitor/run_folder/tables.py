@@ -49,6 +49,7 @@ class RunTables:
     wafers: Iterable[pl.DataFrame]
     measured_late: Iterable[pl.DataFrame]
     lots: pl.DataFrame
+    causes: pl.DataFrame
     chosen: pl.DataFrame | None  # None if no list was asked for
     measured_twice: int = 0  # wafers that have a result both among the new ones and among the late ones
 
@@ -58,6 +59,7 @@ class RunTables:
             wafers=_in_input_order([part.wafers for part in decisions.parts]),
             measured_late=(fetch(part.measured_late) for part in decisions.parts),
             lots=decisions.lots,
+            causes=decisions.causes,
             chosen=decisions.chosen,
         )
 
@@ -71,6 +73,9 @@ class RunTables:
         late = _each_error_once(late[:, wafers.columns], wafers, profile)
         measured = wafers.filter(has_any_error(profile))
         lots = _overlay(scan_parquet(earlier.lots).collect(), self.lots, ["lot"])
+        causes = self.causes
+        if earlier.causes.exists():
+            causes = _overlay(scan_parquet(earlier.causes).collect(), causes, ["lot"])
         chosen = self.chosen
         if earlier.measure_next.exists() and not profile.sampling.escapes:  # whose list is always whole
             gauged = [name for name, each in profile.measurements.items() if each.columns]
@@ -82,6 +87,7 @@ class RunTables:
             wafers=[wafers],
             measured_late=[late],
             lots=with_standing_actions(lots, book),
+            causes=causes,
             chosen=chosen,
             measured_twice=late.join(measured.filter(~pl.col("updated")), KEY, how="semi").height,
         )

@@ -98,6 +98,7 @@ class RunWriter:
         lots = records.with_incidents(tables.lots, alerts)
         lots = lots.sort(lot_urgency(), "lot", descending=[True, False])
         lots.write_parquet(folder.lots)
+        tables.causes.join(lots, "lot", how="semi", maintain_order="left").write_parquet(folder.causes)
         as_text = pl.col("reasons", OUT_AS_MEASURED, "incidents").list.join("; ")
         write_excel_csv(folder.flagged_lots, lots.filter(status="flagged").with_columns(as_text))
         write_excel_csv(folder.incidents, records.incident_table(incidents))

@@ -10,7 +10,9 @@ import polars as pl
 
 from hcm_monitor.alerts.lot_means import HAD_WARNING
 from hcm_monitor.disposition.changes import WaferVerdict
+from hcm_monitor.model.explaining import Explainer
 from hcm_monitor.profile import Profile
+from hcm_monitor.scoring.causes import causes_of_lots
 from hcm_monitor.scoring.sampling import CANDIDATES, IS_RESCORED, candidates
 from hcm_monitor.scoring.scorer import WaferScorer
 from hcm_monitor.scoring.standing import HAS_NEW_LOGS, IS_NEW_PASS, FlagMaker, sound_new_readings
@@ -31,11 +33,13 @@ from hcm_monitor.scoring.verdicts import judge_lots, verdicts_differ
 from hcm_monitor.scoring.window import MOST_MEASURED, with_results
 from hcm_monitor.storage.tables import ParkedFrame, park
 from hcm_monitor.table import columns
+from hcm_monitor.table.causes import CAUSES
 from hcm_monitor.table.columns import NETWORK, OUT_AS_MEASURED, RESULT_RUN, SHARED
 from hcm_monitor.table.reasons import Reason, has_label, is_doubted
 from hcm_monitor.wafers import KEY, Part, Wafers, empty_part
 
 _MOST_EARLIER_LOTS = 1000  # in one batch
+_MOST_EXPLAINED_LOTS = 200  # in a run
 _MERGED_ROWS = 12_000  # in a slice of every part, which are in memory together
 _FEWEST_IN_SLICE = 512
 _EARLIER_ROWS = 1 << 62  # added to the row of an earlier run's wafer, which comes last
@@ -71,6 +75,7 @@ class PartDecisions:
     scored: ParkedFrame  # the ids, time, context, `is_new` and HAD_WARNING of the wafers given a prediction
     measured: ParkedFrame  # rows for the window, of those
     candidates: ParkedFrame  # for the list to measure; none if there is to be no list
+    causes: pl.DataFrame  # of the most urgent lots; none if they were not asked for
 
     # Only with a history.
     verdicts: list[WaferVerdict] = field(default_factory=list)  # that may bear on a standing action
@@ -92,6 +97,7 @@ class DecisionJob:
     """Scores one batch. It can run on another machine, and run twice."""
 
     scorer: WaferScorer
+    explainer: Explainer | None  # None if no causes are wanted
     model_id: str
     stamp: str  # of the model and its calibration
     run: int
@@ -118,12 +124,14 @@ class DecisionJob:
         table = self.scorer.judge_as_new(predicted, wafers)
         measured = self._stamped(table.filter(columns.has_any_error(self.profile)))
         measured = measured.with_columns(pl.col("model").alias(NETWORK), pl.col("run").alias(RESULT_RUN))
-        return self._decisions(predicted, measured, shown=table, whole_lots=table, latest=table)
+        causes = self._causes(table, [wafers])
+        return self._decisions(predicted, measured, causes, shown=table, whole_lots=table, latest=table)
 
     def _decisions(
         self,
         predicted: pl.DataFrame,
         measured: pl.DataFrame,  # those of them that have results
+        causes: pl.DataFrame,
         *,
         shown: pl.DataFrame,  # the new wafers, then earlier ones whose verdict changed
         whole_lots: pl.DataFrame,  # every wafer so far of those lots
@@ -142,8 +150,28 @@ class DecisionJob:
         parked = park([scored, measured, listable, *slices], self.scratch)
         lots = judge_lots(whole_lots, profile)
         return PartDecisions(
-            scored=parked[0], measured=parked[1], candidates=parked[2], wafers=parked[3:], lots=lots
+            scored=parked[0],
+            measured=parked[1],
+            candidates=parked[2],
+            wafers=parked[3:],
+            lots=lots,
+            causes=causes,
         )
+
+    def _causes(self, whole_lots: pl.DataFrame, at_hand: list[Wafers]) -> pl.DataFrame:
+        """Explain this batch's share of the most urgent lots. Inputs that are not at hand are recalled."""
+        if self.explainer is None:
+            return CAUSES.to_frame()
+        scored = whole_lots[:, ["lot", "severity", "updated", "novelty"]].drop_nulls(["lot", "novelty"])
+        lots = scored.group_by("lot").agg(pl.col("severity").max(), pl.col("updated").all())
+        urgency = [pl.col("severity").floor(), ~pl.col("updated"), "severity", "lot"]
+        urgent = lots.top_k(1 + _MOST_EXPLAINED_LOTS // self.batches, by=urgency)["lot"]
+        table = whole_lots.filter(pl.col("lot").is_in(urgent.implode()), pl.col("novelty").is_not_null())
+        inputs = Wafers.stacked(latest_inputs(table, at_hand, self.records, self.profile))
+        places = rows_for(table, inputs.ids.with_row_index().unique(KEY, keep="last"), KEY)["index"]
+        inputs = inputs.take(places.drop_nulls().to_numpy())
+        causes = causes_of_lots(self.explainer, inputs, table.filter(places.is_not_null()))
+        return causes.with_columns(run=pl.lit(self.run, pl.Int64))
 
     def _with_history(self, records: Records, wafers: Wafers, lots: pl.Series) -> PartDecisions:
         """Score `wafers`, and judge anew the wafers on record of `lots`, which include theirs."""
@@ -164,7 +192,7 @@ class DecisionJob:
 
         # The lots' other wafers keep their predictions, unless a late result bears on them.
         kept = self._with_foreign_reasons(last.join(again, WAFER_NUMBER, how="anti"), ledger)
-        rescored = self._rescored(kept, wafers, records)
+        rescored, at_hand = self._rescored(kept, wafers, records)
         revised = self._revised(kept, rescored, ledger)
         standing = pl.concat([kept.join(revised, WAFER_NUMBER, how="anti"), revised, again])
         earlier = self._judged(standing.sort(*KEY, WAFER_NUMBER), results)
@@ -188,6 +216,11 @@ class DecisionJob:
         whole_lots = pl.concat([new, self._lot_mates(earlier, shown)], how="diagonal")
         latest = self._latest(new, earlier, rescored, results) if self.has_list else shown
 
+        # A late result adds to a lot's causes, even if it changes no verdict.
+        with_result = earlier.filter(pl.col(WAFER_NUMBER).is_in(ledger.changes[WAFER_NUMBER].implode()))
+        mates = self._lot_mates(earlier, pl.concat([shown, with_result], how="diagonal"))
+        causes = self._causes(pl.concat([new, mates], how="diagonal"), at_hand)
+
         # Many known ids with other inputs are a sign that these are another line's logs.
         was_whole = ~_WAS_UNSCORED & pl.col("note").is_null()
         is_overruled = before.select(was_whole & (pl.col("model") != self.model_id)).to_series()
@@ -199,7 +232,7 @@ class DecisionJob:
         predictions, revisions, measured_late = park(tables, self.scratch)
         measured = with_results(now, results, [WAFER_NUMBER])
         return replace(
-            self._decisions(predicted, measured, shown=shown, whole_lots=whole_lots, latest=latest),
+            self._decisions(predicted, measured, causes, shown=shown, whole_lots=whole_lots, latest=latest),
             verdicts=self._for_book(whole_lots, ledger, records),
             predictions=predictions,
             revisions=revisions,
@@ -252,16 +285,19 @@ class DecisionJob:
         reasons = pl.concat_list("reasons", pl.col("was").fill_null([])).list.unique(maintain_order=True)
         return predictions.join(foreign, WAFER_NUMBER, how="left").with_columns(reasons=reasons).drop("was")
 
-    def _rescored(self, predictions: pl.DataFrame, wafers: Wafers, records: Records) -> pl.DataFrame:
-        """Predict anew those of `predictions` that are to be revisited."""
+    def _rescored(
+        self, predictions: pl.DataFrame, wafers: Wafers, records: Records
+    ) -> tuple[pl.DataFrame, list[Wafers]]:
+        """Predict anew those of `predictions` that are to be revisited. Also give all inputs now at hand."""
         near = predictions.filter(self.revisit.has_wafer, ~_WAS_UNSCORED)
         if near.is_empty():
-            return near
+            return near, [wafers]
         first, *others = latest_inputs(near, [wafers], records, self.profile)
         now = pl.concat(map(self._predicted, [first, *filter(len, others)]))
         now = now.drop_nulls("novelty").unique(PASS)
         unchanged = near[:, [*PASS, WAFER_NUMBER, "run", "issued_at"]]
-        return unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
+        now = unchanged.join(now.drop("run", "issued_at"), PASS, nulls_equal=True, maintain_order="left")
+        return now, [wafers, *others]
 
     def _revised(self, predictions: pl.DataFrame, rescored: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
         """Keep those of `rescored` that moved far enough from `predictions`, and have another verdict."""

@@ -23,7 +23,14 @@ from hcm_monitor.wafers.repeats import wafer_numbers
 
 PASS = [*KEY, "time"]  # what identifies one trip of a wafer through the last step
 RecordTable = Literal[
-    "predictions", "revisions", "measurements", "verdicts", "lot_verdicts", "decisions", "lot_records"
+    "predictions",
+    "revisions",
+    "measurements",
+    "verdicts",
+    "lot_verdicts",
+    "decisions",
+    "lot_records",
+    "causes",
 ]
 
 WAFER_NUMBER = "(which)"  # a number for each wafer, which tells apart two that had the same ids
@@ -84,13 +91,13 @@ def is_among(wafers: pl.DataFrame, key: list[str] = KEY) -> pl.Expr:
 
 
 def latest_inputs(
-    ids: pl.DataFrame, parts: Iterable[Wafers], records: Records, profile: Profile
+    ids: pl.DataFrame, parts: Iterable[Wafers], records: Records | None, profile: Profile
 ) -> list[Wafers]:
     """Take these wafers from a run's own parts, which may have more columns, or else from the records."""
     is_wanted = pl.col("logged") & is_among(ids)
     found = [wafers.where(is_wanted) for wafers in parts]
     rest = ids[:, KEY].join(pl.concat([ids[:0, KEY], *(each.ids[:, KEY] for each in found)]), KEY, how="anti")
-    return [*found, records.recall(rest, profile)] if rest.height or not found else found
+    return [*found, records.recall(rest, profile)] if records and (rest.height or not found) else found
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,6 +25,7 @@ from hcm_monitor.alerts.observations import Observations, UsualPauses
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.disposition.book import LotBook, RunFacts
+from hcm_monitor.model.explaining import Explainer
 from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.times import LineClock
@@ -76,6 +77,10 @@ class Decisions:
     risk_check: RiskCheck
     state: LineState  # the next. Its records are still those from before this run
 
+    @property
+    def causes(self) -> pl.DataFrame:
+        return pl.concat(part.causes for part in self.parts)
+
     def tables(self) -> dict[RecordTable, Iterator[pl.DataFrame]]:
         """Give the rows that a history's records gain, a part at a time."""
         run = pl.lit(self.run, pl.Int64)
@@ -92,6 +97,7 @@ class Decisions:
             "lot_verdicts": iter([self.lots.with_columns(run=run)]),
             "decisions": (standing.entry_rows(book.entries, self.run) for book in books if book.entries),
             "lot_records": (standing.record_rows(book) for book in books if book.changed),
+            "causes": filter(len, [self.causes]),
         }
 
 
@@ -100,6 +106,7 @@ class Step:
     model: CalibratedModel
     runner: Runner = serial
     progress: Progress | None = None
+    explains: bool = False  # whether to find each lot's causes
 
     @blas_on_one_thread()
     def run(
@@ -122,6 +129,7 @@ class Step:
         batches = batches_of(logs.parts, known.surveys, known.revisit, self.profile)
         job = DecisionJob(
             scorer=known.scorer,
+            explainer=self.explainer(known.scorer) if self.explains else None,
             model_id=self.model.saved.id,
             stamp=self.model.stamp,
             run=state.run,
@@ -255,6 +263,10 @@ class Step:
             revisit=revisit,
             scorer=scorer.qualified_by(measured, [each.unfamiliar for each in results], model),
         )
+
+    def explainer(self, scorer: WaferScorer) -> Explainer:
+        contexts = self._trained_on[:, list(context_columns(self.profile).values())]
+        return Explainer(scorer.model, self.profile, contexts)
 
     def _observe(
         self, state: LineState, logs: Logs, known: Assessment, parts: list[PartDecisions], plan: Plan
