@@ -23,6 +23,7 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.profile.measurement import whole_spec
 from hcm_monitor.scoring.state import WAFER_NUMBER, Entries, entries_of
 from hcm_monitor.scoring.window import HAS_RESULT
+from hcm_monitor.table.causes import CAUSES, Explanation, causes_in_words
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
 from hcm_monitor.table.reasons import verdict_in_words
 
@@ -138,6 +139,7 @@ class LotStory:
     route: list[Step]
     verdicts: list[LotVerdict]
     incidents: list[Incident]
+    causes: list[Explanation]  # the model's reasons, as last worked out
     wafers: list[WaferStory]
     waiting: list[str]  # wafers that have not reached their last step
     measurements: dict[str, Scale]
@@ -158,6 +160,7 @@ def stories_of(history: History, wanted: LotOrWafer, incidents: list[Incident]) 
     book = book_on_record(history, [wanted.lot])
     log = log_of_lot(history, wanted.lot)
     incidents = [incident for incident in incidents if wanted.lot in incident.lots]
+    causes = history.of_lots("causes", lot, CAUSES)
     scales = {name: Scale(each.unit, line.noise[name]) for name, each in profile.measurements.items()}
     day_of = cache(lambda run: history.night(run).day)
 
@@ -171,6 +174,9 @@ def stories_of(history: History, wanted: LotOrWafer, incidents: list[Incident]) 
         own = wafers.filter(is_own).sort("wafer")
         own_verdicts = verdicts.filter(is_own)
         record = book.record_of(wanted.lot, start)
+        own_causes = causes.filter(
+            pl.Series([_nearest_use(starts, time) == use for time in causes["time"]], dtype=pl.Boolean)
+        )
         yield LotStory(
             lot=wanted.lot,
             wafer=wanted.wafer,
@@ -182,6 +188,7 @@ def stories_of(history: History, wanted: LotOrWafer, incidents: list[Incident]) 
             route=[step for step in route if _nearest_use(starts, step.first_time or step.arrived) == use],
             verdicts=[_lot_verdict(row, history, day_of) for row in own_verdicts.to_dicts()],
             incidents=[incident for incident in incidents if _nearest_use(starts, incident.since) == use],
+            causes=causes_in_words(own_causes, profile, line.noise),
             wafers=[_wafer_story(wafer, entries, profile, day_of) for wafer in own.to_dicts()],
             waiting=waiting["wafer"].sort().to_list() if is_last else [],
             measurements=scales,

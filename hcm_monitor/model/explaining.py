@@ -175,7 +175,7 @@ class Explainer:
         return np.column_stack([own[np.arange(len(own)), sites % own.shape[1]] for own in with_means])
 
     def effects(self, encoded: Floats, steps: Ints, sites: Ints) -> Effects:
-        """Find the effects at each wafer's site. `steps` is (wafers, causes): when each takes its own value."""
+        """Find the effects at each wafer's site. `steps` is (wafers, causes), and numbers their turns."""
         own_levels = self.model.encoder.levels_in(encoded)
         levels = [own_levels]
         for context, value in reversed(self.usual_context.items()):

@@ -25,7 +25,7 @@ from hcm_monitor.table.columns import OUT_AS_MEASURED, each_measurement, has_any
 from hcm_monitor.wafers import KEY
 
 _EXCEL_COLUMNS = 16_384
-_COLUMNS_BY_WAFER = 4  # that a measurement has at most in wafers.csv, beside those of its sites
+_MOST_SITES = 49  # the usual pattern. Of more, wafers.csv has only the mean and the extremes
 
 
 class RunFolder:
@@ -108,21 +108,29 @@ def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
     labels = columns.context_columns(profile) | columns.batch_columns(profile)
     about = [*KEY, "time", *labels.values(), "status"]
     verdict = ["reasons", OUT_AS_MEASURED, "risk", "updated", "note"]
-    by_site = {name: columns.columns_of(profile, name).public_by_site for name in profile.measurements}
-    room = _EXCEL_COLUMNS - len(about + verdict) - 1 - _COLUMNS_BY_WAFER * len(by_site)
-    while sum(map(len, by_site.values())) > max(room, 0):
-        by_site[max(by_site, key=lambda name: len(by_site[name]))] = []  # wafers.parquet has them
+    most_sites = min(_MOST_SITES, _EXCEL_COLUMNS // (5 * len(profile.measurements)))  # a site has 4 columns
+    summaries: dict[str, pl.Expr] = {}
     figures = []
     for name, each in zip(profile.measurements, each_measurement(profile), strict=True):
-        figures += [each.risk, each.u, *by_site[name], *columns.worst_site_columns(profile, name)]
+        own = columns.site_summaries(profile, name) if len(each.pred) > most_sites else {}
+        summaries |= own
+        figures += [
+            each.risk,
+            each.u,
+            *(own or each.public_by_site),
+            *columns.worst_site_columns(profile, name),
+        ]
     actions = scan_parquet(folder.lots).select("lot", "action").collect()
 
     def for_people(wafers: pl.DataFrame) -> pl.DataFrame:
         action = wafers[:, ["lot"]].join(actions, "lot", "left", nulls_equal=True, maintain_order="left")
         lists = [wafers[name].list.join("; ") for name in ("reasons", OUT_AS_MEASURED)]
-        return with_series(wafers, [action["action"], *lists])[:, [*about, "action", *verdict, *figures]]
+        added = [action["action"], *lists, *wafers.select(**summaries)]
+        return with_series(wafers, added)[:, [*about, "action", *verdict, *figures]]
 
-    write_long_csv(folder.wafers_csv, map(for_people, read_batches(folder.wafers, about + verdict + figures)))
+    stored = [name for name in about + verdict + figures if name not in summaries]
+    stored += dict.fromkeys(site for summary in summaries.values() for site in summary.meta.root_names())
+    write_long_csv(folder.wafers_csv, map(for_people, read_batches(folder.wafers, stored)))
 
 
 def _each_error_once(both: pl.DataFrame, wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:

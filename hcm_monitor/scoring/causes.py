@@ -170,6 +170,7 @@ def causes_of_lots(explainer: Explainer, wafers: Wafers, table: pl.DataFrame) ->
             "site": None if case.site == MEAN_OF_SITES else view.sites[case.site],
             "selection": case.selection,
             "wafers": ids[case.rows].tolist(),
+            "measured_out": view.is_out_as_measured[case.rows].sum(),
             "usual_prediction": found.usual[own, name],
             "prediction": prediction,
         }

@@ -26,6 +26,7 @@ CAUSES = pl.Schema(
         "site": pl.String(),  # the one furthest out of spec, or nearest to that; null for the mean of all
         "selection": pl.String(),  # one of SELECTIONS
         "wafers": pl.List(pl.String),  # over which the row's figures are means
+        "measured_out": pl.Int64(),  # how many of the selected wafers a gauge found out of spec
         "usual_prediction": pl.Float64(),
         "prediction": pl.Float64(),  # the usual one, plus every effect but that of UNEXPLAINED
         "cause": pl.String(),  # a context, the leading input of a group, RECENT, REST or UNEXPLAINED
@@ -57,7 +58,7 @@ class Explanation:
     site: str | None  # None for the mean of its sites
     selection: str  # one of SELECTIONS
     wafers: list[str]
-    which: str  # as in "3 wafers out of spec, at site thk_07"
+    which: str  # as in "3 wafers predicted out of spec, at site thk_07"
     usual: str  # the prediction for the usual wafer, with its unit
     predicted: str  # for these wafers
     causes: list[Cause]  # the largest first, then REST. Their effects lead from `usual` to `predicted`
@@ -83,8 +84,9 @@ def _explanation(rows: list[dict[str, Any]], profile: Profile, noise: float) -> 
     causes = [_cause(row, profile, noise, unit) for row in rows]
     unexplained = causes.pop() if causes[-1].name == UNEXPLAINED else None
     count = len(first["wafers"])
+    how = {0: "predicted", count: "measured"}.get(first["measured_out"], "measured or predicted")
     which = {
-        "out of spec": f"{counted(count, 'wafer')} out of spec",
+        "out of spec": f"{counted(count, 'wafer')} {how} out of spec",
         "flagged": counted(count, "flagged wafer"),
         "all": f"the whole lot of {counted(count, 'wafer')}",
     }[first["selection"]]
@@ -106,7 +108,11 @@ def _cause(row: dict[str, Any], profile: Profile, noise: float, unit: str) -> Ca
     note = f"together with {listed(row['together_with'], 3)}" if row["together_with"] else ""
     value = row["label"] or ""
     usual = row["usual_label"] or ""
-    if name == UNEXPLAINED:
+    if name == RECENT and abs(row["effect"]) > noise:
+        note = (
+            f"similar wafers measured {'higher' if row['effect'] > 0 else 'lower'}; the logs do not show why"
+        )
+    elif name == UNEXPLAINED:
         note = f"on {counted(len(row['wafers']), 'measured wafer')}"
         value = f"measured {_number(row['value'], noise, unit)}"
         usual = f"predicted {_number(row['usual'], noise, unit)}"

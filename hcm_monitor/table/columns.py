@@ -119,6 +119,21 @@ def each_measurement(profile: Profile) -> list[MeasurementColumns]:
     return [columns_of(profile, name) for name in profile.measurements]
 
 
+def site_summaries(profile: Profile, name: str) -> dict[str, pl.Expr]:
+    """Give the few columns that stand for a measurement's many sites, for people."""
+    own = columns_of(profile, name)
+    return {
+        f"mean_pred_{name}": pl.mean_horizontal(own.pred),
+        f"lowest_pred_{name}": pl.min_horizontal(own.pred),
+        f"highest_pred_{name}": pl.max_horizontal(own.pred),
+        f"lowest_lower_{name}": pl.min_horizontal(own.lower),
+        f"highest_upper_{name}": pl.max_horizontal(own.upper),
+        f"mean_measured_{name}": pl.mean_horizontal(own.measured),
+        f"lowest_measured_{name}": pl.min_horizontal(own.measured),
+        f"highest_measured_{name}": pl.max_horizontal(own.measured),
+    }
+
+
 def risk_columns(profile: Profile) -> list[str]:
     """List the risk in each measurement, and then that in any."""
     return [*(columns.risk for columns in each_measurement(profile)), "risk"]
