@@ -13,6 +13,8 @@ from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.profile import Profile
 from hcm_monitor.stats.metrics import site_mean, site_rms
 from hcm_monitor.table.columns import context_columns, kind_of
+from hcm_monitor.table.quality import MUCH_LARGER
+from hcm_monitor.table.u_check import UCheck
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import counted, expected
 
@@ -50,6 +52,19 @@ class MeasurementHealth:
     by_day: list[DayFigures]
     by_context: dict[str, list[ContextFigures]]
     wild: int = 0  # outliers: wafers that the figures leave out
+    u_check: UCheck | None = None  # of the same wafers, unweighted. Earlier releases stored none
+
+    @property
+    def worst_places(self) -> dict[str, float]:
+        """The error of each tool or product on which it is much larger than overall."""
+        errors = {
+            f"{column} {row.value or '(blank)'}": row.error
+            for column, rows in self.by_context.items()
+            for row in rows
+            if row.error and row.wafers >= _FEWEST_WAFERS
+        }
+        large = [place for place in errors if errors[place] > MUCH_LARGER * (self.overall.error or 0)]
+        return {place: errors[place] for place in sorted(large, key=errors.__getitem__, reverse=True)[:3]}
 
 
 @dataclass(frozen=True)
@@ -82,9 +97,9 @@ class RiskCheck:
 
     @property
     def in_words(self) -> str:
-        wafers = counted(self.wafers, "recent wafer")
-        found = f"{self.found:,} found out of spec, {expected(self.expected)} expected"
-        return f"Of {wafers} predicted with no flag and then measured: {found}."
+        wafers = f"Of {counted(self.wafers, 'recent wafer')} that had no flag and were then measured"
+        found = f"{self.found:,} {'was' if self.found == 1 else 'were'} out of spec"
+        return f"{wafers}, {found}. The model expected {expected(self.expected)}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +141,7 @@ def residuals_of(view: MeasurementView, model: CalibratedModel) -> pl.DataFrame:
     raw_covered = np.where(np.isnan(raw_residual + half_width), np.nan, np.abs(raw_residual) <= half_width)
     raw_error = view.error if view.kind.is_class else site_rms(raw_residual)
     figures = {
+        "u": view.u,
         "error": view.error,
         "error_over_u": raw_error / np.maximum(view.raw_u, limits.u_floor),
         "bias": site_mean(view.residual),
@@ -147,6 +163,7 @@ def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, outliers: i
     """Work out one measurement's bias, error and coverage: overall, by day and by context."""
     drawn_at_random = int((residuals["chance"] < 1).sum())
     weighted = drawn_at_random >= _FEWEST_WAFERS
+    u_check = UCheck.of(residuals)
     residuals = residuals.drop_nulls("chance") if weighted else residuals.with_columns(chance=1.0)
     figures = [
         pl.len().alias("wafers"),
@@ -166,6 +183,7 @@ def figures_of(residuals: pl.DataFrame, profile: Profile, name: str, outliers: i
         by_day=[DayFigures(**row) for row in days.iter_rows(named=True)],
         by_context=by_context,
         wild=outliers,
+        u_check=u_check,
     )
 
 

@@ -21,14 +21,14 @@ KINDS = (
     "escapes_found",
     "escapes_expected",
 )
-_SIGNIFICANT = (
-    4.6  # standard errors. Every run tests each measurement again, so one test must be very strict.
-)
+_SIGNIFICANT = 4.6  # standard errors. Every run tests each measurement again, so one test must be strict
 _RECENT_WAFERS = 300
 _LONGER_WINDOWS = (50, 100)  # lots: 300 wafers can be 12 lots, too few to prove any but a gross fault
 _FEWEST_LOTS = 10  # for a flag rate
 _SMALLEST_EXCESS = 0.15  # of the lots, likewise
 _MOST_NAMED = 3
+_RETRAIN = "Measure more wafers, and run `retrain`."
+_RECALIBRATE = "Run `calibrate` with recent logs."
 _WITHOUT_RESULTS = ("quiet_metrology", "quiet_gauge", "unmeasured_context", "stuck_gauge")
 
 
@@ -50,9 +50,8 @@ def _first_failed_test(residuals: pl.DataFrame, name: str, seen: Observations) -
         usual = limits.quality.error
         for rates in _windows(residuals, pl.col("error").mean()):
             if _is_significant(rates - usual, at_least=max(0.05, usual / 2), sd=np.sqrt(usual * (1 - usual))):
-                text = (
-                    f"{name} is wrong for {rates.mean():.0%} of wafers, against {usual:.0%} at calibration."
-                )
+                text = f"The model gets {name} wrong on {rates.mean():.0%} of recent wafers."
+                text += f" In training it was {usual:.0%}. {_RETRAIN}"
                 return Alert("more_mistakes", text, "retrain", subjects=[name])
         return None
 
@@ -61,16 +60,18 @@ def _first_failed_test(residuals: pl.DataFrame, name: str, seen: Observations) -
     for error_over_u in _windows(residuals, pl.col("error_over_u").median()):
         log_growth = np.log((error_over_u / usual).clip(1 / 5, 5))  # one bad lot is not a trend
         if _is_significant(log_growth, at_least=np.log(2), sd=0.8):
-            text = (
-                f"Errors in {name} are {np.exp(log_growth.mean()):.1f} times what they were at calibration."
-            )
+            growth = np.exp(log_growth.mean())
+            text = f"The model's errors in {name} are {growth:.1f} times as large as in training. {_RETRAIN}"
             return Alert("grown_errors", text, "retrain", subjects=[name])
 
     promised = seen.profile.calibration.coverage  # but not for a new tool or product
     familiar = residuals.filter("is_known_context").drop_nulls("raw_covered")
     for covered in _windows(familiar, pl.col("raw_covered").mean()):
         if _is_significant(promised - covered, at_least=0.08, sd=np.sqrt(promised * (1 - promised))):
-            text = f"As calibrated, the {promised:.0%} intervals of {name} cover only {covered.mean():.0%}."
+            text = (
+                f"The predicted intervals of {name} are too narrow: they hold {covered.mean():.0%} "
+                f"of the results, and should hold {promised:.0%}. {_RECALIBRATE}"
+            )
             return Alert("low_coverage", text, "recalibrate", subjects=[name])
     return None
 
@@ -103,13 +104,14 @@ def flag_rate(seen: Observations) -> Iterator[Alert]:
     if rate.observed - rate.expected <= max(_SMALLEST_EXCESS, _SIGNIFICANT * standard_error):
         return
     text = (
-        f"{rate.observed:.0%} of the last {rate.lots} lots were uncertain or unfamiliar, "
-        f"where {rate.expected:.0%} is expected."
+        f"The model was unsure of {rate.observed:.0%} of the last {rate.lots} lots, "
+        f"against the usual {rate.expected:.0%}."
     )
-    if drifted := [each.input for each in seen.drifted_inputs[:_MOST_NAMED]]:
-        yield Alert("flag_rate", f"{text} Drifted: {', '.join(drifted)}.", "retrain")
+    if drifted := ", ".join(each.input for each in seen.drifted_inputs[:_MOST_NAMED]):
+        text += f" These inputs have moved since training: {drifted}. If that is meant, run `retrain`."
+        yield Alert("flag_rate", text, "retrain")
     else:
-        yield Alert("flag_rate", text, "recalibrate")
+        yield Alert("flag_rate", f"{text} {_RECALIBRATE}", "recalibrate")
 
 
 def underestimated_risk(seen: Observations) -> Iterator[Alert]:
@@ -135,8 +137,8 @@ def escapes(seen: Observations) -> Iterator[Alert]:
         yield Alert("escapes_found", text, "blind_spot")
     elif sampling.is_missed:
         text = (
-            f"Escapes are expected to be {ppm(sampling.expected_ppm)}, against {target}, because wafers that "
-            "needed a result could not get one. Measure the whole list, raise --capacity, or ease the target."
+            f"Escapes are expected to be {ppm(sampling.expected_ppm)}, against {target}. Wafers that "
+            "needed a result did not get one. Measure the whole list, raise --capacity, or raise the target."
         )
         yield Alert("escapes_expected", text, "blind_spot")
 

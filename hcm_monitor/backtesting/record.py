@@ -1,5 +1,6 @@
 """The records of backtest.json, and their answer in words to "how few wafers can we measure?"."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,7 +10,9 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.evaluation.comparison import Comparison
 from hcm_monitor.run_folder.summary import Counts
 from hcm_monitor.storage.documents import to_json, write_json
-from hcm_monitor.wording import counted, percent, ppm
+from hcm_monitor.table.columns import kind_of
+from hcm_monitor.table.quality import MUCH_LARGER
+from hcm_monitor.wording import counted, listed, percent, ppm
 
 PlanName = Literal[
     "today", "target", "guard_band", "fixed_slots", "guard_band_as_safe", "fixed_slots_as_few", "capacity"
@@ -27,6 +30,8 @@ _FEWEST_BAD_WAFERS = 10  # from which the ways of sampling can be compared
 _FEWEST_BAD_LOTS = 5
 _SURE = 0.95
 _NEARLY_ALL = 0.99
+_CLEARLY_LESS = 0.9  # of another error
+_FEWEST_MORE_MISTAKES = 0.02  # of the wafers, for a class to have done far worse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,15 +143,18 @@ class Answer:
     title: str
     sentences: list[str]
     limits: list[str]  # what this backtest cannot tell
+    shortfalls: list[str]  # where the model did far worse than its card claims
     saves_metrology: bool  # within the target, and beyond luck
 
 
 def answer_of(backtest: Backtest) -> Answer:
     escapes = backtest.escapes
     limits = _of_sampled_history(backtest)
+    shortfalls = list(_shortfalls(backtest))
     if escapes is None:
         text = "The profile has no spec, so no wafer can be called bad. Give one, to see what can be saved."
-        return Answer("No spec: only the predictions were tested", [text], limits, saves_metrology=False)
+        sentences = [text, *_against_moving_average(backtest)]
+        return Answer("No spec: only the predictions were tested", sentences, limits, shortfalls, False)
 
     ours = escapes.row("target")
     is_met = ours.ppm <= escapes.target_ppm
@@ -158,8 +166,8 @@ def answer_of(backtest: Backtest) -> Answer:
     bad = counted(escapes.bad_wafers, "out-of-spec wafer")
     sentences = [
         f"Of {bad}, {ours.escaped:,.0f} escaped: {ppm(ours.ppm)}.",
-        f"The 90% range of our share is {_range(escapes.share)}, "
-        f"and of the guard band's {_range(escapes.guard_band)}.",
+        f"With 90% confidence, we need {_range(escapes.share)}, "
+        f"and the guard band needs {_range(escapes.guard_band)}.",
     ]
     has_evidence = escapes.bad_wafers >= _FEWEST_BAD_WAFERS and escapes.bad_lots >= _FEWEST_BAD_LOTS
     if has_evidence:
@@ -172,10 +180,42 @@ def answer_of(backtest: Backtest) -> Answer:
     if (slots := escapes.row("fixed_slots").share) < escapes.guard_band.share:
         sentences.append(f"Fixed slots do better than the guard band here, with {percent(slots)}.")
     if not backtest.has_stated_target:
-        limits.append("No escape target was given, so this one was made up. Give yours with --escapes.")
+        limits.append(
+            "No escape target was given, so this one is only an example. Give yours with --escapes."
+        )
     limits += backtest.cautions
     is_saving = has_evidence and is_met and escapes.chance_of_saving >= _SURE
-    return Answer(title, sentences, limits, saves_metrology=is_saving)
+    return Answer(title, [*sentences, *_against_moving_average(backtest)], limits, shortfalls, is_saving)
+
+
+def _against_moving_average(backtest: Backtest) -> list[str]:
+    names: dict[str, list[str]] = {"loses to": [], "is no better than": [], "beats": []}
+    for name, found in backtest.measurements.items():
+        if found.error is None or found.ewma_error is None:
+            continue
+        if found.error < _CLEARLY_LESS * found.ewma_error:
+            names["beats"].append(name)
+        elif found.ewma_error < _CLEARLY_LESS * found.error:
+            names["loses to"].append(name)
+        else:
+            names["is no better than"].append(name)
+    return [
+        f"The model {verb} a moving average in {listed(each, 8)}." for verb, each in names.items() if each
+    ]
+
+
+def _shortfalls(backtest: Backtest) -> Iterator[str]:
+    for name, found in backtest.measurements.items():
+        settings = backtest.calibration.profile.measurements[name]
+        kind = kind_of(settings)
+        quality = backtest.calibration.measurements[name].quality
+        claim = quality.tracked_error or quality.error  # a replay has recent results
+        if found.error and found.error > MUCH_LARGER * claim + kind.is_class * _FEWEST_MORE_MISTAKES:
+            real, claimed = (kind.error_in_words(each, settings.unit) for each in (found.error, claim))
+            yield (
+                f"{name} did far worse than the model's card claims: {real}, against {claimed}. "
+                "Look for a fault or a change on the line in these weeks, and do not rely on the card for it."
+            )
 
 
 def _range(share: Share) -> str:

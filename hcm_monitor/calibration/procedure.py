@@ -40,6 +40,7 @@ from hcm_monitor.stats.conformal import (
 from hcm_monitor.table.columns import HAS_NEW_CONDITION, columns_of, lot_codes
 from hcm_monitor.table.limits import deciding_column
 from hcm_monitor.table.quality import assess, count_misses, defined
+from hcm_monitor.table.u_check import rounded
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import amount, counted
 
@@ -219,7 +220,7 @@ def _limits(every_wafer: MeasurementView, threshold: float | None, is_flagged: B
         lot_share=_lot_share(level, lot),
         quality=assess(every_wafer),
         outcome=_effect(view, threshold, is_flagged[~np.isnan(every_wafer.baseline)]),
-        points=Points(u=_rounded(view.u[charted]), error=_rounded(view.error[charted])),
+        points=Points(u=rounded(view.u[charted]), error=rounded(view.error[charted])),
     )
 
 
@@ -264,15 +265,11 @@ def _effect(view: MeasurementView, threshold: float | None, is_flagged: Bools) -
     )
 
 
-def _rounded(values: Floats) -> list[float]:
-    return [float(f"{value:.4g}") for value in values]
-
-
 def _tolerance_notes(views: list[MeasurementView]) -> Iterator[str]:
     for view in views:
         share = np.mean(view.u > view.tolerance)
         if share > _TOO_TIGHT:
-            text = f"The tolerance of {view.name} flags {share:.0%} of wafers"
+            text = f"The allowed error (`tolerance`) of {view.name} flags {share:.0%} of wafers"
             yield f"{text}: the model is seldom that accurate."
 
 

@@ -33,7 +33,7 @@ from hcm_monitor.stats.conformal import (
 from hcm_monitor.storage.atomic import read_whole
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 from hcm_monitor.table.columns import lot_codes
-from hcm_monitor.table.quality import Quality
+from hcm_monitor.table.quality import Quality, warnings_about
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wording import counted, percent, ppm
 
@@ -210,7 +210,7 @@ class SamplingTrial:
     @property
     def details(self) -> list[str]:
         wafers = counted(self.wafers, "measured wafer")
-        texts = [f"The sampling was replayed on {wafers}, each scored as new."]
+        texts = [f"This way of sampling was tried on {wafers}, each predicted as if it were new."]
         if self.bad_wafers:
             texts.append(
                 f"It missed {self.bad_missed:,} of {counted(self.bad_wafers, 'bad wafer')} "
@@ -219,9 +219,9 @@ class SamplingTrial:
         else:
             texts.append("None was out of spec.")
         held = percent(self.good_held / max(self.wafers - self.bad_wafers, 1))
-        texts.append(f"Beside the regular sample, it held {held} of the good wafers for a result.")
+        texts.append(f"It made {held} of the good wafers wait for a result, on top of the regular sample.")
         if self.is_missed:
-            texts.append("The misses are over the target, so runs will take the risks to be higher.")
+            texts.append("That is over the target, so each night will raise the risks and measure more.")
         if self.share_with_results < _NEARLY_ALL:
             share = percent(self.share_with_results)
             texts.append(f"Only {share} of the wafers had results; the rest are taken to be like them.")
@@ -238,7 +238,7 @@ def cautions(target: float, trial: SamplingTrial | None, sampled: int = 0) -> li
     return [
         f"The evidence is too thin to confirm {ppm(1e6 * target)}: that takes about "
         f"{_FEWEST_ESCAPES / target:,.0f} measured wafers, and there are {wafers:,}. "
-        "Until then the promise rests on the model's risks."
+        "Until then, only the model's own estimate says that the target is met."
     ]
 
 
@@ -332,7 +332,7 @@ class Calibration:
     @property
     def warnings(self) -> list[str]:
         """Where the model or u is no better than chance."""
-        return [text for limits in self.measurements.values() for text in limits.quality.warnings]
+        return warnings_about({name: limits.quality for name, limits in self.measurements.items()})
 
 
 def thresholds(view: MeasurementView, percentile_limit: Floats | float | None) -> Floats:

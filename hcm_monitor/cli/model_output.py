@@ -19,7 +19,7 @@ from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.profile_draft.draft import NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
 from hcm_monitor.readers.names import some
 from hcm_monitor.table.columns import CLASS, NUMBER, Kind, kind_of
-from hcm_monitor.table.quality import Quality
+from hcm_monitor.table.quality import Quality, warnings_about
 from hcm_monitor.wording import amount, coefficient, counted, percent, ppm
 
 _MOST_OUTLIERS = 8
@@ -121,10 +121,10 @@ def show_train(result: api.TrainResult) -> Printout:
         yield "  The rest are in model.json."
     yield from marked("Note", result.notes)
     if calibration := result.calibration:
-        yield f"Calibrated. {_false_alarms(calibration)}"
+        yield f"The limits for flags are set. {_false_alarms(calibration)}"
         yield from _cautions(calibration)
     else:
-        yield from marked("Warning", (text for each in result.quality.values() for text in each.warnings))
+        yield from marked("Warning", warnings_about(result.quality))
     yield f"Model card: {result.card}"
     yield (
         _next_score(result.model)
@@ -139,22 +139,14 @@ def _quality_table(
     rows = []
     for name, found in quality.items():
         errors = (found.error, found.tracked_error, found.baseline_error)
-        rows.append(
-            [
-                name,
-                f"{found.wafers:,}",
-                *(kinds[name].error_in_words(error, units[name]) for error in errors),
-                coefficient(found.spearman),
-                coefficient(found.pearson),
-                percent(found.caught_by_top_tenth),
-            ]
-        )
+        in_words = (kinds[name].error_in_words(error, units[name]) for error in errors)
+        rows.append([name, f"{found.wafers:,}", *in_words, coefficient(found.spearman)])
     yield table(
-        ["measurement", "wafers", "error", "tracked", "baseline", "Spearman", "Pearson", "top tenth"], rows
+        ["measurement", "wafers", "error", "with recent results", "with no model", "u and error"], rows
     )
-    yield "  error: RMS on held-out lots. tracked: with recent results. baseline: with no model."
-    yield "  Spearman, Pearson: u, the expected error, against the real one."
-    yield "  top tenth: the share of all error in the tenth of wafers with the highest u."
+    yield "  error: the typical distance from prediction to result (RMS), on lots that it had not seen."
+    yield "  u is the error that the model expects in its own prediction."
+    yield "  u and error: their rank correlation (Spearman). 0 is chance, and 1 is perfect."
 
 
 def _verdicts(quality: Mapping[str, Quality]) -> Printout:
@@ -170,7 +162,7 @@ def _next_score(model: Path) -> str:
 def show_calibrate(result: api.CalibrateResult) -> Printout:
     calibration = result.calibration
     size = f"{counted(calibration.wafers, 'wafer')} in {counted(calibration.lots, 'lot')}"
-    yield f"Calibrated on {size}, each scored as if it were new."
+    yield f"Set the limits for flags on {size}, each predicted as if it were new."
     quality = {name: limits.quality for name, limits in calibration.measurements.items()}
     if calibration.source == "logs":  # or else `train` has shown these figures
         measurements = calibration.profile.measurements
@@ -210,17 +202,17 @@ def _thresholds(calibration: Calibration) -> Printout:
         shares = [effect.flagged_share, effect.flagged_error_share, effect.unflagged_over_tolerance]
         rows.append([name, _threshold_in_words(profile.measurements[name], limits), *map(percent, shares)])
     yield table(
-        ["measurement", "flag if u exceeds", "wafers flagged", "error in them", "unflagged, over tolerance"],
+        ["measurement", "flag if u is over", "wafers flagged", "their share of error", "missed"],
         rows,
     )
-    yield "  wafers flagged: by this measurement's u alone. unflagged: neither uncertain nor unfamiliar."
+    yield "  u is the error that the model expects. missed: unflagged wafers that are over the allowed error."
     flagged = f"{calibration.flagged_lots:,} of the {counted(calibration.lots, 'lot')}"
-    yield f"These thresholds would have flagged {flagged}. Those that set them:"
+    yield f"These limits would have flagged {flagged}. Those that set them:"
     rows = [
         [lot["lot"], lot["score"], amount(lot["value"]), amount(lot["typical"])]
         for lot in calibration.setting_lots
     ]
-    yield table(["lot", "score", "worst", "typical lot"], rows)
+    yield table(["lot", "high in", "its worst wafer", "a typical lot"], rows)
 
 
 def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> str:
@@ -228,14 +220,14 @@ def _threshold_in_words(measurement: Measurement, limits: MeasurementLimits) -> 
     if tolerance is None:
         return f"{amount(limits.threshold, measurement.unit)} (percentile)"
     if isinstance(tolerance, ByContext):
-        return f"tolerance by {tolerance.by}"
-    return f"{amount(tolerance, measurement.unit)} (tolerance)"
+        return f"the allowed error, by {tolerance.by}"
+    return f"{amount(tolerance, measurement.unit)} (allowed error)"
 
 
 def show_demo_step(result: object) -> Printout:
     """Give the gist of a step. The card and the report have the rest."""
     if isinstance(result, api.TrainResult):
-        yield from takewhile(lambda line: not str(line).startswith("  Spearman"), show_train(result))
+        yield from takewhile(lambda line: not str(line).startswith("  u and error"), show_train(result))
         yield f"Model card: {result.card}"
     elif isinstance(result, api.CalibrateResult):
         yield _false_alarms(result.calibration)
@@ -263,6 +255,7 @@ def show_backtest(result: api.BacktestResult) -> Printout:
     yield f"Replayed {size}, measuring {percent(backtest.measured_share)} of them."
     answer = answer_of(backtest)
     yield " ".join([f"{answer.title}.", *answer.sentences])
+    yield from marked("Warning", answer.shortfalls)
     if escapes := backtest.escapes:
         rows = [[PLANS[row.plan], percent(row.share), ppm(row.ppm)] for row in escapes.rows]
         yield table(["way of sampling", "measured", "escapes"], rows)
@@ -276,8 +269,8 @@ def show_backtest(result: api.BacktestResult) -> Printout:
             for each in (accuracy.error, accuracy.ewma_error)
         ]
         rows.append([name, *errors, percent(accuracy.coverage)])
-    yield table(["measurement", "our error", "EWMA's error", "intervals covered"], rows)
-    yield "  EWMA: a moving average of the same share of measurements, with no model."
+    yield table(["measurement", "our error", "a moving average's", "inside the interval"], rows)
+    yield "  The moving average (EWMA) gets as many results as we do, and needs no model."
     if backtest.retraining:
         yield schedule_in_words(backtest.retraining)
         if found := backtest.retraining.comparison:
@@ -293,7 +286,7 @@ def show_compare(result: api.CompareResult) -> Printout:
     yield from _table("first", "second", [*error_rows(found, overall), *other_rows(found, overall)])
     for group in found.by_context:
         if worse := [name for name, each in group.measurements.items() if each.verdict == "worse"]:
-            yield f"On {group.column} {group.value}, the second errs more in {', '.join(worse)}."
+            yield f"On {group.column} {group.value}, the second has larger errors in {', '.join(worse)}."
     yield from marked("Note", found.notes)
     yield f"Next: open {result.report}"
 

@@ -111,7 +111,7 @@ def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
         if name in comparison.classes:
             right = as_share_right(found.error)
             shares = f"{right.first:.1%}", f"{right.second:.1%}"
-            yield Row(f"{name}: right", *shares, change_in_words(right), found.verdict)
+            yield Row(f"{name}: predicted right", *shares, change_in_words(right), found.verdict)
         else:
             yield _of_amounts(f"{name}: error", found.error, comparison.units[name], found.verdict)
 
@@ -119,13 +119,13 @@ def error_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
 def other_rows(comparison: Comparison, group: GroupFigures) -> Iterator[Row]:
     for name, found in group.measurements.items():
         if found.aurc:
-            yield _of_amounts(f"{name}: AURC", found.aurc, comparison.units[name])
+            yield _of_amounts(f"{name}: error where u is low", found.aurc, comparison.units[name])
         if found.coverage:
             yield _of_shares(f"{name}: inside the interval", found.coverage)
     yield _of_shares("lots flagged", group.lots_flagged)
-    yield _of_shares("lots unfamiliar", group.lots_unfamiliar)
+    yield _of_shares("lots unlike training", group.lots_unfamiliar)
     if group.escapes:
-        yield _of_shares(f"escapes, of {group.out_of_spec:,} out of spec", group.escapes)
+        yield _of_shares(f"not flagged, of {group.out_of_spec:,} out of spec", group.escapes)
 
 
 def _of_amounts(figure: str, pair: Paired, unit: str, verdict: str = "") -> Row:

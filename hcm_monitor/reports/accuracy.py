@@ -1,40 +1,31 @@
 """Charts of one measurement's predictions and u against what was measured, for the report and the card."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.calibration.record import MeasurementLimits
 from hcm_monitor.profile import ByContext, Measurement, Profile
-from hcm_monitor.reports.chart import (
-    DAY,
-    Chart,
-    FigureFolder,
-    bulk,
-    number_axis,
-    seconds,
-    share_axis,
-    time_axis,
-)
-from hcm_monitor.stats import Floats, metrics
+from hcm_monitor.reports.chart import Chart, FigureFolder, bulk, number_axis, share_axis
+from hcm_monitor.stats import metrics
 from hcm_monitor.table.columns import kind_of
+from hcm_monitor.table.u_check import UCheck
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount, percent
+from hcm_monitor.wording import amount, counted, listed
 
 if TYPE_CHECKING:
     from hcm_monitor.reports.excerpt import Excerpt
 
 WAFER_NAME = pl.format("lot {}, wafer {}", pl.col("lot").fill_null("?"), pl.col("wafer").fill_null("?"))
 MOST_MEASUREMENTS = 12  # with charts
-_FEWEST_FOR_CURVE = 30  # wafers
-_FEWEST_IN_BIN = 12
-_FEWEST_DAYS = 3  # for a chart by day
-_MOST_BINS = 8
-_MOST_LABELLED_RULES = 4
+_ENOUGH_FOR_A_NIGHT = 300  # results, from which a run can speak for itself
 _MOST_CLASSES = 12
+_VERDICTS = {
+    True: "u works: wafers with a higher u have larger errors.",
+    False: "u does not tell large errors from small ones here.",
+    None: "Too few results to tell whether u works.",
+}
 
 
 def most_dots(profile: Profile) -> int:
@@ -43,42 +34,13 @@ def most_dots(profile: Profile) -> int:
 
 
 def measured_wafers(view: MeasurementView) -> pl.DataFrame:
-    """Tabulate name, flagged, u and error; and `pred` and `measured`, as a class or a mean over sites."""
-    table = view.table.select(name=WAFER_NAME, flagged=pl.col("status") == "flagged")
+    """Tabulate lot, name, flagged, u and error; and `pred` and `measured`: a class or a mean over sites."""
+    table = view.table.select("lot", name=WAFER_NAME, flagged=pl.col("status") == "flagged")
     table = table.with_columns(u=view.u, error=view.error)
     if view.kind.is_class:
         return table.with_columns(pred=view.predicted_class, measured=view.measured_class)
     predicted = np.where(np.isnan(view.measured), np.nan, view.predicted)
     return table.with_columns(pred=metrics.site_mean(predicted), measured=metrics.site_mean(view.measured))
-
-
-class Dots:
-    """Measured wafers of one origin, from a table with the first columns of `measured_wafers`."""
-
-    def __init__(self, table: pl.DataFrame, label: str, style: str = "plain") -> None:
-        self.table = table
-        self.label = label
-        self.style = style
-        self.u = table["u"].to_numpy()
-        self.error = table["error"].to_numpy()
-
-    @classmethod
-    def at_calibration(cls, limits: MeasurementLimits) -> "Dots":
-        table = pl.DataFrame({"u": np.array(limits.points["u"]), "error": np.array(limits.points["error"])})
-        return cls(table.with_columns(name=pl.lit(""), flagged=False), "calibration", "past")
-
-    def binned(self) -> tuple[Floats, Floats]:
-        """Give the mean u and the mean error of each bin of u."""
-        count = max(1, min(_MOST_BINS, len(self.u) // _FEWEST_IN_BIN))
-        bins = [rows for rows in np.array_split(np.argsort(self.u), count) if len(rows)]
-        mean_u = np.array([self.u[rows].mean() for rows in bins])
-        mean_error = np.array([self.error[rows].mean() for rows in bins])
-        return mean_u, mean_error
-
-    def draw(self, chart: Chart, x: str, y: str) -> None:
-        for is_flagged, style, label in ((False, self.style, self.label), (True, "flagged", "flagged")):
-            rows = self.table.filter(self.table["flagged"] == is_flagged)
-            chart.dots(rows[x].to_numpy(), rows[y].to_numpy(), style, label, rows["name"].to_list())
 
 
 @dataclass(frozen=True)
@@ -91,94 +53,69 @@ class Confusion:
 
 
 class Accuracy:
-    """The charts of the wafers `now`, drawn over those of the `past`. The first chart is against u."""
+    """The charts of a table of `measured_wafers`. The first is against u, with the line of `check`."""
 
-    def __init__(self, measurement: Measurement, threshold: float | None, now: Dots, past: Dots | None):
-        layers = [past, now] if past else [now]
-        self.drawn = now.table.height
-        self.charts = [_against_u(measurement, threshold, layers), *_error_caught(layers)]
-        self.confusion = None
-        if self.drawn and kind_of(measurement).is_class:
-            self.confusion = _confusion(now.table)
-        elif self.drawn:
-            self.charts.append(_predicted_against_measured(measurement, now))
+    def __init__(
+        self, settings: Measurement, limit: float | None, wafers: pl.DataFrame, label: str, check: UCheck
+    ) -> None:
+        self.settings = settings
+        self.wafers = wafers
+        self.label = label
+        self.check = check
+        self.verdict = _VERDICTS[check.works]
+        self.kind = kind_of(settings)
+        self.confusion = _confusion(wafers) if self.kind.is_class and wafers.height else None
+        self.charts = [self._against_u(limit)]
+        if wafers.height and not self.kind.is_class:
+            self.charts.append(self._predicted_against_measured())
+
+    def _against_u(self, limit: float | None) -> Chart:
+        check = self.check
+        unit = self.settings.unit
+        tolerances = _tolerances(self.settings)
+        limits = [*tolerances, limit] if limit else tolerances
+        x = number_axis(0, limits, bulk(check.u, self.wafers["u"]), quantity="u(x)", unit=unit)
+        if self.kind.is_class:
+            chart = Chart("Mistake rate against u(x)", x, share_axis("wrong class"))
+        else:
+            errors = bulk(check.error, self.wafers["error"])
+            y = number_axis(0, tolerances, errors, quantity="error", unit=unit)
+            chart = Chart("Error against u(x)", x, y)
+            if check.wafers > self.wafers.height:
+                chart.dots(np.array(check.u), np.array(check.error), "past", "recent results")
+            self._draw(chart, "u", "error")
+            for value in tolerances:
+                chart.level(value, f"allowed error {listed(list(map(amount, tolerances)))}")
+        chart.line(check.mean_u, check.mean_error, "trend", "mean error")
+        for value in limits:
+            chart.upright(value, f"flagged above {listed(list(map(amount, limits)))}")
+        chart.help = f"From {counted(check.wafers, 'measured wafer')} in {counted(check.lots, 'lot')}."
+        if len(check.mean_error) > 1:
+            means = [self.kind.error_in_words(mean, unit) for mean in check.mean_error]
+            chart.help += f" The line goes from {means[0]} at low u to {means[-1]} at high u."
+        return chart
+
+    def _predicted_against_measured(self) -> Chart:
+        values = bulk(self.wafers["pred"], self.wafers["measured"])
+        x = number_axis(values, quantity="measured", unit=self.settings.unit)
+        y = number_axis(values, quantity="predicted", unit=self.settings.unit)
+        each = "a wafer's mean over its measured sites" if len(self.settings.columns) > 1 else "a wafer"
+        chart = Chart("Predicted against measured", x, y, f"Each dot is {each}. On the diagonal, they agree.")
+        chart.line([x.low, x.high], [y.low, y.high], "chance")
+        self._draw(chart, "measured", "pred")
+        return chart
+
+    def _draw(self, chart: Chart, x: str, y: str) -> None:
+        for is_flagged, style, label in ((False, "plain", self.label), (True, "flagged", "flagged")):
+            rows = self.wafers.filter(flagged=is_flagged)
+            names = rows["name"].to_list()
+            chart.dots(rows[x].to_numpy(), rows[y].to_numpy(), style, label, names, rows["lot"].to_list())
 
 
-def _against_u(measurement: Measurement, threshold: float | None, layers: list[Dots]) -> Chart:
-    tolerances = _tolerances(measurement)
-    thresholds = tolerances | {threshold: ""} if threshold else tolerances
-    unit = measurement.unit
-    x = number_axis(0, list(thresholds), bulk(*(dots.u for dots in layers)), quantity="u(x)", unit=unit)
-    if kind_of(measurement).is_class:
-        help = "Wafers are grouped by u(x). If u(x) works, the share of wrong classes grows to the right."
-        chart = Chart("Mistake rate against u(x)", x, share_axis("wrong class"), help)
-        for dots in layers:
-            if len(dots.u) >= _FEWEST_IN_BIN:
-                chart.line(*dots.binned(), dots.style)
-                chart.dots(*dots.binned(), f"{dots.style} large", dots.label)
-    else:
-        errors = bulk(*(dots.error for dots in layers))
-        y = number_axis(0, list(tolerances), errors, quantity="error", unit=unit)
-        chart = Chart("Error against u(x)", x, y)
-        for dots in layers:
-            dots.draw(chart, "u", "error")
-        mean_u, means = layers[0].binned()
-        chart.line(mean_u, means, "trend", f"mean error, {layers[0].label}")
-        trend = ""
-        if len(means) > 1:
-            trend = f": the line goes from {amount(means[0], unit)} to {amount(means[-1], unit)}"
-        chart.help = f"Each dot is a measured wafer. If u(x) works, errors grow to the right{trend}."
-        for value, label in _labelled("tolerance", tolerances):
-            chart.level(value, label)
-    for value, label in _labelled("threshold", thresholds):
-        chart.upright(value, label)
-    return chart
-
-
-def _tolerances(measurement: Measurement) -> dict[float, str]:
-    """Find each distinct tolerance, with the context that it is for if that is a single one."""
+def _tolerances(measurement: Measurement) -> list[float]:
     setting = measurement.tolerance
-    if not isinstance(setting, ByContext):
-        return {} if setting is None else {setting: ""}
-    whose: dict[float, str] = {}
-    for context, value in setting.values.items():
-        whose[value] = "" if value in whose else f" ({context})"
-    if setting.default:
-        whose[setting.default] = ""
-    return whose
-
-
-def _labelled(name: str, values: dict[float, str]) -> list[tuple[float, str]]:
-    if len(values) > _MOST_LABELLED_RULES:
-        return [(value, name) for value in sorted(values)]
-    return [(value, f"{name} {amount(value)}{values[value]}") for value in sorted(values)]
-
-
-def _error_caught(layers: list[Dots]) -> list[Chart]:
-    """Chart the share of all error in the wafers with the highest u, if there are enough of them."""
-    chart = Chart("Error caught against share measured", share_axis("wafers measured"), share_axis("caught"))
-    chart.line([0, 1], [0, 1], "chance", "at random")
-    shares = np.linspace(0, 1, 41)
-    at_a_fifth = []
-    for dots in layers:
-        if len(dots.u) >= _FEWEST_FOR_CURVE and dots.error.any():
-            caught = [metrics.error_caught(dots.u, dots.error, share) for share in shares]
-            chart.line(shares, caught, dots.style, dots.label)
-            at_a_fifth.append(f"{percent(metrics.error_caught(dots.u, dots.error, 0.2))} ({dots.label})")
-    held = " and ".join(at_a_fifth)
-    chart.help = f"The 20% of wafers with the highest u(x) hold {held} of all error. Chance: 20%."
-    return [chart] if at_a_fifth else []
-
-
-def _predicted_against_measured(measurement: Measurement, dots: Dots) -> Chart:
-    values = bulk(dots.table["pred"], dots.table["measured"])
-    x = number_axis(values, quantity="measured", unit=measurement.unit)
-    y = number_axis(values, quantity="predicted", unit=measurement.unit)
-    each = "a wafer's mean over its measured sites" if len(measurement.columns) > 1 else "a wafer"
-    chart = Chart("Predicted against measured", x, y, f"Each dot is {each}. On the diagonal, the two agree.")
-    chart.line([x.low, x.high], [y.low, y.high], "chance")
-    dots.draw(chart, "measured", "pred")
-    return chart
+    values = [*setting.values.values(), setting.default] if isinstance(setting, ByContext) else [setting]
+    return sorted(set(filter(None, values)))
 
 
 def _confusion(table: pl.DataFrame) -> Confusion:
@@ -197,43 +134,21 @@ class ModelCheck:
 
     def __init__(self, run: "Excerpt") -> None:
         self.accuracy = {name: _accuracy(run, name) for name in run.profile.measurements}
-        self.by_day = {name: _health_by_day(run, name) for name in run.profile.measurements}
         self.charted = dict(list(self.accuracy.items())[:MOST_MEASUREMENTS])
 
     def add_figures(self, figures: FigureFolder, caption: str) -> None:
         for name, accuracy in self.accuracy.items():
-            figures.add(accuracy.charts + self.by_day[name], caption, name)
+            figures.add(accuracy.charts[:1], f"{accuracy.verdict} {caption}", name)
+            figures.add(accuracy.charts[1:], caption, name)
 
 
 def _accuracy(run: "Excerpt", name: str) -> Accuracy:
-    limits = run.calibration.measurements[name]
-    now = Dots(run.measured[name], "this run")
-    return Accuracy(run.profile.measurements[name], limits.threshold, now, Dots.at_calibration(limits))
-
-
-def _health_by_day(run: "Excerpt", name: str) -> list[Chart]:
+    """Check u on the run's own results, or on recent ones if those are too few to tell."""
+    wafers = run.measured[name]
+    check = UCheck.of(wafers.filter(pl.col("error") <= bulk(wafers["error"]).max(initial=0)))  # no outlier
     health = run.summary.health.measurements.get(name)
-    if health is None or len(health.by_day) < _FEWEST_DAYS:
-        return []
-    days = health.by_day
-    x = seconds(pl.Series([datetime.fromisoformat(day.day) for day in days]))
-    measurement = run.profile.measurements[name]
-    kind = kind_of(measurement)
-    usual = run.calibration.measurements[name].quality.error
-
-    def by_day(title: str, values: list[float | None], span: list[float], is_share: bool) -> Chart:
-        """Chart the values on an axis that covers at least `span`, so that noise looks flat."""
-        y = np.array(values, dtype=float)
-        y_axis = number_axis(span, bulk(y), unit="" if is_share else measurement.unit, is_share=is_share)
-        chart = Chart(title, time_axis(x, DAY), y_axis)
-        chart.line(x, y, "plain")
-        chart.dots(x, y, "plain large")
-        return chart
-
-    error = by_day(f"{kind.error_title} by day", [day.error for day in days], [0, usual], kind.is_class)
-    error.level(usual, "at calibration")
-    bias = by_day("Bias by day: measured − predicted", [day.bias for day in days], [-usual, usual], False)
-    bias.level(0.0, "")
-    coverage = by_day("Inside the interval, by day", [day.coverage for day in days], [0, 1], True)
-    coverage.level(run.profile.calibration.coverage, "promised")
-    return [chart for chart in (error, bias, coverage) if len(chart.marks) > 1]
+    is_enough = check.wafers >= _ENOUGH_FOR_A_NIGHT and check.works is not None
+    if not is_enough and health and health.u_check and health.u_check.wafers > check.wafers:
+        check = health.u_check
+    limit = run.calibration.measurements[name].threshold
+    return Accuracy(run.profile.measurements[name], limit, wafers, "this run", check)

@@ -1,10 +1,12 @@
-"""One measurement's page: its control charts, capability and mean wafer maps, and the model's error.
+"""One measurement's page: its control charts, capability and wafer maps, and the model's error.
 
 Lots that have one spec and one level are a chart group. Each group is charted as a whole, and then by
 the values of each other context column that varies in it.
 """
 
 from dataclasses import dataclass
+from datetime import timedelta
+from itertools import count
 from typing import Literal
 
 import numpy as np
@@ -23,11 +25,14 @@ from hcm_monitor.reports.site_charts import (
     model_charts,
     shared_axis,
 )
-from hcm_monitor.reports.wafer_map import Layout, WaferMap, WorstSiteMap, mapped_sites
+from hcm_monitor.reports.wafer_map import Layout, WaferMap, WorstSiteMap, difference_maps, mapped_sites
 from hcm_monitor.stats import Floats
+from hcm_monitor.stats.metrics import site_mean
 from hcm_monitor.table.columns import kind_of
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.wording import counted
+
+Axes = dict[str, Axis]  # by zone
 
 _APART = 0.8  # of the variance between lots: values that explain more would make two clouds on one chart
 _LOTS_FOR_EACH_VALUE = 4
@@ -37,6 +42,7 @@ _MOST_IN_ALL = 80  # such values
 _MOST_CLASSES = 3
 _MOST_IN_OVERVIEW = 12  # rows of capability
 _FEWEST_MEASURED = 5  # wafers, for a map without predictions
+_RECENT = timedelta(weeks=2)  # for maps, in which older wafers would dilute a new fault
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,8 @@ class Selection:
 class Panel:
     title: str
     is_whole: bool  # of a chart group, and not by a column
-    charts: list[Chart]
+    is_open: bool
+    charts: dict[str, Chart]  # by id
     maps: list[WaferMap]
     worst_sites: list[WorstSiteMap]
 
@@ -69,16 +76,22 @@ class MeasurementPage:
         kind = kind_of(self.settings)
         self.is_class = kind.is_class
         self.table = (window.sums.classes if kind.is_class else window.sums.zones).filter(measurement=name)
-        self.shifted = window.shifted_lots(name)
+        self.shifted = window.lots_in(name, "process_shift", "gauge_shift", "input_shift")
+        self.misread = window.lots_in(name, "gauge_shift")
 
         self.rows: list[CapabilityRow] = []
         self.panels: list[Panel] = []
         self.not_charted: list[str] = []
+        self.anchors: dict[str, str] = {}  # the id of the first chart of each place, such as "tool DSP-1"
+        self._ids = (f"chart-{number}" for number in count(1))
         self._room = _MOST_IN_ALL
         groups = self._split(self.table, {}, self._columns_with_own_spec() or self._column_with_own_level())
         for number, group in enumerate(groups):
             self._add_group(group, is_charted=number < _MOST_GROUPS)
         self.group_rows = [track.row for group in groups for track in group.tracks]
+        of_tools = [row for row in self.rows if row not in self.group_rows and row.least_index < np.inf]
+        self.worst_place = min(of_tools, key=lambda row: row.least_index, default=None)
+        self.group_rows += [self.worst_place] if self.worst_place else []
         least_capable = sorted(self.group_rows, key=lambda row: row.least_index)[:_MOST_IN_OVERVIEW]
         self.in_overview = [row for row in self.group_rows if row in least_capable]
 
@@ -146,31 +159,33 @@ class MeasurementPage:
         for whole in group.tracks:
             of_zone = [track for track in of_parts if track.row.zone == whole.row.zone]
             axes[whole.row.zone] = shared_axis([whole, *of_zone], self.settings.unit)
-        mapped = [] if by_column else [group]  # its maps are of use only if its tools have none
-        title = group.label if group.place else "Whole line"
-        self.panels.append(
-            Panel(
-                title, True, self._charts(group, "", axes), self._mean_maps(mapped), self._worst_sites(mapped)
-            )
-        )
+        self._add_panel(group.label if group.place else "Whole line", [group], axes, is_whole=True)
         for column, parts in by_column.items():
-            title = f"{group.label}, by {column}" if group.place else f"By {column}"
-            charts = [chart for part in parts for chart in self._charts(part, f"{part.label}: ", axes)]
-            self.panels.append(Panel(title, False, charts, self._mean_maps(parts), self._worst_sites(parts)))
+            self._add_panel(f"{group.label}, by {column}" if group.place else f"By {column}", parts, axes)
 
-    def _charts(self, lots: Selection, prefix: str, axes: dict[str, Axis]) -> list[Chart]:
+    def _add_panel(self, title: str, parts: list[Selection], axes: Axes, is_whole: bool = False) -> None:
+        in_trouble = {f"{each.column} {each.value}" for each in self.window.incidents if each.is_unaccepted}
+        is_open = is_whole or any(part.label in in_trouble for part in parts)
+        charts = {id: chart for part in parts for id, chart in self._charts(part, axes, is_whole).items()}
+        maps = self._maps(parts, is_whole) if mapped_sites(self.settings) else []
+        self.panels.append(Panel(title, is_whole, is_open, charts, maps, self._worst_sites(parts)))
+
+    def _charts(self, lots: Selection, axes: Axes, is_whole: bool) -> dict[str, Chart]:
         window = self.window
-        charts = []
+        prefix = "" if is_whole else f"{lots.label}: "
+        charts = {}
         for track in lots.tracks:
             zone = track.row.zone
             title = prefix + (f"{self.name}, {zone}" if zone else self.name)
-            charts.append(control_chart(title, track, window.axis, axes[zone]))
-            window.mark_events(charts[-1], self.name, lots.place, set(track.dots["lot"]))
+            charts[next(self._ids)] = control_chart(title, track, window.axis, axes[zone], self.misread)
         for label in self._charted_classes() if self.is_class else []:
             subject = "rejected" if label is None else f"of “{label}”"
             title = f"{prefix}share {subject}, by {window.period}"
-            charts.append(class_chart(title, lots.rows, label, window))
-            window.mark_events(charts[-1], self.name, lots.place, set(lots.rows["lot"]))
+            charts[next(self._ids)] = class_chart(title, lots.rows, label, window)
+        for id, chart in charts.items():
+            window.mark_events(chart, self.name, lots.place, is_whole)
+            for words in (lots.label, _in_words(lots.place)) if lots.place else ():
+                self.anchors.setdefault(words, id)
         return charts
 
     def _charted_classes(self) -> list[str | None]:
@@ -181,27 +196,28 @@ class MeasurementPage:
         usual, *others = counts.sort("measured", "predicted", "label", descending=True)["label"]
         return others[:_MOST_CLASSES] or [usual]
 
-    def _mean_maps(self, parts: list[Selection]) -> list[WaferMap]:
-        """Map each part's mean wafer on one scale. Results come first: a prediction can hide a fault."""
-        mapped = mapped_sites(self.settings)
-        if not (mapped and parts):
-            return []
-        means = []
-        notes = []
+    def _maps(self, parts: list[Selection], is_whole: bool) -> list[WaferMap]:
+        """Map a group's recent mean wafer, or its parts' shapes. Results come before predictions."""
+        means = {}
+        notes = {}
         for part in parts:
-            values, measured = self._mean_wafer(part.rows, "measured")
-            note = f"mean of {counted(measured, 'measured wafer')}"
+            rows = part.rows.filter(pl.col("time") > self.table["time"][-1] - _RECENT)
+            values, measured = self._mean_wafer(rows, "measured")
+            notes[part.label] = counted(measured, "measured wafer")
             if measured < _FEWEST_MEASURED:
-                values, wafers = self._mean_wafer(part.rows, "all")
-                note = f"mean of {counted(wafers, 'wafer')}, {wafers - measured:,} only predicted"
-            means.append(values[mapped])
-            notes.append(note)
-        layout = Layout(self.settings, self.noise)
-        return [
-            WaferMap(layout, part.label, values, np.array(means), note=note)
-            for part, values, note in zip(parts, means, notes, strict=True)
-            if not np.isnan(values).all()
-        ]
+                values, wafers = self._mean_wafer(rows, "all")
+                notes[part.label] = f"{counted(wafers, 'wafer')}, {wafers - measured:,} only predicted"
+            if not np.isnan(values[mapped_sites(self.settings)]).all():
+                means[part.label] = values
+        if is_whole:
+            layout = Layout(self.settings, self.noise)
+            shown = {label: values[mapped_sites(self.settings)] for label, values in means.items()}
+            maps = [WaferMap(layout, label, values, values) for label, values in shown.items()]
+        else:
+            maps = difference_maps(self.settings, self.noise, _shapes_against_others(means))
+        for each in maps:
+            each.note = notes[each.title]
+        return maps
 
     def _worst_sites(self, parts: list[Selection]) -> list[WorstSiteMap]:
         maps = []
@@ -221,6 +237,17 @@ class MeasurementPage:
             counts[sites] = lots.count.sum(axis=0)
             totals[sites] = (lots.count * lots.mean).sum(axis=0)
         return totals / np.where(counts > 0, counts, np.nan), int(counts.max())
+
+
+def _shapes_against_others(means: dict[str, Floats]) -> dict[str, Floats]:
+    """Take out of each mean wafer its level, and the median shape or that of the only other one."""
+    if len(means) < 2:
+        return {}
+    wafers = np.array(list(means.values()))
+    shapes = wafers - site_mean(wafers)[:, None]
+    median = pl.DataFrame(shapes, orient="row").fill_nan(None).median().to_numpy()
+    differences = shapes - (shapes[::-1] if len(means) == 2 else median)
+    return dict(zip(means, differences - site_mean(differences)[:, None], strict=True))  # some may lack sites
 
 
 def _in_words(place: Place) -> str:

@@ -34,6 +34,7 @@ from hcm_monitor.wording import counted
 Place = dict[str, str | None]  # context columns and their values; empty for the whole line
 
 _OF_RESULTS = ("process_shift", "gauge_shift")
+_BANDS = {"process_shift": ("shift", "the wafers changed"), "gauge_shift": ("gauge", "a gauge read wrong")}
 _LONGEST_IN_DAYS = timedelta(weeks=20)
 _SHORTEST_IN_WEEKS = timedelta(weeks=4)
 _ENOUGH_IN_A_DAY = 10  # measured wafers
@@ -91,17 +92,20 @@ class Window:
         chart.dots(periods["time"].to_numpy(), periods[column].to_numpy(), "plain")
         return chart
 
-    def mark_events(self, chart: Chart, measurement: str, place: Place, lots: set[str]) -> None:
-        """Mark the incidents, maintenance and models that bear on a chart of these lots."""
-        for incident in self._incidents_in(measurement):
-            if incident.since and not lots.isdisjoint(incident.lots):
-                is_shift = incident.kind in _OF_RESULTS
-                style, label = ("shift", "shift") if is_shift else ("other", "other incident")
+    def mark_events(self, chart: Chart, measurement: str, place: Place, is_whole: bool) -> None:
+        """Mark a place's incidents, maintenance and models. A whole group gets those of its tools."""
+
+        def is_here(column: str, value: str) -> bool:
+            return place[column] == value if column in place else is_whole or not column
+
+        incidents = self._incidents_in(measurement)
+        for incident in sorted(incidents, key=lambda each: each.kind == "process_shift"):  # those in front
+            if incident.since and is_here(incident.column, incident.value):
+                style, label = _BANDS.get(incident.kind, ("other", "other incident"))
                 end = seconds_of(incident.until) if incident.until else chart.x.high
-                name = f"{incident.id}: {incident.text.partition('. ')[0]}"
-                chart.band(seconds_of(incident.since), end, style, label, name)
+                chart.band(seconds_of(incident.since), end, style, label, f"{incident.id}: {incident.title}")
         for each in self.maintenance:
-            if place.get(each.column, each.value) == each.value:
+            if is_here(each.column, each.value):
                 name = f"maintenance of {each.column} {each.value}\n{each.note}".strip()
                 chart.upright(seconds_of(each.time), "maintenance", "maintenance", name)
         self.mark_models(chart)
@@ -110,12 +114,12 @@ class Window:
         for time, model in self.model_changes:
             chart.upright(seconds_of(time), "new model", "model", f"model {model}")
 
-    def shifted_lots(self, measurement: str) -> set[str]:
-        """Find the lots of any shift that nobody has accepted, which would widen the control limits."""
+    def lots_in(self, measurement: str, *kinds: str) -> set[str]:
+        """Find the lots of the incidents of these kinds that nobody has accepted."""
         lots: set[str] = set()
         for incident in self._incidents_in(measurement):
             is_accepted = incident.answer and incident.answer.judgement == "fine"
-            if incident.kind in (*_OF_RESULTS, "input_shift") and not is_accepted:
+            if incident.kind in kinds and not is_accepted:
                 lots.update(incident.lots)
         return lots
 
@@ -142,24 +146,28 @@ def shared_axis(tracks: list[Track], unit: str) -> Axis:
     return number_axis(shown, specs[is_near], unit=unit)
 
 
-def control_chart(title: str, track: Track, x: Axis, y: Axis) -> Chart:
+def control_chart(title: str, track: Track, x: Axis, y: Axis, misread: set[str]) -> Chart:
     """Draw one dot for each lot, with its control limits and the spec."""
     chart = Chart(title, x, y)
     dots = track.dots.with_columns(name=pl.format("lot {}, {} of {} measured", "lot", "measured", "wafers"))
     is_measured = dots["measured"] > 0
     is_out = dots["out"] > 0
+    is_misread = is_measured & ~is_out & dots["lot"].is_in(misread)
+    is_sound = is_measured & ~is_out & ~is_misread
     remarks = []
     for rows, style, label in (
         (~is_measured, "foreseen", "predicted lot"),
-        (is_measured & ~dots["is_beyond"] & ~is_out, "plain", "measured lot"),
-        (dots["is_beyond"] & ~is_out, "flagged", "measured, beyond the control limits"),
+        (is_sound & ~dots["is_beyond"], "plain", "measured lot"),
+        (is_misread, "gauge", "read on a faulty gauge"),
+        (is_sound & dots["is_beyond"], "flagged", "beyond the control limits"),
         (is_out, "out large", "has a wafer measured out of spec"),
     ):
         lots = dots.filter(rows)
         drawn = lots[:: math.ceil(lots.height / _MOST_DOTS) or 1]
-        chart.dots(seconds(drawn["time"]), drawn["level"].to_numpy(), style, label, drawn["name"].to_list())
+        names, ids = (column.to_list() for column in drawn["name", "lot"])
+        chart.dots(seconds(drawn["time"]), drawn["level"].to_numpy(), style, label, names, ids)
         if drawn.height < lots.height:
-            remarks.append(f"Drawn as “{label}”: {drawn.height:,} of {counted(lots.height, 'lot')}.")
+            remarks.append(f"Only {drawn.height:,} of the {lots.height:,} dots for “{label}” are drawn.")
 
     if limits := track.row.limits:
         chart.level(limits.centre, f"centre line {y.format(limits.centre)}", "centre")
@@ -169,9 +177,9 @@ def control_chart(title: str, track: Track, x: Axis, y: Axis) -> Chart:
         for side in ("lower", "upper"):
             chart.steps(seconds(measured["time"]), measured[side].to_numpy(), label)
         if not track.row.has_steady_limits:
-            remarks.append("The control limits come from lots of a shift, since too few lie outside it.")
+            remarks.append("The control limits include lots of an incident, since there are too few others.")
     else:
-        remarks.append(f"Control limits take {FEWEST_LOTS} measured lots.")
+        remarks.append(f"Control limits need {FEWEST_LOTS} measured lots.")
     for side, limit in (("lower", track.row.lower_spec), ("upper", track.row.upper_spec)):
         if limit is not None and y.low <= limit <= y.high:
             chart.level(limit, "spec", "spec")
@@ -246,7 +254,7 @@ def model_charts(window: Window, name: str) -> list[Chart]:
     charts = [window.line_chart(kind.error_title, y, periods, "error", "on measured wafers")]
     if not kind.is_class:
         claimed = periods["claimed"].clip(upper_bound=y.high)
-        charts[0].line(periods["time"], claimed, "foreseen", "as the model expected: u(x)")
+        charts[0].line(periods["time"], claimed, "foreseen", "as the model expected (u)")
         charts.append(window.line_chart("Inside the interval", share_axis(), periods, "coverage"))
         charts[1].level(window.profile.calibration.coverage, "promised")
     for chart in charts:

@@ -152,9 +152,7 @@ class WaferMap:
         values: Floats,
         span: Floats,
         scale: tuple[str, ...] = _LEVEL,
-        *,
         out: Bools | None = None,
-        note: str = "",
     ) -> None:
         low = float(np.nanmin(span))
         high = float(np.nanmax(span))
@@ -163,7 +161,7 @@ class WaferMap:
         known = np.flatnonzero(~np.isnan(values))
         unit = layout.measurement.unit
         self.title = title
-        self.note = note
+        self.note = ""
         self.scale = scale
         self.ends = (rounded(low, layout.noise), rounded(high, layout.noise))
         self.diameter = layout.diameter

@@ -1,6 +1,6 @@
 """How good a measurement's predictions and u are on held-out wafers, and so what the model is good for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,8 +12,9 @@ from hcm_monitor.stats import Floats, metrics
 from hcm_monitor.stats.capability import CAPABLE, reach_above
 from hcm_monitor.table import limits
 from hcm_monitor.table.columns import columns_of, context_columns, lot_codes
+from hcm_monitor.table.u_check import WEAKEST_RANKING
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount, counted, percent
+from hcm_monitor.wording import amount, counted, listed, percent
 
 Use = Literal["skip", "ranking", "estimates", "none"]
 USES: dict[Use, str] = {
@@ -23,16 +24,17 @@ USES: dict[Use, str] = {
     "none": "not useful",
 }
 
-# To beat the baseline, and to rank errors.
+MUCH_LARGER = 1.4  # times an error, which is twice its variance
+
+# To beat the baseline.
 _BETTER = 0.97  # of the baseline's error: a smaller gain is not worth a model
 _SURE = 1.3  # standard errors, over lots
 _PERIODS = 5
 _FEWEST_FOR_PERIODS = 20  # lots
 _SURE_OVER_PERIODS = 2.1  # standard errors: Student's t at 95%, for five periods
-_WEAKEST_RANKING = 0.1  # Spearman
 
 # To skip measurements.
-_SHARE_OF_WIDTH = 0.1  # the rule of ten, as for a gauge
+_SHARE_OF_WIDTH = 0.1  # for one sigma, where a gauge study takes six: it is capability that keeps wafers safe
 _MOST_MISTAKES = 0.05
 _MOST_PASSED = 0.1  # of the wafers in a rejected class
 _MOST_OUT = 0.003  # of the wafers, as beyond three sigmas: Ppk misses a long tail, and a class has none
@@ -109,19 +111,9 @@ def assess(held_out: MeasurementView) -> Quality:
 
     spearman = metrics.spearman(view.u, view.error)
     by_chance = 2 / np.sqrt(len(view))  # two standard errors
-    u_ranks_errors = bool(spearman > max(_WEAKEST_RANKING, by_chance))
+    u_ranks_errors = bool(spearman > max(WEAKEST_RANKING, by_chance))
 
-    warnings = []
-    if not beats_baseline:
-        warnings.append(
-            f"The model predicts {view.name} no better than {view.kind.baseline} does. "
-            "Don't skip measurements on its word."
-        )
-    if not u_ranks_errors and view.error.any():
-        warnings.append(
-            f"u ranks the errors of {view.name} little or no better than chance, so a low u is no assurance."
-        )
-    return Quality(
+    quality = Quality(
         wafers=len(view),
         lots=int(lot.max()) + 1,
         error=error,
@@ -133,10 +125,28 @@ def assess(held_out: MeasurementView) -> Quality:
         caught_by_top_tenth=defined(metrics.error_caught(view.u, view.error, 0.1)),
         beats_baseline=beats_baseline,
         u_ranks_errors=u_ranks_errors,
-        warnings=warnings,
+        warnings=[],
         tracked_error=_tracked_error(view, error),
         verdict=_usefulness(held_out, beats_baseline, u_ranks_errors),
     )
+    return replace(quality, warnings=warnings_about({view.name: quality}))
+
+
+def warnings_about(quality: Mapping[str, Quality]) -> list[str]:
+    """Say once for all measurements where the model or u is no better than chance, and what can be done."""
+    warnings = []
+    if names := [name for name, each in quality.items() if not each.beats_baseline]:
+        warnings.append(
+            f"The model predicts {listed(names, 8)} no better than the usual value does. Keep measuring. "
+            "More measured lots may help, or the logs of other steps."
+        )
+    if names := [name for name, each in quality.items() if each.mean_error and not each.u_ranks_errors]:
+        warnings.append(
+            f"u, the expected error, does not tell large errors of {listed(names, 8)} from small ones. "
+            "Do not trust a prediction more because its u is low, and keep a random sample. "
+            "Training on more measured lots may help. If all wafers are equally noisy, nothing needs mending."
+        )
+    return warnings
 
 
 def _tracked_error(view: MeasurementView, error: float) -> float | None:
@@ -176,9 +186,8 @@ def _usefulness(view: MeasurementView, beats_baseline: bool, u_ranks_errors: boo
         error = _error_in_words(view.with_sound_labels())
         return Usefulness("skip", f"Its error, {error}, is small enough, and the process is capable.")
     if u_ranks_errors:
-        return Usefulness("ranking", f"{objection}. u tells which predictions err most.")
-    use: Use = "estimates" if beats_baseline else "none"
-    return Usefulness(use, f"{objection}. u does not tell which predictions err most.")
+        return Usefulness("ranking", f"{objection}. But u shows which wafers to measure first.")
+    return Usefulness("estimates" if beats_baseline else "none", f"{objection}.")
 
 
 def _objections(view: MeasurementView) -> Iterator[str]:
@@ -233,7 +242,7 @@ def _too_few(view: MeasurementView) -> str | None:
         return None
     found = f"{counted(len(lots), 'measured wafer')} in {counted(lots.n_unique(), 'lot')}"
     needed = f"{_FEWEST_WAFERS} in {_FEWEST_LOTS} lots"
-    return f"{found} cannot show that the process is capable, which takes {needed}"
+    return f"{found} cannot show that the process is capable. That takes {needed}"
 
 
 def _low_ppk(view: MeasurementView) -> str | None:
@@ -249,7 +258,7 @@ def _low_ppk(view: MeasurementView) -> str | None:
     ppk = min(side.filled(np.inf).min() for side in sides)  # masked where there is no limit or no spread
     if ppk >= CAPABLE:
         return None
-    return f"the process is not capable, with a Ppk of {ppk:.2f} where {CAPABLE} would do"
+    return f"the process is not capable, with a Ppk of {ppk:.2f}. It needs {CAPABLE}"
 
 
 def _too_inaccurate(view: MeasurementView) -> str | None:
@@ -269,11 +278,11 @@ def _too_inaccurate(view: MeasurementView) -> str | None:
 def _largest_errors(view: MeasurementView) -> Iterator[tuple[float, str]]:
     """Yield each bound on the error, with its words. Where limits differ, the tightest count."""
     if view.kind.is_class:
-        yield _MOST_MISTAKES, f"the {_MOST_MISTAKES:.0%} that would do"
+        yield _MOST_MISTAKES, f"the allowed {_MOST_MISTAKES:.0%}"
         return
     unit = view.settings.unit
     tolerance = float(np.fmin.reduce(view.tolerance))
-    yield tolerance, f"the tolerance of {amount(tolerance, unit)}"
+    yield tolerance, f"the allowed error of {amount(tolerance, unit)}"
     width = float(np.fmin.reduce(view.upper_spec - view.lower_spec, axis=None))
     yield _SHARE_OF_WIDTH * width, f"{_SHARE_OF_WIDTH:.0%} of the spec's width of {amount(width, unit)}"
 

@@ -11,6 +11,8 @@ from polars.testing import assert_frame_equal
 
 import hcm_monitor
 from hcm_monitor.model.saved import load_model, save_model
+from hcm_monitor.run_folder.summary import read_summary
+from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.documents import FORMAT_VERSION
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -47,9 +49,11 @@ def test_only_the_verdicts_of_format_2_that_its_evidence_bears_out_are_repeated(
     """It has two that say to skip, one of ranking by a u that does not rank, and one by a u that does."""
     frozen = shutil.copytree(FORMATS / "2", tmp_path / "frozen")
     again = hcm_monitor.score(frozen / "night.parquet", model=frozen / "model", out=frozen / "again")
-    for page in (again.report, hcm_monitor.report(frozen / "run")):
-        text = page.read_text(encoding="utf-8")
-        assert (text.count("Verdict at calibration"), "12% wrong" in text) == (1, True)
+    stored = read_summary(RunFolder(frozen / "run"))
+    for summary in (again.record, stored):
+        verdicts = [limits.quality.verdict for limits in summary.calibration.measurements.values()]
+        assert [verdict.use for verdict in verdicts if verdict] == ["ranking"]
+    assert "12% wrong" in hcm_monitor.report(frozen / "run").read_text(encoding="utf-8")
 
 
 def test_a_stored_history_knows_its_wafers_and_takes_a_late_measurement(frozen):

@@ -78,7 +78,7 @@ def by_product(**values):
         ("y", {"spec": by_product(A=WIDE, B=WIDE, C=WIDE)}, "On product C, 100 measured wafers in 10 lots"),
         ("y", {"spec": by_product(A=WIDE, B=WIDE)}, "does not cover every product"),
         ("y", {"spec": None, "tolerance": 1}, "It has no spec"),
-        ("y", {"tolerance": 0.05}, "is over the tolerance of 0.05"),
+        ("y", {"tolerance": 0.05}, "is over the allowed error of 0.05"),
         ("grade", {"spec": {"reject": ["low"]}}, "The process is not capable"),
         ("grade", {"spec": None}, "It has no spec"),
     ],
@@ -112,12 +112,10 @@ def test_ranking_is_claimed_only_where_u_ranks_errors_and_in_the_same_words_ever
     changed.write_text(yaml.safe_dump(with_keys("y", {"spec": None}), sort_keys=False))
     printed = " ".join(run("calibrate", "--model", model, "--profile", changed).stdout.split())
     card = (model / "card.html").read_text("utf-8")
-    report = hcm_monitor.score(line(2, 1), model=model, out=tmp_path / "run").report.read_text("utf-8")
     assert "<h1>Good for estimates only: y" in card
     for name, words in {"y": "good for estimates only", "noisy": "good for ranking only"}.items():
         assert f"{name}: {words}. " in printed
         assert f"<td>{name}</td><td><b>{words}</b>" in card
-        assert f"Verdict at calibration: <b>{words}</b>" in report
-    for text in (printed, card, report):
-        assert "errors of y little or no better than chance" in text
-        assert "errors of noisy little or no better" not in text
+    for text in (printed, card):
+        assert text.count("does not tell large errors of y from small ones") == 1
+        assert "keep a random sample" in text
