@@ -54,9 +54,7 @@ def local_path(given: str | os.PathLike[str], option: str) -> Path:
 
 def not_utf8(path: object) -> HcmError:
     """Refuse a path for our own tables, which polars and pyarrow open only by a name in UTF-8."""
-    cause = (
-        "This path has characters that are not UTF-8, so a model, a history or results cannot be kept there."
-    )
+    cause = "This path is not UTF-8, so a model, a history or results cannot be kept there."
     return HcmError(cause, "Name another folder, or rename this one.", path)
 
 

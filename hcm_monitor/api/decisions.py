@@ -148,9 +148,7 @@ def _check(verb: Verb, target: Target, book: LotBook, history: History) -> None:
     if verb != "release":
         return
     if book.action_of(target.lot) == "none" and not (target.is_whole_lot and _follows_scrap(target, history)):
-        raise UsageError(
-            f"Lot {target.lot} is not held, and waits for no measurement or review.", _LIST, history.folder
-        )
+        raise UsageError(f"Lot {target.lot} is not held, and waits for nothing.", _LIST, history.folder)
     is_open = {wafer for each in records for flag in each.open_flags for wafer in flag.wafers}
     is_open |= {
         wafer for each in records for held in each.holds if not held.is_whole_lot for wafer in held.wafers

@@ -96,9 +96,7 @@ def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult
     if not 1 <= weeks <= _MOST_WEEKS:
         raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
     if Path(out).resolve().is_relative_to(Path(history).resolve()):
-        raise UsageError(
-            "The pages cannot be inside the history folder.", "Give --out a folder of its own.", out
-        )
+        raise UsageError("The pages cannot be in the history.", "Give --out a folder of its own.", out)
     with read_history(Path(history)) as record:
         return refresh(record, Path(out), weeks)
 

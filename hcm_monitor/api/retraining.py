@@ -302,7 +302,7 @@ def rollback(*, model: PathLike, note: str = "", by: str | None = None) -> Rollb
         if not record.standing:
             raise HcmError(
                 "There is no earlier model to go back to.",
-                "`retrain` has not replaced it, or every replacement is undone.",
+                "No replacement is left to undo.",
                 folder,
             )
         kept = earlier_folder(folder, record.standing[-1])

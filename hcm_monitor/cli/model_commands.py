@@ -27,9 +27,7 @@ from hcm_monitor.cli.options import (
 from hcm_monitor.cli.terminal import running, say, show
 
 _DEMO = Path("hcm-demo")
-MoreLogs = Annotated[
-    list[str] | None, Argument(metavar="LOGS", help="Logs of lots that are not in the history.")
-]
+MoreLogs = Annotated[list[str] | None, Argument(metavar="LOGS", help="Lots that are not in the history.")]
 LotsFrom = Annotated[Path | None, Option(metavar="DIR", help="Take lots, results and incidents from here.")]
 
 
@@ -168,15 +166,12 @@ def calibrate(
     ] = None,
     tolerance: Annotated[
         list[str] | None,
-        Option(
-            metavar="[NAME=]VALUE",
-            help="Flag a wafer whose expected error (u) is above this, in place of the percentile.",
-        ),
+        Option(metavar="[NAME=]VALUE", help="Flag an expected error (u) above this, not by percentile."),
     ] = None,
     escapes: Escapes = None,
     exclude_lot: ExcludedLots = None,
     profile: Annotated[
-        Path | None, Option(metavar="FILE", help="Take new specs and settings from this profile.")
+        Path | None, Option(metavar="FILE", help="Take new specs and settings from here.")
     ] = None,
     history: Unfit = None,
     metrology: Metrology = None,
@@ -275,9 +270,7 @@ def backtest(
 
 
 def compare(
-    model: Annotated[
-        list[Path], Option(metavar="DIR", help="Give it twice: the model in use, then the other.")
-    ],
+    model: Annotated[list[Path], Option(metavar="DIR", help="Twice: the model in use, then the other.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the page goes.")],
     logs: MoreLogs = None,
     history: LotsFrom = None,

@@ -9,9 +9,7 @@ Logs = Annotated[list[str], Argument(metavar="LOGS", help="Files, folders, patte
 Metrology = Annotated[
     list[str] | None, Option(metavar="PATH", help="Measurements kept in a table of their own.")
 ]
-ProfileFile = Annotated[
-    Path, Option(metavar="FILE", help="The profile: the file that says what each column means.")
-]
+ProfileFile = Annotated[Path, Option(metavar="FILE", help="The profile: what each column means.")]
 ModelFolder = Annotated[Path, Option(metavar="DIR", help="The model folder.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Read and score on this Dask cluster.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output of an earlier run.")]
@@ -22,9 +20,7 @@ Unfit = Annotated[
     Option("--history", metavar="DIR", help="Leave out this history's real incidents and faulty gauges."),
 ]
 Note = Annotated[str, Option(metavar="TEXT", help="Why, for whoever reads it later.")]
-By = Annotated[
-    str | None, Option(metavar="NAME", help="The name that goes on record; by default your login.")
-]
+By = Annotated[str | None, Option(metavar="NAME", help="The name to record; by default your login.")]
 DeviceChoice = Annotated[
     Literal["auto", "cpu", "cuda"],
     Option(metavar="auto|cpu|cuda", help="Where to train; auto takes a CUDA GPU if one works."),
@@ -32,8 +28,5 @@ DeviceChoice = Annotated[
 Since = Annotated[str | None, Option(metavar="TIME", help="Use only the wafers from this time on.")]
 ExcludedLots = Annotated[list[str] | None, Option(metavar="LOT", help="Leave a known excursion out.")]
 Escapes = Annotated[
-    str | None,
-    Option(
-        metavar="RATE", help="The share of wafers that may leave out of spec and unmeasured, as in 500ppm."
-    ),
+    str | None, Option(metavar="RATE", help="The share that may leave bad and unmeasured, as in 500ppm.")
 ]

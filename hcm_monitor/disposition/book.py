@@ -228,13 +228,7 @@ class LotBook:
             self._log(old, new.action, flags, by=facts.by_model, note=why_open(new))
         else:
             by = MEASUREMENT if facts.measured_lots else facts.by_model
-            self._log(
-                old,
-                new.action,
-                before,
-                by=by,
-                note="No more of its results are needed to meet the escape target.",
-            )
+            self._log(old, new.action, before, by=by, note="The escape target needs no more of its results.")
 
     def is_overdue(self, record: LotRecord) -> bool:
         if isinstance(record.lapses, datetime):

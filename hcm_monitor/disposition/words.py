@@ -98,11 +98,10 @@ def _ends_when(record: LotRecord, lots_seen: int) -> str:
     if record.action == "hold":
         return _hold_ends_when(record)
     if isinstance(record.lapses, datetime):
-        expires = f"Otherwise the request expires on {record.lapses:%Y-%m-%d %H:%M}"
+        when = f"on {record.lapses:%Y-%m-%d %H:%M}"
     else:
-        expires = (
-            f"Otherwise the request expires after {counted((record.lapses or 0) - lots_seen, 'more lot')}"
-        )
+        when = f"after {counted((record.lapses or 0) - lots_seen, 'more lot')}"
+    expires = f"Otherwise the request expires {when}"
     if record.action == "review":
         return f"A person reviews and releases it. {expires}."
     results = "Enough results arrive" if record.needed else "All results arrive"
