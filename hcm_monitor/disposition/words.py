@@ -27,7 +27,7 @@ _EVENTS = {
     "scrap": "scrapped",
 }
 _SETTINGS = {  # by the stored name
-    "calibration": "set of limits for flags",
+    "calibration": "version of the model's limits",
     "tolerance": "allowed error",
     "limit on u": "limit on the expected error (u)",
     "limit on novelty": "limit on unusual process data",
