@@ -27,8 +27,8 @@ _LONGER_WINDOWS = (50, 100)  # lots: 300 wafers can be 12 lots, too few to prove
 _FEWEST_LOTS = 10  # for a flag rate
 _SMALLEST_EXCESS = 0.15  # of the lots, likewise
 _MOST_NAMED = 3
-_RETRAIN = "Measure more wafers, and run `retrain`."
-_RECALIBRATE = "Run `calibrate` with recent logs."
+_RETRAIN = "Measure more wafers, and run `hcm-monitor retrain`."
+_RECALIBRATE = "Run `hcm-monitor calibrate` with recent logs."
 _WITHOUT_RESULTS = ("quiet_metrology", "quiet_gauge", "unmeasured_context", "stuck_gauge")
 
 
@@ -108,7 +108,7 @@ def flag_rate(seen: Observations) -> Iterator[Alert]:
         f"against the usual {rate.expected:.0%}."
     )
     if drifted := ", ".join(each.input for each in seen.drifted_inputs[:_MOST_NAMED]):
-        text += f" These inputs have moved since training: {drifted}. If that is meant, run `retrain`."
+        text += f" These inputs have moved since training: {drifted}. If that is meant, retrain the model."
         yield Alert("flag_rate", text, "retrain")
     else:
         yield Alert("flag_rate", f"{text} {_RECALIBRATE}", "recalibrate")

@@ -213,8 +213,8 @@ def _shortfalls(backtest: Backtest) -> Iterator[str]:
         if found.error and found.error > MUCH_LARGER * claim + kind.is_class * _FEWEST_MORE_MISTAKES:
             real, claimed = (kind.error_in_words(each, settings.unit) for each in (found.error, claim))
             yield (
-                f"{name} did far worse than the model's card claims: {real}, against {claimed}. "
-                "Look for a fault or a change on the line in these weeks, and do not rely on the card for it."
+                f"The model did far worse in {name} than its card claims: its error was {real}, "
+                f"against {claimed}. Look for a fault or a change on the line in these weeks."
             )
 
 

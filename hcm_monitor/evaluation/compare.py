@@ -239,14 +239,15 @@ def _overall_verdict(overall: GroupFigures, first: str, second: str) -> tuple[Ve
     """Judge all measurements together. A gain in one does not make up for a loss in another."""
     better = ", ".join(name for name, each in overall.measurements.items() if each.verdict == "better")
     worse = ", ".join(name for name, each in overall.measurements.items() if each.verdict == "worse")
+    against = f"Compared with {first}, {second} has"
     if better and worse:
-        return "cannot tell", f"Against {first}, {second} errs less in {better}, but more in {worse}."
+        return "cannot tell", f"{against} smaller errors in {better}, but larger ones in {worse}."
     if worse:
-        return "worse", f"Against {first}, {second} errs more in {worse}."
+        return "worse", f"{against} larger errors in {worse}."
     if better:
-        return "better", f"Against {first}, {second} errs less in {better}."
-    difference = f"difference in error, of {LEAST_DIFFERENCE:.0%} or more"
-    return "cannot tell", f"These lots show no clear {difference}, between {first} and {second}."
+        return "better", f"{against} smaller errors in {better}."
+    difference = f"difference in error ({LEAST_DIFFERENCE:.0%} or more)"
+    return "cannot tell", f"These lots show no clear {difference} between {first} and {second}."
 
 
 class _Figures:

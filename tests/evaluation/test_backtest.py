@@ -61,6 +61,8 @@ def test_the_headline_is_the_share_for_the_target_and_the_rows_are_comparable(tm
     assert title in said
     assert title in (tmp_path / "b/report.html").read_text("utf-8")
     assert "a clear saving" in said
+    assert "The model beats a moving average in y." in said
+    assert "far worse" not in said
     errors = summary["measurements"]["y"]
     assert (errors["error"], errors["ewma_error"]) == pytest.approx((0.1, 1), rel=0.3)
     assert "720 rows read" in (tmp_path / "b/model/card.html").read_text("utf-8")
@@ -72,6 +74,17 @@ def test_a_model_that_knows_nothing_says_that_it_loses(tmp_path):
     assert summary["escapes"]["chance_of_saving"] < 0.5
     assert "the guard band, tuned in hindsight, measures less than we do" in said
     assert "No escape target was given" in said
+    assert "The model is no better than a moving average in y." in said
+
+
+def test_a_line_that_changes_after_training_is_far_worse_than_the_card_and_the_moving_average(tmp_path):
+    logs = line(lot_noise=0).with_columns(x=pl.when(pl.col("lot") < 72).then("x").otherwise(-pl.col("x")))
+    said, summary = command(logs, None, tmp_path)
+    error = summary["measurements"]["y"]["error"]
+    top = (tmp_path / "b/report.html").read_text("utf-8").partition("<section")[0]
+    for text in (said, top):
+        assert f"card claims: its error was {error:.3g}, against 0.1" in text
+        assert "The model loses to a moving average in y." in text
 
 
 def test_on_a_line_that_measured_3_of_25_today_is_what_it_really_measured(tmp_path):

@@ -115,7 +115,7 @@ def test_ranking_is_claimed_only_where_u_ranks_errors_and_in_the_same_words_ever
     assert "<h1>Good for estimates only: y" in card
     for name, words in {"y": "good for estimates only", "noisy": "good for ranking only"}.items():
         assert f"{name}: {words}. " in printed
-        assert f"<td>{name}</td><td><b>{words}</b>" in card
+        assert f"{name}</td><td><b>{words.capitalize()}.</b>" in card
     for text in (printed, card):
         assert text.count("does not tell large errors of y from small ones") == 1
         assert "keep a random sample" in text
