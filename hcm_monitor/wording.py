@@ -1,5 +1,6 @@
 """Words that are alike in the terminal, the reports and messages."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -31,6 +32,23 @@ def amount(value: float | None, unit: str = "") -> str:
     return f"{digits} {unit}".rstrip()
 
 
+def decimals_for(noise: float) -> int | None:
+    """Count the decimals down to the second significant figure of `noise`. None if it needs an exponent."""
+    return max(0, 1 - math.floor(math.log10(noise))) if 1e-5 <= noise < 1e9 else None
+
+
+def rounded(value: float | None, noise: float, unit: str = "") -> str:
+    """Format a value to the second significant figure of `noise`, which is all that is resolved."""
+    if value is None or not math.isfinite(value):
+        return "-"
+    decimals = decimals_for(noise)
+    if decimals is not None and abs(value) < 1e12:
+        text = f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero turns -0.0 into 0.0
+    else:
+        text = f"{value:.6g}"
+    return f"{text} {unit}".rstrip()
+
+
 def percent(share: float | None) -> str:
     if share is None:
         return "-"
@@ -44,17 +62,6 @@ def ppm(rate: float, unit: str = "ppm") -> str:
 
 def coefficient(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}"
-
-
-def but_for(incidents: int, blind_spots: int) -> str:
-    """End a verdict that raised no flag, as in "but there is an incident and 2 blind spots"."""
-    things = []
-    if incidents:
-        things.append("an incident" if incidents == 1 else counted(incidents, "incident"))
-    if blind_spots:
-        things.append("a blind spot" if blind_spots == 1 else counted(blind_spots, "blind spot"))
-    verb = "is" if (incidents or blind_spots) == 1 else "are"
-    return f"but there {verb} {' and '.join(things)}"
 
 
 def what_to_do(lots_by_action: Mapping[str, int], lots: int) -> str:

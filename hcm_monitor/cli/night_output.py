@@ -23,6 +23,7 @@ def show_score(result: api.ScoreResult) -> Printout:
     summary = result.record
     has_wafers = summary.outcome != "empty"
     yield summary.verdict
+    yield summary.headline.advice
     yield from summary.closed_lots.lines
     yield from show_of_night(summary.incidents, summary.history)
     if summary.counts.flagged_lots:
@@ -32,13 +33,11 @@ def show_score(result: api.ScoreResult) -> Printout:
     if has_wafers or summary.counts.measured or summary.counts.waiting:
         yield _wafer_counts(summary.counts)
     if summary.sampling and summary.outcome == "flagged":
-        yield f"{summary.what_may_move}."
+        yield f"{summary.lots_by_action['none']:,} of {counted(summary.counts.lots, 'lot')} may move on."
     if summary.sampling:
         yield from summary.sampling.lines
     elif summary.risk and (has_wafers or summary.counts.measured):
         yield from summary.risk.lines
-    if has_wafers or summary.counts.measured:
-        yield from marked("Warning", summary.warnings)
     if has_wafers and summary.unchecked:
         yield f"Not checked against a spec: {', '.join(summary.unchecked)}"
     if has_wafers or summary.health.findings:

@@ -220,6 +220,10 @@ class LogEntry:
     note: str = ""
 
     @property
+    def is_of_a_lot(self) -> bool:
+        return self.kind in ("verdict", "lapse", *get_args(Verb))
+
+    @property
     def is_whole_scrap(self) -> bool:
         return self.kind == "scrap" and not self.wafers
 

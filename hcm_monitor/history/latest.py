@@ -17,7 +17,10 @@ from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
     OUTLIERS,
+    RAISES_U,
     RESULT_RUN,
+    UNUSUAL_INPUTS,
+    batch_columns,
     columns_of,
     context_columns,
     each_measurement,
@@ -30,11 +33,13 @@ from hcm_monitor.wafers.repeats import wafer_numbers
 LOT_NUMBER = "(lot number)"  # tells apart two lots that had the same id
 EVER_OUT = "(ever out)"  # measured out of spec, if only before a rework
 ESCAPED = "(escaped)"  # that, where nothing had warned of it
+LET_GO = "(let go)"  # its lot could move on, and it has since become likely to be out of spec
 NOT_RECORDED = "not recorded"  # the status of a wafer whose verdict was not kept
 _PASS = [WAFER_NUMBER, "time"]
 _IS_OUT = pl.col(OUT_AS_MEASURED).list.len() > 0
 _OUTLIER_SIGMAS = 20
 _ROUNDING = 1e-9
+_LIKELY = 0.5
 _LOT_VERDICTS = pl.Schema(
     {
         "lot": pl.String(),
@@ -66,17 +71,30 @@ class KnownLine:
     @property
     def prediction_schema(self) -> pl.Schema:
         """The columns of the history's predictions that people are shown."""
-        text = ["note", "model", *context_columns(self.profile).values()]
+        text = [
+            "note",
+            "model",
+            *context_columns(self.profile).values(),
+            *batch_columns(self.profile).values(),
+        ]
         numbers = ["risk"]
         for name, measurement in self.profile.measurements.items():
             columns = columns_of(self.profile, name)
-            numbers += [columns.u, columns.sigma, columns.risk]
+            numbers += [
+                columns.u,
+                columns.sigma,
+                columns.risk,
+                columns.threshold,
+                columns.widen,
+                columns.shift,
+            ]
             if measurement.kind == "class":
                 text += columns.pred
             else:
                 numbers += [*columns.pred, *columns.lower, *columns.upper]
         schema = pl.Schema(PREDICTION_IDS)
         schema.update(reasons=pl.List(pl.String), issued_at=pl.Datetime("us", "UTC"), revised_in=pl.Int64())
+        schema.update(unusual_inputs=UNUSUAL_INPUTS, raises_u=RAISES_U)
         schema.update(dict.fromkeys(text, pl.String()))
         schema.update(dict.fromkeys(numbers, pl.Float64()))
         return schema
@@ -177,6 +195,14 @@ def with_failures(
         pl.col(WAFER_NUMBER).is_in(failed[WAFER_NUMBER].implode()).alias(EVER_OUT),
         pl.col(WAFER_NUMBER).is_in(escaped[WAFER_NUMBER].implode()).alias(ESCAPED),
     )
+
+
+def with_let_go(wafers: pl.DataFrame, entries: Entries, lot_verdicts: pl.DataFrame) -> pl.DataFrame:
+    """Add LET_GO. Both `wafers` and `lot_verdicts` have LOT_NUMBER."""
+    first = _aligned(entries.verdicts.unique(WAFER_NUMBER, keep="first"), wafers, [WAFER_NUMBER])
+    could_move = pl.col(LOT_NUMBER).is_in(lot_verdicts.filter(action="none")[LOT_NUMBER].implode())
+    has_risen = (first["risk"] < _LIKELY) & (pl.col("risk") >= _LIKELY)
+    return wafers.with_columns((could_move & has_risen & ~_IS_OUT).fill_null(False).alias(LET_GO))
 
 
 def _failed_in(name: str, wafers: pl.DataFrame, entries: Entries, profile: Profile) -> pl.DataFrame:

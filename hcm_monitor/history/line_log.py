@@ -24,9 +24,10 @@ def whole_log(history: History) -> list[LogEntry]:
     return _in_order([*_of_settings(history), *of_lots, *_of_people(history), *_of_responses(history)])
 
 
-def log_of_lot(history: History, lot: str) -> list[LogEntry]:
-    of_runs = _of_lots(history, history.of_lots("decisions", pl.Series([lot]), ENTRIES))
-    return _in_order([*of_runs, *(entry for entry in _of_people(history) if entry.subject == lot)])
+def log_of_lots(history: History, lots: pl.Series) -> list[LogEntry]:
+    of_runs = _of_lots(history, history.of_lots("decisions", lots, ENTRIES))
+    wanted = set(lots)
+    return _in_order([*of_runs, *(entry for entry in _of_people(history) if entry.subject in wanted)])
 
 
 def _in_order(entries: list[LogEntry]) -> list[LogEntry]:

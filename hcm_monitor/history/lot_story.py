@@ -15,7 +15,7 @@ from hcm_monitor.calibration.changes import revisions_of
 from hcm_monitor.disposition.records import LogEntry, OpenLot
 from hcm_monitor.disposition.words import open_lot
 from hcm_monitor.history.latest import LOT_NUMBER, line_on, standing_wafers, with_lot_verdicts
-from hcm_monitor.history.line_log import committed_at, log_of_lot
+from hcm_monitor.history.line_log import committed_at, log_of_lots
 from hcm_monitor.history.line_state import book_on_record
 from hcm_monitor.history.lot_search import LotOrWafer, Step, route_of
 from hcm_monitor.history.runs import History, report_of
@@ -158,7 +158,7 @@ def stories_of(history: History, wanted: LotOrWafer, incidents: list[Incident]) 
     waiting = history.waiting().filter(is_wanted, lot=wanted.lot)
     route = route_of(history, profile, wanted)
     book = book_on_record(history, [wanted.lot])
-    log = log_of_lot(history, wanted.lot)
+    log = log_of_lots(history, lot)
     incidents = [incident for incident in incidents if wanted.lot in incident.lots]
     causes = history.of_lots("causes", lot, CAUSES)
     scales = {name: Scale(each.unit, line.noise[name]) for name, each in profile.measurements.items()}

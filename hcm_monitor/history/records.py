@@ -16,7 +16,6 @@ from tempfile import TemporaryDirectory
 
 import polars as pl
 
-from hcm_monitor.alerts.escape_rate import SamplingSummary
 from hcm_monitor.alerts.observations import LastHeard
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.records import Standing
@@ -34,6 +33,7 @@ from hcm_monitor.readers.names import (
 )
 from hcm_monitor.run_folder.summary import RunSummary, history_run_of, read_summary
 from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.run_folder.verdict import RunFindings
 from hcm_monitor.run_folder.writing import opened
 from hcm_monitor.scoring.escape_account import EscapeTotals
 from hcm_monitor.storage.atomic import flush_folder, link_files, publish
@@ -146,7 +146,7 @@ class CarriedAlerts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NightRecord:
+class NightRecord(RunFindings):
     """night.json: a run's outcome, for when its run folder is gone."""
 
     run: int
@@ -155,19 +155,10 @@ class NightRecord:
     first_wafer: str | None  # its time
     model: str
     wafers: int  # new ones
-    # The rest is empty if it is not known.
-    outcome: str = ""
-    verdict: str = ""
-    health: str = ""
-    blind_spots: int = 0
     on_hold: int | None = None  # lots, from any night
-    sampling: SamplingSummary | None = None
-    is_in_doubt: bool = False  # an incident, a blind spot or a warning stands against an all clear
 
 
 def night_record(run: int, summary: RunSummary, clock: datetime | None) -> NightRecord:
-    warnings = [summary.blind_spots, summary.ongoing_shifts, summary.health.findings, summary.warnings]
-    warnings += [summary.logs.incomplete, summary.logs.absent]
     line_time = (clock or summary.period.last) if summary.counts.wafers else None
     return NightRecord(
         run=run,
@@ -176,13 +167,8 @@ def night_record(run: int, summary: RunSummary, clock: datetime | None) -> Night
         first_wafer=summary.period.first,
         model=summary.model.id,
         wafers=summary.counts.wafers,
-        outcome=summary.outcome,
-        verdict=summary.own_verdict,
         on_hold=summary.open_lots["hold"] if summary.open_lots else None,
-        health=summary.health.verdict,
-        blind_spots=len(summary.blind_spots),
-        sampling=summary.sampling,
-        is_in_doubt=any(warnings),
+        **vars(summary.findings),
     )
 
 

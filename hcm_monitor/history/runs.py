@@ -74,6 +74,7 @@ class History:
     runs: list[int]  # without those that were given up
     lost_runs: list[int]
     upgraded: dict[int, Path]  # where the runs of format 1 are read from
+    draft: Path | None = None  # where the last run is, if that is not committed yet
     _records: dict[int, RunRecord] = field(default_factory=dict, repr=False)  # of the runs checked so far
     _calibrations: dict[int, Calibration] = field(default_factory=dict, repr=False)
 
@@ -84,6 +85,12 @@ class History:
     @property
     def runs_without_inputs(self) -> frozenset[int]:
         return frozenset(self.upgraded)
+
+    def with_draft(self, draft: Path) -> "History":
+        """Give the history as it will be once this draft is its next run."""
+        record = RunRecord(out=None, staged=None, sizes={path.name: 0 for path in draft.iterdir()})
+        records = self._records | {self.next_run: record}
+        return replace(self, runs=[*self.runs, self.next_run], draft=draft, _records=records)
 
     # The files of one run
 
@@ -98,6 +105,8 @@ class History:
         return self._unchecked_path(run)
 
     def _unchecked_path(self, run: int) -> Path:
+        if self.draft and run == self.runs[-1]:
+            return self.draft
         return self.upgraded.get(run) or run_path(self.folder, run)
 
     def night(self, run: int) -> NightRecord:

@@ -12,13 +12,17 @@ from pathlib import Path
 
 import polars as pl
 
-from hcm_monitor.alerts.records import BlindSpot
+from hcm_monitor.alerts.records import BlindSpot, as_incident
+from hcm_monitor.disposition.words import open_lots
 from hcm_monitor.errors import HcmError, UsageError
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
 from hcm_monitor.history.folder import run_path
-from hcm_monitor.history.line_state import load_state
+from hcm_monitor.history.latest import KnownLine
+from hcm_monitor.history.line_log import log_of_lots
+from hcm_monitor.history.line_state import last_evidence, load_state
 from hcm_monitor.history.records import FILES, night_record
 from hcm_monitor.history.runs import History, StoredRows, open_history, report_of
+from hcm_monitor.history.whole_lots import WholeLots, most_wafers
 from hcm_monitor.notifying import of_night, read_owed, write_owed
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
@@ -30,7 +34,7 @@ from hcm_monitor.run_folder.tables import RunFolder, RunTables, write_wafers_csv
 from hcm_monitor.run_folder.writing import RunWriter, opened
 from hcm_monitor.scoring.sampling import Budget
 from hcm_monitor.scoring.standing import ENTRIES, entries_in
-from hcm_monitor.scoring.state import PREDICTION_IDS, VERDICTS
+from hcm_monitor.scoring.state import entries_of
 from hcm_monitor.scoring.step import Decisions, Step
 from hcm_monitor.storage.atomic import discard, fresh_folder, write_text
 from hcm_monitor.storage.documents import check_replaceable, drafting, staged
@@ -43,7 +47,9 @@ _OWN_HISTORY = "Give each line a --history of its own."
 
 MISPLACED_RUN = "misplaced_run"
 _SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
-_MOST_LOTS = 300  # the most urgent: a report lists no more
+_MOST_OPEN_LOTS = 150  # of earlier nights, that a report shows whole
+_MOST_PAST_INCIDENTS = 12
+_WAFERS_IN_A_LOT = 25
 
 
 def reader_for(step: Step, scratch: Path | None = None) -> Callable[..., AbstractContextManager[Logs]]:
@@ -318,11 +324,7 @@ class ScoreCommand:
                     with opened(out) as folder:
                         tables = tables.after(folder, step.profile, decisions.book)
                 summary, lots = writer.write(pending, tables, decisions, logs.account)
-                summary = replace(
-                    summary,
-                    blind_spots=[*summary.blind_spots, *_misplaced(recovered)],
-                    earlier_reports=self._earlier_reports(history, lots, place),
-                )
+                summary = replace(summary, blind_spots=[*summary.blind_spots, *_misplaced(recovered)])
 
                 has_folder = not self._would_hide_more(summary)
                 if not has_folder and earlier and earlier.history == summary.history:
@@ -352,6 +354,7 @@ class ScoreCommand:
                 discard(pending.path)
                 commit(draft, history)
                 return Published(None, summary)
+            summary = self._add_whole_lots(history.with_draft(draft), pending, summary, lots, decisions)
             self._finish(pending, summary)
             check_replaceable(place, "run", self.destination.overwrite)
             commit(draft, history, staged=pending.path, out=place)
@@ -373,19 +376,46 @@ class ScoreCommand:
         if self.write_report:
             self.write_report(draft.path, draft.report)
 
-    def _earlier_reports(self, history: History, lots: pl.DataFrame, place: Path) -> list[EarlierReport]:
-        """Link each lot that earlier runs had too: to the last run that flagged it, or else to its first."""
-        lots = lots[:, ["lot", "first_time"]].head(_MOST_LOTS)
-        scored = history.of_lots("predictions", lots["lot"], PREDICTION_IDS).with_columns(flagged=False)
-        flagged = history.of_lots("verdicts", lots["lot"], VERDICTS).filter(pl.col("status") != "unflagged")
-        rows = pl.concat([scored, flagged.select(*PREDICTION_IDS, flagged=True)]).join(lots, "lot")
-        is_same_lot = pl.col("time") > pl.col("first_time") - self.step.profile.route.ids_reused_after
-        linked_run = pl.coalesce(pl.col("run").filter("flagged").max(), pl.col("run").min())
-        links = rows.filter(is_same_lot.fill_null(True)).group_by("lot").agg(linked_run).sort("run", "lot")
-        return [
+    def _add_whole_lots(
+        self,
+        history: History,
+        folder: RunFolder,
+        summary: RunSummary,
+        lots: pl.DataFrame,
+        decisions: Decisions,
+    ) -> RunSummary:
+        """Keep in the run folder what earlier runs knew of its most urgent lots, and of the open ones."""
+        assert decisions.book, "there is one with a history"
+        line = KnownLine.of(summary.calibration)
+        room = most_wafers(line.profile)
+        names = lots.filter(pl.col("wafers").cum_sum() <= room)["lot"].drop_nulls().to_list()
+        if self.write_report:
+            still_open = open_lots(decisions.book.now_standing)
+            names += [each.lot for each in still_open[: min(_MOST_OPEN_LOTS, room // _WAFERS_IN_A_LOT)]]
+        shown = pl.Series(names, dtype=pl.String)
+        entries = entries_of(history, shown, line.profile, line.prediction_schema)
+        whole = WholeLots.of(history, line, shown, entries, log_of_lots(history, shown))
+        is_from_earlier = pl.col("lot").is_in(
+            whole.events.filter(pl.col("run") < decisions.run)["lot"].implode()
+        )
+        replace(whole, wafers=whole.wafers.filter(is_from_earlier)).write(folder.whole_lots)
+
+        place = self.destination.folder.path.resolve()
+        told = whole.events.filter(pl.col("run") < decisions.run).group_by("run", maintain_order=True)
+        reports = [
             EarlierReport(run=run, day=history.night(run).day, report=_link(history, run, place), lots=own)
-            for run, own in links.group_by("run", maintain_order=True).agg("lot").iter_rows()
+            for run, own in told.agg(pl.col("lot").unique().sort()).iter_rows()
         ]
+        listed = {incident.id for incident in summary.incidents}
+        alerts = [each for each in history.alerts if each.is_incident and each.id not in listed]
+        past = [each for each in alerts if not set(names).isdisjoint(each.lots)][-_MOST_PAST_INCIDENTS:]
+        evidence = {each.id: found for each in past if (found := last_evidence(history, each.id))}
+        return replace(
+            summary,
+            earlier_reports=reports,
+            past_incidents=[as_incident(each, decisions.run, decisions.book.open_actions) for each in past],
+            evidence=summary.evidence | evidence,
+        )
 
 
 def _link(history: History, run: int, place: Path) -> str | None:

@@ -22,9 +22,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
-from hcm_monitor.reports.display import rounded
 from hcm_monitor.stats import Floats
-from hcm_monitor.wording import as_text, counted, percent
+from hcm_monitor.wording import as_text, counted, percent, rounded
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

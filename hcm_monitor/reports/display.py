@@ -3,12 +3,9 @@
 import base64
 import gzip
 import json
-import math
 import shlex
-from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -16,42 +13,19 @@ from markupsafe import Markup
 
 from hcm_monitor import __version__, wording
 from hcm_monitor.alerts.records import answer_in_words, lines_to_copy
+from hcm_monitor.disposition.words import entry_in_words, named
 from hcm_monitor.model.saved import Period
 from hcm_monitor.profile import Limits
 from hcm_monitor.profile.measurement import setting_in_words, specs_in_words
 from hcm_monitor.readers.names import unit_of_input
+from hcm_monitor.run_folder.verdict import Headline
 from hcm_monitor.scoring.sampling import why_in_words
 from hcm_monitor.storage.atomic import write_text
-from hcm_monitor.table import reasons
+from hcm_monitor.table.causes import NO_PROOF
 from hcm_monitor.table.columns import kind_of
 
 MOST_INCIDENTS = 12  # at the top of a page
 _HEALTH = {"healthy": "healthy", "recalibrate": "needs recalibrating", "retrain": "needs retraining"}
-_INCIDENT_TITLES = {
-    "process_shift": "The wafers have shifted",
-    "gauge_shift": "A gauge has shifted",
-    "input_shift": "An input has shifted",
-    "new_context": "New to the model",
-    "data_gap": "A gap in the data",
-}
-
-
-@dataclass
-class Headline:
-    """The verdict with which a page opens. Its tone sets its colour and sign."""
-
-    tone: Literal["flagged", "unflagged", "doubtful", "empty", "failed"]
-    title: str
-    text: str = ""
-
-    def allow_for(self, open_lots: dict[str, int], has_escape_target: bool) -> None:
-        """Change the tone, so that no page looks all clear while a lot is open."""
-        # With an escape target, some lots always wait for results.
-        needs_work = open_lots.get("review") or (open_lots.get("measure") and not has_escape_target)
-        if open_lots.get("hold") and self.tone != "failed":
-            self.tone = "flagged"
-        elif needs_work and self.tone == "unflagged":
-            self.tone = "doubtful"
 
 
 def render(template: str, **data: object) -> Markup:
@@ -60,23 +34,6 @@ def render(template: str, **data: object) -> Markup:
 
 def write_page(path: Path, template: str, headline: Headline, **data: object) -> None:
     write_text(path, render(template, headline=headline, version=__version__, **data))
-
-
-def decimals_for(noise: float) -> int | None:
-    """Count the decimals down to the second significant figure of `noise`. None if it needs an exponent."""
-    return max(0, 1 - math.floor(math.log10(noise))) if 1e-5 <= noise < 1e9 else None
-
-
-def rounded(value: float | None, noise: float, unit: str = "") -> str:
-    """Format a value to the second significant figure of `noise`, which is all that is resolved."""
-    if value is None or not math.isfinite(value):
-        return "-"
-    decimals = decimals_for(noise)
-    if decimals is not None and abs(value) < 1e12:
-        text = f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero turns -0.0 into 0.0
-    else:
-        text = f"{value:.6g}"
-    return f"{text} {unit}".rstrip()
 
 
 def moment(time: datetime | str | None) -> str:
@@ -105,6 +62,10 @@ def packed(data: object) -> str:
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
+def _release_command(lot: str, history: str) -> str:
+    return shlex.join(["hcm-monitor", "release", lot, "--history", history, "--note", ""])
+
+
 def _visible(value: object) -> object:
     """Show a control character in a name as the terminal shows it. Markup is ours, and stays."""
     return wording.as_text(value) if type(value) is str else value
@@ -118,7 +79,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals["most_incidents"] = MOST_INCIDENTS
+_TEMPLATES.globals |= {"most_incidents": MOST_INCIDENTS, "no_proof": NO_PROOF}
 _TEMPLATES.filters |= {
     "address": lambda name: quote(name or "", safe=""),
     "amount": wording.amount,
@@ -127,26 +88,24 @@ _TEMPLATES.filters |= {
     "coefficient": wording.coefficient,
     "commands": lines_to_copy,
     "counted": wording.counted,
+    "entry": entry_in_words,
     "error": lambda error, measurement: kind_of(measurement).error_in_words(error, measurement.unit),
     "expected": wording.expected,
     "health": lambda verdict: _HEALTH.get(verdict, "too few measurements to tell"),
-    "in_words": reasons.in_words,
-    "incident_title": _INCIDENT_TITLES.__getitem__,
-    "is_measured_out": reasons.is_measured_out,
     "kind": kind_of,
     "listed": wording.listed,
     "moment": moment,
     "n": "{:,}".format,
+    "named": named,
     "packed": packed,
     "percent": wording.percent,
     "period": period,
     "ppm": wording.ppm,
-    "release_command": lambda history: f"hcm-monitor release LOT --history {shlex.quote(history)} --note ''",
-    "rounded": rounded,
+    "release_command": _release_command,
+    "rounded": wording.rounded,
     "setting": setting_in_words,
     "spec_between": spec_between,
     "specs": specs_in_words,
     "unit_of": unit_of_input,
     "why": why_in_words,
-    "worst_first": reasons.worst_first,
 }

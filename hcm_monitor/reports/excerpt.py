@@ -7,10 +7,12 @@ import polars as pl
 
 from hcm_monitor.alerts.lot_means import tool_columns
 from hcm_monitor.disposition.records import OpenLot
+from hcm_monitor.history.whole_lots import WholeLots, most_wafers
 from hcm_monitor.reports.accuracy import WAFER_NAME, measured_wafers, most_dots
 from hcm_monitor.reports.wafer_map import WorstSiteMap, worst_sites
 from hcm_monitor.run_folder.summary import read_summary
 from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.scoring.verdicts import is_open
 from hcm_monitor.storage.documents import from_json
 from hcm_monitor.storage.tables import read_batches, read_excel_csv, read_rows
 from hcm_monitor.table.columns import (
@@ -20,50 +22,62 @@ from hcm_monitor.table.columns import (
     worst_site_columns,
     worst_u_over_threshold,
 )
+from hcm_monitor.table.reasons import verdict_in_words
 from hcm_monitor.table.views import MeasurementView
+from hcm_monitor.wording import counted
 
 _MOST_LOTS = 300  # in the table of all lots
-_MOST_FLAGGED = 100  # lots whose wafers are read
-_MOST_SLOTS = 50  # wafers of one lot
 _MOST_ON_TIMELINE = 2000  # of the flagged wafers, and again of the others
-_MOST_SEARCHABLE = 8000  # wafers
-_MOST_SEARCHABLE_SITES = 3_000_000  # over all of them, for memory's sake
 
 
 class Excerpt:
-    """A run's summary, its worst lots, and samples and totals of its wafers."""
+    """A run's summary, its most urgent lots whole, and samples and totals of all its wafers."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.summary = read_summary(folder)
         self.calibration = self.summary.calibration
         self.profile = self.calibration.profile
         self.lots = next(read_batches(folder.lots)).head(_MOST_LOTS)  # the file has the worst first
-        self.flagged_lots = self.lots.filter(status="flagged").head(_MOST_FLAGGED)
-        self.open_lots = _open_lots(folder)
         self.chosen = read_excel_csv(folder.measure_next) if folder.measure_next.is_file() else None
-        most_searchable = min(_MOST_SEARCHABLE, _MOST_SEARCHABLE_SITES // len(self.profile.all_targets()))
-        fits = self.summary.counts.wafers + self.summary.counts.updated <= most_searchable
-        self.searchable_lots = _most_urgent(folder, np.inf if fits else most_searchable)
+        self._room = most_wafers(self.profile)
+        self.urgent_lots = _most_urgent(folder, self._room)
 
         # Each batch of wafers adds to these.
-        self.wafers_in_run = Counter[str]()  # of each flagged lot
-        self.updated = pl.DataFrame()  # the first few
-        self.timeline = pl.DataFrame()  # a sample: row, time, novelty, name, flagged, relative_u
+        self.timeline = pl.DataFrame()  # a sample: row, lot, time, novelty, name, flagged, relative_u
         self.measured = defaultdict[str, pl.DataFrame](pl.DataFrame)  # a sample, for each measurement
         self.by_context = defaultdict[str, pl.DataFrame](pl.DataFrame)  # totals by each column's values
         self.worst_sites = defaultdict[str, pl.DataFrame](pl.DataFrame)  # of each scan, with lot and tools
         self.predicted_classes = defaultdict[str, Counter[str]](Counter)
-        self._worst = pl.DataFrame()
-        self._searchable_rows: list[int] = []
+        self._worst = pl.DataFrame()  # the rows of the urgent lots' wafers
         self._random = np.random.default_rng(0)
         self._scan(folder)
 
-        worst_rows = self._worst["row"].cast(pl.Int64).to_numpy()
-        searchable_rows = np.array(self._searchable_rows[:most_searchable], dtype=int)
-        rows = np.union1d(worst_rows, searchable_rows)
-        whole_rows = read_rows(folder.wafers, rows)
-        self.wafers = whole_rows.filter(np.isin(rows, worst_rows))  # the worst of each flagged lot
-        self.searchable = whole_rows.filter(np.isin(rows, searchable_rows))
+        wafers = read_rows(folder.wafers, self._worst["row"].sort().cast(pl.Int64).to_numpy())
+        self.open_lots = _open_lots(folder) if folder.open_lots.is_file() else self._flagged_lots(wafers)
+        self.whole = WholeLots.read(folder, wafers)
+
+    def _flagged_lots(self, wafers: pl.DataFrame) -> list[OpenLot]:
+        """Stand in for the open lots, where the folder knows of no other night."""
+        worst_first_rows = wafers.filter(is_open(self.profile)).sort(
+            "severity", descending=True, maintain_order=True
+        )
+        to_measure = dict(worst_first_rows.group_by("lot").agg(pl.col("wafer").fill_null("")).iter_rows())
+        lots = []
+        for lot in self.lots.filter(pl.col("action") != "none").iter_rows(named=True):
+            reasons = verdict_in_words("flagged", lot["reasons"], lot[OUT_AS_MEASURED], None)
+            flagged = lot["flagged_wafers"] + lot["unscored_wafers"]
+            lots.append(
+                OpenLot(
+                    lot=lot["lot"] or "",
+                    action=lot["action"],
+                    since=None,
+                    why=f"{flagged:,} of {counted(lot['wafers'], 'wafer')}: {reasons}.",
+                    ends_when="",
+                    wafers_to_measure=to_measure.get(lot["lot"], []),
+                    incidents=[],
+                )
+            )
+        return lots
 
     def worst_site_map(self, title: str, name: str, sites: pl.DataFrame) -> WorstSiteMap:
         return WorstSiteMap(
@@ -82,7 +96,7 @@ class Excerpt:
         for batch in read_batches(folder.wafers, [*names, OUT_AS_MEASURED]):
             batch = batch.with_row_index("row", first_row)
             new = batch.filter(~batch["updated"])
-            self._keep_listed(batch)
+            self._keep_worst(batch)
             self._sample_timeline(new)
             self._add_to_totals(new)
             self._sample_measured(new)
@@ -91,18 +105,10 @@ class Excerpt:
             for batch in read_batches(folder.measured_late, names):
                 self._sample_measured(batch)
 
-    def _keep_listed(self, batch: pl.DataFrame) -> None:
-        """Note the wafers that the page lists: those of flagged lots, the searchable and the updated."""
-        is_of_flagged_lot = pl.col("lot").is_in(self.flagged_lots["lot"].implode())
-        of_flagged_lots = batch.select("row", "lot", "severity").filter(is_of_flagged_lot)
-        self.wafers_in_run.update(of_flagged_lots["lot"])
-        place_in_lot = pl.col("severity").rank("ordinal", descending=True).over("lot")
-        self._worst = _extended(self._worst, of_flagged_lots).filter(place_in_lot <= _MOST_SLOTS)
-        if len(self._searchable_rows) < _MOST_SEARCHABLE:
-            is_searchable = batch["lot"].is_in(self.searchable_lots["lot"].implode(), nulls_equal=True)
-            self._searchable_rows.extend(batch["row"].filter(is_searchable))
-        updated = batch.select("lot", "wafer", "reasons", OUT_AS_MEASURED).filter(batch["updated"])
-        self.updated = _extended(self.updated, updated.head(_MOST_SLOTS)).head(_MOST_SLOTS)
+    def _keep_worst(self, batch: pl.DataFrame) -> None:
+        is_urgent = pl.col("lot").is_in(self.urgent_lots["lot"].implode(), nulls_equal=True)
+        rows = _extended(self._worst, batch.filter(is_urgent).select("row", "severity"))
+        self._worst = rows.top_k(self._room, by=["severity", "row"], reverse=[False, True])
 
     def _sample_timeline(self, new: pl.DataFrame) -> None:
         counts = self.summary.counts
@@ -111,7 +117,9 @@ class Excerpt:
         is_drawn = self._random.random(new.height) * of_its_kind < _MOST_ON_TIMELINE
         is_scored = (new["status"] != "unscored").to_numpy()
         relative_u = worst_u_over_threshold(self.profile)
-        points = new.select("row", "time", "novelty", name=WAFER_NAME, flagged=flagged, relative_u=relative_u)
+        points = new.select(
+            "row", "lot", "time", "novelty", name=WAFER_NAME, flagged=flagged, relative_u=relative_u
+        )
         self.timeline = _extended(self.timeline, points.filter(is_drawn & is_scored))
 
     def _add_to_totals(self, new: pl.DataFrame) -> None:
@@ -119,9 +127,7 @@ class Excerpt:
             wafers = new.select(
                 value=pl.col(column),
                 wafers=pl.repeat(1, pl.len(), dtype=pl.Int64),
-                flagged=(pl.col("status") == "flagged").cast(pl.Int64),
-                unscored=(pl.col("status") == "unscored").cast(pl.Int64),
-                relative_u=worst_u_over_threshold(self.profile),
+                flagged=(pl.col("status") != "unflagged").cast(pl.Int64),
             )
             self.by_context[name] = _extended(self.by_context[name], wafers).group_by("value").sum()
         for name in self.profile.measurements:
@@ -144,21 +150,19 @@ class Excerpt:
 
 
 def _open_lots(folder: RunFolder) -> list[OpenLot]:
-    if not folder.open_lots.is_file():
-        return []
     lists = pl.col("wafers_to_measure", "incidents").str.split("; ").list.filter(pl.element() != "")
     rows = read_excel_csv(folder.open_lots).with_columns(lists, pl.col("since").replace("", None))
     return [from_json(OpenLot, row) for row in rows.iter_rows(named=True)]
 
 
-def _most_urgent(folder: RunFolder, most_wafers: float) -> pl.DataFrame:
+def _most_urgent(folder: RunFolder, room: int) -> pl.DataFrame:
     """Read the first lots that have no more than so many wafers in all, and at least one lot."""
     lots = pl.DataFrame()
     for batch in read_batches(folder.lots):
         lots = _extended(lots, batch)
-        if lots["wafers"].sum() > most_wafers:
+        if lots["wafers"].sum() > room:
             break
-    return lots.filter((pl.col("wafers").cum_sum() <= most_wafers) | (pl.int_range(pl.len()) == 0))
+    return lots.filter((pl.col("wafers").cum_sum() <= room) | (pl.int_range(pl.len()) == 0))
 
 
 def _extended(kept: pl.DataFrame, more: pl.DataFrame) -> pl.DataFrame:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from hcm_monitor.history.latest import ESCAPED, EVER_OUT, LOT_NUMBER
+from hcm_monitor.history.latest import ESCAPED, EVER_OUT, LET_GO, LOT_NUMBER
 from hcm_monitor.profile import Profile
 from hcm_monitor.reports.wafer_map import WORST_SITES, worst_sites
 from hcm_monitor.scoring.state import WAFER_NUMBER
@@ -16,7 +16,7 @@ from hcm_monitor.table.columns import OUTLIERS, context_columns, each_measuremen
 from hcm_monitor.table.limits import sites_by_zone
 from hcm_monitor.table.views import MeasurementView
 
-LAYOUT = 3  # raise it when the tables change, so that a site is built again
+LAYOUT = 4  # raise it when the tables change, so that a site is built again
 PART = "(part)"  # of the search, in which a lot's wafers are
 _KEY = "(key)"  # a number for each lot in each context
 _FAULTY = 300  # sigmas from its prediction, which no real shift reaches
@@ -31,7 +31,9 @@ class LotSums:
     An outlier is left out of `errors`, and if it is a faulty record, out of the other sums too.
     """
 
-    lots: pl.DataFrame  # `wafers` (their ids), `run`, and how many were `measured`, `out` and `escaped`
+    lots: (
+        pl.DataFrame
+    )  # `wafers` (their ids), `run`, and how many were `measured`, `out`, `escaped`, `let_go`
     errors: pl.DataFrame  # of predictions as reported; see `_errors`
     zones: pl.DataFrame  # `zone`, its spec, and the sums that `ZoneSums` reads, most as a list by site
     classes: pl.DataFrame  # `label`, whether `rejected`, wafers so `measured` and `predicted`, and `risk`
@@ -91,6 +93,7 @@ def sum_lots(wafers: pl.DataFrame, predictions: pl.DataFrame, profile: Profile) 
         measured=pl.any_horizontal(columns.is_measured for columns in each_measurement(profile)).sum(),
         out=pl.col(EVER_OUT).sum(),
         escaped=pl.col(ESCAPED).sum(),
+        let_go=pl.col(LET_GO).sum(),
     )
 
     results = [site for columns in each_measurement(profile) for site in columns.measured]

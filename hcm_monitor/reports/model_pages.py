@@ -11,7 +11,8 @@ from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.evaluation.comparison import LEAST_DIFFERENCE, Comparison, error_rows, other_rows
 from hcm_monitor.model.saved import SavedModel
 from hcm_monitor.reports.accuracy import MOST_MEASUREMENTS, Accuracy, measured_wafers, most_dots
-from hcm_monitor.reports.display import Headline, write_page
+from hcm_monitor.reports.display import write_page
+from hcm_monitor.run_folder.verdict import Headline
 from hcm_monitor.stats.metrics import site_rms
 from hcm_monitor.table.columns import context_columns, each_measurement
 from hcm_monitor.table.quality import MUCH_LARGER, USES, Quality, Use, warnings_about

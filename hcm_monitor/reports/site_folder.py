@@ -7,6 +7,8 @@ import hashlib
 import json
 import re
 import shutil
+import zlib
+from collections import defaultdict
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timedelta
 from functools import cache
@@ -15,28 +17,29 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor import __version__
+from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.latest import (
+    EVER_OUT,
     LOT_NUMBER,
     KnownLine,
     line_on,
-    standing_wafers,
     with_failures,
-    with_lot_verdicts,
 )
 from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History, report_of
+from hcm_monitor.history.whole_lots import WholeLots
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.measurement import specs_in_words
-from hcm_monitor.reports.display import decimals_for
+from hcm_monitor.reports.display import packed
 from hcm_monitor.reports.lot_sums import LAYOUT, PART, LotSums, sum_lots
-from hcm_monitor.reports.search import Remarks, packed_part
+from hcm_monitor.reports.lot_view import LotViews, Work
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.state import entries_of
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.storage.documents import MARKERS, read_record, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
-from hcm_monitor.wording import listed
+from hcm_monitor.wording import decimals_for, listed
 
 _LINK = re.compile(r'<a data-night="(\d+)" href="[^"]*">')  # in a report, to an earlier one
 _AHEAD = timedelta(days=30)  # the clock lags behind the newest wafers of a slow line
@@ -50,6 +53,7 @@ class Edition:
 
     settings: str = ""  # a hash of all else that the lot sums and the search depend on
     nights: list[NightRecord] = field(default_factory=list)
+    stamps: dict[str, str] = field(default_factory=dict)  # by file of views: see `has_changed`
 
 
 class SiteFolder:
@@ -60,9 +64,11 @@ class SiteFolder:
         self.marker = path / MARKERS["trends"]
         self.search_folder = path / "lots"
         self.sums_folder = path / ".digest"
+        self.stamps: dict[str, str] = {}
+        self.parts = pl.DataFrame()  # `lot` and `part`
         profile = line.profile.model_dump(mode="json", include={"columns", "route", "measurements"})
         decimals = [decimals_for(noise) for noise in line.noise.values()]
-        settings = json.dumps([__version__, LAYOUT, profile, decimals])
+        settings = json.dumps([__version__, LAYOUT, profile, decimals, str(history.folder)])
         self.settings = hashlib.sha256(settings.encode()).hexdigest()
 
     def resume(self) -> tuple[list[NightRecord], LotSums | None]:
@@ -72,6 +78,7 @@ class SiteFolder:
         except (FileNotFoundError, HcmError):
             edition = Edition()
         if self._is_current(edition) and (sums := self._read_sums()):
+            self.stamps = edition.stamps
             return edition.nights, sums
 
         nights = [night for night in edition.nights if self._is_on_record(night)]
@@ -103,45 +110,67 @@ class SiteFolder:
         return night.run in self.history.runs and self.history.night(night.run) == night
 
     def _read_sums(self) -> LotSums | None:
-        """Give None if any of them is lost, or any part of the search."""
+        """Give None if any of them is lost."""
         files = [self.sums_folder / f"{table.name}.parquet" for table in fields(LotSums)]
         try:
-            sums = LotSums(*(scan_parquet(file).collect() for file in files))
+            return LotSums(*(scan_parquet(file).collect() for file in files))
         except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException):
             return None
-        is_whole = all((self.search_folder / f"{part}.js").exists() for part in sums.lots["part"].unique())
-        return sums if is_whole else None
 
-    def renew(self, nights: list[NightRecord], after: int, kept: LotSums | None) -> LotSums:
-        """Write again each part with a lot that a run later than `after` mentions, and then the sums."""
+    def renew(
+        self, nights: list[NightRecord], after: int, kept: LotSums | None, work: Work, log: list[LogEntry]
+    ) -> LotSums:
+        """Write again each part with a lot that has changed, or that a run after `after` mentions."""
         lots = self.history.lots.group_by("lot").agg(first=pl.min("run"), last=pl.max("run"))
         number = pl.int_range(pl.len()).over("first") // _LOTS_IN_A_PART
         lots = lots.sort("first", "lot").with_columns(pl.format("{}-{}", "first", number).alias(PART))
-        stale = lots.filter(pl.max("last").over(PART) > after).with_row_index("place")
+        self.parts = lots.select("lot", part=PART)
+        by_lot = defaultdict(list)
+        for entry in (each for each in log if each.is_of_a_lot):
+            by_lot[entry.subject].append(entry)
+        changed = []
+        for part, own in lots.group_by(PART).agg("lot").iter_rows():
+            incidents = [(each.id, each.title) for lot in own for each in work.incidents.get(lot, [])]
+            if self.has_changed(part, [incidents, [(work.by_lot.get(lot), len(by_lot[lot])) for lot in own]]):
+                changed.append(part)
+        stale = lots.filter((pl.max("last").over(PART) > after) | pl.col(PART).is_in(changed)).with_row_index(
+            "place"
+        )
         stale = stale.select("lot", PART, batch=pl.min("place").over(PART) // _LOTS_AT_ONCE)
 
         parts = [kept.where(~pl.col("part").is_in(stale[PART].implode()))] if kept else []
-        parts += [self._renew_lots(batch, nights) for batch in stale.partition_by("batch")]
-        sums = LotSums.joined(parts or [self._renew_lots(stale, nights)])  # with no lot, empty tables
+        for batch in stale.partition_by("batch") or ([] if kept else [stale]):  # with no lot, empty tables
+            own_log = [entry for lot in batch["lot"] for entry in by_lot[lot]]
+            parts.append(self._renew_lots(batch, nights, work, own_log))
+        sums = LotSums.joined(parts)
         for name, table in vars(sums).items():
             draft = self.sums_folder / "draft.parquet"
             table.write_parquet(draft, compression="lz4")
             draft.replace(self.sums_folder / f"{name}.parquet")
         return sums
 
-    def _renew_lots(self, lots: pl.DataFrame, nights: list[NightRecord]) -> LotSums:
-        history = self.history
+    def has_changed(self, name: str, content: object) -> bool:
+        """Tell whether a file of views is lost, or was made from other content. Note the present content."""
+        stamp = f"{zlib.crc32(repr(content).encode()):08x}"
+        is_same = self.stamps.get(name) == stamp and (self.search_folder / f"{name}.js").exists()
+        self.stamps[name] = stamp
+        return not is_same
+
+    def _renew_lots(
+        self, lots: pl.DataFrame, nights: list[NightRecord], work: Work, log: list[LogEntry]
+    ) -> LotSums:
         profile = self.line.profile
-        entries = entries_of(history, lots["lot"], profile, self.line.prediction_schema)
-        wafers = with_failures(standing_wafers(entries, profile), entries, profile, cache(self._profile_on))
-        wafers, verdicts = with_lot_verdicts(wafers, history, profile)
+        entries = entries_of(self.history, lots["lot"], profile, self.line.prediction_schema)
+        whole = WholeLots.of(self.history, self.line, lots["lot"], entries, log)
+        wafers = with_failures(whole.wafers, entries, profile, cache(self._profile_on))
+        views = LotViews(whole, self.line, work)
+        mapped = {*work.by_lot, *wafers.filter(EVER_OUT)["lot"]}
+        runs = dict(wafers.group_by("lot").agg(pl.max("run")).iter_rows())
+        remarks = {run: self._changed_specs(run) for run in set(runs.values())}
+        for part, own in lots.group_by(PART).agg("lot").iter_rows():
+            of_lots = {lot: views.of(lot, lot in mapped, remarks.get(runs.get(lot), "")) for lot in own}
+            self.write_search(part, packed({"lots": of_lots}))
         wafers = wafers.join(lots["lot", PART], "lot", maintain_order="left")
-        actions = dict(verdicts[LOT_NUMBER, "action"].iter_rows())
-        first_runs = dict(wafers.group_by(LOT_NUMBER).agg(pl.min("run")).iter_rows())
-        notes = {run: self._changed_specs(run) for run in set(first_runs.values())}
-        remarks = {lot: Remarks(actions.get(lot), notes[run]) for lot, run in first_runs.items()}
-        for (part,), own in wafers.partition_by(PART, as_dict=True).items():
-            self.write_search(part, packed_part(own, self.line, LOT_NUMBER, remarks))
         return sum_lots(_with_sound_times(wafers, nights), entries.predictions, profile)
 
     def _profile_on(self, run: int) -> Profile:
@@ -174,7 +203,7 @@ class SiteFolder:
 
         def link_to_copy(link: re.Match[str]) -> str:
             copy = self.report(int(link[1]))
-            return f'<a href="{copy.name}">' if copy.exists() else "<a>"
+            return f'<a data-night="{link[1]}" href="{copy.name}">' if copy.exists() else "<a>"
 
         last_in_folder = {out: run for run in self.history.runs if (out := self.history.record(run).out)}
         for folder, run in sorted(last_in_folder.items(), key=lambda pair: pair[1]):

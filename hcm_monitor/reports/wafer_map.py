@@ -11,11 +11,10 @@ import polars as pl
 from PIL import Image, ImageColor
 
 from hcm_monitor.profile import Measurement, Profile, fold
-from hcm_monitor.reports.display import rounded
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.table.columns import worst_site_columns
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import counted
+from hcm_monitor.wording import counted, rounded
 
 _MOST_SITES = 250
 _MOST_LABELLED = 21

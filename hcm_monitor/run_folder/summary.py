@@ -9,16 +9,17 @@ from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.records import BlindSpot, Incident
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.disposition.records import ClosedLots
-from hcm_monitor.disposition.words import total_in_words
 from hcm_monitor.errors import HcmError
 from hcm_monitor.model.saved import Period
 from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.run_folder.verdict import Headline, RunFindings
 from hcm_monitor.storage.documents import JsonObject, read_record, read_unmigrated, to_json, write_json
 from hcm_monitor.table.quality import Misses
 from hcm_monitor.wafers import Account
-from hcm_monitor.wording import but_for, could_not_score, counted, expected, what_to_do
+from hcm_monitor.wording import could_not_score, counted, expected, what_to_do
 
 Outcome = Literal["unflagged", "flagged", "failed", "empty"]
+_MOST_WARNINGS = 12  # that a history keeps of a run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +84,7 @@ class ModelUsed:
 
 @dataclass(frozen=True, kw_only=True)
 class EarlierReport:
-    """The night that last flagged some of this run's lots, or else first scored them."""
+    """An earlier night that had news of some of this run's lots, or of those that are open."""
 
     run: int
     day: str
@@ -98,6 +99,7 @@ class RunSummary:
     outcome: Outcome
     counts: Counts
     incidents: list[Incident] = field(default_factory=list)  # new, continuing, and just ended
+    past_incidents: list[Incident] = field(default_factory=list)  # ended earlier, of this run's or open lots
     evidence: dict[str, Evidence] = field(default_factory=dict)  # by id; a gap in the data has none
     blind_spots: list[BlindSpot]
     lots_by_reason: dict[str, int]
@@ -123,51 +125,54 @@ class RunSummary:
     calibration: Calibration
 
     @property
+    def findings(self) -> RunFindings:
+        verdicts = {name: each.quality.verdict for name, each in self.calibration.measurements.items()}
+        return RunFindings(
+            outcome=self.outcome,
+            verdict=self._own_verdict,
+            health=self.health.verdict,
+            blind_spots=len(self.blind_spots),
+            unpredicted=[name for name, verdict in verdicts.items() if verdict and verdict.use == "none"],
+            warnings=[*self.health.findings, *self.new_blind_spots][:_MOST_WARNINGS],
+            sampling=self.sampling,
+        )
+
+    @property
+    def headline(self) -> Headline:
+        return self.findings.headline(self.open_lots, self.incidents)
+
+    @property
     def verdict(self) -> str:
-        """In one line: what is new, and what stands from any night."""
-        return " ".join(filter(None, [self.own_verdict, self.standing_total]))
+        """In one line: the lots that are open, and what this run found."""
+        return self.headline.line
 
     @property
-    def standing_total(self) -> str:
-        """The lots that are open or were just closed, in words. Empty if there are none."""
-        texts = []
-        if total := total_in_words(self.open_lots or {}):
-            texts.append(f"Open in all: {total}.")
-        if self.closed_lots.total:
-            texts.append(f"Since the last report: {self.closed_lots.total}.")
-        return " ".join(texts)
-
-    @property
-    def nothing_flagged(self) -> str:
-        """The words for a run with no flag, which must not read as all clear while a lot is open."""
-        return "No new flag" if any((self.open_lots or {}).values()) else "Nothing flagged"
-
-    @property
-    def what_may_move(self) -> str:
-        """How many of this run's lots may leave under an escape target, in words."""
-        waiting = self.lots_by_action["measure"]
-        rest = f", and {waiting:,} {'waits' if waiting == 1 else 'wait'} for results" if waiting else ""
-        return f"{self.lots_by_action['none']:,} of {counted(self.counts.lots, 'lot')} may move on{rest}"
-
-    @property
-    def own_verdict(self) -> str:
-        """The verdict on this run's lots."""
+    def _own_verdict(self) -> str:
         counts = self.counts
+        lots = counted(counts.lots, "lot")
         match self.outcome:
+            case "empty" if counts.measured:
+                return "No new wafers, and late results changed no verdict."
             case "empty":
                 return "No new wafers: nothing was checked."
             case "failed":
-                held = self.lots_by_action.get("hold", 0)
-                return f"{could_not_score(counts.unscored, counts.wafers, held)}."
+                return (
+                    f"{could_not_score(counts.unscored, counts.wafers, self.lots_by_action.get('hold', 0))}."
+                )
             case "flagged":
-                return f"{what_to_do(self.lots_by_action, counts.lots)}."
-            case "unflagged" if self.blind_spots or self.ongoing_shifts:
-                return f"{self.nothing_flagged}, {but_for(len(self.ongoing_shifts), len(self.blind_spots))}."
+                return f"{what_to_do(self.lots_by_action, counts.lots) or 'Every flagged lot was released'}."
             case "unflagged" if self.sampling:
-                return f"{self.nothing_flagged}. {self.what_may_move}."
+                return f"No flag, and {self.lots_by_action['none']:,} of {lots} may move on."
+            case "unflagged" if any((self.open_lots or {}).values()):
+                return f"No new flag in {lots}."
             case "unflagged":
-                lots = counted(counts.lots, "lot")
-                return f"{self.nothing_flagged} in {lots}. That is not proof that every wafer is good."
+                return f"Nothing flagged in {lots}."
+
+    @property
+    def new_blind_spots(self) -> list[str]:
+        """The texts of the blind spots that no earlier run has told as an incident."""
+        told = {each.id for each in self.incidents if each.change == "continuing"}
+        return [spot.text for spot in self.blind_spots if spot.incident not in told]
 
     @property
     def other_notes(self) -> list[str]:
@@ -181,16 +186,6 @@ class RunSummary:
         is_blind = any(spot.incident not in accepted for spot in self.blind_spots)
         is_unanswered = any(incident.state == "open" for incident in self.incidents)
         return is_blind or is_unanswered or self.health.verdict in ("retrain", "recalibrate")
-
-    @property
-    def ongoing_shifts(self) -> list[Incident]:
-        """The incidents that keep a night from being all clear, beside its blind spots."""
-        return [each for each in self.incidents if each.kind != "data_gap" and each.state in ("open", "real")]
-
-    @property
-    def warnings(self) -> list[str]:
-        """The warnings about the model, beside the findings of its health check."""
-        return self.calibration.warnings
 
     def as_json(self) -> JsonObject:
         content = to_json(replace(self, calibration=replace(self.calibration, odds=None)))

@@ -41,6 +41,7 @@ class RunFolder:
         self.measure_next = path / "measure_next.csv"
         self.open_lots = path / "open_lots.csv"  # exists only with a history
         self.incidents = path / "incidents.csv"
+        self.whole_lots = path / "whole_lots"  # likewise; see `history.whole_lots`
         self.report = path / "report.html"
 
 

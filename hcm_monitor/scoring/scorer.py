@@ -29,7 +29,14 @@ from hcm_monitor.scoring.tracking import (
 from hcm_monitor.scoring.verdicts import judge, where_uncertain
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.metrics import site_rms
-from hcm_monitor.table.columns import STATE, each_measurement, identity, measured_series
+from hcm_monitor.table.columns import (
+    RAISES_U,
+    STATE,
+    UNUSUAL_INPUTS,
+    each_measurement,
+    identity,
+    measured_series,
+)
 from hcm_monitor.table.reasons import Reason, labels_where
 from hcm_monitor.table.views import views_of
 from hcm_monitor.wafers import Wafers
@@ -43,9 +50,6 @@ _UNUSUAL = 3.3  # standard deviations; a little more where there are many inputs
 _AS_FAR = 0.75  # standard deviations, within which two inputs count as equally far out
 _NEVER_VARIED = 1e12  # stands for the distance of an input that was constant in training
 _RAISES = 1.1  # times the u that the wafer would have with the input at its median
-_READING = {"input": pl.String(), "value": pl.Float64(), "low": pl.Float64(), "high": pl.Float64()}
-_UNUSUAL_INPUTS = pl.List(pl.Struct({**_READING, "sigmas": pl.Float64}))
-_RAISES_U = pl.List(pl.Struct({**_READING, "measurement": pl.String, "factor": pl.Float64}))
 
 
 @dataclass(frozen=True)
@@ -208,7 +212,7 @@ def _unusual_inputs(
     is_changed = encoder.changed_constants(x)
     shown = np.flatnonzero(scored & ((furthest >= least) | is_changed.any(1)))
     if not len(shown):
-        return repeated(None, _UNUSUAL_INPUTS, len(x), "unusual_inputs")
+        return repeated(None, UNUSUAL_INPUTS, len(x), "unusual_inputs")
     z = encoder.novelty.standardise(x[shown], levels[shown])
     distance = np.maximum(np.abs(encoder.novelty.residuals(z)), np.abs(z))
     distance[is_changed[shown]] = _NEVER_VARIED
@@ -231,7 +235,7 @@ def _unusual_inputs(
 def _raises_u(model: Model, wafers: Wafers, x: Floats, table: pl.DataFrame, rows: Ints) -> pl.Series:
     """List for these rows the inputs that raise u most, in the measurement nearest its threshold."""
     if not len(rows):
-        return repeated(None, _RAISES_U, len(x), "raises_u")
+        return repeated(None, RAISES_U, len(x), "raises_u")
     names = list(model.targets)
     nearness = table[rows, :].select(columns.u_over_threshold for columns in each_measurement(model.profile))
     nearest = nearness.to_numpy().argmax(1)  # (rows,) a place in `names`

@@ -24,6 +24,10 @@ NETWORK = "(network)"  # the id of the model whose raw scores a row of the histo
 OUT_AS_MEASURED = "out_as_measured"  # the measurements that a gauge found out of spec
 OUTLIERS = "(wild)"  # the measurements whose result is too far from all that training saw to be believed
 
+_READING = {"input": pl.String(), "value": pl.Float64(), "low": pl.Float64(), "high": pl.Float64()}
+UNUSUAL_INPUTS = pl.List(pl.Struct({**_READING, "sigmas": pl.Float64}))
+RAISES_U = pl.List(pl.Struct({**_READING, "measurement": pl.String, "factor": pl.Float64}))
+
 # A context column may take none of these names and starts. A change would rename a column in users' files.
 _VERDICT = ["status", "reasons", "novelty", "updated"]
 _EXPLANATION = ["severity", "note", "unusual_inputs", "raises_u", "risk", OUT_AS_MEASURED]

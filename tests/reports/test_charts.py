@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hcm_monitor.reports.chart import SIZE, Chart, bulk, number_axis, time_axis
-from hcm_monitor.reports.display import rounded
+from hcm_monitor.wording import rounded
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
-// Sorting, filtering and opening lots. Everything but the search is readable without scripts.
+// Sorting, filtering and fitting tables. All but the views of lots and incidents is readable without scripts.
+const FIRST_ROWS = 12; // of a long table, as in style.css
 const collator = new Intl.Collator(undefined, { numeric: true });
 
 // Children that are strings become text, never markup.
@@ -13,10 +14,16 @@ async function unpack(packed) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
-// By the first number in a cell. Cells with none come last, whichever way the column is sorted.
+// By a cell's `data-sort`, or the first number in it. Cells with none come last, whichever way they are sorted.
+function value(cell) {
+  const text = (cell.dataset.sort ?? cell.textContent).trim().replaceAll(",", "");
+  const nudge = { under: 0.999, over: 1.001 }[text.split(" ")[0]] ?? 1;
+  return nudge * parseFloat(text.match(/-?\d[\d.e+-]*/));
+}
+
 function compare(a, b, numeric, sign) {
-  if (!numeric) return sign * collator.compare(a, b);
-  const [x, y] = [a, b].map((text) => parseFloat(text.replaceAll(",", "").match(/-?\d[\d.e+-]*/)));
+  if (!numeric) return sign * collator.compare(a.textContent, b.textContent);
+  const x = value(a), y = value(b);
   return isNaN(x) || isNaN(y) ? isNaN(x) - isNaN(y) : sign * (x - y);
 }
 
@@ -33,9 +40,9 @@ function sortable(table) {
     if (order) order.textContent = direction ? `sorted by “${heading.textContent}”` : firstOrder;
     if (!direction) return body.append(...rows);
     heading.ariaSort = direction;
-    const text = (row) => row.cells[heading.cellIndex].innerText;
+    const cell = (row) => row.cells[heading.cellIndex];
     const numeric = heading.classList.contains("n"), sign = direction === "ascending" ? 1 : -1;
-    body.append(...[...rows].sort((a, b) => compare(text(a), text(b), numeric, sign)));
+    body.append(...[...rows].sort((a, b) => compare(cell(a), cell(b), numeric, sign)));
   }
 
   restore.onclick = () => sortBy();
@@ -60,6 +67,7 @@ function filterable(table) {
       const text = [...row.cells].map((cell) => cell.textContent).join(" ");
       row.hidden = !words.every((word) => word.test(text));
     }
+    table.classList.toggle("filtered", Boolean(input.value));
     const shown = rows.filter((row) => !row.hidden).length;
     count.textContent = input.value ? `${shown} of the ${rows.length} rows in this table` : "";
   };
@@ -86,10 +94,33 @@ function fitting(table) {
   fit();
 }
 
-for (const table of document.querySelectorAll("table")) {
+function shortened(table) {
+  const more = element("button", { className: "more" }, `Show all ${table.tBodies[0].rows.length} rows`);
+  more.onclick = () => {
+    table.classList.remove("shortened");
+    table.tBodies[0].rows[FIRST_ROWS].querySelector("a")?.focus();
+    more.remove();
+  };
+  table.classList.add("shortened");
+  table.after(more);
+}
+
+// Brings to life what is new within `root`.
+const enhanced = new WeakSet();
+function enhance(root) {
+  for (const each of root.querySelectorAll("table, [data-tips]")) {
+    if (enhanced.has(each)) continue;
+    enhanced.add(each);
+    if (each.dataset.tips) withTips(each);
+    else withControls(each);
+  }
+}
+
+function withControls(table) {
   const rows = table.matches(".fixed") ? 0 : table.tBodies[0].rows.length;
-  if (rows > (table.matches(".stacked") ? 1 : 10)) filterable(table);
-  if (rows > 1) sortable(table);
+  if (rows > FIRST_ROWS) filterable(table);
+  if (rows > FIRST_ROWS + 3) shortened(table);
+  if (rows > 3) sortable(table);
   fitting(table);
 }
 

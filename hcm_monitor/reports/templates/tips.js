@@ -27,7 +27,7 @@ function showTip(point, y) {
   tip.hidden = spot.hidden = !point;
   if (!point) return;
   const at = placed(point, y);
-  tip.textContent = point.text;
+  tip.textContent = point.text + (leadsToLot(point) ? "\nClick, tap again or press Enter to open the lot" : "");
   tip.style.left = 0;
   const room = document.documentElement.clientWidth - tip.offsetWidth - 4;
   tip.style.left = `${scrollX + Math.max(4, Math.min(at.x - tip.offsetWidth / 2, room))}px`;
@@ -48,19 +48,35 @@ function nearest(points, event) {
   return best;
 }
 
-for (const plot of document.querySelectorAll("[data-tips]")) {
-  let read, place = 0;
+// A page that has no views, such as a model's card, leads nowhere.
+const leadsToLot = (point) => point?.lot && document.getElementById("view");
+
+function openLot(point) {
+  if (!leadsToLot(point)) return;
+  showTip(null);
+  location.hash = new URLSearchParams({ lot: point.lot });
+}
+
+function withTips(plot) {
+  let read, tapped, place = 0;
   const points = () => (read ??= pointsOf(plot));
   plot.tabIndex = 0;
   plot.role = "group";
   plot.ariaLabel = "The arrow keys go from point to point.";
-  plot.onpointermove = plot.onpointerdown = async (event) => showTip(nearest(await points(), event), event.clientY);
+  plot.onpointermove = async (event) => showTip(nearest(await points(), event), event.clientY);
+  plot.onclick = async (event) => {
+    const point = nearest(await points(), event);
+    if (event.pointerType !== "touch" || point === tapped) return openLot(point);
+    tapped = point;
+    showTip(point, event.clientY);
+  };
   plot.onfocus = async () => plot.matches(":focus-visible") && showTip((await points())[place]);
   plot.onblur = () => showTip(null);
   plot.onpointerleave = (event) => event.pointerType === "touch" || points().then(() => showTip(null));
   plot.onkeydown = async (event) => {
     const step = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
     if (event.key === "Escape") showTip(null);
+    if (event.key === "Enter") openLot((await points())[place]);
     if (!step) return;
     event.preventDefault();
     const all = await points();
