@@ -18,10 +18,11 @@ from hcm_monitor.stats.metrics import site_mean
 from hcm_monitor.table.columns import gauge_column
 from hcm_monitor.table.views import MeasurementView
 
-_LOTS_BEFORE = 20  # of its place, with which a chart begins
-_MOST_LOTS = 60  # in a chart, of its place; and as many others
+_LOTS_BEFORE = 20  # in a chart, at most: of its place, and as many others
+MOST_LOTS_SINCE = 40  # likewise
 _MOST_SHAPES = 2
 _FEWEST_WAFERS = 3  # on either side, to compare their shapes
+_DOT = ["time", "lot", "there"]
 _FIGURES = 6  # significant ones, that are stored
 
 
@@ -73,45 +74,40 @@ def _evidence(
     alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame, wafers: pl.DataFrame
 ) -> Evidence:
     trends = [*_of_input(alert, model, lot_means), *_of_results(alert, model, wafers)]
-    segments = alert.in_results + alert.predicted_segments
-    views = [
-        MeasurementView(wafers, model.profile, name) for name in shifted_measurements(segments, model.profile)
-    ]
-    shapes = {view.name: shape for view in views if view.settings.sites and (shape := _shape(alert, view))}
-    return Evidence(
-        [trend for trend in trends if trend.there.lots], dict(list(shapes.items())[:_MOST_SHAPES])
-    )
+    shapes: dict[str, list[float | None]] = {}
+    for name in shifted_measurements(alert.in_results + alert.predicted_segments, model.profile):
+        view = MeasurementView(wafers, model.profile, name)
+        if len(shapes) < _MOST_SHAPES and view.settings.sites and (shape := _shape(alert, view)):
+            shapes[name] = shape
+    return Evidence([trend for trend in trends if trend.there.lots], shapes)
 
 
 def _of_input(alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame) -> Iterator[Trend]:
     inputs = model.saved.model.encoder.inputs
     if alert.kind == "input_shift" and (name := alert.subjects[0]) in inputs:
-        is_there = is_at(alert.column, alert.values, model.profile)
-        rows = lot_means.select(
-            "lot", "time", there=is_there, value=pl.col(MEANS).arr.get(inputs.index(name))
-        )
+        there = is_at(alert.column, alert.values, model.profile)
+        rows = lot_means.select("lot", "time", there=there, value=pl.col(MEANS).arr.get(inputs.index(name)))
         unit = unit_of_input(model.profile, name)
         yield Trend(f"{name}, by lot", unit, *_around(alert, rows), alert.usual, [])
 
 
 def _of_results(alert: Alert, model: CalibratedModel, wafers: pl.DataFrame) -> Iterator[Trend]:
-    """Yield the spec that most of its wafers fail, and the errors of the measurement that moved furthest."""
-    for count in [each for each in alert.specs if each.out and each.name in model.profile.measurements][:1]:
-        view = MeasurementView(wafers, model.profile, count.name)
-        past = view.past_spec(view.as_judged)
-        worst = view.as_judged[np.arange(len(view)), past.argmax(1)]
-        rows = _by_wafer(alert, view, worst).with_columns(past=past.max(1))
-        rows = rows.filter(pl.col("past").rank("ordinal", descending=True).over("lot", "time", "there") == 1)
-        sides = (np.unique(side[~np.isnan(side)]) for side in (view.reachable_lower_spec, view.upper_spec))
-        limits = [side.item() for side in sides if side.size == 1]
-        title = f"{count.name}, each lot's worst measured wafer"
-        yield Trend(title, view.settings.unit, *_around(alert, rows), None, limits)
+    """Yield the errors of the measurement that moved furthest, and the one that most of its wafers fail."""
     if move := leading_move(alert, model.calibration):
         view = MeasurementView(wafers, model.profile, move.name)
         rows = _by_wafer(alert, view, site_mean(view.raw_residual[:, move.sites])).drop_nans("value")
-        rows = rows.group_by("lot", "time", "there", maintain_order=True).mean()
+        rows = rows.group_by(_DOT, maintain_order=True).mean()
         title = f"{move.name}{move.where}, measured less predicted"
         yield Trend(title, move.unit, *_around(alert, rows), 0, [])
+    if alert.specs and alert.specs[0].out and (name := alert.specs[0].name) in model.profile.measurements:
+        view = MeasurementView(wafers, model.profile, name)
+        past = view.past_spec(view.as_judged)
+        rows = _by_wafer(alert, view, view.as_judged[np.arange(len(view)), past.argmax(1)])
+        rows = rows[past.max(1).argsort()].unique(_DOT, keep="last").sort(_DOT)
+        sides = (np.unique(side[~np.isnan(side)]) for side in (view.reachable_lower_spec, view.upper_spec))
+        limits = [side.item() for side in sides if side.size == 1]
+        title = f"{name}, each lot's worst measured wafer"
+        yield Trend(title, view.settings.unit, *_around(alert, rows), None, limits)
 
 
 def _is_there(alert: Alert, view: MeasurementView) -> Bools:
@@ -125,19 +121,25 @@ def _by_wafer(alert: Alert, view: MeasurementView, values: Floats) -> pl.DataFra
 
 
 def _around(alert: Alert, rows: pl.DataFrame) -> tuple[Dots, Dots]:
-    """Split rows by `there`, from some lots before the incident on. Of many lots, keep every so many."""
+    """Split rows by `there`, from some lots before the incident on. Of many lots, keep a few."""
     rows = rows.filter(pl.col("value").is_finite(), pl.col("lot").is_not_null())
     before = rows.filter(pl.col("time") < alert.since)
     own = before.filter("there")
     start = (own if own.height else before)["time"].tail(_LOTS_BEFORE).min() or alert.since
-    rows = rows.filter(pl.col("time") >= start)
+    before = before.filter(pl.col("time") >= start)
+    since = rows.filter(pl.col("time") >= alert.since)
 
-    def dots(some: pl.DataFrame) -> Dots:
-        some = some[np.linspace(0, some.height - 1, min(some.height, _MOST_LOTS), dtype=int)]
-        values = some["value"].round_sig_figs(_FIGURES)
-        return Dots(some["lot"].to_list(), some["time"].to_list(), values.to_list())
+    def dots(there: bool) -> Dots:
+        early = _thinned(before.filter(there=there), _LOTS_BEFORE)
+        kept = pl.concat([early, _thinned(since.filter(there=there), MOST_LOTS_SINCE)])
+        values = kept["value"].round_sig_figs(_FIGURES)
+        return Dots(kept["lot"].to_list(), kept["time"].to_list(), values.to_list())
 
-    return dots(rows.filter(there=True)), dots(rows.filter(there=False))
+    return dots(there=True), dots(there=False)
+
+
+def _thinned(rows: pl.DataFrame, most: int) -> pl.DataFrame:
+    return rows[np.linspace(0, rows.height - 1, min(rows.height, most), dtype=int)]
 
 
 def _shape(alert: Alert, view: MeasurementView) -> list[float | None]:

@@ -314,7 +314,7 @@ def _advice(alert: Alert, open_lots: Counter[str]) -> str:
     if is_of_gauge:
         again = " Use another to measure the wafers that are flagged for its reading." if has_flags else ""
         return f"Check the gauge.{again}"
-    holding = " Its lots are held until they are measured in spec." if alert.holds else ""
+    holding = " Measure the held lots in full." if alert.holds and open_lots["hold"] else ""
     if alert.failing:
         return f"Check {alert.place}: its wafers fail the spec of {listed(alert.failing)}.{holding}"
     if alert.holds:
@@ -324,14 +324,15 @@ def _advice(alert: Alert, open_lots: Counter[str]) -> str:
 
 def _advice_if_harmless(alert: Alert) -> str:
     if_meant = "" if alert.state == "real" else " If that is meant, answer that it is fine."
+    check_input = f"Check the setting and the sensor of {listed(alert.subjects)} on {alert.place}."
     match alert.kind:
         case "process_shift":
             return f"Check {alert.place}. The change is too small to hold lots for."
         case "input_shift" if alert.lacks_results:
             later = if_meant.replace("fine.", "fine once their results are in.")
-            return f"Check the sensor and its setting, and measure a few of its lots.{later}"
+            return f"{check_input} Measure a few of its lots.{later}"
         case "input_shift":
-            return f"Check the sensor and its setting.{if_meant}"
+            return check_input + if_meant
         case "new_context" if alert.measured_lots >= _LOTS_TO_RETRAIN:
             return f"Retrain the model: {alert.measured_lots:,} of these lots are measured, which is enough."
         case "new_context":
@@ -349,7 +350,7 @@ def with_holds(advice: str, held: int) -> str:
     if advice.startswith(_NO_ACTION):
         why = advice.removeprefix(_NO_ACTION).lstrip(":. ")
         return f"{holds} Measure, rework, release or scrap each one. {why[:1].upper()}{why[1:]}".strip()
-    return f"{advice} {holds}"
+    return f"{holds} {advice}"
 
 
 def incidents_since(alerts: Iterable[Alert], shown_run: int, actions: Mapping[str, str]) -> list[Incident]:

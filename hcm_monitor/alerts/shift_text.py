@@ -46,13 +46,12 @@ class Move:
 
 def described(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> Alert:
     """Fill in a shift's or a new context's words, `subjects`, `size`, `unit`, values and `holds_for`."""
-    calibration = line.model.calibration
     if alert.since == alert.until:
         claim = alert.text.partition(". ")[0].removesuffix(".")
-        text = f"{claim}. Later evidence does not bear that out.{_other_model(alert)}"
+        text = f"{claim}. Later results do not confirm that.{_other_model(alert)}"
         return replace(alert, holds_for=[], text=text)
     if alert.kind == "new_context":
-        found = _of_new_context(alert, calibration)
+        found = _of_new_context(alert, line)
     elif alert.kind == "input_shift":
         found = _of_inputs(alert, line)
     else:
@@ -62,13 +61,14 @@ def described(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> Ale
     return found
 
 
-def _of_new_context(alert: Alert, calibration: Calibration) -> Alert:
+def _of_new_context(alert: Alert, line: LineEvidence) -> Alert:
+    calibration = line.model.calibration
     what = alert.place if alert.place.value else f"more values of {alert.column} ({some(alert.values)})"
     text = f"The model has not been trained on {what}, first seen {_moment(alert.since, calibration)}."
     if moves := _moves(alert.in_results[-1].sizes if alert.in_results else {}, calibration):
         text += f" Against its prediction, {_in_words(moves, 'is')}."
         alert = replace(alert, subjects=[moves[0].name], size=moves[0].size, unit=moves[0].unit)
-    return replace(alert, text=text + _specs_in_words(alert))
+    return replace(alert, text=text + _specs_in_words(alert, line))
 
 
 def leading_move(alert: Alert, calibration: Calibration) -> Move | None:
@@ -99,7 +99,7 @@ def _of_results(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> A
     alert = _with_result_values(alert, first, line)
     if not is_gauge and (values := _against_usual(alert)):
         text += f" The mean {first.name}{first.where} {values}."
-    text += _specs_in_words(alert)
+    text += _specs_in_words(alert, line)
     earlier = takewhile(lambda each: each.id != alert.id, every_alert)
     shifts = (each for each in earlier if each.shown_as == "incident")
     if accepted := [each.id for each in shifts if each.state == "fine" and each.place == alert.place]:
@@ -148,11 +148,14 @@ def _against_usual(alert: Alert) -> str:
     return f"{'was' if alert.is_over else 'is'} {present}, against its usual {alert.usual:,.{decimals}f}"
 
 
-def _specs_in_words(alert: Alert) -> str:
+def _specs_in_words(alert: Alert, line: LineEvidence) -> str:
     """Say which specs its measured wafers fail, with a space before each sentence."""
     if not alert.specs:
         return ""
-    wafers = counted(max(each.measured for each in alert.specs), "wafer")
+    # Others have left the window, or a new model has learned from them.
+    is_partial = alert.is_carried_over or not (line.lot_means["time"].head(1) <= alert.since).any()
+    noun = "recent wafer" if is_partial and not alert.is_over else "wafer"
+    wafers = counted(max(each.measured for each in alert.specs), noun)
     if alert.kind == "gauge_shift":
         counts = [
             f"{each.name} is out of spec on {each.out:,} with the offset, and {each.other_out:,} without it"
@@ -162,12 +165,12 @@ def _specs_in_words(alert: Alert) -> str:
         verdict = "; ".join(counts[:_MOST_NAMED]) or "all in spec with or without the offset"
         return f" {wafers} read on {alert.place.value}; {verdict}."
     sentences = [
-        f" {each.name} is out of spec on {each.out:,} of its {counted(each.measured, 'measured wafer')}"
-        + (f", against {each.other_out:,} of {each.other_measured:,} others." if each.other_measured else ".")
+        f" {each.name} is out of spec on {each.out:,} of {counted(each.measured, noun)} measured"
+        + (f", and on {each.other_out:,} of {each.other_measured:,} others." if each.other_measured else ".")
         for each in alert.specs
         if each.out
     ]
-    return "".join(sentences[:_MOST_NAMED]) or f" It has {wafers} measured, and none is out of spec."
+    return "".join(sentences[:_MOST_NAMED]) or f" Of {wafers} measured, none is out of spec."
 
 
 def _of_inputs(alert: Alert, line: LineEvidence) -> Alert:
@@ -187,7 +190,7 @@ def _of_inputs(alert: Alert, line: LineEvidence) -> Alert:
     text = _sentence(alert, f"{first} {what}", calibration)
     if others := [name for name in others if sigmas[name] >= _INPUT_WORTH_NAMING]:
         text += f" {some(others, _MOST_NAMED)} moved with it."
-    text += _specs_in_words(alert) + _effect_on_wafers(alert, calibration)
+    text += _specs_in_words(alert, line) + _effect_on_wafers(alert, calibration)
 
     holds_for = []  # where the wafers have moved far, and far from what their inputs predict
     for segment in alert.in_results:
@@ -212,12 +215,12 @@ def _effect_on_wafers(alert: Alert, calibration: Calibration) -> str:
         if alert.lacks_results or not moves:
             return ""
     if alert.lacks_results:
-        expected = _in_words(moves[:1], "should be") if moves else "the wafers should not have moved"
-        return f" By the model {expected}, but too few are measured to tell."
+        expected = _in_words(moves[:1], "to be") if moves else "no effect on the wafers"
+        return f" The model expects {expected}. Too few lots are measured to check that."
     if moves:
         return f" On the wafers, {_in_words(moves, 'was' if alert.is_over else 'is')}."
     if _moves(alert.in_predictions, calibration):
-        return " The wafers have not moved as the model expects of that, so it may be the sensor alone."
+        return " That should move the wafers, and they have not moved. So only the sensor may be wrong."
     return " The wafers have not moved."
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 import numpy as np
 from markupsafe import Markup
 
-from hcm_monitor.alerts.evidence import Evidence, Trend
+from hcm_monitor.alerts.evidence import MOST_LOTS_SINCE, Evidence, Trend
 from hcm_monitor.alerts.records import Incident, with_holds
 from hcm_monitor.disposition.records import ACTIONS
 from hcm_monitor.history.latest import KnownLine
@@ -25,7 +25,8 @@ def incident_view(
     for name, shape in evidence.shapes.items():
         measurement = line.profile.measurements.get(name)
         if measurement and len(measurement.columns) == len(shape):  # or else the model has changed since
-            maps += difference_maps(measurement, line.noise[name], {name: np.array(shape, dtype=float)})
+            title = f"{name} ({measurement.unit})" if measurement.unit else name
+            maps += difference_maps(measurement, line.noise[name], {title: np.array(shape, dtype=float)})
     newest_first = incident.lots[::-1]
     open_lots = {action: [lot for lot in newest_first if actions.get(lot) == action] for action in ACTIONS}
     return render(
@@ -52,6 +53,8 @@ def _chart(trend: Trend, incident: Incident, line: KnownLine) -> Chart:
     y = number_axis(trend.there.values, bulk(trend.elsewhere.values), usual, trend.limits, unit=trend.unit)
     x = time_axis(times) if has_times else count_axis(len(times), "lots, in order")
     chart = Chart(trend.title, x, y)
+    if len(incident.lots) > MOST_LOTS_SINCE:
+        chart.help = f"At most {MOST_LOTS_SINCE} of its lots are drawn, spread evenly over its time."
     place = f"{incident.column} {incident.value}".strip() or "lots"
     for dots, style, label in ((trend.elsewhere, "past", "others"), (trend.there, "flagged", place)):
         names = [f"lot {lot}" for lot in dots.lots]

@@ -95,6 +95,11 @@ def test_a_shift_on_one_tool_holds_its_lots_back_to_the_last_good_one_and_ends_w
     assert re.match(
         r"On tool DSP-1, thickness is 0\.\d+ µm low at the edge since Fri 2026-03-06 14:24", incident.text
     )
+    assert incident.title == "tool DSP-1: thickness is low at the edge"
+    present, usual = re.search(
+        r"at the edge is ([\d.]+) µm, against its usual ([\d.]+)\.", incident.text
+    ).groups()
+    assert (float(usual), float(present) - float(usual)) == pytest.approx((775, -0.7), abs=0.5)
     lots = [f"L{number:05}" for number in range(113, 141, 4)]  # two of last night, and five of this one
     assert incident.lots == lots
     assert to_hold(found) == set(lots)
@@ -120,6 +125,9 @@ def test_a_shift_is_named_without_a_history_or_times(past, tmp_path):
     logs, results = day_of(0, replace(EDGE, columns=("bow",), size=5, since=FIRST))
     result = hcm_monitor.score(logs, metrology=results, model=tmp_path / "model", out=tmp_path / "run")
     assert (only(result).value, len(to_hold(result))) == ("DSP-1", 5)
+    errors = result.record.evidence[only(result).id].trends[0]
+    assert errors.there.values == pytest.approx([5] * 5, abs=1.5)
+    assert errors.elsewhere.values == pytest.approx([0] * 15, abs=1.5)
 
 
 def test_a_gauge_is_blamed_once_and_its_readings_condemn_no_wafer(fab, past):
@@ -131,6 +139,12 @@ def test_a_gauge_is_blamed_once_and_its_readings_condemn_no_wafer(fab, past):
     suspect = result.lots().filter(pl.col("lot").is_in(lots_with(result, "suspect_reading")))
     assert set(suspect["action"]) == {"measure"}
     assert result.wafers()["measured_bow"].max() > 15
+    read = result.wafers().filter(pl.col("lot").is_in(incident.lots), measured_by_bow="G2")
+    out = read.filter(pl.col("measured_bow") > pl.when(product="P1").then(12).otherwise(15)).height
+    counts = (
+        f"{read.height} wafers read on G2; bow is out of spec on {out} with the offset, and 0 without it."
+    )
+    assert (incident.title, incident.text.endswith(counts)) == ("gauge G2: bow reads high", True)
     assert result.wafers()["shift_bow"].abs().max() < 1
     assert result.record.health.findings == []
 
@@ -145,6 +159,11 @@ def test_a_gauge_is_blamed_once_and_its_readings_condemn_no_wafer(fab, past):
     calibration = json.loads((fab.root / "copy/calibration.json").read_text(encoding="utf-8"))
     assert f"Left out 5 lots of {incident.id}" in calibration["notes"][-1]
     assert calibration["measurements"]["bow"]["quality"]["error"] < 1
+
+
+def test_a_small_offset_of_a_gauge_says_that_no_wafer_is_bad(fab):
+    incident = only(night(fab, 0, replace(GAUGE, size=3)))
+    assert incident.text.endswith("10 wafers read on G2; all in spec with or without the offset.")
 
 
 def test_a_tool_with_a_gauge_of_its_own_gets_the_blame_and_the_gauge_is_named_too(fab):
@@ -293,6 +312,7 @@ def test_a_blind_spot_is_one_incident_while_it_lasts_and_can_be_accepted(fab):
     first = night(fab, 0, blank)
     incident = only(first)
     assert (incident.kind, incident.value, incident.subject) == ("data_gap", "DSP-1", "dsp_vibration")
+    assert incident.title == "tool DSP-1: blank sensor (dsp_vibration)"
     assert (len(incident.lots), first.record.blind_spots[0].incident) == (5, incident.id)
     ack(fab, incident, "fine")
     accepted = night(fab, 1, blank)
@@ -423,3 +443,38 @@ def test_a_history_that_is_not_there_is_not_made_by_looking(tmp_path):
     result = run("incidents", "--history", tmp_path / "typo")
     assert (result.exit_code, "no history here" in result.stderr) == (1, True)
     assert not (tmp_path / "typo").exists()
+
+
+def test_an_input_that_tilts_wafers_is_told_by_the_spec_that_fails_until_its_lots_are_dealt_with(fab):
+    load = replace(METER, columns=("dsp_dresser_load",), size=-20, since=FIRST, until=FIRST + timedelta(1))
+    tilt = [
+        replace(load, what="wafers move", columns=(site,), size=size)
+        for site, size in [("thk_06", 1.5), ("thk_08", -1.5)]
+    ]
+    night(fab, -1)
+    first = night(fab, 0, load, *tilt)
+    incident = only(first)
+    assert incident.title == "tool DSP-1: dsp_dresser_load is low"
+    present, usual = re.search(r"load is ([\d.]+) N, against its usual ([\d.]+),", incident.text).groups()
+    assert (float(present), float(usual)) == pytest.approx((60, 80), abs=3)
+    assert incident.text.endswith("ttv is out of spec on 10 of 10 wafers measured, and on 0 of 29 others.")
+    assert incident.action.startswith(
+        "5 of its lots are on hold. Check tool DSP-1: its wafers fail the spec of ttv."
+    )
+    assert pl.read_csv(first.out / "incidents.csv")["title"].to_list() == [incident.title]
+
+    evidence = first.record.evidence[incident.id]
+    inputs, ttv = evidence.trends
+    assert inputs.there.lots[-5:] == ttv.there.lots[-5:] == incident.lots
+    assert max(inputs.there.values[-5:]) < min(inputs.there.values[:-5] + inputs.elsewhere.values)
+    assert max(ttv.there.values[:-5] + ttv.elsewhere.values) < ttv.limits[0] < min(ttv.there.values[-5:])
+    assert evidence.shapes["thickness"] == pytest.approx([0] * 5 + [1.5, 0, -1.5] + [0] * 5, abs=0.3)
+
+    ended = only(night(fab, 1))
+    assert (ended.state, ended.title) == ("ended", incident.title)
+    history = fab.root / "history"
+    hcm_monitor.release(incident.lots[:4], history=history, note="reground")
+    (held,) = hcm_monitor.incidents(history=history, all=True)
+    assert held.action.startswith("1 of its lots is on hold. Measure, rework, release or scrap")
+    hcm_monitor.scrap(incident.lots[4:], history=history, note="tilted")
+    assert hcm_monitor.incidents(history=history, all=True)[0].action == "None: the incident is over."
