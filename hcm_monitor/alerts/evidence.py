@@ -1,25 +1,27 @@
 """What a page draws of an incident: its lots against the others over time, and the shape of its wafers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
 import numpy as np
 import polars as pl
 
-from hcm_monitor.alerts.effects import AffectedWafers, AlertEffects, shifted_measurements
-from hcm_monitor.alerts.lot_means import LOT_TIME, MEANS, is_at, with_lot_times
+from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements
+from hcm_monitor.alerts.lot_means import LOT_TIME, MEANS, is_at
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.alerts.shift_text import leading_move
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.metrics import site_mean
+from hcm_monitor.table.causes import Explanation, mean_causes
 from hcm_monitor.table.columns import gauge_column
 from hcm_monitor.table.views import MeasurementView
 
 _LOTS_BEFORE = 20  # in a chart, at most: of its place, and as many others
 MOST_LOTS_SINCE = 40  # likewise
+LOTS_EXPLAINED = 20  # the latest
 _MOST_SHAPES = 2
 _FEWEST_WAFERS = 3  # on either side, to compare their shapes
 _DOT = ["time", "lot", "there"]
@@ -49,37 +51,33 @@ class Trend:
 class Evidence:
     trends: list[Trend]
     shapes: dict[str, list[float | None]]  # by measurement and site: its wafers' mean shape less the others'
+    reasons: Explanation | None = None  # the model's, as a mean over its latest lots
 
 
-def evidence_by_id(
-    ids: Collection[str],
-    alerts: list[Alert],
-    model: CalibratedModel,
-    lot_means: pl.DataFrame,
-    read: pl.DataFrame,
-) -> dict[str, Evidence]:
-    """Work it out for these incidents, from a window's lot means and its measured wafers as read."""
-    shown = [alert for alert in alerts if alert.id in ids and alert.shown_as == "incident" and alert.lots]
-    if not shown:
-        return {}
-    read = with_lot_times(read, lot_means, model.profile)
-    corrected = AlertEffects(model.profile, alerts).corrected(read)
-    return {
-        alert.id: _evidence(alert, model, lot_means, read if alert.kind == "gauge_shift" else corrected)
-        for alert in shown
-    }
-
-
-def _evidence(
-    alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame, wafers: pl.DataFrame
+def evidence_of(
+    alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame, wafers: pl.DataFrame, causes: pl.DataFrame
 ) -> Evidence:
+    """Work it out from a window's lot means, its measured wafers with LOT_TIME, and rows of CAUSES."""
     trends = [*_of_input(alert, model, lot_means), *_of_results(alert, model, wafers)]
     shapes: dict[str, list[float | None]] = {}
     for name in shifted_measurements(alert.in_results + alert.predicted_segments, model.profile):
         view = MeasurementView(wafers, model.profile, name)
         if len(shapes) < _MOST_SHAPES and view.settings.sites and (shape := _shape(alert, view)):
             shapes[name] = shape
-    return Evidence([trend for trend in trends if trend.there.lots], shapes)
+    return Evidence([trend for trend in trends if trend.there.lots], shapes, _reasons(alert, model, causes))
+
+
+def _reasons(alert: Alert, model: CalibratedModel, causes: pl.DataFrame) -> Explanation | None:
+    """Explain the measurement that fails, or holds its lots, or moved, or that its input moves most."""
+    noise = {name: each.quality.error for name, each in model.calibration.measurements.items()}
+    is_own = pl.col("lot").is_in(alert.lots[-LOTS_EXPLAINED:]) & pl.col("measurement").is_in(list(noise))
+    rows = causes.filter(is_own).filter(pl.col("run") == pl.col("run").max().over("lot"))
+    size = pl.col("effect").abs() / pl.col("measurement").replace_strict(noise, return_dtype=pl.Float64)
+    of_input = rows.filter(pl.col("cause").is_in(alert.subjects)).sort(size, descending=True)["measurement"]
+    for name in [*alert.failing, *alert.holds_for, *alert.subjects, *of_input]:
+        if alert.kind != "gauge_shift" and name in rows["measurement"]:
+            return mean_causes(rows.filter(measurement=name), model.profile, noise[name])
+    return None
 
 
 def _of_input(alert: Alert, model: CalibratedModel, lot_means: pl.DataFrame) -> Iterator[Trend]:

@@ -35,6 +35,7 @@ def incident_view(
         advice=with_holds(incident.action, len(open_lots["hold"])),
         charts=[_chart(trend, incident, line) for trend in evidence.trends],
         maps=maps,
+        reasons=evidence.reasons,
         open_lots={action: lots for action, lots in open_lots.items() if lots and action != "none"},
         other_lots=[lot for lot in newest_first if actions.get(lot, "none") == "none"],
         history=history,

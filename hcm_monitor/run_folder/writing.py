@@ -17,8 +17,10 @@ import polars as pl
 
 from hcm_monitor import __version__
 from hcm_monitor.alerts import records
-from hcm_monitor.alerts.evidence import evidence_by_id
+from hcm_monitor.alerts.effects import AlertEffects
+from hcm_monitor.alerts.evidence import LOTS_EXPLAINED, Evidence, evidence_of
 from hcm_monitor.alerts.health import RiskCheck
+from hcm_monitor.alerts.lot_means import with_lot_times
 from hcm_monitor.alerts.records import BlindSpot
 from hcm_monitor.calibration.record import CalibratedModel, Calibration
 from hcm_monitor.disposition.book import LotBook
@@ -45,6 +47,7 @@ from hcm_monitor.stats import metrics
 from hcm_monitor.storage.documents import read_unmigrated
 from hcm_monitor.storage.tables import read_batches, scan_parquet, write_excel_csv, write_frames
 from hcm_monitor.table import limits
+from hcm_monitor.table.causes import CAUSES
 from hcm_monitor.table.columns import (
     OUT_AS_MEASURED,
     columns_of,
@@ -87,10 +90,6 @@ class RunWriter:
             ]
         actions = decisions.book.open_actions if decisions.book else dict(tables.lots["lot", "action"].rows())
         incidents = records.incidents_since(alerts, self.shown_run, actions)
-        window = (
-            decisions.state.lot_means if self.history else decisions.lot_means,
-            decisions.state.measured,
-        )
 
         tally = Tally(profile, saved.model.targets)
         write_frames(folder.wafers, map(tally.add, tables.wafers), compression="snappy")  # read again at once
@@ -114,7 +113,7 @@ class RunWriter:
             outcome=_outcome(counts),
             counts=counts,
             incidents=incidents,
-            evidence=evidence_by_id([each.id for each in incidents], alerts, self.model, *window),
+            evidence=_evidence({each.id for each in incidents}, decisions, self.model),
             blind_spots=blind_spots + _without_new_wafers(counts, decisions),
             lots_by_reason=dict(reasons.group_by("code").len().sort("code").iter_rows()),
             lots_by_action=lots_by_action(lots),
@@ -139,6 +138,27 @@ class RunWriter:
             calibration=calibration,
         )
         return _with_open_lots(summary, folder, decisions.book, self.unshown), lots
+
+
+def _evidence(ids: set[str], decisions: Decisions, model: CalibratedModel) -> dict[str, Evidence]:
+    """Work out what the views of these incidents draw. A gap in the data has nothing to draw."""
+    state = decisions.state
+    shown = [alert for alert in state.alerts if alert.id in ids and alert.shown_as == "incident"]
+    if not shown:
+        return {}
+    lot_means = state.lot_means if state.records else decisions.lot_means
+    read = with_lot_times(state.measured, lot_means, model.profile)
+    corrected = AlertEffects(model.profile, state.alerts).corrected(read)
+    causes = decisions.causes
+    if state.records:
+        lots = pl.Series([lot for alert in shown for lot in alert.lots[-LOTS_EXPLAINED:]], dtype=pl.String)
+        causes = pl.concat([state.records.of_lots("causes", lots, CAUSES), causes])
+    return {
+        alert.id: evidence_of(
+            alert, model, lot_means, read if alert.kind == "gauge_shift" else corrected, causes
+        )
+        for alert in shown
+    }
 
 
 def _with_open_lots(

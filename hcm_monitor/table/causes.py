@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import polars as pl
@@ -76,6 +76,34 @@ def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, fl
         _explanation(by_name[name], profile, noise[name]) for name in profile.measurements if name in by_name
     ]
     return sorted(found, key=lambda each: SELECTIONS.index(each.selection))
+
+
+def mean_causes(rows: pl.DataFrame, profile: Profile, noise: float) -> Explanation:
+    """Average one measurement's rows over the lots that were explained at its commonest site.
+
+    A cause that fewer than half of them have goes to REST.
+    """
+    rows = rows.filter(pl.col("site").eq_missing(rows.unique("lot")["site"].mode().sort()[0]))
+    lots = rows.unique("lot", maintain_order=True)
+    by_cause = rows.group_by("cause", maintain_order=True).agg(
+        pl.col("value", "usual", "effect").mean(),
+        pl.first("measurement", "site", "selection", "measured_out", "together_with", "usual_label"),
+        pl.col("wafers").explode(),
+        label=pl.col("label").drop_nulls().unique().sort().str.join(", "),
+        share=pl.len() / lots.height,
+    )
+    is_common = (pl.col("share") >= 0.5) & ~pl.col("cause").is_in([REST, UNEXPLAINED])
+    common = by_cause.filter(is_common).with_columns(pl.col("effect") * pl.col("share"))
+    about = lots.select(pl.mean("usual_prediction", "prediction"))
+    effect = about["prediction"] - about["usual_prediction"] - common["effect"].sum()
+    parts = [
+        common.sort(pl.col("effect").abs(), descending=True),
+        by_cause.filter(cause=REST).with_columns(effect=effect.item()),
+        by_cause.filter(cause=UNEXPLAINED),
+    ]
+    found = _explanation(pl.concat(parts).join(about, how="cross").to_dicts(), profile, noise)
+    site = f", at site {found.site}" if found.site else ""
+    return replace(found, wafers=[], which=f"the mean of {counted(lots.height, 'lot')}{site}")
 
 
 def _explanation(rows: list[dict[str, Any]], profile: Profile, noise: float) -> Explanation:
