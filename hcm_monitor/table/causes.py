@@ -81,7 +81,7 @@ def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, fl
 def mean_causes(rows: pl.DataFrame, profile: Profile, noise: float) -> Explanation:
     """Average one measurement's rows over the lots that were explained at its commonest site.
 
-    A cause that fewer than half of them have goes to REST.
+    A cause goes to REST if fewer than half of them have it, or if its effect is lost in the noise.
     """
     rows = rows.filter(pl.col("site").eq_missing(rows.unique("lot")["site"].mode().sort()[0]))
     lots = rows.unique("lot", maintain_order=True)
@@ -92,8 +92,8 @@ def mean_causes(rows: pl.DataFrame, profile: Profile, noise: float) -> Explanati
         label=pl.col("label").drop_nulls().unique().sort().str.join(", "),
         share=pl.len() / lots.height,
     )
-    is_common = (pl.col("share") >= 0.5) & ~pl.col("cause").is_in([REST, UNEXPLAINED])
-    common = by_cause.filter(is_common).with_columns(pl.col("effect") * pl.col("share"))
+    means = by_cause.filter(~pl.col("cause").is_in([REST, UNEXPLAINED]), pl.col("share") >= 0.5)
+    common = means.with_columns(pl.col("effect") * pl.col("share")).filter(pl.col("effect").abs() > noise / 2)
     about = lots.select(pl.mean("usual_prediction", "prediction"))
     effect = about["prediction"] - about["usual_prediction"] - common["effect"].sum()
     parts = [
