@@ -1,9 +1,11 @@
-"""The figures of one full scan, its smooth shape, and the share of the wafer that it covers.
+"""The figures of one full scan, its smooth shape, and what it covers of the wafer.
 
 Positions are in mm from the centre. Only the points of the quality area count.
 """
 
+import base64
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -20,8 +22,6 @@ _RIDGE = 1e-10  # of the points' spread, so that points in one line have a plane
 _MOST_OFF_WAFER = 0.25  # of the points; a square raster has 0.21 in its corners
 _SHORT_OF_EDGE = 1  # mm, by which a gauge's edge may differ from the profile's
 _IN_HOLES = 0.2  # of what min_coverage lets be missing. A gauge tends to drop out on a defect
-_CLUSTER_BY_CHANCE = 0.01  # at most, in a scan whose dropouts are scattered
-_THINNEST_CELLS = 5  # percent. A cell with under half of their rows has a gap
 _NEAR_CENTRE = 0.1  # of the radius: where bow needs a point
 
 _CELLS = 64  # across the wafer, in the grid on which the coverage and the shape are worked out
@@ -30,6 +30,13 @@ _POINTS_ACROSS_CELL = 1.5  # or more, so that a complete scan leaves no cell emp
 _CELLS_FOR_LINES = 16  # at least, where the points lie close together on lines that are far apart
 _BETWEEN_LINES = 0.05  # of the area
 _BANDWIDTH = 1 / 12  # of the radius
+
+_PIXELS = 601  # across the wafer, in a footprint: 0.5 mm apart on one of 300 mm
+_USUAL = 90  # the percentile of the distances to the nearest reading: 0.56 of a square grid's spacing
+_REACH = 1.6  # times that, within which a failing point needs a reading. Others, with dropouts, get twice
+
+# The pixels that have a reading, packed as text; and by measurement, those of its lowest and highest point.
+Footprint = tuple[str, dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ class _Areas:
     ranges: Floats
     flatness: Floats  # the range about each one's own plane
     coverage: float  # the share of those that count
+    points: tuple[Floats, ...]  # x, y, z, and z about its area's plane
+    spans: Ints  # where each area's points start and end
 
     @classmethod
     def of(cls, points: Sequence[Floats], area: Ints, centres: Floats, is_counted: Bools) -> "_Areas":
@@ -83,7 +92,9 @@ class _Areas:
             np.maximum.reduceat(each, starts) - np.minimum.reduceat(each, starts) for each in (z, level)
         )
         coverage = is_rated.sum() / max(is_counted.sum(), 1)
-        return cls(centres[occupied][is_rated], ranges[is_rated], flatness[is_rated], coverage)
+        centres, ranges, flatness = (each[is_rated] for each in (centres[occupied], ranges, flatness))
+        spans = np.column_stack([starts, starts + counts])[is_rated]
+        return cls(centres, ranges, flatness, coverage, (x, y, z, level), spans)
 
     def values(self, measurement: Measurement) -> list[float]:
         if not len(self.centres):
@@ -93,13 +104,21 @@ class _Areas:
         by_area = self.ranges if measurement.figure == "sbir" else self.flatness
         return [by_area.max(), *self.centres[by_area.argmax()]]
 
+    def worst(self, measurement: Measurement) -> list[Floats]:
+        """Give the x, y and height of the worst area's points."""
+        is_sbir = measurement.figure == "sbir"
+        start, end = self.spans[(self.ranges if is_sbir else self.flatness).argmax()]
+        x, y, z, level = (each[start:end] for each in self.points)
+        return [x, y, z if is_sbir else level]
+
 
 @dataclass(frozen=True)
 class Summary:
     # By measurement: a shape's sites, or a figure and any worst site's x and y.
     values: dict[str, list[float]]
     fault: str  # why the other measurements have none
-    is_doubtful: bool  # it fails nowhere, but has a hole, or the same reading everywhere
+    footprint: Footprint | None = None
+    is_stuck: bool = False  # it has the same reading everywhere
 
 
 def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Measurement]) -> Summary:
@@ -109,8 +128,9 @@ def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Meas
     """
     scan = _Scan(points, settings)
     if len(scan.z) < _FEWEST_POINTS:
-        return Summary({}, "it has no readings in the quality area", is_doubtful=True)
+        return Summary({}, "it has no readings in the quality area")
     sites = cache(scan.sites)
+    sectors = cache(scan.sectors)
     about_plane = cache(scan.about_plane)
 
     def values_and_coverage(measurement: Measurement) -> tuple[list[float], float]:
@@ -126,10 +146,18 @@ def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Meas
             case "bow":
                 return scan.at_centre(about_plane()), 1
             case "esfqr":
-                sectors = scan.sectors()
-                return sectors.values(measurement), min(sectors.coverage, scan.coverage(settings.edge_from))
+                coverage = min(sectors().coverage, scan.coverage(settings.edge_from))
+                return sectors().values(measurement), coverage
             case "sbir" | "sfqr" | "usable_area":
                 return sites().values(measurement), sites().coverage
+
+    def extremes(measurement: Measurement) -> list[int]:
+        if measurement.figure in ("gbir", "gflr", "warp"):
+            x, y, heights = scan.x, scan.y, scan.z if measurement.figure == "gbir" else about_plane()
+        else:
+            x, y, heights = (sectors() if measurement.figure == "esfqr" else sites()).worst(measurement)
+        ends = [heights.argmin(), heights.argmax()]
+        return [int(each) for each in _pixel_at(x[ends], y[ends], settings)]
 
     fault = scan.fault()
     found = {}
@@ -139,8 +167,46 @@ def summarise(points: Floats, settings: ScanMap, measurements: Mapping[str, Meas
         if values and (is_whole or _fails_already(measurement, values[0])):
             found[name] = values
     fault = fault or "it has too few points at its sites, its edge or its centre"
-    fails = any(_fails_already(measurements[name], values[0]) for name, values in found.items())
-    return Summary(found, fault, is_doubtful=not fails and scan.is_doubtful())
+    ranges = [name for name in found if measurements[name].figure not in (None, "mean", "bow")]
+    footprint = (scan.pixels, {name: extremes(measurements[name]) for name in ranges})
+    return Summary(found, fault, footprint, is_stuck=not np.ptp(scan.z))
+
+
+def covers(rescan: Footprint | None, failing: Footprint | None, name: str, settings: ScanMap) -> bool:
+    """Tell whether a rescan has readings at a failing figure's extremes, and no new gap elsewhere.
+
+    Earlier releases kept no footprint. Such a rescan covers all, and such a failing scan had no gap.
+    """
+    if rescan is None:
+        return True
+    axis = np.linspace(-settings.diameter / 2, settings.diameter / 2, _PIXELS)
+    is_inside = np.hypot(axis, axis[:, None]).ravel() <= settings.radius
+    distances = [_to_nearest_reading(each[0]) for each in (rescan, failing) if each]
+    reach = min(_reach_of(each[is_inside]) for each in distances)
+    if not failing:
+        return bool(distances[0][is_inside].max() <= 2 * reach)
+    at_points = distances[0][is_inside & (distances[1] == 0)]  # next to 0 if the scans share their positions
+    at_extremes = distances[0][failing[1].get(name, [])]
+    return bool((at_points <= 2 * reach).all() and (at_extremes <= min(reach, _reach_of(at_points))).all())
+
+
+def _reach_of(distances: Floats) -> float:
+    return _REACH * max(float(np.percentile(distances, _USUAL)), 1) if len(distances) else 0
+
+
+def _pixel_at(x: Floats, y: Floats, settings: ScanMap) -> Ints:
+    rim = settings.diameter / 2
+    step = settings.diameter / (_PIXELS - 1)
+    column, row = (_step_of(axis.clip(-rim, rim), -rim - step / 2, step) for axis in (x, y))
+    return row.astype(np.intp) * _PIXELS + column
+
+
+def _to_nearest_reading(pixels: str) -> Floats:
+    """Give each pixel's distance, in pixels."""
+    from scipy.ndimage import distance_transform_edt  # slow to import, and only a rescan needs it
+
+    is_read = np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(pixels)), np.uint8))
+    return np.ravel(distance_transform_edt(is_read[: _PIXELS**2].reshape(_PIXELS, _PIXELS) == 0))
 
 
 def _fails_already(measurement: Measurement, value: float) -> bool:
@@ -163,8 +229,10 @@ class _Scan:
         is_off_wafer = has_reading & (squared_radius > (settings.diameter / 2 + _SHORT_OF_EDGE) ** 2)
         self._share_off_wafer = np.count_nonzero(is_off_wafer) / len(z)
         self.x, self.y, self.z, self._squared_radius = (each[is_read] for each in (x, y, z, squared_radius))
-        self._dropouts = points[:2].take(np.flatnonzero(is_inside & ~has_reading), axis=1)
-        self._share_read = len(self.z) / max(len(self.z) + self._dropouts.shape[1], 1)
+        self._share_read = len(self.z) / max(int(np.count_nonzero(is_inside)), 1)
+        is_marked = np.zeros(_PIXELS**2, dtype=bool)
+        is_marked[_pixel_at(x[has_reading], y[has_reading], settings)] = True
+        self.pixels = base64.b64encode(zlib.compress(np.packbits(is_marked).tobytes(), level=1)).decode()
         self.mean = float(self.z.mean()) if len(self.z) else math.nan
         self.z -= self.mean  # nanometres of flatness would otherwise be lost in the sums
 
@@ -210,28 +278,6 @@ class _Scan:
             return False
         further_in = self._squared_radius[self._squared_radius < (furthest - _SHORT_OF_EDGE) ** 2]
         return room > furthest - math.sqrt(further_in.max(initial=0))
-
-    def is_doubtful(self) -> bool:
-        return self._holes() > 0 or self._has_gap() or self._has_cluster_of_dropouts() or not np.ptp(self.z)
-
-    def _has_gap(self) -> bool:
-        """Tell whether a cell clear of the rim has far fewer rows than the grid gives, blank ones counted."""
-        joined = _joined_cells(self._across)
-        rows = self._counts + np.bincount(self._cell_of(*self._dropouts), minlength=_CELLS**2)
-        inner = joined[_cells_between(0, self._settings.radius, 1 - 3 / self._across)]
-        in_cells = np.bincount(joined, rows)[inner]
-        return bool(in_cells.min() < np.percentile(in_cells, _THINNEST_CELLS) / 2)
-
-    def _has_cluster_of_dropouts(self) -> bool:
-        """Tell whether some cell has more than chance gives, by Chernoff's bound."""
-        joined = _joined_cells(self._across)
-        found = np.bincount(joined[self._cell_of(*self._dropouts)], minlength=self._across**2)
-        expected = (1 - self._share_read) * (found + np.bincount(joined, self._counts))
-        has_excess = found > expected
-        found = found[has_excess]
-        expected = expected[has_excess]
-        chance = np.exp(found - expected - found * np.log(found / expected))
-        return bool((self._across**2 * chance < _CLUSTER_BY_CHANCE).any())
 
     def coverage(self, from_radius: float = 0) -> float:
         """Give the share of the quality area that has readings, or of its ring beyond a radius."""
@@ -291,7 +337,7 @@ class _Scan:
 
 def _step_of(values: Floats, start: float, step: float) -> Ints:
     """Count the whole steps from `start`, which is below every value. A boundary belongs to the next step."""
-    return np.asarray((values / step + (_ON_THE_LINE - start / step)).astype(np.int16))
+    return np.asarray((values * (1 / step) + (_ON_THE_LINE - start / step)).astype(np.int16))
 
 
 @lru_cache

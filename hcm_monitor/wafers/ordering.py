@@ -2,9 +2,10 @@
 
 A result that is out of spec stands, unless another is known to have been measured later. That is known from
 their times or, at equal times or none, from the runs of a history that read them. The names of files and
-the order of rows prove nothing: an export may be sorted in any way.
+the order of rows prove nothing: an export may be sorted in any way. A rescan must also cover what failed.
 """
 
+import json
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from hcm_monitor.readers.times import CLOCK_LAG, TO_END_OF_DAY
 from hcm_monitor.stats import Bools
 from hcm_monitor.wafers.account import OrderingWarning
 from hcm_monitor.wafers.buckets import Rows, Table
+from hcm_monitor.wafers.flatness import covers
 from hcm_monitor.wafers.long import SpreadColumn, spread_columns
 from hcm_monitor.wafers.repeats import instants
 from hcm_monitor.wafers.table import KEY, Wafers, values_of
@@ -25,6 +27,7 @@ SpecCheck = Callable[[Wafers, Profile, str], Bools]  # which wafers a gauge foun
 
 _STANDING = -1  # the version of a wafer that the order of files and rows gave
 _SITE = ["index", "site"]
+_VERSION = ["index", "version"]
 
 
 def warn(rows: pl.DataFrame, warning: OrderingWarning) -> pl.DataFrame:
@@ -81,10 +84,13 @@ def keep_failing_results(
         readings = _repeated_readings(rows, has_repeats, profile, name)
         if readings.is_empty():
             continue
-        versions = _versions(wafers, _contenders(readings), gauge_columns(profile).get(name))
+        readings = _numbered(readings if measurement.map else _contenders(readings))
+        versions = _versions(wafers, readings, gauge_columns(profile).get(name))
         measured = Wafers(versions.select(*KEY, "time"), values_of(versions, profile))
         failures = np.sum([is_out(measured, profile, each) for each in judged], axis=0)
         versions = versions.with_columns(failures=failures)
+        if measurement.map:
+            versions = versions.join(_replaced_scans(versions, readings, profile, name), _VERSION, how="anti")
         conflicting = versions.filter(pl.col("failures").n_unique().over("index") > 1)
         conflicting = conflicting.sort("failures", "version", descending=[True, False])
         worst = conflicting.unique("index", keep="first").drop("failures", "version")
@@ -92,6 +98,28 @@ def keep_failing_results(
         with_news = pl.concat(each.filter("is_news").select("index") for each in rows.values())
         warnings.append(warn(worst.join(with_news, "index", how="semi"), OrderingWarning.CONFLICTING))
     return wafers, warnings
+
+
+def _replaced_scans(
+    versions: pl.DataFrame, readings: pl.DataFrame, profile: Profile, name: str
+) -> pl.DataFrame:
+    """Find the versions that a later scan replaces. One that fails takes a scan that covers it."""
+    of_map = profile.measurements[name].map or ""
+
+    def is_covered(index: int, version: int) -> bool:
+        own = readings.filter(index=index)
+        texts = dict(own.select("version", pl.col("footprints").fill_null("{}")).rows())
+        scans = {each: json.loads(text).get(of_map) for each, text in texts.items()}
+        return any(
+            version not in _contenders(own.filter(pl.col("version").is_in([version, other])))["version"]
+            and covers(scans[other], scans[version], name, profile.maps[of_map])
+            for other in scans
+        )
+
+    earlier = versions.join(_contenders(readings), _VERSION, how="anti")
+    earlier = earlier.filter(pl.col("version") != _STANDING).select("failures", *_VERSION)
+    is_replaced = [not failures or is_covered(*which) for failures, *which in earlier.rows()]
+    return earlier.filter(pl.Series(is_replaced, dtype=pl.Boolean))
 
 
 def _repeated_readings(
@@ -138,7 +166,8 @@ def _readings(
 ) -> pl.DataFrame:
     """Give a row for each `site` and `value`, with the `earliest` and `latest` time that it can have."""
     is_apart = pl.col("apart").fill_null(False) if "apart" in rows.columns else pl.repeat(False, pl.len())
-    rows = rows.with_columns(apart=is_apart)
+    footprints = pl.col("footprints") if "footprints" in rows.columns else pl.lit(None, pl.String)
+    rows = rows.with_columns(apart=is_apart, footprints=footprints)
     if not table.schema.metrology:  # rework leaves only the latest pass's results
         latest_pass = pl.col("instant").filter(~pl.col("apart")).max().over("index")
         rows = rows.filter((pl.col("instant") >= latest_pass).fill_null(True))
@@ -154,7 +183,7 @@ def _readings(
         earliest=instants(at_earliest, profile.files.time_zone, "earliest"),
         latest=instants(rows, profile.files.time_zone, "latest"),
     )
-    about = ["index", "rank", "apart", "gauge", "earliest", "latest", "first_run", "last_run"]
+    about = ["index", "rank", "apart", "footprints", "gauge", "earliest", "latest", "first_run", "last_run"]
     sources = list(dict.fromkeys(site.source for site in sites))
     if table.schema.kind == "wide":
         return rows.unpivot(sources, index=about, variable_name="site").drop_nulls("value")
@@ -180,15 +209,18 @@ def _not_overruled(readings: pl.DataFrame) -> pl.DataFrame:
     return readings.filter((is_newest | came_again_since).over(_SITE))
 
 
+def _numbered(readings: pl.DataFrame) -> pl.DataFrame:
+    """Add `version`: 0 for each site's last reading, 1 for its last but one, and so on."""
+    readings = readings.sort("last_run", "rank", descending=True, maintain_order=True)
+    return readings.with_columns(version=pl.int_range(pl.len()).over(_SITE))
+
+
 def _versions(wafers: pl.DataFrame, readings: pl.DataFrame, gauge_column: str | None) -> pl.DataFrame:
-    """Give each wafer as it stands, then with each site's last reading, its last but one, and so on."""
-    readings = readings.sort("last_run", "rank", descending=True)
-    readings = readings.with_columns(version=pl.int_range(pl.len()).over(_SITE))
-    which = ["index", "version"]
-    others = readings.pivot("site", index=which, values="value")
+    """Give each wafer as it stands, and then with each version of its readings."""
+    others = readings.pivot("site", index=_VERSION, values="value")
     if gauge_column:
-        gauges = readings.group_by(which).agg(pl.col("gauge").first().alias(per_wafer_name(gauge_column)))
-        others = others.join(gauges, which)
+        gauges = readings.group_by(_VERSION).agg(pl.col("gauge").first().alias(per_wafer_name(gauge_column)))
+        others = others.join(gauges, _VERSION)
     standing = others.select("index", version=pl.lit(_STANDING, pl.Int64)).unique()
-    versions = wafers.join(pl.concat([standing, others.select(which)]), "index")
-    return versions.update(others, on=which)
+    versions = wafers.join(pl.concat([standing, others.select(_VERSION)]), "index")
+    return versions.update(others, on=_VERSION)

@@ -192,7 +192,8 @@ class Recaller:
         if values and schema.kind != "trace":
             blanks = rows.select(pl.col(values).is_null()).hash_rows()
             rows = rows.with_columns(blanks=blanks, readings=rows.select(values).hash_rows())
-        is_replaced = run < run.max().over(*of_reading, "time", "blanks")
+        scanned = ["footprints"] if "footprints" in rows.columns else []  # a rescan is no correction
+        is_replaced = run < run.max().over(*of_reading, "time", "blanks", *scanned)
         latest_time = time.filter("is_latest").max()
         had_wrong_time = time > latest_time.over(of_reading)
         if schema.metrology:

@@ -66,7 +66,12 @@ from hcm_monitor.wafers.table import (
 )
 from hcm_monitor.wafers.typed_cells import CellReader
 
-RARE_COLUMNS: dict[str, pl.DataType] = {"fold": pl.Boolean(), "apart": pl.Boolean(), "measured_at": TIME}
+RARE_COLUMNS: dict[str, pl.DataType] = {
+    "fold": pl.Boolean(),
+    "apart": pl.Boolean(),
+    "measured_at": TIME,
+    "footprints": pl.String(),
+}
 # Ids for tables that have no id column.
 FILE_NAME = "(file)"
 ROW_NUMBER = "(row)"

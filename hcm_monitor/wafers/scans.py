@@ -5,6 +5,7 @@ ids and times are read once for many points, and a scan may lie in any order and
 The second pass joins the parts, and has one scan in memory at a time.
 """
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -140,7 +141,7 @@ def _summarised(parts: pl.DataFrame, profile: Profile) -> pl.DataFrame:
     scans = _joined(parts, pl.Series("scan", np.arange(len(sizes)).repeat(sizes)))
     schema = {per_wafer_name(column): pl.Float64() for name in maps for column in map_columns(profile, name)}
     faults = {per_wafer_name(fault_column(name)): pl.String() for name in maps}
-    figures = pl.DataFrame(summaries, {**schema, **faults, "apart": pl.Boolean()})
+    figures = pl.DataFrame(summaries, {**schema, **faults, "apart": pl.Boolean(), "footprints": pl.String()})
     figures = figures.with_columns(pl.col(pl.Float64).round_sig_figs(_FIGURES))
     # Its last point dates a scan, so that the whole is never older than a part that a history has.
     return with_series(scans, [*figures, scans[_UNTIL].alias(time)])
@@ -262,8 +263,9 @@ def _compare_ends(points: Floats, settings: ScanMap) -> list[_Comparison]:
 
 
 def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, object]:
-    """Work out one scan's columns. One that may have missed a defect is `apart`, and clears no failure."""
+    """Work out one scan's columns. That of a stuck gauge is `apart`, and clears no failure."""
     summary: dict[str, object] = {}
+    footprints = {}
     for map_name, own in points.items():
         settings = profile.maps[map_name]
         fault = per_wafer_name(fault_column(map_name))
@@ -280,6 +282,7 @@ def _summary(points: Mapping[str, Floats], profile: Profile) -> dict[str, object
             summary.update(zip(map(per_wafer_name, profile.readings(name)), values, strict=True))
         lacking = ", ".join(name for name in names if name not in found.values)
         summary[fault] = f"gives no {lacking}, since {found.fault}. {_SCAN_AGAIN}" if lacking else ""
-        if found.is_doubtful:
+        footprints[map_name] = found.footprint
+        if found.is_stuck:
             summary["apart"] = True
-    return summary
+    return summary | {"footprints": json.dumps(footprints)}

@@ -1,5 +1,6 @@
 """Full scans, as `predict` reads them. All are simulated, or worked out by hand."""
 
+import json
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -7,7 +8,8 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulated_fab import scans
+from nights import Fab, blind_spots
+from simulated_fab import batch_line, scans
 
 import hcm_monitor
 from hcm_monitor.profile.loading import load_profile
@@ -270,13 +272,137 @@ def test_only_a_scan_whose_dropouts_are_scattered_replaces_a_failing_one(is_blan
     assert (wafers.values["sfqr"][0] < 0.2) == passes
 
 
-def test_a_scan_without_the_rows_of_a_defect_does_not_replace_a_failing_one():
-    stated = profile("sfqr", columns={"measured_at": "at"})
-    stated["measurements"]["sfqr"]["spec"] = {"upper": 0.2}
-    failing = scan(dent=(64, -44, 1)).with_columns(at=NOON)
-    later = failing.filter((X - 64) ** 2 + (Y + 44) ** 2 > 10**2).with_columns(at=NOON + timedelta(hours=2))
-    wafers, *_ = read_logs(LOGS, load_profile(stated), metrology=[failing, later], is_out=is_out_as_measured)
-    assert wafers.values["sfqr"][0] > 0.2
+def at_random(seed):
+    rng = np.random.default_rng(seed)
+    return polar(150 * np.sqrt(rng.random(18_000)), 360 * rng.random(18_000))
+
+
+def with_flat(_seed):
+    x, y = scans.grid(1, 75)
+    return x[y > -69], y[y > -69]
+
+
+PATHS = {  # each gives the positions of a wafer's first, second or third scan
+    "1 mm": lambda _: scans.grid(1),
+    "2 mm": lambda _: scans.grid(2),
+    "moved": lambda number: scans.grid(2, offset=float(number)),
+    "random": at_random,
+    "polar": lambda number: polar(np.arange(0, 150.0, 5)[:, None], np.arange(0, 360) + number / 2),
+    "spokes": lambda _: polar(np.arange(0, 150.0), np.arange(0, 360, 5)[:, None]),
+    "flat": with_flat,
+}
+LIMITS = {"sfqr": 0.2, "sbir": 0.2, "esfqr": 0.2, "gbir": 0.6, "warp": 0.6}
+
+
+def scan_on(path, number, *dents, gap=None):
+    """A wafer's scan of this number, with dents at (x, y, depth), and no rows in the disc (x, y, radius)."""
+    x, y = PATHS[path](number)
+    z = scans.surface(x, y, np.random.default_rng(number))
+    for dent_x, dent_y, depth in dents:
+        z -= depth * np.exp(-((x - dent_x) ** 2 + (y - dent_y) ** 2) / 2)
+    at = NOON + timedelta(hours=2 * number)
+    points = pl.DataFrame({"lot": "L1", "wafer": "W1", "X": x, "Y": y, "thickness_um": z, "at": at})
+    return points.filter((X - gap[0]) ** 2 + (Y - gap[1]) ** 2 > gap[2] ** 2) if gap else points
+
+
+def with_spec(figure, **of_map):
+    stated = profile(figure, columns={"measured_at": "at"}, **of_map)
+    stated["measurements"][figure]["spec"] = {"upper": LIMITS[figure]}
+    return stated
+
+
+def fails(metrology, figure="sfqr", **of_map):
+    stated = load_profile(with_spec(figure, **of_map))
+    wafers, *_ = read_logs(LOGS, stated, metrology=metrology, is_out=is_out_as_measured)
+    return wafers.values[figure][0] > LIMITS[figure]
+
+
+@pytest.mark.parametrize(
+    ("figure", "path", "dent", "radius"),
+    [
+        ("sfqr", "1 mm", (64, -44, 0.25), 0.5),
+        ("sfqr", "2 mm", (64, -44, 1), 1),  # one point
+        ("sfqr", "2 mm", (64, -44, 1), 10),
+        ("sbir", "2 mm", (-4, 142, -1), 1),
+        ("esfqr", "2 mm", (104, -104, 1), 1),
+        ("gbir", "2 mm", (148, 0, 1), 1),
+        ("gbir", "2 mm", (10, 20, -1), 1),
+        ("warp", "2 mm", (-100, 50, 1), 1),
+        ("sfqr", "random", (64, -44, 5), 4),
+        ("sfqr", "polar", (0, 140, 1), 4),
+        ("sfqr", "spokes", (0, 140, 1), 2),
+    ],
+)
+def test_a_rescan_without_the_rows_of_a_defect_does_not_replace_a_failing_scan(figure, path, dent, radius):
+    rescan = scan_on(path, 1, dent, gap=(*dent[:2], radius))
+    assert not fails(rescan, figure)
+    assert fails([scan_on(path, 0, dent), rescan], figure)
+
+
+@pytest.mark.parametrize("path", ["2 mm", "moved", "random", "polar", "spokes", "flat"])
+def test_a_whole_rescan_replaces_a_failing_scan(path):
+    of_map = {"diameter": 150} if path == "flat" else {}
+    failing = scan_on(path, 0, (0, -60, 5))
+    assert fails(failing, **of_map)
+    assert not fails([failing, scan_on(path, 1)], **of_map)
+
+
+def test_a_rescan_may_lack_a_point_elsewhere_but_not_a_second_defect_nor_most_points():
+    second = (-50, 30, 0.5)
+    failing = scan_on("1 mm", 0, (64, -44, 1), second)
+    assert not fails([failing, scan_on("1 mm", 1, gap=(0, 90, 1))])
+    assert fails([failing, scan_on("1 mm", 1, second, gap=(-50, 30, 3))])
+    assert fails([failing, scan_on("1 mm", 1, second).filter(X % 4 == 0, Y % 4 == 0)])
+
+
+def test_a_failing_scan_that_was_replaced_does_not_come_back():
+    rescans = [scan_on("2 mm", 1), scan_on("2 mm", 2, gap=(64, -44, 10))]
+    assert not fails([scan_on("2 mm", 0, (64, -44, 1)), *rescans])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scans") / "model"
+    past = batch_line.simulate(range(24), measured=0.2, pitch=5)
+    stated = batch_line.profile("sfqr", steps=10)
+    stated["measurements"]["sfqr"]["spec"] = {"upper": LIMITS["sfqr"]}
+    hcm_monitor.train(past.logs, profile=stated, metrology=past.points, model=folder)
+    return folder
+
+
+def drop_footprints(run):
+    """Make a run's stored scans as earlier releases wrote them."""
+    record = json.loads((run / "run.json").read_text("utf-8"))
+    for path in run.glob("facts_*.parquet"):
+        pl.read_parquet(path.read_bytes()).drop("footprints", strict=False).write_parquet(path)
+        record["sizes"][path.name] = path.stat().st_size
+    (run / "run.json").write_text(json.dumps(record), "utf-8")
+
+
+@pytest.mark.parametrize(("is_old", "radius", "hours"), [(False, 1, 2), (False, 1, 0), (True, 4, 2)])
+def test_on_a_later_night_only_a_rescan_that_covers_the_defect_ends_the_hold(
+    model, tmp_path, is_old, radius, hours
+):
+    fab = Fab(tmp_path, model)
+    made = batch_line.simulate([70], measured=1, pitch=5)
+    for name in ("wafers", "saw", "polisher"):
+        fab.put(f"logs/{name}", getattr(made, name))
+
+    def night(number, *dents, gap=None):
+        at = made.points["measured_at"][0] + timedelta(hours=hours * number)
+        points = scan_on("2 mm", number, *dents, gap=gap).drop("at")
+        fab.put(
+            "metrology/scan", points.with_columns(lot=pl.lit("L0070"), wafer=pl.lit("01"), measured_at=at)
+        )
+        result = fab.score()
+        return result.record.open_lots["hold"], "conflicting_metrology" in blind_spots(result)
+
+    dent = (100, -100, 1)  # 9 mm from the rim
+    assert night(0, dent) == (1, False)
+    if is_old:
+        drop_footprints(*tmp_path.glob("history/runs/*"))
+    assert night(1, dent, gap=(100, -100, radius)) == (1, True)
+    assert night(2) == (0, False)
 
 
 @pytest.mark.parametrize("apart_by", ["time", "file", "file and grid", "many files", "gauge"])
