@@ -29,12 +29,12 @@ def launched():
 
 
 @contextmanager
-def opened(browser, path, width=WIDTHS["desktop"], **options):
+def opened(browser, path, width=WIDTHS["desktop"], within=None, **options):
     """Fails on any request that leaves the page's folder, and on any console message, error or dialog."""
     page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
     page.set_default_timeout(15_000)
     trouble = []
-    own = (path.parent.as_uri(), "data:")
+    own = ((within or path.parent).as_uri(), "data:")
     page.on("request", lambda request: request.url.startswith(own) or trouble.append(request.url))
     for event in ("console", "pageerror", "dialog"):
         page.on(event, trouble.append)
@@ -45,12 +45,21 @@ def opened(browser, path, width=WIDTHS["desktop"], **options):
 
 
 def search(page, text):
-    """The answer, once it has come."""
+    """Type into the search box, and give the view or the list that comes."""
     page.fill("#search input", "")
-    page.wait_for_selector(".answer > *", state="detached")
+    page.wait_for_selector("#view > *", state="detached")
     page.fill("#search input", text)
-    page.wait_for_selector(".answer > *")
-    return page.locator(".answer")
+    page.wait_for_selector("#view > *")
+    return page.locator("#view")
+
+
+def tab_to(page, text, most=40):
+    """Press Tab until the focus is on something with that text, and then Enter."""
+    for _ in range(most):
+        page.keyboard.press("Tab")
+        if text in page.evaluate("document.activeElement.innerText"):
+            return page.keyboard.press("Enter")
+    raise AssertionError(f"{most} Tabs did not reach {text!r}")
 
 
 def cells(table):

@@ -304,11 +304,13 @@ def _advice(alert: Alert, open_lots: Counter[str]) -> str:
     if alert.is_accepted_throughout and alert.kind == "gauge_shift":
         return "None: the incident is accepted, so its readings count against the specs as they are read."
     if alert.is_accepted_throughout and (alert.is_over or not alert.failing):
+        if open_lots["hold"]:
+            return "The incident is accepted. Look at any lot that stays on hold after a run."
         return "None: the incident is accepted. Specs still apply."
-    if alert.is_over and alert.holds and open_lots["hold"] and not alert.failing:
-        return "It is over. Measure the held lots in full, or answer that it was fine."
+    if alert.is_over and alert.holds and open_lots["hold"] and not any(each.out for each in alert.specs):
+        return "The incident is over. Measure the held lots in full, or answer that it was fine."
     if alert.is_over and is_of_gauge and has_flags:
-        return "It is over. Measure again any wafer that is flagged for its reading."
+        return "The incident is over. Measure again any wafer that is flagged for its reading."
     if alert.is_over:
         return "None: the incident is over."
     if is_of_gauge:
@@ -336,7 +338,7 @@ def _advice_if_harmless(alert: Alert) -> str:
         case "new_context" if alert.measured_lots >= _LOTS_TO_RETRAIN:
             return f"Retrain the model: {alert.measured_lots:,} of these lots are measured, which is enough."
         case "new_context":
-            return f"Measure these lots. Retrain once {_LOTS_TO_RETRAIN} are measured."
+            return f"Measure these lots. Retrain once {_LOTS_TO_RETRAIN} lots are measured."
         case "frozen_sensor":
             return "Check the sensor. If it is no longer in use, answer that it is fine."
     return f"Find out why these data are missing or wrong.{if_meant}"

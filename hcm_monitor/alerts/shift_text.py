@@ -144,8 +144,8 @@ def _against_usual(alert: Alert) -> str:
     if alert.usual is None or alert.present is None or not alert.size:
         return ""
     decimals = max(0, 1 - math.floor(math.log10(abs(alert.size))))
-    present = f"{alert.present:,.{decimals}f} {alert.unit}".rstrip()
-    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {alert.usual:,.{decimals}f}"
+    present = f"{alert.present:z,.{decimals}f} {alert.unit}".rstrip()
+    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {alert.usual:z,.{decimals}f}"
 
 
 def _specs_in_words(alert: Alert, line: LineEvidence) -> str:

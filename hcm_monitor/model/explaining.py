@@ -8,7 +8,7 @@ An `encoded` wafer is one row: the network's features, and then its origin colum
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
@@ -22,6 +22,7 @@ from hcm_monitor.profile import Profile, fold
 from hcm_monitor.profile.schema import Statistic
 from hcm_monitor.readers.frames import places_in
 from hcm_monitor.stats import Floats, Ints
+from hcm_monitor.stats.metrics import site_rms
 from hcm_monitor.table.causes import RECENT
 from hcm_monitor.table.columns import context_columns
 from hcm_monitor.table.views import MeasurementView
@@ -89,6 +90,14 @@ class Explainer:
         return np.asarray(groups[firsts[signal]])
 
     @cached_property
+    def members(self) -> dict[int, list[str]]:
+        """The signals of each group."""
+        members = defaultdict(list)
+        for group, signal in dict.fromkeys(zip(self.groups.tolist(), self.signals, strict=True)):
+            members[group].append(signal)
+        return members
+
+    @cached_property
     def usual_context(self) -> dict[str, str]:
         """Of each context's common values, the one nearest the mean. A product is no cause, and is absent."""
         usual = {}
@@ -130,12 +139,14 @@ class Explainer:
         is_apart = np.abs(centre - novelty.overall) > _OWN_USUAL * novelty.scale
         return np.where(is_apart, centre, novelty.overall)
 
-    def encode(self, wafers: Wafers) -> Floats:
+    def encode(self, wafers: Wafers, values: Floats) -> Floats:
+        """Make a row of each wafer. `values` are from `readings`."""
+
         def encode_block(block: Block) -> Floats:
             origins = [block.given_origins[name] for name in origin_columns(self.model.profile)]
             return np.hstack([block.features, *origins], dtype=np.float32)
 
-        x = wafers.numbers(self.model.encoder.inputs)
+        x = values[:, : len(self.model.encoder.inputs)]
         return np.vstack(self.model.on_blocks(encode_block, wafers, x))
 
     @cached_property
@@ -207,11 +218,14 @@ class Explainer:
     def rough_effects(self, encoded: Floats) -> Floats:
         """Estimate cheaply each cause's size, as (wafers, causes, measurements), in standard deviations."""
         usual = self._encode_usual(self.model.encoder.levels_in(encoded))
-        nudges = _NUDGE * np.eye(encoded.shape[1], dtype=np.float32)
-        trials = usual[0] + np.vstack([0 * nudges[0], nudges, -nudges])
+        apart = encoded - usual
+        nudges = np.diag(
+            np.copysign(_NUDGE, apart.max(0) + apart.min(0))
+        )  # to the side that they go furthest
+        trials = np.vstack([usual[0], usual[0] + nudges], dtype=np.float32)
+        moves = [site_rms(own[1:] - own[0]) for own in self._predict(trials)]
         scales = [self.model.targets[name].scale for name in self.measurements]
-        moves = [np.sqrt(np.square(own[1:] - own[0]).mean(1)) for own in self._predict(trials)]
-        slopes = np.column_stack(moves).reshape(2, len(nudges), -1).mean(0) / _NUDGE / scales
+        slopes = np.column_stack(moves) / _NUDGE / scales
         sizes = np.zeros((len(self.causes), len(encoded), len(scales)))
-        np.add.at(sizes, self._cause_of_column, np.abs(encoded - usual).T[..., None] * slopes[:, None])
+        np.add.at(sizes, self._cause_of_column, np.abs(apart).T[..., None] * slopes[:, None])
         return sizes.swapaxes(0, 1)

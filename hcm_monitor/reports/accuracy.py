@@ -7,12 +7,13 @@ import numpy as np
 import polars as pl
 
 from hcm_monitor.profile import ByContext, Measurement, Profile
+from hcm_monitor.profile.measurement import setting_in_words
 from hcm_monitor.reports.chart import Chart, FigureFolder, bulk, number_axis, share_axis
 from hcm_monitor.stats import metrics
 from hcm_monitor.table.columns import kind_of
 from hcm_monitor.table.u_check import UCheck
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount, counted, listed
+from hcm_monitor.wording import counted
 
 if TYPE_CHECKING:
     from hcm_monitor.reports.excerpt import Excerpt
@@ -85,10 +86,10 @@ class Accuracy:
                 chart.dots(np.array(check.u), np.array(check.error), "past", "recent results")
             self._draw(chart, "u", "error")
             for value in tolerances:
-                chart.level(value, f"allowed error {listed(list(map(amount, tolerances)))}")
+                chart.level(value, f"allowed error: {setting_in_words(self.settings.tolerance, unit, 4)}")
         chart.line(check.mean_u, check.mean_error, "trend", "mean error")
         for value in limits:
-            chart.upright(value, f"flagged above {listed(list(map(amount, limits)))}")
+            chart.upright(value, "flagged if u is higher")
         chart.help = f"From {counted(check.wafers, 'measured wafer')} in {counted(check.lots, 'lot')}."
         if len(check.mean_error) > 1:
             means = [self.kind.error_in_words(mean, unit) for mean in check.mean_error]

@@ -3,10 +3,7 @@
 HCM_SEEDS=20 runs the first twenty seeds.
 """
 
-import base64
-import gzip
 import html
-import json
 import os
 import random
 import re
@@ -17,6 +14,7 @@ import polars as pl
 import pytest
 from lines import quick_profile
 from lot_line import Line, healthy, later, settings
+from page_text import site_file
 
 import hcm_monitor
 from hcm_monitor.history import commit
@@ -163,17 +161,18 @@ class Story:
 
 def rows_in(page):
     """The actions in a page's table of open lots."""
-    table = re.search(r'data-test="open".*?</table>', page.read_text(encoding="utf-8"), re.S)
     found = re.findall(
-        r'<td class="id"[^>]*>(.*?)</td><td><span class="action (\w+)', table[0] if table else ""
+        r'<tr data-action="(\w+)"><td class="id"><a [^>]*>(.*?)</a>', page.read_text(encoding="utf-8")
     )
-    return {html.unescape(lot): action for lot, action in found}
+    return {html.unescape(lot): action for action, lot in found}
 
 
 def actions_in_search(site):
-    packed = re.search(r', "(.*)"\);', (site.parent / "lots/catalogue.js").read_text())[1]
-    entries = json.loads(gzip.decompress(base64.b64decode(packed)))["entries"]
-    return {entry["lot"]: entry["standing"]["action"].replace("scrapped", "none") for entry in entries}
+    """The action at the top of each lot's view."""
+    lots = site_file(site.parent, "catalogue")["lots"]
+    parts = {part: site_file(site.parent, part)["lots"] for _, part, *_ in lots}
+    found = {lot: re.search(r'class="action (\w+)', parts[part][lot][0]["html"])[1] for lot, part, *_ in lots}
+    return {lot: action.replace("scrapped", "none") for lot, action in found.items()}
 
 
 class Auditor:

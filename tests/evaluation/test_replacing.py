@@ -133,7 +133,7 @@ def test_a_dry_run_says_what_it_would_do_and_changes_nothing(root):
 def test_on_a_steady_line_the_model_is_kept(root):
     result = hcm_monitor.retrain(days([5, 6]), model=root / "model")
     assert not result.promoted
-    assert "better in nothing" in result.reasons[0]
+    assert "not clearly better in any measurement" in result.reasons[0]
 
 
 def test_results_on_the_wrong_wafers_promote_nothing_though_they_make_the_model_look_worse(root):
@@ -141,7 +141,7 @@ def test_results_on_the_wrong_wafers_promote_nothing_though_they_make_the_model_
     result = hcm_monitor.retrain(logs, model=root / "model")
     assert result.comparison.overall.measurements["y"].error.change < 0.9
     assert not result.promoted
-    assert "each result is on its own wafer" in " ".join(result.reasons)
+    assert "each result has the right wafer id" in " ".join(result.reasons)
 
 
 def test_a_gauge_that_loses_its_gain_promotes_nothing_without_the_users_word(root):
@@ -220,7 +220,7 @@ def test_a_gain_in_something_else_does_not_end_the_hold_of_an_unanswered_shift(r
     (incident,) = score(root, changed_days([5, 6]).with_columns(pl.col("y") + 2)).record.incidents
     result = retrain(root)
     assert not result.promoted
-    assert f"takes the shift of {incident.id} for normal" in " ".join(result.reasons)
+    assert f"treats incident {incident.id} as normal" in " ".join(result.reasons)
 
 
 def test_a_shift_of_the_whole_line_is_learned_only_once_it_is_accepted(root):

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from lines import TARGETS, changed, quick_profile, run
 from nights import Fab, blind_spots, result_of
+from page_text import text_of
 
 import hcm_monitor
 from hcm_monitor import HcmError
@@ -41,7 +42,7 @@ def test_a_flag_that_the_new_model_cannot_judge_stands(fab, logs, other_model):
     fab.put("metrology/b", result_of(logs, 3, warp=99.0))
     result = fab.score(report=True)
     assert {"out_of_spec:bow", "out_of_spec:warp"} <= set(result.wafers()["reasons"].item())
-    assert "An earlier model raised this" in result.report.read_text(encoding="utf-8")
+    assert "An earlier model raised this" in text_of(result.report)
     assert result.record.metrics["warp"] is None  # the prediction was not this model's
 
 

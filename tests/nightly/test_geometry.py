@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from lines import changed
+from page_text import text_of
 
 import hcm_monitor
 
@@ -104,7 +105,7 @@ def test_a_missing_site_leaves_only_the_figures_that_do_without_it(score):
 def test_the_sites_that_were_measured_can_prove_a_range_out_of_spec(score):
     result = score(one_wafer(None, 107, 93, None, None), report=True)
     assert result.wafers().select("measured_ttv", "risk_ttv", "out_as_measured").row(0) == (None, 1, ["ttv"])
-    assert "measured at least 14.00 µm, 2.00 µm above the upper limit" in result.report.read_text("utf-8")
+    assert "measured at least 14.00 µm, 2.00 µm above the upper limit" in text_of(result.report)
 
 
 def partly_measured(logs):
@@ -149,7 +150,7 @@ def test_a_zones_spec_holds_on_its_sites_and_for_its_products(score, product, ce
 
 
 def test_the_report_names_the_zone_and_the_distance(score):
-    page = score(one_wafer(104, 109, 104, 104, 104), report=True).report.read_text("utf-8")
+    page = text_of(score(one_wafer(104, 109, 104, 104, 104), report=True).report)
     assert "109.00 µm at t_e (edge), 1.00 µm above the upper limit. The spec is 85 to 108 µm." in page
 
 
@@ -180,7 +181,7 @@ def test_calibrate_takes_a_new_zone_but_not_one_that_changes_a_figure(trained, t
     north = {"north": {"sites": ["t_n"], "spec": {"upper": 101}}}
     hcm_monitor.calibrate(model=model, profile=with_setting("t", zones=ZONES | north))
     result = hcm_monitor.score(one_wafer(100, 102, 102, 100, 100), model=model, out=tmp_path / "run")
-    assert "at t_n (edge and north)" in result.report.read_text("utf-8")
+    assert "at t_n (edge and north)" in text_of(result.report)
     with pytest.raises(hcm_monitor.HcmError, match=r"edge_mean would be made from other sites.*train again"):
         hcm_monitor.calibrate(
             model=model, profile=with_setting("t", zones=ZONES | {"edge": {"sites": "t_?"}})

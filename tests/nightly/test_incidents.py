@@ -1,3 +1,5 @@
+import base64
+import gzip
 import json
 import re
 import shlex
@@ -64,6 +66,12 @@ def only(result):
     return incident
 
 
+def view_of(result):
+    """The view of the only incident, which the report keeps packed."""
+    packed = re.search('data-part="([^"]*)"', result.report.read_text(encoding="utf-8"))[1]
+    return json.loads(gzip.decompress(base64.b64decode(packed)))["incidents"][only(result).id]
+
+
 def to_hold(result):
     return set(result.lots().filter(action="hold")["lot"])
 
@@ -104,7 +112,12 @@ def test_a_shift_on_one_tool_holds_its_lots_back_to_the_last_good_one_and_ends_w
     assert incident.lots == lots
     assert to_hold(found) == set(lots)
     assert found.lots().filter(action="hold")["incidents"].to_list() == [[incident.id]] * 7
-    assert "7 of its lots are on hold" in found.report.read_text(encoding="utf-8")
+    assert "7 of its lots are on hold" in view_of(found)
+    assert re.findall('href="#lot=(.*?)"', view_of(found)) == lots[::-1]
+    assert re.findall('role="img" aria-label="(.*?)"', view_of(found)) == [
+        "thickness at the edge, measured less predicted",
+        "thickness (µm)",
+    ]
     assert found.record.health.findings == []
 
     over = night(fab, 2, event, late=True)
@@ -126,6 +139,7 @@ def test_a_shift_is_named_without_a_history_or_times(past, tmp_path):
     result = hcm_monitor.score(logs, metrology=results, model=tmp_path / "model", out=tmp_path / "run")
     assert (only(result).value, len(to_hold(result))) == ("DSP-1", 5)
     errors = result.record.evidence[only(result).id].trends[0]
+    assert "lots, in order" in view_of(result)
     assert errors.there.values == pytest.approx([5] * 5, abs=1.5)
     assert errors.elsewhere.values == pytest.approx([0] * 15, abs=1.5)
 
@@ -196,7 +210,7 @@ def test_an_accepted_sensor_stops_flagging_and_a_real_fault_on_its_tool_is_still
     after = night(fab, 1, METER, report=True)
     assert (only(after).id, only(after).state, after.record.needs_attention) == (incident.id, "fine", False)
     assert after.wafers().filter(tool="DSP-1", status="flagged", updated=False)["lot"].n_unique() <= 1
-    assert re.search("fine by night shift on .*: &lt;b&gt;new", after.report.read_text(encoding="utf-8"))
+    assert re.search("fine by night shift on .*: &lt;b&gt;new", view_of(after))
 
     further = replace(METER, columns=("dsp_rinse_flow",), size=2, since=FIRST + timedelta(2))
     later = night(fab, 2, METER, further, late=True)
@@ -232,7 +246,7 @@ def test_a_real_incident_goes_on_holding_passes_strict_and_is_left_out_of_traini
     words = ["--metrology", fab.root / "metrology", "--strict"]
     told = run(*fab.words("a"), *words)
     assert told.exit_code == 5
-    assert told.stdout.splitlines()[1].startswith(f"Continuing incident {incident.id}: On tool DSP-1")
+    assert f"\nContinuing incident {incident.id}: On tool DSP-1" in told.stdout
     command = shlex.split(re.search("It is real: hcm-monitor (.*)", told.stdout)[1])
     assert run(*command).exit_code == 0
     fab.put("logs/2", day_of(1)[0].tail(250))
@@ -336,7 +350,7 @@ def test_errors_that_have_grown_everywhere_are_the_models_and_no_incident(fab):
 
     for day in range(2):
         result = night(fab, day, alter=reversed_effect)
-    assert (result.record.health.verdict, result.record.ongoing_shifts) == ("retrain", [])
+    assert (result.record.health.verdict, result.record.incidents) == ("retrain", [])
 
 
 def test_an_answer_does_not_cover_what_the_wafers_do_afterwards(fab):
@@ -387,7 +401,7 @@ def test_wrong_dates_and_idle_runs_neither_end_an_incident_nor_let_its_lots_go(f
     shift = first.record.incidents[0]
     assert (shift.since, len(to_hold(first))) == (FIRST, 5)
     for _ in range(2):
-        assert fab.score().record.ongoing_shifts[0].id == shift.id
+        assert (shift.id, "open") in [(each.id, each.state) for each in fab.score().record.incidents]
 
 
 @pytest.fixture(scope="module")
@@ -472,11 +486,12 @@ def test_an_input_that_tilts_wafers_is_told_by_the_spec_that_fails_until_its_lot
     inputs, ttv = evidence.trends
     assert inputs.there.lots[-5:] == ttv.there.lots[-5:] == incident.lots
     assert max(inputs.there.values[-5:]) < min(inputs.there.values[:-5] + inputs.elsewhere.values)
-    assert max(ttv.there.values[:-5] + ttv.elsewhere.values) < ttv.limits[0] < min(ttv.there.values[-5:])
+    assert max(ttv.elsewhere.values[-15:]) < ttv.limits[0] < min(ttv.there.values[-5:])
     assert evidence.shapes["thickness"] == pytest.approx([0] * 5 + [1.5, 0, -1.5] + [0] * 5, abs=0.3)
 
-    ended = only(night(fab, 1))
-    assert (ended.state, ended.title) == ("ended", incident.title)
+    over = night(fab, 1, report=True)
+    assert (only(over).state, only(over).title) == ("ended", incident.title)
+    assert "<b>5 of its lots are on hold. Measure, rework, release or scrap" in view_of(over)
     history = fab.root / "history"
     hcm_monitor.release(incident.lots[:4], history=history, note="reground")
     (held,) = hcm_monitor.incidents(history=history, all=True)

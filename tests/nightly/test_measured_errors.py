@@ -7,6 +7,7 @@ import shutil
 import polars as pl
 import pytest
 from lines import TARGETS, changed, quick_profile
+from page_text import text_of
 
 import hcm_monitor
 from hcm_monitor.sample.line import SITE_NAMES, simulate
@@ -95,4 +96,4 @@ def test_one_site_far_outside_its_interval_is_mispredicted_and_named(score, own_
         reasons = result.wafers()["reasons"]
         assert reasons.list.contains("mispredicted:thickness").arg_true().to_list() == mispredicted
     sentence = r"Wafer 02 measured \S+ µm at thk_07, far outside its interval of \S+ to \S+ µm\."
-    assert re.search(sentence, result.report.read_text(encoding="utf-8"))
+    assert re.search(sentence, text_of(result.report))

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from lines import IDS, TARGETS, changed, quick_profile, run
+from page_text import text_of
 
 import hcm_monitor
 from hcm_monitor.sample.line import SITE_NAMES, simulate
@@ -104,7 +105,7 @@ def test_a_wafer_that_could_not_be_scored_has_an_unknown_risk(tight, logs, tmp_p
     result = score(blank, tight, tmp_path / "run", report=True)
     assert result.wafers()["risk"][0] is None
     assert result.lots().filter(lot=logs["lot_id"][0])["unrated_wafers"].item() == 1
-    assert re.search(r'expected">(at least|unknown)', result.report.read_text("utf-8"))
+    assert re.search(r'expected">(at least|unknown)', text_of(result.report))
 
 
 @pytest.mark.parametrize("added_warp", [0, 4])
@@ -125,7 +126,7 @@ def test_the_history_says_how_many_of_the_unflagged_were_found(tight, tmp_path, 
         sites < 773.8, sites > 776.2, pl.col("ttv") > 1, pl.col("warp") + added_warp > 19
     )
     assert check.found == line.truth.filter(is_clear, is_out).height
-    page = later.report.read_text("utf-8")
+    page = text_of(later.report)
     assert f"{check.found} found out of spec" in page
     assert [each.subject for each in later.record.incidents] == ["warp"] * bool(added_warp)
     assert later.record.health.findings == []
@@ -152,7 +153,7 @@ def test_each_lot_gets_one_action_and_the_lists_and_the_advice_agree(four_lots, 
         ("L00062", "review"),
         ("L00061", "none"),
     ]
-    page = result.report.read_text("utf-8")
+    page = text_of(result.report)
     held = re.search("Hold the lot: wafers (.*?) measured out of spec.", page)[1]
     assert sorted(held.split(", ")) == ["08", "09", "13"]
     chosen = pl.read_csv(result.out / "measure_next.csv", infer_schema=False).filter(lot="L00063")["wafer"]

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 from lines import IDS, TARGETS, quick_profile
+from page_text import text_of
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
@@ -87,7 +88,7 @@ def test_three_wafers_that_agree_move_their_lot_and_flag_it_but_leave_other_tool
     wafers = result.wafers()
     assert moves(wafers, healthy)[where(LOT == 22)].mean() == pytest.approx(7, abs=1.5)
     assert has(wafers, "mispredicted:thickness")[where((LOT == 22) & SAMPLED)].any()
-    assert "a change that begins in this lot" in result.report.read_text(encoding="utf-8")
+    assert "a change that begins in this lot" in text_of(result.report)
 
     other_tools = pl.col("tool") != pl.col("tool").filter(LOT == 22).first()
     assert np.abs(moves(wafers, healthy)[where(other_tools)]).max() < 0.3

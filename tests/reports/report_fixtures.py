@@ -1,7 +1,5 @@
 """One tiny model of the simulated line, with hostile names and a class, and the runs that it scores."""
 
-import html
-import re
 import shutil
 import tempfile
 from functools import cache
@@ -88,11 +86,6 @@ def out_of_sight(page):
         hidden += page.evaluate(OUT_OF_SIGHT)
         assert page.locator("h1").bounding_box()["y"] + page.evaluate("scrollY") < 200
     return hidden
-
-
-def text_of(page: Path):
-    body = re.sub(r"<(style|script)>.*?</\1>", "", page.read_text(encoding="utf-8"), flags=re.S)
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
 
 
 def edited(run: Path, folder: Path, edit):

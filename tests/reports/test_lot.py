@@ -25,7 +25,7 @@ def test_a_lot_has_its_route_verdicts_and_incidents(history):
     assert [each.subject for each in story.incidents] == ["thickness"]
     assert (story.verdicts[-1].action, story.verdicts[-1].day) == ("hold", "2026-03-09")
     said = run("lot", "L00154", "--history", history).stdout
-    assert all(words in said for words in ("Route", "First issued", story.incidents[0].id, "report.html"))
+    assert all(words in said for words in ("Route", "First predicted", story.incidents[0].id, "report.html"))
 
 
 def test_a_wafer_has_its_prediction_as_first_issued_and_as_revised(fab, logs):
@@ -40,7 +40,7 @@ def test_a_wafer_has_its_prediction_as_first_issued_and_as_revised(fab, logs):
         for each in story["wafers"][0]["predictions"]
     ]
     assert found == [(1, False, issued["pred_warp"]), (2, True, revised["pred_warp"])]
-    assert re.search(r"warp \(µm\) +\S+ +first issued.*\n +\S+ +revised", run(*words).stdout)
+    assert re.search(r"warp \(µm\) +\S+ +predicted.*\n +\S+ +corrected", run(*words).stdout)
 
 
 def test_a_late_result_changes_a_wafers_verdict(history):

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 import pytest
 from chromium import OUT_OF_SIGHT, cells, opened
-from report_fixtures import BAD_TOOL, text_of
+from page_text import text_of
+from report_fixtures import BAD_TOOL
 
 import hcm_monitor
 from hcm_monitor.sample.line import simulate

@@ -5,8 +5,8 @@ import time
 import numpy as np
 import polars as pl
 import pytest
-from chromium import OUT_OF_SIGHT, cells, opened, search
-from report_fixtures import BAD_CONTEXT, BAD_LOT, BAD_TOOL, MARKUP, out_of_sight
+from chromium import OUT_OF_SIGHT, cells, opened, search, tab_to
+from report_fixtures import BAD_CONTEXT, BAD_LOT, BAD_MEASUREMENT, BAD_TOOL, MARKUP, out_of_sight
 from weeks_fixtures import copy_of
 
 import hcm_monitor
@@ -26,33 +26,68 @@ def test_every_page_loads_offline_hides_no_column_and_keeps_markup_as_text(brows
             assert page.locator("img, body script").count() == 1
             assert BAD_TOOL in page.inner_text("main")
             links = page.eval_on_selector_all("a", "all => all.map(each => each.getAttribute('href'))")
-            assert all((site / link.partition("#")[0]).is_file() for link in links)
+            assert all((site / link.partition("#")[0]).exists() for link in links)
 
 
-def test_the_first_page_has_the_incident_the_escape_and_each_night(browser, site, width):
+def test_the_first_page_has_the_work_the_incident_the_escape_and_each_night(browser, site, width):
     with opened(browser, site / "index.html", width) as page:
-        assert page.inner_text("h1").startswith("Open now: 16 lots on hold")
-        assert page.inner_text(".verdict p").startswith("Night of 2026-03-10: Hold")
-        assert f"On tool {BAD_TOOL}, thickness is" in page.inner_text("[data-test=incident]")
-        assert "L00123" in page.inner_text("[data-test=escapes]")
+        verdict = page.inner_text(".verdict")
+        assert page.inner_text("h1").startswith("16 lots on hold")
+        assert f"tool {BAD_TOOL}: thickness is low" in page.inner_text("[data-test=news]")
+        assert page.locator("#hold").bounding_box()["y"] < 800
+        assert "L00123" in page.inner_text("[data-test=escaped]")
+        assert cells(page.locator("[data-test=by-month]"))[0][:3] == ["2026-03", "100", "2,500"]
         assert "1 outlier left out" in page.inner_text("[data-test=errors]")
         assert not page.is_visible("#stale")
         nights = cells(page.locator("[data-test=nights]"))
         assert [row[0] for row in nights[-2:]] == ["2026-03-07", "2026-03-06 no report"]
-        page.locator("[data-test=nights] a").first.click()
-        assert page.inner_text("h1").startswith(f"{nights[0][1]} Open in all: {nights[0][2]} lots on hold")
-        earlier = page.get_by_role("link", name="the report of 2026-03-09").first
-        assert earlier.get_attribute("href") == "000004.html"
+        tab_to(page, "Nights", most=6)
+        tab_to(page, "2026-03-10", most=8)
+        page.wait_for_url("**/000005.html")
+        assert page.inner_text(".verdict") == verdict
 
 
 def test_a_lot_of_any_night_is_found_with_its_late_result(browser, site, width):
     with opened(browser, site / "measurement-2.html", width) as page:
         answer = search(page, "L00123/5")
-        assert "measured out of spec" in answer.inner_text()
-        assert cells(answer.locator("table"))[2][3] == "31.0"
-        assert answer.get_by_role("link").get_attribute("href") == "nights/000002.html"
-        assert len(cells(search(page, BAD_LOT).locator("table"))) == 25
+        assert answer.locator("[aria-pressed=true]").inner_text().startswith(BAD_MEASUREMENT)
+        assert cells(answer.locator(".wafers table"))[0][5:] == [
+            "31.0",
+            "100%, as measured",
+            f"{BAD_MEASUREMENT} measured out of spec",
+        ]
+        assert "from “unflagged” to" in answer.locator("[data-test=events]").inner_text()
+        assert answer.locator("[data-run]").first.get_attribute("href") == "nights/000002.html#lot=L00123"
+        assert len(cells(search(page, BAD_LOT).locator(".wafers table"))) == 25
         assert page.evaluate(OUT_OF_SIGHT) == []
+        search(page, "DSP-1").get_by_role("link", name="tool DSP-1: chart of thickness").click()
+        assert "tool DSP-1" in page.inner_text(":target")
+
+
+def test_an_incident_opens_with_its_chart_its_shape_and_its_lots(browser, site, width):
+    with opened(browser, site / "index.html", width) as page:
+        tab_to(page, "thickness is low")
+        page.wait_for_selector("#view h2:focus")
+        assert "usual" in page.inner_text("[data-test=incident-text]")
+        assert (
+            page.locator("#view .chart").count() >= 1 and page.locator("#view [data-test=map]").count() == 1
+        )
+        assert page.evaluate(OUT_OF_SIGHT) == []
+        page.locator("[data-test=incident-lots] a").first.click()
+        page.wait_for_selector("#view h2 .action.hold")
+
+
+def test_a_long_table_says_that_it_has_more_and_its_filter_finds_them(browser, site, width):
+    with opened(browser, site / "log.html", width) as page:
+        rows = page.locator("[data-test=decisions] tbody tr:visible")
+        assert rows.count() == 12
+        page.fill("#decisions input", "l00123")
+        assert [text for text in rows.all_inner_texts() if "L00123" not in text] == []
+        assert f"{rows.count()} of the " in page.inner_text("#decisions .filter") and rows.count() > 0
+        page.fill("#decisions input", "")
+        promised = int(page.inner_text("#decisions .more").split()[2])
+        page.click("#decisions .more")
+        assert rows.count() == promised > 15
 
 
 def test_a_control_chart_has_its_lots_limits_and_events(browser, site):
@@ -107,7 +142,8 @@ def noise(tmp_path_factory):
 @pytest.mark.parametrize("name", ["run/report.html", "site/index.html", "site/measurement-14.html"])
 def test_a_weak_model_of_many_measurements_has_pages_that_fit_and_no_all_clear(browser, noise, name):
     with opened(browser, noise / name) as page:
-        assert len(cells(search(page, "117").locator("table"))) == 14
+        assert search(page, "117").locator(".tabs button").count() == 14
+        page.go_back()
         assert out_of_sight(page) == []
         assert not page.locator(".verdict.unflagged").count()
-        assert "Found with no warning" not in page.inner_text("main")  # there is no spec
+        assert "with no warning" not in page.inner_text("main")  # there is no spec

@@ -6,8 +6,9 @@ import sys
 
 import polars as pl
 import pytest
+from page_text import text_of
 from report_big_runs import repeated
-from report_fixtures import BAD_INPUT, logs, night, quiet, score, text_of
+from report_fixtures import BAD_INPUT, logs, night, quiet, score
 
 import hcm_monitor
 
@@ -35,7 +36,7 @@ def test_the_page_stops_growing_with_the_run(runs, tmp_path, flagged):
     page = hcm_monitor.report(repeated(runs[flagged], tmp_path / "run", 50_000))
     assert page.stat().st_size < 1.5e6
     assert "sampled separately" in text_of(page)
-    assert re.search(r"too large for one page.*Every wafer is in wafers\.csv", text_of(page))
+    assert re.search(r"too large for one page.*Every wafer is in wafers\.csv"(page))
 
 
 def test_one_huge_lot_shows_its_worst_wafers_and_says_so(runs, tmp_path):

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 import pytest
-from report_fixtures import text_of
+from page_text import text_of
 
 import hcm_monitor
 

@@ -1,5 +1,3 @@
-import base64
-import gzip
 import json
 import re
 import shutil
@@ -10,8 +8,9 @@ import polars as pl
 import pytest
 from lines import TARGETS, quick_profile, run
 from nights import result_of
+from page_text import site_file, text_of
 from polars.testing import assert_frame_equal
-from report_fixtures import BAD_TOOL, text_of
+from report_fixtures import BAD_TOOL
 from weeks_fixtures import NIGHTS, copy_of, line
 
 import hcm_monitor
@@ -81,7 +80,7 @@ def test_the_pages_of_another_history_are_refused(base, fab, logs):
 
 def refreshed(fab):
     result = hcm_monitor.trends(history=fab.root / "history", out=fab.root / "site")
-    return result, text_of(result.index)
+    return result(result.index)
 
 
 def test_a_wafer_that_was_out_of_spec_still_counts_after_its_rework(fab, logs):
@@ -91,7 +90,7 @@ def test_a_wafer_that_was_out_of_spec_still_counts_after_its_rework(fab, logs):
     fab.score()
     fab.put("logs/rework", logs[30:31].with_columns(pl.col("processed_at") + timedelta(days=1)))
     fab.score()
-    assert re.search("Measured out of spec 1 wafer.*Found with no warning 1 wafer", refreshed(fab)[1])
+    assert re.search(r"2026-03 8 200 \S+ 1 1 0 ", refreshed(fab)[1])
 
 
 def test_lots_with_no_date_a_wrong_one_or_a_large_shift_stay_in_the_figures(fab, logs):
@@ -103,7 +102,7 @@ def test_lots_with_no_date_a_wrong_one_or_a_large_shift_stay_in_the_figures(fab,
     fab.put("logs/night", logs.with_columns(processed_at=misdated, warp=shifted))
     fab.score()
     result, text = refreshed(fab)
-    assert (result.charted_lots, "Measured out of spec 50 wafers" in text) == (8, True)
+    assert (result.charted_lots, "2026-03 8 200 100% 50 " in text) == (8, True)
     assert row_of(result, "warp").measured.capability.ppk < 0
 
 
@@ -118,10 +117,11 @@ def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fa
     fab.put("logs/first", logs[:1].clear())
     fab.score()
     refreshed(fab)
-    packed = (fab.root / "site/lots/1-0.js").read_text().split('"')[3]
-    part = json.loads(gzip.decompress(base64.b64decode(packed)))
-    assert "The specs have changed since" in part["lots"][0]["remarks"]["note"]
-    assert before["risk"].min() > 0 and not any("as measured" in risk for risk in part["risk"][1:])
+    (view,) = site_file(fab.root / "site", "1-0")["lots"]["L00061"]
+    assert "The specs have changed since" in view["html"]
+    assert before["risk"].min() > 0 and not any(
+        "as measured" in risk for risk in view["figures"][0]["risk"][1:]
+    )
 
 
 def test_a_shift_and_an_outlier_do_not_widen_the_control_limits(base, tmp_path):
@@ -210,7 +210,7 @@ def test_format_1_nights_show_what_was_recorded(request, tmp_path, has_run_folde
     assert (result.lots, row_of(result, "warp").all.wafers) == (1, 6)
     assert ("no verdict is on record" in text_of(result.index)) != has_run_folder
     said = run("lot", "L00007/02", "--history", frozen / "history").stdout
-    assert "recorded no route or verdict" in said and "first issued" in said and "measured" in said
+    assert "recorded no route or verdict" in said and "predicted" in said and "measured" in said
 
     late = pl.DataFrame({"lot_id": ["L00007"], "wafer_id": ["02"], "bow": [14.0]})
     hcm_monitor.score(

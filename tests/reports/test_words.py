@@ -7,6 +7,7 @@ from dataclasses import replace
 import polars as pl
 import polars.selectors as cs
 import pytest
+from page_text import text_of
 from report_fixtures import (
     BAD_CLASS,
     BAD_CONTEXT,
@@ -19,7 +20,6 @@ from report_fixtures import (
     profile,
     quiet,
     score,
-    text_of,
 )
 
 import hcm_monitor
@@ -207,7 +207,7 @@ def test_health_figures_are_called_biased_unless_weighted(base, tmp_path):
 
 def test_the_card_gains_its_thresholds_with_calibration(base, tmp_path):
     model = shutil.copytree(backtest(base) / "model", tmp_path / "model")
-    calibrated, trained = text_of(model / "card.html"), text_of(write_card(load_model(model), None))
+    calibrated, trained = text_of(model / "card.html")(write_card(load_model(model), None))
     assert all("500 wafers" in text and "The inputs that matter" in text for text in (calibrated, trained))
     assert "0.9 µm (tolerance)" in calibrated
     assert "not calibrated" in trained

@@ -117,5 +117,6 @@ def test_ranking_is_claimed_only_where_u_ranks_errors_and_in_the_same_words_ever
         assert f"{name}: {words}. " in printed
         assert f"{name}</td><td><b>{words.capitalize()}.</b>" in card
     for text in (printed, card):
-        assert text.count("does not tell large errors of y from small ones") == 1
+        assert text.count("does not tell large errors of y") == 1
+        assert "errors of y, noisy" not in text
         assert "keep a random sample" in text
