@@ -37,15 +37,15 @@ def decimals_for(noise: float) -> int | None:
     return max(0, 1 - math.floor(math.log10(noise))) if 1e-5 <= noise < 1e9 else None
 
 
-def rounded(value: float | None, noise: float, unit: str = "") -> str:
+def rounded(value: float | None, noise: float, unit: str = "", sign: str = "") -> str:
     """Format a value to the second significant figure of `noise`, which is all that is resolved."""
     if value is None or not math.isfinite(value):
         return "-"
     decimals = decimals_for(noise)
     if decimals is not None and abs(value) < 1e12:
-        text = f"{round(value, decimals) + 0.0:,.{decimals}f}"  # adding zero turns -0.0 into 0.0
+        text = f"{round(value, decimals) + 0.0:{sign},.{decimals}f}"  # adding zero turns -0.0 into 0.0
     else:
-        text = f"{value:.6g}"
+        text = f"{value:{sign}.6g}"
     return f"{text} {unit}".rstrip()
 
 

@@ -138,7 +138,8 @@ def escapes(seen: Observations) -> Iterator[Alert]:
     elif sampling.is_missed:
         text = (
             f"Escapes are expected to be {ppm(sampling.expected_ppm)}, against {target}. Wafers that "
-            "needed a result did not get one. Measure the whole list, raise --capacity, or allow more escapes."
+            "needed a result did not get one. "
+            "Measure the whole list, raise --capacity, or allow more escapes."
         )
         yield Alert("escapes_expected", text, "blind_spot")
 

@@ -10,7 +10,6 @@ from hcm_monitor.wording import counted, listed
 
 _MOST_WAFERS = 6
 _MOST_SITES = 3
-_MOST_SENTENCES = 2  # about flags, in the list of open lots
 _CAUSES = {  # the worst first
     "failed": "{} measured out of spec",
     "predicted": "{} predicted out of spec",
@@ -70,16 +69,14 @@ def _reasons(flags: list[Flag]) -> dict[str, set[str]]:
     return reasons
 
 
-def why_open(record: LotRecord, most: int | None = None) -> str:
-    """Say who holds a lot, and why its wafers are flagged, in `most` sentences about flags."""
+def why_open(record: LotRecord) -> str:
+    """Say who holds a lot, and why its wafers are flagged."""
     texts = []
     for hold in record.holds:
         what = "held" if hold.is_whole_lot else f"{named(hold.wafers)} held"
         texts.append(f"{what} by {hold.by}: {hold.note}" if hold.by else f"{what}: {hold.note}")
-    groups = list(_by_wafers(_reasons(record.action_flags)).items())
-    texts += [f"{named(wafers)}: {'; '.join(reasons)}" for wafers, reasons in groups[:most]]
-    if most and len(groups) > most:
-        texts[-1] += f" (and {counted(sum(len(reasons) for _, reasons in groups[most:]), 'more reason')})"
+    groups = _by_wafers(_reasons(record.action_flags))
+    texts += [f"{named(wafers)}: {'; '.join(reasons)}" for wafers, reasons in groups.items()]
     if kept := [wafer for flag in record.open_flags if flag.is_kept for wafer in flag.wafers]:
         texts.append(f"No later result has cleared {named(kept)}")
     return " ".join(map(_sentence, texts))
@@ -94,7 +91,7 @@ def wafers_to_measure(record: LotRecord) -> list[str]:
 
 def _ends_when(record: LotRecord, lots_seen: int) -> str:
     if record.holds:
-        return "A person releases it. No measurement ends this hold."
+        return "It ends when a person releases it. No measurement ends this hold."
     if record.action == "hold":
         return _hold_ends_when(record)
     if isinstance(record.lapses, datetime):
@@ -103,9 +100,9 @@ def _ends_when(record: LotRecord, lots_seen: int) -> str:
         when = f"after {counted((record.lapses or 0) - lots_seen, 'more lot')}"
     expires = f"Otherwise the request expires {when}"
     if record.action == "review":
-        return f"A person reviews and releases it. {expires}."
-    results = "Enough results arrive" if record.needed else "All results arrive"
-    return f"{results} for {named(wafers_to_measure(record))}, or a person releases it. {expires}."
+        return f"It ends when a person reviews and releases it. {expires}."
+    results = f"{'enough' if record.needed else 'all'} results arrive for {named(wafers_to_measure(record))}"
+    return f"It ends when {results}, or when a person releases it. {expires}."
 
 
 def _hold_ends_when(record: LotRecord) -> str:
@@ -124,19 +121,21 @@ def _hold_ends_when(record: LotRecord) -> str:
     )
     if is_only_shifted and record.holding_incidents:
         others = f"release the lot, scrap those wafers, or answer {listed(record.holding_incidents)} as fine"
-    return f"New results are in spec for {', and for '.join(results)}. A person can also {others}."
+    ending = f"It ends when new results are in spec for {', and for '.join(results)}."
+    return f"{ending} A person can also {others}."
 
 
 def open_lot(record: LotRecord, standing: Standing) -> OpenLot:
     if unread := standing.unread_measurements(record):
-        ending = f"A person releases it, or scraps those wafers. The model no longer checks {listed(unread)}."
+        ending = "It ends when a person releases it, or scraps those wafers. "
+        ending += f"The model no longer checks {listed(unread)}."
     else:
         ending = _ends_when(record, standing.lots_seen)
     return OpenLot(
         lot=record.lot,
         action=record.action,
         since=record.since,
-        why=why_open(record, _MOST_SENTENCES),
+        why=why_open(record),
         ends_when=ending,
         wafers_to_measure=[] if unread else wafers_to_measure(record),
         incidents=record.incidents,

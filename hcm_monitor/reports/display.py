@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import re
 import shlex
 from datetime import datetime
 from pathlib import Path
@@ -25,6 +26,7 @@ from hcm_monitor.table.causes import NO_PROOF
 from hcm_monitor.table.columns import kind_of
 
 MOST_INCIDENTS = 12  # at the top of a page
+_COMMENT_OR_INDENT = re.compile(r"^ +| *(?<![^ \n])(// .*|/\* .* \*/)$", re.MULTILINE)
 _HEALTH = {"healthy": "healthy", "recalibrate": "needs recalibrating", "retrain": "needs retraining"}
 
 
@@ -62,8 +64,13 @@ def packed(data: object) -> str:
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
-def _release_command(lot: str, history: str) -> str:
-    return shlex.join(["hcm-monitor", "release", lot, "--history", history, "--note", ""])
+def _lot_command(lot: str, verb: str, history: str) -> str:
+    return shlex.join(["hcm-monitor", verb, lot, "--history", history, "--note", ""])
+
+
+def _compact(code: str) -> Markup:
+    """Leave the comments and indents out of our styles and scripts, which every page has a copy of."""
+    return Markup(_COMMENT_OR_INDENT.sub("", code))
 
 
 def _visible(value: object) -> object:
@@ -87,6 +94,7 @@ _TEMPLATES.filters |= {
     "chance": wording.chance,
     "coefficient": wording.coefficient,
     "commands": lines_to_copy,
+    "compact": _compact,
     "counted": wording.counted,
     "entry": entry_in_words,
     "error": lambda error, measurement: kind_of(measurement).error_in_words(error, measurement.unit),
@@ -94,6 +102,7 @@ _TEMPLATES.filters |= {
     "health": lambda verdict: _HEALTH.get(verdict, "too few measurements to tell"),
     "kind": kind_of,
     "listed": wording.listed,
+    "lot_command": _lot_command,
     "moment": moment,
     "n": "{:,}".format,
     "named": named,
@@ -101,7 +110,6 @@ _TEMPLATES.filters |= {
     "percent": wording.percent,
     "period": period,
     "ppm": wording.ppm,
-    "release_command": _release_command,
     "rounded": wording.rounded,
     "setting": setting_in_words,
     "spec_between": spec_between,

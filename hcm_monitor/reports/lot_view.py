@@ -20,13 +20,14 @@ from hcm_monitor.reports.findings import Finding, Findings
 from hcm_monitor.reports.wafer_map import WaferMap, WorstSiteMap, mapped_sites, wafer_maps, worst_sites
 from hcm_monitor.stats import Floats
 from hcm_monitor.stats.metrics import site_mean
-from hcm_monitor.table.causes import causes_in_words
+from hcm_monitor.table.causes import Explanation, causes_in_words
 from hcm_monitor.table.columns import OUT_AS_MEASURED, batch_columns, context_columns, gauge_column
 from hcm_monitor.table.reasons import verdict_in_words
 from hcm_monitor.table.views import MeasurementView, views_of
 from hcm_monitor.wording import counted, decimals_for, listed, risk_in_words
 
 _MOST_EXPLAINED = 4  # measurements of one lot
+_NO_END = 2**62  # in place of a run
 
 Json = dict[str, Any]
 
@@ -82,7 +83,7 @@ class LotViews:
     def of(self, lot: str, with_maps: bool, remark: str = "") -> list[Json]:
         """Make a view for each time that the lot's id was used, the newest first."""
         uses = self.uses.get(lot) or [{"rows": [], "start": None, "run": 0}]
-        starts = [0, *(use["run"] for use in uses[1:]), 2**62]
+        starts = [0, *(use["run"] for use in uses[1:]), _NO_END]
         views = []
         for place, use in enumerate(uses):
             is_last = place == len(uses) - 1
@@ -92,10 +93,17 @@ class LotViews:
         return views[::-1]
 
     def hint(self, lot: str) -> str:
-        """Name the reading that stands out most in a lot, or else say what is noted of its worst wafers."""
+        """Give the model's main reason for a failure, or else what stands out in the lot's process data."""
         rows = self.uses[lot][-1]["rows"] if lot in self.uses else []
-        notes = [self.findings.notes(rows)]
-        return next(filter(None, [*self.findings.unusual_readings(rows), *notes]), "")
+        reasons = [each.main_reason for each in self._explanations(lot) if each.selection == "out of spec"]
+        hints = [*reasons, *self.findings.unusual_readings(rows), self.findings.notes(rows)]
+        return next(filter(None, hints), "")
+
+    def _explanations(self, lot: str, before_run: int = _NO_END) -> list[Explanation]:
+        causes = self.causes.get((lot,))
+        if causes is None:
+            return []
+        return causes_in_words(causes.filter(causes["run"] < before_run), self.line.profile, self.line.noise)
 
     def _view(self, lot: str, use: Json, runs: range, is_last: bool, with_maps: bool, remark: str) -> Json:
         rows = use["rows"]
@@ -107,11 +115,7 @@ class LotViews:
             if name in measurements
         ]
         events = [event for event in self.events.get(lot, []) if event["run"] in runs]
-        explanations = []
-        if (causes := self.causes.get((lot,))) is not None:
-            explanations = causes_in_words(
-                causes.filter(causes["run"] < runs.stop), self.line.profile, self.line.noise
-            )
+        explanations = self._explanations(lot, runs.stop)
         opened = self.work.by_lot.get(lot) if is_last else None
         html = render(
             "lot.html",

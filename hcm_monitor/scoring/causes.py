@@ -37,7 +37,9 @@ class _Readings:
         """Describe each pair of a wafer and a cause."""
         explainer = self.explainer
         contexts = explainer.usual_context
-        names = [{"cause": name, "group": name, "usual_label": usual} for name, usual in contexts.items()]
+        names: list[dict[str, Any]] = [
+            {"cause": name, "group": name, "usual_label": usual} for name, usual in contexts.items()
+        ]
         summaries = Counter(explainer.signals)
         for name, signal, group in zip(explainer.causes, explainer.signals, explainer.groups, strict=True):
             members = explainer.members[group]

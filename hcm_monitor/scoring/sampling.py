@@ -29,8 +29,8 @@ _ANY_RISK = 0.01  # that a fault may give any wafer, so that far lower risks are
 _ALERT_REASONS = (Reason.SHIFTED, Reason.SUSPECT_READING, Reason.FOLLOWS_BAD_LOT)
 _OF_ALERTS = {reason.code: reason.words for reason in _ALERT_REASONS}
 _WHY = {
-    "novelty": "unusual inputs",
-    "uncertainty": "high u(x) for {}",
+    "novelty": "process data unlike the training data",
+    "uncertainty": "the prediction of {} is uncertain",
     "spec_risk": "risk that {} is out of spec",
     "bad_data": "could not be scored",
     **_OF_ALERTS,

@@ -1,6 +1,5 @@
 """The table of the model's reasons for each lot's predictions, and the same in words."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +8,7 @@ import polars as pl
 
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import unit_of_input
-from hcm_monitor.wording import counted, listed
+from hcm_monitor.wording import counted, listed, rounded
 
 RECENT = "recent measurements"  # the drift correction
 REST = "all other causes"
@@ -63,6 +62,15 @@ class Explanation:
     predicted: str  # for these wafers
     causes: list[Cause]  # the largest first, then REST. Their effects lead from `usual` to `predicted`
     unexplained: Cause | None  # None if no wafer was measured
+
+    @property
+    def main_reason(self) -> str:
+        """Name the largest effect. Empty if that is of no input or context, and so no place to look."""
+        first = max(filter(None, [*self.causes, self.unexplained]), key=lambda cause: abs(cause.effect))
+        if first.name in (RECENT, REST, UNEXPLAINED):
+            return ""
+        effect = f"{first.effect_text} in {self.measurement}"
+        return f"{first.name} is {first.value}, against its usual {first.usual}: {effect}, says the model"
 
 
 def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, float]) -> list[Explanation]:
@@ -124,8 +132,8 @@ def _explanation(rows: list[dict[str, Any]], profile: Profile, noise: float) -> 
         selection=first["selection"],
         wafers=first["wafers"],
         which=f"{which}, at site {first['site']}" if first["site"] else which,
-        usual=_number(first["usual_prediction"], noise, unit),
-        predicted=_number(first["prediction"], noise, unit),
+        usual=rounded(first["usual_prediction"], noise, unit),
+        predicted=rounded(first["prediction"], noise, unit),
         causes=causes,
         unexplained=unexplained,
     )
@@ -142,20 +150,12 @@ def _cause(row: dict[str, Any], profile: Profile, noise: float, unit: str) -> Ca
         )
     elif name == UNEXPLAINED:
         note = f"on {counted(len(row['wafers']), 'measured wafer')}"
-        value = f"measured {_number(row['value'], noise, unit)}"
-        usual = f"predicted {_number(row['usual'], noise, unit)}"
+        value = f"measured {rounded(row['value'], noise, unit)}"
+        usual = f"predicted {rounded(row['usual'], noise, unit)}"
     elif row["usual"] is not None:
         own_unit = unit_of_input(profile, name)
         step = max(abs((row["value"] or 0) - row["usual"]), abs(row["usual"]) / 1000)
-        value = "no reading" if row["value"] is None else _number(row["value"], step, own_unit)
-        usual = _number(row["usual"], step, own_unit)
-    text = _number(row["effect"], noise, unit, sign="+")
+        value = "no reading" if row["value"] is None else rounded(row["value"], step, own_unit)
+        usual = rounded(row["usual"], step, own_unit)
+    text = rounded(row["effect"], noise, unit, sign="+")
     return Cause(name=name, note=note, value=value, usual=usual, effect=row["effect"], effect_text=text)
-
-
-def _number(value: float, step: float, unit: str, sign: str = "") -> str:
-    """Write a value down to the second significant figure of `step`."""
-    if not 1e-5 <= step < 1e9:
-        return f"{value:{sign}.4g} {unit}".rstrip()
-    decimals = max(0, 1 - math.floor(math.log10(step)))
-    return f"{round(value, decimals) + 0.0:{sign},.{decimals}f} {unit}".rstrip()  # adding zero avoids -0.0
