@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.reports.site import TrendsResult
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 __all__ = [
     "BacktestResult",
     "CalibrateResult",

@@ -21,6 +21,10 @@ def views_in(page):
     return unpacked(found[1]) if found else {"lots": {}, "incidents": {}}
 
 
+def catalogue_in(page):
+    return unpacked(re.search(r'data-catalogue="(.*?)"', page.read_text(encoding="utf-8"))[1])
+
+
 def plain(markup):
     body = re.sub(r"<(style|script)>.*?</\1>", "", markup, flags=re.S)
     inline = re.sub(r"</?(b|a|span)\b[^>]*>(?=[.,;])", "", body)

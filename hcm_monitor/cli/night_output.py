@@ -113,7 +113,7 @@ def show_incidents(incidents: Sequence[Incident], history: str, with_ended: bool
             else "No incident is going on. --all lists ended ones too."
         )
     for incident in incidents:
-        yield from _described(incident, f"[{incident.state}] {incident.kind}")
+        yield from _described(incident, f"[{incident.state}] Incident")
     yield from _how_to_answer(incidents, history)
 
 

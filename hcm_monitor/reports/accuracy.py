@@ -25,7 +25,7 @@ _MOST_CLASSES = 12
 _VERDICTS = {
     True: "u works: wafers with a higher u have larger errors.",
     False: "u does not tell large errors from small ones here.",
-    None: "Too few results to tell whether u works.",
+    None: "It takes more results to tell whether u works.",
 }
 
 

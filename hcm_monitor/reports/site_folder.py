@@ -85,7 +85,7 @@ class SiteFolder:
         if edition.nights and not nights:
             remedy = "Check --history, or name a new folder."
             raise HcmError("These are the pages of another history.", remedy, self.path)
-        for night in set(edition.nights) - set(nights):
+        for night in (night for night in edition.nights if night not in nights):
             report = self.report(night.run)
             if report.exists():  # and it may be the last copy that there is
                 report.replace(report.with_stem(f"{report.stem}-withdrawn-{night.day}"))

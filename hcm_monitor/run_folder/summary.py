@@ -156,9 +156,8 @@ class RunSummary:
             case "empty":
                 return "No new wafers: nothing was checked."
             case "failed":
-                return (
-                    f"{could_not_score(counts.unscored, counts.wafers, self.lots_by_action.get('hold', 0))}."
-                )
+                held = self.lots_by_action.get("hold", 0)
+                return f"{could_not_score(counts.unscored, counts.wafers, held)}."
             case "flagged":
                 return f"{what_to_do(self.lots_by_action, counts.lots) or 'Every flagged lot was released'}."
             case "unflagged" if self.sampling:

@@ -11,6 +11,7 @@ from hcm_monitor.table.columns import lot_codes
 
 WEAKEST_RANKING = 0.1  # the rank correlation below which u is of no use
 _SURE = 2.3  # standard errors: Student's t at 97.5%, for the fewest lots
+_LEAST_RISE = 1.1  # of the mean error, from the lowest u to the highest
 _FEWEST_LOTS = 10
 _FEWEST_IN_GROUP = 30  # wafers
 _MOST_GROUPS = 8
@@ -38,12 +39,16 @@ class UCheck:
         count = min(_MOST_GROUPS, len(u) // _FEWEST_IN_GROUP)
         groups = np.array_split(np.argsort(u), count) if count else []
         charted = np.random.default_rng(0).permutation(len(u))[:_MOST_POINTS]
+        mean_error = [float(error[rows].mean()) for rows in groups]
+        works = _works(u, error, lot_codes(wafers)) if count > 1 and lots >= _FEWEST_LOTS else None
+        if works and mean_error[-1] < _LEAST_RISE * mean_error[0]:  # ranks overlook a few large errors
+            works = None
         return cls(
             wafers=len(u),
             lots=lots,
-            works=_works(u, error, lot_codes(wafers)) if count > 1 and lots >= _FEWEST_LOTS else None,
+            works=works,
             mean_u=[float(u[rows].mean()) for rows in groups],
-            mean_error=[float(error[rows].mean()) for rows in groups],
+            mean_error=mean_error,
             u=rounded(u[charted]),
             error=rounded(error[charted]),
         )

@@ -9,19 +9,13 @@ import polars as pl
 import pytest
 from lines import TARGETS, changed
 from lot_line import FAILING_WARP, Line, later, lots_numbered, name, settings, wafer
+from page_text import text_of
 
 import hcm_monitor
 from hcm_monitor.sample.line import SITE_NAMES
 
 FORMATS = Path(__file__).parents[1] / "formats"
 FIRST, SECOND, THIRD = map(name, range(3))
-
-
-@pytest.fixture(scope="module")
-def lenient_model(model, tmp_path_factory):
-    folder = shutil.copytree(model, tmp_path_factory.mktemp("lenient") / "model")
-    hcm_monitor.calibrate(model=folder, profile=settings(), by="ines")
-    return folder
 
 
 @pytest.fixture
@@ -33,13 +27,13 @@ def test_holds_of_several_nights_are_listed_until_they_end_and_no_night_reads_as
     line.fail(0)
     line.log(lots_numbered(1))
     line.measure(wafer(1, 2), bow=-40.0)
-    assert line.score().record.verdict.endswith(" Open in all: 2 lots on hold.")
+    assert line.score().record.verdict.startswith("2 lots on hold. Latest run: hold 1 of ")
     line.log(lots_numbered(2))
     quiet = line.command(
         *("score", line.root / "logs", "--model", line.model, "--out", line.root / "quiet", "--fail-on-flag")
     )
     assert (quiet.exit_code, "Nothing flagged" in quiet.stdout) == (0, False)
-    assert "Open in all: 2 lots on hold." in quiet.stdout.splitlines()[0]
+    assert quiet.stdout.startswith("2 lots on hold. Latest run: no new flag in 1 lot.")
     page = (line.root / "quiet/report.html").read_text(encoding="utf-8")
     assert ('class="verdict flagged"' in page, "Nothing flagged" in page) == (True, False)
 
@@ -176,9 +170,7 @@ def test_a_lot_that_is_scrapped_whole_is_not_called_released_and_a_dated_folder_
     line.measure(wafer(0, 2), warp=FAILING_WARP)
     folder = line.score("{date}").out
     line.decide("scrap", FIRST)
-    assert line.score("{date}", overwrite=True).record.verdict.endswith(
-        "Since the last report: 1 lot scrapped."
-    )
+    assert line.score("{date}", overwrite=True).record.closed_lots.lines == [f"Scrapped: {FIRST}."]
     assert pl.read_csv(folder / "open_lots.csv").is_empty()
 
 
@@ -201,7 +193,7 @@ def test_one_wafer_is_scrapped_and_the_others_go_but_it_stays_in_the_yield(line)
         ("release", []),
     ]
     site = hcm_monitor.trends(history=line.history, out=line.root / "site").index
-    assert "Measured out of spec</h3><b>1 wafer" in site.read_text(encoding="utf-8")
+    assert "2026-03 1 5 20% 1 1 0 " in text_of(site)
 
     line.decide("hold", f"{FIRST}/02", note="the wrong wafer was scrapped")
     assert "warp measured out of spec" in line.open_lots()[FIRST].why
@@ -316,7 +308,7 @@ def test_a_request_that_nobody_follows_lapses_on_record_and_a_hold_does_not(line
     line.log(later(lots_numbered(2, 3, 4), days=3))
     summary = line.score().record
     assert (line.actions(), summary.closed_lots.lapsed) == ({FIRST: "hold"}, [SECOND])
-    assert "Since the last report: 1 lot let go unmeasured." in summary.verdict
+    assert summary.closed_lots.lines[0].startswith("Let go unmeasured")
     assert "Let go unmeasured" in line.command("lot", SECOND).stdout
 
 
@@ -362,7 +354,7 @@ def test_a_widened_spec_is_on_record_ends_no_hold_and_leaves_the_past_as_it_was_
         "customer waiver 12",
     )
     site = hcm_monitor.trends(history=line.history, out=tmp_path / "site").index
-    assert "Found with no warning</h3><b>1 wafer" in site.read_text(encoding="utf-8")
+    assert f"with a bad wafer that had no warning: {FIRST}" in text_of(site)
 
 
 def test_lot_says_why_a_lot_left_unmeasured_and_on_whose_word(line):
@@ -435,11 +427,11 @@ def test_a_note_stays_text_and_the_site_shows_a_decision_before_any_run(line, br
 
     site = hcm_monitor.trends(history=line.history, out=line.root / "site").index
     with chromium.opened(browser, site, width) as page:
-        assert page.inner_text("h1") == "Open now: 1 lot on hold"
-        assert "<script>" in chromium.cells(page.locator("[data-test=open]"))[0][3]
+        assert page.inner_text("h1") == "1 lot on hold"
+        assert "<script>" in chromium.cells(page.locator("[data-test=open]"))[0][1]
         assert page.inner_text("[data-test=closed]") == f"No longer held: {FIRST}."
-        actions = [chromium.search(page, lot).locator(".action").inner_text() for lot in (FIRST, SECOND)]
-        assert [action.lower() for action in actions] == ["no action", "hold"]
+        actions = [chromium.search(page, lot).locator("h2 .action").inner_text() for lot in (FIRST, SECOND)]
+        assert [action.lower() for action in actions] == ["may move on", "hold"]
         assert page.evaluate(chromium.OUT_OF_SIGHT) == []
 
 

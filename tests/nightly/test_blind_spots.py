@@ -1,6 +1,7 @@
 """Broken nights that raise no flag must not read as all clear, and healthy ones must stay quiet."""
 
 import json
+import re
 from datetime import timedelta
 
 import polars as pl
@@ -202,10 +203,10 @@ def test_a_blind_spot_reads_the_same_everywhere_and_fails_strict(model, score, l
     (spot,) = json.loads((tmp_path / "run/summary.json").read_bytes())["blind_spots"]
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert (lenient.exit_code, run(*words, "--strict").exit_code) == (0, 5)
-    assert lenient.stdout.startswith(
-        f"Nothing flagged, but there is a blind spot.\nBlind spot: {spot['text']}\n"
-    )
-    assert "<h1>Nothing flagged, but there is a blind spot" in page
+    verdict, _, told, *_ = lenient.stdout.splitlines()
+    assert re.fullmatch(r"Nothing flagged in \d+ lots?, but there is 1 blind spot\.", verdict)
+    assert told == f"Blind spot: {spot['text']}"
+    assert f"<h1>{verdict[:-1]}</h1>" in page
     assert (lenient.stdout.count("<b>.zip"), page.count("&lt;b&gt;.zip")) == (1, 1)
     changed(quiet, 0, tool="DSP-9").write_parquet(tmp_path / "logs/a.parquet")
     assert run(*words, "--strict", "--fail-on-flag").exit_code == 3

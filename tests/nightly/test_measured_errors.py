@@ -95,5 +95,5 @@ def test_one_site_far_outside_its_interval_is_mispredicted_and_named(score, own_
         result = score(changed(logs, 1, **values), history=None, report=True)
         reasons = result.wafers()["reasons"]
         assert reasons.list.contains("mispredicted:thickness").arg_true().to_list() == mispredicted
-    sentence = r"Wafer 02 measured \S+ µm at thk_07, far outside its interval of \S+ to \S+ µm\."
+    sentence = r"Wafer 02 measured \S+ µm at thk_07\. The model expected \S+ to \S+ µm\."
     assert re.search(sentence, text_of(result.report))

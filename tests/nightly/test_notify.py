@@ -174,7 +174,7 @@ def test_nothing_is_said_twice_and_a_failed_delivery_comes_with_the_next_night(
     for _ in range(2):
         fab.score(notify=[webhook.url])
     assert [each["title"].partition(": ")[2] for each in webhook.got[1:]] == [
-        "No new wafers: nothing was checked. Open in all: 1 lot on hold."
+        "No new wafers: nothing was checked. Open lots: 1 lot on hold."
     ]
 
     assert SECRET not in failed.output + caplog.text
@@ -337,7 +337,7 @@ def test_in_markdown_each_line_is_a_paragraph_and_names_stay_text(fab, night, ch
     fab.score(notify=[TEAMS, DISCORD])
     teams, discord = chat.got
     *_, title, body = teams["attachments"][0]["content"]["body"]
-    assert title["text"] == "Hold 1 of 1 lot. Open in all: 1 lot on hold."
+    assert title["text"] == "1 lot on hold. Latest run: hold 1 of 1 lot."
     for text in (body["text"], discord["content"]):
         assert "<p>New lots to hold: *A*_[7](x)_&lt;b&gt;.</p>" in MarkdownIt().render(text)
 
@@ -394,7 +394,7 @@ def test_the_nightly_cron_lines_mail_only_when_there_is_something_to_do(fab, cro
 
     webhook.status = 200
     fab.put("logs/b", changed(night.head(25), 0, warp=99.0))
-    assert re.match("Exit code 3\n.*Hold 1 of ", cron("score"), re.S)
+    assert re.match("Exit code 3\n.*1 lot on hold. Latest run: hold 1 of ", cron("score"), re.S)
     (message,) = webhook.got
     assert "New lots to hold: L00061." in message["message"]
     assert message["login"] == "Basic ZmFiOnBhc3Mvd29yZA=="  # fab:pass/word

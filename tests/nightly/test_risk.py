@@ -105,7 +105,7 @@ def test_a_wafer_that_could_not_be_scored_has_an_unknown_risk(tight, logs, tmp_p
     result = score(blank, tight, tmp_path / "run", report=True)
     assert result.wafers()["risk"][0] is None
     assert result.lots().filter(lot=logs["lot_id"][0])["unrated_wafers"].item() == 1
-    assert re.search(r'expected">(at least|unknown)', text_of(result.report))
+    assert re.search(r"25 \d+ (at least|unknown)", text_of(result.report))
 
 
 @pytest.mark.parametrize("added_warp", [0, 4])
@@ -127,7 +127,7 @@ def test_the_history_says_how_many_of_the_unflagged_were_found(tight, tmp_path, 
     )
     assert check.found == line.truth.filter(is_clear, is_out).height
     page = text_of(later.report)
-    assert f"{check.found} found out of spec" in page
+    assert check.in_words in page and f" {check.found} " in check.in_words
     assert [each.subject for each in later.record.incidents] == ["warp"] * bool(added_warp)
     assert later.record.health.findings == []
 
@@ -154,11 +154,9 @@ def test_each_lot_gets_one_action_and_the_lists_and_the_advice_agree(four_lots, 
         ("L00061", "none"),
     ]
     page = text_of(result.report)
-    held = re.search("Hold the lot: wafers (.*?) measured out of spec.", page)[1]
-    assert sorted(held.split(", ")) == ["08", "09", "13"]
+    assert "warp measured out of spec, on 3 wafers." in page
     chosen = pl.read_csv(result.out / "measure_next.csv", infer_schema=False).filter(lot="L00063")["wafer"]
-    named = [set(wafers.split(", ")) for wafers in re.findall(r"Measure wafers? ([\d, ]+)\.", page)]
-    assert set(chosen) in named
+    assert f"L00063 wafers {', '.join(sorted(chosen))} " in page[page.index("most worth") :]
     assert pl.read_csv(result.out / "flagged_lots.csv")["action"].to_list() == ["hold", "measure", "review"]
 
 

@@ -58,7 +58,7 @@ def report_of(fab, night):
 
 def test_u_is_checked_on_the_nights_results_or_else_on_recent_ones(fab):
     first = report_of(fab, lots(120, 4))
-    assert "Too few results to tell whether u works" in first
+    assert "It takes more results to tell whether u works" in first
     assert "From 20 measured wafers in 4 lots" in first
     for night, results in (
         (lots(124, 70), "350 measured wafers in 70"),

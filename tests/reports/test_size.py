@@ -6,7 +6,7 @@ import sys
 
 import polars as pl
 import pytest
-from page_text import text_of
+from page_text import catalogue_in, text_of, views_in
 from report_big_runs import repeated
 from report_fixtures import BAD_INPUT, logs, night, quiet, score
 
@@ -25,10 +25,11 @@ def runs(tmp_path_factory):
 def test_five_thousand_flagged_wafers_are_all_in_a_page_of_under_one_and_a_half_megabytes(runs):
     assert (runs["all"] / "report.html").stat().st_size < 1.5e6
     text = text_of(runs["all"] / "report.html")
-    assert "too large for one page" not in text
-    assert "Every lot is flagged" in text[:400]
-    assert "This lists the worst 100 of 200 flagged lots." in text
-    assert "Every one is in flagged_lots.csv." in text
+    assert (
+        sum(len(view["wafer"]) for (view,) in views_in(runs["all"] / "report.html")["lots"].values()) == 5000
+    )
+    assert text.startswith("Review 200 of 200 lots")
+    assert "These are the first 100 of these lots. All are in flagged_lots.csv." in text
 
 
 @pytest.mark.parametrize("flagged", ["all", "none"])
@@ -36,12 +37,15 @@ def test_the_page_stops_growing_with_the_run(runs, tmp_path, flagged):
     page = hcm_monitor.report(repeated(runs[flagged], tmp_path / "run", 50_000))
     assert page.stat().st_size < 1.5e6
     assert "sampled separately" in text_of(page)
-    assert re.search(r"too large for one page.*Every wafer is in wafers\.csv"(page))
+    assert re.search(
+        r"too large for one page.*Every wafer is in wafers\.csv", catalogue_in(page)["elsewhere"]
+    )
 
 
 def test_one_huge_lot_shows_its_worst_wafers_and_says_so(runs, tmp_path):
     page = hcm_monitor.report(repeated(runs["all"], tmp_path / "run", 10_000, one_lot=True))
-    assert "These are the worst 50 of the lot's 10,000 wafers" in text_of(page)
+    assert page.stat().st_size < 1.5e6
+    assert "This report lacks its other wafers. See wafers.csv" in text_of(page)
 
 
 def test_a_report_needs_neither_torch_nor_a_home(tmp_path_factory, tmp_path):

@@ -33,7 +33,7 @@ def row_of(result, measurement, where="whole line"):
 
 def test_a_site_that_is_refreshed_every_night_is_one_made_at_once(base, tmp_path):
     result = run("trends", "--history", line(base) / "history", "--out", tmp_path / "site")
-    assert result.stdout.startswith(f"{NIGHTS} nights ({NIGHTS} new) and 100 lots")
+    assert result.stdout.startswith(f"The pages cover {NIGHTS} nights ({NIGHTS} new) and 100 lots")
     assert files_of(tmp_path / "site") == files_of(line(base) / "site")
     assert_frame_equal(*(pl.read_csv(root / "site/capability.csv") for root in (tmp_path, line(base))))
 
@@ -80,7 +80,7 @@ def test_the_pages_of_another_history_are_refused(base, fab, logs):
 
 def refreshed(fab):
     result = hcm_monitor.trends(history=fab.root / "history", out=fab.root / "site")
-    return result(result.index)
+    return result, text_of(result.index)
 
 
 def test_a_wafer_that_was_out_of_spec_still_counts_after_its_rework(fab, logs):
@@ -208,7 +208,7 @@ def test_format_1_nights_show_what_was_recorded(request, tmp_path, has_run_folde
         (frozen / name).write_text(json.dumps(json.loads((frozen / name).read_bytes()) | tie))
     result = hcm_monitor.trends(history=frozen / "history", out=tmp_path / "site")
     assert (result.lots, row_of(result, "warp").all.wafers) == (1, 6)
-    assert ("no verdict is on record" in text_of(result.index)) != has_run_folder
+    assert ("No verdict is on record" in text_of(result.index)) != has_run_folder
     said = run("lot", "L00007/02", "--history", frozen / "history").stdout
     assert "recorded no route or verdict" in said and "predicted" in said and "measured" in said
 

@@ -37,9 +37,10 @@ def test_the_page_opens_with_the_verdict_and_lists_lots_worst_first(base):
     text = text_of(night(base) / "report.html")
     lots = pl.read_parquet(night(base) / "lots.parquet").filter(status="flagged")["lot"]
     assert text.startswith(f"Hold 1 of 12 lots, measure {len(lots) - 1}")
-    assert "To hold: L00108." in text
-    table = text[text.index("What to do with each lot") :]
-    assert lots.to_list() == sorted(lots, key=table.index)
+    assert text.index("Stop these lots") < text.index("L00108 1 of 25 wafers") < text.index("These lots need")
+    assert lots.to_list() == sorted(
+        lots, key=lambda lot: re.search(rf"{re.escape(lot)} \d+ of 25", text).start()
+    )
 
 
 def test_a_flag_is_explained_in_units_rounded_to_what_can_be_resolved(base):
@@ -48,10 +49,9 @@ def test_a_flag_is_explained_in_units_rounded_to_what_can_be_resolved(base):
         "Wafer 03 measured 781.23 µm at thk_07, 3.23 µm above the upper limit. The spec is 772 to 778 µm."
         in text
     )
-    assert "Hold the lot: wafer 03 measured out of spec." in text
-    assert f"Hint: {BAD_INPUT} at " in text
-    assert "dsp_coolant_setpoint at 16.12 °C, usually 14.62 °C" in text
-    assert "not causes" in text
+    assert f"On 25 of 25 wafers, {BAD_INPUT} is " in text
+    assert "dsp_coolant_setpoint is 16.12 °C, against its usual 14.62" in text
+    assert "no proof of the cause" in text
 
 
 def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp_path):
@@ -62,8 +62,8 @@ def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp
     text = text_of(hcm_monitor.score(logs(4, 100, measured=0), model=model, out=tmp_path / "run").report)
     for reason, side in {"predicted out of spec": "above", "near its spec limit": "below"}.items():
         assert re.search(
-            rf"bow {reason} \(\d+ wafers?\)\. Wafer \d+ is predicted at \S+ µm, \S+ µm {side} the upper"
-            r" limit\. The spec is at most 2 µm\. Its interval is \S+ to \S+ µm\. Its risk of being out",
+            rf"bow {reason}, on \d+ wafers?\. Wafer \d+ is predicted at \S+ µm, \S+ µm {side} the upper"
+            r" limit\. The spec is at most 2 µm\. It probably lies within \S+ to \S+ µm\. Its risk of being out",
             text,
         )
     assert "bow measured out of spec" not in text
@@ -72,13 +72,13 @@ def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp
 def test_the_list_to_measure_shows_names_without_excels_apostrophe(base):
     assert "'=L" in (night(base) / "measure_next.csv").read_text(encoding="utf-8-sig")
     text = text_of(night(base) / "report.html")
-    assert BAD_LOT in text[text.index("most worth") : text.index("The evidence")]
+    assert BAD_LOT in text[text.index("most worth") : text.index("These lots need")]
     assert "'=L" not in text
 
 
-def test_each_products_tolerance_is_drawn(base):
+def test_each_products_tolerance_is_named(base):
     text = text_of(night(base) / "report.html")
-    assert all(label in text for label in ("tolerance 3 (P1)", "threshold 3 (P1)", "tolerance 4"))
+    assert f"allowed error: by {BAD_CONTEXT}. P1: 3 µm; others: 4 µm" in text
 
 
 def test_a_class_gets_its_mistake_rate_and_a_confusion_table(base):
@@ -102,40 +102,29 @@ def test_a_damaged_table_is_named(base, tmp_path):
         hcm_monitor.report(run)
 
 
-def _sound(summary):
-    summary["health"]["findings"] = []
-    for found in summary["calibration"]["measurements"].values():
-        found["quality"]["warnings"] = []
-
-
-def test_nothing_flagged_is_not_called_good(base, tmp_path):
-    text = text_of(edited(quiet(base), tmp_path / "run", _sound))
+def test_nothing_flagged_is_not_called_good(base):
+    text = text_of(quiet(base) / "report.html")
     assert text.startswith("Nothing flagged in")
-    assert "in doubt" not in text
-    assert "not proof that every wafer is good" in text
+    assert "An unflagged wafer can still be out of spec" in text
     assert f"Not checked against a spec: bow on {BAD_CONTEXT} P2" in text
-    assert "had an error over the tolerance" in text
+    assert "were off by more than the allowed error" in text
 
 
-@pytest.mark.parametrize(
-    ("path", "but"),
-    [
-        (("health", "findings"), "the model is in doubt"),
-        (("calibration", "measurements", "bow", "quality", "warnings"), "the model is in doubt"),
-    ],
-)
-def test_a_warning_about_a_quiet_night_is_in_the_headline(base, tmp_path, path, but):
-    def edit(found):
-        _sound(found)
-        found["logs"]["notes"] = ["A note on reading."]
-        for key in path:
-            found = found[key]
-        found.append("Something is off.")
+def test_a_model_in_doubt_is_in_the_verdict_of_a_quiet_night_and_never_called_healthy(base, tmp_path):
+    def edit(summary):
+        summary["health"] |= {"verdict": "retrain", "findings": ["Something is off."]}
+        summary["logs"]["notes"] = ["A note on reading."]
 
     text = text_of(edited(quiet(base), tmp_path / "run", edit))
-    assert but in text[:70]
-    assert "A note on reading." in text[: text.index("Across the line")]
-    assert "Something is off." in text
+    assert text.startswith("Nothing flagged in 10 lots, but the model needs retraining")
+    assert "Something is off." in text and "A note on reading." in text
+    assert "The model: needs retraining" in text
+
+
+def test_the_warning_about_u_is_on_the_card_once_and_not_in_a_report(base):
+    warning = "does not tell large errors of"
+    assert text_of(backtest(base) / "model/card.html").count(warning) == 1
+    assert warning not in text_of(quiet(base) / "report.html")
 
 
 def test_a_large_error_counts_against_the_model_even_though_measuring_it_flagged_the_wafer(base):
@@ -169,12 +158,11 @@ def test_measurements_that_come_a_night_late_count_as_if_they_had_come_at_once(b
     text = text_of(late / "report.html")
     assert f"thickness: 4 of {late_misses['trusted']} measured wafers" in text
     assert f"{measured} measured ({measured} from earlier runs)" in text
-    assert "of which a random" not in text
 
 
 def test_an_empty_night_says_that_nothing_was_checked(base):
     text = text_of(score(base, logs(1).clear()) / "report.html")
-    assert text.startswith("No data: nothing was checked")
+    assert text.startswith("No new wafers: nothing was checked")
     assert "healthy" not in text
     assert "Nothing flagged" not in text
 
@@ -191,9 +179,8 @@ def test_a_late_measurement_brings_its_wafer_back(base, tmp_path):
     score(base, table, history=tmp_path / "history")
     late = pl.when(pl.col("lot_id").eq("L00201") & pl.col("wafer_id").eq("07")).then(99.0)
     text = text_of(score(base, table.with_columns(warp=late), history=tmp_path / "history") / "report.html")
-    assert "There are no new wafers" in text
-    assert "L00201 07" in text[text.index("Earlier wafers whose verdict changed") :]
-    assert "Scored on earlier nights, and not shown: 24 wafers" in text
+    assert "L00201 The verdict on wafer 07 changed from “unflagged” to “warp" in text
+    assert "Lot L00201 hold 25 wafers" in text
 
 
 def test_health_figures_are_called_biased_unless_weighted(base, tmp_path):
@@ -201,17 +188,17 @@ def test_health_figures_are_called_biased_unless_weighted(base, tmp_path):
         for found in summary["health"]["measurements"].values():
             found["weighted"] = True
 
-    assert "possibly biased" in text_of(night(base) / "report.html")
-    assert "biased" not in text_of(edited(night(base), tmp_path / "run", weigh))
+    assert "the whole line may differ" in text_of(night(base) / "report.html")
+    assert "the whole line may differ" not in text_of(edited(night(base), tmp_path / "run", weigh))
 
 
 def test_the_card_gains_its_thresholds_with_calibration(base, tmp_path):
     model = shutil.copytree(backtest(base) / "model", tmp_path / "model")
-    calibrated, trained = text_of(model / "card.html")(write_card(load_model(model), None))
+    calibrated, trained = text_of(model / "card.html"), text_of(write_card(load_model(model), None))
     assert all("500 wafers" in text and "The inputs that matter" in text for text in (calibrated, trained))
-    assert "0.9 µm (tolerance)" in calibrated
-    assert "not calibrated" in trained
-    assert "not calibrated" not in calibrated
+    assert "0.9 µm (allowed error)" in calibrated
+    assert "Limits for flags not set" in trained
+    assert "Limits for flags not set" not in calibrated
 
 
 def test_the_card_of_a_model_that_cannot_predict_says_so_first(base, tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from page_text import text_of
 from polars.testing import assert_frame_equal
 
 import hcm_monitor
@@ -91,7 +92,7 @@ def test_a_stored_incident_keeps_its_answer_and_goes_on_holding(eventful):
     result = hcm_monitor.score(eventful / "next_night.parquet", out=eventful / "again", **folders)
     assert [(each.id, each.state) for each in result.record.incidents] == [("I3-1", "real")]
     assert result.lots().filter(action="hold")["lot"].to_list() == ["L00073"]
-    assert "Worn carrier" in (result.out / "report.html").read_text(encoding="utf-8")
+    assert "Worn carrier" in text_of(result.report)
 
 
 def test_stored_nights_give_a_lots_story_a_report_and_a_site(eventful):

@@ -9,7 +9,7 @@ from hcm_monitor.table.columns import context_columns
 def test_no_column_that_we_write_can_be_taken_by_a_context(model, night, tmp_path):
     hcm_monitor.score(night, model=model, out=tmp_path / "run", history=tmp_path / "history", report=False)
     tables = [
-        *tmp_path.glob("run/*.parquet"),
+        *tmp_path.glob("run/[lw]*.parquet"),  # of lots and wafers; that of causes has no context columns
         *tmp_path.glob("history/runs/*/pred*"),
         model / "unseen.parquet",
     ]

@@ -77,7 +77,8 @@ def test_an_unpredictable_measurement_is_called_so_everywhere(small, night, tmp_
     assert not quality.beats_baseline
     assert not quality.u_ranks_errors
     page = hcm_monitor.score(night, model=tmp_path / "model", out=tmp_path / "run").report.read_text()
-    assert "no better than" in page
+    assert "the model cannot predict bow" in page
+    assert "no better than" in (tmp_path / "model/card.html").read_text()
 
 
 @pytest.mark.parametrize(
