@@ -54,7 +54,9 @@ def test_the_night_of_the_hold_shows_the_whole_lot_by_keyboard(browser, line, wi
         assert first.startswith("warp measured out of spec, on 2 wafers. Wafer 02 measured 45.0 µm")
         assert "Risk in warp" in page.text_content(".wafers thead")
         assert [row[0] for row in cells(page.locator(".wafers table"))] == ["01", "02", "03", "04", "05"]
-        assert "warp of wafers 02, 04" in page.inner_text("[data-test=ends]")
+        assert "It ends when new results are in spec for warp of wafers 01, 02" in page.inner_text(
+            "[data-test=ends]"
+        )
         assert page.evaluate(OUT_OF_SIGHT) == []
 
         page.go_back()

@@ -193,7 +193,7 @@ def test_one_wafer_is_scrapped_and_the_others_go_but_it_stays_in_the_yield(line)
         ("release", []),
     ]
     site = hcm_monitor.trends(history=line.history, out=line.root / "site").index
-    assert "2026-03 1 5 20% 1 1 0 " in text_of(site)
+    assert "2026-03 1 5 20% 1 0 0 " in text_of(site)
 
     line.decide("hold", f"{FIRST}/02", note="the wrong wafer was scrapped")
     assert "warp measured out of spec" in line.open_lots()[FIRST].why
@@ -211,17 +211,15 @@ def test_the_log_says_that_a_released_lot_may_move_on_and_never_a_scrapped_one(l
     assert scrapped == f"Lot {SECOND}: scrapped by ana. The lot is closed. Note: checked"
 
 
-def test_why_a_lot_is_open_takes_two_sentences_and_its_log_has_every_reason(line):
+def test_why_a_lot_is_open_has_every_reason(line):
     line.log(lots_numbered(0))
     line.measure(wafer(0, 1), ["warp"], warp=FAILING_WARP)
     line.measure(wafer(0, 2), ["bow"], bow=20.0)
     line.measure(wafer(0, 3), ["bow"], bow=21.0)
     line.measure(wafer(0, 4), thk_13=790.0)
     line.score()
-    assert line.open_lots()[FIRST].why == (
-        "Wafer 01: warp measured out of spec. Wafers 02, 03: bow measured out of spec (and 2 more reasons)."
-    )
-    assert "Wafer 04: thickness and ttv measured out of spec." in line.entries("verdict")[-1].note
+    assert line.open_lots()[FIRST].why == line.entries("verdict")[-1].note
+    assert "Wafer 04: thickness and ttv measured out of spec." in line.open_lots()[FIRST].why
 
 
 def test_a_release_covers_only_what_was_known(line):

@@ -156,7 +156,8 @@ def test_each_lot_gets_one_action_and_the_lists_and_the_advice_agree(four_lots, 
     page = text_of(result.report)
     assert "warp measured out of spec, on 3 wafers." in page
     chosen = pl.read_csv(result.out / "measure_next.csv", infer_schema=False).filter(lot="L00063")["wafer"]
-    assert f"L00063 wafers {', '.join(sorted(chosen))} " in page[page.index("most worth") :]
+    listed = re.findall(r"L00063 wafers? ([\d, ]+) ", page[page.index("most worth") :])
+    assert sorted(", ".join(listed).split(", ")) == sorted(chosen)
     assert pl.read_csv(result.out / "flagged_lots.csv")["action"].to_list() == ["hold", "measure", "review"]
 
 

@@ -17,7 +17,10 @@ def repeated(run, folder, wafers, one_lot=False):
     later = pl.col("time") + pl.col("copy") * (rows["time"].max() - rows["time"].min())
     blocks = (some.join(rows, how="cross") for some in copies.iter_slices(max(1, 16_384 // rows.height)))
     write_frames(folder / "wafers.parquet", (b.with_columns(later, lot=lot).drop("copy") for b in blocks))
-    lots = lots.head(1) if one_lot else lots.join(copies, how="cross").with_columns(lot=lot).drop("copy")
+    if one_lot:
+        lots = lots.head(1).with_columns(wafers=pl.lit(rows.height * copies.height, lots["wafers"].dtype))
+    else:
+        lots = lots.join(copies, how="cross").with_columns(lot=lot).drop("copy")
     lots.sort("severity", descending=True).write_parquet(folder / "lots.parquet")
     summary = read_json(folder / "summary.json", "run")
     summary["counts"] = {key: count * copies.height for key, count in summary["counts"].items()}

@@ -74,6 +74,15 @@ def test_the_search_takes_a_wafer_a_tool_a_piece_of_a_name_and_markup(browser, p
         assert "Nothing named “<b>x” is here" in search(page, "<b>x").inner_text()
 
 
+def test_the_search_works_by_keyboard_alone(browser, pages):
+    with opened(browser, pages["report"]) as page:
+        page.focus("#search input")
+        page.keyboard.type("L00108")
+        page.wait_for_selector("#view h2")
+        page.keyboard.press("Enter")
+        assert page.inner_text("#view h2:focus") == "Lot L00108 hold"
+
+
 def test_a_dot_tells_its_values_to_the_pointer_and_to_the_keyboard(browser, pages, width):
     with opened(browser, pages["report"], width) as page:
         page.click("#line summary")

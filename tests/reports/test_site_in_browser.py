@@ -54,7 +54,7 @@ def test_a_lot_of_any_night_is_found_with_its_late_result(browser, site, width):
         assert cells(answer.locator(".wafers table"))[0][5:] == [
             "31.0",
             "100%, as measured",
-            f"{BAD_MEASUREMENT} measured out of spec",
+            f"{BAD_MEASUREMENT} measured out of spec; {BAD_MEASUREMENT} measured far from its prediction",
         ]
         assert "from “unflagged” to" in answer.locator("[data-test=events]").inner_text()
         assert answer.locator("[data-run]").first.get_attribute("href") == "nights/000002.html#lot=L00123"
@@ -94,12 +94,12 @@ def test_a_control_chart_has_its_lots_limits_and_events(browser, site):
     with opened(browser, site / "measurement-1.html") as page:
 
         def legend(title):
-            return page.locator("figure.chart", has_text=title).first.locator(".legend").inner_text()
+            return page.locator("figure.chart", has_text=title).first.locator(".legend").text_content()
 
         for words in ("predicted lot", "measured lot", "control limits", "spec", "new model"):
             assert words in legend("tool DSP-1")
-        assert "maintenance" in legend("tool DSP-1") and "shift" not in legend("tool DSP-1")
-        assert "maintenance" not in legend(BAD_TOOL) and "shift" in legend(BAD_TOOL)
+        assert "maintenance" in legend("tool DSP-1") and "wafers changed" not in legend("tool DSP-1")
+        assert "maintenance" not in legend(BAD_TOOL) and "wafers changed" in legend(BAD_TOOL)
         assert "control limits" in legend(f"{BAD_CONTEXT} P2")
         assert page.locator("[data-test=map]", has_text="tool").count() == 4
         assert "with 2 wafers measured" in legend("tool DSP-1")

@@ -44,7 +44,7 @@ def test_a_refresh_keeps_what_has_not_changed_and_mends_what_is_lost(base, tmp_p
     (site / lost).unlink()
     result = hcm_monitor.trends(history=line(base) / "history", out=site)
     assert files_of(site) == files_of(line(base) / "site")
-    assert (result.new_nights, result.reports) == (0 if lost == "index.html" else NIGHTS, NIGHTS - 1)
+    assert (result.new_nights, result.reports) == (NIGHTS if lost.startswith(".digest") else 0, NIGHTS - 1)
 
 
 def test_a_site_of_an_earlier_layout_is_built_again_and_keeps_its_reports(base, tmp_path, monkeypatch):

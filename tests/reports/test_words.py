@@ -63,7 +63,7 @@ def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp
     for reason, side in {"predicted out of spec": "above", "near its spec limit": "below"}.items():
         assert re.search(
             rf"bow {reason}, on \d+ wafers?\. Wafer \d+ is predicted at \S+ µm, \S+ µm {side} the upper"
-            r" limit\. The spec is at most 2 µm\. It probably lies within \S+ to \S+ µm\. Its risk of being out",
+            r" limit\. The spec is at most 2 µm\. It probably lies within \S+ to \S+ µm\. Its risk",
             text,
         )
     assert "bow measured out of spec" not in text

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import hcm_monitor
+from hcm_monitor.model.saved import load_model
 from hcm_monitor.training.preparation import context_means
 from hcm_monitor.training.teachers import GaussianProcess
 
@@ -207,7 +208,8 @@ def test_a_failed_last_factorisation_gives_way_to_those_of_the_folds(tmp_path, m
     monkeypatch.setattr(GaussianProcess, "_solve", failing)
     x, y, lot = steady(60)
     logs = table(x, y + np.sin(2 * x[:, 1]), lot)
-    assert "kernel" in train(logs.head(300), tmp_path, steps=500).card.read_text()
+    model = train(logs.head(300), tmp_path, steps=500).model
+    assert any("kernel" in blend for blend in load_model(model).training.teachers.values())
     assert on_later(logs.tail(300), tmp_path)[0] < 0.6
 
 

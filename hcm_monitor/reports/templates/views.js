@@ -39,8 +39,8 @@ function matches(catalogue, text) {
     else if (has(lot)) match(pieces, lot);
     else if (places.some(has)) match(pieces, `${lot}, on ${places.find(has)}`);
     for (const wafer of new Set(wafers)) {
-      const isNamed = after ? plain(wafer) === plain(after) : wanted.length > 3 && plain(wafer) === plain(text);
-      if (isNamed || plain(wafer) === plain(text) || (wanted.length > 3 && has(wafer))) {
+      const isNamed = after ? plain(wafer) === plain(after) : wanted.length > 3 && wafer.toLowerCase() === wanted;
+      if (isNamed || (wanted.length > 3 ? has(wafer) : plain(wafer) === plain(text))) {
         match(isNamed ? whole : pieces, `${lot}/${wafer}`, { wafer });
       }
     }
@@ -199,7 +199,11 @@ query.oninput = async () => {
   history[history.state ? "replaceState" : "pushState"]({ typed }, "", next);
   showAddress();
 };
-query.onkeydown = (event) => event.key === "Enter" && view.querySelector("h2, .matches a")?.focus();
+query.onkeydown = (event) => {
+  if (event.key !== "Enter") return;
+  event.preventDefault();
+  view.querySelector("h2, .matches a")?.focus();
+};
 searchBox.querySelector("label").hidden = false;
 addEventListener("popstate", () => {
   query.blur();
