@@ -325,7 +325,7 @@ def _advice(alert: Alert, open_lots: Counter[str]) -> str:
 
 
 def _advice_if_harmless(alert: Alert) -> str:
-    if_meant = "" if alert.state == "real" else " If that is meant, answer that it is fine."
+    if_meant = "" if alert.state == "real" else " If the change is intended, answer that it is fine."
     check_input = f"Check the setting and the sensor of {listed(alert.subjects)} on {alert.place}."
     match alert.kind:
         case "process_shift":

@@ -98,9 +98,11 @@ def _of_decision(story: LotStory) -> Printout:
 
 
 def _of_causes(explanations: list[Explanation]) -> Printout:
+    """Explain the measurements that are flagged, or all if none is."""
     if explanations:
         yield from ("", "Why", f"  {NO_PROOF}")
-    for each in explanations[:_MOST_COLUMNS]:
+    flagged = [each for each in explanations if each.selection != "all"]
+    for each in (flagged or explanations)[:_MOST_COLUMNS]:
         ids = "" if each.selection == "all" else f" ({listed(each.wafers)})"
         yield from ("", f"  {each.measurement} of {each.which}{ids}")
         yield f"  Predicted: {each.predicted}. A usual wafer: {each.usual}."

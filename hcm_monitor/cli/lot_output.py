@@ -17,7 +17,7 @@ def show_open_lot(lot: OpenLot) -> Printout:
     incidents = f" ({', '.join(lot.incidents)})" if lot.incidents else ""
     yield f"{lot.lot}: {lot.action}{since}{incidents}"
     yield f"  Why: {lot.why}"
-    yield f"  Ends when: {lot.ends_when}"
+    yield f"  {lot.ends_when}"
     if lot.wafers_to_measure:
         yield f"  Wafers to measure: {', '.join(lot.wafers_to_measure)}"
 

@@ -16,7 +16,7 @@ from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import Period
 from hcm_monitor.reports.capability import CapabilityRow, capability_table
-from hcm_monitor.reports.display import packed, write_page
+from hcm_monitor.reports.display import packed, render, write_page
 from hcm_monitor.reports.incident_view import incident_view
 from hcm_monitor.reports.lot_sums import LotSums, context_keys
 from hcm_monitor.reports.lot_view import Work
@@ -25,7 +25,7 @@ from hcm_monitor.reports.search import Catalogue, places
 from hcm_monitor.reports.site_charts import Window, sampling_charts
 from hcm_monitor.reports.site_folder import Edition, SiteFolder
 from hcm_monitor.run_folder.verdict import Headline
-from hcm_monitor.storage.atomic import hidden_beside, locked
+from hcm_monitor.storage.atomic import hidden_beside, locked, write_text
 from hcm_monitor.storage.documents import check_replaceable
 from hcm_monitor.storage.tables import write_long_csv
 
@@ -121,7 +121,7 @@ class Site:
         }
 
     def write_views(self) -> None:
-        """Write the views of the incidents that have changed, and the catalogue."""
+        """Write the views of the incidents that have changed, the catalogue, and the script that shows them."""
         folder = self.folder
         actions = self.work.actions
         for incident in self.window.incidents:
@@ -149,6 +149,7 @@ class Site:
             reports=self.reports,
             elsewhere="",
         )
+        write_text(folder.search_folder / "views.js", render("views.js"))
         folder.write_search("catalogue", catalogue.packed(folder.line))
 
     def write_pages(self, log: list[LogEntry], lapsed: int) -> None:

@@ -23,7 +23,7 @@ def test_every_page_loads_offline_hides_no_column_and_keeps_markup_as_text(brows
     for path in pages:
         with opened(browser, path) as page:
             assert out_of_sight(page) == []
-            assert page.locator("img, body script").count() == 1
+            assert page.locator("img, body script").count() == 2
             assert BAD_TOOL in page.inner_text("main")
             links = page.eval_on_selector_all("a", "all => all.map(each => each.getAttribute('href'))")
             assert all((site / link.partition("#")[0]).exists() for link in links)

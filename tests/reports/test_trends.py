@@ -24,7 +24,10 @@ def base(tmp_path_factory):
 
 def files_of(site):
     found = [*site.glob("lots/*.js"), *site.glob("*.html")]
-    return {path.name: re.sub(r'data-edition="\d+"', "", path.read_text(encoding="utf-8")) for path in found}
+    return {
+        path.name: re.sub(r'data-edition="\d+"|views\.js\?\d+', "", path.read_text(encoding="utf-8"))
+        for path in found
+    }
 
 
 def row_of(result, measurement, where="whole line"):
