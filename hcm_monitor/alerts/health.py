@@ -89,6 +89,7 @@ class RiskCheck:
     wafers: int
     expected: float  # out of spec, by their risks before that
     found: int
+    in_incidents: int = 0  # of those found
 
     @property
     def is_alarming(self) -> bool:
@@ -99,7 +100,10 @@ class RiskCheck:
     def in_words(self) -> str:
         wafers = f"Of {counted(self.wafers, 'recent wafer')} that had no flag and were then measured"
         found = f"{self.found:,} {'was' if self.found == 1 else 'were'} out of spec"
-        return f"{wafers}, {found}. The model expected {expected(self.expected)}."
+        text = f"{wafers}, {found}. The model expected {expected(self.expected)}."
+        if self.in_incidents:
+            text += f" Incidents account for {self.in_incidents:,}, which do not count against its health."
+        return text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -108,7 +108,7 @@ def flag_rate(seen: Observations) -> Iterator[Alert]:
         f"against the usual {rate.expected:.0%}."
     )
     if drifted := ", ".join(each.input for each in seen.drifted_inputs[:_MOST_NAMED]):
-        text += f" These inputs have moved since training: {drifted}. If that is meant, retrain the model."
+        text += f" These inputs have moved since training: {drifted}. If that is intended, retrain the model."
         yield Alert("flag_rate", text, "retrain")
     else:
         yield Alert("flag_rate", f"{text} {_RECALIBRATE}", "recalibrate")

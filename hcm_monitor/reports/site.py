@@ -64,6 +64,7 @@ def refresh(history: History, path: Path, weeks: int) -> TrendsResult:
             open_lots(standing), incidents, _lots_with_news(history, nights, log), str(history.folder)
         )
         sums = folder.renew(nights, last_run, kept_sums, work, log)
+        work.hints = {lot: folder.hints.get(lot, "") for lot in work.by_lot}
         folder.copy_reports()
         site = Site(folder, nights, sums, work, Window(history, folder.line, nights, sums, weeks))
         capability = [row for page in site.pages for row in page.rows]
@@ -71,7 +72,7 @@ def refresh(history: History, path: Path, weeks: int) -> TrendsResult:
         write_long_csv(path / "capability.csv", [capability_table(capability)])
         site.write_views()
         site.write_pages(log, standing.lapsed)
-        folder.save(Edition(settings=folder.settings, nights=nights, stamps=folder.stamps))
+        folder.save(Edition(settings=folder.settings, nights=nights, stamps=folder.stamps, hints=work.hints))
     return TrendsResult(
         index=path / "index.html",
         nights=len(nights),

@@ -228,8 +228,9 @@ def sampling_charts(window: Window) -> list[Chart]:
     measured = window.line_chart("Share of wafers measured", y, periods, "share")
     measured.help = "By when a wafer was processed, so the newest results may be still to come."
     has_spec = any(measurement.has_spec for measurement in window.profile.measurements.values())
-    if not has_spec and not periods["out"].sum():
+    if not periods["share"].sum() or not (has_spec or periods["out"].sum()):
         return [measured]
+    periods = periods.filter(pl.col("share") > 0)  # no result is not the same as no failure
     out = window.line_chart("Wafers measured out of spec", count_axis(periods["out"]), periods, "out", "all")
     escapes = periods.filter(pl.col("escaped") > 0)
     out.dots(escapes["time"].to_numpy(), escapes["escaped"].to_numpy(), "flagged", "with no warning before")

@@ -54,6 +54,7 @@ class Edition:
     settings: str = ""  # a hash of all else that the lot sums and the search depend on
     nights: list[NightRecord] = field(default_factory=list)
     stamps: dict[str, str] = field(default_factory=dict)  # by file of views: see `has_changed`
+    hints: dict[str, str] = field(default_factory=dict)  # on where to look, by open lot
 
 
 class SiteFolder:
@@ -65,6 +66,7 @@ class SiteFolder:
         self.search_folder = path / "lots"
         self.sums_folder = path / ".digest"
         self.stamps: dict[str, str] = {}
+        self.hints: dict[str, str] = {}
         self.parts = pl.DataFrame()  # `lot` and `part`
         profile = line.profile.model_dump(mode="json", include={"columns", "route", "measurements"})
         decimals = [decimals_for(noise) for noise in line.noise.values()]
@@ -79,6 +81,7 @@ class SiteFolder:
             edition = Edition()
         if self._is_current(edition) and (sums := self._read_sums()):
             self.stamps = edition.stamps
+            self.hints = edition.hints
             return edition.nights, sums
 
         nights = [night for night in edition.nights if self._is_on_record(night)]
@@ -133,9 +136,8 @@ class SiteFolder:
             incidents = [(each.id, each.title) for lot in own for each in work.incidents.get(lot, [])]
             if self.has_changed(part, [incidents, [(work.by_lot.get(lot), len(by_lot[lot])) for lot in own]]):
                 changed.append(part)
-        stale = lots.filter((pl.max("last").over(PART) > after) | pl.col(PART).is_in(changed)).with_row_index(
-            "place"
-        )
+        is_stale = (pl.max("last").over(PART) > after) | pl.col(PART).is_in(changed)
+        stale = lots.filter(is_stale).with_row_index("place")
         stale = stale.select("lot", PART, batch=pl.min("place").over(PART) // _LOTS_AT_ONCE)
 
         parts = [kept.where(~pl.col("part").is_in(stale[PART].implode()))] if kept else []
@@ -164,6 +166,7 @@ class SiteFolder:
         whole = WholeLots.of(self.history, self.line, lots["lot"], entries, log)
         wafers = with_failures(whole.wafers, entries, profile, cache(self._profile_on))
         views = LotViews(whole, self.line, work)
+        self.hints |= {lot: views.hint(lot) for lot in lots["lot"] if lot in work.by_lot}
         mapped = {*work.by_lot, *wafers.filter(EVER_OUT)["lot"]}
         runs = dict(wafers.group_by("lot").agg(pl.max("run")).iter_rows())
         remarks = {run: self._changed_specs(run) for run in set(runs.values())}

@@ -168,6 +168,7 @@ class Step:
             standing.name_incidents(book, log.alerts)
         if recent.height:
             log.tidy(recent["time"][0])
+        risks = window.check_risks(seen.as_read)
         next_state = replace(
             state,
             run=state.run + 1,
@@ -193,7 +194,7 @@ class Step:
             scored=seen.scored.height,
             lot_means=seen.lot_means.filter(run=state.run),
             health=health,
-            risk_check=window.check_risks(seen.as_read),
+            risk_check=replace(risks, in_incidents=risks.found - seen.risk_check.found),
             state=next_state,
         )
 

@@ -69,8 +69,8 @@ class Explanation:
         first = max(filter(None, [*self.causes, self.unexplained]), key=lambda cause: abs(cause.effect))
         if first.name in (RECENT, REST, UNEXPLAINED):
             return ""
-        effect = f"{first.effect_text} in {self.measurement}"
-        return f"{first.name} is {first.value}, against its usual {first.usual}: {effect}, says the model"
+        effect = f"The model puts its effect on {self.measurement} at {first.effect_text}"
+        return f"{first.name} is {first.value}, against its usual {first.usual}. {effect}"
 
 
 def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, float]) -> list[Explanation]:

@@ -71,7 +71,7 @@ function number(value, decimals) {
 }
 
 // Draws a wafer's range, prediction and result against the limits, on one scale for the lot.
-function gauge(figures) {
+function ruler(figures) {
   const kinds = ["lower", "upper", "measured", "measuredLow", "measuredHigh"];
   const values = [...kinds.flatMap((kind) => figures[kind] ?? []), ...figures.limits].filter(Number.isFinite);
   const least = Math.min(...values), width = Math.max(...values) - least || 1;
@@ -83,13 +83,13 @@ function gauge(figures) {
     const ends = (kind) => [at(`${kind}Low`) ?? at(kind), at(`${kind}High`) ?? at(kind)];
     const marks = [mark("interval", at("lower"), at("upper")), mark("predicted", ...ends("predicted"))];
     marks.push(...figures.limits.map((limit) => mark("spec", limit)), ...ends("measured").map((end) => mark("measured", end)));
-    return element("span", { className: "gauge" }, marks);
+    return element("span", { className: "ruler" }, marks);
   };
 }
 
 function waferTable(catalogue, lot, place, chosen) {
   const { name, specs, decimals } = catalogue.measurements[place], figures = lot.figures[place];
-  const drawn = gauge(figures);
+  const drawn = ruler(figures);
   const order = lot.wafer.map((_, row) => row);
   const urgency = (row) => 2 * (lot.wafer[row] === chosen) + (order.length > MOST_ROWS && lot.status[row] !== "unflagged");
   const rows = order.toSorted((a, b) => urgency(b) - urgency(a)).slice(0, MOST_ROWS).map((row) => {
