@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
     from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.reports.site import TrendsResult
+    from hcm_monitor.serving import serve
 
 __version__ = "0.8.0"
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "rollback",
     "score",
     "scrap",
+    "serve",
     "train",
     "trends",
     "validate",
@@ -76,6 +78,8 @@ _API_MODULES = ("lots", "scoring", "decisions", "lookup", "training", "onboardin
 
 def __getattr__(name: str) -> Any:
     """Import a verb on first use, the lightest modules first, so that `--help` does not wait for polars."""
+    if name == "serve":
+        return import_module("hcm_monitor.serving").serve
     if name in __all__:
         for part in _API_MODULES:
             module = import_module(f"hcm_monitor.api.{part}")

@@ -30,6 +30,14 @@ class UsageError(HcmError):
     """The options contradict each other or the model."""
 
 
+class UnknownIdError(UsageError):
+    """No lot, wafer or incident has this id."""
+
+
+class BusyError(HcmError):
+    """Another process is writing, so the same call may succeed later."""
+
+
 class SettingError(HcmError):
     """The remedy is a key of the profile that a trained model can still take."""
 

@@ -4,6 +4,7 @@ import shutil
 import chromium
 import pytest
 from lines import TARGETS, quick_profile
+from lot_line import settings
 from nights import Fab
 from object_store import s3  # noqa: F401 (a fixture)
 
@@ -33,6 +34,13 @@ def model(past, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared") / "model"
     hcm_monitor.train(past, profile=quick_profile(steps=400), model=folder)
     hcm_monitor.calibrate(model=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lenient_model(model, tmp_path_factory):
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("lenient") / "model")
+    hcm_monitor.calibrate(model=folder, profile=settings(), by="ines")
     return folder
 
 

@@ -23,6 +23,7 @@ _LOTS_BEFORE = 20  # in a chart, at most: of its place, and as many others
 MOST_LOTS_SINCE = 40  # likewise
 LOTS_EXPLAINED = 20  # the latest
 _MOST_SHAPES = 2
+_MOST_LIMITS = 3  # on one side, by product or zone
 _FEWEST_WAFERS = 3  # on either side, to compare their shapes
 _DOT = ["time", "lot", "there"]
 _FIGURES = 6  # significant ones, that are stored
@@ -44,7 +45,7 @@ class Trend:
     there: Dots  # at its place
     elsewhere: Dots
     usual: float | None
-    limits: list[float]  # of the spec, if all these wafers have the same
+    limits: list[float]  # of the spec
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def _reasons(alert: Alert, model: CalibratedModel, causes: pl.DataFrame) -> Expl
     of_input = rows.filter(pl.col("cause").is_in(alert.subjects)).sort(size, descending=True)["measurement"]
     for name in [*alert.failing, *alert.holds_for, *alert.subjects, *of_input]:
         if alert.kind != "gauge_shift" and name in rows["measurement"]:
-            return mean_causes(rows.filter(measurement=name), model.profile, noise[name])
+            found = mean_causes(rows.filter(measurement=name), model.profile, noise[name])
+            return found if len(found.causes) > 1 else None  # the rest alone says nothing
     return None
 
 
@@ -103,7 +105,7 @@ def _of_results(alert: Alert, model: CalibratedModel, wafers: pl.DataFrame) -> I
         rows = _by_wafer(alert, view, view.as_judged[np.arange(len(view)), past.argmax(1)])
         rows = rows[past.max(1).argsort()].unique(_DOT, keep="last").sort(_DOT)
         sides = (np.unique(side[~np.isnan(side)]) for side in (view.reachable_lower_spec, view.upper_spec))
-        limits = [side.item() for side in sides if side.size == 1]
+        limits = [float(limit) for side in sides if side.size <= _MOST_LIMITS for limit in side]
         title = f"{name}, each lot's worst measured wafer"
         yield Trend(title, view.settings.unit, *_around(alert, rows), None, limits)
 

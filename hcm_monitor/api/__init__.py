@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 PathLike = str | os.PathLike[str]
 _LIVE_WITHIN = timedelta(days=7)  # of the computer's clock, or else the history is a replay
-_LOCAL_PATHS = {"model", "out", "history", "run", "figures", "profile"}  # logs are seen to as they are listed
+# Logs are seen to as they are listed.
+_LOCAL_PATHS = {"model", "out", "history", "run", "figures", "profile", "users", "cert", "key"}
 
 
 def takes_local_paths(verb: Callable[P, T]) -> Callable[P, T]:

@@ -11,7 +11,7 @@ from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance,
 from hcm_monitor.api import PathLike, author, now_on_line, storable, takes_local_paths, time_of
 from hcm_monitor.api.lots import export
 from hcm_monitor.disposition.records import LogEntry
-from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.errors import UnknownIdError, UsageError, explains_system_errors
 from hcm_monitor.history.line_log import whole_log
 from hcm_monitor.history.line_state import (
     book_on_record,
@@ -148,7 +148,7 @@ def ack(
     with read_history(Path(history)) as record:
         alerts = {fold(alert.id): alert for alert in record.alerts if alert.is_incident}
         if fold(id.strip()) not in alerts:
-            raise UsageError(
+            raise UnknownIdError(
                 f"There is no incident {id!r}.", "`hcm-monitor incidents --all` lists them.", history
             )
         if until is not None:

@@ -19,7 +19,7 @@ app = typer.Typer(
 for command in (
     *(model.demo, model.init, model.validate, model.train, model.calibrate),
     *(line.score, line.report, line.lots, line.hold, line.release, line.scrap, line.log, line.lot),
-    *(line.trends, line.incidents, line.ack, line.maintenance),
+    *(line.trends, line.incidents, line.ack, line.maintenance, line.serve),
     *(model.backtest, model.compare, model.retrain, model.rollback),
 ):
     app.command()(command)

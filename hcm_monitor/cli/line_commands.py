@@ -1,5 +1,6 @@
 """The commands of a running line. What is slow to import waits until one runs."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -270,3 +271,44 @@ def maintenance(
     with running():
         record = api.maintenance(history=history, where=where, at=at, note=note, by=by)
     show(record, show_maintenance(record), as_json)
+
+
+def serve(
+    model: ModelFolder,
+    history: HistoryFolder,
+    users: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Who may log in, as htpasswd -B writes it. Without it, read-only."),
+    ] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes any that is free.")] = 8050,
+    names: Annotated[
+        list[str] | None, Option("--name", metavar="HOST", help="A name by which people reach the server.")
+    ] = None,
+    cert: Annotated[Path | None, Option(metavar="FILE", help="A TLS certificate, in PEM.")] = None,
+    key: Annotated[
+        Path | None, Option(metavar="FILE", help="Its private key, if that file lacks it.")
+    ] = None,
+    behind_proxy: Annotated[bool, Option("--behind-proxy", help="A proxy in front provides TLS.")] = False,
+) -> None:
+    """Serve the pages with buttons, and answer an MES.
+
+    Example: hcm-monitor serve --model model --history history --users users.htpasswd
+    """
+    for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has finished its requests
+        signal.signal(stop, lambda *_: sys.exit(0))
+    with running():
+        api.serve(
+            model=model,
+            history=history,
+            users=users,
+            host=host,
+            port=port,
+            names=names or (),
+            cert=cert,
+            key=key,
+            behind_proxy=behind_proxy,
+            started=lambda url: say(
+                [f"Serving {url}" + ("" if users else " read-only. To decide, add --users.")]
+            ),
+        )

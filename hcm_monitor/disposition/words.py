@@ -148,7 +148,7 @@ def open_lots(standing: Standing) -> list[OpenLot]:
     return sorted(lots, key=lambda lot: (ACTIONS.index(lot.action), lot.since or datetime.min, lot.lot))
 
 
-def by_action(lots: Sequence[OpenLot]) -> dict[str, int]:
+def by_action(lots: Sequence[OpenLot | LotRecord]) -> dict[str, int]:
     counts = Counter[str](lot.action for lot in lots)
     return {action: counts[action] for action in _OPEN}
 

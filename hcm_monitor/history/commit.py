@@ -38,6 +38,7 @@ from hcm_monitor.model.saved import PROMOTIONS
 from hcm_monitor.readers.names import per_wafer_name
 from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
+from hcm_monitor.scoring.sampling import NO_LIST
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.storage.atomic import flush_folder, link_files, publish
 from hcm_monitor.storage.documents import to_json, to_text, write_json
@@ -149,6 +150,7 @@ def _write_tables(
         carried["batches"] = pl.concat([history.batches, own["batches"]])
     if model.profile.sampling.escapes:
         carried["sampling"] = state.escapes.wafers
+        carried["list"] = NO_LIST if decisions.chosen is None else decisions.chosen
     (draft / CARRIED).mkdir()
     for name, table in carried.items():
         table.write_parquet(draft / CARRIED / f"{name}.parquet", compression="lz4", statistics=False)

@@ -38,6 +38,12 @@ def last_run_in(folder: Path) -> int:
     return max(_last_number(folder / "runs"), _last_number(folder / "receipts"))
 
 
+def changes_in(folder: Path) -> tuple[int, int, int]:
+    """Count the runs, the decisions and the answers. None is ever taken away."""
+    answers = sum(1 for _ in (folder / "answers").glob("[!.]*.json"))
+    return last_run_in(folder), _last_number(folder / "decisions", ".json"), answers
+
+
 def _last_number(folder: Path, suffix: str = "") -> int:
     names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208 (thousands of them)
     stems = (name.removesuffix(suffix) for name in names)

@@ -128,7 +128,10 @@ def standing_wafers(entries: Entries, profile: Profile) -> pl.DataFrame:
     wafers = standing_of(entries.predictions, entries.revisions).sort("time", *KEY, maintain_order=True)
     wafers = wafers.join(results.rename({"run": RESULT_RUN}), WAFER_NUMBER, how="left", maintain_order="left")
     verdict = _aligned(entries.verdicts.unique(WAFER_NUMBER, keep="last"), wafers, [WAFER_NUMBER])
+    is_later = verdict["run"] >= pl.col("run")  # and so perhaps by another spec
+    risks = [columns.risk for columns in each_measurement(profile)]
     wafers = wafers.with_columns(
+        *(pl.coalesce(pl.when(is_later).then(verdict[name]), name).alias(name) for name in risks),
         pl.coalesce(verdict["reasons"], "reasons").alias("reasons"),
         pl.coalesce(verdict["risk"], "risk").alias("risk"),
         verdict["status"].fill_null(NOT_RECORDED),

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 import polars as pl
 
-from hcm_monitor.errors import UsageError
+from hcm_monitor.errors import UnknownIdError, UsageError
 from hcm_monitor.history.records import VALUE
 from hcm_monitor.history.runs import History
 from hcm_monitor.profile import Profile, fold
@@ -47,7 +47,7 @@ def find(history: History, text: str) -> list[LotOrWafer]:
         cause = f"{counted(owners.height, 'lot')} have a wafer {text!r}."
         raise UsageError(cause, f"Name its lot too, as in {'/'.join(owners.row(-1))}.", history.folder)
     if owners.is_empty():
-        raise UsageError(f"No lot or wafer {text!r} is on record.", _nearest(lots, text), history.folder)
+        raise UnknownIdError(f"No lot or wafer {text!r} is on record.", _nearest(lots, text), history.folder)
     return [LotOrWafer(*ids) for ids in owners.iter_rows()]
 
 
@@ -95,7 +95,7 @@ def _wafer_in(history: History, lot: str, text: str) -> LotOrWafer:
     if found := _spelt(wafers, text):
         return LotOrWafer(lot, found[0])
     remedy = f"It has {some(wafers, 8)}." if len(wafers) else "Look up the lot alone."
-    raise UsageError(f"Lot {lot} has no wafer {text!r} on record.", remedy, history.folder)
+    raise UnknownIdError(f"Lot {lot} has no wafer {text!r} on record.", remedy, history.folder)
 
 
 def _nearest(lots: pl.Series, text: str) -> str:

@@ -188,7 +188,7 @@ def stories_of(history: History, wanted: LotOrWafer, incidents: list[Incident]) 
             route=[step for step in route if _nearest_use(starts, step.first_time or step.arrived) == use],
             verdicts=[_lot_verdict(row, history, day_of) for row in own_verdicts.to_dicts()],
             incidents=[incident for incident in incidents if _nearest_use(starts, incident.since) == use],
-            causes=causes_in_words(own_causes, profile, line.noise),
+            causes=causes_in_words(own_causes.to_dicts(), profile, line.noise),
             wafers=[_wafer_story(wafer, entries, profile, day_of) for wafer in own.to_dicts()],
             waiting=waiting["wafer"].sort().to_list() if is_last else [],
             measurements=scales,

@@ -156,6 +156,7 @@ class NightRecord(RunFindings):
     model: str
     wafers: int  # new ones
     on_hold: int | None = None  # lots, from any night
+    posted_by: str = ""  # the login, if the rows came through the server
 
 
 def night_record(run: int, summary: RunSummary, clock: datetime | None) -> NightRecord:

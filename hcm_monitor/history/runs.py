@@ -5,6 +5,7 @@ none need be opened. Whatever is missing there is worked out from the runs again
 """
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -91,6 +92,10 @@ class History:
         record = RunRecord(out=None, staged=None, sizes={path.name: 0 for path in draft.iterdir()})
         records = self._records | {self.next_run: record}
         return replace(self, runs=[*self.runs, self.next_run], draft=draft, _records=records)
+
+    def with_next_run(self) -> "History":
+        """Give the history as it is once its next run is committed."""
+        return replace(self, runs=[*self.runs, self.next_run])
 
     # The files of one run
 
@@ -323,13 +328,16 @@ def report_of(history: History, run: int) -> Path | None:
 
 
 @contextmanager
-def open_history(folder: Path) -> Iterator[History]:
-    """Open a history to add a run: make it if need be, lock it, and upgrade it."""
+def open_history(folder: Path, wait: float = 0) -> Iterator[History]:
+    """Open a history to add a run: make it if need be, lock it within `wait` seconds, and upgrade it."""
     marker = folder / "history.json"
     if folder.exists() and not marker.exists() and any(folder.glob("[!.]*")):
         cause = "This exists and is not a history, or has lost its history.json."
         raise HcmError(cause, "Give --history a new or empty folder, or restore that file.", folder)
-    with locked(folder / ".lock", folder):
+    deadline = time.monotonic() + wait
+    with ExitStack() as held:
+        with locked(folder / ".next.lock", folder, wait):  # or a busy server would never give cron a turn
+            held.enter_context(locked(folder / ".lock", folder, max(deadline - time.monotonic(), 0)))
         if not marker.exists():
             write_json(marker, "history", {})
         read_json(marker, "history")

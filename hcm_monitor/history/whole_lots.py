@@ -18,26 +18,29 @@ from hcm_monitor.history.latest import LOT_NUMBER, KnownLine, standing_wafers, w
 from hcm_monitor.history.line_log import committed_at
 from hcm_monitor.history.runs import History
 from hcm_monitor.profile import Profile
+from hcm_monitor.profile.measurement import specs_in_words
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.scoring.state import WAFER_NUMBER, Entries
 from hcm_monitor.storage.tables import read_batches
 from hcm_monitor.table.causes import CAUSES
 from hcm_monitor.table.columns import OUT_AS_MEASURED, columns_of
 from hcm_monitor.table.reasons import verdict_in_words
-from hcm_monitor.wording import counted, rounded
+from hcm_monitor.wording import counted, listed, rounded
 
 _MOST_WAFERS = 8000  # in one report
 _MOST_SITES = 3_000_000  # over all of those, for memory's sake
 _MOST_REPLACED = 10  # results of one lot
 
+OLD_SPECS = "old specs"
 EVENTS = pl.Schema(
     {
         "lot": pl.String(),
         "run": pl.Int64(),  # for a person's decision, the last run before it
         "day": pl.String(),
-        "kind": pl.String(),  # "scored", "measured", "changed", or that of an entry in the log
-        "action": pl.String(),  # that the lot then took, or "scrapped"
+        "kind": pl.String(),  # "scored", "measured", "changed", OLD_SPECS, or that of an entry in the log
         "text": pl.String(),
+        "action": pl.String(),  # that the lot then took, or "scrapped"
+        "wafers": pl.List(pl.String),  # that an entry in the log names
     }
 )
 _Event = tuple[str, int, str, str]  # its lot, run, kind and text
@@ -61,6 +64,7 @@ class WholeLots:
         wafers, verdicts = with_lot_verdicts(standing_wafers(entries, line.profile), history, line.profile)
         wafers = with_let_go(wafers, entries, verdicts)
         of_wafers = [*_passes(entries), *_results(entries, line), *_changed_verdicts(entries)]
+        of_wafers += _old_specs(history, line, wafers)
         return cls(wafers, _in_order(history, of_wafers, log), history.of_lots("causes", lots, CAUSES))
 
     def write(self, folder: Path) -> None:
@@ -83,17 +87,35 @@ class WholeLots:
         return replace(kept, wafers=pl.concat([kept.wafers, new], how="diagonal_relaxed"))
 
 
+def specs_that_were(history: History, run: int, profile: Profile) -> str:
+    """List the specs that were different on that run. Empty if none was."""
+    then = history.calibration(run)
+    now = {name: specs_in_words(each) for name, each in profile.measurements.items()}
+    changed = []
+    for name, measurement in then.profile.measurements.items() if then else ():
+        if (specs := specs_in_words(measurement)) != now.get(name, []):
+            changed.append(f"{name} {'; '.join(specs) or 'had none'}")
+    return listed(changed)
+
+
+def _old_specs(history: History, line: KnownLine, wafers: pl.DataFrame) -> Iterator[_Event]:
+    for run, lots in wafers.group_by("lot").agg(pl.max("run")).drop_nulls().group_by("run").agg("lot").rows():
+        if specs := specs_that_were(history, run, line.profile):
+            text = "The specs have changed since this lot was scored. Some risks may go by the old ones:"
+            yield from ((lot, run, OLD_SPECS, f"{text} {specs}.") for lot in lots)
+
+
 def _in_order(history: History, of_wafers: list[_Event], log: Iterable[LogEntry]) -> pl.DataFrame:
     """Put each run's decisions after what it learned, and a person's after the run that they followed."""
     day_of = cache(lambda run: history.night(run).day)
     rows: list[tuple[object, ...]] = [
-        (lot, run, day_of(run), kind, None, text) for lot, run, kind, text in of_wafers
+        (lot, run, day_of(run), kind, text, None, None) for lot, run, kind, text in of_wafers
     ]
     for entry in log:
         run = entry.run or _run_before(history, entry.time)
         day = day_of(run) if entry.run else f"{entry.time:%Y-%m-%d %H:%M} UTC"
         action = "scrapped" if entry.is_whole_scrap else entry.new
-        rows.append((entry.subject, run, day, entry.kind, action, entry_in_words(entry)))
+        rows.append((entry.subject, run, day, entry.kind, entry_in_words(entry), action, entry.wafers))
     return pl.DataFrame(rows, EVENTS, orient="row").sort("run", maintain_order=True)
 
 

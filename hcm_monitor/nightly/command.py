@@ -22,7 +22,7 @@ from hcm_monitor.history.line_log import log_of_lots
 from hcm_monitor.history.line_state import last_evidence, load_state
 from hcm_monitor.history.records import FILES, night_record
 from hcm_monitor.history.runs import History, StoredRows, open_history, report_of
-from hcm_monitor.history.whole_lots import WholeLots, most_wafers
+from hcm_monitor.history.whole_lots import WholeLots, most_wafers, specs_that_were
 from hcm_monitor.notifying import of_night, read_owed, write_owed
 from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile
@@ -46,6 +46,7 @@ _PASSED_OVER = "passed over"  # the settings of a file that is of no kind that w
 _OWN_HISTORY = "Give each line a --history of its own."
 
 MISPLACED_RUN = "misplaced_run"
+MOST_WAIT = 600  # seconds, for another run or the server to finish writing
 _SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
 _MOST_OPEN_LOTS = 150  # of earlier nights, that a report shows whole
 _MOST_PAST_INCIDENTS = 12
@@ -264,7 +265,7 @@ class ScoreCommand:
     def run(self) -> Published:
         if self.destination.history is None:
             return self._without_history()
-        with open_history(self.destination.history) as history:
+        with open_history(self.destination.history, MOST_WAIT) as history:
             recovered = recover(history)
             pending = fresh_folder(pending_folder(history, self.destination.folder.path.resolve()))
             try:
@@ -299,7 +300,7 @@ class ScoreCommand:
         place = out.path.resolve()
         scratch = fresh_folder(pending.path / _SCRATCH)
         earlier = summary_in(out) if self.destination.is_dated else None  # of the same night
-        shown_run = _shown_run(history, earlier)
+        shown_run = last_shown_run(history, earlier)
         since_shown = history.of_runs("decisions", (run for run in history.runs if run > shown_run), ENTRIES)
         writer = RunWriter(
             model=step.model,
@@ -406,12 +407,14 @@ class ScoreCommand:
             EarlierReport(run=run, day=history.night(run).day, report=_link(history, run, place), lots=own)
             for run, own in told.agg(pl.col("lot").unique().sort()).iter_rows()
         ]
+        before = (summary.first_history_run or 0) - 1
         listed = {incident.id for incident in summary.incidents}
         alerts = [each for each in history.alerts if each.is_incident and each.id not in listed]
         past = [each for each in alerts if not set(names).isdisjoint(each.lots)][-_MOST_PAST_INCIDENTS:]
         evidence = {each.id: found for each in past if (found := last_evidence(history, each.id))}
         return replace(
             summary,
+            old_specs=specs_that_were(history, before, line.profile) if before in history.runs else "",
             earlier_reports=reports,
             past_incidents=[as_incident(each, decisions.run, decisions.book.open_actions) for each in past],
             evidence=summary.evidence | evidence,
@@ -426,7 +429,7 @@ def _link(history: History, run: int, place: Path) -> str | None:
     return Path(os.path.relpath(report, place)).as_posix()
 
 
-def _shown_run(history: History, earlier: RunSummary | None) -> int:
+def last_shown_run(history: History, earlier: RunSummary | None = None) -> int:
     """Return the last run whose alerts are in another folder than this run's, which so far has `earlier`."""
     if earlier and earlier.history_run:
         return (earlier.first_history_run or earlier.history_run) - 1

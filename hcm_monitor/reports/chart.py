@@ -126,15 +126,6 @@ def time_axis(seconds: ArrayLike, least_step: int = 0) -> Axis:
     return Axis(low, high, labels, lambda value: formatted(value, in_full))
 
 
-def slot_axis(wafers: Sequence[str]) -> Axis:
-    """Make an axis with a position for each wafer. Names too long for a tick give way to numbers."""
-    are_short = max(map(len, wafers)) <= 4
-    shown = range(0, len(wafers), math.ceil(len(wafers) / 9))
-    labels = {float(i): wafers[i] if are_short else str(i + 1) for i in shown}
-    title = "wafer" if are_short else "wafer, in the order above"
-    return Axis(-0.7, len(wafers) - 0.3, labels, lambda place: wafers[int(place)], title, "wafer")
-
-
 def bulk(*groups: ArrayLike) -> Floats:
     """Drop the few values so far out that the rest would shrink to a dot."""
     values = _finite(*groups)

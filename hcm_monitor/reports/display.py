@@ -100,7 +100,6 @@ _TEMPLATES.filters |= {
     "error": lambda error, measurement: kind_of(measurement).error_in_words(error, measurement.unit),
     "expected": wording.expected,
     "health": lambda verdict: _HEALTH.get(verdict, "too few measurements to tell"),
-    "kind": kind_of,
     "listed": wording.listed,
     "lot_command": _lot_command,
     "moment": moment,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from hcm_monitor.disposition.words import named
 from hcm_monitor.history.latest import KnownLine
 from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.reports.display import spec_between
@@ -80,6 +81,13 @@ class Findings:
         else:
             text = _ADVICE.get(reason) or self.notes(rows)
         return Finding(in_words(label, found_out), name, len(rows), text, example)
+
+    def uncleared(self, rows: list[int], why: str) -> Finding:
+        """Describe the wafers that hold a lot for `why`, though their present verdicts would not."""
+        name = min((name for name in self.sentences if f"{name} " in why), key=why.index, default="")
+        text = f"No good result has come since for {named(self.wafers[row]['wafer'] for row in rows)}."
+        text += " A rework or a lower risk does not end a hold. The earlier values are under “What happened”."
+        return Finding("Still held for an earlier verdict", name, len(rows), text, rows[0])
 
     def notes(self, rows: list[int]) -> str:
         """Say why some wafers could not be scored, or what about them training never saw."""
@@ -223,7 +231,7 @@ class _Sentences:
         is_lower_nearer = np.isnan(upper) or (can_be_low and value - lower < upper - value)
         beyond = value - (lower if is_lower_nearer else upper)
         if np.isnan(beyond):
-            return f"{self._wafer(row)} was judged by an earlier spec or model."
+            return f"The figures of wafer {self.view.table['wafer'][row]} are in its night's wafers.csv."
         noise = min(self.noise, 10 * abs(beyond)) if beyond else self.noise  # never round it across the limit
         text = f"{self._wafer(row)} {verb} {rounded(value, noise, self.unit)}{self._at(site)}"
         distance = f"{rounded(abs(beyond), noise, self.unit)} {'above' if beyond > 0 else 'below'}"

@@ -14,10 +14,11 @@ from hcm_monitor.alerts.records import Incident
 from hcm_monitor.disposition.records import OpenLot
 from hcm_monitor.disposition.words import by_action
 from hcm_monitor.history.latest import LOT_NUMBER, NOT_RECORDED, KnownLine
-from hcm_monitor.history.whole_lots import WholeLots
+from hcm_monitor.history.whole_lots import OLD_SPECS, WholeLots
 from hcm_monitor.reports.display import render
 from hcm_monitor.reports.findings import Finding, Findings
 from hcm_monitor.reports.wafer_map import WaferMap, WorstSiteMap, mapped_sites, wafer_maps, worst_sites
+from hcm_monitor.scoring.verdicts import holds_its_lot
 from hcm_monitor.stats import Floats
 from hcm_monitor.stats.metrics import site_mean
 from hcm_monitor.table.causes import Explanation, causes_in_words
@@ -26,7 +27,7 @@ from hcm_monitor.table.reasons import verdict_in_words
 from hcm_monitor.table.views import MeasurementView, views_of
 from hcm_monitor.wording import counted, decimals_for, listed, risk_in_words
 
-_MOST_EXPLAINED = 4  # measurements of one lot
+_MOST_EXPLAINED = 6  # measurements of one lot
 _NO_END = 2**62  # in place of a run
 
 Json = dict[str, Any]
@@ -52,14 +53,18 @@ class Work:
 
 
 class LotViews:
-    def __init__(self, whole: WholeLots, line: KnownLine, work: Work) -> None:
+    """A view that is `in_full` has wafer maps. Any other explains only failures, unless `explains_all`."""
+
+    def __init__(self, whole: WholeLots, line: KnownLine, work: Work, explains_all: bool = False) -> None:
         self.line = line
+        self.explains_all = explains_all
         self.work = work
         wafers = whole.wafers.with_columns(pl.col("lot", "wafer").fill_null(""))
         self.wafers = wafers.sort("wafer", maintain_order=True).with_row_index("row")
         self.findings = Findings(self.wafers, line)
+        self.holds = self.wafers.select(holds_its_lot(line.profile)).to_series().to_list()
         self.events = whole.events.rows_by_key("lot", named=True)
-        self.causes = whole.causes.partition_by("lot", as_dict=True)
+        self.causes = whole.causes.rows_by_key("lot", named=True)
         self.views = views_of(self.wafers, line.profile)
         self.figures = [_figures(view, decimals_for(line.noise[view.name])) for view in self.views]
         verdicts = self.wafers.select("status", "reasons", OUT_AS_MEASURED, "note").iter_rows()
@@ -80,7 +85,7 @@ class LotViews:
         )
         self.uses = by_use.sort("start", "run").rows_by_key("lot", named=True)
 
-    def of(self, lot: str, with_maps: bool, remark: str = "") -> list[Json]:
+    def of(self, lot: str, in_full: bool, remark: str = "") -> list[Json]:
         """Make a view for each time that the lot's id was used, the newest first."""
         uses = self.uses.get(lot) or [{"rows": [], "start": None, "run": 0}]
         starts = [0, *(use["run"] for use in uses[1:]), _NO_END]
@@ -88,50 +93,55 @@ class LotViews:
         for place, use in enumerate(uses):
             is_last = place == len(uses) - 1
             views.append(
-                self._view(lot, use, range(starts[place], starts[place + 1]), is_last, with_maps, remark)
+                self._view(lot, use, range(starts[place], starts[place + 1]), is_last, in_full, remark)
             )
         return views[::-1]
 
     def hint(self, lot: str) -> str:
         """Give the model's main reason for a failure, or else what stands out in the lot's process data."""
         rows = self.uses[lot][-1]["rows"] if lot in self.uses else []
-        reasons = [each.main_reason for each in self._explanations(lot) if each.selection == "out of spec"]
+        reasons = [each.main_reason for each in self._explanations(lot, only_failures=True)]
         hints = [*reasons, *self.findings.unusual_readings(rows), self.findings.notes(rows)]
         return next(filter(None, hints), "")
 
-    def _explanations(self, lot: str, before_run: int = _NO_END) -> list[Explanation]:
-        causes = self.causes.get((lot,))
-        if causes is None:
-            return []
-        return causes_in_words(causes.filter(causes["run"] < before_run), self.line.profile, self.line.noise)
+    def _explanations(self, lot: str, only_failures: bool, before_run: int = _NO_END) -> list[Explanation]:
+        rows = [row for row in self.causes.get(lot, []) if row["run"] < before_run]
+        return causes_in_words(rows, self.line.profile, self.line.noise, only_failures)
 
-    def _view(self, lot: str, use: Json, runs: range, is_last: bool, with_maps: bool, remark: str) -> Json:
+    def _view(self, lot: str, use: Json, runs: range, is_last: bool, in_full: bool, remark: str) -> Json:
         rows = use["rows"]
-        findings = self.findings.of(rows)
-        measurements = list(self.line.profile.measurements)
-        order = [
-            name
-            for name in dict.fromkeys([*(each.measurement for each in findings), *measurements])
-            if name in measurements
-        ]
         events = [event for event in self.events.get(lot, []) if event["run"] in runs]
-        explanations = self._explanations(lot, runs.stop)
+        remarks = [remark, *(event["text"] for event in events if event["kind"] == OLD_SPECS)]
+        events = [event for event in events if event["kind"] != OLD_SPECS]
         opened = self.work.by_lot.get(lot) if is_last else None
+        scrapped = self._rows_of(_scrapped_wafers(events), rows)
+        findings = self.findings.of([row for row in rows if row not in scrapped])
+        uncleared = []
+        if opened and opened.action == "hold":
+            uncleared = [row for row in self._rows_of(opened.wafers_to_measure, rows) if not self.holds[row]]
+        if opened and uncleared:
+            findings.insert(0, self.findings.uncleared(uncleared, opened.why))
+        marks = dict.fromkeys(uncleared, "still held for an earlier verdict; ") | dict.fromkeys(
+            scrapped, "scrapped; "
+        )
+        names = self.line.profile.measurements
+        flagged = list(dict.fromkeys(each.measurement for each in findings if each.measurement in names))
+        explanations = self._explanations(lot, not (in_full or self.explains_all), runs.stop)
         html = render(
             "lot.html",
             lot=lot,
             state=opened.action if opened else self._closed_state(rows, events),
             opened=opened,
             is_last=is_last,
-            remark=remark,
+            remark=" ".join(remarks),
             wafers=len(rows),
             start=use["start"],
             findings=findings,
             incidents=self.work.incidents.get(lot, []) if is_last else [],
             readings=self.findings.unusual_readings(rows),
-            explanations=[each for each in explanations if each.measurement in order[:_MOST_EXPLAINED]],
-            maps=self._maps(findings, order) if with_maps and findings else None,
-            worst_sites=list(self._worst_sites(rows)) if with_maps else [],
+            explanations=explanations[:_MOST_EXPLAINED],
+            maps=self._maps(findings, [*flagged, *names]) if in_full and findings else None,
+            worst_sites=list(self._worst_sites(rows)) if in_full else [],
             route=self._route(rows),
             events=events,
             history=self.work.history,
@@ -140,14 +150,12 @@ class LotViews:
             _of_rows(each, rows) | {"limits": _limits(view, rows)}
             for each, view in zip(self.figures, self.views, strict=True)
         ]
-        flagged = [name for name in order if any(each.measurement == name for each in findings)]
-        return {
-            "lot": lot,
-            "html": html,
-            "flagged": flagged,
-            "figures": figures,
-            **_of_rows(self.by_wafer, rows),
-        }
+        by_wafer = _of_rows(self.by_wafer, rows)
+        by_wafer["verdict"] = [marks.get(row, "") + self.by_wafer["verdict"][row] for row in rows]
+        return {"lot": lot, "html": html, "flagged": flagged, "figures": figures, **by_wafer}
+
+    def _rows_of(self, wafers: Collection[str], among: list[int]) -> list[int]:
+        return [row for row in among if self.by_wafer["wafer"][row] in wafers]
 
     def _closed_state(self, rows: list[int], events: list[Json]) -> str:
         if [event["action"] for event in events if event["action"]][-1:] == ["scrapped"]:
@@ -183,6 +191,17 @@ class LotViews:
             sites = worst_sites(MeasurementView(self.wafers[rows], profile, name)).drop_nulls("x")
             if sites.height:
                 yield WorstSiteMap(name, sites, profile, name, self.line.noise[name])
+
+
+def _scrapped_wafers(events: list[Json]) -> set[str]:
+    """Name those that were scrapped singly, and that no hold has taken back."""
+    wafers: set[str] = set()
+    for event in events:
+        if event["kind"] == "scrap":
+            wafers.update(event["wafers"])
+        elif event["kind"] == "hold":
+            wafers.difference_update(event["wafers"])
+    return wafers
 
 
 def _of_rows(columns: Mapping[str, list[Any]], rows: list[int]) -> Json:

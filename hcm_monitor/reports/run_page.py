@@ -35,7 +35,7 @@ from hcm_monitor.table.columns import context_columns
 from hcm_monitor.wording import counted, listed, percent
 
 _MOST_BYTES = 750_000  # of the views, in a report that must stay under 1.5 MB
-_MOST_MAPPED = 12  # lots
+_MOST_IN_FULL = 8  # lots
 _MOST_INCIDENT_CHARTS = 12
 _MOST_MAPS = 8  # of worst sites, in one group
 _HIGHEST_SHOWN = 5  # times the limit: one faulty sensor would flatten the rest
@@ -91,7 +91,7 @@ def _search(run: Excerpt, views: LotViews, incidents: list[Incident]) -> dict[st
         )
     )
     lots = {
-        lot: views.of(lot, place < _MOST_MAPPED, _lacking(views, lot, sizes.get(lot, 0)))
+        lot: views.of(lot, place < _MOST_IN_FULL, _lacking(views, lot, sizes.get(lot, 0)))
         for place, lot in enumerate(names)
     }
     of_incidents = {}

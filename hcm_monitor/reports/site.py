@@ -122,7 +122,7 @@ class Site:
         }
 
     def write_views(self) -> None:
-        """Write the views of the incidents that have changed, the catalogue, and the script that shows them."""
+        """Write the views of the incidents that have changed, the catalogue, and their script."""
         folder = self.folder
         actions = self.work.actions
         for incident in self.window.incidents:

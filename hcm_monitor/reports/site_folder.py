@@ -30,7 +30,6 @@ from hcm_monitor.history.records import NightRecord
 from hcm_monitor.history.runs import History, report_of
 from hcm_monitor.history.whole_lots import WholeLots
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.measurement import specs_in_words
 from hcm_monitor.reports.display import packed
 from hcm_monitor.reports.lot_sums import LAYOUT, PART, LotSums, sum_lots
 from hcm_monitor.reports.lot_view import LotViews, Work
@@ -39,7 +38,7 @@ from hcm_monitor.scoring.state import entries_of
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.storage.documents import MARKERS, read_record, to_json, write_json
 from hcm_monitor.storage.tables import scan_parquet
-from hcm_monitor.wording import decimals_for, listed
+from hcm_monitor.wording import decimals_for
 
 _LINK = re.compile(r'<a data-night="(\d+)" href="[^"]*">')  # in a report, to an earlier one
 _AHEAD = timedelta(days=30)  # the clock lags behind the newest wafers of a slow line
@@ -165,13 +164,11 @@ class SiteFolder:
         entries = entries_of(self.history, lots["lot"], profile, self.line.prediction_schema)
         whole = WholeLots.of(self.history, self.line, lots["lot"], entries, log)
         wafers = with_failures(whole.wafers, entries, profile, cache(self._profile_on))
-        views = LotViews(whole, self.line, work)
+        views = LotViews(whole, self.line, work, explains_all=True)
         self.hints |= {lot: views.hint(lot) for lot in lots["lot"] if lot in work.by_lot}
         mapped = {*work.by_lot, *wafers.filter(EVER_OUT)["lot"]}
-        runs = dict(wafers.group_by("lot").agg(pl.max("run")).iter_rows())
-        remarks = {run: self._changed_specs(run) for run in set(runs.values())}
         for part, own in lots.group_by(PART).agg("lot").iter_rows():
-            of_lots = {lot: views.of(lot, lot in mapped, remarks.get(runs.get(lot), "")) for lot in own}
+            of_lots = {lot: views.of(lot, lot in mapped) for lot in own}
             self.write_search(part, packed({"lots": of_lots}))
         wafers = wafers.join(lots["lot", PART], "lot", maintain_order="left")
         return sum_lots(_with_sound_times(wafers, nights), entries.predictions, profile)
@@ -183,17 +180,6 @@ class SiteFolder:
         if then.all_targets() != now.all_targets() or then.columns.context != now.columns.context:
             return now
         return then if then.measurements.keys() == now.measurements.keys() else now
-
-    def _changed_specs(self, run: int) -> str:
-        """Warn of the specs that were different on that run, if any."""
-        then = self.history.calibration(run)
-        now = {name: specs_in_words(each) for name, each in self.line.profile.measurements.items()}
-        changed = []
-        for name, measurement in then.profile.measurements.items() if then else ():
-            if (specs := specs_in_words(measurement)) != now.get(name, []):
-                changed.append(f"{name} {'; '.join(specs) or 'had none'}")
-        warning = "The specs have changed since this lot was scored, and its risks and verdicts may go by"
-        return f"{warning} the old ones: {listed(changed)}." if changed else ""
 
     def write_search(self, name: str, packed: str) -> None:
         write_text(self.search_folder / f"{name}.js", f"hcmData({json.dumps(name)}, {json.dumps(packed)});\n")

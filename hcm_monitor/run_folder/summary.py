@@ -102,6 +102,7 @@ class RunSummary:
     past_incidents: list[Incident] = field(default_factory=list)  # ended earlier, of this run's or open lots
     evidence: dict[str, Evidence] = field(default_factory=dict)  # by id; a gap in the data has none
     blind_spots: list[BlindSpot]
+    old_specs: str = ""  # in words: those that have changed since the last run folder
     lots_by_reason: dict[str, int]
     lots_by_action: dict[str, int]
     open_lots: dict[str, int] | None = None  # by action, from any night; None without a history

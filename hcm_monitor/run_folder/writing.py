@@ -79,35 +79,55 @@ class RunWriter:
         self, folder: RunFolder, tables: RunTables, decisions: Decisions, account: Account
     ) -> tuple[RunSummary, pl.DataFrame]:
         """Write the tables. Give the summary, which is not written yet, and the table of lots."""
-        saved = self.model.saved
-        calibration = self.model.calibration
-        profile = self.model.profile
-        alerts = decisions.state.alerts
-        if self.history is None:  # there is nothing to follow, and a blind spot says it all
-            alerts = [
-                replace(each, shown_as="blind_spot") if each.shown_as == "data_gap" else each
-                for each in alerts
-            ]
-        actions = decisions.book.open_actions if decisions.book else dict(tables.lots["lot", "action"].rows())
-        incidents = records.incidents_since(alerts, self.shown_run, actions)
-
-        tally = Tally(profile, saved.model.targets)
+        tally = Tally(self.model.profile, self.model.saved.model.targets)
         write_frames(folder.wafers, map(tally.add, tables.wafers), compression="snappy")  # read again at once
         write_frames(folder.measured_late, map(tally.add_late, filter(len, tables.measured_late)))
-        lots = records.with_incidents(tables.lots, alerts)
+        lots = records.with_incidents(tables.lots, self._alerts(decisions))
         lots = lots.sort(lot_urgency(), "lot", descending=[True, False])
+        summary = self._summary(tally, tables, decisions, account)
+
         lots.write_parquet(folder.lots)
         tables.causes.join(lots, "lot", how="semi", maintain_order="left").write_parquet(folder.causes)
         as_text = pl.col("reasons", OUT_AS_MEASURED, "incidents").list.join("; ")
         write_excel_csv(folder.flagged_lots, lots.filter(status="flagged").with_columns(as_text))
-        write_excel_csv(folder.incidents, records.incident_table(incidents))
+        write_excel_csv(folder.incidents, records.incident_table(summary.incidents))
         if tables.chosen is not None:
             write_excel_csv(folder.measure_next, tables.chosen)
+        return _with_open_lots(summary, folder, decisions.book, self.unshown), lots
 
+    def summarise(self, decisions: Decisions, account: Account) -> RunSummary:
+        """Give the summary of a run that has no folder. Of the open lots, it has only the counts."""
+        tables = RunTables.of(decisions)
+        tally = Tally(self.model.profile, self.model.saved.model.targets)
+        for wafers in tables.wafers:
+            tally.add(wafers)
+        for wafers in filter(len, tables.measured_late):
+            tally.add_late(wafers)
+        return self._summary(tally, tables, decisions, account)
+
+    def _alerts(self, decisions: Decisions) -> list[records.Alert]:
+        alerts = decisions.state.alerts
+        if self.history:
+            return alerts
+        # There is nothing to follow, and a blind spot says it all.
+        return [
+            replace(each, shown_as="blind_spot") if each.shown_as == "data_gap" else each for each in alerts
+        ]
+
+    def _summary(
+        self, tally: "Tally", tables: RunTables, decisions: Decisions, account: Account
+    ) -> RunSummary:
+        saved = self.model.saved
+        calibration = self.model.calibration
+        profile = self.model.profile
+        lots = tables.lots
+        alerts = self._alerts(decisions)
+        actions = decisions.book.open_actions if decisions.book else dict(lots["lot", "action"].rows())
+        incidents = records.incidents_since(alerts, self.shown_run, actions)
         counts = tally.counts(lots, decisions.state.waiting.height, tables.measured_twice)
         blind_spots = records.blind_spots_since(alerts, self.shown_run, decisions.run)
         reasons = lots.select(code=reason_codes().list.unique()).explode("code").drop_nulls()
-        summary = RunSummary(
+        return RunSummary(
             version=__version__,
             created_at=self.started.isoformat(timespec="seconds"),
             outcome=_outcome(counts),
@@ -117,6 +137,7 @@ class RunWriter:
             blind_spots=blind_spots + _without_new_wafers(counts, decisions),
             lots_by_reason=dict(reasons.group_by("code").len().sort("code").iter_rows()),
             lots_by_action=lots_by_action(lots),
+            open_lots=by_action(decisions.book.now_standing.open_records) if decisions.book else None,
             expected_by_chance=calibration.chance_rate * counts.lots,
             period=tally.period,
             model=ModelUsed(
@@ -137,7 +158,6 @@ class RunWriter:
             logs=account,
             calibration=calibration,
         )
-        return _with_open_lots(summary, folder, decisions.book, self.unshown), lots
 
 
 def _evidence(ids: set[str], decisions: Decisions, model: CalibratedModel) -> dict[str, Evidence]:
@@ -164,7 +184,7 @@ def _evidence(ids: set[str], decisions: Decisions, model: CalibratedModel) -> di
 def _with_open_lots(
     summary: RunSummary, folder: RunFolder, book: LotBook | None, unshown: list[LogEntry]
 ) -> RunSummary:
-    """Write open_lots.csv, and add its figures to the summary."""
+    """Write open_lots.csv, and add the lots that are held or were closed to the summary."""
     if book is None:
         return summary
     lots = open_lots(book.now_standing)
@@ -173,7 +193,7 @@ def _with_open_lots(
     closed = ClosedLots.of([*unshown, *book.entries], set(held))
     released = {entry.subject for entry in book.entries if entry.old == "hold" != entry.new}
     again = [lot for lot in held if lot in released]
-    return replace(summary, open_lots=by_action(lots), held_lots=held, held_again=again, closed_lots=closed)
+    return replace(summary, held_lots=held, held_again=again, closed_lots=closed)
 
 
 def _without_new_wafers(counts: Counts, decisions: Decisions) -> list[BlindSpot]:

@@ -39,7 +39,7 @@ from hcm_monitor.table.reasons import Reason, has_label, is_doubted
 from hcm_monitor.wafers import KEY, Part, Wafers, empty_part
 
 _MOST_EARLIER_LOTS = 1000  # in one batch
-_MOST_EXPLAINED_LOTS = 200  # in a run
+_MOST_EXPLAINED_LOTS = 100  # in a run
 _MERGED_ROWS = 12_000  # in a slice of every part, which are in memory together
 _FEWEST_IN_SLICE = 512
 _EARLIER_ROWS = 1 << 62  # added to the row of an earlier run's wafer, which comes last

@@ -16,7 +16,14 @@ from hcm_monitor.model.encoding import Encoder
 from hcm_monitor.profile import Profile
 from hcm_monitor.scoring.escape_account import EscapeAccount
 from hcm_monitor.stats import Bools
-from hcm_monitor.table.columns import OUT_AS_MEASURED, OUTLIERS, columns_of, measured_columns, measured_table
+from hcm_monitor.table.columns import (
+    OUT_AS_MEASURED,
+    OUTLIERS,
+    columns_of,
+    measured_columns,
+    measured_table,
+    risk_columns,
+)
 from hcm_monitor.wafers import KEY, NO_INPUTS, Wafers, empty_part
 from hcm_monitor.wafers.account import WAITING
 from hcm_monitor.wafers.repeats import wafer_numbers
@@ -112,7 +119,8 @@ class Entries:
 
 def entries_of(records: Records, lots: pl.Series, profile: Profile, prediction_schema: pl.Schema) -> Entries:
     results = pl.Schema({**measurement_schema(profile), OUTLIERS: pl.List(pl.String)})
-    return Entries(**_numbered(_read(records, lots, prediction_schema, results), profile))
+    verdicts = pl.Schema({**VERDICTS, **dict.fromkeys(risk_columns(profile), pl.Float64())})
+    return Entries(**_numbered(_read(records, lots, prediction_schema, results, verdicts), profile))
 
 
 class Ledger:
@@ -122,7 +130,7 @@ class Ledger:
         self, records: Records, wafers: Wafers, lots: pl.Series, profile: Profile, schema: pl.Schema, run: int
     ) -> None:
         arrived = measured_table(wafers, profile).with_columns(wafers.ids["time"], wafers.ids["logged"])
-        tables = _read(records, lots, schema, measurement_schema(profile))
+        tables = _read(records, lots, schema, measurement_schema(profile), VERDICTS)
         tables = _numbered({"arrived": arrived} | tables, profile)
         arrived = tables.pop("arrived")
         entries = Entries(**tables)
@@ -182,12 +190,12 @@ class Ledger:
 
 
 def _read(
-    records: Records, lots: pl.Series, predictions: pl.Schema, results: pl.Schema
+    records: Records, lots: pl.Series, predictions: pl.Schema, results: pl.Schema, verdicts: pl.Schema
 ) -> dict[str, pl.DataFrame]:
     return {
         "predictions": records.of_lots("predictions", lots, predictions),
         "revisions": records.of_lots("revisions", lots, predictions),
-        "verdicts": records.of_lots("verdicts", lots, VERDICTS),
+        "verdicts": records.of_lots("verdicts", lots, verdicts),
         "measurements": records.of_lots("measurements", lots, results),
     }
 

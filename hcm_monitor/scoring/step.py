@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import polars as pl
+import polars.selectors as cs
 
 from hcm_monitor.alerts import lot_means, observations, sensors, shifts, watch
 from hcm_monitor.alerts.effects import AlertEffects
@@ -93,7 +94,10 @@ class Decisions:
             "predictions": (rows.join(listed, KEY, how="left", maintain_order="left") for rows in predicted),
             "revisions": (rows for part in self.parts if (rows := fetch(part.revisions)).height),
             "measurements": (fetch(each.to_record) for each in self.results),
-            "verdicts": (rows.select(VERDICTS.names()) for rows in shown),
+            "verdicts": (
+                rows.select(cs.by_name(VERDICTS.names()) | cs.starts_with("risk_") & cs.float())
+                for rows in shown
+            ),
             "lot_verdicts": iter([self.lots.with_columns(run=run)]),
             "decisions": (standing.entry_rows(book.entries, self.run) for book in books if book.entries),
             "lot_records": (standing.record_rows(book) for book in books if book.changed),

@@ -20,13 +20,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from hcm_monitor.errors import HcmError
+from hcm_monitor.errors import BusyError, HcmError
 
 Read = TypeVar("Read")
 
 INCOMING = "incoming"
 _AT_FDCWD = -100  # Linux: paths are relative to the working folder
 _RENAME_EXCHANGE = 2
+_POLL = 0.01  # seconds between tries for a lock
 _DISCARDED = ".discarded-"
 
 
@@ -88,9 +89,9 @@ def locked(lock: Path, folder: Path, wait: float = 0) -> Iterator[None]:
     from filelock import FileLock, Timeout  # slow to import, and readers take no lock
 
     try:
-        held = FileLock(lock).acquire(timeout=wait)
+        held = FileLock(lock).acquire(timeout=wait, poll_interval=_POLL)
     except Timeout:
-        raise HcmError("Another run is writing here.", "Run again when it has finished.", folder) from None
+        raise BusyError("Another run is writing here.", "Run again when it has finished.", folder) from None
     with held:
         yield
 

@@ -1,5 +1,6 @@
 """The table of the model's reasons for each lot's predictions, and the same in words."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,13 +74,18 @@ class Explanation:
         return f"{first.name} is {first.value}, against its usual {first.usual}. {effect}"
 
 
-def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, float]) -> list[Explanation]:
+def causes_in_words(
+    rows: list[dict[str, Any]], profile: Profile, noise: Mapping[str, float], only_failures: bool = False
+) -> list[Explanation]:
     """Describe the latest run among one lot's rows of CAUSES, with what is out of spec first.
 
     `noise` has each measurement's usual error, which sets the decimals.
     """
-    latest = rows.filter(pl.col("run") == pl.col("run").max())
-    by_name = latest.rows_by_key("measurement", named=True, include_key=True)
+    latest = max((row["run"] for row in rows), default=0)
+    by_name = defaultdict(list)
+    for row in rows:
+        if row["run"] == latest and (row["selection"] == "out of spec" or not only_failures):
+            by_name[row["measurement"]].append(row)
     found = [
         _explanation(by_name[name], profile, noise[name]) for name in profile.measurements if name in by_name
     ]
@@ -87,11 +93,10 @@ def causes_in_words(rows: pl.DataFrame, profile: Profile, noise: Mapping[str, fl
 
 
 def mean_causes(rows: pl.DataFrame, profile: Profile, noise: float) -> Explanation:
-    """Average one measurement's rows over the lots that were explained at its commonest site.
+    """Average one measurement's rows over some lots, each at its own site.
 
     A cause goes to REST if fewer than half of them have it, or if its effect is lost in the noise.
     """
-    rows = rows.filter(pl.col("site").eq_missing(rows.unique("lot")["site"].mode().sort()[0]))
     lots = rows.unique("lot", maintain_order=True)
     by_cause = rows.group_by("cause", maintain_order=True).agg(
         pl.col("value", "usual", "effect").mean(),
@@ -110,8 +115,8 @@ def mean_causes(rows: pl.DataFrame, profile: Profile, noise: float) -> Explanati
         by_cause.filter(cause=UNEXPLAINED),
     ]
     found = _explanation(pl.concat(parts).join(about, how="cross").to_dicts(), profile, noise)
-    site = f", at site {found.site}" if found.site else ""
-    return replace(found, wafers=[], which=f"the mean of {counted(lots.height, 'lot')}{site}")
+    which = f"the mean of {lots.height:,} of its latest lots. A lot with flagged wafers counts with the worst"
+    return replace(found, site=None, wafers=[], which=which)
 
 
 def _explanation(rows: list[dict[str, Any]], profile: Profile, noise: float) -> Explanation:
@@ -145,9 +150,7 @@ def _cause(row: dict[str, Any], profile: Profile, noise: float, unit: str) -> Ca
     value = row["label"] or ""
     usual = row["usual_label"] or ""
     if name == RECENT and abs(row["effect"]) > noise:
-        note = (
-            f"similar wafers measured {'higher' if row['effect'] > 0 else 'lower'}; the logs do not show why"
-        )
+        note = f"similar wafers measured {'higher' if row['effect'] > 0 else 'lower'} than the model expected"
     elif name == UNEXPLAINED:
         note = f"on {counted(len(row['wafers']), 'measured wafer')}"
         value = f"measured {rounded(row['value'], noise, unit)}"

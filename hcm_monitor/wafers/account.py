@@ -162,6 +162,7 @@ class WaferCounts:
     """What became of the rows in the second pass."""
 
     rows_used: int = 0
+    fresh_rows: int = 0  # that a history did not have, from any file
     set_aside: Counter[str] = field(default_factory=Counter)  # rows, by reason
     wafers: int = 0  # those with a problem included
     usable: int = 0  # logged wafers with no problem
@@ -184,6 +185,7 @@ class WaferCounts:
 
     def merge(self, other: "WaferCounts") -> None:
         self.rows_used += other.rows_used
+        self.fresh_rows += other.fresh_rows
         self.set_aside.update(other.set_aside)
         self.wafers += other.wafers
         self.usable += other.usable

@@ -64,6 +64,7 @@ class Batches:
         for table, rows in load_bucket(fragments, of_batches, profile, counts.set_aside)[0].items():
             counts.rows_used += batches._count_latest(rows, counts.set_aside)
             new_rows[table] = batches._new_among(table, rows.sort("rank"))
+            counts.fresh_rows += new_rows[table].height
         return replace(batches, new_rows=new_rows)
 
     @property

@@ -122,6 +122,7 @@ class BucketReducer:
         news = {table.schema: each.news for table, each in recalled.items() if each.news.height}
         reduced.new_rows = dict(zip(news, park(news.values(), self.folder), strict=True))
         for each in recalled.values():
+            reduced.counts.fresh_rows += int(each.readings["fresh"].sum())
             supplied = [
                 name for name in per_wafer_columns(each.earlier.columns) if each.earlier[name].count()
             ]

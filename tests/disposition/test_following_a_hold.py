@@ -7,6 +7,7 @@ import pytest
 from chromium import OUT_OF_SIGHT, cells, opened, search, tab_to
 from lines import IDS
 from lot_line import Line, later, lots_numbered, name, settings, wafer
+from page_text import plain, site_file, text_of, views_in
 
 import hcm_monitor
 
@@ -115,3 +116,30 @@ def test_a_night_with_no_data_or_one_that_failed_says_so_first(browser, line, wi
         assert ("Open lots: 1 lot on hold." in page.inner_text(".verdict")) == (night == "empty")
         assert "healthy" not in page.inner_text("main")
         assert page.evaluate(OUT_OF_SIGHT) == []
+
+
+def test_a_wafer_that_was_reworked_and_not_measured_again_leads_its_lots_view(lenient_model, tmp_path):
+    line = Line(tmp_path, lenient_model)
+    line.fail(0)
+    line.log(later(wafer(0, 2), days=1))
+    (view,) = views_in(line.score(report=True).report)["lots"][HELD]
+    assert "What is wrong Still held for an earlier verdict, on 1 wafer." in plain(view["html"])
+    assert "Wafer 02 measured" in view["html"] and view["flagged"][0] == "warp"
+    assert view["verdict"][1].startswith("still held")
+
+    line.decide("scrap", f"{HELD}/02")
+    hcm_monitor.trends(history=line.history, out=tmp_path / "site")
+    (view,) = site_file(tmp_path / "site", "1-0")["lots"][HELD]
+    assert view["verdict"][1].startswith("scrapped") and "scrapped by ana" in plain(view["html"])[:200]
+
+
+def test_after_a_spec_is_tightened_the_report_says_so_and_has_the_new_risks(lenient_model, tmp_path):
+    line = Line(tmp_path, shutil.copytree(lenient_model, tmp_path / "model"))
+    line.log(lots_numbered(0))
+    line.score()
+    line.calibrate(settings(warp=3))
+    line.log(lots_numbered(1))
+    report = line.score(report=True).report
+    assert "recent lots were judged again. They were: warp at most 30 µm." in text_of(report)
+    (view,) = views_in(report)["lots"][HELD]
+    assert set(view["figures"][-1]["risk"]) == {"over 99%"}

@@ -331,13 +331,14 @@ def test_a_process_killed_just_after_its_commit_is_finished_by_the_next(fab, log
     assert fab.table("runs/first/wafers.parquet").height == fab.issued().height == 200
 
 
-def test_two_runs_at_once_do_not_both_write(fab, logs):
+def test_of_two_runs_at_once_one_waits_for_the_other_up_to_a_limit(fab, logs, monkeypatch):
+    monkeypatch.setattr("hcm_monitor.nightly.command.MOST_WAIT", 0.1)
     fab.put("logs/a", logs)
     commands = [[sys.executable, "-m", "hcm_monitor", *fab.words(out)] for out in "ab"]
     with open_history(fab.root / "history"):
-        assert b"Another run is writing here" in subprocess.run(commands[0], capture_output=True).stderr
+        assert "Another run is writing here" in run(*fab.words("a")).stderr
     codes = sorted(process.wait() for process in [subprocess.Popen(command) for command in commands])
-    assert codes in ([0, 1], [0, 4])
+    assert codes == [0, 4]
     assert fab.issued().height == fab.reported().height == 200
 
 

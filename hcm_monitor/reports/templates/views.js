@@ -137,6 +137,11 @@ function lotView(catalogue, lot, wafer) {
     enhance(article);
   }
 
+  for (const jump of article.querySelectorAll("[data-jump]")) {
+    const place = article.querySelector(jump.dataset.jump);
+    jump.hidden = !place;
+    jump.onclick = () => place.scrollIntoView();
+  }
   if (lot.wafer) {
     article.querySelector(".tabs").append(...tabs);
     choose(tabs[0].value);
