@@ -46,7 +46,7 @@ def opened(browser, path, width=WIDTHS["desktop"], within=None, **options):
 
 def search(page, text):
     """Type into the search box, and give the view or the list that comes."""
-    page.fill("#search input", "")
+    page.fill("#search input", " ")
     page.wait_for_selector("#view > *", state="detached")
     page.fill("#search input", text)
     page.wait_for_selector("#view > *")

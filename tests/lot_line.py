@@ -13,6 +13,7 @@ from hcm_monitor.sample.line import simulate
 
 WAFERS = 5  # in a lot
 FAILING_WARP = 45.0  # against the limit of 30
+WILD_WARP = 9999.0  # fails too, and as an outlier moves no other wafer's prediction
 TIME = pl.col("processed_at")
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 import polars as pl
 
 from hcm_monitor.alerts.records import BlindSpot, as_incident
-from hcm_monitor.disposition.words import open_lots
 from hcm_monitor.errors import HcmError, UsageError
 from hcm_monitor.history.commit import OWED, Recovered, commit, owed_file, pending_folder, recover, write_run
 from hcm_monitor.history.folder import run_path
@@ -48,7 +47,7 @@ _OWN_HISTORY = "Give each line a --history of its own."
 MISPLACED_RUN = "misplaced_run"
 MOST_WAIT = 600  # seconds, for another run or the server to finish writing
 _SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
-_MOST_OPEN_LOTS = 150  # of earlier nights, that a report shows whole
+_MOST_OPEN_LOTS = 40  # that a report shows whole. Each may be in runs of its own, which are slow to read
 _MOST_PAST_INCIDENTS = 12
 _WAFERS_IN_A_LOT = 25
 
@@ -391,7 +390,8 @@ class ScoreCommand:
         room = most_wafers(line.profile)
         names = lots.filter(pl.col("wafers").cum_sum() <= room)["lot"].drop_nulls().to_list()
         if self.write_report:
-            still_open = open_lots(decisions.book.now_standing)
+            still_open = decisions.book.now_standing.open_records
+            still_open.sort(key=lambda record: (record.action != "hold", -record.run, record.lot))
             names += [each.lot for each in still_open[: min(_MOST_OPEN_LOTS, room // _WAFERS_IN_A_LOT)]]
         shown = pl.Series(names, dtype=pl.String)
         entries = entries_of(history, shown, line.profile, line.prediction_schema)

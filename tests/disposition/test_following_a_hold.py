@@ -6,7 +6,7 @@ import polars.selectors as cs
 import pytest
 from chromium import OUT_OF_SIGHT, cells, opened, search, tab_to
 from lines import IDS
-from lot_line import Line, later, lots_numbered, name, settings, wafer
+from lot_line import WILD_WARP, Line, later, lots_numbered, name, settings, wafer
 from page_text import plain, site_file, text_of, views_in
 
 import hcm_monitor
@@ -120,7 +120,9 @@ def test_a_night_with_no_data_or_one_that_failed_says_so_first(browser, line, wi
 
 def test_a_wafer_that_was_reworked_and_not_measured_again_leads_its_lots_view(lenient_model, tmp_path):
     line = Line(tmp_path, lenient_model)
-    line.fail(0)
+    line.log(lots_numbered(0))
+    line.measure(later(wafer(0, 2), hours=1), ["processed_at", "warp"], warp=WILD_WARP)
+    line.score()
     line.log(later(wafer(0, 2), days=1))
     (view,) = views_in(line.score(report=True).report)["lots"][HELD]
     assert "What is wrong Still held for an earlier verdict, on 1 wafer." in plain(view["html"])
@@ -136,10 +138,11 @@ def test_a_wafer_that_was_reworked_and_not_measured_again_leads_its_lots_view(le
 def test_after_a_spec_is_tightened_the_report_says_so_and_has_the_new_risks(lenient_model, tmp_path):
     line = Line(tmp_path, shutil.copytree(lenient_model, tmp_path / "model"))
     line.log(lots_numbered(0))
+    line.measure(wafer(0, 1))
     line.score()
     line.calibrate(settings(warp=3))
     line.log(lots_numbered(1))
     report = line.score(report=True).report
     assert "recent lots were judged again. They were: warp at most 30 µm." in text_of(report)
     (view,) = views_in(report)["lots"][HELD]
-    assert set(view["figures"][-1]["risk"]) == {"over 99%"}
+    assert set(view["figures"][-1]["risk"]) == {"100%, as measured", "over 99%"}

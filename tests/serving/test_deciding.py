@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from chromium import OUT_OF_SIGHT, search
 from lines import IDS
-from lot_line import FAILING_WARP, Line, lots_numbered, name, wafer
+from lot_line import WILD_WARP, Line, lots_numbered, name, wafer
 from server import PASSWORD, serving
 
 import hcm_monitor
@@ -26,7 +26,7 @@ def night(lenient_model, tmp_path_factory):
     line.log(lots)
     line.measure(
         lots.filter(pl.col("lot_id").is_in([name(0), ODD])),
-        warp=pl.when(wafer_id="02").then(FAILING_WARP).otherwise("warp"),
+        warp=pl.when(wafer_id="02").then(WILD_WARP).otherwise("warp"),
     )
     line.score(report=True)
     return line
@@ -74,7 +74,7 @@ def test_a_user_releases_a_lot_scraps_a_wafer_and_answers_an_incident(browser, s
 
         search(page, "I1-1")
         decide(page, "It is fine")
-        assert "answered as fine" in page.inner_text("#view")
+        assert "answered as fine" in page.inner_text("#view article")
     entries = [each for each in hcm_monitor.log(history=tmp_path / "history") if each.by == "ana"]
     assert [(each.kind, each.subject, each.wafers, each.note) for each in entries] == [
         ("release", name(0), [], NOTE),

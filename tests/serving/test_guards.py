@@ -7,11 +7,13 @@ import ssl
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import polars as pl
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, given, settings
+from hypothesis.errors import Unsatisfiable
 from lines import TARGETS
 from lot_line import Line, lots_numbered, name
 from schemathesis.checks import not_a_server_error
@@ -196,5 +198,5 @@ def test_requests_made_from_its_own_description_find_no_server_error(server):
                 login = (b"ana", PASSWORD.encode())
                 case.call_and_validate(base_url=server.url, auth=login, checks=[not_a_server_error])
 
-            if operation.path != "/api/health" or mode is schemathesis.GenerationMode.POSITIVE:
+            with suppress(Unsatisfiable):  # where any request is valid
                 check()

@@ -14,7 +14,7 @@ import httpx
 import polars as pl
 import pytest
 from lines import IDS, TARGETS, changed
-from lot_line import FAILING_WARP, Line, healthy, lots_numbered, name, settings, wafer
+from lot_line import WILD_WARP, Line, healthy, lots_numbered, name, settings, wafer
 from server import Server, as_rows, serving, write_users
 
 import hcm_monitor
@@ -39,7 +39,7 @@ def logs_of(*numbers):
 
 
 def failure_in(number):
-    return wafer(number, 2).select(*IDS, warp=FAILING_WARP)
+    return wafer(number, 2).select(*IDS, warp=WILD_WARP)
 
 
 def files_in(folder):
@@ -107,7 +107,7 @@ def test_parquet_and_text_give_what_numbers_do(shared):
         ({"json": {}}, "There are no rows"),
         ({"json": {"log": []}}, "log: Extra inputs"),
         ({"json": {"logs": [{"lot_id": ["L1"]}]}}, "logs.0.lot_id: "),
-        ({"json": {"logs": [{"colour": "red"}]}}, "lot_id"),
+        ({"json": {"logs": [{"colour": "red"}]}}, "There is no column 'wafer_id'"),
         ({"json": {"logs": as_rows(changed(logs_of(7), 0, wafer_id=None))}}, "There is no wafer id in 1 row"),
         ({"content": b"lot,wafer"}, "Invalid JSON"),
         ({"content": b"PAR1 and no more"}, "not a whole Parquet file"),
@@ -171,7 +171,9 @@ def test_it_follows_a_new_calibration_a_promotion_and_a_rollback(lenient_model, 
         assert model_of(3) == first
 
 
-@pytest.mark.parametrize("sampling", [{}, {"escapes": 0.002}], ids=["flags", "escape target"])
+@pytest.mark.parametrize(
+    "sampling", [pytest.param({}, marks=pytest.mark.slow), {"escapes": 0.002}], ids=["flags", "escape target"]
+)
 def test_a_week_posted_lot_by_lot_gives_the_decisions_of_the_same_week_from_files(
     lenient_model, tmp_path, sampling
 ):
@@ -179,7 +181,7 @@ def test_a_week_posted_lot_by_lot_gives_the_decisions_of_the_same_week_from_file
     line = Line(tmp_path, shutil.copytree(lenient_model, tmp_path / "model"))
     line.calibrate(settings(sampling=sampling))
     start = healthy()["processed_at"].min()
-    week = lots_numbered(*range(21)).with_columns(start + (pl.col("processed_at") - start) * 6.6)
+    week = lots_numbered(*range(21)).with_columns(processed_at=start + (pl.col("processed_at") - start) * 6.6)
     shift = {"where": ("tool", "DSP-2"), "since": start + timedelta(days=2)}
     week = in_logs(week, [Event(what="wafers move", columns=tuple(SITE_NAMES), size=-2, **shift)])
     lots = week.partition_by("lot_id")
