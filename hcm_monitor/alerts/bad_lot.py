@@ -6,6 +6,7 @@ The tool's following lots are flagged, until a later one is measured and is not 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -36,7 +37,7 @@ class _Lot:
     residuals: Floats  # (wafers, sites)
     limit: float  # on the RMS of a wafer's
 
-    @property
+    @cached_property
     def is_far(self) -> Bools:
         return site_rms(self.residuals) > self.limit
 

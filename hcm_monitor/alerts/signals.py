@@ -235,8 +235,12 @@ def result_signal(line: LineEvidence, results: pl.DataFrame) -> Signal | None:
     names = gauged_numbers(profile)
     if not names or results.is_empty():
         return None
-    past = line.model.saved.unseen().sort("time", maintain_order=True).tail(_MOST_ROWS)
-    components = {name: _components(MeasurementView(past, profile, name), calibration) for name in names}
+
+    def from_training() -> dict[str, _Components]:
+        past = line.model.saved.unseen().sort("time", maintain_order=True).tail(_MOST_ROWS)
+        return {name: _components(MeasurementView(past, profile, name), calibration) for name in names}
+
+    components = line.model.once("components of the errors", from_training)
     views = {name: MeasurementView(results, profile, name) for name in names}
     tables = {name: _mean_residuals(views[name], components[name].patterns, line) for name in names}
 

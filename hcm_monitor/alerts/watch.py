@@ -84,13 +84,13 @@ def run_checks(log: AlertLog, seen: Observations) -> None:
     log.follow(kinds, found, is_over)
 
 
-def health_of(log: AlertLog, seen: Observations) -> Health:
+def health_of(log: AlertLog, seen: Observations, with_figures: bool) -> Health:
     """Sum up the model's health. Old or partial results can raise an alert, but never give an all clear."""
     ongoing = [alert for alert in log.alerts if not alert.is_over]
     findings = [alert for alert in ongoing if alert.shown_as in ("retrain", "recalibrate")]
     unchecked = health_checks.unchecked_measurements(ongoing, seen)
     figures = {}
-    for name, target in seen.model.saved.model.targets.items():
+    for name, target in seen.model.saved.model.targets.items() if with_figures else ():
         residuals = seen.residuals[name]
         view = MeasurementView(seen.measured, seen.profile, name)
         if seen.unexplained is not seen.measured:  # the figures include what incidents explain

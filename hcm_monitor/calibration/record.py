@@ -7,12 +7,12 @@ import base64
 import hashlib
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from statistics import NormalDist
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 import numpy as np
 import polars as pl
@@ -376,6 +376,9 @@ def load_calibration(saved: SavedModel) -> Calibration:
     return calibration
 
 
+Found = TypeVar("Found")
+
+
 @dataclass(frozen=True)
 class CalibratedModel:
     saved: SavedModel
@@ -389,6 +392,16 @@ class CalibratedModel:
     def stamp(self) -> str:
         """A hash that changes with the weights and with the calibration."""
         return hashlib.sha256(json.dumps(to_json(self.calibration)).encode()).hexdigest()
+
+    def once(self, name: str, work_out: Callable[[], Found]) -> Found:
+        """Keep what follows from the model alone, for a process that takes many steps with it."""
+        if name not in self._kept:
+            self._kept[name] = work_out()
+        return cast(Found, self._kept[name])
+
+    @cached_property
+    def _kept(self) -> dict[str, object]:
+        return {}
 
 
 def load_calibrated(folder: Path) -> CalibratedModel:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -87,7 +88,7 @@ class LotRecord:
     incidents: list[str] = field(default_factory=list)
     holding_incidents: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def open_flags(self) -> list[Flag]:
         """The flags in force, and then what an escape target needs of the other wafers."""
         flags = _in_force(self.flags, self.scrapped)
@@ -101,7 +102,7 @@ class LotRecord:
         """Whether it is open for more than an escape target."""
         return bool(self.holds or _in_force(self.flags, self.scrapped))
 
-    @property
+    @cached_property
     def action(self) -> Action:
         return "hold" if self.holds else most_urgent(flag.action for flag in self.open_flags)
 

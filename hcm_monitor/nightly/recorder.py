@@ -47,13 +47,16 @@ class Recorder:
     def __init__(self, model: Path, history: Path) -> None:
         self.model = model
         self.history = history
-        self._stamp = self._files()
-        self._step = Step(model=load_calibrated(model), explains=True)
+        self._stamp: object = None
+        self._follow_model()
 
-    def _files(self) -> list[tuple[int, int]]:
-        """Tell one version of the model from the next. Its files are replaced, and never written in place."""
-        found = (path.stat() for path in sorted(in_force(self.model).glob("*.json")))
-        return [(each.st_ino, each.st_mtime_ns) for each in found]
+    def _follow_model(self) -> None:
+        """Load it if it has changed. Its files are replaced, and never written in place."""
+        files = (path.stat() for path in sorted(in_force(self.model).glob("*.json")))
+        stamp = [(each.st_ino, each.st_mtime_ns) for each in files]
+        if stamp != self._stamp:
+            self._step = Step(model=load_calibrated(self.model), explains=True, has_report=False)
+            self._stamp = stamp
 
     @explains_system_errors
     def record(
@@ -61,9 +64,7 @@ class Recorder:
     ) -> Recorded:
         """Add a run, unless the history has every row. Rows that cannot be read raise a UsageError."""
         with open_history(self.history, wait) as history, drafting(history.folder / ".draft") as draft:
-            if (stamp := self._files()) != self._stamp:
-                self._step = Step(model=load_calibrated(self.model), explains=True)
-                self._stamp = stamp
+            self._follow_model()
             recover(history)
             state = load_state(history, self._step)
             clock = self._step.clock_of(state)

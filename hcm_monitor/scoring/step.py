@@ -111,6 +111,7 @@ class Step:
     runner: Runner = serial
     progress: Progress | None = None
     explains: bool = False  # whether to find each lot's causes
+    has_report: bool = True  # or else nobody reads the figures behind the model's health
 
     @blas_on_one_thread()
     def run(
@@ -167,7 +168,7 @@ class Step:
 
         seen, recent = self._observe(state, logs, known, parts, plan)
         watch.run_checks(log, seen)
-        health = watch.health_of(log, seen)
+        health = watch.health_of(log, seen, self.has_report)
         if book:
             standing.name_incidents(book, log.alerts)
         if recent.height:

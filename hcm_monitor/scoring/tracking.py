@@ -335,5 +335,10 @@ def _has_usual_sites(table: pl.DataFrame, name: str, model: CalibratedModel) -> 
     """Say whether each wafer is measured at nearly as many sites as those of training were."""
     columns = columns_of(model.profile, name)
     sites = pl.sum_horizontal(pl.col(columns.measured).is_not_null())
-    usual = model.saved.unseen(columns.measured).filter(columns.is_measured).select(sites.median()).item()
+    usual = model.once(
+        f"usual sites of {name}",
+        lambda: (
+            model.saved.unseen(columns.measured).filter(columns.is_measured).select(sites.median()).item()
+        ),
+    )
     return table.select(sites >= _NEARLY_ALL * (usual or 1)).to_series().to_numpy()

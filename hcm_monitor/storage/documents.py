@@ -164,7 +164,7 @@ class NewerFormatError(HcmError):
 
 def write_json(path: Path, kind: str, content: JsonObject) -> None:
     stamp = {"format": f"hcm-monitor {kind}", "format_version": FORMAT_VERSION}
-    text = json.dumps(_plain(stamp | content), indent=1, ensure_ascii=False)
+    text = _adapter(Any).dump_json(stamp | content, indent=1).decode()
     write_text(path, text + "\n")
 
 
