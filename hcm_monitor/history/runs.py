@@ -124,7 +124,7 @@ class History:
     def calibration(self, run: int) -> Calibration | None:
         """Read the calibration, with its profile, that was in force on that run, if it is known."""
         holder = self.state_of(run).calibration_run
-        if holder is None:
+        if holder is None or holder in self.lost_runs:
             return None
         if holder not in self._calibrations:
             path = self._unchecked_path(holder) / "calibration.json"

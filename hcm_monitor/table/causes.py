@@ -115,7 +115,7 @@ def mean_causes(rows: pl.DataFrame, profile: Profile, noise: float) -> Explanati
         by_cause.filter(cause=UNEXPLAINED),
     ]
     found = _explanation(pl.concat(parts).join(about, how="cross").to_dicts(), profile, noise)
-    which = f"the mean of {lots.height:,} of its latest lots. A lot with flagged wafers counts with the worst"
+    which = f"the mean of {counted(lots.height, 'lot')}, each with its flagged wafers or else with all"
     return replace(found, site=None, wafers=[], which=which)
 
 

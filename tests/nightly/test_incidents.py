@@ -201,7 +201,7 @@ def test_an_accepted_sensor_stops_flagging_and_a_real_fault_on_its_tool_is_still
     assert set(incident.lots) <= lots_with(before, "unfamiliar")
     assert before.record.needs_attention
     reasons = before.record.evidence[incident.id].reasons
-    assert (reasons.measurement, reasons.which) == ("thickness", "the mean of 5 lots")
+    assert reasons.measurement == "thickness" and reasons.which.startswith("the mean of 5 lots")
     assert (reasons.causes[0].name, reasons.causes[0].effect < 0) == ("dsp_slurry_flow", True)
     usual, predicted = (float(each.removesuffix(" µm")) for each in (reasons.usual, reasons.predicted))
     assert usual + sum(each.effect for each in reasons.causes) == pytest.approx(predicted, abs=0.011)
