@@ -51,6 +51,7 @@ def during(since, until):
     return TIME.is_between(on(since), on(until), closed="left")
 
 
+@pytest.mark.slow
 def test_a_shift_with_late_results_is_held_whether_runs_are_nightly_or_after_every_lot(fab):
     line = days(range(4), moved(EDGE, -1.2, since=1)).head(4 * 68)
     arrival = TIME + timedelta(hours=40)
@@ -71,6 +72,7 @@ def test_a_shift_with_late_results_is_held_whether_runs_are_nightly_or_after_eve
     assert [each.value for each in fab.incidents("process_shift")] == ["DSP-1"]
 
 
+@pytest.mark.slow
 def test_a_real_shift_stays_open_while_its_tool_is_down_for_many_runs(fab):
     thin = moved(EDGE, -0.8, since=0, until=2.5)
     (shift,) = fab.run(days([0], thin)).record.incidents

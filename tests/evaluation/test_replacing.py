@@ -136,6 +136,7 @@ def test_on_a_steady_line_the_model_is_kept(root):
     assert "not clearly better in any measurement" in result.reasons[0]
 
 
+@pytest.mark.slow
 def test_results_on_the_wrong_wafers_promote_nothing_though_they_make_the_model_look_worse(root):
     logs = days([5, 6, 7]).with_columns(pl.col("y").shuffle(0))
     result = hcm_monitor.retrain(logs, model=root / "model")
@@ -144,6 +145,7 @@ def test_results_on_the_wrong_wafers_promote_nothing_though_they_make_the_model_
     assert "each result has the right wafer id" in " ".join(result.reasons)
 
 
+@pytest.mark.slow
 def test_a_gauge_that_loses_its_gain_promotes_nothing_without_the_users_word(root):
     logs = days([5, 6, 7]).with_columns(y=0.25 + 0.5 * (pl.col("y") - 0.25))
     result = hcm_monitor.retrain(logs, model=root / "model")
@@ -161,6 +163,7 @@ def test_the_readings_of_a_stuck_gauge_are_left_out(root, gauges):
     assert {lot for each in result.left_out for lot in each.lots} == set(logs.filter(is_stuck)["lot"])
 
 
+@pytest.mark.slow
 def test_a_seldom_taken_measurement_does_not_hold_all_lots_out_and_named_lots_are_not_learned(tmp_path):
     def with_z(logs):
         return logs.with_columns(z=pl.when(pl.col("lot").str.tail(1) == "0").then(pl.col("c").round(0)))
@@ -178,6 +181,7 @@ def test_a_seldom_taken_measurement_does_not_hold_all_lots_out_and_named_lots_ar
     assert found.period.last < str(logs.filter(lot="L0259")["time"][0]).replace(" ", "T")
 
 
+@pytest.mark.slow
 def test_a_tool_that_pauses_during_a_change_is_not_forgotten(root):
     result = hcm_monitor.retrain(changed_days(range(5, 10)).filter(tool="T1"), model=root / "model")
     assert (result.promoted, result.learned_since, result.notes) == (True, {}, [])
@@ -223,6 +227,7 @@ def test_a_gain_in_something_else_does_not_end_the_hold_of_an_unanswered_shift(r
     assert f"treats incident {incident.id} as normal" in " ".join(result.reasons)
 
 
+@pytest.mark.slow
 def test_a_shift_of_the_whole_line_is_learned_only_once_it_is_accepted(root):
     """With one gauge, it could as well be the gauge's."""
     logs = days(range(5, 10)).with_columns(pl.col("y") + 1.5 * (DAY >= 5), gauge=pl.lit("G1"))
@@ -396,6 +401,7 @@ def test_compare_cannot_tell_two_seeds_apart_and_refuses_lots_that_either_has_se
     assert result.comparison.overall.lots == 20
 
 
+@pytest.mark.slow
 def test_a_backtest_shows_what_a_schedule_would_have_gained(tmp_path):
     pl.concat([days(range(3)), changed_days(range(3, 9))]).write_parquet(tmp_path / "logs.parquet")
     (tmp_path / "p.yaml").write_text(json.dumps(PROFILE))

@@ -278,6 +278,7 @@ def test_after_a_kill_at_any_write_no_wafer_is_lost_or_doubled(second_run, logs,
         assert_that_the_next_run_makes_it_whole(fab, logs)
 
 
+@pytest.mark.slow
 def test_after_a_full_disk_at_any_write_no_wafer_is_lost_or_doubled(second_run, logs, tmp_path, monkeypatch):
     """Most such runs leave the files exactly as they found them, and the next run is then tried only once."""
     fab = second_run
@@ -342,6 +343,7 @@ def test_of_two_runs_at_once_one_waits_for_the_other_up_to_a_limit(fab, logs, mo
     assert fab.issued().height == fab.reported().height == 200
 
 
+@pytest.mark.slow
 def test_a_backtest_replays_with_the_budget_and_beats_chance(tmp_path):
     logs = simulate(120, seed=3, measured=1).logs
     without_specs = quick_profile(["thickness"], steps=600)

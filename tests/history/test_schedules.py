@@ -242,6 +242,7 @@ def scored(model_and_sigmas, tmp_path_factory):
     return line_and_ending
 
 
+@pytest.mark.slow
 def test_a_gauge_and_a_tool_whose_faults_offset_each_other_are_both_named(scored):
     _, ending = scored(OFFSETTING, "a day")
     assert ending.ongoing == {("gauge_shift", "G2"), ("process_shift", "DSP-2")}

@@ -195,6 +195,7 @@ def test_answering_a_new_product_does_not_stand_for_its_spec(own_model, tmp_path
     assert result.record.needs_attention
 
 
+@pytest.mark.slow
 def test_the_summary_counts_every_measured_wafer_of_a_large_night(tmp_path):
     def wafers(count, first):
         rng = np.random.default_rng(first)

@@ -52,6 +52,7 @@ def on_later(logs, folder):
 
 
 @pytest.mark.parametrize("columns", [{}, {"time": "time"}])
+@pytest.mark.slow
 def test_twenty_recipes_of_three_lots_claim_what_they_get(tmp_path, columns):
     claimed, got, covered = [], [], []
     for seed in range(4):
@@ -191,6 +192,7 @@ def test_a_product_that_came_last_spoils_neither_the_figures_nor_its_own_predict
     "law",
     [lambda x: np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2], lambda x: 2.0 * (x[:, 0] > 0.3) - (x[:, 1] < -1)],
 )
+@pytest.mark.slow
 def test_the_shipped_network_is_as_good_as_the_teachers_whose_error_is_quoted(tmp_path, law):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3600, 4))
@@ -227,6 +229,7 @@ def test_a_failed_factorisation_is_no_teacher(tmp_path, monkeypatch):
     assert result.quality["y"].error < 0.3
 
 
+@pytest.mark.slow
 def test_a_target_without_noise_is_learned_from_repeated_rows(tmp_path):
     x = np.tile(np.random.default_rng(0).normal(size=(150, 2)), (4, 1))
     result = train(table(x, np.sin(x[:, 0]) + x[:, 1] ** 2, np.arange(600) // 5), tmp_path, steps=600)

@@ -91,6 +91,7 @@ def test_an_unpredictable_measurement_is_called_so_everywhere(small, night, tmp_
         ("learned", {"loss": "power", "power": 3}),
     ],
 )
+@pytest.mark.slow
 def test_every_origin_and_loss_learns(past, tmp_path, origin, training):
     profile = quick_profile(["warp"], steps=300 if origin == "learned" else 600, **training)
     profile["measurements"]["warp"] = {"columns": ["bow"], "origin": origin}
