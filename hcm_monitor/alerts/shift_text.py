@@ -1,6 +1,5 @@
 """From a shift's sizes to what an engineer reads: its subject, size and text, and what it holds lots for."""
 
-import math
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import compress, takewhile
@@ -20,7 +19,7 @@ from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.shifts import SETTLED_LOTS
 from hcm_monitor.table.columns import gauged_numbers
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount, counted
+from hcm_monitor.wording import amount, counted, rounded
 
 _HOLD_FROM = 2  # times the model's usual error
 _WORTH_NAMING = 1  # likewise
@@ -94,8 +93,9 @@ def _of_results(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> A
     first, *others = _stated_moves(alert, calibration)
     is_gauge = alert.kind == "gauge_shift"
     past, present = ("read", "reads") if is_gauge else ("was", "is")
+    verb = past if alert.is_over else present
     named = [first, *(move for move in others if move.sigmas >= _WORTH_NAMING)]
-    text = _sentence(alert, _in_words(named, past if alert.is_over else present), calibration)
+    text = _sentence(alert, _in_words(named, verb), calibration)
     alert = _with_result_values(alert, first, line)
     if not is_gauge and (values := _against_usual(alert)):
         text += f" The mean {first.name}{first.where} {values}."
@@ -106,7 +106,7 @@ def _of_results(alert: Alert, every_alert: list[Alert], line: LineEvidence) -> A
         text += f" That is beyond what was accepted in {some(accepted, _MOST_NAMED)}."
     large = (move.name for moves in [worst, *by_segment] for move in moves if move.sigmas >= _HOLD_FROM)
     holds_for = [] if is_gauge else list(dict.fromkeys(large))
-    claim = f"{present} {_direction(first.size)}{first.where}" if first.is_named_part else "has changed shape"
+    claim = f"{verb} {_direction(first.size)}{first.where}" if first.is_named_part else "has changed shape"
     return replace(alert, claim=f"{first.name} {claim}", text=text, holds_for=holds_for)
 
 
@@ -143,9 +143,8 @@ def _against_usual(alert: Alert) -> str:
     """Give both values, to the second figure of the shift. Empty if they are not known."""
     if alert.usual is None or alert.present is None or not alert.size:
         return ""
-    decimals = max(0, 1 - math.floor(math.log10(abs(alert.size))))
-    present = f"{alert.present:z,.{decimals}f} {alert.unit}".rstrip()
-    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {alert.usual:z,.{decimals}f}"
+    present = rounded(alert.present, abs(alert.size), alert.unit)
+    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {rounded(alert.usual, abs(alert.size))}"
 
 
 def _specs_in_words(alert: Alert, line: LineEvidence) -> str:
@@ -184,9 +183,8 @@ def _of_inputs(alert: Alert, line: LineEvidence) -> Alert:
     first, *others = sorted(sigmas, key=lambda name: -sigmas[name])
     alert = _with_input_values(alert, first, line)
     values = _against_usual(alert)
-    what = (
-        f"{values}," if values else f"{'was' if alert.is_over else 'is'} {_off_by(sizes[first], alert.unit)}"
-    )
+    verb = "was" if alert.is_over else "is"
+    what = f"{values}," if values else f"{verb} {_off_by(sizes[first], alert.unit)}"
     text = _sentence(alert, f"{first} {what}", calibration)
     if others := [name for name in others if sigmas[name] >= _INPUT_WORTH_NAMING]:
         text += f" {some(others, _MOST_NAMED)} moved with it."
@@ -198,7 +196,7 @@ def _of_inputs(alert: Alert, line: LineEvidence) -> Alert:
         unforeseen = _moves(segment.sizes, calibration, _HOLD_FROM)
         holds_for += [move.name for move in unforeseen if move.name in moved]
     holds_for = list(dict.fromkeys(holds_for))
-    return replace(alert, claim=f"{first} is {_direction(sizes[first])}", text=text, holds_for=holds_for)
+    return replace(alert, claim=f"{first} {verb} {_direction(sizes[first])}", text=text, holds_for=holds_for)
 
 
 def _on_wafers(alert: Alert, residuals: dict[str, float]) -> dict[str, float]:
@@ -285,8 +283,8 @@ def _in_words(moves: list[Move], verb: str) -> str:
 
 
 def _off_by(size: float, unit: str) -> str:
-    rounded = float(f"{abs(size):.2g}")
-    return f"{amount(rounded, unit)} {_direction(size)}"
+    two_figures = float(f"{abs(size):.2g}")
+    return f"{amount(two_figures, unit)} {_direction(size)}"
 
 
 def _direction(size: float) -> str:

@@ -71,7 +71,7 @@ class Excerpt:
                     lot=lot["lot"] or "",
                     action=lot["action"],
                     since=None,
-                    why=f"{flagged:,} of {counted(lot['wafers'], 'wafer')}: {reasons}.",
+                    why=f"{flagged:,} of {counted(lot['wafers'], 'wafer')} flagged. Among them: {reasons}.",
                     ends_when="",
                     wafers_to_measure=to_measure.get(lot["lot"], []),
                     incidents=[],
