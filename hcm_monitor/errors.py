@@ -34,6 +34,10 @@ class UnknownIdError(UsageError):
     """No lot, wafer or incident has this id."""
 
 
+class OutOfDateError(UsageError):
+    """A lot has changed since the caller looked at it."""
+
+
 class BusyError(HcmError):
     """Another process is writing, so the same call may succeed later."""
 

@@ -144,7 +144,8 @@ def _against_usual(alert: Alert) -> str:
     if alert.usual is None or alert.present is None or not alert.size:
         return ""
     present = rounded(alert.present, abs(alert.size), alert.unit)
-    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {rounded(alert.usual, abs(alert.size))}"
+    usual = rounded(alert.usual, abs(alert.size))
+    return f"{'was' if alert.is_over else 'is'} {present}, against its usual {usual}"
 
 
 def _specs_in_words(alert: Alert, line: LineEvidence) -> str:

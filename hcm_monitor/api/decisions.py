@@ -9,7 +9,7 @@ from hcm_monitor.api import PathLike, author, now_on_line, one_or_several, stora
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.disposition.records import Decision, LogEntry, OpenLot, Target, Verb
 from hcm_monitor.disposition.words import by_action, open_lots
-from hcm_monitor.errors import UsageError, explains_system_errors
+from hcm_monitor.errors import OutOfDateError, UsageError, explains_system_errors
 from hcm_monitor.history.folder import add_decision, check_is_history, locked_decisions, read_decisions
 from hcm_monitor.history.line_state import standing_in, time_zone_of
 from hcm_monitor.history.lot_search import LotOrWafer, find_exactly, wafers_of, where_they_are_now
@@ -41,7 +41,7 @@ def hold(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | No
         >>> hcm_monitor.hold("L00241", history="record", note="dropped cassette").entries[0].new
         'hold'
     """
-    return _decide("hold", ids, Path(history), note, by)
+    return decide("hold", ids, Path(history), note, by)
 
 
 @takes_local_paths
@@ -61,7 +61,7 @@ def release(
         >>> hcm_monitor.release("L00263", history="record", note="waiver 118").still_open
         []
     """
-    return _decide("release", ids, Path(history), note, by)
+    return decide("release", ids, Path(history), note, by)
 
 
 @takes_local_paths
@@ -79,11 +79,13 @@ def scrap(ids: str | Sequence[str], *, history: PathLike, note: str, by: str | N
         >>> hcm_monitor.scrap("L00263/02", history="record", note="too thin").entries[0].kind
         'scrap'
     """
-    return _decide("scrap", ids, Path(history), note, by)
+    return decide("scrap", ids, Path(history), note, by)
 
 
-def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: str | None) -> DecisionResult:
-    """Record a decision on all of the ids, or on none."""
+def decide(
+    verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: str | None, version: str | None = None
+) -> DecisionResult:
+    """Record a decision on all of the ids, or on none. `version` is the first lot's, as the caller saw it."""
     if not (note or "").strip():
         raise UsageError(f"A {verb} needs a reason.", "Give one with --note.")
     if not ids:
@@ -95,6 +97,9 @@ def _decide(verb: Verb, ids: str | Sequence[str], folder: Path, note: str, by: s
         if verb != "release" and standing.wafers_change_lots:
             wanted += where_they_are_now(history, wanted)
         book = book_with(standing, history, (each.lot for each in wanted))
+        if version is not None and version != book.version_of(wanted[0].lot):
+            cause = f"Lot {wanted[0].lot} has changed since you looked at it."
+            raise OutOfDateError(cause, "Look again. Nothing was recorded.")
         targets = [
             _target(verb, lot, wanted, book, history) for lot in dict.fromkeys(each.lot for each in wanted)
         ]

@@ -1,5 +1,6 @@
 """The life of a lot's action: opened by a verdict, and ended by a result, a person or a lapse."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -71,6 +72,11 @@ class LotBook:
 
     def action_of(self, lot: str) -> Action:
         return most_urgent(record.action for record in self.by_lot.get(lot, ()))
+
+    def version_of(self, lot: str) -> str:
+        """Give a text that changes with all that stands against a lot, or did."""
+        marks = [(each.flags, each.needed, each.holds, each.scrapped) for each in self.by_lot.get(lot, ())]
+        return f"{zlib.crc32(repr(marks).encode()):08x}"
 
     @property
     def now_standing(self) -> Standing:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Literal
 
 import polars as pl
@@ -17,15 +18,17 @@ from hcm_monitor.scoring.state import PREDICTION_IDS
 
 @dataclass(frozen=True, kw_only=True)
 class LotState:
-    """The fields of an open lot, for any lot. Only the action `none` lets it move on."""
+    """The fields of an open lot and two more, for any lot. Only the action `none` lets it move on."""
 
     lot: str
-    action: Literal[Action, "scrapped", "unscored"]
+    action: Literal[Action, "scrapped", "unscored", "partial"]
     since: datetime | None = None
     why: str
     ends_when: str = ""
     wafers_to_measure: list[str] = field(default_factory=list)
     incidents: list[str] = field(default_factory=list)
+    waiting: list[str]  # the wafers that have not reached the last step
+    version: str
 
 
 def lot_states(history: History, lots: Sequence[str]) -> list[LotState]:
@@ -36,18 +39,20 @@ def lot_states(history: History, lots: Sequence[str]) -> list[LotState]:
 
 
 def _state(lot: str, book: LotBook, scored: pl.DataFrame, waiting: set[str]) -> LotState:
-    if records := [each for each in book.by_lot.get(lot, ()) if each.action != "none"]:
-        most_urgent = min(records, key=lambda each: ACTIONS.index(each.action))
-        return LotState(**vars(open_lot(most_urgent, book.standing)))
+    record = book.record_of(lot, max(scored["time"].drop_nulls(), default=None))
     wafers = set(scored["wafer"]) - waiting  # those that wait may be of a new lot with an old id
+    to_come = sorted(waiting.difference(record.scrapped))
+    state = partial(LotState, lot=lot, waiting=to_come, version=book.version_of(lot))
+    if book.action_of(lot) != "none":
+        most_urgent = min(book.by_lot[lot], key=lambda each: ACTIONS.index(each.action))
+        return state(**vars(open_lot(most_urgent, book.standing)))
     if not wafers:
-        return LotState(lot=lot, action="unscored", why="The logs of its last step have not come.")
-    scrapped = book.record_of(lot, max(scored["time"].drop_nulls(), default=None)).scrapped
-    if wafers.issubset(scrapped):
-        return LotState(lot=lot, action="scrapped", why="A person scrapped it.")
+        return state(action="unscored", why="No log of its last step has come under this id.")
+    if to_come:
+        return state(action="partial", why=f"The last step is still to come for {named(to_come)}.")
+    if wafers.issubset(record.scrapped):
+        return state(action="scrapped", why="A person scrapped it.")
     why = "Nothing stands against it."
-    if scrapped:
-        why += f" Scrapped: {named(scrapped)}."
-    if waiting:
-        why += f" Not scored, because the last step is still to come: {named(waiting)}."
-    return LotState(lot=lot, action="none", why=why)
+    if any(flag.is_waived for flag in [*record.flags, *record.needed]):
+        why = "It was open, until it was released or its request expired."
+    return state(action="none", why=f"{why} Scrapped: {named(record.scrapped)}." if record.scrapped else why)

@@ -10,20 +10,24 @@ import polars as pl
 from hcm_monitor.calibration.record import load_calibrated
 from hcm_monitor.errors import HcmError, UsageError, explains_system_errors
 from hcm_monitor.history.commit import OWED, commit, owed_file, recover, write_run
-from hcm_monitor.history.line_state import load_state
+from hcm_monitor.history.line_state import book_on_record, load_state
 from hcm_monitor.history.lot_state import LotState, lot_states
 from hcm_monitor.history.records import night_record
 from hcm_monitor.history.runs import History, open_history
-from hcm_monitor.nightly.command import Arrivals, check_same_line, last_shown_run, open_arrivals
+from hcm_monitor.nightly.command import Arrivals, last_shown_run, open_arrivals
 from hcm_monitor.notifying import read_owed, write_owed
-from hcm_monitor.run_folder.writing import RunWriter
+from hcm_monitor.run_folder.writing import NO_NEW_WAFERS, RunWriter
 from hcm_monitor.scoring.state import LineState
-from hcm_monitor.scoring.step import Step
+from hcm_monitor.scoring.step import Decisions, Step
 from hcm_monitor.storage.atomic import in_force
 from hcm_monitor.storage.documents import drafting
+from hcm_monitor.storage.tables import fetch
 from hcm_monitor.wafers import Logs
 from hcm_monitor.wafers.table import IDS, NO_BATCH_ID, NO_LOT_ID, NO_WAFER_ID
 from hcm_monitor.wording import counted
+
+_OF_UNUSED_RESULTS = ("unreadable_metrology", "early_metrology", "unused_file")
+_REFUSED = "Nothing was recorded."
 
 
 @dataclass(frozen=True)
@@ -62,45 +66,53 @@ class Recorder:
     def record(
         self, logs: Sequence[pl.DataFrame], metrology: Sequence[pl.DataFrame], *, by: str, wait: float
     ) -> Recorded:
-        """Add a run, unless the history has every row. Rows that cannot be read raise a UsageError."""
+        """Add a run, unless the history has every row. Rows that cannot be used raise a UsageError."""
         with open_history(self.history, wait) as history, drafting(history.folder / ".draft") as draft:
             self._follow_model()
             recover(history)
             state = load_state(history, self._step)
             clock = self._step.clock_of(state)
-            reading = open_arrivals(
-                history, self._step, sources=logs, metrology=metrology, clock=clock, scratch=draft
-            )
             try:
-                with reading as arrivals:
+                with open_arrivals(
+                    history, self._step, sources=logs, metrology=metrology, clock=clock, scratch=draft
+                ) as arrivals:
                     lots = _lots_in(arrivals.logs)
-                    is_new = arrivals.logs.counts.fresh_rows > 0
-                    if is_new:
-                        self._write_run(draft, history, state, arrivals, by)
+                    decisions = self._decide(history, state, arrivals.logs, lots)
+                    if decisions:
+                        self._write_run(draft, history, arrivals, decisions, by)
             except HcmError as error:
                 if isinstance(error.where, Path):  # a file of ours is at fault, and not the rows
                     raise
                 raise UsageError(error.cause, error.remedy, error.where) from None
-            if is_new:
+            if decisions:
                 commit(draft, history)
-            return _as_recorded(history.with_next_run() if is_new else history, lots)
+            return _as_recorded(history.with_next_run() if decisions else history, lots)
+
+    def _decide(self, history: History, state: LineState, logs: Logs, lots: list[str]) -> Decisions | None:
+        """Take the step. Rows that came before count only if they fail a lot anew, as after a correction."""
+        if logs.counts.fresh_rows or any(logs.findings.lost_results.values()):
+            return self._step.run(state, logs)
+        sites = self._step.profile.all_targets()
+        if not any(column.count() for part in logs.parts for column in part.load().values[:, list(sites)]):
+            return None
+        decisions = self._step.run(state, logs)
+        before = book_on_record(history)
+        after = decisions.book or before
+        holds_anew = any(after.action_of(lot) == "hold" != before.action_of(lot) for lot in lots)
+        return decisions if holds_anew else None
 
     def _write_run(
-        self, draft: Path, history: History, state: LineState, arrivals: Arrivals, by: str
+        self, draft: Path, history: History, arrivals: Arrivals, decisions: Decisions, by: str
     ) -> None:
+        _refuse_unused_results(decisions, arrivals.logs, history)
         model = self._step.model
-        started = datetime.now(UTC)
-        decisions = self._step.run(state, arrivals.logs, started=started)
-        try:
-            check_same_line(history, arrivals, decisions)
-        except HcmError as error:
-            raise UsageError(error.cause, error.remedy) from None
-        shown_run = last_shown_run(history)
         writer = RunWriter(
-            model=model, started=started, history=history.folder, shown_run=history.next_run - 1
+            model=model, started=datetime.now(UTC), history=history.folder, shown_run=decisions.run - 1
         )
         summary = writer.summarise(decisions, arrivals.logs.account)
-        night = night_record(decisions.run, summary, decisions.state.clock)
+        # A post of results alone is no sign that the logs have stopped.
+        blind_spots = [spot for spot in summary.blind_spots if spot.kind != NO_NEW_WAFERS]
+        night = night_record(decisions.run, replace(summary, blind_spots=blind_spots), decisions.state.clock)
         write_run(
             draft,
             history,
@@ -110,18 +122,33 @@ class Recorder:
             decisions=decisions,
             night=replace(night, posted_by=by),
             evidence=summary.evidence,
-            shown_run=shown_run,  # so the next report tells of all that this run found
+            shown_run=last_shown_run(history),  # so the next report tells of all that this run found
         )
         write_owed(draft / OWED, read_owed(owed_file(history.folder)))
 
 
 def _lots_in(logs: Logs) -> list[str]:
-    """List the lots that the rows are of. A row with no id is refused, since no answer could name it."""
+    """List the lots that the rows or their wafers are of. No answer could name a row that has no id."""
     for lack in (NO_WAFER_ID, NO_LOT_ID, NO_BATCH_ID):
         if rows := logs.account.set_aside.get(lack):
-            raise UsageError(f"There is {lack} in {counted(rows, 'row')}.", "Nothing was recorded.")
-    ids = [*(part.load().ids for part in logs.parts), logs.counts.waiting, logs.counts.unmatched]
-    return sorted({lot for table in ids for lot in table["lot"].drop_nulls()})
+            raise UsageError(f"There is {lack} in {counted(rows, 'row')}.", _REFUSED)
+    tables = [part.load().ids for part in logs.parts]
+    tables += [fetch(rows) for buckets in logs.facts.values() for rows in buckets]
+    return sorted(logs.lots_of_batches().union(*(table["lot"].drop_nulls() for table in tables)))
+
+
+def _refuse_unused_results(decisions: Decisions, logs: Logs, history: History) -> None:
+    """Nobody reads a report before a posted lot moves on, so a result that cannot count must stop it."""
+    for alert in decisions.state.alerts:
+        if alert.kind in _OF_UNUSED_RESULTS and alert.found_run == decisions.run:
+            raise UsageError(alert.text, _REFUSED)
+    unmatched = logs.counts.unmatched
+    scored = history.of_lots("predictions", unmatched["lot"].drop_nulls(), IDS)["lot"]
+    with_logs = {*scored, *(lot for part in logs.parts for lot in part.load().ids.filter("logged")["lot"])}
+    for lot, wafer in unmatched.iter_rows():
+        if lot in with_logs:
+            cause = f"Lot {lot} is scored, but its wafer {wafer} has a result and no log of the last step."
+            raise UsageError(cause, f"Check the id, or post that log first. {_REFUSED}")
 
 
 def _as_recorded(history: History, lots: list[str]) -> Recorded:

@@ -47,11 +47,12 @@ def write_report(folder: Path, page: Path, figures: Path | None) -> None:
     summary = run.summary
     incidents = [*summary.incidents, *summary.past_incidents]
     history = (summary.history or "") if summary.open_lots is not None else ""
-    work = Work(run.open_lots, incidents, set(run.lots["lot"].fill_null("")), history)
+    is_of_this_report = pl.col("run") >= (summary.first_history_run or 0)  # posted runs have none
+    with_news = {*run.lots["lot"].fill_null(""), *run.whole.events.filter(is_of_this_report)["lot"]}
+    work = Work(run.open_lots, incidents, with_news, history)
     work.counts = summary.open_lots or summary.lots_by_action
     views = LotViews(run.whole, KnownLine.of(run.calibration), work)
     work.hints = {lot: views.hint(lot) for lot in work.by_lot}
-    is_of_this_report = pl.col("run") >= (summary.first_history_run or 0)
     by_lot_and_reason = (
         []
         if run.chosen is None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import compress
 from statistics import median_low
 
@@ -38,6 +38,8 @@ from hcm_monitor.wording import chance
 
 _TEXT = pl.String()
 _FEWEST_LOTS = 5  # that say how late it is
+_LONG_GAP = timedelta(days=7)  # which would end every request at once, and so takes more lots to believe:
+_LOTS_AFTER_GAP = 40
 _NO_FLAG = Flag(action="none")
 _MARKED = pl.Schema({"lot": _TEXT, "wafer": _TEXT, "needs_result": pl.Boolean(), "has_failed": pl.Boolean()})
 LOT_RECORDS = pl.Schema({"lot": _TEXT, "records": _TEXT})  # all that have that id, as JSON
@@ -68,10 +70,15 @@ def advanced(
     The time is at most the median of the lots that came last, which a wrong date on a few does not move.
     """
     lots = lot_means.group_by("lot", "run").agg(pl.col("time").min())
-    is_recent = pl.col("run") >= pl.col("run").top_k(_FEWEST_LOTS).min()
-    if times := lots.filter(is_recent)["time"].drop_nulls().to_list():
-        now = min(now, median_low(times))
-    return replace(under(standing, profile), lots_seen=standing.lots_seen + new_lots, now=now)
+
+    def reached_by(count: int) -> datetime:
+        is_recent = pl.col("run") >= pl.col("run").top_k(count).min()
+        return min(now, median_low(lots.filter(is_recent)["time"].drop_nulls().to_list() or [now]))
+
+    reached = reached_by(_FEWEST_LOTS)
+    if standing.now and reached - standing.now > _LONG_GAP:
+        reached = min(reached, reached_by(_LOTS_AFTER_GAP))
+    return replace(under(standing, profile), lots_seen=standing.lots_seen + new_lots, now=reached)
 
 
 def marked_wafers(state: LineState) -> pl.DataFrame:

@@ -1,9 +1,8 @@
 """The requests. Each calls a verb, and gives its result or its message."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import anyio
 from fastapi import Depends, FastAPI, Request, Response
@@ -14,11 +13,18 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from hcm_monitor import __version__
 from hcm_monitor.alerts.records import Incident, Judgement
-from hcm_monitor.api import decisions, lookup
-from hcm_monitor.api.decisions import DecisionResult
+from hcm_monitor.api import lookup
+from hcm_monitor.api.decisions import DecisionResult, decide
 from hcm_monitor.api.lots import lots
 from hcm_monitor.disposition.records import OpenLot, Verb
-from hcm_monitor.errors import BusyError, HcmError, UnknownIdError, UsageError, explains_system_errors
+from hcm_monitor.errors import (
+    BusyError,
+    HcmError,
+    OutOfDateError,
+    UnknownIdError,
+    UsageError,
+    explains_system_errors,
+)
 from hcm_monitor.history.lot_state import LotState, lot_states
 from hcm_monitor.history.runs import read_history
 from hcm_monitor.nightly.recorder import Recorded, Recorder
@@ -27,11 +33,7 @@ from hcm_monitor.serving.rows import MOST_BYTES, Rows, frame_in, frames_of
 
 MOST_WAIT = 60  # seconds, that posted rows wait for the history
 _PARQUET = "application/vnd.apache.parquet"
-_VERBS: dict[Verb, Callable[..., DecisionResult]] = {
-    "hold": decisions.hold,
-    "release": decisions.release,
-    "scrap": decisions.scrap,
-}
+_STATUS: dict[type[HcmError], int] = {UnknownIdError: 404, OutOfDateError: 409}
 _BODY_OF_SCORE = {
     "application/json": {"schema": Rows.model_json_schema()},
     _PARQUET: {"schema": {"type": "string", "format": "binary"}},
@@ -42,6 +44,12 @@ class Reason(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     note: str = Field("", max_length=2000, description="Why. It goes on record.")
+
+
+class Decision(Reason):
+    version: str | None = Field(
+        None, description="The lot's, as last seen. If it has changed, nothing is done."
+    )
 
 
 class Answer(Reason):
@@ -104,10 +112,11 @@ def make_app(recorder: Recorder, site: Path, has_buttons: bool) -> FastAPI:
 
     def add_verb(verb: Verb) -> None:
         @app.post(f"/api/lots/{{id:path}}/{verb}", name=verb, description="The id is LOT, or LOT/WAFER.")
-        def decide(id: str, reason: Reason, user: User) -> DecisionResult:
-            return _VERBS[verb](id, history=history, note=reason.note, by=user)
+        @explains_system_errors
+        def decide_on(id: str, decision: Decision, user: User) -> DecisionResult:
+            return decide(verb, id, history, decision.note, user, decision.version)
 
-    for verb in _VERBS:
+    for verb in get_args(Verb):
         add_verb(verb)
 
     @app.post("/api/incidents/{id}/ack")
@@ -146,7 +155,7 @@ async def _refusal(_: Request, error: HcmError) -> Response:
     if not isinstance(error, UsageError):
         return JSONResponse({"detail": str(error)}, 503, {"Retry-After": "5"})
     without_path = HcmError(error.cause, error.remedy, None if isinstance(error.where, Path) else error.where)
-    return JSONResponse({"detail": str(without_path)}, 404 if isinstance(error, UnknownIdError) else 400)
+    return JSONResponse({"detail": str(without_path)}, _STATUS.get(type(error), 400))
 
 
 async def _invalid(_: Request, error: Any) -> Response:

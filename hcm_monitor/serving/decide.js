@@ -32,6 +32,7 @@ function withButtons(box, label, send, ...choices) {
     } catch (error) {
       trouble.textContent = error.message;
       fields.disabled = false;
+      note.focus();
     }
   }
 
@@ -46,10 +47,12 @@ function ofLot(box) {
 
   async function send(verb, note) {
     // A release covers all that is on record, so it must not rest on a page that is out of date.
-    if (verb !== "hold" && (await ask(path)).why !== why) {
-      throw new Error("This lot has changed since this page was made. Nothing was recorded. Open it again from the overview.");
+    const { version, why: now } = await ask(path);
+    if (verb !== "hold" && now !== why) {
+      throw new Error("This lot has changed since this page was made. Nothing was recorded. Load the overview again.");
     }
-    await ask(`${path}${which.value && encodeURIComponent(`/${which.value}`)}/${verb}`, { note });
+    if (verb === "scrap" && !which.value && !confirm(`Scrap every wafer of lot ${lot}?`)) throw new Error("Nothing was recorded.");
+    await ask(`${path}${which.value && encodeURIComponent(`/${which.value}`)}/${verb}`, { note, version });
   }
 
   withButtons(box, (verb) => verb[0].toUpperCase() + verb.slice(1), send, element("label", {}, "For", which));

@@ -19,7 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hcm_monitor.errors import HcmError, explains_system_errors
 
-_MOST_FAILURES = 10  # of logins from one address, in the period
+_MOST_FAILURES = 10  # of logins under one name from one address, in the period
+_MOST_OF_AN_ADDRESS = 50  # under any names
 _PERIOD = 60  # seconds
 _LONGEST_PASSWORD = 72  # bytes. htpasswd ignores the rest, as bcrypt must
 _USER = re.compile(r"([^:]+):(\$2[aby]\$(?:0[4-9]|1\d)\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31})")
@@ -54,7 +55,7 @@ class Logins:
         self.path = path
         self._key = secrets.token_bytes(32)
         self._accepted: dict[bytes, bytes] = {}  # for each hash, a digest of its password: bcrypt is slow
-        self._failures: deque[tuple[float, str]] = deque()  # times and addresses, of the last period
+        self._failures: deque[tuple[float, str, int]] = deque()  # each with its time, address and name's hash
         self._turn = anyio.Lock()  # so that many guesses at once count as if one followed the other
 
     async def user_of(self, request: Request) -> str:
@@ -68,16 +69,17 @@ class Logins:
             name = password = ""
         address = request.client.host if request.client else ""
         async with self._turn:
-            self._check_rate(address)
+            self._check_rate(address, name)
             if not await self._is_right(name, password.encode()[:_LONGEST_PASSWORD]):
-                self._failures.append((time.monotonic(), address))
+                self._failures.append((time.monotonic(), address, hash(name)))
                 raise HTTPException(401, "The name or the password is wrong.", challenge)
         return name
 
-    def _check_rate(self, address: str) -> None:
+    def _check_rate(self, address: str, name: str) -> None:
         while self._failures and self._failures[0][0] < time.monotonic() - _PERIOD:
             self._failures.popleft()
-        if sum(each == address for _, each in self._failures) >= _MOST_FAILURES:
+        names = [tried for _, place, tried in self._failures if place == address]
+        if names.count(hash(name)) >= _MOST_FAILURES or len(names) >= _MOST_OF_AN_ADDRESS:
             raise HTTPException(
                 429, "Too many logins have failed. Wait a minute.", {"Retry-After": str(_PERIOD)}
             )

@@ -46,6 +46,7 @@ class Batches:
     profile: Profile
     tables: Sequence[Table] = ()
     new_rows: Rows = field(default_factory=dict)  # in the form in which a history stores them
+    read_rows: Sequence[pl.DataFrame] = ()  # all of tonight
     recaller: Recaller | None = None
 
     @classmethod
@@ -61,11 +62,13 @@ class Batches:
         of_batches = [table for table in tables if table.schema.kind == "batch"]
         batches = cls(profile, of_batches, recaller=recaller)
         new_rows = {}
+        read_rows = []
         for table, rows in load_bucket(fragments, of_batches, profile, counts.set_aside)[0].items():
             counts.rows_used += batches._count_latest(rows, counts.set_aside)
             new_rows[table] = batches._new_among(table, rows.sort("rank"))
+            read_rows.append(rows)
             counts.fresh_rows += new_rows[table].height
-        return replace(batches, new_rows=new_rows)
+        return replace(batches, new_rows=new_rows, read_rows=read_rows)
 
     @property
     def has_last_step(self) -> bool:
@@ -134,11 +137,19 @@ class Batches:
 
     def revisited(self) -> pl.DataFrame:
         """Find the history's recent wafers that a new row may be for, as a run that is logged late is."""
-        if self.recaller is None or not any(rows.height for rows in self.new_rows.values()):
+        return self._wafers_for(list(self.new_rows.values()))
+
+    def lots_named(self) -> set[str]:
+        """Find the lots that tonight's rows are for, whether those are new or not."""
+        tables = [self._wafers_for(self.read_rows), *self.read_rows]
+        return {lot for table in tables for lot in table["lot"].drop_nulls()}
+
+    def _wafers_for(self, tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
+        if self.recaller is None or not any(rows.height for rows in tables):
             return IDS.to_frame()
         of_logs = [schema for schema in self.recaller.past.schemas if not schema.metrology]
         of_batches = [schema for schema in of_logs if schema.kind == "batch"]
-        links = _stacked(*self.new_rows.values())
+        links = _stacked(*tables)
         for _ in self.tables[1:]:  # a wafer may reach the row through its lot's, or another run's
             links = _stacked(links, *self._look_up(links, set(links.columns), of_batches))
         rows = _stacked(STORED.to_frame(), *self._look_up(links, set(links.columns), of_logs))

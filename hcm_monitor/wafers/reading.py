@@ -55,6 +55,7 @@ class Logs:
     findings: Findings = field(default_factory=Findings)
     counts: WaferCounts = field(default_factory=WaferCounts)
     facts: dict[RowSchema, list[ParkedFrame]] = field(default_factory=dict)  # the rows for a history to store
+    lots_of_batches: Callable[[], set[str]] = set  # finds those that the rows of lots and runs are for
 
     @property
     def lots_by_file(self) -> dict[str, list[str]]:
@@ -150,6 +151,7 @@ def open_logs(
         names = [file.name for file in files if file.path]
         account = build_account(profile, names, listing, findings, counts)
         logs = Logs(profile, parts, account, listing, findings=findings, counts=counts, facts=new_rows)
+        logs = replace(logs, lots_of_batches=batches.lots_named)
         if logs.is_mostly_rework and not scoring:
             remedy = "Complete columns.lot and columns.wafer, or describe the table under traces or long."
             raise HcmError(logs.describe_rework(), remedy)

@@ -12,7 +12,7 @@ from lot_line import FAILING_WARP, Line, later, lots_numbered, name, settings, w
 from page_text import text_of
 
 import hcm_monitor
-from hcm_monitor.sample.line import SITE_NAMES
+from hcm_monitor.sample.line import SITE_NAMES, simulate
 
 FORMATS = Path(__file__).parents[1] / "formats"
 FIRST, SECOND, THIRD = map(name, range(3))
@@ -308,6 +308,16 @@ def test_a_request_that_nobody_follows_lapses_on_record_and_a_hold_does_not(line
     assert (line.actions(), summary.closed_lots.lapsed) == ({FIRST: "hold"}, [SECOND])
     assert summary.closed_lots.lines[0].startswith("Let go unmeasured")
     assert "Let go unmeasured" in line.command("lot", SECOND).stdout
+
+
+def test_a_few_runs_with_a_wrong_date_let_no_request_lapse(line):
+    line.log(lots_numbered(*range(8)))
+    line.log(lots_numbered(8).with_columns(pl.col("dsp_coolant_setpoint") + 2))
+    line.score()
+    for number in range(9, 15):
+        line.log(later(simulate(1, first_lot=60 + number).logs, days=30))
+        line.score()
+    assert line.actions()[name(8)] == "measure"
 
 
 def test_a_tightened_spec_brings_back_the_recent_lots_that_fail_it(line):

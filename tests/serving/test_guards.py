@@ -94,8 +94,9 @@ def test_failed_logins_are_limited_by_address_even_all_at_once_and_no_secret_is_
 
     assert [status("nobody", PASSWORD), status("ana", "x" * 500)] == [401, 401]
     with ThreadPoolExecutor(20) as pool:
-        assert sorted(pool.map(status, ["ana"] * 20, ["guess"] * 20)) == [401] * 8 + [429] * 12
-    assert status("ana", PASSWORD) == 429
+        assert sorted(pool.map(status, ["ana"] * 20, ["guess"] * 20)) == [401] * 9 + [429] * 11
+    assert (status("ana", PASSWORD), status("mes", PASSWORD)) == (429, 200)
+    assert [status(f"name {number}", "guess") for number in range(40)][-2:] == [401, 429]
     assert server.client.get("api/health").is_success
     assert not any(secret in server.log.read_text() for secret in (PASSWORD, "guess", "$2y", "Basic"))
 

@@ -15,7 +15,9 @@ import polars as pl
 import pytest
 from lines import IDS, TARGETS, changed
 from lot_line import WILD_WARP, Line, healthy, lots_numbered, name, settings, wafer
+from page_text import text_of
 from server import Server, as_rows, serving, write_users
+from simulated_fab import batch_line
 
 import hcm_monitor
 from hcm_monitor.history.runs import open_history
@@ -59,7 +61,7 @@ def test_a_lot_gets_its_decision_and_the_same_rows_again_change_nothing(shared):
     assert (lot["action"], lot) == ("hold", server.client.get(f"api/lots/{name(1)}").json())
     assert "Wafer 02: warp measured out of spec" in lot["why"]
     assert {"lot": name(1), "wafer": "02"} in answer["measure_next"]
-    assert lot in server.client.get("api/lots?action=hold").json()
+    assert lot["why"] in [each["why"] for each in server.client.get("api/lots?action=hold").json()]
 
     before = files_in(line.history)
     assert server.post(**tables) == server.post(**tables | {"logs": logs_of(1).reverse()}) == answer
@@ -146,8 +148,64 @@ def test_the_next_report_tells_of_a_hold_that_a_post_raised(shared):
     line, server = shared
     server.post(logs=logs_of(11), metrology=failure_in(11))
     line.log(lots_numbered(12))
-    assert name(11) in line.score().record.held_lots
+    night = line.score(report=True)
+    assert name(11) in night.record.held_lots
+    assert name(11) in text_of(night.report).partition("Stop these lots")[2].partition("From earlier runs")[0]
     assert "posted by ana" in server.client.get("log.html").text
+
+
+def test_a_failing_result_that_comes_again_after_its_correction_holds_the_lot(shared):
+    _, server = shared
+    server.post(logs=logs_of(13))
+    good = wafer(13, 2).select(*IDS, "warp")
+    answers = [server.post(metrology=results) for results in (failure_in(13), good, failure_in(13), good)]
+    assert [actions_in(each)[name(13)] for each in answers] == ["hold", "none", "hold", "hold"]
+    assert answers[1]["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"warp": "OVER"},
+        {"wafer_id": "2O"},
+        {"processed_at": "2026-03-01 00:00"},
+        {"warp": None, "warp_um": 99},
+    ],
+    ids=str,
+)
+def test_a_result_that_cannot_count_is_refused_and_not_answered_as_clear(shared, fault):
+    _, server = shared
+    server.post(logs=logs_of(14))
+    row = {name: value for name, value in (as_rows(failure_in(14))[0] | fault).items() if value}
+    for _ in range(2):
+        assert server.client.post("api/score", json={"metrology": [row]}).status_code == 400
+    assert actions_in(server.post(metrology=wafer(14, 1).select(*IDS, "warp"))) == {name(14): "none"}
+
+
+def test_a_release_that_is_sent_again_does_not_end_a_newer_hold(shared):
+    _, server = shared
+    (lot,) = server.post(logs=logs_of(15), metrology=failure_in(15))["lots"]
+    release = {"url": f"api/lots/{name(15)}/release", "json": {"note": "seen", "version": lot["version"]}}
+    assert server.client.post(**release).is_success
+    assert "released" in server.client.get(f"api/lots/{name(15)}").json()["why"]
+    server.post(metrology=wafer(15, 3).select(*IDS, bow=WILD_WARP))
+    assert server.client.post(**release).status_code == 409
+    assert server.client.get(f"api/lots/{name(15)}").json()["action"] == "hold"
+
+
+def test_a_lot_is_clear_only_once_all_of_its_runs_have_come(tmp_path):
+    past = batch_line.simulate(range(24), measured=0.2, pitch=10)
+    profile = batch_line.profile("gbir", steps=10)
+    profile["measurements"]["gbir"] |= {"spec": {"upper": 100}, "tolerance": 100}
+    hcm_monitor.train(past.logs, profile=profile, metrology=past.points, model=tmp_path / "model")
+    made = batch_line.simulate([5], measured=0)
+    with serving(tmp_path / "model", tmp_path / "history") as server:
+        earlier_steps = {"logs": [*as_rows(made.wafers), *as_rows(made.saw)]}
+        assert actions_in(server.client.post("api/score", json=earlier_steps).json()) == {"L0005": "unscored"}
+        first = server.post(logs=made.polisher.head(1))
+        assert first["lots"][0]["action"] == "partial" and first["lots"][0]["waiting"]
+        assert server.post(logs=made.polisher.head(1)) == first
+        assert actions_in(server.post(logs=made.polisher)) == {"L0005": "none"}
 
 
 def test_it_follows_a_new_calibration_a_promotion_and_a_rollback(lenient_model, past, tmp_path):
