@@ -38,7 +38,7 @@ _TIME_STEPS = (60, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200, DAY, 2 * DAY
 _RESOLVED = 20  # a value is shown to the second figure of this part of the axis
 _FRONT = ("flagged", "measured", "trend", "out")  # styles that nothing may hide
 
-Tip = tuple[str, str]  # what a point shows when it is pointed at, and its lot
+Tip = tuple[str, int]  # a text, and the length of the id in it. The id itself would add a quarter
 Shape = Literal["dots", "line", "spans", "level", "upright", "band"]
 
 _INCHES = (7.2, 4.8)
@@ -159,7 +159,7 @@ class Mark:
     label: str  # for the legend, where no dot can hide it
     points: Floats  # (points, 3): x, y, and the y at which a span ends. A band has its two corners
     names: Sequence[str]  # of the points
-    lots: Sequence[str]  # to which they lead; empty for nowhere
+    lots: Sequence[str]  # to which they lead, and then their names begin "lot ID"; empty for nowhere
 
 
 @dataclass(frozen=True)
@@ -276,7 +276,7 @@ class Chart:
         for name, lot, (x, y, end) in zip(mark.names, mark.lots, mark.points.tolist(), strict=True):
             value = "" if mark.shape in ("upright", "band") else self.y.in_words(y, end)
             lines = filter(None, [name or mark.label, self.x.in_words(x), value])
-            tips.append(("\n".join(lines), lot))
+            tips.append(("\n".join(lines), len(lot or "")))
         return tips
 
 

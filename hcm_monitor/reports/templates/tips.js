@@ -9,7 +9,8 @@ async function pointsOf(plot) {
   const points = [...plot.querySelectorAll("path.told")].flatMap((path, i) => {
     const places = [...path.getAttribute("d").matchAll(/[ML](-?\d+) (-?\d+)(?:V(-?[\d.]+))?/g)];
     return places.map(([, x, y, end], j) => {
-      const [text, lot] = [texts[i][j]].flat(); // a map's sites have no lot
+      const [text, length = 0] = [texts[i][j]].flat(); // a map's sites have no lot
+      const lot = [...text.slice("lot ".length)].slice(0, length).join("");
       return { path, x: +x, y: +y, end: +(end ?? y), text, lot };
     });
   });
