@@ -219,9 +219,8 @@ class Explainer:
         """Estimate cheaply each cause's size, as (wafers, causes, measurements), in standard deviations."""
         usual = self._encode_usual(self.model.encoder.levels_in(encoded))
         apart = encoded - usual
-        nudges = np.diag(
-            np.copysign(_NUDGE, apart.max(0) + apart.min(0))
-        )  # to the side that they go furthest
+        furthest_side = apart.max(0) + apart.min(0)
+        nudges = np.diag(np.copysign(_NUDGE, furthest_side))
         trials = np.vstack([usual[0], usual[0] + nudges], dtype=np.float32)
         moves = [site_rms(own[1:] - own[0]) for own in self._predict(trials)]
         scales = [self.model.targets[name].scale for name in self.measurements]

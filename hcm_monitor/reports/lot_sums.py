@@ -31,9 +31,8 @@ class LotSums:
     An outlier is left out of `errors`, and if it is a faulty record, out of the other sums too.
     """
 
-    lots: (
-        pl.DataFrame
-    )  # `wafers` (their ids), `run`, and how many were `measured`, `out`, `escaped`, `let_go`
+    # `wafers` (their ids), `run`, and how many were `measured`, `out`, `escaped` and `let_go`
+    lots: pl.DataFrame
     errors: pl.DataFrame  # of predictions as reported; see `_errors`
     zones: pl.DataFrame  # `zone`, its spec, and the sums that `ZoneSums` reads, most as a list by site
     classes: pl.DataFrame  # `label`, whether `rejected`, wafers so `measured` and `predicted`, and `risk`

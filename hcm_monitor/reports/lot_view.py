@@ -92,9 +92,8 @@ class LotViews:
         views = []
         for place, use in enumerate(uses):
             is_last = place == len(uses) - 1
-            views.append(
-                self._view(lot, use, range(starts[place], starts[place + 1]), is_last, in_full, remark)
-            )
+            runs = range(starts[place], starts[place + 1])
+            views.append(self._view(lot, use, runs, is_last, in_full, remark))
         return views[::-1]
 
     def hint(self, lot: str) -> str:
@@ -116,14 +115,12 @@ class LotViews:
         opened = self.work.by_lot.get(lot) if is_last else None
         scrapped = self._rows_of(_scrapped_wafers(events), rows)
         findings = self.findings.of([row for row in rows if row not in scrapped])
-        uncleared = []
-        if opened and opened.action == "hold":
-            uncleared = [row for row in self._rows_of(opened.wafers_to_measure, rows) if not self.holds[row]]
-        if opened and uncleared:
-            findings.insert(0, self.findings.uncleared(uncleared, opened.why))
-        marks = dict.fromkeys(uncleared, "still held for an earlier verdict; ") | dict.fromkeys(
-            scrapped, "scrapped; "
-        )
+        marks = dict.fromkeys(scrapped, "scrapped; ")
+        if opened and opened.action == "hold" and self.work.history:
+            holding = self._rows_of(opened.wafers_to_measure, rows)
+            if uncleared := [row for row in holding if not self.holds[row]]:
+                findings.insert(0, self.findings.uncleared(uncleared, opened.why))
+                marks |= dict.fromkeys(uncleared, "still held for an earlier verdict; ")
         names = self.line.profile.measurements
         flagged = list(dict.fromkeys(each.measurement for each in findings if each.measurement in names))
         explanations = self._explanations(lot, not (in_full or self.explains_all), runs.stop)

@@ -66,7 +66,7 @@ def test_an_unmeasured_wafer_near_or_past_its_spec_is_called_predicted(base, tmp
             r" limit\. The spec is at most 2 µm\. It probably lies within \S+ to \S+ µm\. Its risk",
             text,
         )
-    assert "bow measured out of spec" not in text
+    assert "bow measured out of spec" not in text and "earlier verdict" not in text
 
 
 def test_the_list_to_measure_shows_names_without_excels_apostrophe(base):
