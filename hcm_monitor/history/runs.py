@@ -142,6 +142,8 @@ class History:
 
     def of_lots(self, name: str, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         runs = self.runs_with("lot", lots)
+        if not runs:  # as for a new lot, where even an empty query of so many columns takes milliseconds
+            return schema.to_frame()
         return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
 
     def runs_with(self, column: str, values: pl.Series) -> list[int]:

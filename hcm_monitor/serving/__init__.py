@@ -14,6 +14,13 @@ from hcm_monitor.history.runs import open_history
 from hcm_monitor.nightly.recorder import Recorder
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LOG_TO_STDERR = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"timed": {"format": "%(asctime)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "timed"}},
+    "loggers": {"uvicorn": {"handlers": ["stderr"], "level": "INFO", "propagate": False}},
+}
 _TIME_TO_STOP = 70  # seconds, in which a request that waits for the history can still be answered
 
 
@@ -32,7 +39,7 @@ def serve(
     behind_proxy: bool = False,
     started: Callable[[str], None] | None = None,
 ) -> None:
-    """Serve the pages and the API, until SIGTERM or Ctrl-C. Requests are logged to the logger `uvicorn`.
+    """Serve the pages and the API, until SIGTERM or Ctrl-C. Requests are logged to stderr.
 
     Args:
         model: The model folder.
@@ -74,6 +81,7 @@ def serve(
             ssl_certfile=cert and str(cert),
             ssl_keyfile=key and str(key),
             proxy_headers=behind_proxy,
+            log_config=_LOG_TO_STDERR,
             server_header=False,
             ws="none",
             lifespan="off",

@@ -98,6 +98,7 @@ def test_failed_logins_are_limited_by_address_even_all_at_once_and_no_secret_is_
     assert (status("ana", PASSWORD), status("mes", PASSWORD)) == (429, 200)
     assert [status(f"name {number}", "guess") for number in range(40)][-2:] == [401, 429]
     assert server.client.get("api/health").is_success
+    assert "GET /api/health" in server.log.read_text()
     assert not any(secret in server.log.read_text() for secret in (PASSWORD, "guess", "$2y", "Basic"))
 
 
