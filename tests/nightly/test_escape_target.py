@@ -239,13 +239,14 @@ def test_a_release_a_lapse_and_the_end_of_the_target_each_end_the_wait(trained, 
     assert released not in {*line.listed["lot"], *line.lots_to("measure")}
     assert ignored in line.listed["lot"]
 
-    late = line.score(days(13), measures=False).record
+    assert not line.score(days(13), measures=False).record.closed_lots.lapsed  # it may be a wrong date
+    late = line.score(days(14), measures=False).record
     assert ignored in late.closed_lots.lapsed
     assert ignored not in line.listed["lot"]
     assert late.sampling.expected_ppm > late.sampling.target_ppm > before.expected_ppm
 
     hcm_monitor.calibrate(model=line.model, profile=profile(upper=3))
-    last = line.score(days(14), measures=False)
+    last = line.score(days(15), measures=False)
     assert last.record.sampling is None
     assert not any("regular sample" in lot.why for lot in hcm_monitor.lots(history=line.history))
 

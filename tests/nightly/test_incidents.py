@@ -490,7 +490,7 @@ def test_an_input_that_tilts_wafers_is_told_by_the_spec_that_fails_until_its_lot
     assert evidence.shapes["thickness"] == pytest.approx([0] * 5 + [1.5, 0, -1.5] + [0] * 5, abs=0.3)
 
     over = night(fab, 1, report=True)
-    assert (only(over).state, only(over).title) == ("ended", incident.title)
+    assert (only(over).state, only(over).title) == ("ended", incident.title.replace(" is ", " was "))
     assert "<b>5 of its lots are on hold. Measure, rework, release or scrap" in view_of(over)
     history = fab.root / "history"
     hcm_monitor.release(incident.lots[:4], history=history, note="reground")
