@@ -10,7 +10,7 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 
 if TYPE_CHECKING:
     from hcm_monitor.api.decisions import DecisionResult, hold, release, scrap
-    from hcm_monitor.api.lookup import LotResult, ack, incidents, log, lot, maintenance, trends
+    from hcm_monitor.api.lookup import LotResult, ack, incidents, log, lot, maintenance
     from hcm_monitor.api.lots import lots
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
     from hcm_monitor.api.retraining import (
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from hcm_monitor.api.scoring import ScoreResult, load, report, score
     from hcm_monitor.api.training import CalibrateResult, TrainResult, calibrate, train
+    from hcm_monitor.api.trends import trends
     from hcm_monitor.api.trials import BacktestResult, DemoResult, backtest, demo
     from hcm_monitor.nightly.predictor import Predictor
     from hcm_monitor.reports.site import TrendsResult
@@ -73,16 +74,23 @@ __all__ = [
 ]
 
 
-_API_MODULES = ("lots", "scoring", "decisions", "lookup", "training", "onboarding", "retraining", "trials")
+_MODULES = {
+    "api.decisions": ("DecisionResult", "hold", "release", "scrap"),
+    "api.lookup": ("LotResult", "ack", "incidents", "log", "lot", "maintenance"),
+    "api.lots": ("lots",),
+    "api.onboarding": ("InitResult", "ValidateResult", "init", "validate"),
+    "api.retraining": ("CompareResult", "RetrainResult", "RollbackResult", "compare", "retrain", "rollback"),
+    "api.scoring": ("Predictor", "ScoreResult", "load", "report", "score"),
+    "api.training": ("CalibrateResult", "TrainResult", "calibrate", "train"),
+    "api.trends": ("TrendsResult", "trends"),
+    "api.trials": ("BacktestResult", "DemoResult", "backtest", "demo"),
+    "serving": ("serve",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Import a verb on first use, the lightest modules first, so that `--help` does not wait for polars."""
-    if name == "serve":
-        return import_module("hcm_monitor.serving").serve
-    if name in __all__:
-        for part in _API_MODULES:
-            module = import_module(f"hcm_monitor.api.{part}")
-            if hasattr(module, name):
-                return getattr(module, name)
+    """Import a verb on first use, so that no command waits for what only another needs."""
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"hcm_monitor.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 
 FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of these
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -22,6 +23,11 @@ def listed(texts: Sequence[str], most: int | None = 4) -> str:
     """List the first few, whole, and say how many more there are."""
     shown = ", ".join(texts[:most])
     return f"{shown} and {len(texts) - most:,} more" if most and len(texts) > most else shown
+
+
+def moment(time: datetime | str | None) -> str:
+    """Format a time to the minute."""
+    return "" if time is None else str(time).replace("T", " ")[:16]
 
 
 def amount(value: float | None, unit: str = "") -> str:

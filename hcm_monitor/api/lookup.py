@@ -26,9 +26,6 @@ from hcm_monitor.history.lot_story import LotStory, stories_of
 from hcm_monitor.history.runs import History, add_response, read_history
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.names import some
-from hcm_monitor.reports.site import TrendsResult, refresh
-
-_MOST_WEEKS = 5_000
 
 
 @dataclass(frozen=True)
@@ -77,28 +74,6 @@ def log(
     if out is not None:
         export(Path(out), Path(history), LogEntry, entries)
     return entries
-
-
-@takes_local_paths
-@explains_system_errors
-def trends(*, history: PathLike, out: PathLike, weeks: int = 13) -> TrendsResult:
-    """Write or refresh the pages of the line: control charts, Cpk, and every night and lot.
-
-    Args:
-        history: The folder that `score` keeps its history in.
-        out: The pages' folder; the same at each call.
-        weeks: How far back the charts go.
-
-    Example:
-        >>> hcm_monitor.trends(history="record", out="trends").lots
-        40
-    """
-    if not 1 <= weeks <= _MOST_WEEKS:
-        raise UsageError(f"--weeks must be from 1 to {_MOST_WEEKS:,}.")
-    if Path(out).resolve().is_relative_to(Path(history).resolve()):
-        raise UsageError("The pages cannot be in the history.", "Give --out a folder of its own.", out)
-    with read_history(Path(history)) as record:
-        return refresh(record, Path(out), weeks)
 
 
 @takes_local_paths

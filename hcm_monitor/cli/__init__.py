@@ -1,5 +1,6 @@
 """The command line: options, one call of the API, printing, and the exit code."""
 
+import atexit
 import gc
 import sys
 from pathlib import Path
@@ -58,4 +59,5 @@ def _is_option_or_path(word: str) -> bool:
 
 def main() -> None:
     gc.set_threshold(50_000)  # or the imports alone set off hundreds of collections that free nothing
+    atexit.register(gc.freeze)  # nor need the end of the process look for garbage
     app(spread_targets(sys.argv[1:]), prog_name="hcm-monitor")

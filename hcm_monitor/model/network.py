@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from threading import Lock
 from typing import TypeVar
 
@@ -39,13 +38,16 @@ class Mlp:
     biases: list[Floats]
 
     def __call__(self, x: Floats) -> Floats:
-        hidden = self.weights[0].T @ self._with_waves(x.T)  # (units, wafers)
-        hidden += self.biases[0][:, None]
-        for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
-            with np.errstate(over="ignore"):
-                hidden /= 1 + np.exp(-hidden)
-            hidden = weight.T @ hidden
-            hidden += bias[:, None]
+        *inner, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
+        hidden = self._with_waves(x.T)  # (units, wafers)
+        for weight, bias in inner:
+            half = (weight.T / 2) @ hidden  # SiLU is h/2 times 1 + tanh(h/2), which cannot overflow
+            half += bias[:, None] / 2
+            hidden = np.tanh(half)
+            hidden += 1
+            hidden *= half
+        hidden = last_weight.T @ hidden
+        hidden += last_bias[:, None]
         return hidden.T
 
     def _with_waves(self, inputs: Floats) -> Floats:
@@ -58,43 +60,58 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Memory:
-    """Some training wafers, the nearest of which tell a head how hard a new wafer is to predict."""
+    """Training wafers, or clusters of them. The nearest tell a head how hard a new wafer is to predict."""
 
     metric: Floats  # (inputs,) how much each input counts in a distance
-    points: Floats  # (kept wafers, inputs), already multiplied by the metric
-    targets: Floats  # (kept wafers, sites)
-    errors: Floats  # (kept wafers,) out of sample
+    points: Floats  # (points, inputs), already multiplied by the metric
+    targets: Floats  # (points, sites)
+    errors: Floats  # (points,) out of sample
+    scatter: Floats | None = None  # (points,) the variance of each cluster's wafers about its target
+    radius: float = 0  # is added in quadrature to each distance, since a cluster's centre is no wafer
 
     def side_inputs(self, x: Floats, origin: Floats) -> Floats:
         """Give the logs of the nearest distance, the neighbours' errors and their distance from `origin`."""
+        if self.scatter is not None:
+            return self._of_clusters(x, origin, self.scatter)
         starts = range(0, max(len(x), 1), _SEARCHED_AT_ONCE)
         blocks = [slice(start, start + _SEARCHED_AT_ONCE) for start in starts]
-        return np.concatenate([self._search(x[rows] * self.metric, origin[rows]) for rows in blocks])
+        return np.concatenate([self._of_nearest(x[rows], origin[rows]) for rows in blocks])
 
-    @cached_property
-    def _squared_lengths(self) -> Floats:
-        return np.asarray(np.einsum("ij,ij->i", self.points, self.points))
+    def _of_clusters(self, x: Floats, origin: Floats, scatter: Floats) -> Floats:
+        """There are so few that all count, and none need be searched for."""
+        squared = _squared_distances(self.points, (x * self.metric).T) + self.radius**2
+        apart = _squared_distances(self.targets, origin.T.astype(np.float32)) / origin.shape[1]
+        apart += scatter[:, None]
+        nearest = squared.min(0)
+        return self._summary(nearest, nearest / squared, self.errors[:, None], np.sqrt(apart, out=apart))
 
-    def _search(self, wafers: Floats, origin: Floats) -> Floats:
-        ranking = (-2 * wafers) @ self.points.T  # the squared distance, less the wafer's own squared length
-        ranking += self._squared_lengths
+    def _of_nearest(self, x: Floats, origin: Floats) -> Floats:
+        squared = _squared_distances(x * self.metric, self.points.T)  # (wafers, points)
         count = min(NEIGHBOURS, len(self.points))
-        neighbours = np.argpartition(ranking, count - 1)[:, :count]
-        squared = np.take_along_axis(ranking, neighbours, 1) + np.einsum("ij,ij->i", wafers, wafers)[:, None]
-        distance = np.sqrt(squared.clip(_LEAST_SQUARED))
-        nearest = distance.min(1, keepdims=True)
-        errors = self.errors[neighbours]
+        neighbours = np.argpartition(squared, count - 1)[:, :count]
         apart = self.targets[neighbours] - origin[:, None]  # (wafers, neighbours, sites)
-        off_origin = np.sqrt(np.einsum("wns,wns->wn", apart, apart) / origin.shape[1])
+        off_origin = np.sqrt(np.einsum("wns,wns->nw", apart, apart) / origin.shape[1])
+        squared = np.take_along_axis(squared, neighbours, 1).T
+        nearest = squared.min(0)
+        return self._summary(nearest, np.sqrt(nearest / squared), self.errors[neighbours].T, off_origin)
 
-        features = [nearest[:, 0]]
-        floor = 0.05 * self.errors.mean()  # keeps the log of a perfect neighbourhood in range
-        for power in (1, 4):  # a wide neighbourhood, then a tight one
-            closeness = (nearest / distance) ** power
-            weights = closeness / closeness.sum(1, keepdims=True)
-            features.append((weights * errors).sum(1) + floor + 1e-9)
-            features.append((weights * off_origin).sum(1) + floor + 1e-9)
-        return np.asarray(np.log(np.column_stack(features)), dtype=float)
+    def _summary(self, nearest: Floats, closeness: Floats, errors: Floats, off_origin: Floats) -> Floats:
+        """Take weighted means. `nearest` is a squared distance, and the others are (neighbours, wafers)."""
+        features = [np.sqrt(nearest)]
+        floor = 0.05 * self.errors.mean() + 1e-9  # keeps the log of a perfect neighbourhood in range
+        for weights in (closeness, np.square(np.square(closeness))):  # a wide neighbourhood, then a tight one
+            total = weights.sum(0)
+            features += [
+                np.einsum("nw,nw->w", weights, each) / total + floor for each in (errors, off_origin)
+            ]
+        return np.asarray(np.log(features), dtype=float).T
+
+
+def _squared_distances(rows: Floats, columns: Floats) -> Floats:
+    squared = (-2 * rows) @ columns
+    squared += np.einsum("ij,ij->i", rows, rows)[:, None]
+    squared += np.einsum("ij,ij->j", columns, columns)
+    return np.asarray(np.maximum(squared, _LEAST_SQUARED, out=squared))
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,9 @@ def exceeds(values: ArrayLike, limit: ArrayLike) -> NDArray[np.bool_]:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
 
 
 class Limits(Section):

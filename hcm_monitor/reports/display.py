@@ -5,7 +5,6 @@ import gzip
 import json
 import re
 import shlex
-from datetime import datetime
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,6 +23,7 @@ from hcm_monitor.scoring.sampling import why_in_words
 from hcm_monitor.storage.atomic import write_text
 from hcm_monitor.table.causes import NO_PROOF
 from hcm_monitor.table.columns import kind_of
+from hcm_monitor.wording import moment
 
 MOST_INCIDENTS = 12  # at the top of a page
 _COMMENT_OR_INDENT = re.compile(r"^ +| *(?<![^ \n])(// .*|/\* .* \*/)$", re.MULTILINE)
@@ -36,11 +36,6 @@ def render(template: str, **data: object) -> Markup:
 
 def write_page(path: Path, template: str, headline: Headline, **data: object) -> None:
     write_text(path, render(template, headline=headline, version=__version__, **data))
-
-
-def moment(time: datetime | str | None) -> str:
-    """Format a time to the minute."""
-    return "" if time is None else str(time).replace("T", " ")[:16]
 
 
 def period(times: Period) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 
-from hcm_monitor.api.lookup import trends
+from hcm_monitor.api.trends import trends
 from hcm_monitor.history.folder import changes_in, last_run_in
 
 _FILE = re.compile(r"(lots/|nights/)?\w[\w-]*\.(html|js|csv)", re.ASCII)

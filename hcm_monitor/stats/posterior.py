@@ -7,8 +7,9 @@ Arrays go by groups of wafers that share their neighbours, and then by cases. Ca
 A wafer that is itself one of them gets a leave-one-out case of its own.
 """
 
+from copy import copy
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,7 @@ _MOST_STEPS = 12
 _TINY = 1e-9
 
 Value = TypeVar("Value", bound=np.generic)
+Grouped = TypeVar("Grouped")
 
 
 @dataclass(frozen=True)
@@ -146,19 +148,24 @@ def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior
     if has_left_out.any():  # a bad reading of unbounded size leaves nothing of the wafer's own
         process.add_step(batch.left_out.clip(0), np.where(has_left_out, np.inf, 0))
 
+    found = process.so_far()
+    going = np.arange(len(errors))  # the groups that may have another step; most have none
     bad_readings = np.zeros(batch.is_used.shape)
-    step_variance, own_step = np.zeros((2, *batch.wafers.time.shape))
     log_odds, variance = process.log_odds()  # (groups, cases, steps)
     for _ in range(_MOST_STEPS):
+        has_step = np.flatnonzero((log_odds > 0).any((1, 2)))
+        if not len(has_step):
+            break
+        going, log_odds, variance = going[has_step], log_odds[has_step], variance[has_step]
+        process = process.only(has_step)
+        batch = process.batch
         best = log_odds.argmax(2)  # (groups, cases)
         best_log_odds = _at(log_odds, best)[:, :, None]
         is_found = best_log_odds[:, :, 0] > 0
-        if not is_found.any():
-            break
         size = np.sqrt(process.squared_score() / modes) / (process.information + 1 / variance)
         effect = np.abs(batch.by_wafer(size) * process.loading)  # (groups, wafers, steps)
         is_bad_reading = is_found[:, :, None] & (best[:, :, None] == np.arange(count))
-        bad_readings += is_bad_reading * process.residuals()
+        bad_readings[going] += is_bad_reading * process.residuals()
 
         process.add_step(best, is_found * _at(variance, best))
         log_odds_before = log_odds
@@ -176,10 +183,21 @@ def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior
         sightings = np.take_along_axis(batch.sightings, chosen, 1)
         unevenness = reached * (1 - reached) + reached * (_UNEVEN / sightings) ** 2
         squared_size = batch.by_wafer(is_found * _at(size, best)) ** 2
-        step_variance += from_rivals + unevenness * squared_size
-        own_step += np.take_along_axis(batch.begins_here, chosen, 1) * squared_size
-    residuals = np.maximum(process.residuals(), bad_readings)
-    return Posterior(process.mean, process.variance.clip(0), step_variance, own_step, residuals)
+        found.step_variance[going] += from_rivals + unevenness * squared_size
+        found.own_step[going] += np.take_along_axis(batch.begins_here, chosen, 1) * squared_size
+        found.mean[going] = process.mean
+        found.variance[going] = process.variance.clip(0)
+        found.residuals[going] = np.maximum(process.residuals(), bad_readings[going])
+    return found
+
+
+def _of_groups(whole: Grouped, groups: Ints) -> Grouped:
+    """Copy an object with only some groups in its arrays. Its other attributes stay as they are."""
+    part = copy(whole)
+    vars(part).update(
+        {name: each[groups] for name, each in vars(whole).items() if isinstance(each, np.ndarray)}
+    )
+    return part
 
 
 def _at(values: Floats, last: Ints) -> Floats:
@@ -192,7 +210,7 @@ class _Process:
 
     def __init__(self, covariance: Covariance, batch: Batch, errors: Floats) -> None:
         groups, count, _ = errors.shape
-        self._batch = batch
+        self.batch = batch
         self._count = count
         self._updates: list[Floats] = []
         is_neighbour = batch.is_used[:, 0]
@@ -214,6 +232,16 @@ class _Process:
         self.variance = covariance.shared(batch.wafers) - explained
         self.loading = batch.in_wafers - weights  # the share of each step that `mean` does not have yet
 
+    def so_far(self) -> Posterior:
+        step_variance, own_step = np.zeros((2, *self.variance.shape))
+        return Posterior(self.mean.copy(), self.variance.clip(0), step_variance, own_step, self.residuals())
+
+    def only(self, groups: Ints) -> Self:
+        part = _of_groups(self, groups)
+        part.batch = _of_groups(self.batch, groups)
+        part._updates = [update[groups] for update in self._updates]
+        return part
+
     def squared_score(self) -> Floats:
         return np.asarray(np.einsum("gcms,gcms->gcs", self._score, self._score))
 
@@ -230,13 +258,13 @@ class _Process:
         tail = np.where(np.arange(steps) < self._count, _READING_TAIL, _PROCESS_TAIL)
         fit = squared_score / (self.information + 1 / variance)
         cost = modes * np.log1p(variance * self.information) + tail * np.log(variance / usual)
-        return self._batch.log_prior[:, None] + (fit - cost) / 2, variance
+        return self.batch.log_prior[:, None] + (fit - cost) / 2, variance
 
     def add_step(self, step: Ints, variance: Floats) -> None:
         """Add one step to the kernel of each (group, case). A variance of 0 changes nothing."""
-        by_wafer = self._batch.by_wafer
+        by_wafer = self.batch.by_wafer
         group = np.arange(len(step))[:, None]
-        shown = self._batch.in_neighbours.mT[group, step]  # (groups, cases, neighbours)
+        shown = self.batch.in_neighbours.mT[group, step]  # (groups, cases, neighbours)
         overlap = shown @ self._solved  # (groups, cases, steps)
         for update in self._updates:
             overlap -= _at(update, step)[:, :, None] * update

@@ -107,7 +107,8 @@ def with_labels(reasons: pl.Series, conditions: Mapping[str, Bools]) -> pl.Serie
 def worst_severities(reasons: pl.Series) -> Ints:
     """Give the severity of each row's worst reason, or 0 if it has none."""
     severities = np.zeros(len(reasons), dtype=np.intp)
-    rows = np.flatnonzero(np.diff(reasons.to_arrow().offsets))  # `list.len` starts the query engine
+    # `list.len` starts the query engine, and Arrow's own way to numpy imports pandas.
+    rows = np.flatnonzero(np.diff(np.from_dlpack(reasons.to_arrow().offsets)))
     severities[rows] = [max(reason_of(each).severity for each in own) for own in reasons[rows].to_list()]
     return severities
 

@@ -1,7 +1,7 @@
 """Try the teachers, cross-fit and blend those that earn their cost, and copy the blend into one network."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
@@ -29,7 +29,7 @@ _MOST_REAL = 30_000  # wafers
 _MOST_ANCHORS = 8192  # wafers that mixtures start from; finding their neighbours costs their square
 _MIXTURES_PER_WAFER = 40
 _FEWEST_MIXTURES = 10_000
-_MOST_MIXTURES = {False: 15_000, True: 70_000}  # by roughness: steps take more points to pin down
+_MOST_MIXTURES = {False: 15_000, True: 40_000}  # by roughness: steps take more points to pin down
 _NEIGHBOURS = 13  # the wafer itself and a dozen
 _FAR_SHARE = 0.15  # of the mixtures, which move towards any wafer
 _FURTHEST_STEP = 0.6  # of the way there
@@ -48,6 +48,8 @@ _STEPS_AT_UNIT_ERROR = 900  # teachers that err less have to be copied more clos
 _STEPS = (1500, 4000)
 _HUBER_BEND = 0.3  # of the teachers' own error: past that, it is a step that cannot be copied
 _GATE_PENALTY = 2e-5
+_CROSSES = 2000
+_CLOSE_COPY = 0.02  # of the teachers' own squared error, in any output
 _LEAST_ERROR = 0.02  # of the target's spread, so that a noise-free target does not take all the effort
 
 
@@ -93,9 +95,8 @@ class Blend:
     def named_weights(self) -> dict[str, float]:
         return {each.teacher.name: float(w) for each, w in zip(self.fits, self.weights, strict=True)}
 
-    @property
-    def roughness(self) -> float:
-        return float(self.weights @ [each.teacher.rough for each in self.fits])
+    def weight_of(self, counts: Callable[[Teacher], bool]) -> float:
+        return float(self.weights @ [counts(each.teacher) for each in self.fits])
 
     def predict(self, x: Floats) -> Floats:
         return np.tensordot(self.weights, np.stack([each.predict(x) for each in self.fits]), 1)
@@ -240,7 +241,8 @@ def fit_trunk(problem: Problem, blends: list[Blend]) -> Mlp:
         steps = np.eye(real.shape[1], dtype=np.float32)
         slopes = (predict(real.mean(0) + steps) - predict(real.mean(0) - steps)) / 2
         view = Projection(np.hstack([view.directions, slopes], dtype=np.float32))
-    is_rough = view.directions is None and max(blend.roughness for blend in blends) > _ROUGH
+    roughness = max(blend.weight_of(lambda teacher: teacher.rough) for blend in blends)
+    is_rough = view.directions is None and roughness > _ROUGH
 
     count = np.clip(_MIXTURES_PER_WAFER * len(real), _FEWEST_MIXTURES, _MOST_MIXTURES[is_rough])
     metric = np.mean([blend.metrics[-1] for blend in blends], axis=0)
@@ -248,7 +250,12 @@ def fit_trunk(problem: Problem, blends: list[Blend]) -> Mlp:
     widths = [data.y.shape[1] for data in finals]
     errors = [np.sqrt(np.nanmean((blend.held_out - blend.task.y) ** 2)) for blend in blends]
     unit = (np.repeat(errors, widths) + _LEAST_ERROR) / site_weights(widths)
-    network = distil(problem, Examples(view(x), predict(x), len(real), unit), is_rough)
+    examples = Examples(view(x), predict(x), len(real), unit)
+    if max(blend.weight_of(lambda teacher: teacher.stepped) for blend in blends) > _ROUGH:
+        network = distil(problem, examples, is_rough)
+    else:
+        crosses = _crosses(real, problem.settings.seed)
+        network = _cheapest_copy(problem, examples, is_rough, view(crosses), predict(crosses))
     to_sites = block_diag(*(data.sites.back(np.eye(data.y.shape[1])) for data in finals))
     return projected(network, first=view.directions, last=to_sites)
 
@@ -274,6 +281,30 @@ def _mixtures(x: Floats, metric: Floats, count: int, seed: int) -> Floats:
     moved = x[start] + step * (x[end] - x[start])
     borrowed = x[rng.integers(wafers, size=(count, inputs), dtype=np.int32), np.arange(inputs)]
     return np.where(draw(inputs) < _MOST_BORROWED * draw(1) ** 2, borrowed, moved)
+
+
+def _crosses(x: Floats, seed: int) -> Floats:
+    """Make wafers that are far from any real one, by taking each input from either of two at random."""
+    rng = np.random.default_rng(seed)
+    one, other = rng.choice(x, size=(2, _CROSSES))
+    return np.where(rng.random(one.shape) < 0.5, one, other)
+
+
+def _cheapest_copy(problem: Problem, examples: Examples, is_rough: bool, x: Floats, y: Floats) -> Mlp:
+    """Distil into half the width, which scores twice as fast, unless the full width copies `y` better.
+
+    That is judged far from the real wafers, since near them a wide network gains by copying their noise.
+    """
+
+    def miss(network: Mlp) -> Floats:
+        return np.asarray(np.square((network(x) - y) / examples.unit).mean(0))
+
+    half = problem.settings.model_copy(update={"width": problem.settings.width // 2})
+    narrow = distil(replace(problem, settings=half), examples, is_rough=False)
+    if miss(narrow).max() <= _CLOSE_COPY:
+        return narrow
+    wide = distil(problem, examples, is_rough)
+    return narrow if (miss(narrow) - miss(wide)).max() <= _CLOSE_COPY else wide
 
 
 def distil(problem: Problem, examples: Examples, is_rough: bool) -> Mlp:

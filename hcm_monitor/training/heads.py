@@ -12,20 +12,18 @@ from scipy.linalg import block_diag
 from scipy.optimize import minimize
 from torch import Tensor, nn
 
-from hcm_monitor.model.network import Head, Memory, Mlp, disagreement, origin_side_inputs
+from hcm_monitor.model.network import Head, Mlp, disagreement, origin_side_inputs
 from hcm_monitor.model.targets import Derivation, Expectation, Sites, relative, roughness
 from hcm_monitor.nn import HCMHead, HCMLoss, HCMOutput, decompose, mixup
 from hcm_monitor.profile import TrainingSettings
 from hcm_monitor.stats import Bools, Floats, Ints
 from hcm_monitor.stats.hcm import Scores
 from hcm_monitor.stats.metrics import ranks, site_rms
-from hcm_monitor.training.blend import Blend
 from hcm_monitor.training.folds import (
     FULL_STEPS,
     Problem,
     Task,
     chance_z,
-    fill_sites,
     leading_components,
     lot_z,
     telling_inputs,
@@ -34,13 +32,8 @@ from hcm_monitor.training.networks import Backbone, Sampler, optimise, projected
 from hcm_monitor.training.teachers import best_ridge
 from hcm_monitor.wafers.geometry import Figure
 
-_MOST_MEMORY = 8192  # wafers
-_CHEAP_MEMORY = 2500  # a larger memory slows scoring, so it has to pay
-_MEMORY_GAIN = 0.003  # in loss per wafer
-_TRIAL_WAFERS = 4000  # enough to see such a gain
-
 # Until the residuals say otherwise, error grows as these powers of the side inputs.
-_MEMORY_POWERS = (0.4, 0.05, 0.1, 0.05, 0.1)
+_MEMORY_POWERS = (0.35, 0.05, 0.2, 0.1, 0.2)
 _UNDECIDED_POWER = 0.4  # of how undecided the origin is between classes
 _DISAGREEMENT_POWER = 1.0  # of how far a fab's prediction is from our own
 _FAINT = 0.05  # how far the powers move log u in the nearly constant head
@@ -58,6 +51,7 @@ _OPEN_GATE = 1.5  # where that of a picked input starts: steep enough for a thre
 _PRIOR_WAFERS = 300  # how many residuals it takes to outweigh a prior
 _PRIOR_LOTS = 50  # and how many lots to show a direction, since a lot's wafers err the same way
 _MOST_BATCH = 512
+_LONGEST_DIRECTION = 0.5
 
 _DRAWS = 32  # wafers, whose errors stand for any wafer's
 _POWERS = (0.0, 0.5, 1.0)
@@ -81,45 +75,6 @@ class _Schedule:
 _SIZING = _Schedule(gate_penalty=0.3, steps_per_wafer=1, steps=(150, 400), decay=1.0)
 _PREDICTING = _Schedule(gate_penalty=0.003, steps_per_wafer=3, steps=(600, FULL_STEPS), decay=0.01)
 _PREDICTING_PLAINLY = replace(_PREDICTING, gate_penalty=0.1)
-
-
-def fit_head_with_memory(problem: Problem, blend: Blend) -> tuple[Head, Scores]:
-    """Fit a head that also sees the nearest training wafers, unless they are many and tell it little."""
-    task = blend.task
-    origin = blend.held_out
-    kept = problem.some_rows(task.measured, _MOST_MEMORY)
-    y = fill_sites(task.y[kept]).astype(np.float32)
-    errors = site_rms(y - origin[kept]).astype(np.float32)
-
-    def memory(without_fold: int) -> Memory:
-        others = problem.fold[kept] != without_fold
-        metric = blend.metrics[without_fold]
-        return Memory(metric, problem.x[kept[others]] * metric, y[others], errors[others])
-
-    def neighbours(rows: Ints) -> Floats:
-        """Search outside each wafer's fold, as a later wafer will find none of its own time."""
-        by_fold = [rows[problem.fold[rows] == fold] for fold in range(problem.folds)]
-        found = [memory(fold).side_inputs(problem.x[own], origin[own]) for fold, own in enumerate(by_fold)]
-        return np.concatenate(found)[np.argsort(np.concatenate(by_fold))]
-
-    if len(kept) > _CHEAP_MEMORY:
-        head, scores = fit_head(problem, task, origin)
-        tried = problem.some_rows(task.measured, _TRIAL_WAFERS)
-        error = site_rms(task.y[tried] - scores.prediction[tried])
-        if _gain(neighbours(tried), error / scores.u[tried].clip(1e-12)) < _MEMORY_GAIN:
-            return head, scores
-    head, scores = fit_head(problem, task, origin, neighbours=neighbours(np.arange(len(origin))))
-    return replace(head, memory=memory(problem.folds)), scores
-
-
-def _gain(side_inputs: Floats, ratio: Floats) -> float:
-    """Estimate how far the loss would fall if u knew these too, beyond chance. `ratio` is error over u."""
-    ratio = ratio.clip(max=np.quantile(ratio, 0.99))
-    left = ratio / max(ratio.mean(), 1e-12) - 1
-    centred = side_inputs - side_inputs.mean(0)
-    explained = centred @ np.linalg.lstsq(centred, left)[0]
-    by_chance = left.var() * side_inputs.shape[1] / len(left)
-    return float(explained.var() - by_chance) / 2
 
 
 def fit_head(
@@ -229,7 +184,21 @@ def _trained_heads(
     for member, slopes in enumerate(to_array(members.slopes[..., 0])):
         layers = members.backbone.export(members.head.linear, member)
         heads.append(replace(blank, layers=projected(layers, first=from_all, last=to_sites), slopes=slopes))
-    return heads
+    return heads if task.published or task.is_class else [_with_short_direction(h, features) for h in heads]
+
+
+def _with_short_direction(head: Head, features: Floats) -> Head:
+    """Keep d̂ well inside the unit sphere. u is zero on it, and no correction of a good origin is so sure."""
+    raw = head(features[:: 1 + len(features) // _MOST_SCREENED])
+    longest = np.linalg.norm(raw[:, 1:], axis=1).max()
+    factors = np.full(raw.shape[1], _LONGEST_DIRECTION / max(longest, _LONGEST_DIRECTION), np.float32)
+    factors[0] = 1  # of log R̂
+    *weights, last_weight = head.layers.weights
+    *biases, last_bias = head.layers.biases
+    layers = replace(
+        head.layers, weights=[*weights, last_weight * factors], biases=[*biases, last_bias * factors]
+    )
+    return replace(head, layers=layers)
 
 
 def _picked(problem: Problem, task: Task, features: Floats, residual: Floats) -> Bools:

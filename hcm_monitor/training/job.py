@@ -39,7 +39,8 @@ from hcm_monitor.training.folds import (
     neighbours_are_alike,
     with_views,
 )
-from hcm_monitor.training.heads import fit_derivation, fit_head, fit_head_with_memory
+from hcm_monitor.training.heads import fit_derivation, fit_head
+from hcm_monitor.training.memory import fit_head_with_memory
 from hcm_monitor.training.networks import choose_device, explaining_lack_of_memory
 from hcm_monitor.training.preparation import (
     MOST_WAFERS,

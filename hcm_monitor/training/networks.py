@@ -17,7 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss, silu
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.adam import adam
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.model.network import Mlp
@@ -28,6 +28,7 @@ from hcm_monitor.stats import Bools, Floats
 _LEAST_BATCH = 128  # a smaller one is no faster
 _BATCHES_PER_PASS = 50  # over all wafers, from which the batch grows with them
 _WARM_UP = 0.1  # of the steps
+_FIRST_RATE = 0.04  # of the highest
 _OUT_OF_MEMORY = ("out of memory", "alloc_failed", "can't allocate memory", "not enough memory")
 _LONGEST_CAUSE = 160
 
@@ -60,20 +61,38 @@ class Sampler:
 
 
 def optimise(module: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, decay: float) -> None:
-    """Run AdamW over one cycle: a short warm-up, then a straight line down to zero. Only weights decay."""
-    weights = [p for name, p in module.named_parameters() if name.endswith("weight")]
-    others = [p for name, p in module.named_parameters() if not name.endswith("weight")]
-    groups = [{"params": weights, "weight_decay": decay}, {"params": others, "weight_decay": 0}]
-    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=not others[0].is_meta)
-    warm_up = max(_WARM_UP, 2 / steps)  # a ramp needs two steps
-    schedule = OneCycleLR(
-        optimiser, rate, steps, pct_start=warm_up, anneal_strategy="linear", cycle_momentum=False
-    )
-    for _ in range(steps):
-        optimiser.zero_grad()
-        torch.autograd.backward(loss())
-        optimiser.step()
-        schedule.step()
+    """Run AdamW over one cycle: a short warm-up, then a straight line down to zero. Only weights decay.
+
+    Torch's class for it would import the compiler, which takes as long as training a small model.
+    """
+    named = dict(module.named_parameters())
+    means = {name: torch.zeros_like(p) for name, p in named.items()}
+    squares = {name: torch.zeros_like(p) for name, p in named.items()}
+    counts = {name: p.new_zeros(()) for name, p in named.items()}
+    peak = max(_WARM_UP * steps - 1, 1)
+    for step_rate in np.interp(range(steps), [0, peak, steps - 1], [_FIRST_RATE * rate, rate, 0]).tolist():
+        found = torch.autograd.grad(loss(), list(named.values()), allow_unused=True)
+        slopes = {name: slope for name, slope in zip(named, found, strict=True) if slope is not None}
+        with torch.no_grad():
+            for name in slopes:
+                if name.endswith("weight"):
+                    named[name].mul_(1 - step_rate * decay)
+            adam(
+                params=[named[name] for name in slopes],
+                grads=[slope.contiguous() for slope in slopes.values()],
+                exp_avgs=[means[name] for name in slopes],
+                exp_avg_sqs=[squares[name] for name in slopes],
+                max_exp_avg_sqs=[],
+                state_steps=[counts[name] for name in slopes],
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.99,
+                lr=step_rate,
+                weight_decay=0,
+                eps=1e-8,
+                maximize=False,
+            )
 
 
 class Backbone(nn.Module):

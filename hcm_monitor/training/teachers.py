@@ -169,7 +169,9 @@ class GaussianProcess(nn.Module):
             factor, failed = torch.linalg.cholesky_ex(k)
             diagonal = factor.diagonal(dim1=-2, dim2=-1)
             diagonal.masked_fill_(failed[:, None] > 0, 1)  # so that it can be inverted, and then ignored
-            inverse = torch.cholesky_inverse(factor)
+            identity = torch.eye(k.shape[-1], device=k.device)  # `cholesky_inverse` would wait for a GPU
+            root = torch.linalg.solve_triangular(factor, identity, upper=False)
+            inverse = root.mT @ root
             alpha = inverse @ y[rows]
             slope = inverse.sub_(alpha @ alpha.mT / y.shape[1]).nan_to_num_(0, 0, 0)
             slope.masked_fill_(failed[:, None, None] > 0, 0)
@@ -275,6 +277,7 @@ class Teacher:
     fit: Fit
     price: float  # the share of the blend's squared error that it must take away to be worth its time
     rough: bool = False  # has steps or ripples, which take periodic features to copy
+    stepped: bool = False  # has steps, which take a wide network too
     averages: bool = False  # the mean of its folds' fits is as good as one more fit to all lots
     kept_below: int = 0  # wafers, with which it is too cheap to drop on the evidence of one fold
 
@@ -287,8 +290,8 @@ def _one_by_one(fit: Callable[[Problem, FoldData], Predictor]) -> Fit:
 TEACHERS = [
     Teacher("linear", _one_by_one(_fit_ridge), price=0),
     Teacher("kernel", _one_by_one(GaussianProcess), price=0.01, kept_below=2500),
-    Teacher("extra trees", _one_by_one(_fit_forest), price=0.006, rough=True),
-    Teacher("boosting", _one_by_one(_fit_boosting), price=0.01, rough=True),
+    Teacher("extra trees", _one_by_one(_fit_forest), price=0.006, rough=True, stepped=True),
+    Teacher("boosting", _one_by_one(_fit_boosting), price=0.01, rough=True, stepped=True),
     Teacher("networks", partial(fit_networks, periodic=False), price=0.02, averages=True),
     Teacher("periodic networks", partial(fit_networks, periodic=True), price=0.02, rough=True, averages=True),
 ]
