@@ -47,6 +47,7 @@ from hcm_monitor.history.records import (
     upgraded_runs,
 )
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.frames import no_rows
 from hcm_monitor.readers.names import reader_types
 from hcm_monitor.readers.times import LineClock
 from hcm_monitor.run_folder.summary import history_run_of
@@ -143,7 +144,7 @@ class History:
     def of_lots(self, name: str, lots: pl.Series, schema: pl.Schema) -> pl.DataFrame:
         runs = self.runs_with("lot", lots)
         if not runs:  # as for a new lot, where even an empty query of so many columns takes milliseconds
-            return schema.to_frame()
+            return no_rows(schema)
         return self.of_runs(name, runs, schema).filter(pl.col("lot").is_in(lots.implode())).collect()
 
     def runs_with(self, column: str, values: pl.Series) -> list[int]:
@@ -256,7 +257,7 @@ def _scan(
     paths: list[Path], schema: pl.Schema, missing_columns: Literal["insert", "raise"] = "insert"
 ) -> pl.LazyFrame:
     if not paths:
-        return schema.to_frame().lazy()
+        return no_rows(schema).lazy()
     check_utf8(paths)
     return pl.scan_parquet(
         paths,

@@ -113,9 +113,12 @@ def relative(values: Floats, usual: float) -> Floats:
 def roughness(figure: Figure, prediction: Floats, errors: Floats, size: Floats) -> Floats:
     """Give what the `errors` of some real wafers, times `size`, add to the figure of the predicted sites."""
     batches = min(1 + prediction.size * len(errors) // _VALUES_AT_ONCE, len(errors))
-    draws = np.array_split(errors[:, None], batches)
-    drawn = np.concatenate([figure.formula(prediction + size[:, None] * batch) for batch in draws])
-    return np.asarray(drawn.mean(0) - figure.formula(prediction))
+    by_site = np.ascontiguousarray(prediction.T)  # a formula is much quicker with the wafers last in memory
+    total = np.zeros(len(prediction))
+    for draws in np.array_split(errors, batches):
+        drawn = np.ascontiguousarray(draws)[:, :, None] * size + by_site
+        total += figure.formula(drawn.mT).sum(0)
+    return np.asarray(total / len(errors) - figure.formula(by_site.T))
 
 
 @dataclass(frozen=True)

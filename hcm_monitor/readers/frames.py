@@ -20,6 +20,12 @@ def _one_cell(value: object, dtype: pl.DataType, name: str) -> pl.Series:
     return pl.Series(name, [value], dtype)
 
 
+def no_rows(schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
+    """Make an empty frame. With thousands of sites, `Schema.to_frame` takes several times as long."""
+    empty = {dtype: pl.Series(dtype=dtype) for dtype in set(schema.values())}
+    return side_by_side({name: empty[dtype] for name, dtype in schema.items()})
+
+
 def side_by_side(columns: Mapping[str, pl.Series]) -> pl.DataFrame:
     if not columns:
         return pl.DataFrame()

@@ -29,6 +29,7 @@ from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.model.explaining import Explainer
 from hcm_monitor.model.network import blas_on_one_thread
 from hcm_monitor.profile import Profile
+from hcm_monitor.readers.frames import no_rows
 from hcm_monitor.readers.times import LineClock
 from hcm_monitor.scoring import standing, survey, window
 from hcm_monitor.scoring.decisions import DecisionJob, PartDecisions, batches_of, prediction_schema
@@ -345,7 +346,7 @@ class Step:
         """The state of a line without a history. A history's tables are read in the columns of these."""
         return LineState(
             lot_means=lot_means.lot_means_schema(self.model.saved.model).to_frame(),
-            measured=window.window_schema(self._prediction_schema, self.model).to_frame(),
+            measured=no_rows(window.window_schema(self._prediction_schema, self.model)),
         )
 
     def clock_of(self, state: LineState) -> LineClock:

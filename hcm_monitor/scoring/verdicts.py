@@ -288,6 +288,8 @@ def holds_its_lot(profile: Profile) -> pl.Expr:
 
 def verdicts_differ(one: pl.DataFrame, other: pl.DataFrame, profile: Profile) -> pl.Series:
     """Compare two tables of wafers, row for row, in all that people must be told of again if it changes."""
+    if one.is_empty():  # as for a new lot, where the query would only cost time
+        return pl.Series(dtype=pl.Boolean)
     lists = pl.col("reasons", OUT_AS_MEASURED).list.sort()
     verdict = pl.struct(lists, holds=is_surely_out(profile), is_open=is_open(profile))
     return one.select(verdict).to_series() != other.select(verdict).to_series()

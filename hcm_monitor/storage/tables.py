@@ -47,7 +47,9 @@ def write_frames(path: Path, frames: Iterable[pl.DataFrame], compression: str = 
             table = frame.to_arrow(compat_level=pl.CompatLevel.oldest())
             if writer is None:
                 text = frame.select(cs.string()).columns
-                writer = pq.ParquetWriter(path, table.schema, use_dictionary=text, compression=compression)
+                writer = pq.ParquetWriter(
+                    path, table.schema, use_dictionary=text, write_statistics=text, compression=compression
+                )
                 cleanup.enter_context(writer)
             writer.write_table(table, row_group_size=_ROW_GROUP)
 

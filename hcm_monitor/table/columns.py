@@ -83,7 +83,7 @@ class MeasurementColumns:
     @property
     def is_measured(self) -> pl.Expr:
         """Whether a wafer is measured at one site or more."""
-        return pl.any_horizontal(pl.col(self.measured).is_not_null())
+        return pl.coalesce(pl.col(self.measured)).is_not_null()
 
     @property
     def has_error(self) -> pl.Expr:

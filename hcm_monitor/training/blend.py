@@ -286,7 +286,7 @@ def _mixtures(x: Floats, metric: Floats, count: int, seed: int) -> Floats:
 def _crosses(x: Floats, seed: int) -> Floats:
     """Make wafers that are far from any real one, by taking each input from either of two at random."""
     rng = np.random.default_rng(seed)
-    one, other = rng.choice(x, size=(2, _CROSSES))
+    one, other = (x[rng.integers(len(x), size=_CROSSES)] for _ in range(2))
     return np.where(rng.random(one.shape) < 0.5, one, other)
 
 

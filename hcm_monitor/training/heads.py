@@ -184,7 +184,9 @@ def _trained_heads(
     for member, slopes in enumerate(to_array(members.slopes[..., 0])):
         layers = members.backbone.export(members.head.linear, member)
         heads.append(replace(blank, layers=projected(layers, first=from_all, last=to_sites), slopes=slopes))
-    return heads if task.published or task.is_class else [_with_short_direction(h, features) for h in heads]
+    if task.published or task.is_class or problem.settings.lambda_norm:  # d̂ is then meant to be long
+        return heads
+    return [_with_short_direction(head, features) for head in heads]
 
 
 def _with_short_direction(head: Head, features: Floats) -> Head:

@@ -71,15 +71,16 @@ def optimise(module: nn.Module, loss: Callable[[], Tensor], steps: int, rate: fl
     counts = {name: p.new_zeros(()) for name, p in named.items()}
     peak = max(_WARM_UP * steps - 1, 1)
     for step_rate in np.interp(range(steps), [0, peak, steps - 1], [_FIRST_RATE * rate, rate, 0]).tolist():
-        found = torch.autograd.grad(loss(), list(named.values()), allow_unused=True)
-        slopes = {name: slope for name, slope in zip(named, found, strict=True) if slope is not None}
+        module.zero_grad()
+        torch.autograd.backward(loss())
+        slopes = {name: p.grad for name, p in named.items() if p.grad is not None}
         with torch.no_grad():
             for name in slopes:
                 if name.endswith("weight"):
                     named[name].mul_(1 - step_rate * decay)
             adam(
                 params=[named[name] for name in slopes],
-                grads=[slope.contiguous() for slope in slopes.values()],
+                grads=list(slopes.values()),
                 exp_avgs=[means[name] for name in slopes],
                 exp_avg_sqs=[squares[name] for name in slopes],
                 max_exp_avg_sqs=[],

@@ -171,7 +171,7 @@ class GaussianProcess(nn.Module):
             diagonal.masked_fill_(failed[:, None] > 0, 1)  # so that it can be inverted, and then ignored
             identity = torch.eye(k.shape[-1], device=k.device)  # `cholesky_inverse` would wait for a GPU
             root = torch.linalg.solve_triangular(factor, identity, upper=False)
-            inverse = root.mT @ root
+            inverse: Tensor = root.mT @ root
             alpha = inverse @ y[rows]
             slope = inverse.sub_(alpha @ alpha.mT / y.shape[1]).nan_to_num_(0, 0, 0)
             slope.masked_fill_(failed[:, None, None] > 0, 0)

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.frames import as_numbers, places_in, repeated, side_by_side
+from hcm_monitor.readers.frames import as_numbers, no_rows, places_in, repeated, side_by_side
 from hcm_monitor.readers.names import derived_measurements, gauge_columns, per_wafer_name, value_types
 from hcm_monitor.storage.tables import ParkedFrame, fetch
 from hcm_monitor.wafers.geometry import figure_of
@@ -77,8 +77,8 @@ class Wafers:
 
     def has_any(self, names: Sequence[str]) -> pl.Series:
         """Say whether each wafer has a value in one of these columns."""
-        has_value = [self.column(name).is_not_null() for name in names]
-        return pl.Series(np.any(has_value, axis=0), dtype=pl.Boolean)
+        columns = side_by_side({str(place): self.values.get_column(name) for place, name in enumerate(names)})
+        return columns.select(pl.any_horizontal(pl.all().is_not_null())).to_series().alias("")
 
     def where(self, condition: pl.Expr | pl.Series) -> "Wafers":
         """Keep the wafers that meet a condition on `ids`. Null counts as false."""
@@ -104,7 +104,7 @@ class Part:
 
 def empty_part(profile: Profile) -> Part:
     """Make a part with no wafers, and every column."""
-    return Part(ID_SCHEMA.to_frame(), pl.Schema(value_types(profile)).to_frame())
+    return Part(ID_SCHEMA.to_frame(), no_rows(value_types(profile)))
 
 
 def in_input_order(tables: list[Wafers]) -> Wafers:
