@@ -26,7 +26,7 @@ from hcm_monitor.scoring.tracking import DriftCorrector
 from hcm_monitor.wafers import read_logs
 
 RIVALS = ["deep ensemble", "MC dropout", "LightGBM", "CatBoost"]
-ALWAYS_WITH_MEMORY = 2500  # wafers
+FEW_WAFERS = 2000
 
 
 def ours(folder, train, test):
@@ -39,8 +39,7 @@ def ours(folder, train, test):
     )
     x = wafers.numbers(INPUTS)
     error = model.predict(wafers, x).scores["thickness"].prediction - test.select(SITES).to_numpy()
-    has_memory = any(head.memory for head in model.network.heads.values())
-    name = f"{train.height:,} wafers, {'a' if has_memory else 'no'} memory layer"
+    name = f"{train.height:,} wafers"
     yield f"{name}: prediction and u", seconds, np.sqrt(np.mean(error**2)), lambda: model.predict(wafers, x)
     yield f"{name}: with intervals, novelty and hints", None, None, lambda: issuer.predict(wafers)
     yield f"{name}: with risks and priorities too", None, None, lambda: issuer.predict_with_risks(wafers)
@@ -96,7 +95,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         entries = [
             *ours(Path(folder, "model"), train, test),
-            *ours(Path(folder, "small"), train.head(ALWAYS_WITH_MEMORY), test),
+            *ours(Path(folder, "small"), train.head(FEW_WAFERS), test),
             *rivals(train, test, args.sites),
         ]
         turns = [[best_of(2, work) for *_, work in entries] for _ in range(5)]

@@ -95,13 +95,17 @@ def _repeats(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterator[A
     columns = columns_of(profile, name)
     past = line.model.saved.unseen(["time", *columns.measured]).filter(columns.is_measured)
     in_training = past.sort("time", maintain_order=True)[:, columns.measured].hash_rows()
+    usual_chance = _chance_of_repeat(in_training)
+    longest = int(in_training.rle().struct["len"].to_numpy().max(initial=1))
     readings = results[_READING]
     values, counts = np.unique(readings.to_numpy(), return_counts=True)
     for value in values[counts >= _FEWEST_WAFERS]:
         row = results.filter(readings == value)[:, columns.measured].row(0, named=True)
         by_site = (pl.col(site).is_null() | pl.col(site).eq_missing(row[site]) for site in row)
         is_same = results.select(pl.all_horizontal(by_site)).to_series()
-        rows = _too_often(readings, np.flatnonzero(is_same), in_training)
+        rows = _too_often(readings, np.flatnonzero(is_same), usual_chance, longest)
+        if not len(rows):
+            continue
         stuck = results[rows, :]
         later = _later(results, rows)
         if stuck["lot"].n_unique() < _FEWEST_LOTS or (later.height and line.run not in stuck[RESULT_RUN]):
@@ -121,14 +125,14 @@ def _repeats(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterator[A
         )
 
 
-def _too_often(readings: pl.Series, rows: Ints, in_training: pl.Series) -> Ints:
+def _too_often(readings: pl.Series, rows: Ints, usual_chance: float, longest: int) -> Ints:
     """Of the rows that have one reading, keep those at which it repeats beyond chance.
 
-    A gauge that rounds repeats itself too, as training shows or else the other readings around these.
+    A gauge that rounds repeats itself too, as the other readings around these show, or else training:
+    there a repeat had `usual_chance`, and the `longest` run of one reading had so many.
     """
     around = np.arange(max(rows[0] - _AROUND, 0), min(rows[-1] + _AROUND, len(readings)))
-    chance = max(_chance_of_repeat(in_training), _chance_of_repeat(readings[np.setdiff1d(around, rows)]))
-    longest = int(in_training.rle().struct["len"].to_numpy().max(initial=1))
+    chance = max(usual_chance, _chance_of_repeat(readings[np.setdiff1d(around, rows)]))
     fewest = max(_FEWEST_WAFERS, _LONGER * longest, 1 + math.ceil(math.log(_BY_CHANCE, chance)))
     for repeats in (2 * fewest, fewest):  # more of them may lie further apart
         most_ways = math.log(_BY_CHANCE) - (repeats - 1) * math.log(chance)

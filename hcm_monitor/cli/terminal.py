@@ -1,4 +1,9 @@
-"""The terminal: results on stdout, progress and errors on stderr, and users' text always as text."""
+"""The terminal: results on stdout, progress and errors on stderr, and users' text always as text.
+
+rich is imported only to draw a table or a bar, since that takes longer than most commands' work.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import json
@@ -10,18 +15,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO, TypeAlias
 
 import typer
-from rich import progress as bars
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 from hcm_monitor.wording import as_text
 
-Printout = Iterable[str | Table]
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
+    from rich.table import Table
+
+Printout: TypeAlias = Iterable["str | Table"]
 _UNWRAPPED = 100_000  # columns: a log has no right edge
 _EVERY_STEP = 20  # work of this many steps or fewer gets a line for each; longer work, for each tenth
 _LONG_SECONDS = 5  # from here on a log's lines give the times
@@ -36,12 +42,17 @@ NEEDS_ATTENTION = 5
 
 def console_for(stream: TextIO) -> Console:
     """Make a console that is plain unless the stream is a terminal, whatever the environment asks for."""
+    from rich.console import Console
+
     is_terminal = stream.isatty()
     return Console(file=stream, force_terminal=is_terminal, width=None if is_terminal else _UNWRAPPED)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     """Make a table, indented by two. On a narrow terminal a cell wraps, and nothing is cut."""
+    from rich.table import Table
+    from rich.text import Text
+
     grid = Table(box=None, padding=(0, 0, 0, 2))
     for heading in headings:
         grid.add_column(heading, overflow="fold")
@@ -69,7 +80,7 @@ def say(printout: Printout, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     for item in printout:
-        lines = _rendered(item, stream) if isinstance(item, Table) else [as_text(item)]
+        lines = [as_text(item)] if isinstance(item, str) else _rendered(item, stream)
         for line in lines:
             print(line.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
@@ -99,7 +110,7 @@ class ProgressDisplay:
     """A bar on a terminal, and a few lines in a log. A count that starts again is new work."""
 
     def __init__(self) -> None:
-        self._bar: bars.Progress | None = None
+        self._bar: Progress | None = None
         self._started = 0.0
         self._first_done = 0
         self._last_done = 0
@@ -141,7 +152,10 @@ class ProgressDisplay:
         return f" ({_clock(elapsed)} elapsed, about {_clock(remaining)} left)"
 
 
-def _new_bar() -> bars.Progress:
+def _new_bar() -> Progress:
+    from rich import progress as bars
+    from rich.table import Column
+
     stage = Column(ratio=1, no_wrap=True, overflow="ellipsis")  # it alone gives way on a narrow terminal
     return bars.Progress(
         bars.TextColumn("{task.description}", markup=False, table_column=stage),

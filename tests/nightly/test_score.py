@@ -186,6 +186,17 @@ def test_the_measurement_list_is_spread_marked_and_skips_what_is_measured(score,
     assert chosen.join(night.drop_nulls(["bow", "warp"]), left_on=["lot", "wafer"], right_on=IDS).is_empty()
 
 
+def test_a_night_without_a_report_and_a_lookup_import_nothing_slow(model, night, tmp_path):
+    night.write_parquet(tmp_path / "night.parquet")
+    code = """
+import sys, hcm_monitor
+run = hcm_monitor.score("night.parquet", model=sys.argv[1], history="history", out="run", report=False)
+hcm_monitor.lot(run.lots()["lot"][0], history="history")
+print(*{"pandas", "scipy", "jinja2", "PIL", "rich"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, model], cwd=tmp_path).split() == []
+
+
 def test_the_nightly_job_needs_no_torch_display_or_home(model, night, tmp_path):
     night.write_parquet(tmp_path / "night.parquet")
     code = (

@@ -54,3 +54,17 @@ def test_constant_noise_gives_a_nearly_constant_u(wafers, tails, lot_share):
     u, error, _ = later_u(lambda x: np.ones(len(x)), wafers, tails, lot_share)
     assert u.std() < 0.1 * u.mean()
     assert u.mean() == pytest.approx(error.mean(), rel=0.2)
+
+
+def test_u_does_not_vanish_where_the_head_corrects_the_origin():
+    """Held-out lots can err one way with an input. Later lots need not, and u must leave room for that."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4000, 5)).astype(np.float32)
+    y = np.sign(x[:, :1]) + 0.1 * rng.normal(size=(4000, 4))
+    lot = np.arange(4000) // 5
+    problem = Problem(x, lot, lot % 5, TrainingSettings(), torch.device("cpu"))
+    task = Task(y, centre=0 * y, data=[FoldData(5, np.arange(4000), y, is_final=True)])
+    torch.manual_seed(0)
+    _, scores = fit_head(problem, task, 0 * y)
+    assert np.abs(y - scores.prediction).mean() < 0.95 * np.abs(y).mean()
+    assert scores.u.min() > 0.4
