@@ -79,11 +79,12 @@ class Memory:
 
     def _of_clusters(self, x: Floats, origin: Floats, scatter: Floats) -> Floats:
         """There are so few that all count, and none need be searched for."""
-        squared = _squared_distances(self.points, (x * self.metric).T) + self.radius**2
-        apart = _squared_distances(self.targets, origin.T.astype(np.float32)) / origin.shape[1]
-        apart += scatter[:, None]
+        squared = _squared_distances(self.points, (x * self.metric).T, self.radius**2)
+        root = math.sqrt(origin.shape[1])
+        apart = _squared_distances(self.targets / root, origin.T.astype(np.float32) / root, scatter)
         nearest = squared.min(0)
-        return self._summary(nearest, nearest / squared, self.errors[:, None], np.sqrt(apart, out=apart))
+        closeness = np.divide(nearest, squared, out=squared)
+        return self._summary(nearest, closeness, self.errors[:, None], np.sqrt(apart, out=apart))
 
     def _of_nearest(self, x: Floats, origin: Floats) -> Floats:
         squared = _squared_distances(x * self.metric, self.points.T)  # (wafers, points)
@@ -107,11 +108,13 @@ class Memory:
         return np.asarray(np.log(features), dtype=float).T
 
 
-def _squared_distances(rows: Floats, columns: Floats) -> Floats:
-    squared = (-2 * rows) @ columns
-    squared += np.einsum("ij,ij->i", rows, rows)[:, None]
-    squared += np.einsum("ij,ij->j", columns, columns)
-    return np.asarray(np.maximum(squared, _LEAST_SQUARED, out=squared))
+def _squared_distances(rows: Floats, columns: Floats, added: Floats | float = 0) -> Floats:
+    """Give (rows, columns), with something `added` to each row."""
+    of_rows = np.einsum("ij,ij->i", rows, rows) + added
+    of_columns = np.einsum("ij,ij->j", columns, columns)
+    left = np.column_stack([-2 * rows, of_rows, np.ones_like(of_rows)])  # so that one product does it all
+    squared = left @ np.vstack([columns, np.ones_like(of_columns), of_columns])
+    return np.asarray(squared.clip(_LEAST_SQUARED, np.inf, out=squared))
 
 
 @dataclass(frozen=True)

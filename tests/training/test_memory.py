@@ -48,7 +48,7 @@ def recipes(count, wafers):
     return line(x, x[:, 0] + 0.1 * noise * rng.normal(size=wafers)), noise
 
 
-@pytest.mark.parametrize(("count", "wafers", "points"), [(30, 1200, 64), (300, 4000, 4000)])
+@pytest.mark.parametrize(("count", "wafers", "points"), [(30, 1200, 128), (300, 4000, 4000)])
 def test_u_knows_the_noisy_recipes_from_clusters_or_if_those_are_too_few_from_each_wafer(
     count, wafers, points, tmp_path
 ):
