@@ -192,7 +192,7 @@ def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior
 
 
 def _of_groups(whole: Grouped, groups: Ints) -> Grouped:
-    """Copy an object with only some groups in its arrays. Its other attributes stay as they are."""
+    """Copy an object with only some groups in its arrays. Its places and pairs still have all groups."""
     part = copy(whole)
     vars(part).update(
         {name: each[groups] for name, each in vars(whole).items() if isinstance(each, np.ndarray)}

@@ -1,6 +1,8 @@
 """Choose what a head remembers of the training wafers: nothing, a few clusters, or each of them."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from sklearn.cluster import kmeans_plusplus
@@ -29,23 +31,25 @@ def fit_head_with_memory(problem: Problem, blend: Blend) -> tuple[Head, Scores]:
     kept = problem.some_rows(task.measured, _MOST_WAFERS)
     y = fill_sites(task.y[kept]).astype(np.float32)
     errors = site_rms(y - origin[kept]).astype(np.float32)
-    by_wafer = []  # without each fold, and then with all
-    for fold, metric in enumerate(blend.metrics.astype(np.float32)):
-        others = problem.fold[kept] != fold
-        by_wafer.append(Memory(metric, problem.x[kept[others]] * metric, y[others], errors[others]))
-    by_cluster = [_clustered(memory, problem.settings.seed) for memory in by_wafer]
 
-    def side_inputs(memories: list[Memory], rows: Ints) -> Floats:
+    def by_wafer(without_fold: int) -> Memory:
+        others = problem.fold[kept] != without_fold
+        metric = blend.metrics[without_fold].astype(np.float32)
+        return Memory(metric, problem.x[kept[others]] * metric, y[others], errors[others])
+
+    @cache
+    def by_cluster(without_fold: int) -> Memory:
+        return _clustered(by_wafer(without_fold), problem.settings.seed)
+
+    def side_inputs(memory: Callable[[int], Memory], rows: Ints) -> Floats:
         """Look outside each wafer's fold, as a later wafer will find none of its own time."""
         by_fold = [rows[problem.fold[rows] == fold] for fold in range(problem.folds)]
-        found = [memories[fold].side_inputs(problem.x[own], origin[own]) for fold, own in enumerate(by_fold)]
+        found = [memory(fold).side_inputs(problem.x[own], origin[own]) for fold, own in enumerate(by_fold)]
         return np.concatenate(found)[np.argsort(np.concatenate(by_fold))]
 
-    def fitted(memories: list[Memory]) -> tuple[Head, Scores]:
-        head, scores = fit_head(
-            problem, task, origin, neighbours=side_inputs(memories, np.arange(len(origin)))
-        )
-        return replace(head, memory=memories[-1]), scores
+    def fitted(memory: Callable[[int], Memory]) -> tuple[Head, Scores]:
+        head, scores = fit_head(problem, task, origin, neighbours=side_inputs(memory, np.arange(len(origin))))
+        return replace(head, memory=memory(problem.folds)), scores
 
     if len(kept) <= _FEW_WAFERS:
         return fitted(by_cluster)

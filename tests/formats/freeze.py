@@ -62,7 +62,7 @@ def logs(lots, first_lot):
 
 def eventful_logs(lots, first_lot):
     table = in_logs(simulate(lots, first_lot=first_lot, measured=1).logs, [SHIFT])
-    table = table.filter(pl.col("wafer_id") <= "04")
+    table = table.filter(pl.col("wafer_id") <= "08")
     return table.select("lot_id", "wafer_id", "processed_at", "tool", *EVENTFUL_PROFILE["inputs"], *SITES)
 
 
