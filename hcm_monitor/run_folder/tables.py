@@ -66,7 +66,10 @@ class RunTables:
 
     def after(self, earlier: RunFolder, profile: Profile, book: LotBook) -> "RunTables":
         """Add the wafers of an earlier run into the same folder, and what is left of its list to measure."""
-        wafers = _overlay(scan_parquet(earlier.wafers).collect(), pl.concat(self.wafers), KEY)
+        first = scan_parquet(earlier.wafers).collect()
+        wafers = _overlay(first, pl.concat(self.wafers), KEY)
+        was_new = rows_for(wafers, first.filter(~pl.col("updated")).unique(KEY), KEY)["updated"].is_not_null()
+        wafers = wafers.with_columns(pl.col("updated") & ~was_new)  # whatever came later, it is this night's
         wafers = wafers.sort("updated", maintain_order=True)
         late = pl.concat(self.measured_late)
         if earlier.measured_late.exists():

@@ -23,6 +23,7 @@ from hcm_monitor.alerts.health import Health, RiskCheck
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence
 from hcm_monitor.alerts.lot_means import HAD_WARNING, LAST, SCORED_BY
 from hcm_monitor.alerts.observations import Observations, UsualPauses
+from hcm_monitor.alerts.records import Alert
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.cluster import Runner, serial
 from hcm_monitor.disposition.book import LotBook, RunFacts
@@ -283,6 +284,7 @@ class Step:
         effects = known.scorer.effects
         scored = pl.concat(fetch(part.scored) for part in parts)
         means = _with_warnings(known.lot_means, scored, state.run, self.model.stamp)
+        means = _without_accepted_warnings(means, state.alerts, known.log)
         recent = lot_means.in_window(means, now)
 
         listed = plan.chosen[:, [*KEY, "chance"]]
@@ -381,3 +383,10 @@ def _with_warnings(means: pl.DataFrame, scored: pl.DataFrame, run: int, stamp: s
         pl.when(is_new).then(has_warning).otherwise(HAD_WARNING).alias(HAD_WARNING),
         pl.when(is_new).then(pl.lit(stamp)).otherwise(SCORED_BY).alias(SCORED_BY),
     )
+
+
+def _without_accepted_warnings(means: pl.DataFrame, before: list[Alert], log: AlertLog) -> pl.DataFrame:
+    """Forget the warnings that an incident gave until it was accepted. They say nothing against the model."""
+    accepted = {alert.id for alert in log.alerts if alert.was_accepted}
+    lots = [lot for alert in before if alert.id in accepted and not alert.was_accepted for lot in alert.lots]
+    return means.with_columns(pl.col(HAD_WARNING) & ~pl.col("lot").is_in(lots)) if lots else means

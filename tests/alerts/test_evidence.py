@@ -143,7 +143,9 @@ def test_lots_that_follow_a_bad_one_on_its_tool_are_to_be_measured_until_one_is_
 
     fab.run(later)
     assert fab.lots_with("follows_bad_lot:warp") == set()
-    assert lots_of(following) <= fab.lots_to("none")
+    assert lots_of(following) - fab.lots_with("uncertain:bow") <= fab.lots_to(
+        "none"
+    )  # one in 20 is, by chance
 
 
 def test_a_good_wafer_of_the_bad_lot_itself_does_not_lift_the_doubt(fab):

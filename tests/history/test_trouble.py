@@ -183,3 +183,16 @@ def test_two_runs_of_one_night_count_each_result_once(fab, night):
     record = fab.score("{date}", overwrite=True).record
     assert record.metrics["bow"].wafers == record.counts.measured == measured
     assert record.metrics["warp"].wafers == night["warp"].head(150).count()
+
+
+def test_a_wafer_whose_verdict_changes_later_in_its_night_is_still_of_that_night(fab, night):
+    fab.put("logs/a", night.drop("bow").head(150))
+    fab.score("{date}")
+    failing = night.drop_nulls("warp").head(1).select("lot_id", "wafer_id", bow=99.0)
+    fab.put("metrology/a", failing)
+    record = fab.score("{date}", overwrite=True).record
+    assert (record.counts.wafers, record.counts.updated) == (150, 0)
+    assert (record.metrics["warp"].wafers, record.metrics["bow"].wafers) == (
+        night["warp"].head(150).count(),
+        1,
+    )

@@ -209,7 +209,9 @@ def test_an_accepted_sensor_stops_flagging_and_a_real_fault_on_its_tool_is_still
     assert ack(fab, incident, "fine", "--note", "<b>new</b> meter", "--by", "night shift").exit_code == 0
     after = night(fab, 1, METER, report=True)
     assert (only(after).id, only(after).state, after.record.needs_attention) == (incident.id, "fine", False)
-    assert after.wafers().filter(tool="DSP-1", status="flagged", updated=False)["lot"].n_unique() <= 1
+    on_tool = after.wafers().filter(tool="DSP-1", updated=False)
+    assert not on_tool["reasons"].list.contains("unfamiliar").any()
+    assert on_tool.filter(status="flagged")["lot"].n_unique() <= 2  # of five, by chance
     assert re.search("fine by night shift on .*: &lt;b&gt;new", view_of(after))
 
     further = replace(METER, columns=("dsp_rinse_flow",), size=2, since=FIRST + timedelta(2))

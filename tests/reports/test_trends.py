@@ -10,7 +10,6 @@ from lines import TARGETS, quick_profile, run
 from nights import result_of
 from page_text import site_file, text_of
 from polars.testing import assert_frame_equal
-from report_fixtures import BAD_TOOL
 from weeks_fixtures import NIGHTS, copy_of, line
 
 import hcm_monitor
@@ -130,13 +129,13 @@ def test_after_a_change_of_profile_the_old_risks_stand_and_the_search_says_so(fa
 def test_a_shift_and_an_outlier_do_not_widen_the_control_limits(base, tmp_path):
     (site,) = copy_of(base, tmp_path, "site")
     result = hcm_monitor.trends(history=line(base) / "history", out=site)
-    shifted = hcm_monitor.incidents(history=line(base) / "history")[0].lots
+    incidents = hcm_monitor.incidents(history=line(base) / "history", all=True)
+    shifted = [lot for each in incidents if each.kind == "process_shift" for lot in each.lots]
     results = pl.read_parquet(line(base) / "metrology/[0-3].parquet")
-    tools = pl.read_parquet(line(base) / "logs").select("lot_id", "tool").unique()
-    steady = results.join(tools, "lot_id").filter(~pl.col("lot_id").is_in(shifted), tool=BAD_TOOL)
+    steady = results.filter(~pl.col("lot_id").is_in(shifted))
     means = steady.unpivot(SITE_NAMES, index="lot_id").group_by("lot_id").agg(pl.col("value").mean())
-    centre = row_of(result, "thickness", f"tool {BAD_TOOL}").limits.centre
-    assert centre == pytest.approx(means["value"].mean(), abs=0.01)  # the shift moves a lot's mean by 0.6
+    centre = row_of(result, "thickness", "whole line").limits.centre
+    assert centre == pytest.approx(means["value"].mean(), abs=0.01)  # the shift moves one lot in 8 by 0.6
     assert all(
         row.measured.capability.overall_sd < 5 for row in result.capability if row.measurement == "bow"
     )

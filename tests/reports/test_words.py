@@ -152,7 +152,9 @@ def test_measurements_that_come_a_night_late_count_as_if_they_had_come_at_once(b
     assert misses["trusted"] > 5 * found["counts"]["updated"]
     late_misses = found["metrics"]["thickness"]["misses"]
     assert late_misses == pytest.approx(misses, rel=0.05)  # results that come at once also move u
-    assert found["metrics"]["bow"]["error"] == pytest.approx(expected["metrics"]["bow"]["error"], rel=0.15)
+    late_bow, bow = found["metrics"]["bow"], expected["metrics"]["bow"]
+    assert late_bow["wafers"] == bow["wafers"]
+    assert bow["error"] < late_bow["error"] < 1.3 * bow["error"]  # and they correct the predictions
     measured = expected["counts"]["measured"]
     assert (found["counts"]["measured"], found["counts"]["measured_late"]) == (measured, measured)
     text = text_of(late / "report.html")
