@@ -1,6 +1,6 @@
 """Whole commands beside the least that they could cost, in CPU time, on 100 inputs and 17 sites.
 
-python benchmarks/floor.py [large] [files] [recorded] [predict] [--keep DIR]
+python benchmarks/floor.py [large] [sites] [files] [recorded] [predict] [--keep DIR]
 
 The two sides of a ratio take turns, and each figure is the least of several. Models in --keep are used again.
 """
@@ -75,6 +75,37 @@ def large(root):
         )
 
 
+def maps(wafers, sites, first=0, measured=1.0):
+    """Three of twenty inputs set a wafer's level, bowl and tilt."""
+    rng = np.random.default_rng(first)
+    x = rng.normal(size=(wafers, 20))
+    place = np.linspace(-1, 1, sites)
+    y = 775 + 0.3 * x[:, :3] @ [place**0, place**2, place] + 0.1 * rng.normal(size=(wafers, sites))
+    y[rng.random(wafers) >= measured] = np.nan
+    names = [f"x_{i}" for i in range(20)] + [f"y_{i}" for i in range(sites)]
+    number = first + pl.int_range(wafers)
+    table = pl.DataFrame(np.hstack([x, y]), names, orient="row", nan_to_null=True)
+    return table.with_columns(lot=number // 25, wafer=number % 25)
+
+
+def sites(root):
+    thickness = {"columns": ["y_*"], "spec": {"lower": 773.5, "upper": 776.5}}
+    profile = {
+        "columns": {"lot": "lot", "wafer": "wafer"},
+        "inputs": ["x_*"],
+        "measurements": {"thickness": thickness, "ttv": {"range_of": "thickness", "spec": {"upper": 3}}},
+    }
+    many, few = root / "10000", root / "1000"
+    for folder in (many, few):
+        hcm_monitor.train(maps(300, int(folder.name)), profile=profile, model=folder / "model")
+        maps(50, int(folder.name), first=300, measured=0.2).write_parquet(folder / "night.parquet")
+    yield ratio(
+        "50 wafers of 10,000 sites ÷ of 1,000",
+        lambda: score(many, many / "night.parquet"),
+        lambda: score(few, few / "night.parquet"),
+    )
+
+
 def write_files(table, folder, count, kind):
     folder.mkdir(exist_ok=True)
     for rows in table.iter_slices(table.height // count):
@@ -131,7 +162,7 @@ def predict(root):
 
 
 def main():
-    cases = {case.__name__: case for case in (large, files, recorded, predict)}
+    cases = {case.__name__: case for case in (large, sites, files, recorded, predict)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*")
     parser.add_argument("--keep", type=Path)
