@@ -75,7 +75,7 @@ def cases(root):
         yield Case("validate", size, logs, profile)
     for logs, size in (("few.parquet", "500 wafers"), ("many.parquet", "6,000 wafers")):
         yield Case("train", size, logs, profile | {"model": "out"})
-        yield Case("backtest", size, logs, profile | out)
+    yield Case("backtest", "6,000 wafers", "many.parquet", profile | out)
     yield Case("calibrate", "on training", None, MODEL)
     yield Case("calibrate", "50,000 wafers", "quarter.parquet", MODEL)
     yield Case("score", "one lot, no report", "lot.parquet", MODEL | HISTORY | out | {"report": False})

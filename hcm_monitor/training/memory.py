@@ -21,7 +21,7 @@ _CLUSTERS = 128  # which rank the errors of a small table as well as all of its 
 _FEW_WAFERS = 2500  # with so few, a gain is hard to show, and clusters nearly always bring one
 _TRIAL_WAFERS = 4000  # enough to see the gains below, which are in loss per wafer
 _GAIN_OF_CLUSTERS = 0.003
-_GAIN_OF_WAFERS = 0.005  # searching them takes ten times as long as the rest of the network
+_GAIN_OF_WAFERS = 0.005  # searching them takes several times as long as the rest of the network
 
 
 def fit_head_with_memory(problem: Problem, blend: Blend) -> tuple[Head, Scores]:
