@@ -90,7 +90,7 @@ def cases(root):
     yield Case("ack", "", incident, noted | {"as_": "real"})
     yield Case("maintenance", "", None, noted | {"where": "tool=DSP-1"})
     yield Case("trends", "afresh", None, HISTORY | out)
-    yield Case("compare", "the last week", None, {"model": ["model", "other"], **HISTORY, **out})
+    yield Case("compare", "", None, {"model": ["model", "other"], **HISTORY, **out})
     yield Case("retrain", "", None, MODEL | HISTORY)
 
 
