@@ -91,15 +91,18 @@ def _results(name: str, readings: pl.Series, line: LineEvidence) -> pl.DataFrame
 
 def _repeats(results: pl.DataFrame, name: str, line: LineEvidence) -> Iterator[Alert]:
     """Yield the stuck readings of one gauge and one measurement that go on, or came in this run."""
+    readings = results[_READING]
+    values, counts = np.unique(readings.to_numpy(), return_counts=True)
+    repeated = values[counts >= _FEWEST_WAFERS]
+    if not len(repeated):
+        return
     profile = line.profile
     columns = columns_of(profile, name)
     past = line.model.saved.unseen(["time", *columns.measured]).filter(columns.is_measured)
     in_training = past.sort("time", maintain_order=True)[:, columns.measured].hash_rows()
     usual_chance = _chance_of_repeat(in_training)
     longest = int(in_training.rle().struct["len"].to_numpy().max(initial=1))
-    readings = results[_READING]
-    values, counts = np.unique(readings.to_numpy(), return_counts=True)
-    for value in values[counts >= _FEWEST_WAFERS]:
+    for value in repeated:
         row = results.filter(readings == value)[:, columns.measured].row(0, named=True)
         by_site = (pl.col(site).is_null() | pl.col(site).eq_missing(row[site]) for site in row)
         is_same = results.select(pl.all_horizontal(by_site)).to_series()

@@ -149,14 +149,16 @@ def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior
         process.add_step(batch.left_out.clip(0), np.where(has_left_out, np.inf, 0))
 
     found = process.so_far()
-    going = np.arange(len(errors))  # the groups that may have another step; most have none
+    searched = np.arange(len(errors))  # the groups that may have another step; most have none
     bad_readings = np.zeros(batch.is_used.shape)
     log_odds, variance = process.log_odds()  # (groups, cases, steps)
     for _ in range(_MOST_STEPS):
         has_step = np.flatnonzero((log_odds > 0).any((1, 2)))
         if not len(has_step):
             break
-        going, log_odds, variance = going[has_step], log_odds[has_step], variance[has_step]
+        searched = searched[has_step]
+        log_odds = log_odds[has_step]
+        variance = variance[has_step]
         process = process.only(has_step)
         batch = process.batch
         best = log_odds.argmax(2)  # (groups, cases)
@@ -165,7 +167,7 @@ def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior
         size = np.sqrt(process.squared_score() / modes) / (process.information + 1 / variance)
         effect = np.abs(batch.by_wafer(size) * process.loading)  # (groups, wafers, steps)
         is_bad_reading = is_found[:, :, None] & (best[:, :, None] == np.arange(count))
-        bad_readings[going] += is_bad_reading * process.residuals()
+        bad_readings[searched] += is_bad_reading * process.residuals()
 
         process.add_step(best, is_found * _at(variance, best))
         log_odds_before = log_odds
@@ -183,11 +185,11 @@ def posterior(covariance: Covariance, batch: Batch, errors: Floats) -> Posterior
         sightings = np.take_along_axis(batch.sightings, chosen, 1)
         unevenness = reached * (1 - reached) + reached * (_UNEVEN / sightings) ** 2
         squared_size = batch.by_wafer(is_found * _at(size, best)) ** 2
-        found.step_variance[going] += from_rivals + unevenness * squared_size
-        found.own_step[going] += np.take_along_axis(batch.begins_here, chosen, 1) * squared_size
-        found.mean[going] = process.mean
-        found.variance[going] = process.variance.clip(0)
-        found.residuals[going] = np.maximum(process.residuals(), bad_readings[going])
+        found.step_variance[searched] += from_rivals + unevenness * squared_size
+        found.own_step[searched] += np.take_along_axis(batch.begins_here, chosen, 1) * squared_size
+        found.mean[searched] = process.mean
+        found.variance[searched] = process.variance.clip(0)
+        found.residuals[searched] = np.maximum(process.residuals(), bad_readings[searched])
     return found
 
 

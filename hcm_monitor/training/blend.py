@@ -48,7 +48,7 @@ _STEPS_AT_UNIT_ERROR = 900  # teachers that err less have to be copied more clos
 _STEPS = (1500, 4000)
 _HUBER_BEND = 0.3  # of the teachers' own error: past that, it is a step that cannot be copied
 _GATE_PENALTY = 2e-5
-_CROSSES = 2000
+_CROSSES = 2000  # wafers on which the two widths are compared
 _CLOSE_COPY = 0.02  # of the teachers' own squared error, in any output
 _LEAST_ERROR = 0.02  # of the target's spread, so that a noise-free target does not take all the effort
 

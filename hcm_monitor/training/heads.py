@@ -51,7 +51,7 @@ _OPEN_GATE = 1.5  # where that of a picked input starts: steep enough for a thre
 _PRIOR_WAFERS = 300  # how many residuals it takes to outweigh a prior
 _PRIOR_LOTS = 50  # and how many lots to show a direction, since a lot's wafers err the same way
 _MOST_BATCH = 512
-_LONGEST_DIRECTION = 0.5
+_LONGEST_DIRECTION = 0.5  # so that u is at least half of R̂
 
 _DRAWS = 32  # wafers, whose errors stand for any wafer's
 _POWERS = (0.0, 0.5, 1.0)
