@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from cores import every_trial
 from eventful_lines import PLANTS, START
 from replay import IDS, profile_of
 from replay_peers import Stream
@@ -109,7 +110,7 @@ def changing(args):
 
 
 def by_stream(found, seeds):
-    rows = pl.DataFrame([stream_row(name, stream, seed) for name, stream in found.items() for seed in seeds])
+    rows = pl.DataFrame(every_trial(lambda name, seed: stream_row(name, found[name], seed), found, seeds))
     figures = [
         pl.col("measured", "guard band").mean(),
         pl.col("ratio").log().mean().exp(),
@@ -190,11 +191,9 @@ def quarter_rows(name, seed):
 
 
 def faults(args):
-    rows = [
-        row for name in args.lines for seed in args.seeds or range(10) for row in quarter_rows(name, seed)
-    ]
+    quarters = every_trial(lambda *trial: list(quarter_rows(*trial)), args.lines, args.seeds or range(10))
     return (
-        pl.DataFrame(rows)
+        pl.DataFrame([row for rows in quarters for row in rows])
         .group_by("line", "target", maintain_order=True)
         .agg(pl.all().mean(), pl.col("escaped ppm").max().alias("worst quarter"))
     )
@@ -232,11 +231,11 @@ def healthy_row(seed, root):
 
 
 def healthy(args):
-    rows = []
-    for seed in args.seeds or range(10):
+    def trial(seed):
         with tempfile.TemporaryDirectory() as root:
-            rows.append({"seed": seed} | healthy_row(seed, Path(root)))
-    return pl.DataFrame(rows)
+            return {"seed": seed} | healthy_row(seed, Path(root))
+
+    return pl.DataFrame(every_trial(trial, args.seeds or range(10)))
 
 
 def cost(args):

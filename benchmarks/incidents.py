@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import replay
+from cores import every_trial
 from eventful_lines import IDS, PLANTS, START, Plant, draw_event
 from replay_peers import Stream
 from tables import markdown
@@ -252,13 +253,13 @@ def main():
         with tempfile.TemporaryDirectory() as root:
             trained = Trained.on(PLANTS[name], Path(root, "model"))
             for check in filter(checks.get, args.checks):
-                rows = pl.DataFrame([checks[check](trained, seed) for seed in seeds])
+                rows = pl.DataFrame(every_trial(checks[check], [trained], seeds))
                 sums = rows.group_by("change").sum().sort("change") if check == "accepted" else rows.sum()
                 print(
                     f"{name}, {check}, summed over {args.seeds} seeds:", markdown(sums), sep="\n", flush=True
                 )
     if "streams" in args.checks:
-        rows = [stream(path) for path in sorted(args.data.glob("streams/*.parquet"))]
+        rows = every_trial(stream, sorted(args.data.glob("streams/*.parquet")))
         print(markdown(pl.DataFrame(rows).fill_null(0)))
 
 

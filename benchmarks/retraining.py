@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from cores import every_trial
 from eventful_lines import IDS, PLANTS, draw_event
 from incidents import DAY, Trained
 from replay import profile_of
@@ -111,20 +112,24 @@ def gauge(trained, seed, root):
 def two_seeds(plant, root, count):
     """Every pair of some seeds' models, each on a week of other lots."""
     past = plant.run(plant.training_days, 1000, {})
-    for seed in range(SEEDS_TRAINED):
+    pairs = list(itertools.combinations(range(SEEDS_TRAINED), 2))
+
+    def train(seed):
         hcm_monitor.train(past, profile=load_profile(plant.profile), model=root / str(seed), seed=seed)
-    pairs = itertools.cycle(itertools.combinations(range(SEEDS_TRAINED), 2))
-    for seed, pair in zip(range(2 * count), pairs, strict=False):
+
+    def compare(seed):
         logs, results, _ = plant.live(plant.training_days + 7, seed, [])
         is_later = plant.training_days <= DAY
         found = hcm_monitor.compare(
             logs.filter(is_later),
             metrology=results.filter(is_later).select(*IDS, "gauge", *plant.sites),
-            model=[root / str(each) for each in pair],
-            out=root / "comparison",
-            overwrite=True,
+            model=[root / str(each) for each in pairs[seed % len(pairs)]],
+            out=root / f"comparison{seed}",
         )
-        yield {"comparisons": 1, "cannot tell": found.verdict == "cannot tell"}
+        return {"comparisons": 1, "cannot tell": found.verdict == "cannot tell"}
+
+    every_trial(train, range(SEEDS_TRAINED))
+    return every_trial(compare, range(2 * count))
 
 
 def stream(path, root):
@@ -165,13 +170,14 @@ def main():
             chosen = list(filter(checks.get, args.checks))
             trained = Trained.on(PLANTS[name], Path(root, "model")) if chosen else None
             for check in chosen:
-                rows = pl.DataFrame([in_scratch(checks[check], trained, seed) for seed in seeds])
+                rows = pl.DataFrame(every_trial(in_scratch, [checks[check]], [trained], seeds))
                 print(f"{name}, {check}, by seed:", markdown(rows), sep="\n", flush=True)
             if "seeds" in args.checks:
                 rows = pl.DataFrame(two_seeds(PLANTS[name], Path(root), args.seeds))
                 print(f"{name}, two seeds:", markdown(rows.sum()), sep="\n", flush=True)
-    for path in sorted(args.data.glob("streams/*.parquet")) if "streams" in args.checks else ():
-        print(markdown(pl.DataFrame([in_scratch(stream, path)])), flush=True)
+    if "streams" in args.checks:
+        rows = every_trial(in_scratch, [stream], sorted(args.data.glob("streams/*.parquet")))
+        print(markdown(pl.DataFrame(rows)))
 
 
 if __name__ == "__main__":

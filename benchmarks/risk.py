@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import replay
+from cores import every_trial
 from replay_peers import Stream
 from tables import markdown
 
@@ -138,7 +139,7 @@ def simulated_wafers(line, seed):
 
 
 def simulated(args):
-    found = [simulated_wafers(line, seed) for line in (polishing, deposition) for seed in range(args.seeds)]
+    found = every_trial(simulated_wafers, (polishing, deposition), range(args.seeds))
     risks, intervals = (pl.concat(tables) for tables in zip(*found, strict=True))
     cells = []
     for band, ends in RISK_RANGES.items():
@@ -179,19 +180,23 @@ def expected_and_found(stream, model, spec):
     return row
 
 
-def streams(args):
+def stream_rows(path):
+    stream = Stream.read(path, seed=0)
     rows = []
-    for path in sorted(args.data.glob("streams/*.parquet")):
-        stream = Stream.read(path, seed=0)
-        with tempfile.TemporaryDirectory() as root:
-            model = Path(root, "model")
-            replay.train(stream, model, seed=0)
-            for name, basis in {"all": stream.rows, "training": stream.rows.filter(stream.night < 0)}.items():
-                spec = limits_of(basis.select(stream.targets).to_numpy(), 0.025)
-                rows.append(
-                    {"percentiles of": name, "stream": path.stem} | expected_and_found(stream, model, spec)
-                )
-    print(markdown(pl.DataFrame(rows).sort("percentiles of", maintain_order=True)))
+    with tempfile.TemporaryDirectory() as root:
+        model = Path(root, "model")
+        replay.train(stream, model, seed=0)
+        for name, basis in {"all": stream.rows, "training": stream.rows.filter(stream.night < 0)}.items():
+            spec = limits_of(basis.select(stream.targets).to_numpy(), 0.025)
+            rows.append(
+                {"percentiles of": name, "stream": path.stem} | expected_and_found(stream, model, spec)
+            )
+    return pl.DataFrame(rows)
+
+
+def streams(args):
+    rows = pl.concat(every_trial(stream_rows, sorted(args.data.glob("streams/*.parquet"))))
+    print(markdown(rows.sort("percentiles of", maintain_order=True)))
 
 
 def main():

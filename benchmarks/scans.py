@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from cores import every_trial
 from tables import markdown
 
 import hcm_monitor
@@ -90,26 +91,29 @@ def speed(root, count):
         }
 
 
-def coverage(root, seeds):
+def covered(root, seed):
     """Train on 120 lots and predict the next 300 with none of their results."""
-    covered = {name: [] for name in scans.measurements()}
-    for seed in range(seeds):
-        model = root / f"model{seed}"
-        past = batch_line.simulate(range(120), seed, measured=0.4)
-        hcm_monitor.train(past.logs, profile=batch_line.profile(), metrology=past.points, model=model)
-        later = batch_line.simulate(range(120, 420), seed, measured=0.2)
-        predictor = hcm_monitor.load(model)
-        predicted = predictor.predict(later.logs)
-        measured = predictor.predict(later.logs, metrology=later.points)
-        for name, shares in covered.items():
-            sites = predictor.profile.targets(name)
-            y = measured.select(f"measured_{site}" for site in sites).to_numpy()
-            lower, upper = (
-                predicted[[f"{end}_{site}" for site in sites]].to_numpy() for end in ("lower", "upper")
-            )
-            shares.append(100 * np.mean(((lower <= y) & (y <= upper))[~np.isnan(y)]))
-    for name, shares in covered.items():
-        yield {"figure": name, "covered %": np.mean(shares), "least": min(shares), "most": max(shares)}
+    model = root / f"model{seed}"
+    past = batch_line.simulate(range(120), seed, measured=0.4)
+    hcm_monitor.train(past.logs, profile=batch_line.profile(), metrology=past.points, model=model)
+    later = batch_line.simulate(range(120, 420), seed, measured=0.2)
+    predictor = hcm_monitor.load(model)
+    predicted = predictor.predict(later.logs)
+    measured = predictor.predict(later.logs, metrology=later.points)
+    shares = {}
+    for name in scans.measurements():
+        sites = predictor.profile.targets(name)
+        y = measured.select(f"measured_{site}" for site in sites).to_numpy()
+        lower, upper = (
+            predicted[[f"{end}_{site}" for site in sites]].to_numpy() for end in ("lower", "upper")
+        )
+        shares[name] = 100 * np.mean(((lower <= y) & (y <= upper))[~np.isnan(y)])
+    return shares
+
+
+def coverage(root, seeds):
+    for shares in pl.DataFrame(every_trial(covered, [root], range(seeds))):
+        yield {"figure": shares.name, "covered %": shares.mean(), "least": shares.min(), "most": shares.max()}
 
 
 if __name__ == "__main__":
