@@ -10,8 +10,8 @@ from hcm_monitor.errors import HcmError, NoWafersError, UsageError
 
 if TYPE_CHECKING:
     from hcm_monitor.api.decisions import DecisionResult, hold, release, scrap
-    from hcm_monitor.api.lookup import LotResult, ack, incidents, log, lot, maintenance
-    from hcm_monitor.api.lots import lots
+    from hcm_monitor.api.lookup import LotResult, ack, log, lot, maintenance
+    from hcm_monitor.api.lots import incidents, lots
     from hcm_monitor.api.onboarding import InitResult, ValidateResult, init, validate
     from hcm_monitor.api.retraining import (
         CompareResult,
@@ -76,8 +76,8 @@ __all__ = [
 
 _MODULES = {
     "api.decisions": ("DecisionResult", "hold", "release", "scrap"),
-    "api.lookup": ("LotResult", "ack", "incidents", "log", "lot", "maintenance"),
-    "api.lots": ("lots",),
+    "api.lookup": ("LotResult", "ack", "log", "lot", "maintenance"),
+    "api.lots": ("incidents", "lots"),
     "api.onboarding": ("InitResult", "ValidateResult", "init", "validate"),
     "api.retraining": ("CompareResult", "RetrainResult", "RollbackResult", "compare", "retrain", "rollback"),
     "api.scoring": ("Predictor", "ScoreResult", "load", "report", "score"),

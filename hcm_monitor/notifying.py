@@ -20,10 +20,9 @@ import polars as pl
 
 from hcm_monitor.alerts.records import in_one_line
 from hcm_monitor.errors import HcmError
-from hcm_monitor.readers.names import some
 from hcm_monitor.run_folder.summary import RunSummary
 from hcm_monitor.storage.documents import read_record, to_json, write_json
-from hcm_monitor.wording import as_text, counted
+from hcm_monitor.wording import as_text, counted, some
 
 _SCRAPPED = "scrapped"  # in the place of an action
 _MOST_LOTS = 5000  # in a recipient's memory

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
+MAX_QUOTED = 60  # characters of a name or a cell that a message shows
 FORMULA_START = r"[=+\-@\t\r]"  # Excel runs a cell that starts with one of these
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -23,6 +24,11 @@ def listed(texts: Sequence[str], most: int | None = 4) -> str:
     """List the first few, whole, and say how many more there are."""
     shown = ", ".join(texts[:most])
     return f"{shown} and {len(texts) - most:,} more" if most and len(texts) > most else shown
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """List the first few names, for a message."""
+    return listed([str(name)[:MAX_QUOTED] for name in names], most)
 
 
 def moment(time: datetime | str | None) -> str:

@@ -8,10 +8,11 @@ from difflib import get_close_matches
 from hcm_monitor.alerts.observations import ALIKE, MOST_RENAMES, Observations
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.profile import fold
-from hcm_monitor.readers.names import natural_order, nearest_sites, some, split_name
+from hcm_monitor.readers.names import natural_order, nearest_sites, split_name
 from hcm_monitor.table.columns import RESULT_RUN, columns_of, context_columns
 from hcm_monitor.table.limits import deciding_column, left_without_spec
 from hcm_monitor.wafers.account import absent_note
+from hcm_monitor.wording import some
 
 KINDS = ("absent_column", "absent_measurement", "missing_spec", "unused_spec")
 _FEWEST_WAFERS = 5  # from which a blank site is no accident

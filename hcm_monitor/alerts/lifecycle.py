@@ -8,12 +8,11 @@ import polars as pl
 
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.lot_means import lots_of
-from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses, State
+from hcm_monitor.alerts.records import Alert, Responses, answered
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.profile import Profile
 
 COMES_BACK_WITHIN = timedelta(days=7)  # of its end, a data gap is the same incident again
-_AFTER_MAINTENANCE = timedelta(days=2)  # within which a shift is expected
 
 
 @dataclass
@@ -139,35 +138,6 @@ def _covers(alert: Alert, finding: Alert) -> bool:
 
 def _likeness(alert: Alert, finding: Alert) -> tuple[bool, ...]:
     return alert.text == finding.text, not alert.is_over, alert.column == finding.column
-
-
-def answered(alert: Alert, responses: Responses, now: datetime | None) -> Alert:
-    """Give an alert its last answer and its state. Unanswered, a shift at a maintenance is accepted."""
-    expected = [
-        Answer(
-            incident=alert.id, judgement="fine", by=each.by, at=each.at, note=each.note, is_maintenance=True
-        )
-        for each in responses.maintenance
-        if _began_at(alert, each)
-    ]
-    given = [answer for answer in responses.answers if answer.incident == alert.id]
-    answer = next(reversed([*expected, *given]), None)
-    state: State = "open"
-    if alert.is_over:
-        state = "ended"
-    elif answer and not (answer.until and now and now > answer.until):
-        state = answer.judgement
-    is_unchanged = (answer, state) == (alert.answer, alert.state)
-    return alert if is_unchanged else replace(alert, answer=answer, state=state)
-
-
-def _began_at(alert: Alert, maintenance: Maintenance) -> bool:
-    """Not one that began before it, which may be why the tool was serviced, nor one that spoils wafers."""
-    if alert.kind not in ("process_shift", "input_shift") or alert.since is None or alert.has_bad_wafers:
-        return False
-    is_there = (alert.column, alert.values) == (maintenance.column, [maintenance.value])
-    earliest = max(alert.last_good or datetime.min, alert.since - _AFTER_MAINTENANCE)
-    return is_there and earliest <= maintenance.time <= alert.since
 
 
 @dataclass(frozen=True, kw_only=True)

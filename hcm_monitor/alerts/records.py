@@ -1,14 +1,15 @@
-"""An alert, people's responses to one, and the forms in which users get it: incidents and blind spots."""
+"""An alert, people's responses to one, and the forms in which users get it: incidents and blind spots.
+
+This module imports no polars, so that `incidents` starts fast.
+"""
 
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from typing import Literal, cast, get_args
-
-import polars as pl
 
 from hcm_monitor.wording import listed
 
@@ -21,6 +22,7 @@ Change = Literal["new", "continuing", "ended"]
 # findings of the model's health. `flag` shows only in the reasons of its wafers.
 ShownAs = Literal["incident", "data_gap", "blind_spot", "retrain", "recalibrate", "flag"]
 
+_AFTER_MAINTENANCE = timedelta(days=2)  # within which a shift is expected
 _FEWEST_LOTS = 3  # measured, to say what an input shift does to the wafers
 _LOTS_TO_RETRAIN = 10  # measured, of a new context
 _MOST_STRAY = 2  # failing wafers, that may be chance if they are under this share of the measured ones:
@@ -39,12 +41,6 @@ _GAP_TITLES = {  # where the name of the kind does not say it
     "unmatched_metrology": "measured wafers have no log",
     "unmeasured_context": "its lots are not measured",
 }
-_CSV_COLUMNS = pl.Schema(
-    dict.fromkeys(["id", "kind", "column", "value", "subject"], str)
-    | {"since": datetime, "size": float, "state": str, "lots": list[str], "action": str, "unit": str}
-    | {"until": datetime, "change": str, "holds": bool, "text": str, "rivals": list[str]}
-    | {"answered_by": str, "answered_at": pl.Datetime("us", "UTC"), "note": str, "title": str}
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +252,35 @@ class BlindSpot:
     incident: str | None = None  # the id under which a history follows it
 
 
+def answered(alert: Alert, responses: Responses, now: datetime | None) -> Alert:
+    """Give an alert its last answer and its state. Unanswered, a shift at a maintenance is accepted."""
+    expected = [
+        Answer(
+            incident=alert.id, judgement="fine", by=each.by, at=each.at, note=each.note, is_maintenance=True
+        )
+        for each in responses.maintenance
+        if _began_at(alert, each)
+    ]
+    given = [answer for answer in responses.answers if answer.incident == alert.id]
+    answer = next(reversed([*expected, *given]), None)
+    state: State = "open"
+    if alert.is_over:
+        state = "ended"
+    elif answer and not (answer.until and now and now > answer.until):
+        state = answer.judgement
+    is_unchanged = (answer, state) == (alert.answer, alert.state)
+    return alert if is_unchanged else replace(alert, answer=answer, state=state)
+
+
+def _began_at(alert: Alert, maintenance: Maintenance) -> bool:
+    """Not one that began before it, which may be why the tool was serviced, nor one that spoils wafers."""
+    if alert.kind not in ("process_shift", "input_shift") or alert.since is None or alert.has_bad_wafers:
+        return False
+    is_there = (alert.column, alert.values) == (maintenance.column, [maintenance.value])
+    earliest = max(alert.last_good or datetime.min, alert.since - _AFTER_MAINTENANCE)
+    return is_there and earliest <= maintenance.time <= alert.since
+
+
 def as_incident(alert: Alert, shown_run: int, actions: Mapping[str, str]) -> Incident:
     """Describe an alert as an incident, whose `change` is since `shown_run`. `actions` are the open lots'."""
     open_lots = Counter(actions[lot] for lot in alert.lots if lot in actions)
@@ -391,27 +416,9 @@ def blind_spots_since(alerts: Iterable[Alert], shown_run: int, run: int) -> list
     ]
 
 
-def incident_table(incidents: Sequence[Incident]) -> pl.DataFrame:
-    """Make the table of incidents.csv."""
-    rows = [dict(vars(incident)) for incident in incidents]
-    for row in rows:
-        if answer := row.pop("answer"):
-            row.update(answered_by=answer.by, answered_at=answer.at, note=answer.note)
-    table = pl.DataFrame(rows, schema=_CSV_COLUMNS).with_columns(pl.col("lots", "rivals").list.join("; "))
-    return table.with_columns(pl.col(pl.String).replace("", None))
-
-
-def with_incidents(lots: pl.DataFrame, alerts: Sequence[Alert]) -> pl.DataFrame:
-    """Add the ids of each lot's incidents to a table of lots."""
-    pairs = [(lot, alert.id) for alert in alerts if alert.is_incident for lot in alert.lots]
-    ids = pl.DataFrame(pairs, schema={"lot": pl.String, "incidents": pl.String}, orient="row")
-    lots = lots.join(ids.group_by("lot").agg("incidents"), "lot", how="left", maintain_order="left")
-    return lots.with_columns(pl.col("incidents").fill_null([]))
-
-
 def in_one_line(incident: Incident) -> str:
-    answered = "" if incident.state in ("open", "ended") else f", {incident.state}"
-    return f"{incident.id} ({incident.change}{answered}): {incident.text} Action: {incident.action}"
+    judgement = "" if incident.state in ("open", "ended") else f", {incident.state}"
+    return f"{incident.id} ({incident.change}{judgement}): {incident.text} Action: {incident.action}"
 
 
 def answer_in_words(answer: Answer) -> str:

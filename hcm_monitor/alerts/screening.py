@@ -9,11 +9,10 @@ from hcm_monitor.alerts.effects import AffectedWafers, AlertEffects, Offsets, mo
 from hcm_monitor.alerts.lot_means import lots_of
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.names import some
 from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import identity, measured_columns, measured_series
 from hcm_monitor.wafers import Wafers
-from hcm_monitor.wording import counted
+from hcm_monitor.wording import counted, some
 
 _SHIFTS = ("process_shift", "input_shift")
 

@@ -18,11 +18,11 @@ from hcm_monitor.alerts.records import Alert
 from hcm_monitor.model.model import Model
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import first_rows
-from hcm_monitor.readers.names import some
 from hcm_monitor.stats import Bools, Ints
 from hcm_monitor.table.columns import context_columns, identity
 from hcm_monitor.table.reasons import labels_where
 from hcm_monitor.wafers import Wafers
+from hcm_monitor.wording import some
 
 _WORDS = {
     "blank_sensor": "has no reading",

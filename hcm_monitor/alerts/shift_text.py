@@ -14,12 +14,12 @@ from hcm_monitor.alerts.records import Alert
 from hcm_monitor.alerts.signals import spreads, usual_error
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.profile import Measurement
-from hcm_monitor.readers.names import some, unit_of_input
+from hcm_monitor.readers.names import unit_of_input
 from hcm_monitor.stats import Bools, Floats
 from hcm_monitor.stats.shifts import SETTLED_LOTS
 from hcm_monitor.table.columns import gauged_numbers
 from hcm_monitor.table.views import MeasurementView
-from hcm_monitor.wording import amount, counted, rounded
+from hcm_monitor.wording import amount, counted, rounded, some
 
 _HOLD_FROM = 2  # times the model's usual error
 _WORTH_NAMING = 1  # likewise

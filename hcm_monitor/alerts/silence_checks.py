@@ -17,11 +17,10 @@ from hcm_monitor.alerts.observations import (
     pause_limit,
 )
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.readers.names import some
 from hcm_monitor.stats import Bools
 from hcm_monitor.table.columns import RESULT_RUN, columns_of, context_columns, gauge_column
 from hcm_monitor.wafers.account import some_wafers
-from hcm_monitor.wording import counted
+from hcm_monitor.wording import counted, some
 
 KINDS = ("quiet_context", "overdue_wafers", "quiet_metrology", "quiet_gauge", "unmeasured_context")
 _MOST_SCRAPPED = 4  # wafers of one lot; with more, their logs may be what is missing

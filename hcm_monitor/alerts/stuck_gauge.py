@@ -11,10 +11,9 @@ from hcm_monitor.alerts.effects import AffectedWafers, shifted_measurements
 from hcm_monitor.alerts.lifecycle import AlertLog, LineEvidence, agree
 from hcm_monitor.alerts.lot_means import GAUGE, LOT_TIME, gauge_of, lots_of
 from hcm_monitor.alerts.records import Alert
-from hcm_monitor.readers.names import some
 from hcm_monitor.stats import Ints
 from hcm_monitor.table.columns import RESULT_RUN, columns_of, gauge_column, gauged_numbers
-from hcm_monitor.wording import counted
+from hcm_monitor.wording import counted, some
 
 KINDS = ("stuck_gauge",)
 _READING = "(reading)"  # a hash of all its sites

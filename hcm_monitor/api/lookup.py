@@ -6,12 +6,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
 
-from hcm_monitor.alerts.lifecycle import answered
-from hcm_monitor.alerts.records import Answer, Incident, Judgement, Maintenance, Responses, as_incident
+from hcm_monitor.alerts.records import (
+    Answer,
+    Incident,
+    Judgement,
+    Maintenance,
+    Responses,
+    answered,
+    as_incident,
+)
 from hcm_monitor.api import PathLike, author, now_on_line, storable, takes_local_paths, time_of
 from hcm_monitor.api.lots import export
 from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UnknownIdError, UsageError, explains_system_errors
+from hcm_monitor.history.incidents import add_response
 from hcm_monitor.history.line_log import whole_log
 from hcm_monitor.history.line_state import (
     book_on_record,
@@ -23,9 +31,9 @@ from hcm_monitor.history.line_state import (
 )
 from hcm_monitor.history.lot_search import find
 from hcm_monitor.history.lot_story import LotStory, stories_of
-from hcm_monitor.history.runs import History, add_response, read_history
+from hcm_monitor.history.runs import History, read_history
 from hcm_monitor.profile import fold
-from hcm_monitor.readers.names import some
+from hcm_monitor.wording import some
 
 
 @dataclass(frozen=True)
@@ -74,23 +82,6 @@ def log(
     if out is not None:
         export(Path(out), Path(history), LogEntry, entries)
     return entries
-
-
-@takes_local_paths
-@explains_system_errors
-def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
-    """List the incidents that are going on, oldest first.
-
-    Args:
-        history: The folder that `score` keeps its history in.
-        all: The ended ones too.
-
-    Example:
-        >>> "process_shift" in [each.kind for each in hcm_monitor.incidents(history="record")]
-        True
-    """
-    with read_history(Path(history)) as record:
-        return incidents_in(record, with_ended=all)
 
 
 @takes_local_paths

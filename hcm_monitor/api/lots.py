@@ -1,12 +1,14 @@
-"""`lots`, which an MES may call all day, and so imports as little as it can."""
+"""`lots` and `incidents`, which an MES may call all day, and which so import as little as they can."""
 
 from pathlib import Path
 
+from hcm_monitor.alerts.records import Incident
 from hcm_monitor.api import PathLike, takes_local_paths
 from hcm_monitor.disposition.records import ACTIONS, LogEntry, OpenLot, write_sheet
 from hcm_monitor.disposition.words import open_lots
 from hcm_monitor.errors import UsageError, explains_system_errors
 from hcm_monitor.history.folder import carried_book, check_is_history
+from hcm_monitor.history.incidents import carried_incidents
 
 
 @takes_local_paths
@@ -37,6 +39,31 @@ def lots(*, history: PathLike, action: str | None = None, out: PathLike | None =
     found = [lot for lot in open_lots(book.now_standing) if action in (None, lot.action)]
     if out is not None:
         export(Path(out), folder, OpenLot, found)
+    return found
+
+
+@takes_local_paths
+@explains_system_errors
+def incidents(*, history: PathLike, all: bool = False) -> list[Incident]:
+    """List the incidents that are going on, oldest first.
+
+    Args:
+        history: The folder that `score` keeps its history in.
+        all: The ended ones too.
+
+    Example:
+        >>> "process_shift" in [each.kind for each in hcm_monitor.incidents(history="record")]
+        True
+    """
+    folder = Path(history)
+    check_is_history(folder)
+    found = carried_incidents(folder, with_ended=all)
+    if found is None:
+        from hcm_monitor.history.line_state import incidents_in
+        from hcm_monitor.history.runs import read_history
+
+        with read_history(folder) as record:
+            found = incidents_in(record, with_ended=all)
     return found
 
 

@@ -28,7 +28,6 @@ from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import OutlierValue, SavedModel, load_model
 from hcm_monitor.profile import Profile
 from hcm_monitor.profile.loading import ProfileSource, load_profile
-from hcm_monitor.readers.names import some
 from hcm_monitor.reports.model_pages import write_card
 from hcm_monitor.retraining.promotion import locked_if_same_weights
 from hcm_monitor.scoring.escape_policy import with_trial
@@ -36,6 +35,7 @@ from hcm_monitor.storage.documents import check_replaceable, staged
 from hcm_monitor.table.quality import Quality
 from hcm_monitor.training.preparation import Selection
 from hcm_monitor.wafers import Account, Logs, Progress, Sources, Wafers, open_logs, read_logs
+from hcm_monitor.wording import some
 
 if TYPE_CHECKING:
     from hcm_monitor.training.networks import ChosenDevice

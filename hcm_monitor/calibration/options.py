@@ -17,11 +17,11 @@ from hcm_monitor.readers.names import (
     measurement_columns,
     natural_order,
     origin_columns,
-    some,
     suggest,
 )
 from hcm_monitor.storage.documents import JsonObject
 from hcm_monitor.wafers.geometry import figure_of, with_geometry
+from hcm_monitor.wording import some
 
 _TRAIN_AGAIN = "To change {0}, train again. Otherwise put {0} back as model.json has {0}."
 

@@ -220,7 +220,7 @@ def incidents(
 
     Example: hcm-monitor incidents --history history
     """
-    from hcm_monitor.cli.night_output import show_incidents
+    from hcm_monitor.cli.incident_output import show_incidents
 
     with running():
         found = api.incidents(history=history, all=with_ended)
@@ -243,7 +243,7 @@ def ack(
 
     Example: hcm-monitor ack I12-1 --history history --as fine --note 'flow meter recalibrated'
     """
-    from hcm_monitor.cli.night_output import show_ack
+    from hcm_monitor.cli.incident_output import show_ack
 
     with running():
         answered = api.ack(incident, history=history, as_=judgement, note=note, until=until, by=by)
@@ -266,7 +266,7 @@ def maintenance(
 
     Example: hcm-monitor maintenance --history history --where tool=DSP-1 --note 'new pad'
     """
-    from hcm_monitor.cli.night_output import show_maintenance
+    from hcm_monitor.cli.incident_output import show_maintenance
 
     with running():
         record = api.maintenance(history=history, where=where, at=at, note=note, by=by)

@@ -13,9 +13,8 @@ from hcm_monitor.disposition.words import named, total_in_words
 from hcm_monitor.history.latest import NOT_RECORDED
 from hcm_monitor.history.lot_search import Step
 from hcm_monitor.history.lot_story import Basis, LotStory, Scale, Value, WaferStory, mean_of
-from hcm_monitor.readers.names import some
 from hcm_monitor.table.causes import NO_PROOF, Explanation
-from hcm_monitor.wording import counted, expected, listed, moment, risk_in_words, rounded
+from hcm_monitor.wording import counted, expected, listed, moment, risk_in_words, rounded, some
 
 _MOST_COLUMNS = 6  # measurements in the table of a lot's wafers
 _MOST_SITES = 25

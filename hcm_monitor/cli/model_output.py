@@ -12,15 +12,15 @@ from pathlib import Path
 import hcm_monitor as api
 from hcm_monitor.backtesting.record import PLANS, answer_of, schedule_in_words
 from hcm_monitor.calibration.record import Calibration, MeasurementLimits
-from hcm_monitor.cli.night_output import flagged_lots, show_of_night, show_report
+from hcm_monitor.cli.incident_output import show_of_night
+from hcm_monitor.cli.night_output import flagged_lots, show_report
 from hcm_monitor.cli.terminal import Printout, marked, quoted, table
 from hcm_monitor.evaluation.comparison import Row, error_rows, other_rows
 from hcm_monitor.profile import ByContext, Measurement
 from hcm_monitor.profile_draft.draft import NO_INPUTS_HEADING, NO_INPUTS_OPTIONS, by_reason
-from hcm_monitor.readers.names import some
 from hcm_monitor.table.columns import CLASS, NUMBER, Kind, kind_of
 from hcm_monitor.table.quality import Quality, warnings_about
-from hcm_monitor.wording import amount, coefficient, counted, percent, ppm
+from hcm_monitor.wording import amount, coefficient, counted, percent, ppm, some
 
 _MOST_OUTLIERS = 8
 

@@ -21,6 +21,7 @@ Record = TypeVar("Record")
 
 CARRIED = "carried"  # in the last run's folder: what sums up all runs, so that none need be opened
 STANDING = "standing.json"  # in CARRIED: the open lots
+GIVEN_UP = "LOST"  # a file by which the user says that a run cannot be restored
 _MOST_WAIT = 30  # seconds, for another person's decision
 
 
@@ -36,6 +37,11 @@ def run_path(folder: Path, run: int) -> Path:
 def last_run_in(folder: Path) -> int:
     """Return the last run's number, or 0. Each run leaves a receipt, so one whose folder is lost counts."""
     return max(_last_number(folder / "runs"), _last_number(folder / "receipts"))
+
+
+def lost_runs_in(folder: Path, last_run: int) -> list[int]:
+    place = os.fspath(folder / "runs")  # as text, since there may be thousands of runs
+    return [run for run in range(1, last_run + 1) if os.access(f"{place}/{run:06}/{GIVEN_UP}", os.F_OK)]
 
 
 def changes_in(folder: Path) -> tuple[int, int, int]:

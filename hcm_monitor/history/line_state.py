@@ -15,12 +15,12 @@ import polars as pl
 from hcm_monitor.alerts import lot_means
 from hcm_monitor.alerts.effects import AlertEffects
 from hcm_monitor.alerts.evidence import Evidence
-from hcm_monitor.alerts.lifecycle import answered
-from hcm_monitor.alerts.records import Alert, Incident, as_incident
+from hcm_monitor.alerts.records import Alert, Incident, answered
 from hcm_monitor.disposition.book import LotBook, RunFacts
 from hcm_monitor.disposition.changes import WaferVerdict
 from hcm_monitor.disposition.records import Flag, HoldCause, Standing
 from hcm_monitor.history.folder import carried_standing
+from hcm_monitor.history.incidents import incidents_among
 from hcm_monitor.history.latest import NOT_RECORDED, KnownLine, line_on, standing_wafers
 from hcm_monitor.history.records import EVIDENCE
 from hcm_monitor.history.runs import History
@@ -246,11 +246,8 @@ def alerts_on_record(history: History) -> list[Alert]:
 
 
 def incidents_in(history: History, with_ended: bool) -> list[Incident]:
-    alerts = [
-        each for each in alerts_on_record(history) if each.is_incident and (with_ended or not each.is_over)
-    ]
-    actions = book_on_record(history).open_actions if alerts else {}
-    return [as_incident(alert, history.next_run - 2, actions) for alert in alerts]
+    actions = book_on_record(history).open_actions if history.alerts else {}
+    return incidents_among(alerts_on_record(history), with_ended, history.next_run - 1, actions)
 
 
 def last_evidence(history: History, incident: str) -> Evidence | None:

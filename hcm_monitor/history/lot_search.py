@@ -10,11 +10,10 @@ from hcm_monitor.errors import UnknownIdError, UsageError
 from hcm_monitor.history.records import VALUE
 from hcm_monitor.history.runs import History
 from hcm_monitor.profile import Profile, fold
-from hcm_monitor.readers.names import some
 from hcm_monitor.scoring.state import PREDICTION_IDS
 from hcm_monitor.wafers import KEY
 from hcm_monitor.wafers.table import IDS
-from hcm_monitor.wording import counted
+from hcm_monitor.wording import counted, some
 
 _HOW = "Give the id of a lot or a wafer, or LOT/WAFER."
 _MOST_LOTS = 4  # in which one wafer's id may stand; with more, it is only a slot's number

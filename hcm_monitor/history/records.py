@@ -20,7 +20,7 @@ from hcm_monitor.alerts.observations import LastHeard
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.records import Standing
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.folder import read_or_raise, run_path
+from hcm_monitor.history.folder import GIVEN_UP, read_or_raise, run_path
 from hcm_monitor.model.saved import Period
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import (
@@ -42,7 +42,6 @@ from hcm_monitor.storage.tables import scan_parquet
 from hcm_monitor.wafers import KEY
 from hcm_monitor.wafers.layout import LayoutKind
 
-GIVEN_UP = "LOST"  # a file by which the user says that a run cannot be restored
 VALUE = "value_"  # the prefix in facts_N.parquet of a user's column with one value per wafer
 _READING = "reading_"  # and of one that differs by `label`
 EVIDENCE = pl.Schema({"incident": pl.String(), "evidence": pl.String()})  # the latter as JSON
@@ -135,14 +134,6 @@ class StoredState:
     escapes: EscapeTotals = field(default_factory=EscapeTotals)
     shown_run: int | None = None  # the last that wrote a run folder; None for this one
     alerts: list[Alert] = field(default_factory=list)  # those that go on, or changed in this run
-
-
-@dataclass(frozen=True)
-class CarriedAlerts:
-    """carried/alerts.json."""
-
-    alerts: list[Alert]  # every incident so far, and the recent other alerts
-    lost_runs: list[int]  # that were given up by then
 
 
 @dataclass(frozen=True, kw_only=True)

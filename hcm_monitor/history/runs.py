@@ -4,7 +4,6 @@ The last run's folder also has CARRIED: the indexes, alerts and window, which su
 none need be opened. Whatever is missing there is worked out from the runs again.
 """
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -17,25 +16,23 @@ from typing import Literal
 import polars as pl
 
 from hcm_monitor.alerts.lifecycle import just_after
-from hcm_monitor.alerts.records import Alert, Answer, Maintenance, Responses
+from hcm_monitor.alerts.records import Alert, Responses
 from hcm_monitor.calibration.record import Calibration
 from hcm_monitor.disposition.records import Decision
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.folder import (
     CARRIED,
-    Record,
     check_is_history,
     last_run_in,
+    lost_runs_in,
     read_decisions,
-    read_or_none,
     read_or_raise,
     run_path,
 )
+from hcm_monitor.history.incidents import carried_alerts, read_responses
 from hcm_monitor.history.records import (
     FILES,
-    GIVEN_UP,
     VALUE,
-    CarriedAlerts,
     NightRecord,
     RunRecord,
     StoredState,
@@ -53,7 +50,7 @@ from hcm_monitor.readers.times import LineClock
 from hcm_monitor.run_folder.summary import history_run_of
 from hcm_monitor.run_folder.tables import RunFolder
 from hcm_monitor.storage.atomic import locked
-from hcm_monitor.storage.documents import read_json, read_record, to_json, write_json
+from hcm_monitor.storage.documents import read_json, read_record, write_json
 from hcm_monitor.storage.tables import check_utf8, scan_parquet
 from hcm_monitor.wafers import KEY, Wafers
 from hcm_monitor.wafers.account import WAITING
@@ -181,12 +178,7 @@ class History:
 
     @cached_property
     def responses(self) -> Responses:
-        return Responses(self._answers("answer", Answer), self._answers("maintenance", Maintenance))
-
-    def _answers(self, kind: str, record_type: type[Record]) -> list[Record]:
-        paths = sorted((self.folder / "answers").glob(f"[!.]*-{kind}.json"))
-        remedy = "Restore it, or delete it and answer again."
-        return [read_record(path, kind, record_type, remedy) for path in paths]
+        return read_responses(self.folder)
 
     def decisions(self, after: int) -> list[Decision]:
         return read_decisions(self.folder, after)
@@ -197,8 +189,8 @@ class History:
     @cached_property
     def alerts(self) -> list[Alert]:
         """Each alert as it last stood, oldest first."""
-        if self._carried_alerts:
-            return self._carried_alerts.alerts
+        if self._carried_alerts is not None:
+            return self._carried_alerts
         alerts: dict[str, Alert] = {}
         for run in self.runs:
             state = self.state_of(run)
@@ -244,13 +236,8 @@ class History:
             return None
 
     @cached_property
-    def _carried_alerts(self) -> CarriedAlerts | None:
-        """None too if a run has been given up since, which makes all of CARRIED stale."""
-        if not self.runs:
-            return None
-        path = self.path(self.runs[-1]) / CARRIED / "alerts.json"
-        carried = read_or_none(path, "history alerts", CarriedAlerts)
-        return carried if carried and carried.lost_runs == self.lost_runs else None
+    def _carried_alerts(self) -> list[Alert] | None:
+        return carried_alerts(self.path(self.runs[-1]), self.lost_runs) if self.runs else None
 
 
 def _scan(
@@ -315,14 +302,6 @@ class StoredRows:
         return rows.cast(pl.Schema(types), strict=False)
 
 
-def add_response(history: Path, record: Answer | Maintenance) -> None:
-    """Record an answer or a maintenance in a file of its own, so that it need not wait for a run's lock."""
-    kind = "answer" if isinstance(record, Answer) else "maintenance"
-    path = history / "answers" / f"{record.at:%Y%m%dT%H%M%S%f}-{os.getpid()}-{kind}.json"
-    path.parent.mkdir(exist_ok=True)
-    write_json(path, kind, to_json(record))
-
-
 def report_of(history: History, run: int) -> Path | None:
     """Find a run's report, unless its run folder is gone or has become another run's."""
     out = history.record(run).out
@@ -361,10 +340,9 @@ def read_history(folder: Path) -> Iterator[History]:
 @contextmanager
 def _opened(folder: Path, may_write: bool) -> Iterator[History]:
     """Check some of the runs, and name any table that proves unreadable within the block."""
-    every_run = range(1, last_run_in(folder) + 1)
-    place = os.fspath(folder / "runs")  # as text, since there may be thousands of runs
-    lost = [run for run in every_run if os.access(f"{place}/{run:06}/{GIVEN_UP}", os.F_OK)]
-    runs = sorted(set(every_run) - set(lost))
+    last_run = last_run_in(folder)
+    lost = lost_runs_in(folder, last_run)
+    runs = sorted(set(range(1, last_run + 1)) - set(lost))
     turn = _CHECKED_RUNS * (len(runs) % (1 + len(runs) // _CHECKED_RUNS))
     with ExitStack() as cleanup:
         try:

@@ -15,8 +15,8 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.profile.measurement import MapFigure
 from hcm_monitor.profile_draft.column_types import Placeholder, Sample
 from hcm_monitor.profile_draft.layout import Ids, Table, doubt_about_coordinates
-from hcm_monitor.readers.names import Selection, is_pattern, matches, some
-from hcm_monitor.wording import amount, percent
+from hcm_monitor.readers.names import Selection, is_pattern, matches
+from hcm_monitor.wording import amount, percent, some
 
 Section = dict[str, Any]  # a mapping in the profile's YAML, written in the order in which its keys were set
 

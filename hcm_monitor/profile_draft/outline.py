@@ -31,10 +31,11 @@ from hcm_monitor.profile_draft.samples import (
 from hcm_monitor.profile_draft.scans import add_map
 from hcm_monitor.profile_draft.screening import useless_columns
 from hcm_monitor.profile_draft.steps import Steps, add_batches, add_steps, find_batch_tables
-from hcm_monitor.readers.names import Selection, matches, natural_order, some, suggest
+from hcm_monitor.readers.names import Selection, matches, natural_order, suggest
 from hcm_monitor.readers.raw import MAX_HEADER_ROW
 from hcm_monitor.wafers import Sources
 from hcm_monitor.wafers.rows import FILE_NAME, ROW_NUMBER
+from hcm_monitor.wording import some
 
 _SAME_WAFER_ID = (
     "Give it the same name in both, such as wafer_id. For a file of results for each wafer, "

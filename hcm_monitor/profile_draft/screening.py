@@ -22,8 +22,9 @@ from hcm_monitor.profile_draft.formulas import (
     site_statistics,
     standardised,
 )
-from hcm_monitor.readers.names import measurement_columns, some
+from hcm_monitor.readers.names import measurement_columns
 from hcm_monitor.wafers import Logs, Wafers
+from hcm_monitor.wording import some
 
 Readings = Mapping[str, Floats]  # by name, each (wafers,) with NaN for a gap
 

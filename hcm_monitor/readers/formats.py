@@ -15,9 +15,10 @@ import pyarrow as pa
 
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import FileSettings
-from hcm_monitor.readers.names import ColumnRoles, some
+from hcm_monitor.readers.names import ColumnRoles
 from hcm_monitor.readers.parquet import RowGroups, arrow_table, parquet_table, whole_parquet
 from hcm_monitor.readers.raw import Format, RawTable, incomplete, is_fresh
+from hcm_monitor.wording import some
 
 # What a folder is searched for, and the same in words.
 SUFFIXES: dict[str, Format] = {

@@ -13,10 +13,9 @@ from statistics import median
 import polars as pl
 
 from hcm_monitor.profile import ColumnOrigin, Profile, fold
-from hcm_monitor.wording import listed
+from hcm_monitor.wording import some
 
 MAX_COLUMNS = 20_000  # a wider table probably has its wafers in columns
-MAX_QUOTED = 60  # characters of a name or a cell that a message shows
 _NUMBER_WIDTH = 24  # more digits than a number in a name has
 
 # Inside the reader a user's column has a prefix, so that it is never a regex to polars, nor one of our own.
@@ -86,11 +85,6 @@ def varying_columns(columns: Iterable[str]) -> list[str]:
 def without_prefix(column: str) -> str:
     """Give the user's name, folded, behind one of the reader's."""
     return column[1:]
-
-
-def some(names: Iterable[object], most: int = 5) -> str:
-    """List the first few names, for a message."""
-    return listed([str(name)[:MAX_QUOTED] for name in names], most)
 
 
 def suggest(name: str, among: Sequence[str]) -> str:

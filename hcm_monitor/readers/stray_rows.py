@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import fold
 from hcm_monitor.readers.cells import NO_READING, STATUS, as_text
-from hcm_monitor.readers.names import some
+from hcm_monitor.wording import some
 
 Cells = Mapping[str, pl.Series]  # by column name
 Mask = NDArray[np.bool_]  # one for each row

@@ -21,7 +21,8 @@ import pyarrow.csv
 from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.profile import FileSettings
 from hcm_monitor.readers import raw
-from hcm_monitor.readers.names import MAX_QUOTED, ColumnRoles
+from hcm_monitor.readers.names import ColumnRoles
+from hcm_monitor.wording import MAX_QUOTED
 
 CHUNK_CHARACTERS = 8 << 20  # about a batch of cells
 SAMPLE_CHARACTERS = 1 << 20  # the delimiter and the header are looked for in these

@@ -16,7 +16,8 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Merg
 from hcm_monitor.errors import HcmError, SettingError
 from hcm_monitor.profile import FileSettings, fold
 from hcm_monitor.readers import raw
-from hcm_monitor.readers.names import ColumnRoles, some
+from hcm_monitor.readers.names import ColumnRoles
+from hcm_monitor.wording import some
 
 # A workbook is loaded whole, so these bound the memory that it takes.
 MAX_UNPACKED = 500_000_000  # bytes

@@ -23,7 +23,6 @@ from hcm_monitor.history.runs import History
 from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import SavedModel, load_learned
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.names import some
 from hcm_monitor.retraining.older_results import restate
 from hcm_monitor.retraining.promotion import Candidate, Decision, choose, known_only_to
 from hcm_monitor.scoring.escape_policy import with_trial
@@ -34,6 +33,7 @@ from hcm_monitor.table.columns import columns_of, context_columns
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.training.preparation import Selection
 from hcm_monitor.wafers import Progress, Wafers
+from hcm_monitor.wording import some
 
 Times = dict[str, datetime]  # by measurement
 

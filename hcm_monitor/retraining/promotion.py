@@ -23,7 +23,6 @@ from hcm_monitor.evaluation.compare import Side, comparison_of
 from hcm_monitor.evaluation.comparison import Comparison, GroupFigures, as_share_right, change_in_words
 from hcm_monitor.model.outputs import held_out_table
 from hcm_monitor.model.saved import LEARNED, PROMOTIONS, SavedModel, load_model
-from hcm_monitor.readers.names import some
 from hcm_monitor.storage.atomic import (
     INCOMING,
     finish_switch,
@@ -37,6 +36,7 @@ from hcm_monitor.storage.atomic import (
 from hcm_monitor.storage.documents import drafting, read_record, to_json, write_json
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import Wafers
+from hcm_monitor.wording import some
 
 _MOST_WORSE = 0.05
 _FEWER_UNFAMILIAR = 0.1  # of the lots, at the least

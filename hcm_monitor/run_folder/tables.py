@@ -1,11 +1,13 @@
 """The files of a run folder. Its tables are written in input order, a bounded number of rows at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import polars as pl
 
+from hcm_monitor.alerts.records import Alert, Incident
 from hcm_monitor.disposition.book import LotBook
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.frames import with_series, without
@@ -26,6 +28,12 @@ from hcm_monitor.wafers import KEY
 
 _EXCEL_COLUMNS = 16_384
 _MOST_SITES = 49  # the usual pattern. Of more, wafers.csv has only the mean and the extremes
+_INCIDENT_COLUMNS = pl.Schema(
+    dict.fromkeys(["id", "kind", "column", "value", "subject"], str)
+    | {"since": datetime, "size": float, "state": str, "lots": list[str], "action": str, "unit": str}
+    | {"until": datetime, "change": str, "holds": bool, "text": str, "rivals": list[str]}
+    | {"answered_by": str, "answered_at": pl.Datetime("us", "UTC"), "note": str, "title": str}
+)
 
 
 class RunFolder:
@@ -135,6 +143,26 @@ def write_wafers_csv(folder: RunFolder, profile: Profile) -> None:
     stored = [name for name in about + verdict + figures if name not in summaries]
     stored += dict.fromkeys(site for summary in summaries.values() for site in summary.meta.root_names())
     write_long_csv(folder.wafers_csv, map(for_people, read_batches(folder.wafers, stored)))
+
+
+def incident_table(incidents: Sequence[Incident]) -> pl.DataFrame:
+    """Make the table of incidents.csv."""
+    rows = [dict(vars(incident)) for incident in incidents]
+    for row in rows:
+        if answer := row.pop("answer"):
+            row.update(answered_by=answer.by, answered_at=answer.at, note=answer.note)
+    table = pl.DataFrame(rows, schema=_INCIDENT_COLUMNS).with_columns(
+        pl.col("lots", "rivals").list.join("; ")
+    )
+    return table.with_columns(pl.col(pl.String).replace("", None))
+
+
+def with_incidents(lots: pl.DataFrame, alerts: Sequence[Alert]) -> pl.DataFrame:
+    """Add the ids of each lot's incidents to a table of lots."""
+    pairs = [(lot, alert.id) for alert in alerts if alert.is_incident for lot in alert.lots]
+    ids = pl.DataFrame(pairs, schema={"lot": pl.String, "incidents": pl.String}, orient="row")
+    lots = lots.join(ids.group_by("lot").agg("incidents"), "lot", how="left", maintain_order="left")
+    return lots.with_columns(pl.col("incidents").fill_null([]))
 
 
 def _each_error_once(both: pl.DataFrame, wafers: pl.DataFrame, profile: Profile) -> pl.DataFrame:

@@ -29,7 +29,6 @@ from hcm_monitor.disposition.words import by_action, open_lots
 from hcm_monitor.model.saved import Period
 from hcm_monitor.model.targets import Target
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.names import some
 from hcm_monitor.run_folder.summary import (
     Counts,
     Metrics,
@@ -40,7 +39,7 @@ from hcm_monitor.run_folder.summary import (
     read_summary,
     write_summary,
 )
-from hcm_monitor.run_folder.tables import RunFolder, RunTables
+from hcm_monitor.run_folder.tables import RunFolder, RunTables, incident_table, with_incidents
 from hcm_monitor.scoring.step import Decisions
 from hcm_monitor.scoring.verdicts import known_risk, lot_urgency, of_specs, out_as_measured
 from hcm_monitor.stats import metrics
@@ -61,6 +60,7 @@ from hcm_monitor.table.reasons import is_doubted, reason_codes
 from hcm_monitor.table.views import MeasurementView
 from hcm_monitor.wafers import KEY, Account
 from hcm_monitor.wafers.account import absent_note, some_paths
+from hcm_monitor.wording import some
 
 NO_NEW_WAFERS = "no_new_wafers"
 _MOST_UNSCORED = 0.2  # of the wafers; beyond it the run has failed
@@ -82,7 +82,7 @@ class RunWriter:
         tally = Tally(self.model.profile, self.model.saved.model.targets)
         write_frames(folder.wafers, map(tally.add, tables.wafers), compression="snappy")  # read again at once
         write_frames(folder.measured_late, map(tally.add_late, filter(len, tables.measured_late)))
-        lots = records.with_incidents(tables.lots, self._alerts(decisions))
+        lots = with_incidents(tables.lots, self._alerts(decisions))
         lots = lots.sort(lot_urgency(), "lot", descending=[True, False])
         summary = self._summary(tally, tables, decisions, account)
 
@@ -90,7 +90,7 @@ class RunWriter:
         tables.causes.join(lots, "lot", how="semi", maintain_order="left").write_parquet(folder.causes)
         as_text = pl.col("reasons", OUT_AS_MEASURED, "incidents").list.join("; ")
         write_excel_csv(folder.flagged_lots, lots.filter(status="flagged").with_columns(as_text))
-        write_excel_csv(folder.incidents, records.incident_table(summary.incidents))
+        write_excel_csv(folder.incidents, incident_table(summary.incidents))
         if tables.chosen is not None:
             write_excel_csv(folder.measure_next, tables.chosen)
         return _with_open_lots(summary, folder, decisions.book, self.unshown), lots

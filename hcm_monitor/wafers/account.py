@@ -16,10 +16,10 @@ from hcm_monitor.paths import as_utf8
 from hcm_monitor.profile import Profile, fold
 from hcm_monitor.readers.formats import SEARCHED_FOR
 from hcm_monitor.readers.listing import Listing
-from hcm_monitor.readers.names import MAX_COLUMNS, gauge_columns, natural_order, origin_columns, some
+from hcm_monitor.readers.names import MAX_COLUMNS, gauge_columns, natural_order, origin_columns
 from hcm_monitor.readers.times import EARLIEST_LIKELY, NEWEST_ROWS, PLAUSIBLE
 from hcm_monitor.wafers.table import ID_SCHEMA, IDS, KEY, NOT_AT_LAST_STEP, UNMATCHED
-from hcm_monitor.wording import counted, listed
+from hcm_monitor.wording import counted, listed, some
 
 MAX_CATEGORIES = 2_000  # a column with more values is an id or free text
 MAX_POINTS = 5_000_000  # of one wafer's scans; a scan of 300 mm at 0.2 mm has 1.8 million

@@ -14,7 +14,7 @@ import polars as pl
 
 from hcm_monitor.errors import SettingError
 from hcm_monitor.profile import Profile
-from hcm_monitor.readers.names import per_wafer_columns, per_wafer_name, some, without_prefix
+from hcm_monitor.readers.names import per_wafer_columns, per_wafer_name, without_prefix
 from hcm_monitor.storage.tables import ParkedFrame, fetch
 from hcm_monitor.wafers.account import WaferCounts
 from hcm_monitor.wafers.buckets import Fragment, Rows, Table, load_bucket
@@ -23,6 +23,7 @@ from hcm_monitor.wafers.recall import STORED, Recaller
 from hcm_monitor.wafers.repeats import LONGEST_RUN, wafer_numbers
 from hcm_monitor.wafers.rows import Piece
 from hcm_monitor.wafers.table import DUPLICATE, IDS, KEY, REWORK, ROW_BITS
+from hcm_monitor.wording import some
 
 # Of the ids that a bucket is given because a row has come for their lot or run.
 REVISITED = RowSchema(metrology=False, kind="wide", columns=tuple(KEY), timed=False)

@@ -12,11 +12,9 @@ import numpy as np
 from hcm_monitor.errors import HcmError
 from hcm_monitor.profile import ByContext, Limits, Measurement, Profile, Region, Zone, fold
 from hcm_monitor.profile.measurement import Spec, limits_in
-from hcm_monitor.readers.names import (
-    matches,
-    some,
-)
+from hcm_monitor.readers.names import matches
 from hcm_monitor.stats import Floats
+from hcm_monitor.wording import some
 
 _FEWEST_SITES = {"std_of": 2, "range_of": 2, "flatness_of": 4}  # a plane goes through any three
 _ON_THE_CIRCLE = 1e-6  # mm: rounding must not put a site outside the radius at which it lies

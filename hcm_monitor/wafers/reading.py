@@ -22,7 +22,6 @@ from hcm_monitor.profile import Profile
 from hcm_monitor.readers.cells import Spellings
 from hcm_monitor.readers.formats import SEARCHED_FOR
 from hcm_monitor.readers.listing import Listing, Sources, make_listing
-from hcm_monitor.readers.names import some
 from hcm_monitor.storage.tables import FrameOnDisk, ParkedFrame, discard
 from hcm_monitor.wafers.account import Account, Findings, WaferCounts, build_account
 from hcm_monitor.wafers.batches import REVISITED, Batches, check_wafer_ids
@@ -34,6 +33,7 @@ from hcm_monitor.wafers.recall import Past, Recaller
 from hcm_monitor.wafers.reduce import BucketReducer
 from hcm_monitor.wafers.resolve import context_spellings, may_wait, resolve_profile, with_last_step
 from hcm_monitor.wafers.table import REWORK, Part, Wafers, in_input_order
+from hcm_monitor.wording import some
 
 Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]  # stage, steps done, steps in all

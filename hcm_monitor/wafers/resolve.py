@@ -28,7 +28,6 @@ from hcm_monitor.readers.names import (
     per_wafer_columns,
     per_wafer_name,
     site_centres,
-    some,
     split_name,
     suggest,
     value_types,
@@ -43,6 +42,7 @@ from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.long import NUMBER, TEXT
 from hcm_monitor.wafers.recall import as_all_new
 from hcm_monitor.wafers.repeats import summary_names
+from hcm_monitor.wording import some
 
 _SPACING_WAFERS = 25  # by which the spacing of a table's sites is judged
 _CLEARLY_LAST = 0.8  # of the wafers that are in several tables

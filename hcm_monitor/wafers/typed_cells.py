@@ -21,10 +21,11 @@ from hcm_monitor.readers.cells import (
     to_labels,
     without_sentinels,
 )
-from hcm_monitor.readers.names import MAX_QUOTED, ColumnRoles
+from hcm_monitor.readers.names import ColumnRoles
 from hcm_monitor.readers.raw import RawTable
 from hcm_monitor.readers.times import FIRST_YEAR, LAST_YEAR, TimeReader, only_plausible
 from hcm_monitor.wafers.account import Findings
+from hcm_monitor.wording import MAX_QUOTED
 
 _WORDS = r"^\D+$|^\p{L}{2,}[ _]\p{L}{2,}[^:]*$"  # no digit, or a sentence with one
 _TIME_OF_DAY = r"^\d\d?:\d\d[^/-]{0,11}$"

@@ -75,6 +75,21 @@ def test_without_what_the_last_run_carried_the_next_one_decides_the_same(fab, tm
     assert one.wafers().equals(other.wafers())
 
 
+def test_incidents_and_their_answers_are_listed_the_same_without_what_was_carried(fab, tmp_path):
+    thin = moved(EDGE, -0.8, since=1)
+    for day in (0, 1):
+        fab.run(days([day], thin))
+    (incident,) = fab.incidents("process_shift")
+    for until, state in (("2100-01-01", "fine"), (days([2])["processed_at"].min(), "open")):
+        hcm_monitor.ack(incident.id, history=fab.history, as_="fine", until=until)
+        if state == "open":
+            fab.run(days([2], thin))
+        bare = shutil.copytree(fab.history, tmp_path / state, ignore=shutil.ignore_patterns("carried"))
+        listed = hcm_monitor.incidents(history=fab.history)
+        assert listed == hcm_monitor.incidents(history=bare)
+        assert [each.state for each in listed if each.id == incident.id] == [state]
+
+
 def test_an_incident_that_ended_in_a_run_that_is_given_up_stays_ended(fab):
     for logs in (stuck(days([0]), "G2"), days([1]), days([2])):
         fab.run(logs)
