@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 from formats import freeze
 from lines import run
+from page_text import text_of
 from small_line import (
     DAY,
     NOISE,
@@ -398,7 +399,14 @@ def test_compare_cannot_tell_two_seeds_apart_and_refuses_lots_that_either_has_se
     with pytest.raises(hcm_monitor.HcmError, match=r"trained on 20 of these lots.* --since '2026-01-05 23:5"):
         hcm_monitor.compare(days([4, 5]), model=models, out=tmp_path / "c")
     result = hcm_monitor.compare(days([4, 5]), model=models, out=tmp_path / "c", since=on(5))
-    assert result.comparison.overall.lots == 20
+    assert (result.comparison.overall.lots, result.comparison.notes) == (20, [])
+
+
+def test_compare_says_when_the_specs_differ(root, first):
+    tighter = {"y": PROFILE["measurements"]["y"] | {"spec": {"upper": 3}}}
+    hcm_monitor.calibrate(model=root / "model", profile=PROFILE | {"measurements": tighter})
+    result = hcm_monitor.compare(days([5]), model=[first, root / "model"], out=root / "c")
+    assert "different specs for y" in text_of(result.report)
 
 
 @pytest.mark.slow
