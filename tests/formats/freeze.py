@@ -1,10 +1,9 @@
-"""Write the example of today's format, from the simulated line. Never run it for a released format.
+"""Write the example of today's format, from the simulated line. An example is never written over.
 
 python tests/formats/freeze.py
 """
 
 import os
-import shutil
 from datetime import datetime
 from pathlib import Path
 
@@ -101,7 +100,6 @@ def freeze_eventful_line():
 
 def freeze(folder):
     """Paths are relative, so that the files name no machine."""
-    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     os.chdir(folder)
     freeze_first_night()
