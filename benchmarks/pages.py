@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import yaml
+from cores import every_trial
 from nights import megabytes, real
 from tables import markdown
 
@@ -209,8 +210,8 @@ def main():
         root = args.keep or Path(scratch)
         if args.data:
             streams = sorted(args.data.glob("streams/*.parquet"))
-            rows = [row for path in streams for row in real_capability(root / path.stem, path)]
-            print(markdown(pl.DataFrame(rows), ".2f"))
+            found = every_trial(lambda path: real_capability(root / path.stem, path), streams)
+            print(markdown(pl.DataFrame([row for rows in found for row in rows]), ".2f"))
             return
         if not (root / "history").exists():
             run_nights(root, args.nights)

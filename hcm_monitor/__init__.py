@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from hcm_monitor.reports.site import TrendsResult
     from hcm_monitor.serving import serve
 
-__version__ = "0.8.0"
+__version__ = "0.8.1"
 __all__ = [
     "BacktestResult",
     "CalibrateResult",
