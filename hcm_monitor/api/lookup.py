@@ -13,13 +13,12 @@ from hcm_monitor.alerts.records import (
     Maintenance,
     Responses,
     answered,
-    as_incident,
 )
 from hcm_monitor.api import PathLike, author, now_on_line, storable, takes_local_paths, time_of
 from hcm_monitor.api.lots import export
 from hcm_monitor.disposition.records import LogEntry
 from hcm_monitor.errors import UnknownIdError, UsageError, explains_system_errors
-from hcm_monitor.history.incidents import add_response
+from hcm_monitor.history.incidents import add_response, incidents_among
 from hcm_monitor.history.line_log import whole_log
 from hcm_monitor.history.line_state import (
     book_on_record,
@@ -120,12 +119,13 @@ def ack(
         if until is not None:
             _require_times(record, "--until")
         lapse = None if until is None else time_of(until, "--until", time_zone_of(record))
+        newest = newest_time(record) if lapse else None
         now = record.state.clock
         actions = book_on_record(record).open_actions
     alert = alerts[fold(id.strip())]
-    if lapse and now and lapse <= now:
+    if lapse and newest and lapse <= newest:
         raise UsageError(
-            f"--until is not after the newest wafer's time, {now:%Y-%m-%d %H:%M}.", "Give a later time."
+            f"--until is not after the newest wafer's time, {newest:%Y-%m-%d %H:%M}.", "Give a later time."
         )
     answer = Answer(
         incident=alert.id,
@@ -136,7 +136,9 @@ def ack(
         until=lapse,
     )
     add_response(record.folder, answer)
-    return as_incident(answered(alert, Responses([answer]), now), record.next_run - 2, actions)
+    alert = answered(alert, Responses([answer]), now)
+    (incident,) = incidents_among([alert], with_ended=True, last_run=record.next_run - 1, actions=actions)
+    return incident
 
 
 @takes_local_paths
@@ -180,6 +182,8 @@ def maintenance(
 
 
 def _require_times(history: History, what: str) -> None:
+    if not history.runs:
+        raise UsageError("Nothing has been scored into this history.", "Run `score` first.", history.folder)
     if not has_times(history):
         cause = f"{what} needs to know when each wafer was processed, and this history does not."
         raise UsageError(cause, "Set columns.time in the profile, and run `score`.", history.folder)

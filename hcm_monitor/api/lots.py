@@ -7,7 +7,7 @@ from hcm_monitor.api import PathLike, takes_local_paths
 from hcm_monitor.disposition.records import ACTIONS, LogEntry, OpenLot, write_sheet
 from hcm_monitor.disposition.words import open_lots
 from hcm_monitor.errors import UsageError, explains_system_errors
-from hcm_monitor.history.folder import carried_book, check_is_history
+from hcm_monitor.history.folder import carried_book, check_is_history, last_run_in
 from hcm_monitor.history.incidents import carried_incidents
 
 
@@ -29,7 +29,7 @@ def lots(*, history: PathLike, action: str | None = None, out: PathLike | None =
         raise UsageError(f"No open lot can have the action {action!r}.", "Use hold, measure or review.")
     folder = Path(history)
     check_is_history(folder)
-    book = carried_book(folder)
+    book = carried_book(folder, last_run_in(folder))
     if book is None:
         from hcm_monitor.history.line_state import book_on_record
         from hcm_monitor.history.runs import read_history

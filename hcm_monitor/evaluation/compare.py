@@ -25,7 +25,6 @@ from hcm_monitor.history.line_state import alerts_on_record
 from hcm_monitor.history.runs import History
 from hcm_monitor.model.saved import Period, SavedModel
 from hcm_monitor.profile import Profile
-from hcm_monitor.profile.measurement import whole_spec
 from hcm_monitor.scoring.state import PASS, PREDICTION_IDS
 from hcm_monitor.scoring.verdicts import out_of_spec
 from hcm_monitor.stats import Bools, Floats, Ints
@@ -209,8 +208,8 @@ def comparison_of(first: Side, second: Side, notes: Sequence[str] = ()) -> Compa
     for side, other in ((first, second), (second, first)):
         if count := (side.table["novelty"].is_null() & other.table["novelty"].is_not_null()).sum():
             notes.append(f"Wafers that only {other.name} could score, and that are in no error: {count:,}.")
-    theirs = second.model.profile.measurements
-    if differing := [name for name, own in settings.items() if whole_spec(own) != whole_spec(theirs[name])]:
+    ours, theirs = _specs(first.model.profile), _specs(second.model.profile)
+    if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         notes.append(
             f"The models have different specs for {', '.join(differing)}. Each flags by its own, and bad "
             f"wafers are those that fail {first.name}'s. `calibrate` can give both one spec."
@@ -228,6 +227,14 @@ def comparison_of(first: Side, second: Side, notes: Sequence[str] = ()) -> Compa
         by_context=figures.by_context(),
         notes=notes,
     )
+
+
+def _specs(profile: Profile) -> dict[str, object]:
+    return {
+        name: (each.spec, [zone for zone in each.zones.values() if zone.spec])
+        for name, each in profile.measurements.items()
+        if each.has_spec
+    }
 
 
 def _described(side: Side) -> ComparedModel:

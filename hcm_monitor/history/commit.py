@@ -22,13 +22,12 @@ from hcm_monitor.alerts.evidence import Evidence
 from hcm_monitor.alerts.lot_means import RANGES
 from hcm_monitor.calibration.record import CalibratedModel
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.folder import CARRIED, STANDING, last_run_in, run_path
+from hcm_monitor.history.folder import CARRIED, STANDING, RunRecord, last_run_in, run_path
 from hcm_monitor.history.incidents import CarriedAlerts
 from hcm_monitor.history.line_state import as_stored
 from hcm_monitor.history.records import (
     EVIDENCE,
     NightRecord,
-    RunRecord,
     StoredState,
     StoredTable,
     stored_names,

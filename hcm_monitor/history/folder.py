@@ -8,6 +8,7 @@ This module imports no polars, so that `lots` starts fast.
 
 import os
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +23,7 @@ Record = TypeVar("Record")
 CARRIED = "carried"  # in the last run's folder: what sums up all runs, so that none need be opened
 STANDING = "standing.json"  # in CARRIED: the open lots
 GIVEN_UP = "LOST"  # a file by which the user says that a run cannot be restored
+_CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
 _MOST_WAIT = 30  # seconds, for another person's decision
 
 
@@ -39,9 +41,48 @@ def last_run_in(folder: Path) -> int:
     return max(_last_number(folder / "runs"), _last_number(folder / "receipts"))
 
 
-def lost_runs_in(folder: Path, last_run: int) -> list[int]:
+def runs_in(folder: Path) -> tuple[list[int], list[int]]:
+    """List the runs that count, and those that were given up."""
+    every_run = range(1, last_run_in(folder) + 1)
     place = os.fspath(folder / "runs")  # as text, since there may be thousands of runs
-    return [run for run in range(1, last_run + 1) if os.access(f"{place}/{run:06}/{GIVEN_UP}", os.F_OK)]
+    lost = [run for run in every_run if os.access(f"{place}/{run:06}/{GIVEN_UP}", os.F_OK)]
+    return sorted(set(every_run) - set(lost)), lost
+
+
+def runs_to_check(runs: list[int]) -> list[int]:
+    turn = _CHECKED_RUNS * (len(runs) % (1 + len(runs) // _CHECKED_RUNS))
+    return sorted({*runs[turn : turn + _CHECKED_RUNS], *runs[-_CHECKED_RUNS:]})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """run.json."""
+
+    out: str | None  # where the run folder belongs
+    staged: str | None  # where it waited
+    sizes: dict[str, int]  # in bytes, of the run's other files
+    committed_at: str | None = None  # in UTC
+
+
+def checked_record(run: Path) -> RunRecord:
+    """Read run.json, and check by their sizes that none of the run's files is gone or cut short."""
+    try:
+        found = {entry.name: entry.stat().st_size for entry in os.scandir(run)}
+    except FileNotFoundError:
+        raise damaged(run, "", "run's folder is missing") from None
+    damage = damaged(run, "run.json", "file is missing or unreadable")
+    record = read_or_raise(run / "run.json", "history run", RunRecord, damage)
+    for name, size in record.sizes.items():
+        if found.get(name) != size:
+            raise damaged(run, name, "file is cut short or changed" if name in found else "file is missing")
+    return record
+
+
+def damaged(run: Path, name: str, trouble: str) -> HcmError:
+    mark = f"an empty file {run / GIVEN_UP}"
+    what = mark if name else f"its folder again, with {mark}"
+    remedy = f"Restore it from a backup; or, to go on without that night, make {what}."
+    return HcmError(f"The history is damaged: this {trouble}.", remedy, run / name)
 
 
 def changes_in(folder: Path) -> tuple[int, int, int]:
@@ -104,10 +145,10 @@ def carried_standing(history: Path, run: int) -> Standing | None:
     return read_or_none(run_path(history, run) / CARRIED / STANDING, "open lots", Standing)
 
 
-def carried_book(history: Path) -> LotBook | None:
+def carried_book(history: Path, last_run: int) -> LotBook | None:
     """Return the open lots with the decisions since the last run, or None if that takes the tables too."""
-    standing = carried_standing(history, last_run_in(history))
-    if standing is None:
+    standing = carried_standing(history, last_run)
+    if standing is None or (run_path(history, last_run) / GIVEN_UP).exists():
         return None
     book = LotBook.of(standing)
     for decision in read_decisions(history, standing.decisions):

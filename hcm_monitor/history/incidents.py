@@ -14,10 +14,11 @@ from hcm_monitor.history.folder import (
     CARRIED,
     Record,
     carried_book,
-    last_run_in,
-    lost_runs_in,
+    checked_record,
     read_or_none,
     run_path,
+    runs_in,
+    runs_to_check,
 )
 from hcm_monitor.storage.documents import read_record, to_json, write_json
 
@@ -70,11 +71,13 @@ def incidents_among(
 
 def carried_incidents(history: Path, with_ended: bool) -> list[Incident] | None:
     """Return the incidents with the answers since the last run, or None if that takes the tables too."""
-    last_run = last_run_in(history)
-    run = run_path(history, last_run)
-    alerts = carried_alerts(run, lost_runs_in(history, last_run))
-    state = read_or_none(run / "state.json", "history state", _Clock)
-    book = carried_book(history)
+    runs, lost_runs = runs_in(history)
+    for run in runs_to_check(runs):
+        checked_record(run_path(history, run))
+    last_run = len(runs) + len(lost_runs)
+    alerts = carried_alerts(run_path(history, last_run), lost_runs)
+    state = read_or_none(run_path(history, last_run) / "state.json", "history state", _Clock)
+    book = carried_book(history, last_run)
     if alerts is None or state is None or book is None:
         return None
     responses = read_responses(history)

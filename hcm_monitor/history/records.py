@@ -1,11 +1,10 @@
-"""The files of one run, the check that none is missing, and the upgrade of format 1's.
+"""The files of one run, and the upgrade of format 1's.
 
 A record's fields are its file's keys. Format 1 kept no inputs, verdicts or state, and only changed results.
 Upgraded copies are published together as upgraded/, and the runs themselves stay as they are. So a kill costs
 nothing, and queries on runs/ go on working.
 """
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from hcm_monitor.alerts.observations import LastHeard
 from hcm_monitor.alerts.records import Alert
 from hcm_monitor.disposition.records import Standing
 from hcm_monitor.errors import HcmError
-from hcm_monitor.history.folder import GIVEN_UP, read_or_raise, run_path
+from hcm_monitor.history.folder import RunRecord, checked_record, damaged, run_path
 from hcm_monitor.model.saved import Period
 from hcm_monitor.profile import Profile
 from hcm_monitor.readers.names import (
@@ -55,37 +54,6 @@ FILES = pl.Schema(
         "lost_checksum": pl.Int64(),  # of the rows whose results could not be used
     }
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunRecord:
-    """run.json."""
-
-    out: str | None  # where the run folder belongs
-    staged: str | None  # where it waited
-    sizes: dict[str, int]  # in bytes, of the run's other files
-    committed_at: str | None = None  # in UTC
-
-
-def checked_record(run: Path) -> RunRecord:
-    """Read run.json, and check by their sizes that none of the run's files is gone or cut short."""
-    try:
-        found = {entry.name: entry.stat().st_size for entry in os.scandir(run)}
-    except FileNotFoundError:
-        raise damaged(run, "", "run's folder is missing") from None
-    damage = damaged(run, "run.json", "file is missing or unreadable")
-    record = read_or_raise(run / "run.json", "history run", RunRecord, damage)
-    for name, size in record.sizes.items():
-        if found.get(name) != size:
-            raise damaged(run, name, "file is cut short or changed" if name in found else "file is missing")
-    return record
-
-
-def damaged(run: Path, name: str, trouble: str) -> HcmError:
-    mark = f"an empty file {run / GIVEN_UP}"
-    what = mark if name else f"its folder again, with {mark}"
-    remedy = f"Restore it from a backup; or, to go on without that night, make {what}."
-    return HcmError(f"The history is damaged: this {trouble}.", remedy, run / name)
 
 
 @dataclass(frozen=True)

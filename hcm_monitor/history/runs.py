@@ -22,23 +22,23 @@ from hcm_monitor.disposition.records import Decision
 from hcm_monitor.errors import HcmError
 from hcm_monitor.history.folder import (
     CARRIED,
+    RunRecord,
     check_is_history,
-    last_run_in,
-    lost_runs_in,
+    checked_record,
+    damaged,
     read_decisions,
     read_or_raise,
     run_path,
+    runs_in,
+    runs_to_check,
 )
 from hcm_monitor.history.incidents import carried_alerts, read_responses
 from hcm_monitor.history.records import (
     FILES,
     VALUE,
     NightRecord,
-    RunRecord,
     StoredState,
     StoredTable,
-    checked_record,
-    damaged,
     reader_names,
     stored_names,
     upgraded_runs,
@@ -57,7 +57,6 @@ from hcm_monitor.wafers.account import WAITING
 from hcm_monitor.wafers.layout import RowSchema
 from hcm_monitor.wafers.reduce import wafers_from_history
 
-_CHECKED_RUNS = 24  # the latest, and as many older ones in turn. Any other is checked when it is opened
 _UNREADABLE = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 _RESTORE = "Restore it from a backup."
 
@@ -80,6 +79,11 @@ class History:
     @property
     def next_run(self) -> int:
         return len(self.runs) + len(self.lost_runs) + 1
+
+    @property
+    def has_lost_last_run(self) -> bool:
+        """Whether it was given up, and with it the holds and incidents that it began."""
+        return self.next_run - 1 in self.lost_runs
 
     @property
     def runs_without_inputs(self) -> frozenset[int]:
@@ -334,21 +338,21 @@ def read_history(folder: Path) -> Iterator[History]:
     """Open a history to read. This takes no lock and writes nothing there, and so never stops a run."""
     check_is_history(folder)
     with _opened(folder.resolve(), may_write=False) as history:
+        if history.has_lost_last_run:
+            cause = "The last run was given up, so it is not known which lots are on hold."
+            raise HcmError(cause, "Run `score`, which reads that run's files again.", folder)
         yield history
 
 
 @contextmanager
 def _opened(folder: Path, may_write: bool) -> Iterator[History]:
     """Check some of the runs, and name any table that proves unreadable within the block."""
-    last_run = last_run_in(folder)
-    lost = lost_runs_in(folder, last_run)
-    runs = sorted(set(range(1, last_run + 1)) - set(lost))
-    turn = _CHECKED_RUNS * (len(runs) % (1 + len(runs) // _CHECKED_RUNS))
+    runs, lost = runs_in(folder)
     with ExitStack() as cleanup:
         try:
             upgraded = upgraded_runs(folder, runs, None if may_write else cleanup)
             history = History(folder=folder, runs=runs, lost_runs=lost, upgraded=upgraded)
-            for run in sorted({*runs[turn : turn + _CHECKED_RUNS], *runs[-_CHECKED_RUNS:]}):
+            for run in runs_to_check(runs):
                 history.record(run)
             yield history
         except _UNREADABLE as error:

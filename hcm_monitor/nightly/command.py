@@ -45,6 +45,7 @@ _PASSED_OVER = "passed over"  # the settings of a file that is of no kind that w
 _OWN_HISTORY = "Give each line a --history of its own."
 
 MISPLACED_RUN = "misplaced_run"
+LOST_RUN = "lost_run"
 MOST_WAIT = 600  # seconds, for another run or the server to finish writing
 _SCRATCH = ".scratch"  # inside the unfinished run folder, which a cluster's workers can see
 _MOST_OPEN_LOTS = 40  # that a report shows whole. Each may be in runs of its own, which are slow to read
@@ -324,7 +325,8 @@ class ScoreCommand:
                     with opened(out) as folder:
                         tables = tables.after(folder, step.profile, decisions.book)
                 summary, lots = writer.write(pending, tables, decisions, logs.account)
-                summary = replace(summary, blind_spots=[*summary.blind_spots, *_misplaced(recovered)])
+                of_last_run = [*_misplaced(recovered), *loss_of_last_run(history)]
+                summary = replace(summary, blind_spots=[*summary.blind_spots, *of_last_run])
 
                 has_folder = not self._would_hide_more(summary)
                 if not has_folder and earlier and earlier.history == summary.history:
@@ -332,7 +334,8 @@ class ScoreCommand:
                     write_text(out.open_lots, pending.open_lots.read_text(encoding="utf-8"))
                     if decisions.sampling:
                         write_text(out.measure_next, pending.measure_next.read_text(encoding="utf-8"))
-                if not (has_folder or logs.account.rows_read or arrivals.files.height):
+                has_read = logs.account.rows_read or arrivals.files.height
+                if not (has_folder or has_read or history.has_lost_last_run):
                     discard(pending.path)  # there is nothing to record either
                     return Published(None, summary)
                 write_run(
@@ -441,3 +444,10 @@ def _misplaced(recovered: Recovered | None) -> list[BlindSpot]:
         return []
     cause = f"The last run's folder could not be put in {recovered.meant_for}."
     return [BlindSpot(MISPLACED_RUN, f"{cause} Read its report in {recovered.folder}.")]
+
+
+def loss_of_last_run(history: History) -> list[BlindSpot]:
+    if not history.has_lost_last_run:
+        return []
+    cause = "The last run was given up. Its holds and incidents came back only if its files were read again."
+    return [BlindSpot(LOST_RUN, f"{cause} Check the lots of its report, and `hold` any that are missing.")]

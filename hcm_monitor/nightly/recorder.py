@@ -14,7 +14,7 @@ from hcm_monitor.history.line_state import book_on_record, load_state
 from hcm_monitor.history.lot_state import LotState, lot_states
 from hcm_monitor.history.records import night_record
 from hcm_monitor.history.runs import History, open_history
-from hcm_monitor.nightly.command import Arrivals, last_shown_run, open_arrivals
+from hcm_monitor.nightly.command import Arrivals, last_shown_run, loss_of_last_run, open_arrivals
 from hcm_monitor.notifying import read_owed, write_owed
 from hcm_monitor.run_folder.writing import NO_NEW_WAFERS, RunWriter
 from hcm_monitor.scoring.state import LineState
@@ -112,6 +112,7 @@ class Recorder:
         summary = writer.summarise(decisions, arrivals.logs.account)
         # A post of results alone is no sign that the logs have stopped.
         blind_spots = [spot for spot in summary.blind_spots if spot.kind != NO_NEW_WAFERS]
+        blind_spots += loss_of_last_run(history)
         night = night_record(decisions.run, replace(summary, blind_spots=blind_spots), decisions.state.clock)
         write_run(
             draft,

@@ -35,7 +35,7 @@ _FAR_SHARE = 0.15  # of the mixtures, which move towards any wafer
 _FURTHEST_STEP = 0.6  # of the way there
 _MOST_BORROWED = 0.3  # of a mixture's inputs
 
-_ROUGH = 0.35  # the weight of rough teachers from which the network gets periodic features
+_ROUGH = 0.35  # the weight from which rough teachers get periodic features, and stepped ones the full width
 _WAVE_FEATURES = 256  # over all inputs, which bounds the cost of the first layer
 _WAVES = (4, 64)  # for each input
 _SLOWEST = 2.0  # radians for each standard deviation

@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from functools import partial
 
 import polars as pl
 import pytest
@@ -88,6 +91,42 @@ def test_incidents_and_their_answers_are_listed_the_same_without_what_was_carrie
         listed = hcm_monitor.incidents(history=fab.history)
         assert listed == hcm_monitor.incidents(history=bare)
         assert [each.state for each in listed if each.id == incident.id] == [state]
+
+
+@pytest.mark.parametrize("command", ["lots", "incidents"])
+def test_the_lists_that_an_mes_polls_start_without_polars(fab, command):
+    fab.run(days([0, 1], moved(EDGE, -0.8, since=1)))
+    code = "import sys; sys.modules.update(polars=None); from hcm_monitor.cli import main; main()"
+    words = [sys.executable, "-c", code, command, "--history", fab.history]
+    assert "I1-1" in subprocess.check_output(words, text=True)
+
+
+@pytest.mark.parametrize("are_files_kept", [True, False])
+def test_giving_up_the_last_run_frees_no_lot_in_silence(fab, are_files_kept):
+    thin = moved(EDGE, -0.8, since=1)
+    for day in (0, 1):
+        fab.run(days([day], thin))
+    held = {each.lot for each in hcm_monitor.lots(history=fab.history, action="hold")}
+    (fab.history / "runs/000002/predictions.parquet").unlink()
+    with pytest.raises(hcm_monitor.HcmError, match="LOST"):
+        hcm_monitor.incidents(history=fab.history)
+    (fab.history / "runs/000002/LOST").touch()
+    for look_up in (hcm_monitor.lots, hcm_monitor.incidents, partial(hcm_monitor.lot, min(held))):
+        with pytest.raises(hcm_monitor.HcmError, match="given up"):
+            look_up(history=fab.history)
+
+    for path in () if are_files_kept else [*fab.root.glob("logs/*"), *fab.root.glob("metrology/*")]:
+        path.unlink()
+    assert "lost_run" in [spot.kind for spot in fab.run(days([2], thin)).record.blind_spots]
+    assert (held <= {each.lot for each in hcm_monitor.lots(history=fab.history)}) == are_files_kept
+    assert "lost_run" not in [spot.kind for spot in fab.run(days([3], thin)).record.blind_spots]
+
+
+def test_an_answer_cannot_expire_before_the_newest_wafer(fab):
+    logs = days([0, 1], moved(EDGE, -0.8, since=1))
+    fab.run(logs)
+    with pytest.raises(hcm_monitor.UsageError, match=f"{logs['processed_at'].max():%H:%M}"):
+        hcm_monitor.ack("I1-1", history=fab.history, as_="fine", until=logs["processed_at"].max())
 
 
 def test_an_incident_that_ended_in_a_run_that_is_given_up_stays_ended(fab):
