@@ -17,7 +17,7 @@ import hcm_monitor
 from hcm_monitor.alerts import sensors, stuck_gauge
 from hcm_monitor.alerts.watch import every_check
 from hcm_monitor.cli import app, spread_targets
-from hcm_monitor.nightly.command import MISPLACED_RUN
+from hcm_monitor.nightly.command import LOST_RUN, MISPLACED_RUN
 from hcm_monitor.run_folder.writing import NO_NEW_WAFERS
 from hcm_monitor.sample import line
 
@@ -134,7 +134,7 @@ def test_the_manual_lists_every_kind_of_alert():
     section = manual[manual.index("## Blind spots") : manual.index("## The run folder")]
     first_cells = "".join(re.findall(r"^\| (`.*?) \|", section, re.M))
     kinds = {kind for module in [*every_check(), sensors, stuck_gauge] for kind in module.KINDS}
-    assert set(re.findall(r"`(\w+)`", first_cells)) == kinds | {MISPLACED_RUN, NO_NEW_WAFERS}
+    assert set(re.findall(r"`(\w+)`", first_cells)) == kinds | {LOST_RUN, MISPLACED_RUN, NO_NEW_WAFERS}
 
 
 def test_the_sample_in_the_repository_is_the_simulators(tmp_path):
