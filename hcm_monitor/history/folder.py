@@ -1,4 +1,4 @@
-"""Where a history keeps its runs, its open lots, and people's decisions on them.
+"""Where a history keeps its runs, its open lots and people's decisions, and the check that a run is whole.
 
 Each decision is a numbered file of its own. A run takes in those that it finds at its start, and a reader
 adds the rest, so that a decision counts at once and never waits for a run.
